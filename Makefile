@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest -q -n 2 --dist loadfile
+# A process more than two cores, since the tests of replicas and workers mostly wait.
+PYTEST := -m pytest -q -n 3 --dist loadfile
 
-# Each room's exact answers, the frozen releases and the doctests; no examples, manual or clusters.
-QUICK := tests/releases tests/optimizers/test_exact_posteriors.py tests/callbacks/test_collector.py \
-	tests/callbacks/test_plan.py tests/updates tests/model tests/mcmc/test_kernels.py \
-	tests/mcmc/test_same_path.py tests/layers/test_kl.py tests/initializers tests/sde/test_solve.py \
-	$(addprefix tests/posterior/test_,posterior.py prediction.py store.py) \
-	tests/diagnostics/test_statistics.py tfp_bdl \
-	$(addprefix tests/test_,layout.py likelihoods.py metrics.py noise.py priors.py public_api.py)
+# The samplers' exact answers, the frozen release, the API and the layout, and each room's cheapest.
+QUICK := tests/releases tests/optimizers/test_exact_posteriors.py tests/callbacks/test_plan.py \
+	tests/updates tests/model tests/mcmc/test_same_path.py tests/layers/test_kl.py \
+	tests/initializers tests/sde/test_brownian.py tests/diagnostics/test_statistics.py \
+	$(addprefix tests/posterior/test_,posterior.py prediction.py) \
+	$(addprefix tests/test_,docstrings.py layout.py likelihoods.py metrics.py noise.py priors.py \
+		public_api.py)
 
 # The tests that lean on Keras, for the oldest versions that setup.cfg admits.
 OLDEST := tensorflow==2.20.* keras==3.13.*

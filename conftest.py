@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import gc
 import os
 
 # Tiny models gain nothing from threads, and the suite runs a process per core.
@@ -30,3 +31,14 @@ def _fresh_keras():
     yield
     keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Frees each test's graphs and iterators as it ends; left for later, that can block a minute.
+
+    What survives is frozen, so that the next collection has only the next test's objects to scan.
+    """
+    gc.collect()
+    gc.freeze()
+    return (yield)

@@ -3,6 +3,10 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tfp_bdl", "tests.methods"])
@@ -28,6 +32,20 @@ def finish(process):
 
 def run(function, *arguments):
     return finish(start(function, *arguments))
+
+
+def run_python(code, *arguments):
+    """As `problems.run_python`, without its wait for imports: `tfp_bdl` is imported already."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        status = run(_execute, code, list(map(str, arguments)), outputs)
+        return subprocess.CompletedProcess(code, status, *(path.read_text() for path in outputs))
+
+
+def _execute(code, arguments, outputs):
+    sys.argv = ["-c", *arguments]
+    sys.stdout, sys.stderr = (path.open("w") for path in outputs)
+    exec(code, {"__name__": "__main__"})
 
 
 def die():

@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 import tfp_bdl as bdl
-from tests import problems
+from tests import problems, processes
 
 DOCS = problems.ROOT / "docs"
 BLOCK = re.compile(
@@ -47,7 +47,7 @@ def run_page(text, path):
     path.write_text(script_of(text))  # AutoGraph needs a file.
     if OWN_PROCESS in text:
         code = "import sys; from tests.test_docs import run_script; run_script(sys.argv[1])"
-        result = problems.run_python(code, path)
+        result = processes.run_python(code, path)
         assert result.returncode == 0, result.stderr
     else:
         run_script(path)

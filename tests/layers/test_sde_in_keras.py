@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tfp_bdl as bdl
-from tests import problems
+from tests import processes
 from tests.sde_blocks import Field, block, constant, regression, small_block
 
 X, Y = regression()
@@ -204,7 +204,7 @@ def test_a_classifier_and_its_posterior_resume_in_a_new_process(tmp_path):
     posterior.save(tmp_path / "posterior")
     draws = posterior.predict_draws(x, verbose=0)
     np.savez(tmp_path / "case.npz", x=x, y=y, outputs=model(x), draws=draws)
-    result = problems.run_python(RELOAD, tmp_path)
+    result = processes.run_python(RELOAD, tmp_path)
     assert result.returncode == 0, result.stderr
 
 

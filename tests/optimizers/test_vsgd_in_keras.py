@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import problems
+from tests import problems, processes
 from tfp_bdl.optimizers import VSGD, ConstantVSGD
 
 X, Y = problems.classification()
@@ -190,7 +190,7 @@ def test_a_saved_model_resumes_exactly_in_a_new_process(tmp_path):
         for _ in range(2):
             model.train_on_batch(X, Y)
         np.savez(tmp_path / f"{index}.npz", x=X, y=Y, kernel=model.get_weights()[0])
-    result = problems.run_python(RESUME, tmp_path)
+    result = processes.run_python(RESUME, tmp_path)
     assert result.stdout.split() == ["VSGD", "ConstantVSGD"], result.stderr
 
 
