@@ -56,6 +56,13 @@ def test_dropping_the_remainder_makes_shapes_static():
     assert dataset.element_spec["b"] == tf.TensorSpec([16], tf.float32)
 
 
+def test_a_pipeline_built_on_it_runs_without_the_tuner_that_can_stall_fit():
+    dataset = bdl.batches(ROWS, batch_size=16).map(tf.negative, tf.data.AUTOTUNE).repeat(2)
+    dataset = dataset.prefetch(tf.data.AUTOTUNE)
+    assert dataset.options().autotune.enabled is False
+    assert sorted(-np.concatenate(list(dataset))) == sorted([*ROWS, *ROWS])
+
+
 def test_pandas_with_mixed_columns_and_a_shuffled_index():
     frame = pd.DataFrame({"a": [1, 2], "b": [True, False], "y": [0.5, 1.5]}, index=[7, 3])
     [(x, y)] = bdl.batches(frame[["a", "b"]], frame["y"], batch_size=2).as_numpy_iterator()

@@ -27,7 +27,8 @@ def batches(
 
     Each complete pass over this dataset is an epoch; a pass that is abandoned is repeated. So for
     shorter epochs use `.repeat()` and `steps_per_epoch`, not `.take()`. Each epoch costs tens of
-    milliseconds to set up, so run a small dataset as a few long epochs in the same way.
+    milliseconds to set up, so run a small dataset as a few long epochs in the same way. tf.data's
+    autotuning is off; a costly `.map` after it should give `num_parallel_calls`.
 
     >>> import tfp_bdl as bdl
     >>> data = bdl.batches(list(range(100)), batch_size=40, seed=0)
@@ -97,6 +98,9 @@ def _options() -> tf.data.Options:
     options = tf.data.Options()
     # Prefetching could reach a pass's last batch, and so advance the order, when one batch is read.
     options.experimental_optimization.inject_prefetch = False
+    # There is nothing here to tune, and the tuner's thread can miss its signal to stop. Freeing the
+    # iterator then waits out that thread's sleep, so `fit` stalls for up to a minute.
+    options.autotune.enabled = False
     # Each worker takes its part of every batch, as each replica does on one host.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     return options
