@@ -65,9 +65,11 @@ def test_at_its_means_a_convolution_is_the_stock_one(kind, shape, options):
     stock = randomised(kind._stock_class(4, activation="softmax", **options), shape)
     model = bdl.to_mean_field(keras.Sequential([keras.Input(shape), stock]), num_data=2)
     assert type(model.layers[0]) is kind
-    assert model.output_shape[1:] == stock(x).shape[1:]
+    # On a CPU without oneDNN, Keras 3.13 runs `channels_first` only under XLA.
+    expected = tf.function(stock, jit_compile=True)(x)
+    assert model.output_shape[1:] == expected.shape[1:]
     with bdl.layers.posterior_mean(model):
-        np.testing.assert_allclose(model(x), stock(x), atol=1e-5)
+        np.testing.assert_allclose(model(x), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
