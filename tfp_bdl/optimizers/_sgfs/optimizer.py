@@ -160,8 +160,15 @@ class SGFS(Sampler):
         with tf.init_scope():
             vector = tf.zeros(self._layout.size, dtypes.pop())
             start = fisher_scoring.initial_state(vector, diagonal=self._diagonal)
+        # Replicas can round a sum differently, so all keep the first's state, like its step.
         self._fisher = [
-            self.add_variable(value.shape, lambda *_, v=value, **__: v, value.dtype.name, name=name)
+            self.add_variable(
+                value.shape,
+                lambda *_, v=value, **__: v,
+                value.dtype.name,
+                aggregation="only_first_replica",
+                name=name,
+            )
             for name, value in start._asdict().items()
         ]
         self._examples_seen = self._add_setting("examples_seen", 0, "int64")
