@@ -1,8 +1,9 @@
 """Bayesian deep learning for Keras 3 and TensorFlow Probability.
 
-Compile a model with a loss from `likelihoods`. Then either train it with a sampler from
-`optimizers` and a `callbacks.SampleCollector`, or make it variational with `to_mean_field` or
-`layers`. Both ways end in a `Posterior`, which predicts, and which `diagnostics` checks.
+`sample` takes a model, data and a likelihood, and returns a `Posterior`, which predicts, and which
+`diagnostics` checks. To stay in `model.fit`, compile with a loss from `likelihoods`. Then either
+train with a sampler from `optimizers` and a `callbacks.SampleCollector`, or make the model
+variational with `to_mean_field` or `layers`.
 
 The public API is what `__all__` lists, here and in the modules listed here.
 """
@@ -35,6 +36,7 @@ from tfp_bdl import (
 )
 from tfp_bdl._base.warning import BayesWarning
 from tfp_bdl._data.batching import batches
+from tfp_bdl.inference._sample import sample
 from tfp_bdl.layers._mean_field.convert import to_mean_field
 from tfp_bdl.posterior import Posterior, Prediction
 
@@ -56,6 +58,7 @@ __all__ = [
     "optimizers",
     "plots",
     "priors",
+    "sample",
     "schedules",
     "sde",
     "to_mean_field",

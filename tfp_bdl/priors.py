@@ -272,6 +272,14 @@ def resolve(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prior
     return [_first_match(prior, path) for path in paths]
 
 
+def by_path(variables: Sequence[keras.Variable], each: Sequence[Prior | None]) -> PriorSpec:
+    """Internal: the `prior` that resolves to these priors, one for each variable."""
+    spec = {f"^{re.escape(path_of(v))}$": p for v, p in zip(variables, each, strict=True)}
+    if list(map(describe, resolve(spec, variables))) != list(map(describe, each)):
+        raise ValueError(f"Variables with different priors need different paths. Received: {spec}")
+    return spec
+
+
 def serialize(prior: PriorSpec) -> Any:
     """Internal: a JSON form of `prior` that keeps the patterns' order."""
     if prior is DEFAULT:
@@ -279,6 +287,16 @@ def serialize(prior: PriorSpec) -> Any:
     if isinstance(prior, Mapping):
         return [[pattern, serialize(value)] for pattern, value in prior.items()]
     return keras.saving.serialize_keras_object(prior)
+
+
+def describe(prior: PriorSpec) -> Any:
+    """Internal: `prior` as text, or a dict of texts, for `Posterior.settings`."""
+    if isinstance(prior, Mapping):
+        return {pattern: describe(value) for pattern, value in prior.items()}
+    try:
+        return None if prior is None else repr(prior)
+    except NotImplementedError:  # A prior of the user's own need not have a config.
+        return type(prior).__name__
 
 
 def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> Any:

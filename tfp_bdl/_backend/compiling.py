@@ -26,7 +26,7 @@ class FusedUpdates:
 
     def __call__(self, tag: Hashable, variable: Any, slots: Sequence[Any], *tensors: Any) -> None:
         slots = [_copy_beside(variable, slot.value) for slot in slots]
-        if is_in_xla() or not _xla_is_available():
+        if is_in_xla() or not has_xla():
             self._update(tag, variable, slots, *tensors)
             return
         signature = (tag, tuple(variable.shape), variable.dtype, variable.device)
@@ -55,6 +55,6 @@ def _copy_beside(variable: Any, slot: Any) -> Any:
 
 
 @functools.cache
-def _xla_is_available() -> bool:
+def has_xla() -> bool:
     uses_metal = platform.system() == "Darwin" and tf.config.list_physical_devices("GPU")
     return not uses_metal

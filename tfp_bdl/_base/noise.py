@@ -40,7 +40,12 @@ def fold_in(key: tf.Tensor, number: Any) -> tf.Tensor:
 
 def normal(shape: Any, key: tf.Tensor, step: Any = 0, dtype: Any = tf.float32) -> tf.Tensor:
     """Independent standard normal draws, each within 2e-5 of its exact quantile, to 6.3 sd."""
-    bits, _ = threefry(key, (_positions(shape), _word(step)))
+    return normal_at(_positions(shape), key, step, dtype)
+
+
+def normal_at(positions: tf.Tensor, key: tf.Tensor, step: Any, dtype: Any) -> tf.Tensor:
+    """Some elements of `normal`. With a key of shape `[2, *positions.shape]`, each has its own."""
+    bits, _ = threefry(key, (positions, _word(step)))
     return tf.cast(normal_from_bits(bits), dtype)
 
 

@@ -35,6 +35,9 @@ class Progress:
         self._is_shown = True
         self._bar.update(self._done, finalize=False)
 
+    def move_to(self, done: int) -> None:
+        self.advance(done - self._done)
+
     def finish(self) -> None:
         if self._is_shown:
             self._bar.target = self._done

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base.types import Nest, TensorLike
 from tfp_bdl._data import arrays
 from tfp_bdl._data.ordering import Order, OrderedDataset
 
@@ -26,8 +26,7 @@ def batches(
     memory.
 
     Each complete pass over this dataset is an epoch; a pass that is abandoned is repeated. So for
-    shorter epochs use `.repeat()` and `steps_per_epoch`, not `.take()`. Each epoch costs tens of
-    milliseconds to set up, so run a small dataset as a few long epochs in the same way. tf.data's
+    shorter epochs use `.repeat()` and `steps_per_epoch`, not `.take()`. tf.data's
     autotuning is off; a costly `.map` after it should give `num_parallel_calls`.
 
     >>> import tfp_bdl as bdl
@@ -68,30 +67,36 @@ def batches(
 
     position = checks.integer("initial_epoch", initial_epoch, minimum=0) * num_batches
     with tf.device("CPU:0"):
-        tensors = tf.nest.map_structure(_as_tensor, (x,) if y is None else (x, y))
+        tensors = tf.nest.map_structure(as_tensor, (x,) if y is None else (x, y))
         order = Order(seed, position, num_batches)
 
-    def rows_of_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
-        key = tf.stack([order.seed, epoch])
-        rows = tf.random.experimental.stateless_shuffle(tf.range(size), key, alg="philox")
-        return tf.data.Dataset.from_tensor_slices(rows).batch(batch_size, drop_remainder)
-
-    def rows_of_pass(_: tf.Tensor) -> tf.data.Dataset:
+    # A single function, since tf.data optimises each one anew for every iterator.
+    def next_batch(state: tuple[tf.Tensor, tf.Tensor], index: tf.Tensor) -> Nest:
+        position = tf.where(index == 0, order.position, state[0] + 1)
         # With `steps_per_epoch`, a resumed run can start in the middle of an epoch.
-        epoch, done = order.position // num_batches, order.position % num_batches
-        two_epochs = tf.data.Dataset.range(epoch, epoch + 2).flat_map(rows_of_epoch)
-        return two_epochs.skip(done).take(num_batches)
-
-    def gather(index: tf.Tensor, rows: tf.Tensor) -> Nest:
+        epoch, start = position // num_batches, position % num_batches * batch_size
+        shuffled = tf.cond(
+            (index == 0) | (start == 0),
+            lambda: shuffled_rows(size, order.seed, epoch),
+            lambda: state[1],
+        )
+        rows = shuffled[start : start + batch_size]
+        rows = tf.ensure_shape(rows, [batch_size if drop_remainder else None])
         # Keras may read a first batch only to learn its shape. So the position advances at a pass's
         # last batch, and a pass that is abandoned leaves it as it was.
         order.position += num_batches * tf.cast(index == num_batches - 1, tf.int64)
         batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), tensors)
-        return batch[0] if y is None else batch
+        return (position, shuffled), batch[0] if y is None else batch
 
-    dataset = tf.data.Dataset.range(1).flat_map(rows_of_pass).enumerate().map(gather)
-    dataset = dataset.apply(tf.data.experimental.assert_cardinality(num_batches))
+    before_any = tf.constant(0, tf.int64), tf.range(size)
+    dataset = tf.data.Dataset.range(num_batches).scan(before_any, next_batch)
     return OrderedDataset(dataset.with_options(_options()), order)
+
+
+def shuffled_rows(size: int, seed: TensorLike, epoch: TensorLike) -> tf.Tensor:
+    """The order of the examples in an epoch."""
+    key = tf.stack([tf.cast(seed, tf.int64), tf.cast(epoch, tf.int64)])
+    return tf.random.experimental.stateless_shuffle(tf.range(size), key)
 
 
 def _options() -> tf.data.Options:
@@ -106,7 +111,7 @@ def _options() -> tf.data.Options:
     return options
 
 
-def _as_tensor(array: np.ndarray) -> tf.Tensor:
+def as_tensor(array: np.ndarray) -> tf.Tensor:
     # As `fit` does with arrays, unless the model may compute in float64.
     keeps_float64 = "float64" in (keras.config.floatx(), keras.config.dtype_policy().compute_dtype)
     if array.dtype == np.float64 and not keeps_float64:

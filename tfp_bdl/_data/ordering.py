@@ -93,9 +93,9 @@ def orders_of(data: Any) -> list[Order]:
 @contextlib.contextmanager
 def unmoved(data: Any) -> Iterator[None]:
     """Passes over `data` inside it do not count as epochs."""
-    positions = {order: int(order.position) for order in orders_of(data)}
+    places = {order: order.read() for order in orders_of(data)}
     try:
         yield
     finally:
-        for order, position in positions.items():
-            order.position = position
+        for order, (seed, position) in places.items():
+            order.seed, order.position = seed, position

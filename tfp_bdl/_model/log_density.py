@@ -88,6 +88,20 @@ class LogDensity:
         _require_fixed(call_with(self.model, [], [], x, training=True))
 
 
+def with_prior(
+    loss_gradient: tf.Tensor,
+    prior: priors.Prior | None,
+    weights: tf.Tensor,
+    temperature: tf.Tensor,
+    num_data: int,
+) -> tf.Tensor:
+    """The gradient that a rule is given. `temperature` is the rule's `actual_temperature`."""
+    if prior is None:
+        return loss_gradient
+    factor = priors.factor_beside_loss(prior, temperature, num_data)
+    return loss_gradient - prior.score(weights) * factor
+
+
 def _require_fixed(call: Call) -> Call:
     if call.changed or call.adds_loss:
         fault = f"changes {call.changed}" if call.changed else "adds a loss of its own"

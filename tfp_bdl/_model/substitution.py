@@ -43,6 +43,19 @@ def call_with(
     return Call(outputs, changed, bool(scope.losses))
 
 
+def training_pass(
+    model: keras.Layer, values: Sequence[tf.Tensor], x: Nest
+) -> tuple[Nest, list[tf.Tensor], list[tf.Tensor]]:
+    """The outputs, `model.losses`, and the next `values`, which are those of `model.variables`."""
+    pairs = list(zip(model.variables, values, strict=True))
+    with (
+        keras.StatelessScope(pairs, collect_losses=True) as scope,
+        _fresh_normalization(model, scope),
+    ):
+        outputs, losses = model(x, training=True), model.losses
+    return outputs, losses, [scope.get_current_value(variable) for variable in model.variables]
+
+
 @contextlib.contextmanager
 def _fresh_normalization(model: keras.Layer, scope: keras.StatelessScope) -> Iterator[None]:
     """`Normalization` computes with a cached copy of its weights, which must follow the scope."""

@@ -62,13 +62,15 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
     @property
     def initial_epoch(self) -> int:
         """The epoch at which `fit` will carry on, for a dataset of your own to start at."""
-        return files.read_header(self._path)["epoch"] if self._path.exists() else 0
+        return (self._read_header() or {"epoch": 0})["epoch"]
 
     def on_train_begin(self, logs: Logs = None) -> None:
         run = Run(self)
         if (fit := run.fit) is None:
             raise ValueError("`BackupAndRestore` works only in `fit`, which it moves to its epoch.")
         self._workers, self._data = Workers(self.model), DataFollower(run)
+        if saved := self._workers.on_chief(self._read_header):
+            run.sampling.carry_on(saved["run"])
         self._settings = run.sampling.settings()
         self._build(fit)
         header = self._workers.on_chief(lambda: self._restore(fit))
@@ -125,10 +127,13 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         }
         files.write_arrays(self._path, dict(enumerate(self._variables())), header)
 
+    def _read_header(self) -> dict[str, Any] | None:
+        return files.read_header(self._path) if self._path.exists() else None
+
     def _restore(self, fit: probes.FitCall) -> dict[str, Any] | None:
         """The backup's header, if there is one to carry on from."""
         self._lock = Lock(self._path.with_name(".backup.lock"), is_abandoned=fit.has_ended)
-        header = files.read_header(self._path) if self._path.exists() else None
+        header = self._read_header()
         if header is None or (header["step"] == 0 and header["run"] != self._describe_run()):
             return None
         self._check_is_ours(header)

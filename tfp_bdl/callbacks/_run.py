@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import keras
 
@@ -15,6 +16,7 @@ class Run:
     Attributes:
         fit: The call of `fit`; None in a hand-written loop. It holds the training data.
         backup: A callback that may restore the run, ours or Keras's own.
+        batch_size: The size of the first batches, once a callback has measured it.
     """
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
@@ -24,10 +26,18 @@ class Run:
         others = self.fit.callbacks if self.fit else []
         backups = (each for each in others if isinstance(each, keras.callbacks.BackupAndRestore))
         self.backup = next(backups, None)
+        self.batch_size: int | None = None
 
     @functools.cached_property
     def sampling(self) -> Sampling:
-        return sampling_of(self.model.optimizer)
+        sampling = sampling_of(self.model.optimizer)
+        sampling.plan(lambda: self._count_steps(sampling.step))
+        return sampling
+
+    def describe(self) -> dict[str, Any]:
+        """For `Posterior.settings`."""
+        sizes = {"epochs": self._params.get("epochs"), "batch_size": self.batch_size}
+        return self.sampling.describe() | sizes
 
     @property
     def batches_per_call(self) -> int:
@@ -61,3 +71,9 @@ class Run:
         """Keras's own list of metrics starts with the mean loss, which counts the examples."""
         tracker = keras.Model.metrics.fget(self.model)[0]
         return float(tracker.count.numpy())
+
+    def _count_steps(self, steps_taken: int) -> int | None:
+        """The optimizer's last step. One that has stepped already was restored, from epoch 0."""
+        skipped = self.fit.initial_epoch if self.fit and not steps_taken else 0
+        steps = (self.batches_per_epoch or math.inf) * self.epochs_left(skipped)
+        return int(steps) if math.isfinite(steps) else None

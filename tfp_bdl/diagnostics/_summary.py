@@ -9,13 +9,12 @@ from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Targets
 from tfp_bdl._data import arrays
 from tfp_bdl._model import one_draw
-from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _mixing, _verdicts
+from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary
-from tfp_bdl.posterior import Posterior, _per_draw
+from tfp_bdl.posterior import Posterior, _agreement, _per_draw
 from tfp_bdl.posterior._posterior import draws_of
 from tfp_bdl.posterior._sources.source import Draw
 
-_MOST_PREDICTIONS = 2000
 _CAUSES_FIRST = ("num_data", "stuck", "hot", "slow", "cold", "disagreement")
 
 
@@ -99,14 +98,16 @@ class _Checkup:
                     self._add(chain, _verdicts.on_num_data(num_data, *examples, source))
 
     def compare_predictions(self, heads: list[_per_draw.HeadDraws]) -> None:
-        values = _columns(heads)
+        values = _agreement.columns(heads)
         cycles = _per_draw.cycles(self._posterior)
         if 1 < len(cycles) < len(values) and "cycles" in self.statistics:
             self.statistics["between_cycles"] = _diversity.share_between(values, cycles)
         if not all(draw.source.is_markov for draw in draws_of(self._posterior)):
             self.unchecked.append("Mixing: draws from a model are independent, and no chain.")
-        elif min(map(len, self._chains)) < _mixing.FEWEST_DRAWS:
-            self.unchecked.append(f"Mixing: it takes {_mixing.FEWEST_DRAWS} draws in each chain.")
+        elif min(map(len, self._chains)) < _agreement.FEWEST_DRAWS:
+            self.unchecked.append(
+                f"Mixing: it takes {_agreement.FEWEST_DRAWS} draws in each chain."
+            )
         else:
             self._check_spread(heads, values)
             self._check_mixing(values)
@@ -167,16 +168,18 @@ class _Checkup:
             self._add(chain, _verdicts.on_spread(parameters, share))
 
     def _check_mixing(self, values: np.ndarray) -> None:
-        r_hat = _median(_mixing.split_r_hat(values, self._chains))
+        r_hat = _agreement.median(_agreement.split_r_hat(values, self._chains))
         self.statistics["r_hat"] = r_hat
-        self.statistics["effective_sample_size"] = _median(_mixing.bulk_size(values, self._chains))
+        self.statistics["effective_sample_size"] = _agreement.median(
+            _agreement.bulk_size(values, self._chains)
+        )
         sizes = [self._check_pace(chain, values[rows]) for chain, rows in enumerate(self._chains)]
         if len(sizes) > 1 and not any(self._faults):
             self.findings += _verdicts.on_r_hat(r_hat, sizes)
 
     def _check_pace(self, chain: int, values: np.ndarray) -> float:
         """Returns how many independent draws the chain has by itself."""
-        size = _median(_mixing.bulk_size(values, [np.arange(len(values))]))
+        size = _agreement.median(_agreement.bulk_size(values, [np.arange(len(values))]))
         most_independent = _most_independent(self._draws[chain])
         cycles = _per_draw.groups(draw.record.cycle for draw in self._draws[chain])
         if most_independent < _verdicts.FEWEST_TO_JUDGE:
@@ -225,16 +228,3 @@ def _most_independent(draws: list[Draw]) -> int:
     """How many draws could be independent: those of one cycle are not meant to be."""
     cycles = {draw.record.cycle for draw in draws}
     return len(draws) if None in cycles else len(cycles)
-
-
-def _columns(heads: list[_per_draw.HeadDraws]) -> np.ndarray:
-    """`[draws, predictions]`, without the masked ones, and thinned if there are very many."""
-    values = np.concatenate([head.values.reshape(len(head.values), -1) for head in heads], axis=1)
-    kept = np.flatnonzero(~np.isnan(values).all(axis=0))
-    kept = np.random.default_rng(0).permutation(kept)[:_MOST_PREDICTIONS]
-    return values[:, kept].astype(np.float64)
-
-
-def _median(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(np.median(known)) if known.size else np.nan

@@ -6,6 +6,7 @@ from scipy import stats
 
 from tfp_bdl.diagnostics._kinetic import Reading
 from tfp_bdl.diagnostics._report import Finding
+from tfp_bdl.posterior._agreement import LARGEST_R_HAT
 
 TOLERANCE = 1.3  # On the posterior's variance; 14% on its standard deviation.
 FEWEST_TO_JUDGE = 12  # With fewer cycles or draws, a slow chain looks like a sound one.
@@ -13,7 +14,6 @@ _FALSE_ALARMS = 1e-3  # The chance that a test faults a sound run.
 _FEWEST_PARAMETERS = 0.1  # The predictions' variance, in units of what one free weight gives.
 _LEAST_SHARE_OF_SPREAD = 0.05
 _FEWEST_EFFECTIVE_DRAWS = 10
-_LARGEST_R_HAT = 1.1
 _ALIGNED = 0.5  # Above this mean cosine, gradients or moves count as pointing one way.
 _FROZEN_WITHIN_CYCLES = 0.98  # The share of the variance that lies between cycles.
 
@@ -113,7 +113,7 @@ def on_r_hat(r_hat: float, sizes: list[float]) -> Iterator[Finding]:
     """`sizes` is how many independent draws each chain has by itself."""
     groups, length = 2 * len(sizes), max(min(sizes) / 2, 2)
     by_chance = 1 + (stats.f.isf(_FALSE_ALARMS, groups - 1, groups * (length - 1)) - 1) / length
-    if r_hat > max(_LARGEST_R_HAT, by_chance**0.5):
+    if r_hat > max(LARGEST_R_HAT, by_chance**0.5):
         yield Finding(
             "disagreement",
             f"The chains predict differently: the median R-hat is {r_hat:.2f}. Each has seen only "

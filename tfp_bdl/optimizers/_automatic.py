@@ -1,47 +1,45 @@
 """The sampler that finds its own step sizes."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl import priors, schedules
+from tfp_bdl import priors
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import LearningRate
-from tfp_bdl._base.warning import warn
+from tfp_bdl._base.types import LearningRate, TensorLike
+from tfp_bdl._model.automatic import Automatic
 from tfp_bdl.optimizers import _velocity
 from tfp_bdl.optimizers._sampler import Sampler
-from tfp_bdl.updates.auto_sghmc import INITIAL_STEP_SIZE, AdaptiveHamiltonian
+from tfp_bdl.updates.auto_sghmc import INITIAL_STEP_SIZE, AdaptiveHamiltonian, CyclicalHamiltonian
+from tfp_bdl.updates.per_variable_sghmc import PerVariableHamiltonian
+from tfp_bdl.updates.rule import Stages, Step
 
-_STEPS_PER_CYCLE = 5000
-_SHORTEST_CYCLE = 20
-_FEWEST_STEPS_TO_ADAPT = 500
-# A sampling stage's length, in relaxation times of the weights: 1 / (4 tolerance) epochs each.
-_FEWEST_RELAXATIONS = 0.75
-_LARGEST_STEP_SIZE = 1e4  # Per example.
 _NO_LEARNING_RATE = "left out, since `AutoSGHMC` finds its own; `SGHMC` takes one"
+# What version 0.1 saved lacks this key, and carries on under that version's rule.
+_PER_WEIGHT = "per_weight"
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.optimizers")
 class AutoSGHMC(Sampler):
-    """Cyclical SGHMC that finds a step size for each variable, given only a budget of steps.
+    """SGHMC that finds a step size for each weight. It is the sampler behind `tfp_bdl.sample`.
 
-    Each cycle explores with large steps, which adapt and shrink until minibatch noise adds no more
-    than `tolerance` to the temperature. Then it samples with those step sizes held still. The chain
-    settles in the first fifth of that stage, where a collector takes no sample. A step is
+    Each cycle first optimises, with large steps that adapt and shrink. Then each weight takes the
+    step size at which minibatch noise adds no more than `tolerance` to its temperature, and the
+    chain samples. It settles in the first fifth of that stage, where a collector takes no sample.
+    After that a step size changes only to shrink, if the chain would blow up. A step is
 
         k  = p - sqrt(h) g
         p <- m k + sqrt((1 - m^2) T / N) xi
         w <- w + sqrt(h) (k + p) / 2
 
     Here g is the gradient of the mean loss minus `log prior / N`, N is `num_data`, T the
-    temperature and xi standard normal noise. h is the variable's step size, and m is `momentum`.
-    The noise is on in both stages. It keeps three slots: p, the last g and the starting weights.
+    temperature and xi standard normal noise. h is the weight's step size, and m is `momentum`.
+    It keeps four slots: p, the last g, its mean squared change, and the starting weights.
 
     The step sizes' adaptation is this package's own. The dynamics follow
     Chen, Fox & Guestrin 2014, [Stochastic Gradient Hamiltonian Monte
@@ -55,7 +53,7 @@ class AutoSGHMC(Sampler):
     >>> x, noise = np.random.default_rng(7).normal(size=(2, 100, 1))
     >>> data = bdl.batches(x, 2 * x + noise, batch_size=50, seed=0).repeat()
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
-    >>> sampler = bdl.optimizers.AutoSGHMC(num_data=100, steps=2000, seed=0)
+    >>> sampler = bdl.optimizers.AutoSGHMC(num_data=100, seed=0)
     >>> model.compile(sampler, bdl.likelihoods.Normal(1.0), steps_per_execution=20)
     >>> collector = bdl.callbacks.SampleCollector(every=20)
     >>> _ = model.fit(data, steps_per_epoch=2000, callbacks=[collector], shuffle=False, verbose=0)
@@ -65,7 +63,8 @@ class AutoSGHMC(Sampler):
 
     Args:
         num_data: The number of training examples.
-        steps: The length of the run: `epochs * len(batches)`. A longer run adds cycles.
+        steps: The length of the run; a longer one adds cycles. By default it is that of the first
+            `fit`, which must then have a `callbacks.SampleCollector`.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
             `Normal(1.0)`, and a model with a regularizer is refused. `priors.Hierarchical()`
@@ -74,27 +73,30 @@ class AutoSGHMC(Sampler):
         cycles: How many cycles share the steps, at least 20 to each; by default one for every
             5,000, or for every `num_data / 2` if that is more.
         exploration: The share of each cycle that explores and adapts, in (0, 1).
-        tolerance: The share by which minibatch noise may raise the temperature while sampling, on
-            average over a variable's weights. Lower is more exact, and mixes more slowly.
+        tolerance: The share by which minibatch noise may raise a weight's temperature while
+            sampling. Lower is more exact, and mixes more slowly.
         excess_loss: How far the first, largest steps of a cycle may raise the loss, in nats per
             example. Raise it for models with many outputs per example, and lower it to stay near
             pretrained weights.
         restart: From the second cycle on, each begins this share of the way back to the starting
             weights, so that cycles find different solutions. In [0, 1].
         momentum: In [0, 1).
+        full_batch: Says that the gradient has no noise: each batch is all the data, and nothing is
+            random, as Dropout is. The chain then samples with less friction, and mixes faster. With
+            any noise it would be far too hot.
         seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
         **kwargs: Keras's `name` and `loss_scale_factor`. It takes no `learning_rate`. Weight decay,
             clipping, EMA and gradient accumulation would change the target, and are refused.
     """
 
-    _rule: AdaptiveHamiltonian
+    _rule: CyclicalHamiltonian[Any]
     _advice = "lower `excess_loss` and `tolerance`"
 
     def __init__(
         self,
         *,
         num_data: int,
-        steps: int,
+        steps: int | None = None,
         prior: priors.PriorSpec = priors.DEFAULT,
         temperature: float = 1.0,
         cycles: int | None = None,
@@ -103,6 +105,7 @@ class AutoSGHMC(Sampler):
         excess_loss: float = 0.2,
         restart: float = 0.3,
         momentum: float = 0.98,
+        full_batch: bool = False,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -110,15 +113,17 @@ class AutoSGHMC(Sampler):
             raise TypeError(
                 checks.message("learning_rate", _NO_LEARNING_RATE, kwargs["learning_rate"])
             )
-        steps = checks.integer("steps", steps, minimum=_SHORTEST_CYCLE)
-        # At the sampling step sizes, the weights take some epochs to reach equilibrium. An epoch
-        # has more steps on more data, so the cycles must be longer there.
-        usual_length = max(_STEPS_PER_CYCLE, checks.integer("num_data", num_data) / 2)
-        cycles = checks.optional_integer("cycles", cycles) or round(steps / usual_length) or 1
-        if steps // cycles < _SHORTEST_CYCLE:
-            rule = f"few enough to leave {_SHORTEST_CYCLE} of the {steps} steps to each"
-            raise ValueError(checks.message("cycles", rule, cycles))
-        exploration = checks.fraction("exploration", exploration, zero=False, one=False)
+        settings = Automatic(
+            num_data,
+            steps,
+            cycles,
+            exploration,
+            tolerance,
+            excess_loss,
+            restart,
+            momentum,
+            full_batch,
+        ).checked()
         # Keras needs a learning rate. Given a number it would add a variable, which saved
         # optimizers do not have; given a function it adds none.
         super().__init__(
@@ -129,20 +134,12 @@ class AutoSGHMC(Sampler):
             seed=seed,
             **kwargs,
         )
-        self._steps, self._num_cycles, self._exploration = steps, cycles, exploration
-        self._rule = AdaptiveHamiltonian(
-            cycles=schedules.Cyclical(1, steps_per_cycle=steps // cycles, exploration=exploration),
-            spare_steps=steps % cycles,
-            tolerance=checks.positive("tolerance", tolerance),
-            excess_loss=checks.positive("excess_loss", excess_loss),
-            restart=checks.fraction("restart", restart),
-            momentum=checks.fraction("momentum", momentum, one=False),
-            largest_step_size=_LARGEST_STEP_SIZE * self.num_data,
-        )
+        self._asked = self._settings = settings
+        self._rule_type: type[CyclicalHamiltonian[Any]] = AdaptiveHamiltonian
 
     @property
     def step_sizes(self) -> dict[str, float]:
-        """Each variable's latest step size, by path, on the scale of SGD's `learning_rate`."""
+        """By path, the geometric mean of each variable's latest step sizes, on SGD's scale."""
         sizes = self._latest_step_sizes().numpy().tolist() if self.built else []
         return dict(zip(map(path_of, self._trainable_variables), sizes, strict=True))
 
@@ -160,46 +157,88 @@ class AutoSGHMC(Sampler):
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.built:
-            sizes = tuple(math.prod(variable.shape) for variable in variables)
-            self._rule = dataclasses.replace(self._rule, sizes=sizes)
+            self._rule = self._rule_for(variables)
             super().build(variables)
 
+    def load_own_variables(self, store: Mapping[str, TensorLike]) -> None:
+        if self.built and len(store.keys()) == len(self.variables) + len(self._slots):
+            self._use(PerVariableHamiltonian)  # It has one more slot for each variable.
+        super().load_own_variables(store)
+
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
+        config = super().get_config() | self._settings._asdict()
         del config["learning_rate"]
-        return config | {
-            "steps": self._steps,
-            "cycles": self._num_cycles,
-            "exploration": self._exploration,
-            "tolerance": self._rule.tolerance,
-            "excess_loss": self._rule.excess_loss,
-            "restart": self._rule.restart,
-            "momentum": self._rule.momentum,
-        }
+        if self._rule_type is PerVariableHamiltonian:
+            del config["full_batch"]
+            return config
+        return config | {_PER_WEIGHT: True}
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Self:
+        arguments = {name: value for name, value in config.items() if name != _PER_WEIGHT}
+        sampler = super().from_config(arguments, custom_objects)
+        sampler._carry_on(config)  # noqa: SLF001
+        return sampler
+
+    @property
+    def _needs_length(self) -> bool:
+        return self._settings.steps is None
+
+    def _set_length(self, steps: int) -> None:
+        self._settings = self._asked._replace(steps=steps).checked()
+        if self.built:
+            self._rule = self._rule_for(self._trainable_variables)
+
+    def _carry_on(self, saved: Mapping[str, Any]) -> None:
+        if self._asked.steps is None and saved.get("steps"):
+            self._set_length(saved["steps"])
+        if _PER_WEIGHT not in saved:
+            self._use(PerVariableHamiltonian)
+
+    def _use(self, rule_type: type[CyclicalHamiltonian[Any]]) -> None:
+        is_another, self._rule_type = rule_type is not self._rule_type, rule_type
+        if is_another and self.built:
+            self._change_rule(self._rule_for(self._trainable_variables))
+
+    def _rule_for(self, variables: Sequence[keras.Variable]) -> CyclicalHamiltonian[Any]:
+        # Keras may build the optimizer before a collector has said how long the run is. The slots
+        # do not depend on that, and no step is taken without it.
+        settings = self._settings._replace(steps=2**31).checked() if self._needs_length else None
+        sizes = [math.prod(variable.shape) for variable in variables]
+        return (settings or self._settings).rule(sizes, self._rule_type)
+
+    def _stages(self) -> Stages:
+        self._require_length()
+        return self._rule_for([]).stages(None)
+
+    def _inputs_of_update(self, position: int) -> Any:
+        self._require_length()
+        return super()._inputs_of_update(position)
+
+    def _require_length(self) -> None:
+        if self._needs_length:
+            rule = (
+                "given, unless `fit` has a `tfp_bdl.callbacks.SampleCollector` and knows its own "
+                "length, from the data or from `steps_per_epoch`"
+            )
+            raise ValueError(checks.message("steps", rule, None))
 
     @property
     def _schedule(self) -> None:
         return None
 
     def _check_batch_size(self, batch_size: float) -> None:
-        """Warns of cycles too short to reach equilibrium, which matters from temperature 1 up."""
-        exploring = self._rule.cycles.exploration_steps
-        epochs = (self._rule.cycles.steps_per_cycle - exploring) * batch_size / self.num_data
-        if exploring < _FEWEST_STEPS_TO_ADAPT:
-            problem = f"explores for {exploring} steps, too few to find the step sizes"
-        elif self.temperature >= 1 and 4 * self._rule.tolerance * epochs < _FEWEST_RELAXATIONS:
-            problem = f"samples for {epochs:.2g} epochs, too few to cool down after exploring"
-        else:
-            return
-        warn(
-            f"Each cycle of `AutoSGHMC` {problem}, so the samples may be too far apart. Raise "
-            "`steps` or the batch size, or lower `cycles`."
-        )
+        self._settings.check_batch_size(batch_size, self.temperature)
 
     def _latest_step_sizes(self) -> tf.Tensor:
-        sizes = [self._state_type(*slots).step_size for slots in self._slots]
-        stacked = tf.stack([tf.cast(size, keras.config.floatx()) for size in sizes])
-        return self._rule.size_taken(stacked, tf.maximum(self.iterations - 1, 0))
+        index, sizes = tf.maximum(self.iterations - 1, 0), []
+        for state in map(self._read, self._slots):
+            temperature = tf.cast(self._temperature, state.momenta.dtype) / self.num_data
+            size = self._rule.step_size(state, Step(index, None, temperature))
+            sizes.append(tf.cast(size, keras.config.floatx()))
+        return tf.where(self.iterations > 0, tf.stack(sizes), INITIAL_STEP_SIZE)
 
     def _kinetic_energies(self) -> list[_velocity.KineticEnergy]:
         return [

@@ -26,10 +26,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         if self.built:
             return
         super().build(variables)
-        self._fused_update = compiling.FusedUpdates(self._update)
-        with tf.init_scope():  # `apply` may be building it, inside a traced step.
-            first = self._rule.init(tf.zeros([1], tf.float64))
-            self._state_type, self._slots = type(first), self._add_slots(variables, first)
+        self._build_for_rule(variables)
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
@@ -48,6 +45,20 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         # Converting a sparse gradient sums its repeated rows, and lets noise reach every row.
         tensors = map(tf.convert_to_tensor, (gradient, self.iterations, learning_rate, *extras))
         self._fused_update(tag, variable, self._slots[position], *tensors)
+
+    def _change_rule(self, rule: Rule[Any]) -> None:
+        """Replaces the rule of a built optimizer, and its slots."""
+        for slot in keras.tree.flatten(self._slots):
+            self._tracker.untrack(slot)
+        self._rule = rule
+        with self._distribution_strategy.scope():
+            self._build_for_rule(self._trainable_variables)
+
+    def _build_for_rule(self, variables: Sequence[keras.Variable]) -> None:
+        self._fused_update = compiling.FusedUpdates(self._update)
+        with tf.init_scope():  # `apply` may be building it, inside a traced step.
+            first = self._rule.init(tf.zeros([1], tf.float64))
+            self._state_type, self._slots = type(first), self._add_slots(variables, first)
 
     def _inputs_of_update(self, position: int) -> tuple[Hashable, Sequence[Any]]:
         """A tag, and the further tensors that `_update` takes for the variable at `position`.

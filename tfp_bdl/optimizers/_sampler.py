@@ -13,6 +13,7 @@ from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks, noise
 from tfp_bdl._base.types import LearningRate, TensorLike
 from tfp_bdl._base.warning import warn
+from tfp_bdl._model.log_density import with_prior
 from tfp_bdl.optimizers._rule_optimizer import Gradients, RuleOptimizer, Variables
 from tfp_bdl.optimizers._velocity import KineticEnergy
 from tfp_bdl.updates.rule import Cycles, Stages, Step
@@ -107,7 +108,7 @@ class Sampler(RuleOptimizer):
         if self.built:
             return
         for variable in variables:
-            _check_can_sample(variable)
+            check_can_sample(variable)
         self._priors = self._resolve_priors(variables)
         identities = [id(prior) for prior in self._priors]
         self._first_with_same_prior = [identities.index(identity) for identity in identities]
@@ -183,6 +184,17 @@ class Sampler(RuleOptimizer):
         """What sets the step size; None if the rule does."""
         return self._learning_rate
 
+    @property
+    def _needs_length(self) -> bool:
+        """Whether it waits for `_set_length`."""
+        return False
+
+    def _set_length(self, steps: int) -> None:
+        raise NotImplementedError
+
+    def _carry_on(self, saved: Mapping[str, Any]) -> None:
+        """Takes from the config of a saved run what the constructor's arguments left open."""
+
     def _stages(self) -> Stages:
         return self._rule.stages(schedules.cycles_of(self._schedule))
 
@@ -219,11 +231,8 @@ class Sampler(RuleOptimizer):
 
         def move(draw: tf.Tensor | None) -> None:
             weights, state = tf.convert_to_tensor(variable), self._read(slots)
-            gradient = loss_gradient
-            if prior is not None:
-                actual = self._rule.actual_temperature(state, step)
-                factor = priors.factor_beside_loss(prior, actual, self.num_data)
-                gradient -= prior.score(weights) * factor
+            actual = self._rule.actual_temperature(state, step)
+            gradient = with_prior(loss_gradient, prior, weights, actual, self.num_data)
             self._write(variable, slots, *self._rule.update(state, weights, gradient, draw, step))
 
         def move_with_noise() -> None:
@@ -254,7 +263,7 @@ def _refuse_changes_to_the_target(options: dict[str, Any]) -> None:
             raise ValueError(checks.message(name, rule, options[name]))
 
 
-def _check_can_sample(variable: keras.Variable) -> None:
+def check_can_sample(variable: keras.Variable) -> None:
     name = path_of(variable)
     if variable.constraint is not None:
         raise ValueError(

@@ -7,11 +7,12 @@ and answers the same questions for a stock optimizer.
 # ruff: noqa: SLF001
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
-from tfp_bdl import schedules
+from tfp_bdl import priors, schedules
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import LearningRate
@@ -61,6 +62,20 @@ class Sampling:
         """What sets the step size; None if the optimizer finds its own."""
         return keras_internals.learning_rate_source(self.optimizer)
 
+    def plan(self, count_steps: Callable[[], int | None]) -> None:
+        """Tells an optimizer that needs to know how many steps the run has."""
+
+    def carry_on(self, saved: dict[str, Any]) -> None:
+        """Readies the optimizer for the state of a run whose `settings` were these."""
+
+    def begin_at(self, step: int, seed: int, temperature: float) -> None:
+        """Makes a sampler that of another chain, but for its `states`."""
+        raise NotImplementedError
+
+    def states(self) -> list[list[keras.Variable]]:
+        """For each sampled variable, the slots that hold its rule's state."""
+        return []
+
     def stages(self) -> Stages:
         return Stages(schedules.cycles_of(self.schedule))
 
@@ -87,6 +102,10 @@ class Sampling:
             return settings
         return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
 
+    def describe(self) -> dict[str, Any]:
+        """Its part of `Posterior.settings`."""
+        return {"method": type(self.optimizer).__name__}
+
     def check(self) -> None:
         """Refuses settings under which the samples would not be what they seem."""
         steps = self.optimizer.gradient_accumulation_steps
@@ -111,6 +130,22 @@ class _OfSampler(Sampling):
     def schedule(self) -> LearningRate | None:
         return self.optimizer._schedule
 
+    def plan(self, count_steps: Callable[[], int | None]) -> None:
+        if self.optimizer._needs_length and (steps := count_steps()):
+            self.optimizer._set_length(steps)
+
+    def carry_on(self, saved: dict[str, Any]) -> None:
+        if saved["optimizer"] == type(self.optimizer).__name__ and "num_data" in saved:
+            self.optimizer._carry_on(saved)
+
+    def begin_at(self, step: int, seed: int, temperature: float) -> None:
+        self.optimizer.iterations.assign(step)
+        self.optimizer._seed.assign(seed)
+        self.optimizer.temperature = temperature
+
+    def states(self) -> list[list[keras.Variable]]:
+        return self.optimizer._slots
+
     def stages(self) -> Stages:
         return self.optimizer._stages()
 
@@ -125,7 +160,15 @@ class _OfSampler(Sampling):
     def identity(self) -> dict[str, Any]:
         return {"seed": self.optimizer.seed, "num_data": self.num_data}
 
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {
+            "temperature": float(f"{self.optimizer.temperature:.7g}"),  # It is held in float32.
+            "prior": priors.describe(self.optimizer.prior),
+            "num_data": self.num_data,
+        }
+
     def check(self) -> None:
+        self.stages()  # A sampler that lacks its length refuses.
         if self._outermost is not self.optimizer and "temperature" in vars(self._outermost):
             raise ValueError(
                 "`temperature` was set on the wrapper that `mixed_float16` puts around the "

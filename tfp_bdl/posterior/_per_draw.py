@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import arrays
 from tfp_bdl._model.heads import PerHead, head_targets
 from tfp_bdl.likelihoods._prediction import draw_means
@@ -56,13 +56,19 @@ def check_posterior(posterior: Posterior) -> Posterior:
 
 
 def read(
-    posterior: Posterior, x: Inputs, y: Targets = None, *, batch_size: int, targets: bool = False
+    posterior: Posterior,
+    x: Inputs,
+    y: Targets = None,
+    *,
+    batch_size: int,
+    targets: bool = False,
+    verbose: Verbose = "auto",
 ) -> ModelDraws:
     """One pass of every draw over the data. With `targets`, a scored head must have them."""
     draws = draws_of(posterior)
     if targets:
         require_likelihood(posterior.likelihood)
-    passes = _KeepingTargets(draws, x, y, batch_size=batch_size, verbose="auto")
+    passes = _KeepingTargets(draws, x, y, batch_size=batch_size, verbose=verbose)
     predict = predictor(draws, posterior.likelihood, passes)
     outputs = passes.run_all(draws)
     predictions = predict(outputs, posterior.weights)

@@ -1,5 +1,6 @@
 """The object that every method ends in."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -29,10 +30,10 @@ _BATCH_SIZE = 256
 class Posterior:
     """Draws of a model's weights, and the likelihood that reads its outputs.
 
-    Get one from `SampleCollector.posterior`, or from `from_model`, `from_chain`, `load` or `merge`.
-    Each draw is one function from inputs to outputs, and the posterior predicts with their mixture.
-    It never changes, nor changes the model. `len(posterior)` counts the draws, and `posterior[10:]`
-    is the posterior of some of them.
+    Get one from `tfp_bdl.sample`, `SampleCollector.posterior`, `from_model`, `from_chain`, `load`
+    or `merge`. Each draw is one function from inputs to outputs, and the posterior predicts with
+    their mixture. It never changes, nor changes the model. `len(posterior)` counts the draws, and
+    `posterior[10:]` is the posterior of some of them.
 
     Wherever a method takes `x` and `y`, they may be arrays, lists, tensors or pandas objects, or
     dicts or tuples of them; or `x` is a finite, batched `tf.data.Dataset`, `PyDataset` or
@@ -148,6 +149,20 @@ class Posterior:
     def likelihood(self) -> Likelihoods:
         """What reads the model's outputs; for several heads it may be a list or dict. Or None."""
         return self._likelihood
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What made it, chosen or given. It is saved.
+
+        There is the `method` and, after sampling, the `temperature`, `prior`, `epochs`,
+        `batch_size` and `num_data`. Where merged chains differ, a list has each one's value.
+        """
+        of_chains = list({draw.chain.id: draw.chain.settings for draw in self._draws}.values())
+        names = dict.fromkeys(name for settings in of_chains for name in settings)
+        values = {name: [settings.get(name) for settings in of_chains] for name in names}
+        return copy.deepcopy(
+            {k: each[0] if each.count(each[0]) == len(each) else each for k, each in values.items()}
+        )
 
     @property
     def weights(self) -> np.ndarray:

@@ -1,52 +1,49 @@
-"""Cyclical SGHMC that finds each variable's step size from how its gradient changes.
+"""SGHMC that optimises and then samples, with a step size for each weight.
 
-For a step size h, a temperature t, gradient noise of variance s and a Hessian H, an element's
-change in gradient between steps, d, satisfies at stationarity
+For a step size h, a temperature t, gradient noise of variance s and a Hessian H, a weight's change
+in gradient between steps, d, satisfies at stationarity
 
-    h E[d^2] = 2 h s + t |row of h H|^2.
+    h E[d^2] = 2 h s + t |row of sqrt(h) H sqrt(h)|^2.
 
-Gradient noise raises the chain's temperature by about h s / (1 - momentum^2), which is called the
+Gradient noise raises the weight's temperature by about h s / (1 - momentum^2), which is called the
 excess temperature here. The second term nears 16 t where the steps turn unstable. So bounding
-h E[d^2] bounds both, whatever the batch size and the weights' units.
+h E[d^2] bounds both, whatever the batch size and the weight's units.
 """
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfp_bdl.updates.rule import Cycles, Rule, Stages, Step
+from tfp_bdl.updates.rule import Cycles, Rule, Stages, State, Step
 from tfp_bdl.updates.sghmc import leapfrog_middle
 
 INITIAL_STEP_SIZE = 1e-8
-_MEMORY = 50  # Roughly how many steps the running mean of d^2 spans.
-# The most that a step size grows in a step. d shows the curvature only once the weights move, so a
-# size estimated from tiny steps can be far too large.
-_GROWTH = 1.15
-# Adaptation can end at the edge of stability, so sampling steps are this many times smaller.
-_MARGIN = 2.0
 # The most excess temperature that sampling may have, as a share of the exploration's first. Where
 # weights far outnumber examples, `tolerance` alone would allow more than exploration has.
 _LARGEST_SAMPLING_SHARE = 0.25
 
-
-class AdaptiveState(NamedTuple):
-    momenta: tf.Tensor
-    last_gradient: tf.Tensor
-    origin: tf.Tensor  # The weights at step 0, which restarts move towards.
-    roughness: tf.Tensor  # The running mean of d^2, over the variable.
-    step_size: tf.Tensor  # As adapted. Sampling steps are `_MARGIN` times smaller.
+_OPTIMISING_SHARE = 0.7  # Of the exploration. In the rest each weight finds its own step size.
+_OPTIMISING_MOMENTUM = 0.9
+_COASTING_FRICTION = 0.03
+# The least and the most that a step counts for in the mean of d^2, while optimising. The most also
+# limits how fast a step size grows: d shows the curvature only once the weights move.
+_RATES = (0.01, 0.13)
+# A weight whose d^2 leaps to more than this many times its mean takes smaller steps from then on.
+# That is 14 standard deviations, so it acts only where the chain would otherwise blow up.
+_LARGEST_LEAP = 200.0
+_TINY = 1e-30
 
 
 @dataclasses.dataclass(frozen=True)
-class AdaptiveHamiltonian(Rule[AdaptiveState]):
-    """`optimizers.AutoSGHMC` describes the method and most of the settings.
+class CyclicalHamiltonian(Rule[State]):
+    """The settings of `optimizers.AutoSGHMC`, which describes most of them, and its cycles.
 
     Attributes:
         spare_steps: By how many steps the run is longer than its whole cycles.
         excess_loss: On the energy's scale.
-        largest_step_size: A cap, for a variable whose gradient never changes, so that d is 0.
+        largest_step_size: A cap, for a weight whose gradient never changes, so that d is 0.
         sizes: The number of weights in each variable of the model.
     """
 
@@ -58,22 +55,69 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     momentum: float
     largest_step_size: float
     sizes: tuple[int, ...] = ()
-
-    def init(self, weights: tf.Tensor) -> AdaptiveState:
-        zeros, zero = tf.zeros_like(weights), tf.zeros([], weights.dtype)
-        return AdaptiveState(zeros, zeros, zeros, zero, zero + INITIAL_STEP_SIZE)
+    full_batch: bool = False
 
     def stages(self, cycles: Cycles | None) -> Stages:
-        """Its own cycles. Exploring raises the temperature, which takes a while to fall again."""
+        """Its own cycles. After exploring, the temperature takes a while to settle."""
         sampling_steps = self.cycles.steps_per_cycle - self.cycles.exploration_steps
         return Stages(self.cycles, sampling_steps // 5)
 
-    def actual_temperature(self, state: AdaptiveState, step: Step) -> tf.Tensor:
+    def actual_temperature(self, state: Any, step: Step) -> tf.Tensor:
         # Exploring steps make the chain hotter than asked, as the momenta's variance shows. If
         # `priors.Hierarchical` were weighted for the colder temperature, it would be too weak to
         # hold the weights, and its inferred scale would grow without bound.
         measured = tf.maximum(step.mean(tf.square(state.momenta)), step.temperature)
         return tf.where(self.cycles.is_sampling(step.index), step.temperature, measured)
+
+    def step_size(self, state: State, step: Step) -> tf.Tensor:
+        """That of `step`, from the state after it: the geometric mean over the variable."""
+        raise NotImplementedError
+
+    def _excess_temperatures(self, step: Step, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The most that this variable may have as a cycle begins, and while it samples."""
+        # By equipartition, a weight at the temperature t raises the energy by t / 2. So K weights
+        # may have 2 excess_loss / K each. Half of that budget is split evenly among all weights,
+        # and half among the variables (kernels, biases), or small ones would hardly learn.
+        size = tf.maximum(step.count(weights), 1)
+        first = self.excess_loss * (1 / sum(self.sizes) + 1 / (len(self.sizes) * size))
+        return first, tf.minimum(self.tolerance * step.temperature, _LARGEST_SAMPLING_SHARE * first)
+
+    def _anneal(self, first: tf.Tensor, last: tf.Tensor, step: Step, length: int) -> tf.Tensor:
+        """Falls along a cosine over the first `length` steps of each cycle."""
+        remaining = tf.maximum(length - step.index % self.cycles.steps_per_cycle, 0)
+        angle = tf.cast(remaining, last.dtype) * (math.pi / 2 / length)
+        return last + tf.square(tf.sin(angle)) * (first - last)
+
+    def _restart(
+        self, origin: tf.Tensor, weights: tf.Tensor, step: Step
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The move back towards the weights of step 0, which is mostly zero; and those weights."""
+        # The spare steps at the end of a run spill into a further cycle. If that began with a
+        # restart, the run would end with the weights thrown back. So restarts come after them.
+        length = self.cycles.steps_per_cycle
+        delay = min(self.spare_steps, self.cycles.exploration_steps // 2)
+        is_due = tf.equal(step.index % length, delay) & (step.index >= length)
+        origin = tf.where(tf.equal(step.index, 0), weights, origin)
+        return self.restart * tf.cast(is_due, weights.dtype) * (origin - weights), origin
+
+
+class AdaptiveState(NamedTuple):
+    momenta: tf.Tensor
+    last_gradient: tf.Tensor
+    origin: tf.Tensor  # The weights at step 0, which restarts move towards.
+    roughness: tf.Tensor  # Each weight's running mean of d^2.
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptiveHamiltonian(CyclicalHamiltonian[AdaptiveState]):
+    """A weight's step size is its share of excess temperature over its roughness.
+
+    While it optimises, a variable's weights share their mean roughness. Steps fitted to each weight
+    would throw about those that the data hardly hold yet, and find solutions that generalise worse.
+    """
+
+    def init(self, weights: tf.Tensor) -> AdaptiveState:
+        return AdaptiveState(*[tf.zeros_like(weights)] * 4)
 
     def update(
         self,
@@ -83,53 +127,75 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         noise: tf.Tensor,
         step: Step,
     ) -> tuple[tf.Tensor, AdaptiveState]:
-        share = 1 / tf.cast(tf.minimum(step.index + 1, _MEMORY), weights.dtype)
-        squared_change = step.mean(tf.square(gradient - state.last_gradient))
-        roughness = state.roughness + share * (squared_change - state.roughness)
-
-        excess = self._excess_temperature(step, weights)
-        wanted = 2 * (1 - self.momentum**2) * excess / (roughness + 1e-30)
-        adapted = tf.minimum(wanted, _GROWTH * state.step_size)
-        adapted = tf.clip_by_value(adapted, 1e-30, self.largest_step_size)
-        size = tf.where(self.cycles.is_sampling(step.index), state.step_size, adapted)
-
+        allowance = self._allowance(step, weights)
+        roughness = tf.where(step.index == 0, allowance / INITIAL_STEP_SIZE, state.roughness)
+        squared_change = tf.square(gradient - state.last_gradient)
+        roughness += self._rate(step) * (squared_change - roughness)
+        roughness = tf.maximum(roughness, squared_change / _LARGEST_LEAP + _TINY)
+        felt = self._felt(roughness, step)
         displacement, momenta = leapfrog_middle(
             state.momenta,
             gradient,
             noise,
-            step_size=self.size_taken(size, step.index),
+            step_size=tf.minimum(allowance / felt, self.largest_step_size),
             temperature=step.temperature,
-            momentum=self.momentum,
+            momentum=self._momentum(step, coasts=self.full_batch),
         )
-        origin = tf.where(tf.equal(step.index, 0), weights, state.origin)
-        restart = self.restart * tf.cast(self._is_restart(step.index), weights.dtype)
-        displacement += restart * (origin - weights)
-        return displacement, AdaptiveState(momenta, gradient, origin, roughness, size)
+        # No weight's step leaps as the sharing ends. Each grows to its own size from there.
+        is_last = self._age(step) == self._optimising_steps - 1
+        roughness = tf.where(is_last, tf.maximum(roughness, felt), roughness)
+        restart, origin = self._restart(state.origin, weights, step)
+        return displacement + restart, AdaptiveState(momenta, gradient, origin, roughness)
 
     def after_rejection(self, state: AdaptiveState) -> AdaptiveState:
         return state._replace(momenta=-self.momentum * state.momenta)
 
-    def size_taken(self, step_size: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-        """The size of the step `index`, from the state's."""
-        return tf.where(self.cycles.is_sampling(index), step_size / _MARGIN, step_size)
-
-    def _excess_temperature(self, step: Step, weights: tf.Tensor) -> tf.Tensor:
-        """The most that this variable may have. It falls along a cosine during exploration."""
-        # By equipartition, a weight at the temperature t raises the energy by t / 2. So K weights
-        # may have 2 excess_loss / K each. Half of that budget is split evenly among all weights,
-        # and half among the variables (kernels, biases), or small ones would hardly learn.
-        size = max(weights.shape[step.chain_rank :].num_elements(), 1)
-        first = self.excess_loss * (1 / sum(self.sizes) + 1 / (len(self.sizes) * size))
-        last = _MARGIN * tf.minimum(
-            self.tolerance * step.temperature, _LARGEST_SAMPLING_SHARE * first
+    def step_size(self, state: AdaptiveState, step: Step) -> tf.Tensor:
+        sizes = self._allowance(step, state.roughness) / self._felt(state.roughness, step)
+        return tf.exp(
+            step.mean(tf.math.log(tf.clip_by_value(sizes, _TINY, self.largest_step_size)))
         )
-        remaining = tf.maximum(-Stages(self.cycles).steps_into_sampling(step.index), 0)
-        angle = tf.cast(remaining, weights.dtype) * (math.pi / 2 / self.cycles.exploration_steps)
-        return last + tf.square(tf.sin(angle)) * (first - last)
 
-    def _is_restart(self, index: tf.Tensor) -> tf.Tensor:
-        # The spare steps at the end of a run spill into a further cycle. If that began with a
-        # restart, the run would end with the weights thrown back. So restarts come after them.
-        length = self.cycles.steps_per_cycle
-        delay = min(self.spare_steps, self.cycles.exploration_steps // 2)
-        return tf.equal(index % length, delay) & (index >= length)
+    @property
+    def _optimising_steps(self) -> int:
+        return math.ceil(_OPTIMISING_SHARE * self.cycles.exploration_steps)
+
+    def _age(self, step: Step) -> tf.Tensor:
+        return step.index % self.cycles.steps_per_cycle
+
+    def _is_optimising(self, step: Step) -> tf.Tensor:
+        return self._age(step) < self._optimising_steps
+
+    def _allowance(self, step: Step, weights: tf.Tensor) -> tf.Tensor:
+        """What h E[d^2] may be."""
+        first, last = self._excess_temperatures(step, weights)
+        excess = self._anneal(first, last, step, self._optimising_steps)
+        return 2 * (1 - self._momentum(step, coasts=False) ** 2) * excess
+
+    def _felt(self, roughness: tf.Tensor, step: Step) -> tf.Tensor:
+        return tf.where(self._is_optimising(step), step.mean(roughness), roughness)
+
+    def _rate(self, step: Step) -> tf.Tensor:
+        """The memory of the roughness grows with each phase's age. Once settled, it holds still."""
+        age, stages = tf.cast(self._age(step), step.temperature.dtype), self.stages(None)
+        optimising = tf.clip_by_value(20 / (age + 1), *_RATES)
+        adapting = 8 / (tf.maximum(age - self._optimising_steps, 0) + 100)
+        is_settled = stages.steps_into_sampling(step.index) >= stages.settling
+        return tf.where(
+            self._is_optimising(step), optimising, adapting * tf.cast(~is_settled, age.dtype)
+        )
+
+    def _momentum(self, step: Step, *, coasts: bool) -> tf.Tensor:
+        # With no gradient noise to damp, the chain can coast along the posterior's flat valleys,
+        # whose length grows as the root of the dimension (Robnik et al. 2023).
+        coasting = max(self.momentum, 1 - _COASTING_FRICTION / math.sqrt(sum(self.sizes)))
+        optimising, adapting, sampling = (
+            tf.constant(momentum, step.temperature.dtype)
+            for momentum in (
+                min(self.momentum, _OPTIMISING_MOMENTUM),
+                self.momentum,
+                coasting if coasts else self.momentum,
+            )
+        )
+        later = tf.where(self.cycles.is_sampling(step.index), sampling, adapting)
+        return tf.where(self._is_optimising(step), optimising, later)

@@ -6,6 +6,7 @@ runs under Keras, through `optimizers.Sampler`, and under `tfp.mcmc`, through `R
 
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base.types import TensorLike
@@ -57,6 +58,7 @@ class Step(NamedTuple):
         size: The learning rate, or the kernel's step size.
         cycles: Those of the step size's schedule, if it has any.
         chain_rank: How many leading axes of the weights are separate chains.
+        segments: The variables' sizes, if the weights are several laid end to end in one vector.
     """
 
     index: tf.Tensor
@@ -64,6 +66,7 @@ class Step(NamedTuple):
     temperature: tf.Tensor = 0.0
     cycles: Cycles | None = None
     chain_rank: int = 0
+    segments: tuple[int, ...] | None = None
 
     def cold_while_exploring(self) -> Self:
         """This step, at temperature 0 if it lies in an exploration stage."""
@@ -74,8 +77,17 @@ class Step(NamedTuple):
 
     def mean(self, values: tf.Tensor) -> tf.Tensor:
         """The mean of a variable's elements, chain by chain. It broadcasts against them."""
+        if self.segments:
+            parts = tf.split(values, self.segments)
+            return tf.concat([tf.fill(part.shape, tf.reduce_mean(part)) for part in parts], 0)
         axes = list(range(self.chain_rank, values.shape.rank))
         return tf.reduce_mean(values, axes, keepdims=self.chain_rank > 0)
+
+    def count(self, values: tf.Tensor) -> tf.Tensor:
+        """How many elements the variable has in each chain. It broadcasts against them."""
+        if self.segments:
+            return tf.constant(np.repeat(self.segments, self.segments), values.dtype)
+        return tf.constant(values.shape[self.chain_rank :].num_elements(), values.dtype)
 
 
 class Rule(Generic[State]):

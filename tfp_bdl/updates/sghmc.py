@@ -46,7 +46,7 @@ def leapfrog_middle(
     *,
     step_size: tf.Tensor,
     temperature: tf.Tensor,
-    momentum: float,
+    momentum: float | tf.Tensor,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """SGHMC with friction and noise halfway through the move: the displacement and new momenta.
 

@@ -35,12 +35,13 @@ def check_sizes(run: Run) -> tuple[int, int] | None:
     Returns the least and the most examples that the data can hold, if they are known.
     """
     num_data, bounds = run.sampling.num_data, None
-    if num_data is None or run.fit is None or not (seen := run.examples_this_epoch()):
+    if run.fit is None or not (seen := run.examples_this_epoch()):
         return None
     with probes.skipping("The check of `num_data`"):
         num_batches = run.fit.num_batches
         size = seen / min(run.batches_per_call, num_batches or math.inf)
-        if num_batches:  # The last batch may be short.
+        run.batch_size = round(size)
+        if num_data and num_batches:  # The last batch may be short.
             bounds = round(max(num_batches - 1, 1) * size), round(num_batches * size)
             checks.warn_of_num_data(num_data, *bounds)
         run.sampling.check_batch_size(size)

@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 
-from tfp_bdl.optimizers._sampling import Report, sampling_of
+from tfp_bdl.optimizers._sampling import Report
 from tfp_bdl.posterior._sources.source import Record
 from tfp_bdl.posterior._store import architecture
+from tfp_bdl.priors import Prior
 
 
 def of_draw(
@@ -32,9 +33,11 @@ def kinetic_logs(report: Report) -> dict[str, float]:
     return {"kinetic_temperature": sum(each.total for each in report.kinetic) / size}
 
 
-def priors_of(model: keras.Model) -> list[Any] | None:
+def priors_of(
+    model: keras.Model, pairs: list[tuple[keras.Variable, Prior | None]] | None
+) -> list[Any] | None:
     """For each sampled weight, its position and its prior's config; None if they are not known."""
-    if (pairs := sampling_of(model.optimizer).priors()) is None:
+    if pairs is None:
         return None
     position_of = {id(variable): position for position, variable in enumerate(model.weights)}
     entries = []

@@ -45,7 +45,7 @@ class Resuming:
         """How the sink is to recognise the run, once any backup has been restored."""
         fingerprint = None if self._run.backup is None else self._fingerprint()
         has_ended = self._run.fit.has_ended if self._run.fit else None
-        return Start(self._identity(), step, likelihood, fingerprint, has_ended)
+        return Start(self._identity(), step, likelihood, fingerprint, has_ended, self._run.describe)
 
     def has_missed_a_sample(self, step: int, selection: Selection, sink: Sink) -> bool:
         """Whether the sample due at the restored step was never stored.

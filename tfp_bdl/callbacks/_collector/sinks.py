@@ -11,6 +11,7 @@ import numpy as np
 from tfp_bdl._base.warning import warn
 from tfp_bdl.callbacks._collector import records
 from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.optimizers._sampling import sampling_of
 from tfp_bdl.posterior._sources.snapshot import in_memory
 from tfp_bdl.posterior._sources.source import Chain, Draw, Record
 
@@ -28,6 +29,7 @@ class Start:
         likelihood: What the samples are to predict with.
         fingerprint: A hash of the weights and settings at this step, if the fit is backed up.
         has_ended: Whether the fit is over, also if it raised; None if that cannot be told.
+        describe: Gives the chain's `settings`, some of which only the first batch shows.
     """
 
     identity: dict[str, Any]
@@ -35,6 +37,7 @@ class Start:
     likelihood: Likelihoods
     fingerprint: str | None
     has_ended: Callable[[], bool] | None
+    describe: Callable[[], dict[str, Any]]
 
 
 class Sink(abc.ABC):
@@ -76,13 +79,14 @@ class SnapshotSink(Sink):
     def __init__(self) -> None:
         self._draws: dict[int, Draw] = {}
         self._chain: Chain | None = None
+        self._describe: Callable[[], dict[str, Any]] = dict
 
     @property
     def steps(self) -> Collection[int]:
         return self._draws.keys()
 
     def add(self, model: keras.Model, step: int, record: Record) -> bool:
-        chain = self._chain or Chain.starting_at(model, records.priors_of(model))
+        chain = self._chain or self._new_chain(model)
         weights = chain.changed(model)  # Variables, so that a store can copy one at a time.
         if not all(np.isfinite(weight.numpy()).all() for weight in weights.values()):
             return False
@@ -103,6 +107,10 @@ class SnapshotSink(Sink):
     @abc.abstractmethod
     def _keep(self, chain: Chain, step: int, record: Record, weights: Variables) -> Draw: ...
 
+    def _new_chain(self, model: keras.Model) -> Chain:
+        priors = records.priors_of(model, sampling_of(model.optimizer).priors())
+        return Chain.starting_at(model, priors, self._describe())
+
     def _report_other_path(self) -> None:
         """Called when a replayed step gives other weights than the sample held for it."""
         warn(
@@ -122,7 +130,7 @@ class MemorySink(SnapshotSink):
                 "This collector holds the samples of another run. Make a new collector, and "
                 "pool the results with `Posterior.merge`."
             )
-        self._identity = start.identity
+        self._identity, self._describe = start.identity, start.describe
 
     def _keep(self, chain: Chain, step: int, record: Record, weights: Variables) -> Draw:
         return in_memory(chain, record, {i: variable.numpy() for i, variable in weights.items()})

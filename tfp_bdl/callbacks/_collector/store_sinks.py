@@ -40,6 +40,7 @@ class StoreSink(SnapshotSink):
             self.close()
             raise
         self._identity, self._likelihood = start.identity, start.likelihood
+        self._describe = start.describe
 
     def close(self) -> None:
         if self._lock is not None:

@@ -52,7 +52,7 @@ def read(
     shared = {i: v.numpy() for i, v in enumerate(model.weights) if i not in indices}
     draws = []
     for column in range(parts[0].shape[1]):
-        chain = Chain(first.function, shared)
+        chain = Chain(first.function, shared, settings={"method": "tfp.mcmc"})
         for row, record in records.items():
             values = {
                 i: np.array(part[row, column]) for i, part in zip(indices, parts, strict=True)

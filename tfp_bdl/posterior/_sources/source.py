@@ -41,12 +41,18 @@ class Chain:
     shared: Values  # The weights for which a draw has no value of its own.
     id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:12])
     priors: list[Any] | None = None  # For each sampled weight, its position and prior's config.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # What made it, as JSON.
 
     @classmethod
-    def starting_at(cls, model: keras.Model, priors: list[Any] | None = None) -> Self:
+    def starting_at(
+        cls,
+        model: keras.Model,
+        priors: list[Any] | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> Self:
         """A chain that shares the weights that are not being trained."""
         shared = {i: v.numpy() for i, v in enumerate(model.weights) if not v.trainable}
-        return cls(ModelFunction(model), shared, priors=priors)
+        return cls(ModelFunction(model), shared, priors=priors, settings=settings or {})
 
     def changed(self, model: keras.Model) -> dict[int, keras.Variable]:
         """The model's weights that differ from the shared ones, BatchNorm's statistics too."""

@@ -50,6 +50,7 @@ class ChainFolder:
             "dropout": chain.function.dropout,
             "priors": chain.priors,
             "markov": is_markov,
+            "settings": chain.settings,
         }
         files.write_json(self.path / "chain.json", description)
 
@@ -69,7 +70,8 @@ class ChainFolder:
     def read_chain(self, function: ModelFunction) -> Chain:
         architecture.check_variables(function.model, self.description["variables"])
         shared = files.read_arrays(self.path / "shared.npz")
-        return Chain(function, shared, self.description["id"], self.description.get("priors"))
+        priors, settings = self.description.get("priors"), self.description.get("settings", {})
+        return Chain(function, shared, self.description["id"], priors, settings)
 
     def read_draws(self, chain: Chain, *, skip_damaged: bool = False) -> list[Draw]:
         draws, faults = [], []

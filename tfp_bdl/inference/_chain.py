@@ -1,0 +1,111 @@
+"""One chain of `sample` as it runs: its state, its draws and its health."""
+
+import math
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl.callbacks._collector import records
+from tfp_bdl.inference._models import Member, positions
+from tfp_bdl.inference._recipe import Recipe
+from tfp_bdl.optimizers import _velocity
+from tfp_bdl.posterior._sources.snapshot import in_memory
+from tfp_bdl.posterior._sources.source import Chain, Draw, Record, Values
+from tfp_bdl.updates.auto_sghmc import AdaptiveState
+
+
+class Position(NamedTuple):
+    """All that a chain needs to carry on, as arrays, tensors or variables."""
+
+    values: list[Any]  # Of `model.variables`.
+    states: list[AdaptiveState]  # For each of `model.trainable_weights`.
+
+
+class RunningChain:
+    """A loop moves it, and tells it how far it has got.
+
+    Attributes:
+        losses: The mean loss from each draw to the next.
+        fault: Why the chain was given up, if it was.
+    """
+
+    def __init__(self, member: Member, recipe: Recipe, chain: Chain) -> None:
+        self.member, self.recipe, self.chain = member, recipe, chain
+        self.step, self.fault = 0, ""
+        self.draws: list[Draw] = []
+        self.losses: list[float] = []
+        self._total_loss = self._steps_in_total = 0.0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step == self.recipe.steps and not self.fault
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_finished or bool(self.fault)
+
+    @property
+    def next_draw(self) -> int:
+        return self.recipe.draw_steps[len(self.draws)]
+
+    def position(self) -> Position:
+        """Where to start, or to carry on from."""
+        rule, variables = self.recipe.sampler.rule([]), self.member.model.trainable_weights
+        states = [rule.init(tf.zeros(variable.shape, variable.dtype)) for variable in variables]
+        return Position(list(self.member.values), states)
+
+    def advance(self, steps: int, position: Position, loss: float) -> None:
+        """Notes some steps, which go no further than `next_draw`, and their mean loss."""
+        self.step += steps
+        self._total_loss += steps * loss
+        self._steps_in_total += steps
+        if not math.isfinite(loss):
+            self.fault = f"its loss was not finite by step {self.step}"
+        elif self.step == self.next_draw:
+            self._draw(position)
+
+    def give_up(self, fault: str) -> None:
+        self.fault = fault
+        self.back_up(Position([], []), is_last=True)
+
+    def back_up(self, position: Position, *, is_last: bool = False) -> None:
+        """Called where the chain could carry on from, and as it stops."""
+
+    def _draw(self, position: Position) -> None:
+        values = _changed_weights(self.member.model, position.values, self.chain.shared)
+        if not all(np.isfinite(value).all() for value in values.values()):
+            self.fault = f"its weights were not finite at step {self.step}"
+            return
+        self.draws.append(self._keep(self._record(position), values))
+        self.losses.append(self._total_loss / self._steps_in_total)
+        self._total_loss = self._steps_in_total = 0.0
+
+    def _keep(self, record: Record, values: Values) -> Draw:
+        return in_memory(self.chain, record, values)
+
+    def _record(self, position: Position) -> Record:
+        size, variables = self.recipe.sampler.num_data, self.member.model.trainable_weights
+        kinetic = [
+            _velocity.energy(variable, state.momenta.numpy(), 1 / size)
+            for variable, state in zip(variables, position.states, strict=True)
+        ]
+        kinetic = [each for each in kinetic if each.size]
+        return Record(self.step, None, None, self.recipe.temperature, size, (size, size), kinetic)
+
+
+def chain_of(member: Member, settings: dict[str, Any]) -> Chain:
+    """What the member's draws will have in common."""
+    model = member.model
+    weights = _changed_weights(model, member.values, {})
+    trained = positions(model.trainable_weights, model.weights)
+    shared = {i: value for i, value in weights.items() if i not in trained}
+    pairs = list(zip(model.trainable_weights, member.priors, strict=True))
+    return Chain(member.function, shared, priors=records.priors_of(model, pairs), settings=settings)
+
+
+def _changed_weights(model: keras.Model, values: list[Any], shared: Values) -> Values:
+    """By position in `model.weights`, a copy of those of `values` that differ from `shared`."""
+    weights = [np.array(values[i].numpy()) for i in positions(model.weights, model.variables)]
+    return {i: w for i, w in enumerate(weights) if not np.array_equal(w, shared.get(i))}

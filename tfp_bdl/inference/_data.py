@@ -1,0 +1,170 @@
+"""The training data of `sample`: arrays in memory, or a stream of batches."""
+
+import abc
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl._base import checks
+from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._base.warning import warn
+from tfp_bdl._data import arrays, ordering
+from tfp_bdl._data.batching import batches
+
+_EXAMPLES_TO_LOOK_AT = 256
+
+
+class TrainingData(abc.ABC):
+    """What both kinds have.
+
+    Attributes:
+        size: The number of examples.
+        some: `(x, y)` arrays of a few of them.
+        batch_size: That of a stream; None where it is still to be chosen.
+    """
+
+    size: int
+    some: tuple[Nest, Nest]
+    batch_size: int | None = None
+
+    @abc.abstractmethod
+    def steps_per_epoch(self, batch_size: int) -> int: ...
+
+    @abc.abstractmethod
+    def to_check(self) -> tuple[Inputs, Targets]:
+        """As much of the data as can be read before the run."""
+
+    @abc.abstractmethod
+    def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        """Batches for `fit`."""
+
+    def fingerprint(self) -> str | None:
+        """Tells it from other data, where that can be done."""
+        return None
+
+
+class InMemory(TrainingData):
+    """Each epoch leaves out the random few examples that do not fill a batch."""
+
+    def __init__(self, x: Nest, y: Nest, num_data: int | None) -> None:
+        self.x, self.y = arrays.as_arrays("x", x), arrays.as_arrays("y", y)
+        self.size = arrays.count_examples(x=self.x, y=self.y)
+        _check_num_data(num_data, self.size)
+        rows = np.random.default_rng(0).permutation(self.size)[:_EXAMPLES_TO_LOOK_AT]
+        self.some = arrays.take((self.x, self.y), rows)
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return self.size // batch_size
+
+    def to_check(self) -> tuple[Inputs, Targets]:
+        return self.x, self.y
+
+    def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        dataset = batches(self.x, self.y, batch_size=batch_size, drop_remainder=True, seed=seed)
+        return _repeated(dataset, seed, first_step)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for array in arrays.leaves((self.x, self.y)):
+            digest.update(
+                np.ascontiguousarray(array.astype(str) if array.dtype == object else array)
+            )
+        return digest.hexdigest()
+
+
+class Stream(TrainingData):
+    """A `tf.data.Dataset`, a `PyDataset` or a generator, which makes its own batches."""
+
+    def __init__(self, source: Inputs, num_data: int | None) -> None:
+        self._source, self._num_batches = source, arrays.count_batches(source, 1)
+        if self._num_batches is None and num_data is None:
+            rule = "the number of training examples, since `x` does not say how long it is"
+            raise ValueError(checks.message("num_data", rule, num_data))
+        with ordering.unmoved(source):
+            self.some = self._first_batch()
+            self.batch_size = arrays.count_examples(x=self.some[0])
+            if self._num_batches is None:
+                self.size = checks.integer("num_data", num_data)
+                return
+            self.size = sum(arrays.count_examples(x=x) for x, _ in arrays.stream(source, None, 1))
+            _check_num_data(num_data, self.size, self.batch_size - 1)
+            self.size = checks.integer("num_data", num_data or self.size)
+            self._warn_of_a_fixed_order()
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return self._num_batches or -(-self.size // batch_size)
+
+    def to_check(self) -> tuple[Inputs, Targets]:
+        return self.some if self._num_batches is None else (self._source, None)
+
+    def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        is_dataset = isinstance(self._source, tf.data.Dataset)
+        return _repeated(self._source, seed, first_step) if is_dataset else self._generate()
+
+    def _generate(self) -> Iterator[Any]:
+        if isinstance(self._source, Iterator):
+            # Not `yield from`, which would close the user's generator as a chain ends.
+            yield from iter(lambda: next(self._source, None), None)
+            return
+        while True:
+            self._source.on_epoch_begin()
+            indices = itertools.count() if self._num_batches is None else range(self._num_batches)
+            yield from (self._source[index] for index in indices)
+            self._source.on_epoch_end()
+
+    def _first_batch(self) -> tuple[Nest, Nest]:
+        is_indexed = isinstance(self._source, keras.utils.PyDataset)
+        elements = map(self._source.__getitem__, [0]) if is_indexed else iter(self._source)
+        return next(arrays.stream(elements, None, 1))
+
+    def _warn_of_a_fixed_order(self) -> None:
+        if self._num_batches == 1 or not isinstance(self._source, tf.data.Dataset):
+            return
+        first, again = arrays.leaves(self.some), arrays.leaves(self._first_batch())
+        if all(map(np.array_equal, first, again)):
+            warn(
+                "The dataset `x` gives its batches in one order in every epoch, but a sampler "
+                "assumes fresh ones. Call `.shuffle(...)` before `.batch(...)`, or pass arrays."
+            )
+
+
+def read(x: Inputs, y: Targets, num_data: int | None) -> TrainingData:
+    if not arrays.is_stream(x):
+        return InMemory(x, y, num_data)
+    if y is not None:
+        raise ValueError(checks.message("y", "None when `x` is a dataset", type(y)))
+    return Stream(x, num_data)
+
+
+def held_out(data: Inputs) -> tuple[Inputs, Targets] | None:
+    """`validation_data` as `x` and `y`."""
+    if data is None:
+        return None
+    if arrays.is_stream(data) and not isinstance(data, Iterator):
+        return data, None
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        rule = "`(x, y)`, or a dataset that can be read again"
+        raise TypeError(checks.message("validation_data", rule, type(data)))
+    return arrays.as_arrays("validation_data[0]", data[0]), arrays.as_arrays(
+        "validation_data[1]", data[1]
+    )
+
+
+def _repeated(dataset: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
+    for order in ordering.orders_of(dataset):
+        order.seed, order.position = seed, first_step
+    return dataset.repeat()
+
+
+def _check_num_data(num_data: int | None, counted: int, dropped: int = 0) -> None:
+    """A dataset's epoch may leave out up to `dropped` examples."""
+    if num_data is not None and not 0 <= checks.integer("num_data", num_data) - counted <= dropped:
+        rule = (
+            f"left out, or the {counted} examples of `x`; `temperature` sets the posterior's width"
+        )
+        raise ValueError(checks.message("num_data", rule, num_data))

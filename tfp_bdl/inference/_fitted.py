@@ -1,0 +1,105 @@
+"""Chains through `model.fit`, one after another: for streams, strategies and callbacks."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl import distribute, priors
+from tfp_bdl._base.types import Inputs, Logs
+from tfp_bdl._model.copying import copy_model
+from tfp_bdl._model.function import ModelFunction
+from tfp_bdl.inference._chain import Position, RunningChain
+from tfp_bdl.inference._data import TrainingData
+from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.optimizers import AutoSGHMC
+from tfp_bdl.optimizers._sampling import sampling_of
+from tfp_bdl.updates.auto_sghmc import AdaptiveState
+
+
+class ThroughFit:
+    """With `copies`, the chains' model is the user's own, and `fit` is given a copy."""
+
+    def __init__(
+        self,
+        data: TrainingData,
+        likelihood: Likelihoods,
+        callbacks: Sequence[keras.callbacks.Callback],
+        validation_data: Inputs,
+        *,
+        copies: bool,
+    ) -> None:
+        self._data, self._likelihood, self._copies = data, likelihood, copies
+        self._callbacks = list(callbacks)
+        self._validation_data = validation_data if callbacks else None  # Only they see its score.
+        self._compiled: dict[ModelFunction, keras.Model] = {}
+
+    def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
+        """It calls `report` after each step."""
+        for chain in chains:
+            if chain.member.function not in self._compiled:
+                self._compiled[chain.member.function] = self._compile(chain)
+            self._fit(self._compiled[chain.member.function], chain, report)
+
+    def _compile(self, chain: RunningChain) -> keras.Model:
+        original = chain.member.model
+        strategy = original.distribute_strategy
+        is_current = strategy is tf.distribute.get_strategy()
+        with contextlib.nullcontext() if is_current else strategy.scope():
+            model = copy_model(original) if self._copies else original
+            prior = priors.by_path(model.trainable_weights, chain.member.priors)
+            sampler = AutoSGHMC(**chain.recipe.sampler._asdict(), prior=prior, seed=0)
+            model.compile(sampler, self._likelihood, run_eagerly=original.run_eagerly)
+            model.optimizer.build(model.trainable_weights)
+        return distribute.prepare(model)
+
+    def _fit(self, model: keras.Model, chain: RunningChain, report: Callable[[], None]) -> None:
+        recipe, sampling = chain.recipe, sampling_of(model.optimizer)
+        sampling.begin_at(chain.step, chain.member.seed, recipe.temperature)
+        states = [AdaptiveState(*slots) for slots in sampling.states()]
+        position = Position(list(model.variables), states)
+        for variable, value in zip(
+            *map(tf.nest.flatten, (position, chain.position())), strict=True
+        ):
+            variable.assign(value)
+        # Only callbacks see epochs, which on small data cost more than their steps.
+        per_epoch = recipe.steps_per_epoch if self._callbacks else recipe.steps
+        with contextlib.suppress(_DivergedError):
+            model.fit(
+                self._data.endless(recipe.batch_size, chain.member.seed, chain.step),
+                initial_epoch=chain.step // per_epoch,
+                epochs=recipe.steps // per_epoch,
+                steps_per_epoch=per_epoch,
+                callbacks=[_Follower(chain, position, report), *self._callbacks],
+                validation_data=self._validation_data,
+                shuffle=False,
+                verbose=0,
+            )
+
+
+class _DivergedError(Exception):
+    """It leaves `fit` before the sampler, as that ends, raises an error of its own."""
+
+
+class _Follower(keras.callbacks.Callback):
+    """Tells a chain of each step. `position` holds the variables that `fit` moves."""
+
+    def __init__(self, chain: RunningChain, position: Position, report: Callable[[], None]) -> None:
+        super().__init__()
+        self._chain, self._position, self._report = chain, position, report
+        self._mean_loss = 0.0
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        before, self._mean_loss = self._mean_loss, float((logs or {})["loss"])
+        loss = (batch + 1) * self._mean_loss - batch * before  # Keras logs the epoch's mean so far.
+        self._chain.advance(1, self._position, loss)
+        self._chain.back_up(self._position, is_last=self._chain.has_ended)
+        self._report()
+        if self._chain.fault:
+            raise _DivergedError
+        if self._chain.is_finished:
+            self.model.stop_training = True  # It may have resumed in the middle of an epoch.
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._mean_loss = 0.0

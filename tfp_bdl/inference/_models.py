@@ -1,0 +1,162 @@
+"""The model of each chain of `sample`, made and checked before any work."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl._backend import keras_internals
+from tfp_bdl._base import checks, seeding
+from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._data import arrays, ordering
+from tfp_bdl._data.batching import as_tensor
+from tfp_bdl._model import compiled_loss
+from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.heads import check_likelihood, scored_heads
+from tfp_bdl._model.substitution import training_pass
+from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.optimizers._sampler import check_can_sample
+from tfp_bdl.posterior import Posterior
+from tfp_bdl.posterior._sources.snapshot import in_memory
+from tfp_bdl.posterior._sources.source import Chain, Record
+from tfp_bdl.priors import Prior
+
+ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
+PriorsOf: TypeAlias = Callable[[keras.Model], list[Prior | None]]
+
+_RULE = "a Keras model, or a function without arguments that returns one"
+
+
+class Member(NamedTuple):
+    """Where a chain starts. Chains of one architecture share its function, and so its traces."""
+
+    function: ModelFunction
+    values: list[tf.Tensor]  # Of `model.variables`.
+    priors: list[Prior | None]  # For each of `model.trainable_weights`.
+    seed: int
+
+    @property
+    def model(self) -> keras.Model:
+        return self.function.model
+
+
+def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
+    """`x` is some inputs, from which a function's model is built if need be."""
+    if isinstance(source, keras.Model):
+        if not source.built:
+            rule = "built, so that chains can start from its weights: begin it with `keras.Input`"
+            raise ValueError(checks.message("model", rule, source))
+        return _checked(source)
+    if isinstance(source, keras.Layer) or not callable(source):
+        raise TypeError(checks.message("model", _RULE, source))
+    with seeding.seeded(seed):
+        model = source()
+        if not isinstance(model, keras.Model):
+            raise TypeError(f"`model` must be {_RULE}. Received: one that returned {model!r}")
+        if not model.built:
+            model(arrays.as_tensors(arrays.take(x, slice(1))))
+    return _checked(model)
+
+
+def as_member(model: keras.Model, priors_of: PriorsOf, seed: int) -> Member:
+    values = [tf.convert_to_tensor(variable) for variable in model.variables]
+    return Member(ModelFunction(model), values, priors_of(model), seed)
+
+
+def with_others(
+    first: Member,
+    models: Sequence[keras.Model],
+    seeds: Sequence[int],
+    priors_of: PriorsOf,
+    likelihood: Likelihoods,
+    batch: Nest,
+) -> list[Member]:
+    """A model that acts on `batch`, some `(x, y)`, as the first one does, shares its function."""
+    members = [first]
+    for model, seed in zip(models, seeds, strict=True):
+        if _are_alike(first.model, model, likelihood, batch):
+            values = [tf.convert_to_tensor(variable) for variable in model.variables]
+            members.append(first._replace(values=values, seed=seed))
+        else:
+            members.append(as_member(model, priors_of, seed))
+    return members
+
+
+def fingerprint(model: keras.Model) -> list[Any]:
+    """Tells most models apart, as JSON, and ignores the names that Keras makes up."""
+    shapes = [[list(v.shape), v.dtype, v.trainable] for v in model.variables]
+    kinds = [
+        [type(layer).__name__, getattr(getattr(layer, "activation", None), "__name__", None)]
+        for layer in keras_internals.all_layers(model)
+    ]
+    return [shapes, kinds]
+
+
+def training_loss(
+    model: keras.Model, likelihood: Likelihoods, values: Sequence[tf.Tensor], batch: Nest
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The loss of Keras's `train_step`, and the next `values` of `model.variables`."""
+    outputs, penalties, values = training_pass(model, values, batch[0])
+    heads = scored_heads(model, likelihood, outputs, batch[1])
+    terms = [of_head(y, head) for of_head, y, head in heads]
+    terms += map(tf.reduce_sum, penalties)
+    return sum(tf.cast(term, terms[0].dtype) for term in terms), values
+
+
+def positions(some: Sequence[keras.Variable], among: Sequence[keras.Variable]) -> list[int]:
+    position_of = {id(variable): position for position, variable in enumerate(among)}
+    return [position_of[id(variable)] for variable in some]
+
+
+def likelihood_of(model: keras.Model, given: Likelihoods) -> Likelihoods:
+    if any(head is not None for head in keras.tree.flatten(check_likelihood(given))):
+        return given
+    if getattr(model, "loss", None) is None:
+        rule = "given, as `likelihoods.Normal()` or `Categorical()`, if the model is not compiled"
+        raise ValueError(checks.message("likelihood", rule, given))
+    compiled_loss.require_likelihood(model)
+    return compiled_loss.read(model)
+
+
+def score_start(member: Member, likelihood: Likelihoods, x: Inputs, y: Targets) -> float:
+    """The loss of the initial weights. Reading it checks the data, the model and the likelihood."""
+    chain = Chain(member.function, dict(enumerate(member.model.get_weights())))
+    start = Posterior([in_memory(chain, Record(), {})], likelihood)
+    try:
+        with ordering.unmoved(x):
+            return start.evaluate(x, y, verbose=0)["nll"]
+    except (tf.errors.OperatorNotAllowedInGraphError, NotImplementedError, AttributeError) as error:
+        raise ValueError(
+            "`model` could not be compiled to a graph. Write its layers with `keras.ops`, or "
+            f"compile it with `run_eagerly=True`. Received: a model that raised: {error}"
+        ) from error
+
+
+def _are_alike(
+    first: keras.Model, second: keras.Model, likelihood: Likelihoods, batch: Nest
+) -> bool:
+    """Whether the first computes what the second does, given the same weights."""
+    if first is second:
+        return True
+    kinds = [
+        [type(model), *((v.shape, v.dtype, v.trainable) for v in model.variables)]
+        for model in (first, second)
+    ]
+    if kinds[0] != kinds[1]:
+        return False
+    rng, values = np.random.default_rng(0), list(map(tf.convert_to_tensor, second.variables))
+    for index in positions(second.trainable_weights, second.variables):
+        values[index] += rng.normal(0, 0.1, values[index].shape)  # Zeros would hide some layers.
+    batch = tf.nest.map_structure(as_tensor, batch)
+    losses = [training_loss(model, likelihood, values, batch)[0] for model in (first, second)]
+    return bool(losses[0] == losses[1])
+
+
+def _checked(model: keras.Model) -> keras.Model:
+    if not model.trainable_weights:
+        raise ValueError(checks.message("model", "a model with trainable weights", model))
+    for variable in model.trainable_weights:
+        check_can_sample(variable)
+    return model

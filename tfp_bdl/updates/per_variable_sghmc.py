@@ -1,0 +1,67 @@
+"""`AutoSGHMC` with one step size for each variable, so that the runs of version 0.1 carry on."""
+
+import dataclasses
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfp_bdl.updates.auto_sghmc import INITIAL_STEP_SIZE, CyclicalHamiltonian
+from tfp_bdl.updates.rule import Step
+from tfp_bdl.updates.sghmc import leapfrog_middle
+
+_MEMORY = 50  # Roughly how many steps the running mean of d^2 spans.
+_GROWTH = 1.15  # The most that a step size grows in a step.
+# Adaptation can end at the edge of stability, so sampling steps are this many times smaller.
+_MARGIN = 2.0
+
+
+class PerVariableState(NamedTuple):
+    momenta: tf.Tensor
+    last_gradient: tf.Tensor
+    origin: tf.Tensor
+    roughness: tf.Tensor  # The running mean of d^2, over the variable.
+    step_size: tf.Tensor  # As adapted. Sampling steps are `_MARGIN` times smaller.
+
+
+@dataclasses.dataclass(frozen=True)
+class PerVariableHamiltonian(CyclicalHamiltonian[PerVariableState]):
+    """Its step sizes adapt until the exploration ends."""
+
+    def init(self, weights: tf.Tensor) -> PerVariableState:
+        zeros, zero = tf.zeros_like(weights), tf.zeros([], weights.dtype)
+        return PerVariableState(zeros, zeros, zeros, zero, zero + INITIAL_STEP_SIZE)
+
+    def update(
+        self,
+        state: PerVariableState,
+        weights: tf.Tensor,
+        gradient: tf.Tensor,
+        noise: tf.Tensor,
+        step: Step,
+    ) -> tuple[tf.Tensor, PerVariableState]:
+        share = 1 / tf.cast(tf.minimum(step.index + 1, _MEMORY), weights.dtype)
+        squared_change = step.mean(tf.square(gradient - state.last_gradient))
+        roughness = state.roughness + share * (squared_change - state.roughness)
+
+        first, last = self._excess_temperatures(step, weights)
+        excess = self._anneal(first, _MARGIN * last, step, self.cycles.exploration_steps)
+        wanted = 2 * (1 - self.momentum**2) * excess / (roughness + 1e-30)
+        adapted = tf.minimum(wanted, _GROWTH * state.step_size)
+        adapted = tf.clip_by_value(adapted, 1e-30, self.largest_step_size)
+        size = tf.where(self.cycles.is_sampling(step.index), state.step_size, adapted)
+        state = state._replace(last_gradient=gradient, roughness=roughness, step_size=size)
+
+        displacement, momenta = leapfrog_middle(
+            state.momenta,
+            gradient,
+            noise,
+            step_size=self.step_size(state, step),
+            temperature=step.temperature,
+            momentum=self.momentum,
+        )
+        restart, origin = self._restart(state.origin, weights, step)
+        return displacement + restart, state._replace(momenta=momenta, origin=origin)
+
+    def step_size(self, state: PerVariableState, step: Step) -> tf.Tensor:
+        is_sampling = self.cycles.is_sampling(step.index)
+        return tf.where(is_sampling, state.step_size / _MARGIN, state.step_size)
