@@ -41,6 +41,8 @@ plugins:
 
 nav:
   - Start: index.md
+  - One call: sample.md
+  - scikit-learn: sklearn.md
   - Concepts: concepts.md
   - Choosing a method: choosing.md
   - From a pretrained model: pretrained.md
@@ -74,6 +76,7 @@ nav:
       - Adding a method: extending.md
   - API:
       - tfp_bdl: api/index.md
+      - sklearn: api/sklearn.md
       - optimizers: api/optimizers.md
       - schedules: api/schedules.md
       - callbacks: api/callbacks.md

@@ -33,6 +33,7 @@ from tfp_bdl import (
     priors,
     schedules,
     sde,
+    sklearn,
 )
 from tfp_bdl._base.warning import BayesWarning
 from tfp_bdl._data.batching import batches
@@ -61,6 +62,7 @@ __all__ = [
     "sample",
     "schedules",
     "sde",
+    "sklearn",
     "to_mean_field",
 ]
 

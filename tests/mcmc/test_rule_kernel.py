@@ -21,6 +21,7 @@ AUTOMATIC = AdaptiveHamiltonian(
     excess_loss=1000.0,
     restart=0.0,
     momentum=0.9,
+    first_step_size=1e-3,
     largest_step_size=1e4,
     sizes=(SIZE,),
 )

@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 class Workers:
     """The processes that train a model together. The chief is the one with the first replica."""
 
-    def __init__(self, model: keras.Layer) -> None:
+    def __init__(self, model: keras.Layer | None) -> None:
         self._strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
         extended = self._strategy.extended
         self.are_several = (

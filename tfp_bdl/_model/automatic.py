@@ -13,6 +13,7 @@ _SHORTEST_CYCLE = 20
 _FEWEST_STEPS_TO_ADAPT = 500
 # A sampling stage's length, in relaxation times of the weights: 1 / (4 tolerance) epochs each.
 _FEWEST_RELAXATIONS = 0.75
+FIRST_STEP_SIZE = 1e-3
 _LARGEST_STEP_SIZE = 1e4  # Per example.
 
 
@@ -71,6 +72,7 @@ class Automatic(NamedTuple):
             excess_loss=self.excess_loss * unit,
             restart=self.restart,
             momentum=self.momentum,
+            first_step_size=FIRST_STEP_SIZE / unit,
             largest_step_size=_LARGEST_STEP_SIZE * self.num_data / unit,
             sizes=tuple(sizes),
             full_batch=self.full_batch,

@@ -12,7 +12,8 @@ class Finding:
     """One thing that looks wrong.
 
     Attributes:
-        kind: `"num_data"`: it is not the number of examples. `"hot"` or `"cold"`: the measured
+        kind: `"num_data"`: it is not the number of examples. `"scale"`: the features or targets
+            are far from unit scale, which is also a warning. `"hot"` or `"cold"`: the measured
             temperature is above or below the one asked for. `"stuck"`: the draws hardly differ.
             `"slow"`: they are worth few independent ones, or the chain is still drifting.
             `"disagreement"`: the chains predict differently. More kinds may be added.

@@ -1,21 +1,22 @@
 """Every check that a posterior allows, in one report."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Targets
-from tfp_bdl._data import arrays
-from tfp_bdl._model import one_draw
+from tfp_bdl._base.warning import warn
+from tfp_bdl._data import arrays, ordering
+from tfp_bdl._model import one_draw, units
 from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary
 from tfp_bdl.posterior import Posterior, _agreement, _per_draw
 from tfp_bdl.posterior._posterior import draws_of
 from tfp_bdl.posterior._sources.source import Draw
 
-_CAUSES_FIRST = ("num_data", "stuck", "hot", "slow", "cold", "disagreement")
+_CAUSES_FIRST = ("num_data", "scale", "stuck", "hot", "slow", "cold", "disagreement")
 
 
 def summary(
@@ -27,9 +28,9 @@ def summary(
 ) -> Summary:
     """Checks a posterior, and says what looks wrong and what to change.
 
-    It looks for a wrong `num_data`, a chain that is hotter or colder than asked, one that is stuck
-    or slow, and chains that disagree. It works on a loaded posterior too. In this run the step is
-    too large for such small batches:
+    It looks for a wrong `num_data`, data far from unit scale, a chain that is hotter or colder than
+    asked, one that is stuck or slow, and chains that disagree. It works on a loaded posterior too.
+    In this run the step is too large for such small batches:
 
     >>> import keras
     >>> import numpy as np
@@ -61,6 +62,7 @@ def summary(
     checkup = _Checkup(_per_draw.check_posterior(posterior))
     batches = None if training_data is None else _batches_of(training_data, batch_size)
     checkup.count(batches)
+    checkup.look_at_units(x, batches)
     checkup.compare_predictions(_per_draw.read(posterior, x, batch_size=batch_size).heads)
     checkup.read_velocities()
     checkup.read_gradients(batches)
@@ -96,6 +98,17 @@ class _Checkup:
                     self.unchecked.append("`num_data`: pass `training_data`, to be counted.")
                 else:
                     self._add(chain, _verdicts.on_num_data(num_data, *examples, source))
+
+    def look_at_units(self, x: Inputs, batches: _per_draw.Batches | None) -> None:
+        """A generator `x` can be read only once, and is left for the predictions."""
+        if batches is None and isinstance(x, Iterator):
+            return
+        with ordering.unmoved(x):
+            some = next(batches() if batches else arrays.stream(x, None, _per_draw.BATCH_SIZE))
+        model = self._draws[0][0].chain.function.model
+        for problem, cure in units.problems(model, self._posterior.likelihood, *some):
+            warn(f"{problem} {cure}")
+            self.findings.append(Finding("scale", problem, cure))
 
     def compare_predictions(self, heads: list[_per_draw.HeadDraws]) -> None:
         values = _agreement.columns(heads)

@@ -108,4 +108,6 @@ def chain_of(member: Member, settings: dict[str, Any]) -> Chain:
 def _changed_weights(model: keras.Model, values: list[Any], shared: Values) -> Values:
     """By position in `model.weights`, a copy of those of `values` that differ from `shared`."""
     weights = [np.array(values[i].numpy()) for i in positions(model.weights, model.variables)]
-    return {i: w for i, w in enumerate(weights) if not np.array_equal(w, shared.get(i))}
+    return {
+        i: w for i, w in enumerate(weights) if i not in shared or not np.array_equal(w, shared[i])
+    }

@@ -71,9 +71,8 @@ class InMemory(TrainingData):
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for array in arrays.leaves((self.x, self.y)):
-            digest.update(
-                np.ascontiguousarray(array.astype(str) if array.dtype == object else array)
-            )
+            plain = array.astype(str) if array.dtype == object else array
+            digest.update(np.ascontiguousarray(plain).data)
         return digest.hexdigest()
 
 

@@ -99,7 +99,7 @@ def sample(
         FloatingPointError: If every chain diverges.
     """
     chains, verbose = checks.integer("chains", chains), check_verbose(verbose)
-    asked = {
+    asked: dict[str, Any] = {
         "epochs": checks.optional_integer("epochs", epochs),
         "batch_size": checks.optional_integer("batch_size", batch_size),
         "temperature": None if _is_auto(temperature) else _checked_temperature(temperature),
@@ -108,7 +108,7 @@ def sample(
     data, held_out = _data.read(x, y, num_data), _data.held_out(validation_data)
     with contextlib.ExitStack() as stack:
         stack.enter_context(ordering.unmoved(x))
-        workers = Workers(model)
+        workers = Workers(model if isinstance(model, keras.Model) else None)
         place = _open(directory, workers, stack)
         earlier = place.chosen if place else {}
         seed = workers.on_chief(lambda: checks.seed(earlier.get("seed") if seed is None else seed))

@@ -24,6 +24,7 @@ from tfp_bdl.mcmc._austerity.planning import (
     forecast_test,
 )
 from tfp_bdl.mcmc._austerity.proposals import LangevinProposal
+from tfp_bdl.mcmc._automatic import AutomaticHamiltonianMonteCarlo
 from tfp_bdl.mcmc._fisher_scoring import FisherScoringResults, StochasticGradientFisherScoring
 from tfp_bdl.mcmc._gradient_kernels import (
     StochasticGradientHamiltonianMonteCarlo,
@@ -37,6 +38,7 @@ from tfp_bdl.mcmc._model_target import ModelTarget
 __all__ = [
     "AusterityMetropolisHastings",
     "AusterityResults",
+    "AutomaticHamiltonianMonteCarlo",
     "Design",
     "FisherScoringResults",
     "Forecast",

@@ -86,13 +86,19 @@ class RuleKernel(Kernel):
         batch = self._draw_batch(randomness)
         gradients = [-score for score in self._score(position, batch, chains)]
         draws = randomness.normals(position)
-        moves = list(map(self._rule.update, states, position, gradients, draws, steps))
+        moves = list(
+            map(self._rule_for(position, chains).update, states, position, gradients, draws, steps)
+        )
         proposed = [part + shift for part, (shift, _) in zip(position, moves, strict=True)]
         is_finite = self._is_finite_at(proposed, batch, chains)
         states = _parts.select(
             is_finite, [state for _, state in moves], list(map(self._rule.after_rejection, states))
         )
         return Move(proposed, is_finite, is_finite, self._describe(index, position, states))
+
+    def _rule_for(self, position: Parts, chains: tf.TensorShape) -> Rule[Any]:
+        """One that depends on the state's shapes must keep the given rule's stages and state."""
+        return self._rule
 
     def _states_in(self, results: KernelResults, position: Parts) -> list[Any]:
         return results.rule_states

@@ -12,10 +12,10 @@ from tfp_bdl import priors
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import LearningRate, TensorLike
-from tfp_bdl._model.automatic import Automatic
+from tfp_bdl._model.automatic import FIRST_STEP_SIZE, Automatic
 from tfp_bdl.optimizers import _velocity
 from tfp_bdl.optimizers._sampler import Sampler
-from tfp_bdl.updates.auto_sghmc import INITIAL_STEP_SIZE, AdaptiveHamiltonian, CyclicalHamiltonian
+from tfp_bdl.updates.auto_sghmc import AdaptiveHamiltonian, CyclicalHamiltonian
 from tfp_bdl.updates.per_variable_sghmc import PerVariableHamiltonian
 from tfp_bdl.updates.rule import Stages, Step
 
@@ -147,7 +147,7 @@ class AutoSGHMC(Sampler):
     def learning_rate(self) -> tf.Tensor:
         """The geometric mean of `step_sizes` over the weights. It cannot be set."""
         if not self.built:
-            return tf.constant(INITIAL_STEP_SIZE)
+            return tf.constant(FIRST_STEP_SIZE)
         shares = np.divide(self._rule.sizes, sum(self._rule.sizes))
         return tf.exp(tf.reduce_sum(tf.math.log(self._latest_step_sizes()) * shares))
 
@@ -238,7 +238,7 @@ class AutoSGHMC(Sampler):
             temperature = tf.cast(self._temperature, state.momenta.dtype) / self.num_data
             size = self._rule.step_size(state, Step(index, None, temperature))
             sizes.append(tf.cast(size, keras.config.floatx()))
-        return tf.where(self.iterations > 0, tf.stack(sizes), INITIAL_STEP_SIZE)
+        return tf.where(self.iterations > 0, tf.stack(sizes), FIRST_STEP_SIZE)
 
     def _kinetic_energies(self) -> list[_velocity.KineticEnergy]:
         return [

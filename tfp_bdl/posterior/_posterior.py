@@ -21,6 +21,7 @@ from tfp_bdl.posterior._passes import Passes
 from tfp_bdl.posterior._predicting import predictor, require_likelihood
 from tfp_bdl.posterior._sources import kernel_states
 from tfp_bdl.posterior._sources.random_layers import RandomLayerDraws
+from tfp_bdl.posterior._sources.snapshot import in_memory
 from tfp_bdl.posterior._sources.source import Draw
 from tfp_bdl.posterior._store.directory import Store
 
@@ -462,6 +463,15 @@ def draws_of(posterior: Posterior) -> tuple[Draw, ...]:
         rule = "a `tfp_bdl.Posterior`, such as `collector.posterior`"
         raise TypeError(checks.message("posterior", rule, posterior))
     return posterior._draws  # noqa: SLF001
+
+
+def held_in_memory(posterior: Posterior) -> Posterior:
+    """The same samples, which no longer need their store."""
+    draws = [
+        in_memory(draw.chain, draw.record, draw.read(), draw.own_key).reweighted(draw.weight)
+        for draw in draws_of(posterior)
+    ]
+    return Posterior(draws, posterior.likelihood)
 
 
 def _weighted(draws: Sequence[Draw], weights: Any) -> list[Draw]:

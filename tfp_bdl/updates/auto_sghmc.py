@@ -19,17 +19,19 @@ import tensorflow as tf
 from tfp_bdl.updates.rule import Cycles, Rule, Stages, State, Step
 from tfp_bdl.updates.sghmc import leapfrog_middle
 
-INITIAL_STEP_SIZE = 1e-8
 # The most excess temperature that sampling may have, as a share of the exploration's first. Where
 # weights far outnumber examples, `tolerance` alone would allow more than exploration has.
 _LARGEST_SAMPLING_SHARE = 0.25
 
 _OPTIMISING_SHARE = 0.7  # Of the exploration. In the rest each weight finds its own step size.
 _OPTIMISING_MOMENTUM = 0.9
+_SHARE_OF_DESCENT = 0.25
 _COASTING_FRICTION = 0.03
-# The least and the most that a step counts for in the mean of d^2, while optimising. The most also
+# The least and the most that a step counts for in the mean of d^2, while exploring. The most also
 # limits how fast a step size grows: d shows the curvature only once the weights move.
-_RATES = (0.01, 0.13)
+_RATES = (0.01, 0.25)
+# While optimising, no weight's step is more than this many times smaller than it could bear.
+_LARGEST_HANDICAP = 100.0
 # A weight whose d^2 leaps to more than this many times its mean takes smaller steps from then on.
 # That is 14 standard deviations, so it acts only where the chain would otherwise blow up.
 _LARGEST_LEAP = 200.0
@@ -43,6 +45,7 @@ class CyclicalHamiltonian(Rule[State]):
     Attributes:
         spare_steps: By how many steps the run is longer than its whole cycles.
         excess_loss: On the energy's scale.
+        first_step_size: The most that a cycle begins with. A large gradient lowers it at once.
         largest_step_size: A cap, for a weight whose gradient never changes, so that d is 0.
         sizes: The number of weights in each variable of the model.
     """
@@ -53,6 +56,7 @@ class CyclicalHamiltonian(Rule[State]):
     excess_loss: float
     restart: float
     momentum: float
+    first_step_size: float
     largest_step_size: float
     sizes: tuple[int, ...] = ()
     full_batch: bool = False
@@ -128,8 +132,10 @@ class AdaptiveHamiltonian(CyclicalHamiltonian[AdaptiveState]):
         step: Step,
     ) -> tuple[tf.Tensor, AdaptiveState]:
         allowance = self._allowance(step, weights)
-        roughness = tf.where(step.index == 0, allowance / INITIAL_STEP_SIZE, state.roughness)
+        least = tf.cast(self._age(step) == 0, weights.dtype) * allowance / self.first_step_size
+        roughness = tf.maximum(state.roughness, least)
         squared_change = tf.square(gradient - state.last_gradient)
+        squared_change /= self._haste(state, allowance, step)
         roughness += self._rate(step) * (squared_change - roughness)
         roughness = tf.maximum(roughness, squared_change / _LARGEST_LEAP + _TINY)
         felt = self._felt(roughness, step)
@@ -172,18 +178,31 @@ class AdaptiveHamiltonian(CyclicalHamiltonian[AdaptiveState]):
         excess = self._anneal(first, last, step, self._optimising_steps)
         return 2 * (1 - self._momentum(step, coasts=False) ** 2) * excess
 
+    def _haste(self, state: AdaptiveState, allowance: tf.Tensor, step: Step) -> tf.Tensor:
+        """How many times its allowance a variable may have, while it descends from far away.
+
+        There the gradient's noise is as huge as the loss, and steps that raise the loss by no more
+        than `excess_loss` would never arrive. So they may add a share of the descent's own kinetic
+        energy. Noise alone cannot keep that up.
+        """
+        descent = step.mean(tf.square(state.momenta)) - step.temperature
+        allowed = 2 * (1 - self._momentum(step, coasts=False) ** 2) * _SHARE_OF_DESCENT * descent
+        return tf.where(
+            self._is_optimising(step) & (allowed > allowance), allowed / (allowance + _TINY), 1
+        )
+
     def _felt(self, roughness: tf.Tensor, step: Step) -> tf.Tensor:
-        return tf.where(self._is_optimising(step), step.mean(roughness), roughness)
+        shared = tf.minimum(step.mean(roughness), _LARGEST_HANDICAP * roughness)
+        return tf.where(self._is_optimising(step), shared, roughness)
 
     def _rate(self, step: Step) -> tf.Tensor:
-        """The memory of the roughness grows with each phase's age. Once settled, it holds still."""
-        age, stages = tf.cast(self._age(step), step.temperature.dtype), self.stages(None)
-        optimising = tf.clip_by_value(20 / (age + 1), *_RATES)
-        adapting = 8 / (tf.maximum(age - self._optimising_steps, 0) + 100)
-        is_settled = stages.steps_into_sampling(step.index) >= stages.settling
-        return tf.where(
-            self._is_optimising(step), optimising, adapting * tf.cast(~is_settled, age.dtype)
-        )
+        """The memory of the roughness grows with each stage's age. Once settled, it holds still."""
+        stages, dtype = self.stages(None), step.temperature.dtype
+        into_sampling = stages.steps_into_sampling(step.index)
+        exploring = tf.clip_by_value(20 / tf.cast(self._age(step) + 1, dtype), *_RATES)
+        settling = tf.cast(into_sampling < stages.settling, dtype) * 2
+        settling /= tf.cast(tf.abs(into_sampling) + 100, dtype)
+        return tf.where(into_sampling < 0, exploring, settling)
 
     def _momentum(self, step: Step, *, coasts: bool) -> tf.Tensor:
         # With no gradient noise to damp, the chain can coast along the posterior's flat valleys,

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfp_bdl.updates.auto_sghmc import INITIAL_STEP_SIZE, CyclicalHamiltonian
+from tfp_bdl.updates.auto_sghmc import CyclicalHamiltonian
 from tfp_bdl.updates.rule import Step
 from tfp_bdl.updates.sghmc import leapfrog_middle
 
+_INITIAL_STEP_SIZE = 1e-8
 _MEMORY = 50  # Roughly how many steps the running mean of d^2 spans.
 _GROWTH = 1.15  # The most that a step size grows in a step.
 # Adaptation can end at the edge of stability, so sampling steps are this many times smaller.
@@ -29,7 +30,7 @@ class PerVariableHamiltonian(CyclicalHamiltonian[PerVariableState]):
 
     def init(self, weights: tf.Tensor) -> PerVariableState:
         zeros, zero = tf.zeros_like(weights), tf.zeros([], weights.dtype)
-        return PerVariableState(zeros, zeros, zeros, zero, zero + INITIAL_STEP_SIZE)
+        return PerVariableState(zeros, zeros, zeros, zero, zero + _INITIAL_STEP_SIZE)
 
     def update(
         self,

@@ -1,0 +1,205 @@
+"""`sample` as a whole: its two loops, resuming, and what it does when a chain fails."""
+
+import os
+import signal
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfp_bdl as bdl
+from tests import methods, problems
+from tfp_bdl.inference import _chain, _compiled, _directory
+
+pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
+
+X, Y = problems.classification(50)
+OPTIONS = {"chains": 2, "epochs": 20, "batch_size": 16, "seed": 3, "verbose": 0}
+
+
+def make():
+    return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, use_bias=False)])
+
+
+def sample(model=make, x=X, y=Y, **options):
+    return bdl.sample(
+        model, x, y, **{"likelihood": bdl.likelihoods.Categorical(), **OPTIONS, **options}
+    )
+
+
+def assert_same(found, expected):
+    assert found.steps == expected.steps
+    np.testing.assert_allclose(*map(methods.all_weights, (found, expected)), atol=2e-4)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return sample()
+
+
+def test_the_compiled_loop_takes_the_steps_of_fit_and_leaves_the_model_alone():
+    dense = keras.layers.Dense(3, use_bias=False, activity_regularizer="l2")
+    model = keras.Sequential([keras.Input((4,)), dense, keras.layers.BatchNormalization()])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    before, epochs = model.get_weights(), []
+    prior = {"kernel": bdl.priors.Hierarchical(), ".*": bdl.priors.Laplace()}
+    options = {"prior": prior, "likelihood": None, "temperature": 0.5}
+    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epochs.append(epoch))
+    assert_same(sample(model, **options), sample(model, callbacks=[watch], **options))
+    assert epochs == [*range(20)] * 2
+    np.testing.assert_equal(model.get_weights(), before)
+    assert isinstance(model.optimizer, keras.optimizers.Adam)
+
+
+def test_a_dataset_on_two_replicas_gives_the_draws_of_arrays_on_one(plain):
+    data = bdl.batches(X, Y, batch_size=16, drop_remainder=True, seed=9)
+    with methods.mirrored(2).scope():
+        assert_same(sample(x=data, y=None, num_data=50), plain)
+    assert data.order.read() == (9, 0)
+
+
+def test_chains_are_independent_and_share_one_trace(plain):
+    assert len(set(plain.chains)) == 2
+    first, second = np.split(methods.all_weights(plain), 2)
+    assert (
+        abs(np.corrcoef(np.diff(first, axis=0).ravel(), np.diff(second, axis=0).ravel())[0, 1])
+        < 0.5
+    )
+    assert plain._draws[0].chain.function is plain._draws[-1].chain.function
+    assert plain.evaluate(X, Y)["accuracy"] > 0.9
+
+
+def test_the_settings_survive_slicing_merging_and_saving(plain, tmp_path):
+    expected = {"method": "AutoSGHMC", "temperature": 0.83, "prior": "Normal(scale=1.0)"}
+    expected |= {"epochs": 20, "batch_size": 16, "num_data": 50, "seed": 3}
+    plain[3:].save(tmp_path)
+    assert bdl.Posterior.load(tmp_path).settings == plain.settings == expected
+    other = bdl.Posterior.from_model(make(), num_draws=1, likelihood=plain.likelihood)
+    assert plain.merge(other).settings["method"] == ["AutoSGHMC", "AutoSGHMC", "point estimate"]
+
+
+def test_a_killed_run_resumes_in_the_other_loop_and_refuses_another_call(
+    plain, tmp_path, monkeypatch
+):
+    def kill(batch, logs):
+        steps.append(batch)
+        if len(steps) == 60 + 50:
+            raise MemoryError
+
+    monkeypatch.setattr(_directory, "_SECONDS_BETWEEN_BACKUPS", 0)
+    steps, killer = [], keras.callbacks.LambdaCallback(on_train_batch_end=kill)
+    with pytest.raises(MemoryError):
+        sample(directory=tmp_path, callbacks=[killer])
+    assert 8 < len(bdl.Posterior.load(tmp_path)) < len(plain)
+    assert_same(sample(directory=tmp_path, seed=None), plain)
+
+    monkeypatch.setattr(_compiled, "Loop", None)  # A finished run takes no step.
+    assert_same(sample(directory=tmp_path), plain)
+    with pytest.raises(FileExistsError, match=r"differs in \['data'\]"):
+        sample(x=X[::-1], directory=tmp_path)
+    assert_same(bdl.Posterior.load(tmp_path), plain)
+
+
+def test_ctrl_c_returns_the_chains_that_have_finished(plain, monkeypatch):
+    def run(loop, chain, stop):
+        if started:
+            os.kill(os.getpid(), signal.SIGINT)
+            assert stop.wait(60)
+        started.append(chain)
+        original(loop, chain, stop)
+
+    started, original, threads = [], _compiled.Loop.run, threading.active_count()
+    monkeypatch.setattr(_compiled, "_count_threads", lambda: 1)
+    monkeypatch.setattr(_compiled.Loop, "run", run)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.warns(bdl.BayesWarning, match="Chain 1 was stopped.*holds 1 of the 2 chains"):
+        assert_same(sample(), plain[: len(plain) // 2])
+    signal.signal(signal.SIGINT, handler)
+    assert threading.active_count() <= threads
+
+
+def test_chains_that_diverge_or_stray_do_not_cost_the_others(plain, capsys):
+    def make_each():
+        model = make()
+        if scale := scales.pop(0):
+            model.set_weights([scale * model.get_weights()[0]])
+        return model
+
+    def advance(chain, steps, position, loss):
+        original(chain, steps, position, loss + 5 * (np.abs(chain.member.values[0]).max() < 1e-3))
+
+    scales, original = [None, None, np.nan, 1e-6], _chain.RunningChain.advance
+    expected = "Chain 2 diverged: its loss was not finite.*Chain 3 diverged: its loss stayed at"
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(bdl.BayesWarning, match=expected):
+        patch.setattr(_chain.RunningChain, "advance", advance)
+        assert_same(sample(make_each, chains=4, verbose=1), plain)
+    printed = capsys.readouterr().out
+    assert "4 chains of 20 epochs, in batches of 16, at temperature 0.83" in printed
+    assert "240/240" in printed
+    assert "median R-hat" in printed.splitlines()[-1]
+
+
+def test_a_model_that_differs_from_the_first_keeps_its_own_function():
+    def make_each():
+        return keras.Sequential([keras.layers.Dense(3, activations.pop(), use_bias=False)])
+
+    activations = ["tanh", None]
+    posterior = sample(make_each)
+    outputs = posterior.predict_draws(100 * X)
+    assert np.abs(outputs[0]).max() > 10
+    assert np.abs(outputs[-1]).max() <= 1
+
+
+def test_validation_data_chooses_a_classifiers_temperature():
+    """The labels have no noise, so the coldest and sharpest posterior scores best."""
+    x, y = problems.classification(200)
+    posterior = sample(chains=1, epochs=400, validation_data=(x[50:], y[50:]))
+    assert posterior.settings["temperature"] == 0.1
+    assert {draw.record.temperature for draw in posterior._draws} == {0.1}
+
+
+class Untraceable(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(3)
+
+    def call(self, x):
+        return self.dense(x) if tf.reduce_sum(x) > 0 else -self.dense(x)
+
+
+def regularized():
+    return keras.Sequential([keras.layers.Dense(3, kernel_regularizer="l2")])
+
+
+DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(50).batch(16)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"x": X[:0], "y": Y[:0]}, ValueError, "must not be empty"),
+        ({"x": X * [1, 1, np.nan, 1]}, ValueError, "`x` must be finite"),
+        ({"y": Y + 1}, ValueError, r"integer labels in the range \[0, 3\)"),
+        ({"y": None}, ValueError, "`y` must be given"),
+        ({"model": keras.Sequential([keras.layers.Dense(3)])}, ValueError, "must be built"),
+        ({"model": keras.layers.Dense(3)}, TypeError, "a Keras model, or a function"),
+        ({"model": lambda: None}, TypeError, "returned None"),
+        ({"model": Untraceable}, ValueError, "could not be compiled"),
+        ({"model": regularized}, ValueError, "two priors would count"),
+        ({"likelihood": None}, ValueError, "`likelihood` must be given"),
+        ({"epochs": 2}, ValueError, "`epochs` must be enough to optimise and then sample"),
+        ({"temperature": "cold"}, ValueError, "`temperature`"),
+        ({"num_data": 5000}, ValueError, "the 50 examples of `x`"),
+        ({"x": DATASET}, ValueError, "`y` must be None"),
+        ({"x": DATASET.repeat(), "y": None}, ValueError, "`num_data` must be the number"),
+        ({"x": DATASET, "y": None, "batch_size": 8}, ValueError, "own batches hold 16"),
+        ({"validation_data": X}, TypeError, "`validation_data`"),
+        ({"callbacks": [bdl.callbacks.SampleCollector()]}, TypeError, "no collector"),
+    ],
+)
+def test_bad_input_is_refused_before_any_step(options, error, message, monkeypatch):
+    monkeypatch.setattr(_chain.RunningChain, "__init__", None)
+    with pytest.raises(error, match=message):
+        sample(**options)

@@ -1,0 +1,90 @@
+"""The estimators. `python -m benchmarks.sklearn_checks` runs all of scikit-learn's checks."""
+
+import pickle
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
+from sklearn.utils import estimator_checks
+
+import tfp_bdl as bdl
+from tests import problems
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame({"grams": RNG.normal(5e4, 1e4, 200), "metres": RNG.normal(0, 1e-3, 200)})
+PRICE = 1e6 + FRAME["grams"] / 20 + 3e5 * FRAME["metres"] + RNG.normal(0, 400, 200)
+
+
+def linear(num_features, num_outputs):
+    return keras.Sequential([keras.Input((num_features,)), keras.layers.Dense(num_outputs)])
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    options = {"likelihood": bdl.likelihoods.Normal(400.0), "prior": bdl.priors.Normal(100.0)}
+    return bdl.sklearn.BayesianRegressor(linear, random_state=0, **options).fit(FRAME, PRICE)
+
+
+def test_a_linear_model_has_the_exact_answer_in_the_targets_units(regressor):
+    new = pd.DataFrame({"grams": [5e4, 2e5], "metres": [0, 1e-2]})
+    design, query = (np.column_stack([f / [1e4, 1e-3], np.ones(len(f))]) for f in (FRAME, new))
+    covariance = 400**2 * np.linalg.inv(design.T @ design)
+    exact_mean = query @ np.linalg.lstsq(design, PRICE)[0]
+    exact_stddev = np.sqrt(400**2 + np.sum(query @ covariance * query, axis=1))
+    assert exact_stddev[1] > 1.5 * exact_stddev[0]
+
+    mean, stddev = regressor.predict(new, return_std=True)
+    np.testing.assert_allclose((mean - exact_mean) / exact_stddev, 0, atol=0.1)
+    np.testing.assert_allclose(stddev, exact_stddev, rtol=0.08)
+    low, high = regressor.predict_interval(new, level=0.8)
+    np.testing.assert_allclose([mean - low, high - mean], [1.2816 * exact_stddev] * 2, rtol=0.1)
+
+
+def test_columns_are_checked_and_a_pickle_predicts_the_same(regressor):
+    with pytest.raises(ValueError, match="feature names"):
+        regressor.predict(FRAME[["metres", "grams"]])
+    loaded = pickle.loads(pickle.dumps(regressor))
+    np.testing.assert_array_equal(loaded.predict(FRAME, True), regressor.predict(FRAME, True))
+    assert loaded.posterior_.settings == regressor.posterior_.settings
+
+
+def test_string_labels_in_a_pipeline_under_cross_validation():
+    labels = np.where(FRAME["metres"].abs() > 7e-4, "far", "near")
+    classifier = bdl.sklearn.BayesianClassifier(chains=1, epochs=700, random_state=0)
+    pipeline = make_pipeline(PolynomialFeatures(1), classifier)
+    assert cross_val_score(pipeline, FRAME, labels, cv=2, scoring="neg_log_loss").min() > -0.25
+
+
+@pytest.mark.parametrize("name", bdl.sklearn.__all__)
+@pytest.mark.parametrize(
+    "check",
+    [
+        "no_attributes_set_in_init",
+        "parameters_default_constructible",
+        "estimators_unfitted",
+        "estimators_empty_data_messages",
+        "complex_data",
+        "fit1d",
+        "get_params_invariance",
+        "set_params",
+    ],
+)
+def test_the_checks_that_need_no_run(name, check):
+    getattr(estimator_checks, f"check_{check}")(name, getattr(bdl.sklearn, name)())
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"model": problems.dense()}, TypeError, "a function of"),
+        ({"model": lambda inputs, _: linear(inputs, 4)}, ValueError, "`num_outputs=2` outputs"),
+        ({"likelihood": bdl.likelihoods.Poisson()}, TypeError, "suit a standardised target"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        bdl.sklearn.BayesianRegressor(**options).fit(FRAME, PRICE)

@@ -1,0 +1,122 @@
+"""What the two estimators share: their options, scaled features, and pickling."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import keras
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from tfp_bdl import priors
+from tfp_bdl._base import checks
+from tfp_bdl._base.types import TensorLike, Verbose
+from tfp_bdl.inference._sample import sample
+from tfp_bdl.likelihoods import Likelihood
+from tfp_bdl.posterior import Posterior, Prediction
+from tfp_bdl.posterior._posterior import held_in_memory
+
+MakeModel: TypeAlias = Callable[[int, int], keras.Model]
+
+
+class Estimator(BaseEstimator):
+    """A subclass turns its targets into those of a likelihood, and its predictions back."""
+
+    posterior_: Posterior
+
+    def __init__(
+        self,
+        model: MakeModel | None = None,
+        *,
+        likelihood: Likelihood | None = None,
+        prior: priors.PriorSpec | Literal["auto"] = "auto",
+        chains: int = 4,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        temperature: float | Literal["auto"] = "auto",
+        random_state: int | np.random.RandomState | None = None,
+        verbose: Verbose = 0,
+    ) -> None:
+        self.model = model
+        self.likelihood = likelihood
+        self.prior = prior
+        self.chains = chains
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.temperature = temperature
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The posterior is pickled as the files of its store, which later versions open too."""
+        state = dict(super().__getstate__())
+        if "posterior_" in state:
+            with tempfile.TemporaryDirectory() as folder:
+                self.posterior_.save(folder)
+                paths = (path for path in Path(folder).rglob("*") if path.is_file())
+                state["posterior_"] = {
+                    path.relative_to(folder).as_posix(): path.read_bytes() for path in paths
+                }
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(dict(state))
+        if "posterior_" in state:
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in state["posterior_"].items():
+                    Path(folder, name).parent.mkdir(exist_ok=True)
+                    Path(folder, name).write_bytes(content)
+                stored = Posterior.load(folder, model=self._make(), likelihood=self._likelihood)
+                self.posterior_ = held_in_memory(stored)
+
+    def _sample(self, x: np.ndarray, y: np.ndarray, likelihood: Likelihood, outputs: int) -> None:
+        if self.model is not None and (
+            isinstance(self.model, keras.Layer) or not callable(self.model)
+        ):
+            rule = "None, or a function of `(num_features, num_outputs)` that makes a Keras model"
+            raise TypeError(checks.message("model", rule, self.model))
+        self._scaler = StandardScaler().fit(x)
+        self._likelihood, self._num_outputs = likelihood, outputs
+        self.posterior_ = sample(
+            self._make,
+            self._scale(x),
+            y,
+            likelihood=likelihood,
+            prior=self.prior,
+            chains=self.chains,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            temperature=self.temperature,
+            seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
+            verbose=self.verbose,
+        )
+
+    def _make(self) -> keras.Model:
+        model = (self.model or default_network)(self.n_features_in_, self._num_outputs)
+        if isinstance(model, keras.Model):
+            width = model(np.zeros((1, self.n_features_in_), keras.config.floatx())).shape[1:]
+            if width != (self._num_outputs,):
+                raise ValueError(
+                    f"`model` must make a network with `num_outputs={self._num_outputs}` outputs. "
+                    f"Received: one with outputs of shape {width}"
+                )
+        return model
+
+    def _predict(self, X: TensorLike) -> Prediction:
+        check_is_fitted(self, "posterior_")
+        x = validate_data(self, X, reset=False, dtype=np.float64)
+        return self.posterior_.predict(self._scale(x), batch_size=4096, verbose=0)
+
+    def _scale(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self._scaler.transform(x), keras.config.floatx())
+
+
+def default_network(num_features: int, num_outputs: int) -> keras.Model:
+    hidden = [keras.layers.Dense(32, "gelu") for _ in range(2)]
+    return keras.Sequential(
+        [keras.Input((num_features,)), *hidden, keras.layers.Dense(num_outputs)]
+    )
