@@ -44,7 +44,7 @@ api: .venv/with-dev
 	$(BIN)/python -m tests.test_public_api
 
 demo: .venv/with-examples
-	$(BIN)/python -m examples.digits
+	$(BIN)/python -m examples.demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

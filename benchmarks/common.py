@@ -41,6 +41,20 @@ def load_fashion_mnist(folder, *, validation):
     return (x, y), part("t10k")
 
 
+def split_and_standardize(data, test_rows, validation, seed):
+    """Training and held-out `(x, y)`, and the target's standard deviation.
+
+    If `validation` is a number, one in so many training rows is held out in place of the test rows.
+    """
+    held_out, train = test_rows, np.setdiff1d(np.arange(len(data["x"])), test_rows)
+    if validation:
+        shuffled = np.random.default_rng(seed).permutation(train)
+        held_out, train = np.split(shuffled, [len(train) // validation])
+    x, y = ((a - a[train].mean(axis=0)) / a[train].std(axis=0) for a in (data["x"], data["y"]))
+    x, y = x.astype("float32"), y.astype("float32")
+    return (x[train], y[train]), (x[held_out], y[held_out]), data["y"][train].std()
+
+
 def lenet5():
     return keras.Sequential(
         [

@@ -17,14 +17,13 @@ from benchmarks import common
 
 BATCH_SIZE = 128
 DRAWS = 16
-MEMBERS = 10
 
 
 class Problem:
-    def __init__(self, x, y, epochs):
-        self.x, self.y, self.epochs = x, y, epochs
+    def __init__(self, x, y, args):
+        self.x, self.y, self.epochs, self.chains = x, y, args.epochs, args.members
         self.data = bdl.batches(x, y, batch_size=BATCH_SIZE)
-        self.steps = epochs * len(self.data)
+        self.steps = self.epochs * len(self.data)
 
     def fit(self, model, optimizer, *callbacks):
         model.compile(optimizer, bdl.likelihoods.Categorical())
@@ -77,17 +76,10 @@ def cyclical(problem):
     return problem.collect(bdl.optimizers.SGHMC(problem.cycles(0.04), **options))
 
 
-def automatic(problem):
-    sampler = bdl.optimizers.AutoSGHMC(
-        num_data=len(problem.x),
-        steps=problem.steps,
-        prior=bdl.priors.Hierarchical(),
-        temperature=0.1,
-        cycles=max(2, problem.epochs // 16),
-        exploration=0.9,
-        restart=0.5,
-    )
-    return problem.collect(sampler, samples_per_cycle=3)
+def one_call(problem):
+    options = {"chains": problem.chains, "epochs": problem.epochs, "verbose": 0}
+    likelihood = bdl.likelihoods.Categorical()
+    return bdl.sample(common.lenet5, problem.x, problem.y, likelihood=likelihood, **options)
 
 
 def mean_field(problem):
@@ -106,19 +98,20 @@ METHODS = {
     "snapshots": snapshots,
     "dropout": dropout,
     "csghmc": cyclical,
-    "automatic": automatic,
+    "sample": one_call,
     "mean_field": mean_field,
 }
 
 
 def train(name, seed, args, x, y):
     """A run's posterior and CPU seconds."""
-    folder = args.output / f"{name}-{args.epochs}-{seed}{'-validation' * args.validation}"
+    size = f"{args.members}x{args.epochs}" if name == "sample" else args.epochs
+    folder = args.output / f"{name}-{size}-{seed}{'-validation' * args.validation}"
     cost = folder.with_suffix(".json")
     if not cost.exists():
         keras.utils.set_random_seed(seed)
         clock = time.process_time()
-        posterior = METHODS[name](Problem(x, y, args.epochs))
+        posterior = METHODS[name](Problem(x, y, args))
         seconds = time.process_time() - clock
         posterior.save(folder, overwrite=True)
         cost.write_text(json.dumps(seconds))
@@ -128,7 +121,7 @@ def train(name, seed, args, x, y):
 def run(name, args, x, y):
     if name != "ensemble":
         return train(name, 0, args, x, y)
-    members, seconds = zip(*(train("sgd", s, args, x, y) for s in range(MEMBERS)), strict=True)
+    members, seconds = zip(*(train("sgd", s, args, x, y) for s in range(args.members)), strict=True)
     return bdl.Posterior.merge(members), sum(seconds)
 
 
@@ -141,10 +134,13 @@ def load_digits():
 def report(name, posterior, seconds, held_out, digits):
     (x, y), metrics = held_out, bdl.metrics
     familiar, unfamiliar = (posterior.predict(images, verbose=0) for images in (x, digits))
+    by_entropy, by_information = (
+        metrics.ood_auroc(familiar, unfamiliar, score) for score in ("entropy", "epistemic")
+    )
     print(
         f"{name:10} {len(posterior):3} draws, accuracy {metrics.accuracy(familiar, y):.4f}, "
         f"NLL {metrics.nll(familiar, y):.4f}, ECE {metrics.calibration_error(familiar, y):.4f}, "
-        f"AUROC {metrics.ood_auroc(familiar, unfamiliar):.3f}, {seconds:.0f} CPU seconds",
+        f"AUROC {by_entropy:.3f} / {by_information:.3f}, {seconds:.0f} CPU seconds",
         flush=True,
     )
 
@@ -153,7 +149,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="+", choices=[*METHODS, "ensemble"])
     parser.add_argument("--also", type=Path, help="a saved posterior to score as well")
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=20, help="of each member or chain")
+    parser.add_argument("--members", type=int, default=10, help="or chains")
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("build/comparison"))
     common.add_fashion_mnist_argument(parser)

@@ -47,6 +47,7 @@ def against_sgd(build, jit_compile, rounds):
         "SGD": keras.optimizers.SGD(1e-3, momentum=0.9),
         "SGHMC, noisy": bdl.optimizers.SGHMC(1e-3, num_data=NUM_DATA),
         "SGHMC, whole cycle": bdl.optimizers.SGHMC(cycle, num_data=NUM_DATA),
+        "AutoSGHMC": bdl.optimizers.AutoSGHMC(num_data=NUM_DATA, steps=STEPS * (rounds + 1)),
     }
     steppers = {name: stepper(build, o, jit_compile) for name, o in optimizers.items()}
     title = f"{build.__name__}, {'XLA' if jit_compile else 'graph mode'}"
@@ -90,10 +91,14 @@ def main():
         "--rivals", help="the Python of an environment with blackjax and posteriors"
     )
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--only-mlp", action="store_true")
     args = parser.parse_args()
     keras.utils.set_random_seed(0)
     for jit_compile in (True, False):
         against_sgd(common.mlp, jit_compile, args.rounds)
+    if args.only_mlp:
+        return
+    for jit_compile in (True, False):
         against_sgd(common.lenet5, jit_compile, max(1, args.rounds // 5))
     prediction(max(1, args.rounds // 5))
     if args.rivals:

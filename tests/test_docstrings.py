@@ -17,11 +17,11 @@ METHODS = """
     optimizers.VSGD optimizers.ConstantVSGD schedules.Cyclical layers.MeanFieldDense layers.SDEBNN
     initializers.iblm mcmc.AusterityMetropolisHastings mcmc.StochasticGradientLangevinDynamics
     mcmc.StochasticGradientHamiltonianMonteCarlo mcmc.StochasticGradientFisherScoring sde.solve
-    diagnostics.scale_temperature
+    diagnostics.scale_temperature mcmc.AutomaticHamiltonianMonteCarlo
 """
 OTHER_MAIN_OBJECTS = """
     Posterior Posterior.from_model Prediction batches to_mean_field callbacks.SampleCollector
-    callbacks.BackupAndRestore diagnostics.summary mcmc.ModelTarget
+    callbacks.BackupAndRestore diagnostics.summary mcmc.ModelTarget sample
 """
 
 

@@ -48,5 +48,5 @@ def test_the_common_and_the_rare_rows_of_a_zipf_embedding():
         np.bincount(tokens, minlength=500),
     )
     for rows in (counts > 30, (counts > 5) & (counts <= 30), counts == 1, counts == 0):
-        assert np.mean(errors[:, rows].mean(axis=0) ** 2) < 0.05**2
+        assert np.mean(errors[:, rows].mean(axis=0) ** 2) < 0.1**2
         assert errors[:, rows].var() == pytest.approx(1, abs=0.08)

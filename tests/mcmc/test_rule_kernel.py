@@ -1,4 +1,4 @@
-"""Rules that have no public kernel run under `tfp.mcmc` too, and find the exact posterior."""
+"""Rules that adapt run under `tfp.mcmc` too, and find the exact posterior."""
 
 import numpy as np
 import pytest
@@ -7,36 +7,28 @@ import tensorflow_probability as tfp
 
 import tfp_bdl as bdl
 from tfp_bdl.mcmc._rule_kernel import RuleKernel
-from tfp_bdl.updates.auto_sghmc import AdaptiveHamiltonian
 from tfp_bdl.updates.sgld import PreconditionedLangevin
 
 # Two chains, each of 1,000 independent normals. Sharing their step sizes would spoil one.
 SCALES = np.float32([[0.01], [3.0]])
 SIZE, STEPS = 1000, 1500
 
-AUTOMATIC = AdaptiveHamiltonian(
-    bdl.schedules.Cyclical(1, steps_per_cycle=STEPS, exploration=0.4),
-    spare_steps=0,
-    tolerance=0.05,
-    excess_loss=1000.0,
-    restart=0.0,
-    momentum=0.9,
-    first_step_size=1e-3,
-    largest_step_size=1e4,
-    sizes=(SIZE,),
-)
+
+def automatic(log_prob):
+    return bdl.mcmc.AutomaticHamiltonianMonteCarlo(log_prob, steps=STEPS, exploration=0.4, seed=1)
 
 
-@pytest.mark.parametrize(
-    ("rule", "first_sample"),
-    [(AUTOMATIC, 600 + 180), (PreconditionedLangevin(0.99, 1e-5, adaptation_steps=500), 500)],
-    ids=["AutoSGHMC", "PSGLD"],
-)
-def test_each_chain_adapts_by_itself_and_has_the_exact_variance(rule, first_sample):
+def preconditioned(log_prob):
+    rule = PreconditionedLangevin(0.99, 1e-5, adaptation_steps=500)
+    return RuleKernel(rule, log_prob, step_size=0.03 * SCALES, seed=1)
+
+
+@pytest.mark.parametrize(("make", "first_sample"), [(automatic, 600 + 180), (preconditioned, 500)])
+def test_each_chain_adapts_by_itself_and_has_the_exact_variance(make, first_sample):
     def log_prob(weights):
         return -0.5 * tf.reduce_sum(tf.square(weights / SCALES - 1), -1)
 
-    kernel = RuleKernel(rule, log_prob, step_size=0.03 * SCALES, seed=1)
+    kernel = make(log_prob)
     states, is_sampling = tf.function(tfp.mcmc.sample_chain, autograph=False)(
         STEPS, tf.zeros([2, SIZE]), kernel=kernel, trace_fn=lambda _, results: results.is_sampling
     )

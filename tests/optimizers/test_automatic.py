@@ -183,3 +183,44 @@ def test_the_learning_rate_is_the_typical_step_size():
     assert float(sampler.learning_rate) == pytest.approx((stiff * soft**3) ** 0.25, rel=1e-5)
     with pytest.raises(TypeError, match="finds its own"):
         sampler.learning_rate = 0.1
+
+
+def test_without_steps_the_length_is_that_of_fit_and_is_saved(tmp_path):
+    x, y = problems.classification()
+
+    def run(epochs, **options):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, use_bias=False)])
+        model.compile(AutoSGHMC(num_data=48, **options), bdl.likelihoods.Categorical())
+        collector = bdl.callbacks.SampleCollector()
+        data = bdl.batches(x, y, batch_size=2)
+        with pytest.warns(bdl.BayesWarning, match="explores for 34 steps"):
+            problems.fit(model, data, epochs=epochs, callbacks=[collector])
+        return model, collector.posterior
+
+    (model, found), (_, expected) = run(2), run(2, steps=48)
+    np.testing.assert_array_equal(problems.weight_draws(found), problems.weight_draws(expected))
+    assert AutoSGHMC.from_config(model.optimizer.get_config()).get_config()["steps"] == 48
+    assert found.settings == {
+        "method": "AutoSGHMC",
+        "temperature": 1.0,
+        "prior": "Normal(scale=1.0)",
+        "num_data": 48,
+        "epochs": 2,
+        "batch_size": 2,
+    }
+
+
+@pytest.mark.parametrize("has_collector", [False, True])
+def test_a_run_of_unknown_length_needs_steps(has_collector):
+    model = problems.dense()
+    model.compile(AutoSGHMC(num_data=48), bdl.likelihoods.Categorical())
+    data = bdl.batches(*problems.classification(), batch_size=2).filter(lambda x, y: True)
+    with pytest.raises(ValueError, match="`steps` must be given, unless"):
+        problems.fit(model, data, callbacks=[bdl.callbacks.SampleCollector()] * has_collector)
+
+
+def test_full_batch_is_refused_on_minibatches():
+    sampler = AutoSGHMC(num_data=48, steps=1000, full_batch=True)
+    with pytest.raises(ValueError, match="`full_batch` must be False with batches of 1 of the 48"):
+        sample(problems.Constant(1), sampler, repeated([0]), 1000)

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import shutil
 import warnings
+import zipfile
 
 import keras
 import numpy as np
@@ -90,3 +91,11 @@ def test_a_pickle_finds_each_class_where_the_release_had_it(path):
     assert len(places) > 40
     for module, name in places:
         assert inspect.isclass(pickle.loads(f"c{module}\n{name}\n.".encode()))
+
+
+def test_the_weights_file_of_an_older_sampler_brings_its_rule_along(tmp_path):
+    path = cases.HERE / "0.1" / "models" / "AutoSGHMC.keras"
+    model = cases.SAVED_MODELS["AutoSGHMC"]()
+    model.optimizer.build(model.trainable_weights)
+    model.load_weights(zipfile.ZipFile(path).extract("model.weights.h5", tmp_path))
+    assert_as_recorded(cases.carry_on(model), path.with_suffix(".npz"))

@@ -59,8 +59,9 @@ class Bundle:
     ) -> tuple[dict[int, tf.Tensor], Any]:
         """The next weights, by number, and the next state. Only `state` is joined already."""
         vector = self.join(weights)
-        segments = self._sizes if len(self._sizes) > 1 else None
-        step = Step(index, None, tf.cast(temperature, vector.dtype) / num_data, segments=segments)
+        step = Step(
+            index, None, tf.cast(temperature, vector.dtype) / num_data, segments=self._layout.shapes
+        )
         actual = self.split(tf.broadcast_to(rule.actual_temperature(state, step), vector.shape))
         gradients = [
             with_prior(loss_gradients[i], priors[i], weights[i], actual[i], num_data)

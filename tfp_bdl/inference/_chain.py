@@ -86,7 +86,7 @@ class RunningChain:
         return in_memory(self.chain, record, values)
 
     def _record(self, position: Position) -> Record:
-        size, variables = self.recipe.sampler.num_data, self.member.model.trainable_weights
+        size, variables = self.recipe.num_data, self.member.model.trainable_weights
         kinetic = [
             _velocity.energy(variable, state.momenta.numpy(), 1 / size)
             for variable, state in zip(variables, position.states, strict=True)

@@ -19,6 +19,7 @@ from tfp_bdl.inference._bundles import Bundle, bundle
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import InMemory
 from tfp_bdl.inference._models import positions, training_loss
+from tfp_bdl.inference._recipe import Recipe
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
 _ROWS_AT_A_TIME = 2**18  # How much of the batches' order is drawn ahead, if an epoch is less.
@@ -71,8 +72,7 @@ class Loop:
         self, chain: RunningChain, position: Position, rows: tf.Tensor, count: int
     ) -> tuple[Nest, ...]:
         integers = tf.constant([chain.step, count, chain.member.seed], tf.int64)
-        temperature = tf.constant(chain.recipe.temperature, keras.config.floatx())
-        return position, self._data, rows, integers, temperature
+        return position, self._data, rows, integers
 
     def _rows(self, chain: RunningChain, first_step: int) -> tf.Tensor:
         """The batches of the next few epochs, `[steps, batch_size]`, as `batches` orders them."""
@@ -97,7 +97,6 @@ class Loop:
         data: Nest,
         rows: tf.Tensor,
         integers: tf.Tensor,
-        temperature: tf.Tensor,
     ) -> tuple[Position, tf.Tensor]:
         """The position after some steps, and their mean loss."""
         first, count, seed = tf.unstack(integers)
@@ -114,9 +113,7 @@ class Loop:
             gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
             gradients = list(map(tf.convert_to_tensor, gradients))
             move = self._update if compiling.is_in_xla() else self._move
-            weights, states = move(
-                weights, position.states, gradients, index=index, seed=seed, temperature=temperature
-            )
+            weights, states = move(weights, position.states, gradients, index, seed)
             for i, weight in zip(self._trained, weights, strict=True):
                 values[i] = weight
             return index + 1, Position(values, states), total + tf.cast(loss, total.dtype)
@@ -133,12 +130,12 @@ class Loop:
         return position, total / tf.cast(count, total.dtype)
 
     def _update(
-        self, weights: Nest, states: Nest, gradients: Nest, **tensors: tf.Tensor
+        self, weights: Nest, states: Nest, gradients: Nest, index: tf.Tensor, seed: tf.Tensor
     ) -> tuple[list[tf.Tensor], Nest]:
+        temperature = tf.constant(self._recipe.temperature, keras.config.floatx())
+        step = {"index": index, "seed": seed, "temperature": temperature, "num_data": self._size}
         moves = [
-            each.update(
-                self._rule, state, weights, gradients, self._priors, num_data=self._size, **tensors
-            )
+            each.update(self._rule, state, weights, gradients, self._priors, **step)
             for each, state in zip(self._bundles, states, strict=True)
         ]
         moved = ChainMap(*(parts for parts, _ in moves))
@@ -146,11 +143,11 @@ class Loop:
 
 
 class SideBySide:
-    """Runs chains on a thread for each core. It keeps its loops for later chains."""
+    """Runs chains on a thread for each core."""
 
     def __init__(self, data: InMemory, likelihood: Likelihoods) -> None:
         self._data, self._likelihood = data, likelihood
-        self._loops: dict[ModelFunction, Loop] = {}
+        self._loops: dict[tuple[ModelFunction, Recipe], Loop] = {}
 
     def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
         """It calls `report` now and then. After an error, such as Ctrl-C, no thread is left."""
@@ -168,9 +165,10 @@ class SideBySide:
                 pool.shutdown(cancel_futures=True)
 
     def _loop_for(self, chain: RunningChain) -> Loop:
-        if chain.member.function not in self._loops:
-            self._loops[chain.member.function] = Loop(chain, self._data, self._likelihood)
-        return self._loops[chain.member.function]
+        key = chain.member.function, chain.recipe
+        if key not in self._loops:
+            self._loops[key] = Loop(chain, self._data, self._likelihood)
+        return self._loops[key]
 
 
 def can_run(model: keras.Model) -> bool:

@@ -12,6 +12,7 @@ from tfp_bdl._model.copying import copy_model
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import TrainingData
+from tfp_bdl.inference._recipe import Recipe
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.optimizers import AutoSGHMC
 from tfp_bdl.optimizers._sampling import sampling_of
@@ -33,14 +34,15 @@ class ThroughFit:
         self._data, self._likelihood, self._copies = data, likelihood, copies
         self._callbacks = list(callbacks)
         self._validation_data = validation_data if callbacks else None  # Only they see its score.
-        self._compiled: dict[ModelFunction, keras.Model] = {}
+        self._compiled: dict[tuple[ModelFunction, Recipe], keras.Model] = {}
 
     def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
         """It calls `report` after each step."""
         for chain in chains:
-            if chain.member.function not in self._compiled:
-                self._compiled[chain.member.function] = self._compile(chain)
-            self._fit(self._compiled[chain.member.function], chain, report)
+            key = chain.member.function, chain.recipe
+            if key not in self._compiled:
+                self._compiled[key] = self._compile(chain)
+            self._fit(self._compiled[key], chain, report)
 
     def _compile(self, chain: RunningChain) -> keras.Model:
         original = chain.member.model
@@ -49,14 +51,15 @@ class ThroughFit:
         with contextlib.nullcontext() if is_current else strategy.scope():
             model = copy_model(original) if self._copies else original
             prior = priors.by_path(model.trainable_weights, chain.member.priors)
-            sampler = AutoSGHMC(**chain.recipe.sampler._asdict(), prior=prior, seed=0)
+            settings = chain.recipe.sampler._asdict() | {"temperature": chain.recipe.temperature}
+            sampler = AutoSGHMC(**settings, prior=prior, seed=0)
             model.compile(sampler, self._likelihood, run_eagerly=original.run_eagerly)
             model.optimizer.build(model.trainable_weights)
         return distribute.prepare(model)
 
     def _fit(self, model: keras.Model, chain: RunningChain, report: Callable[[], None]) -> None:
         recipe, sampling = chain.recipe, sampling_of(model.optimizer)
-        sampling.begin_at(chain.step, chain.member.seed, recipe.temperature)
+        sampling.begin_at(chain.step, chain.member.seed)
         states = [AdaptiveState(*slots) for slots in sampling.states()]
         position = Position(list(model.variables), states)
         for variable, value in zip(

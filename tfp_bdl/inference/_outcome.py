@@ -20,7 +20,7 @@ def give_up_strays(chains: Sequence[RunningChain], first_loss: float) -> None:
     losses = [float(np.median(chain.losses)) for chain in finished]
     for chain, loss in zip(finished, losses, strict=True):
         # On few examples, or with many outputs to each, sound chains differ by more.
-        by_chance = 20 / chain.recipe.sampler.num_data
+        by_chance = 20 / chain.recipe.num_data
         allowed = max(_HARMLESS_EXCESS_LOSS + by_chance, (first_loss - min(losses)) / 2)
         if loss > min(losses) + allowed:
             chain.give_up(f"its loss stayed at {loss:.3g}, where another's was {min(losses):.3g}")

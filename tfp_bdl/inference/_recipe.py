@@ -1,9 +1,10 @@
 """What `sample` chooses for the user. docs/sample.md states these rules."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import keras
 import numpy as np
@@ -24,7 +25,7 @@ _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN = 40, 3000, 12_000
 _FEWEST_EPOCHS = 20
 _SMALLEST_BATCH = 32
 _MOST_DRAWS, _MOST_BYTES = 100, 2**30  # Of a chain; of all the chains.
-_PRIOR_GAIN = 4.0
+_PRIOR_GAIN = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +40,27 @@ class Recipe:
     epochs: int
     steps_per_epoch: int
     temperature: float
-    sampler: Automatic
+    full_batch: bool
+    num_data: int
     draw_steps: tuple[int, ...]
 
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+    @property
+    def sampler(self) -> Automatic:
+        # A weight relaxes in 1 / (4 tolerance) epochs, so a short run trades exactness for
+        # movement. A cold one may have as much heat from its batches as a run at temperature 1.
+        tolerance = np.clip(5 / self.epochs, 0.05, 0.2) / min(self.temperature, 1)
+        return Automatic(
+            self.num_data,
+            self.steps,
+            cycles=1,
+            exploration=0.3 if self.epochs >= 100 else 0.6,
+            tolerance=0.1 if self.full_batch else float(tolerance),
+            full_batch=self.full_batch,
+        )
 
     def at(self, temperature: float) -> Self:
         return dataclasses.replace(self, temperature=temperature)
@@ -75,11 +91,12 @@ def choose(
     if temperature is None:
         temperature = _temperature(data.size, weights) if classifies(likelihood) else 1.0
     is_exact = isinstance(data, InMemory) and not any(map(_is_random, models))
-    sampler = _sampler(data.size, epochs, per_epoch, is_exact and batch_size == data.size)
-    if problem := sampler.shortfall(batch_size, temperature):
+    full_batch = is_exact and batch_size == data.size
+    recipe = Recipe(batch_size, epochs, per_epoch, temperature, full_batch, data.size, ())
+    if problem := recipe.sampler.shortfall(batch_size, temperature):
         warn(f"Each chain {problem}, so its draws may be too far apart. Raise `epochs`.")
-    draw_steps = _draw_steps(sampler, per_epoch, sum(map(_bytes_of_a_draw, models)))
-    return Recipe(batch_size, epochs, per_epoch, temperature, sampler, draw_steps)
+    draw_steps = _draw_steps(recipe.sampler, per_epoch, sum(map(_bytes_of_a_draw, models)))
+    return dataclasses.replace(recipe, draw_steps=draw_steps)
 
 
 def classifies(likelihood: Likelihoods) -> bool:
@@ -87,22 +104,24 @@ def classifies(likelihood: Likelihoods) -> bool:
     return all(isinstance(head, likelihoods.Categorical | likelihoods.Bernoulli) for head in heads)
 
 
-def priors_for(model: keras.Model) -> list[priors.Prior | None]:
-    """A normal for each variable, narrower where a unit sums many inputs."""
+def priors_for(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior | None]:
+    """Standard normal, but for the kernels that decide how wiggly the function is."""
     variables = model.trainable_weights
     priors.resolve(priors.DEFAULT, variables)  # It refuses to add a prior to a regularizer.
-    embeddings = {
-        id(variable)
-        for layer in keras_internals.all_layers(model)
-        if isinstance(layer, keras.layers.Embedding)
-        for variable in layer.weights
+    layers = keras_internals.all_layers(model)
+    tables = {
+        id(v) for each in layers if isinstance(each, keras.layers.Embedding) for v in each.weights
     }
-    chosen: list[priors.Prior | None] = []
-    for variable in variables:
-        inputs = 1 if id(variable) in embeddings else math.prod(variable.shape[:-1])
-        scale = min(1.0, float(f"{_PRIOR_GAIN / math.sqrt(max(inputs, 1)):.2g}"))
-        chosen.append(priors.Normal(scale))
-    return chosen
+    is_kernel = [len(v.shape) > 1 and id(v) not in tables for v in variables]
+    if not classifies(likelihood):
+        # The first kernel's scale is a length scale in the inputs, which only the data can tell.
+        first = is_kernel.index(True) if any(is_kernel) else None
+        return [
+            priors.Hierarchical() if i == first else priors.Normal() for i in range(len(variables))
+        ]
+    inputs = [math.prod(v.shape[:-1]) for v in itertools.compress(variables, is_kernel)]
+    narrow = min(1.0, float(f"{_PRIOR_GAIN / math.sqrt(max([1, *inputs])):.2g}"))
+    return [priors.Normal(narrow if each else 1.0) for each in is_kernel]
 
 
 def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int | None) -> int:
@@ -124,15 +143,6 @@ def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int
 def _temperature(examples: int, weights: int) -> float:
     """A classifier that is large for its data is underconfident at 1 (Wenzel et al. 2020)."""
     return float(f"{np.clip(examples / (5 * weights), 0.1, 1):.2g}")
-
-
-def _sampler(num_data: int, epochs: int, per_epoch: int, full_batch: bool) -> Automatic:
-    steps = epochs * per_epoch
-    # A weight relaxes in 1 / (4 tolerance) epochs. A short run trades exactness for movement.
-    tolerance = 0.1 if full_batch else float(np.clip(5 / epochs, 0.05, 0.25))
-    exploration = 0.3 if epochs >= 100 else 0.6
-    options: dict[str, Any] = {"tolerance": tolerance, "full_batch": full_batch}
-    return Automatic(num_data, steps, cycles=1, exploration=exploration, **options).checked()
 
 
 def _draw_steps(sampler: Automatic, per_epoch: int, bytes_of_a_round: int) -> tuple[int, ...]:

@@ -104,7 +104,7 @@ def sample(
         "batch_size": checks.optional_integer("batch_size", batch_size),
         "temperature": None if _is_auto(temperature) else _checked_temperature(temperature),
     }
-    priors_of, callbacks = _priors_from(prior), _checked_callbacks(callbacks)
+    callbacks = _checked_callbacks(callbacks)
     data, held_out = _data.read(x, y, num_data), _data.held_out(validation_data)
     with contextlib.ExitStack() as stack:
         stack.enter_context(ordering.unmoved(x))
@@ -115,6 +115,7 @@ def sample(
         seeds = [seeding.derive(seed, index) for index in range(chains)]
         models = [_models.make(model, data.some[0], each) for each in seeds]
         likelihood = _models.likelihood_of(models[0], likelihood)
+        priors_of = _priors_from(prior, likelihood)
         recipe = _recipe.choose(models, data, likelihood, **asked)
         first = _models.as_member(models[0], priors_of, seeds[0])
         first_loss = _models.score_start(first, likelihood, *data.to_check())
@@ -133,7 +134,7 @@ def sample(
         is_users = isinstance(model, keras.Model)
         engine = _engine(members, data, likelihood, callbacks, validation_data, copies=is_users)
         if is_tuned:
-            pilots = _engine(members, data, likelihood, [], None, copies=is_users, reuse=engine)
+            pilots = _engine(members, data, likelihood, [], None, copies=is_users)
             chosen = earlier.get("temperature") or _best_temperature(
                 pilots, first, recipe, likelihood, held_out, verbose
             )
@@ -214,12 +215,10 @@ def _engine(
     validation_data: Inputs,
     *,
     copies: bool,
-    reuse: Engine | None = None,
 ) -> Engine:
     can_compile = not callbacks and all(_compiled.can_run(member.model) for member in members)
     if can_compile and isinstance(data, _data.InMemory):
-        is_same = isinstance(reuse, _compiled.SideBySide)
-        return reuse if reuse and is_same else _compiled.SideBySide(data, likelihood)
+        return _compiled.SideBySide(data, likelihood)
     return ThroughFit(data, likelihood, callbacks, validation_data, copies=copies)
 
 
@@ -236,7 +235,7 @@ def _settings(member: Member, recipe: _recipe.Recipe, seed: int) -> dict[str, An
         "prior": texts[0] if len(set(texts)) == 1 else dict(zip(paths, texts, strict=True)),
         "epochs": recipe.epochs,
         "batch_size": recipe.batch_size,
-        "num_data": recipe.sampler.num_data,
+        "num_data": recipe.num_data,
         "seed": seed,
     }
 
@@ -273,9 +272,9 @@ def _open(
     )
 
 
-def _priors_from(prior: Any) -> _models.PriorsOf:
+def _priors_from(prior: Any, likelihood: Likelihoods) -> _models.PriorsOf:
     if _is_auto(prior):
-        return _recipe.priors_for
+        return lambda model: _recipe.priors_for(model, likelihood)
     priors.check_spec(prior)
     return lambda model: priors.resolve(prior, model.trainable_weights)
 

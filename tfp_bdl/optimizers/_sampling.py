@@ -68,7 +68,7 @@ class Sampling:
     def carry_on(self, saved: dict[str, Any]) -> None:
         """Readies the optimizer for the state of a run whose `settings` were these."""
 
-    def begin_at(self, step: int, seed: int, temperature: float) -> None:
+    def begin_at(self, step: int, seed: int) -> None:
         """Makes a sampler that of another chain, but for its `states`."""
         raise NotImplementedError
 
@@ -138,10 +138,9 @@ class _OfSampler(Sampling):
         if saved["optimizer"] == type(self.optimizer).__name__ and "num_data" in saved:
             self.optimizer._carry_on(saved)
 
-    def begin_at(self, step: int, seed: int, temperature: float) -> None:
+    def begin_at(self, step: int, seed: int) -> None:
         self.optimizer.iterations.assign(step)
         self.optimizer._seed.assign(seed)
-        self.optimizer.temperature = temperature
 
     def states(self) -> list[list[keras.Variable]]:
         return self.optimizer._slots

@@ -12,18 +12,15 @@ h E[d^2] bounds both, whatever the batch size and the weight's units.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 
 from tfp_bdl.updates.rule import Cycles, Rule, Stages, State, Step
 from tfp_bdl.updates.sghmc import leapfrog_middle
 
-# The most excess temperature that sampling may have, as a share of the exploration's first. Where
-# weights far outnumber examples, `tolerance` alone would allow more than exploration has.
-_LARGEST_SAMPLING_SHARE = 0.25
-
-_OPTIMISING_SHARE = 0.7  # Of the exploration. In the rest each weight finds its own step size.
+_OPTIMISING_SHARE = 0.75  # Of the exploration. In the rest each weight finds its own step size.
 _OPTIMISING_MOMENTUM = 0.9
 _SHARE_OF_DESCENT = 0.25
 _COASTING_FRICTION = 0.03
@@ -61,6 +58,10 @@ class CyclicalHamiltonian(Rule[State]):
     sizes: tuple[int, ...] = ()
     full_batch: bool = False
 
+    # The most excess temperature that sampling may have, as a share of the exploration's first.
+    # Where weights far outnumber examples, `tolerance` alone would allow more than exploration has.
+    _largest_share: ClassVar[float] = 0.5
+
     def stages(self, cycles: Cycles | None) -> Stages:
         """Its own cycles. After exploring, the temperature takes a while to settle."""
         sampling_steps = self.cycles.steps_per_cycle - self.cycles.exploration_steps
@@ -82,9 +83,13 @@ class CyclicalHamiltonian(Rule[State]):
         # By equipartition, a weight at the temperature t raises the energy by t / 2. So K weights
         # may have 2 excess_loss / K each. Half of that budget is split evenly among all weights,
         # and half among the variables (kernels, biases), or small ones would hardly learn.
-        size = tf.maximum(step.count(weights), 1)
+        size = step.by_shape(lambda shape: max(self._count(shape), 1), weights)
         first = self.excess_loss * (1 / sum(self.sizes) + 1 / (len(self.sizes) * size))
-        return first, tf.minimum(self.tolerance * step.temperature, _LARGEST_SAMPLING_SHARE * first)
+        return first, tf.minimum(self.tolerance * step.temperature, self._largest_share * first)
+
+    def _count(self, shape: Sequence[int]) -> int:
+        """Among how many weights a variable's own part of the budget is split."""
+        return math.prod(shape)
 
     def _anneal(self, first: tf.Tensor, last: tf.Tensor, step: Step, length: int) -> tf.Tensor:
         """Falls along a cosine over the first `length` steps of each cycle."""
@@ -165,6 +170,10 @@ class AdaptiveHamiltonian(CyclicalHamiltonian[AdaptiveState]):
     @property
     def _optimising_steps(self) -> int:
         return math.ceil(_OPTIMISING_SHARE * self.cycles.exploration_steps)
+
+    def _count(self, shape: Sequence[int]) -> int:
+        # A bias counts as a square kernel. Steps far larger than its kernel's would kill units.
+        return math.prod(shape) ** (2 if len(shape) == 1 else 1)
 
     def _age(self, step: Step) -> tf.Tensor:
         return step.index % self.cycles.steps_per_cycle

@@ -28,6 +28,8 @@ class PerVariableState(NamedTuple):
 class PerVariableHamiltonian(CyclicalHamiltonian[PerVariableState]):
     """Its step sizes adapt until the exploration ends."""
 
+    _largest_share = 0.25
+
     def init(self, weights: tf.Tensor) -> PerVariableState:
         zeros, zero = tf.zeros_like(weights), tf.zeros([], weights.dtype)
         return PerVariableState(zeros, zeros, zeros, zero, zero + _INITIAL_STEP_SIZE)

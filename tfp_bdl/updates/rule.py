@@ -4,6 +4,8 @@ A rule is pure: it is given the gradient and the noise, and draws and assigns no
 runs under Keras, through `optimizers.Sampler`, and under `tfp.mcmc`, through `RuleKernel`.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -58,7 +60,7 @@ class Step(NamedTuple):
         size: The learning rate, or the kernel's step size.
         cycles: Those of the step size's schedule, if it has any.
         chain_rank: How many leading axes of the weights are separate chains.
-        segments: The variables' sizes, if the weights are several laid end to end in one vector.
+        segments: The variables' shapes, if the weights are laid end to end in one vector.
     """
 
     index: tf.Tensor
@@ -66,7 +68,7 @@ class Step(NamedTuple):
     temperature: tf.Tensor = 0.0
     cycles: Cycles | None = None
     chain_rank: int = 0
-    segments: tuple[int, ...] | None = None
+    segments: Sequence[Sequence[int]] = ()
 
     def cold_while_exploring(self) -> Self:
         """This step, at temperature 0 if it lies in an exploration stage."""
@@ -77,17 +79,19 @@ class Step(NamedTuple):
 
     def mean(self, values: tf.Tensor) -> tf.Tensor:
         """The mean of a variable's elements, chain by chain. It broadcasts against them."""
-        if self.segments:
-            parts = tf.split(values, self.segments)
+        if len(self.segments) > 1:
+            parts = tf.split(values, list(map(math.prod, self.segments)))
             return tf.concat([tf.fill(part.shape, tf.reduce_mean(part)) for part in parts], 0)
         axes = list(range(self.chain_rank, values.shape.rank))
         return tf.reduce_mean(values, axes, keepdims=self.chain_rank > 0)
 
-    def count(self, values: tf.Tensor) -> tf.Tensor:
-        """How many elements the variable has in each chain. It broadcasts against them."""
-        if self.segments:
-            return tf.constant(np.repeat(self.segments, self.segments), values.dtype)
-        return tf.constant(values.shape[self.chain_rank :].num_elements(), values.dtype)
+    def by_shape(self, function: Callable[[Sequence[int]], float], values: tf.Tensor) -> tf.Tensor:
+        """A function of the variable's shape in one chain. It broadcasts against the values."""
+        if len(self.segments) > 1:
+            each = [np.full(math.prod(shape), function(shape)) for shape in self.segments]
+            return tf.constant(np.concatenate(each), values.dtype)
+        shape = self.segments[0] if self.segments else values.shape[self.chain_rank :]
+        return tf.constant(function(shape), values.dtype)
 
 
 class Rule(Generic[State]):

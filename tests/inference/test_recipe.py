@@ -1,0 +1,81 @@
+"""The choices that docs/sample.md states. No chain is run."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfp_bdl as bdl
+from tests import problems
+from tfp_bdl._model import units
+from tfp_bdl.inference import _data, _recipe
+
+NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
+
+
+def choose(examples, model, likelihood=NORMAL, chains=1, **given):
+    data = _data.read(np.zeros(examples), np.zeros(examples), None)
+    asked = {"epochs": None, "batch_size": None, "temperature": None} | given
+    return _recipe.choose([model] * chains, data, likelihood, **asked)
+
+
+def test_small_data_is_one_batch_unless_the_run_is_short_or_the_model_random():
+    recipe = choose(1000, problems.dense())
+    assert (recipe.batch_size, recipe.epochs, recipe.sampler.full_batch) == (1000, 12_000, True)
+    assert choose(1000, problems.dense(), epochs=300).batch_size == 100
+    dropping = keras.Sequential([problems.dense(), keras.layers.Dropout(0.1)])
+    assert not choose(1000, dropping).sampler.full_batch
+
+
+def test_only_a_classifier_that_is_large_for_its_data_is_cooled():
+    large = problems.dense(100, inputs=100)
+    assert choose(10_100, large, CATEGORICAL).temperature == 0.2
+    assert choose(10_100, problems.dense(), CATEGORICAL).temperature == 1
+    assert choose(10_100, large, NORMAL).temperature == 1
+    assert choose(10_100, large, [CATEGORICAL, NORMAL]).temperature == 1
+
+
+def test_the_prior_narrows_a_classifiers_kernels_and_infers_a_regressions_first():
+    layers = keras.layers.Embedding(5000, 100), keras.layers.Dense(4), keras.layers.Dense(2)
+    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+    assert [prior.scale for prior in _recipe.priors_for(model, CATEGORICAL)] == [1, 0.3, 1, 0.3, 1]
+    kinds = [type(prior).__name__ for prior in _recipe.priors_for(model, NORMAL)]
+    assert kinds == ["Normal", "Hierarchical", "Normal", "Normal", "Normal"]
+
+
+def test_the_draws_span_the_sampling_stage_and_are_bounded():
+    steps = choose(1000, problems.dense()).draw_steps
+    assert (len(steps), steps[-1]) == (100, 12_000)
+    assert steps[0] < 6000
+    assert np.ptp(np.diff(steps)) <= 1
+    four_mebibytes = problems.dense(1024, inputs=1023)
+    assert len(choose(1000, four_mebibytes, chains=64).draw_steps) == 4
+
+
+def test_a_dataset_is_counted_and_a_fixed_order_gets_a_warning():
+    with pytest.warns(bdl.BayesWarning, match="one order in every epoch"):
+        data = _data.read(tf.data.Dataset.range(50).map(lambda i: (i, i)).batch(16), None, None)
+    assert (data.size, data.batch_size, data.steps_per_epoch(16)) == (50, 16, 4)
+
+
+@pytest.mark.parametrize(
+    ("first_layers", "x_unit", "y_unit", "expected"),
+    [
+        ([], 1, 1, []),
+        ([], 255, 1, ["features"]),
+        ([], 1e-3, 1e4, ["features", "targets"]),
+        ([keras.layers.Normalization()], 255, 1e-3, ["targets"]),
+    ],
+)
+def test_units_far_from_one_are_noticed(first_layers, x_unit, y_unit, expected):
+    x, y = np.random.default_rng(0).normal(size=(2, 20, 4))
+    model = keras.Sequential([*first_layers, keras.layers.Dense(8)])
+    found = units.problems(model, NORMAL, x * x_unit, y * y_unit)
+    assert [problem.split()[1] for problem, _ in found] == expected
+
+
+def test_the_summary_names_the_cure_for_raw_features():
+    posterior = bdl.Posterior.from_model(problems.dense(), num_draws=1, likelihood=CATEGORICAL)
+    with pytest.warns(bdl.BayesWarning, match="Standardise them"):
+        summary = bdl.diagnostics.summary(posterior, 100 * problems.classification()[0])
+    assert [finding.kind for finding in summary.findings] == ["scale"]
