@@ -77,24 +77,22 @@ class Directory:
     def close(self) -> None:
         self._lock.release()
 
-    def check_is_ours(self, call: dict[str, Any]) -> None:
+    def claim(self, call: dict[str, Any]) -> None:
         """`call` is what must be the same in two starts of one run, as JSON."""
-        if not self._store.exists():
-            return
-        theirs = self._note.get("call")
-        if theirs != call:
+        theirs, self._note["call"] = self._note.get("call"), call
+        if self._store.exists() and theirs != call:
             changed = sorted(name for name in call if theirs and theirs.get(name) != call[name])
             reason = f"its run differs in {changed}" if changed else "it holds another posterior"
             rule = f"new, or that of the same call, but {reason}"
             raise FileExistsError(checks.message("directory", rule, str(self._store.path)))
 
     def folders(
-        self, chains: list[Chain], likelihood: Likelihoods, note: dict[str, Any]
+        self, chains: list[Chain], likelihood: Likelihoods, chosen: dict[str, Any]
     ) -> list[ChainFolder]:
-        """One for each chain. The first call makes them, and keeps `note` for later ones."""
+        """One for each chain. The first call makes them, and keeps `chosen` for later ones."""
         if not self._store.exists():
             self._store.remove_empty_folders()
-            self._store.write_start(note)
+            self._store.write_start(self._note | {"chosen": chosen})
             folders = [self._store.new_folder() for _ in chains]
             for folder, chain in zip(folders, chains, strict=True):
                 folder.describe(chain, is_markov=True)

@@ -51,8 +51,8 @@ class ThroughFit:
         with contextlib.nullcontext() if is_current else strategy.scope():
             model = copy_model(original) if self._copies else original
             prior = priors.by_path(model.trainable_weights, chain.member.priors)
-            settings = chain.recipe.sampler._asdict() | {"temperature": chain.recipe.temperature}
-            sampler = AutoSGHMC(**settings, prior=prior, seed=0)
+            settings, temperature = chain.recipe.sampler._asdict(), chain.recipe.temperature
+            sampler = AutoSGHMC(**settings, prior=prior, temperature=temperature, seed=0)
             model.compile(sampler, self._likelihood, run_eagerly=original.run_eagerly)
             model.optimizer.build(model.trainable_weights)
         return distribute.prepare(model)

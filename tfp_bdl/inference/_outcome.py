@@ -1,7 +1,6 @@
 """What `sample` makes of its chains: which count, and what it tells the user."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -43,12 +42,13 @@ def sound(chains: Sequence[RunningChain]) -> list[RunningChain]:
     return finished
 
 
-def plan(settings: dict[str, Any], chains: int, draws: int) -> str:
+def plan(chains: Sequence[RunningChain]) -> str:
+    settings, draws = chains[0].chain.settings, len(chains[0].recipe.draw_steps)
     prior = settings["prior"]
     if isinstance(prior, dict):
         prior = ", ".join(dict.fromkeys(map(str, prior.values()))) + ", by variable"
     return (
-        f"Sampling {chains} chains of {settings['epochs']} epochs, in batches of "
+        f"Sampling {len(chains)} chains of {settings['epochs']} epochs, in batches of "
         f"{settings['batch_size']}, at temperature {settings['temperature']:g}, and keeping "
         f"{draws} draws of each. Prior: {prior}."
     )
