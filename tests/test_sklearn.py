@@ -1,11 +1,13 @@
 """The estimators. `python -m benchmarks.sklearn_checks` runs all of scikit-learn's checks."""
 
+import copy
 import pickle
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
@@ -21,6 +23,10 @@ PRICE = 1e6 + FRAME["grams"] / 20 + 3e5 * FRAME["metres"] + RNG.normal(0, 400, 2
 
 def linear(num_features, num_outputs):
     return keras.Sequential([keras.Input((num_features,)), keras.layers.Dense(num_outputs)])
+
+
+def squashed(num_features, num_outputs):
+    return keras.Sequential([keras.layers.Dense(num_outputs, "tanh")])
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +53,21 @@ def test_a_linear_model_has_the_exact_answer_in_the_targets_units(regressor):
 def test_columns_are_checked_and_a_pickle_predicts_the_same(regressor):
     with pytest.raises(ValueError, match="feature names"):
         regressor.predict(FRAME[["metres", "grams"]])
+    alone = [regressor.predict(FRAME[i : i + 1])[0] for i in range(3)]
+    np.testing.assert_allclose(alone, regressor.predict(FRAME)[:3], rtol=0, atol=1e-6)
     loaded = pickle.loads(pickle.dumps(regressor))
     np.testing.assert_array_equal(loaded.predict(FRAME, True), regressor.predict(FRAME, True))
     assert loaded.posterior_.settings == regressor.posterior_.settings
+
+
+def test_neither_a_changed_model_nor_a_failed_fit_predicts_wrongly(regressor):
+    changed = copy.copy(regressor).set_params(model=squashed)
+    with pytest.raises(ValueError, match="makes another function"):
+        pickle.loads(pickle.dumps(changed))
+    with pytest.raises(ValueError, match="`epochs`"):
+        changed.set_params(epochs=1).fit(FRAME, 100 * PRICE)
+    with pytest.raises(NotFittedError):
+        changed.predict(FRAME)
 
 
 def test_string_labels_in_a_pipeline_under_cross_validation():

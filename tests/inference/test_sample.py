@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
-from tfp_bdl.inference import _chain, _compiled, _directory
+from tfp_bdl.inference import _chain, _compiled, _directory, _models
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 
@@ -152,6 +152,29 @@ def test_a_model_that_differs_from_the_first_keeps_its_own_function():
     assert np.abs(outputs[-1]).max() <= 1
 
 
+def test_a_generator_that_runs_out_leaves_the_finished_chains():
+    batches = (batch for _ in range(25) for batch in DATASET.take(3).as_numpy_iterator())
+    with pytest.warns(bdl.BayesWarning, match="has run out|holds 1 of the 3 chains"):
+        posterior = sample(x=batches, y=None, num_data=48, chains=3)
+    assert len(set(posterior.chains)) == 1
+
+
+def test_models_whose_frozen_weights_differ_share_no_trace():
+    """A step of `fit` would keep the first one's `Normalization`."""
+
+    def adapted(shift):
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Normalization(), make()])
+        model.layers[0].adapt(X + shift)
+        return model
+
+    first, same, other = map(adapted, (0, 0, 1))
+    batch, likelihood = (X, Y), bdl.likelihoods.Categorical()
+    assert [_models._are_alike(first, m, likelihood, batch) for m in (same, other)] == [True, False]
+    assert _models.fingerprint(first, is_borrowed=False) != _models.fingerprint(
+        other, is_borrowed=False
+    )
+
+
 def test_validation_data_chooses_a_classifiers_temperature():
     """The labels have no noise, so the coldest and sharpest posterior scores best."""
     x, y = problems.classification(200)
@@ -194,6 +217,8 @@ DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(50).batch(16)
         ({"num_data": 5000}, ValueError, "the 50 examples of `x`"),
         ({"x": DATASET}, ValueError, "`y` must be None"),
         ({"x": DATASET.repeat(), "y": None}, ValueError, "`num_data` must be the number"),
+        ({"x": DATASET.repeat(10), "y": None}, ValueError, "since `x` repeats"),
+        ({"x": DATASET.unbatch(), "y": None, "num_data": 50}, ValueError, "must give batches"),
         ({"x": DATASET, "y": None, "batch_size": 8}, ValueError, "own batches hold 16"),
         ({"validation_data": X}, TypeError, "`validation_data`"),
         ({"callbacks": [bdl.callbacks.SampleCollector()]}, TypeError, "no collector"),

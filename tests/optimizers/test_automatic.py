@@ -194,6 +194,8 @@ def test_without_steps_the_length_is_that_of_fit_and_is_saved(tmp_path):
         model.compile(AutoSGHMC(num_data=48, **options), bdl.likelihoods.Categorical())
         collector = bdl.callbacks.SampleCollector()
         data = bdl.batches(x, y, batch_size=2)
+        with pytest.raises(ValueError, match="would collect no sample"):  # Its length is forgotten.
+            problems.fit(model, data, callbacks=[bdl.callbacks.SampleCollector(burn_in=99)])
         with pytest.warns(bdl.BayesWarning, match="explores for 34 steps"):
             problems.fit(model, data, epochs=epochs, callbacks=[collector])
         return model, collector.posterior

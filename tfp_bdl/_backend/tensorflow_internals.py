@@ -29,6 +29,11 @@ def sources_of(data: Any) -> list[tf.data.Dataset]:
     return [data._original_dataset] if hasattr(data, "_original_dataset") else []
 
 
+def repeats(data: Any) -> bool:
+    """Whether there is a `.repeat` anywhere in a dataset's pipeline."""
+    return type(data).__name__ == "_RepeatDataset" or any(map(repeats, sources_of(data)))
+
+
 def of_one_replica(element_spec: Nest) -> Nest:
     """The specs of a batch, or of one replica's share if the dataset is distributed."""
     return tf.nest.map_structure(lambda s: getattr(s, "_value_specs", [s])[0], element_spec)

@@ -1,5 +1,7 @@
 """Seeding the construction of a model, and leaving the user's own generators as they were."""
 
+# ruff: noqa: NPY002
+
 import contextlib
 import random
 from collections.abc import Iterator
@@ -14,10 +16,12 @@ def derive(seed: int, index: int) -> int:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Keras's initializers and random layers take their default seeds from `random`."""
-    before = random.getstate()
+    """Keras's initializers take their default seeds from `random`. A user's code may use NumPy."""
+    before = random.getstate(), np.random.get_state()
     random.seed(seed)
+    np.random.seed(seed)
     try:
         yield
     finally:
-        random.setstate(before)
+        random.setstate(before[0])
+        np.random.set_state(before[1])

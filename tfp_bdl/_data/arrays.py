@@ -1,5 +1,6 @@
 """Data as people pass it, turned into nests of arrays or a stream of batches."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -71,6 +72,14 @@ def count_batches(x: Inputs, batch_size: int) -> int | None:
 def leaves(nest: Nest) -> list[Any]:
     """The arrays of a nest, in which None stands for one that is absent."""
     return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+
+
+def digest(nest: Nest) -> str:
+    """A hash of the arrays' values."""
+    total = hashlib.sha256()
+    for array in map(np.asarray, leaves(nest)):
+        total.update((array.astype(str) if array.dtype == object else array).tobytes())
+    return total.hexdigest()
 
 
 def as_tensors(nest: Nest) -> Nest:

@@ -70,7 +70,7 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
             raise ValueError("`BackupAndRestore` works only in `fit`, which it moves to its epoch.")
         self._workers, self._data = Workers(self.model), DataFollower(run)
         if saved := self._workers.on_chief(self._read_header):
-            run.sampling.carry_on(saved["run"])
+            run.sampling.carry_on(saved["run"], saved["step"])
         self._settings = run.sampling.settings()
         self._build(fit)
         header = self._workers.on_chief(lambda: self._restore(fit))

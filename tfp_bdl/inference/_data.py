@@ -1,8 +1,8 @@
 """The training data of `sample`: arrays in memory, or a stream of batches."""
 
 import abc
-import hashlib
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfp_bdl._backend import tensorflow_internals
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
@@ -41,7 +42,7 @@ class TrainingData(abc.ABC):
 
     @abc.abstractmethod
     def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
-        """Batches for `fit`."""
+        """Batches for `fit`; None if a generator has run out."""
 
     def fingerprint(self) -> str | None:
         """Tells it from other data, where that can be done."""
@@ -69,31 +70,32 @@ class InMemory(TrainingData):
         return _repeated(dataset, seed, first_step)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for array in arrays.leaves((self.x, self.y)):
-            plain = array.astype(str) if array.dtype == object else array
-            digest.update(np.ascontiguousarray(plain).data)
-        return digest.hexdigest()
+        return arrays.digest((self.x, self.y))
 
 
 class Stream(TrainingData):
     """A `tf.data.Dataset`, a `PyDataset` or a generator, which makes its own batches."""
 
     def __init__(self, source: Inputs, num_data: int | None) -> None:
-        self._source, self._num_batches = source, arrays.count_batches(source, 1)
+        # The length of a dataset that repeats is not that of the data.
+        is_one_pass = not tensorflow_internals.repeats(source)
+        self._source, self._lock = source, threading.Lock()
+        self._num_batches = arrays.count_batches(source, 1) if is_one_pass else None
         if self._num_batches is None and num_data is None:
-            rule = "the number of training examples, since `x` does not say how long it is"
+            rule = (
+                "the number of training examples, since `x` repeats or does not say how long it is"
+            )
             raise ValueError(checks.message("num_data", rule, num_data))
         with ordering.unmoved(source):
             self.some = self._first_batch()
             self.batch_size = arrays.count_examples(x=self.some[0])
-            if self._num_batches is None:
-                self.size = checks.integer("num_data", num_data)
-                return
-            self.size = sum(arrays.count_examples(x=x) for x, _ in arrays.stream(source, None, 1))
-            _check_num_data(num_data, self.size, self.batch_size - 1)
-            self.size = checks.integer("num_data", num_data or self.size)
-            self._warn_of_a_fixed_order()
+            if self._num_batches is not None:
+                counted = sum(arrays.count_examples(x=x) for x, _ in arrays.stream(source, None, 1))
+                _check_num_data(num_data, counted, self.batch_size - 1)
+                num_data = num_data or counted
+            self.size = checks.integer("num_data", num_data)
+            if self.batch_size < self.size:
+                self._warn_of_a_fixed_order()
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._num_batches or -(-self.size // batch_size)
@@ -102,27 +104,43 @@ class Stream(TrainingData):
         return self.some if self._num_batches is None else (self._source, None)
 
     def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
-        is_dataset = isinstance(self._source, tf.data.Dataset)
-        return _repeated(self._source, seed, first_step) if is_dataset else self._generate()
+        if isinstance(self._source, tf.data.Dataset):
+            return _repeated(self._source, seed, first_step)
+        if isinstance(self._source, keras.utils.PyDataset):
+            return self._shuffled_epochs(np.random.default_rng([seed, first_step]))
+        if (first := self._next()) is None:
+            warn(
+                "The generator `x` has run out. It must give a batch for each step, and a few more."
+            )
+            return None
+        return (batch for batch in itertools.chain([first], iter(self._next, None)))
 
-    def _generate(self) -> Iterator[Any]:
-        if isinstance(self._source, Iterator):
-            # Not `yield from`, which would close the user's generator as a chain ends.
-            yield from iter(lambda: next(self._source, None), None)
-            return
+    def _next(self) -> Any:
+        with self._lock:  # The last chain's `fit` may still be reading ahead.
+            return next(self._source, None)
+
+    def _shuffled_epochs(self, rng: np.random.Generator) -> Iterator[Any]:
+        """Of a `PyDataset`, in an order of batches that is new each epoch, as in `fit`."""
         while True:
             self._source.on_epoch_begin()
-            indices = itertools.count() if self._num_batches is None else range(self._num_batches)
-            yield from (self._source[index] for index in indices)
+            count = self._num_batches
+            order = itertools.count() if count is None else rng.permutation(count).tolist()
+            yield from (self._source[index] for index in order)
             self._source.on_epoch_end()
 
     def _first_batch(self) -> tuple[Nest, Nest]:
         is_indexed = isinstance(self._source, keras.utils.PyDataset)
         elements = map(self._source.__getitem__, [0]) if is_indexed else iter(self._source)
-        return next(arrays.stream(elements, None, 1))
+        try:
+            return next(arrays.stream(elements, None, 1))
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. A dataset `x` must give batches, as `.batch` makes."
+            ) from None
 
     def _warn_of_a_fixed_order(self) -> None:
-        if self._num_batches == 1 or not isinstance(self._source, tf.data.Dataset):
+        # A pass over `batches` that is abandoned is repeated, but its epochs differ.
+        if not isinstance(self._source, tf.data.Dataset) or ordering.orders_of(self._source):
             return
         first, again = arrays.leaves(self.some), arrays.leaves(self._first_batch())
         if all(map(np.array_equal, first, again)):

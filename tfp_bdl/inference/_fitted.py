@@ -66,11 +66,13 @@ class ThroughFit:
             *map(tf.nest.flatten, (position, chain.position())), strict=True
         ):
             variable.assign(value)
+        if (data := self._data.endless(recipe.batch_size, chain.member.seed, chain.step)) is None:
+            return
         # Only callbacks see epochs, which on small data cost more than their steps.
         per_epoch = recipe.steps_per_epoch if self._callbacks else recipe.steps
         with contextlib.suppress(_DivergedError):
             model.fit(
-                self._data.endless(recipe.batch_size, chain.member.seed, chain.step),
+                data,
                 initial_epoch=chain.step // per_epoch,
                 epochs=recipe.steps // per_epoch,
                 steps_per_epoch=per_epoch,

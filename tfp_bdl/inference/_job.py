@@ -80,7 +80,7 @@ class Job:
         for problem in units.problems(first.model, likelihood, *data.some):
             warn(" ".join(problem))
         tunes = asked["temperature"] is None and bool(held_out) and _recipe.classifies(likelihood)
-        is_borrowed = isinstance(source, keras.Model)
+        is_borrowed = isinstance(source, keras.Model) or len(set(models)) < chains
         return cls(data, held_out, likelihood, members, recipe, seed, loss, is_borrowed, tunes)
 
     def at(self, temperature: float) -> Self:
@@ -91,7 +91,10 @@ class Job:
         call = self._settings(self.members[0]) | {
             "chains": len(self.members),
             "prior": [list(map(priors.describe, member.priors)) for member in self.members],
-            "model": [_models.fingerprint(member.model) for member in self.members],
+            "model": [
+                _models.fingerprint(each.model, is_borrowed=self.is_borrowed)
+                for each in self.members
+            ],
             "likelihood": repr(self.likelihood),
             "data": self.data.fingerprint(),
             "sampler": [self.recipe.sampler, self.recipe.draw_steps],

@@ -84,14 +84,18 @@ def with_others(
     return members
 
 
-def fingerprint(model: keras.Model) -> list[Any]:
+def fingerprint(model: keras.Model, *, is_borrowed: bool) -> list[Any]:
     """Tells most models apart, as JSON, and ignores the names that Keras makes up."""
     shapes = [[list(v.shape), v.dtype, v.trainable] for v in model.variables]
     kinds = [
         [type(layer).__name__, getattr(getattr(layer, "activation", None), "__name__", None)]
         for layer in keras_internals.all_layers(model)
     ]
-    return [shapes, kinds]
+    return [
+        shapes,
+        kinds,
+        arrays.digest(model.get_weights()) if is_borrowed else _hash_frozen(model),
+    ]
 
 
 def training_loss(
@@ -144,7 +148,8 @@ def _are_alike(
         [type(model), *((v.shape, v.dtype, v.trainable) for v in model.variables)]
         for model in (first, second)
     ]
-    if kinds[0] != kinds[1]:
+    # Some layers, such as `Normalization`, bake their frozen weights into a traced step.
+    if kinds[0] != kinds[1] or _hash_frozen(first) != _hash_frozen(second):
         return False
     rng, values = np.random.default_rng(0), list(map(tf.convert_to_tensor, second.variables))
     for index in positions(second.trainable_weights, second.variables):
@@ -152,6 +157,10 @@ def _are_alike(
     batch = tf.nest.map_structure(as_tensor, batch)
     losses = [training_loss(model, likelihood, values, batch)[0] for model in (first, second)]
     return bool(losses[0] == losses[1])
+
+
+def _hash_frozen(model: keras.Model) -> str:
+    return arrays.digest([variable.numpy() for variable in model.non_trainable_weights])
 
 
 def _checked(model: keras.Model) -> keras.Model:

@@ -10,6 +10,7 @@ from tfp_bdl.inference._chain import RunningChain
 from tfp_bdl.posterior import Posterior, _agreement, _per_draw
 
 _HARMLESS_EXCESS_LOSS = 0.5  # Nats an example.
+_STOPPERS = "Ctrl-C, a callback such as `EarlyStopping`, or the end of a generator does that."
 _ADVICE = "Standardise the features and real targets, or choose a narrower `prior`."
 
 
@@ -34,7 +35,9 @@ def sound(chains: Sequence[RunningChain]) -> list[RunningChain]:
         if not chain.has_ended
     ]
     finished = [chain for chain in chains if chain.is_finished]
-    problems = " ".join([*diverged, *[_ADVICE] * bool(diverged), *stopped])
+    problems = " ".join(
+        [*diverged, *[_ADVICE] * bool(diverged), *stopped, *[_STOPPERS] * bool(stopped)]
+    )
     if not finished:
         raise (FloatingPointError if diverged else RuntimeError)(f"No chain finished. {problems}")
     if problems:

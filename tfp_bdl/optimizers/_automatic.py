@@ -12,6 +12,7 @@ from tfp_bdl import priors
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import LearningRate, TensorLike
+from tfp_bdl._base.warning import warn
 from tfp_bdl._model.automatic import FIRST_STEP_SIZE, Automatic
 from tfp_bdl.optimizers import _velocity
 from tfp_bdl.optimizers._sampler import Sampler
@@ -162,6 +163,11 @@ class AutoSGHMC(Sampler):
 
     def load_own_variables(self, store: Mapping[str, TensorLike]) -> None:
         if self.built and len(store.keys()) == len(self.variables) + len(self._slots):
+            if self.iterations.numpy():
+                warn(
+                    "These weights bring the sampler of version 0.1, but the step is traced. To "
+                    "carry on exactly, call `model.make_train_function(force=True)`."
+                )
             self._use(PerVariableHamiltonian)  # It has one more slot for each variable.
         super().load_own_variables(store)
 
@@ -179,20 +185,22 @@ class AutoSGHMC(Sampler):
     ) -> Self:
         arguments = {name: value for name, value in config.items() if name != _PER_WEIGHT}
         sampler = super().from_config(arguments, custom_objects)
-        sampler._carry_on(config)  # noqa: SLF001
+        sampler._carry_on(config, has_stepped=True)  # noqa: SLF001
         return sampler
 
     @property
     def _needs_length(self) -> bool:
-        return self._settings.steps is None
+        """The length of a `fit` that took no step, as one that was refused, does not count."""
+        has_none = self._settings.steps is None
+        return has_none or (self._asked.steps is None and not self.iterations.numpy())
 
     def _set_length(self, steps: int) -> None:
         self._settings = self._asked._replace(steps=steps).checked()
         if self.built:
             self._rule = self._rule_for(self._trainable_variables)
 
-    def _carry_on(self, saved: Mapping[str, Any]) -> None:
-        if self._asked.steps is None and saved.get("steps"):
+    def _carry_on(self, saved: Mapping[str, Any], *, has_stepped: bool) -> None:
+        if has_stepped and self._asked.steps is None and saved.get("steps"):
             self._set_length(saved["steps"])
         if _PER_WEIGHT not in saved:
             self._use(PerVariableHamiltonian)
@@ -205,9 +213,9 @@ class AutoSGHMC(Sampler):
     def _rule_for(self, variables: Sequence[keras.Variable]) -> CyclicalHamiltonian[Any]:
         # Keras may build the optimizer before a collector has said how long the run is. The slots
         # do not depend on that, and no step is taken without it.
-        settings = self._settings._replace(steps=2**31).checked() if self._needs_length else None
+        settings = self._settings._replace(steps=self._settings.steps or 2**31).checked()
         sizes = [math.prod(variable.shape) for variable in variables]
-        return (settings or self._settings).rule(sizes, self._rule_type)
+        return settings.rule(sizes, self._rule_type)
 
     def _stages(self) -> Stages:
         self._require_length()
@@ -218,7 +226,7 @@ class AutoSGHMC(Sampler):
         return super()._inputs_of_update(position)
 
     def _require_length(self) -> None:
-        if self._needs_length:
+        if self._settings.steps is None:
             rule = (
                 "given, unless `fit` has a `tfp_bdl.callbacks.SampleCollector` and knows its own "
                 "length, from the data or from `steps_per_epoch`"

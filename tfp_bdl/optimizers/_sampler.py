@@ -192,7 +192,7 @@ class Sampler(RuleOptimizer):
     def _set_length(self, steps: int) -> None:
         raise NotImplementedError
 
-    def _carry_on(self, saved: Mapping[str, Any]) -> None:
+    def _carry_on(self, saved: Mapping[str, Any], *, has_stepped: bool) -> None:
         """Takes from the config of a saved run what the constructor's arguments left open."""
 
     def _stages(self) -> Stages:

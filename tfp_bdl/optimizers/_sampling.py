@@ -65,8 +65,8 @@ class Sampling:
     def plan(self, count_steps: Callable[[], int | None]) -> None:
         """Tells an optimizer that needs to know how many steps the run has."""
 
-    def carry_on(self, saved: dict[str, Any]) -> None:
-        """Readies the optimizer for the state of a run whose `settings` were these."""
+    def carry_on(self, saved: dict[str, Any], step: int) -> None:
+        """Readies the optimizer for a run's state at `step`, whose `settings` were these."""
 
     def begin_at(self, step: int, seed: int) -> None:
         """Makes a sampler that of another chain, but for its `states`."""
@@ -134,9 +134,9 @@ class _OfSampler(Sampling):
         if self.optimizer._needs_length and (steps := count_steps()):
             self.optimizer._set_length(steps)
 
-    def carry_on(self, saved: dict[str, Any]) -> None:
+    def carry_on(self, saved: dict[str, Any], step: int) -> None:
         if saved["optimizer"] == type(self.optimizer).__name__ and "num_data" in saved:
-            self.optimizer._carry_on(saved)
+            self.optimizer._carry_on(saved, has_stepped=step > 0)
 
     def begin_at(self, step: int, seed: int) -> None:
         self.optimizer.iterations.assign(step)

@@ -20,6 +20,8 @@ from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.posterior import Posterior, Prediction
 from tfp_bdl.posterior._posterior import held_in_memory
 
+_BATCH_SIZE = 1024
+
 MakeModel: TypeAlias = Callable[[int, int], keras.Model]
 
 
@@ -55,6 +57,7 @@ class Estimator(BaseEstimator):
         """The posterior is pickled as the files of its store, which later versions open too."""
         state = dict(super().__getstate__())
         if "posterior_" in state:
+            state["_probed"] = self._probe()
             with tempfile.TemporaryDirectory() as folder:
                 self.posterior_.save(folder)
                 paths = (path for path in Path(folder).rglob("*") if path.is_file())
@@ -64,7 +67,7 @@ class Estimator(BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(dict(state))
+        super().__setstate__({k: v for k, v in state.items() if k != "_probed"})
         if "posterior_" in state:
             with tempfile.TemporaryDirectory() as folder:
                 for name, content in state["posterior_"].items():
@@ -72,6 +75,21 @@ class Estimator(BaseEstimator):
                     Path(folder, name).write_bytes(content)
                 stored = Posterior.load(folder, model=self._make(), likelihood=self._likelihood)
                 self.posterior_ = held_in_memory(stored)
+            if not np.allclose(self._probe(), state["_probed"], rtol=1e-2, atol=1e-3):
+                raise ValueError(
+                    "`model` now makes another function than in `fit`. It must make the same each "
+                    "time, and keep any random constant in a weight that is not trainable."
+                )
+
+    def _forget(self) -> None:
+        """A `fit` that fails must not leave the last one's draws with its own scales."""
+        self.__dict__.pop("posterior_", None)
+
+    def _probe(self) -> np.ndarray:
+        """The outputs of each chain's last draw on a few inputs."""
+        lasts = list({chain: i for i, chain in enumerate(self.posterior_.chains)}.values())
+        x = np.random.default_rng(0).normal(size=(4, self.n_features_in_))
+        return self.posterior_[lasts].predict_draws(x.astype(keras.config.floatx()), verbose=0)
 
     def _sample(self, x: np.ndarray, y: np.ndarray, likelihood: Likelihood, outputs: int) -> None:
         if self.model is not None and (
@@ -109,7 +127,10 @@ class Estimator(BaseEstimator):
     def _predict(self, X: TensorLike) -> Prediction:
         check_is_fitted(self, "posterior_")
         x = validate_data(self, X, reset=False, dtype=np.float64)
-        return self.posterior_.predict(self._scale(x), batch_size=4096, verbose=0)
+        # In batches of one size, a row is rounded the same whatever other rows come with it.
+        padded = np.pad(self._scale(x), [(0, -len(x) % _BATCH_SIZE), (0, 0)])
+        outputs = self.posterior_.predict_draws(padded, batch_size=_BATCH_SIZE, verbose=0)
+        return Prediction(outputs[:, : len(x)].astype(np.float64), self._likelihood)
 
     def _scale(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(self._scaler.transform(x), keras.config.floatx())

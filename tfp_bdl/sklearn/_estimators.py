@@ -44,6 +44,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
         Returns:
             This estimator.
         """
+        self._forget()
         x, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
         likelihood = self.likelihood or likelihoods.Normal()
         if not isinstance(
@@ -88,7 +89,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
         return self._centre + low, self._centre + high
 
     def _in_units(self, standard: np.ndarray) -> np.ndarray:
-        return self._unit * standard[:, 0].astype(np.float64)
+        return self._unit * standard[:, 0]
 
 
 class BayesianClassifier(ClassifierMixin, Estimator):
@@ -120,6 +121,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         Returns:
             This estimator.
         """
+        self._forget()
         x, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         likelihood = self.likelihood or likelihoods.Categorical()
@@ -140,8 +142,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         Returns:
             An array `[examples, classes]`, in the order of `classes_`.
         """
-        probabilities = self._predict(X).mean().astype(np.float64)
-        return probabilities / probabilities.sum(axis=1, keepdims=True)
+        return self._predict(X).mean()
 
     def predict(self, X: TensorLike) -> np.ndarray:
         """The likeliest label.
