@@ -13,6 +13,7 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from benchmarks import common
 from benchmarks.small_networks import network
+from tfp_bdl._base import noise
 
 SIZE, FEATURES, BATCH_SIZE = 1280, 5, 128
 PER_EPOCH = SIZE // BATCH_SIZE
@@ -47,8 +48,9 @@ def by_hand(steps):
                 tape.watch(vector)
                 value = loss(vector, batches[step])
             gradient = tape.gradient(value, vector) + vector / SIZE
-            noise = tf.random.stateless_normal(vector.shape, (0, step))
-            velocity = 0.98 * velocity - 1e-4 * gradient + (4e-6 / SIZE) ** 0.5 * noise
+            # TensorFlow's own normal draws would double this step's time.
+            draw = noise.normal(vector.shape, noise.make_key(0, "by hand"), step)
+            velocity = 0.98 * velocity - 1e-4 * gradient + (4e-6 / SIZE) ** 0.5 * draw
             vector += velocity
         return vector
 
@@ -59,7 +61,7 @@ def by_hand(steps):
 
 def through_fit(steps):
     model = network(FEATURES)
-    model.compile(bdl.optimizers.AutoSGHMC(num_data=SIZE), bdl.likelihoods.Normal())
+    model.compile(bdl.optimizers.AutoSGHMC(num_data=SIZE, steps=steps), bdl.likelihoods.Normal())
     data, collector = (
         bdl.batches(X, Y, batch_size=BATCH_SIZE).repeat(),
         bdl.callbacks.SampleCollector(),
