@@ -29,7 +29,7 @@ def test_small_data_is_one_batch_unless_the_run_is_short_or_the_model_random():
 
 def test_only_a_classifier_that_is_large_for_its_data_is_cooled():
     large = problems.dense(100, inputs=100)
-    assert choose(10_100, large, CATEGORICAL).temperature == 0.2
+    assert choose(20_200, large, CATEGORICAL).temperature == 0.2
     assert choose(10_100, problems.dense(), CATEGORICAL).temperature == 1
     assert choose(10_100, large, NORMAL).temperature == 1
     assert choose(10_100, large, [CATEGORICAL, NORMAL]).temperature == 1
@@ -38,7 +38,7 @@ def test_only_a_classifier_that_is_large_for_its_data_is_cooled():
 def test_the_prior_narrows_a_classifiers_kernels_and_infers_a_regressions_first():
     layers = keras.layers.Embedding(5000, 100), keras.layers.Dense(4), keras.layers.Dense(2)
     model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
-    assert [prior.scale for prior in _recipe.priors_for(model, CATEGORICAL)] == [1, 0.3, 1, 0.3, 1]
+    assert [prior.scale for prior in _recipe.priors_for(model, CATEGORICAL)] == [1, 0.4, 1, 0.4, 1]
     kinds = [type(prior).__name__ for prior in _recipe.priors_for(model, NORMAL)]
     assert kinds == ["Normal", "Hierarchical", "Normal", "Normal", "Normal"]
 

@@ -72,7 +72,7 @@ def test_chains_are_independent_and_share_one_trace(plain):
 
 
 def test_the_settings_survive_slicing_merging_and_saving(plain, tmp_path):
-    expected = {"method": "AutoSGHMC", "temperature": 0.83, "prior": "Normal(scale=1.0)"}
+    expected = {"method": "AutoSGHMC", "temperature": 0.42, "prior": "Normal(scale=1.0)"}
     expected |= {"epochs": 20, "batch_size": 16, "num_data": 50, "seed": 3}
     plain[3:].save(tmp_path)
     assert bdl.Posterior.load(tmp_path).settings == plain.settings == expected
@@ -136,7 +136,7 @@ def test_chains_that_diverge_or_stray_do_not_cost_the_others(plain, capsys):
         patch.setattr(_chain.RunningChain, "advance", advance)
         assert_same(sample(make_each, chains=4, verbose=1), plain)
     printed = capsys.readouterr().out
-    assert "4 chains of 20 epochs, in batches of 16, at temperature 0.83" in printed
+    assert "4 chains of 20 epochs, in batches of 16, at temperature 0.42" in printed
     assert "240/240" in printed
     assert "median R-hat" in printed.splitlines()[-1]
 

@@ -25,7 +25,7 @@ _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN = 40, 3000, 12_000
 _FEWEST_EPOCHS = 20
 _SMALLEST_BATCH = 32
 _MOST_DRAWS, _MOST_BYTES = 100, 2**30  # Of a chain; of all the chains.
-_PRIOR_GAIN = 3.0
+_PRIOR_GAIN = 4.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int
 
 def _temperature(examples: int, weights: int) -> float:
     """A classifier that is large for its data is underconfident at 1 (Wenzel et al. 2020)."""
-    return float(f"{np.clip(examples / (5 * weights), 0.1, 1):.2g}")
+    return float(f"{np.clip(examples / (10 * weights), 0.1, 1):.2g}")
 
 
 def _draw_steps(sampler: Automatic, per_epoch: int, bytes_of_a_round: int) -> tuple[int, ...]:
