@@ -31,6 +31,8 @@ def describe_class(name, cls):
     foreign = {member for base in cls.__mro__ if base not in ours for member in vars(base)}
     for member in sorted({member for base in ours for member in vars(base)} - foreign):
         value = getattr(cls, member)
+        if type(inspect.getattr_static(cls, member)).__module__.startswith("sklearn"):
+            continue  # scikit-learn adds its routing of metadata to each subclass.
         if member[0] != "_" and isinstance(value, property | functools.cached_property):
             yield f"{name}.{member}"
         elif member[0] != "_" and callable(value):

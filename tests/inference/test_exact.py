@@ -41,7 +41,7 @@ def test_the_common_and_the_rare_rows_of_a_zipf_embedding():
     tokens = rng.choice(500, 2000, p=shares / shares.sum()).astype("int32")
     y = rng.normal(size=500)[tokens] + rng.normal(size=2000)
     posterior = sample(
-        keras.layers.Embedding(500, COPIES), tokens, y, chains=2, batch_size=100, epochs=200
+        keras.layers.Embedding(500, COPIES), tokens, y, chains=1, batch_size=100, epochs=1000
     )
     errors, counts = (
         whitened(posterior, np.eye(500)[tokens], y, 1.0),
