@@ -72,8 +72,9 @@ def normal_from_bits(bits: tf.Tensor) -> tf.Tensor:
     scaled_tail = tf.cast(bitwise.bitwise_and(signed, 2**31 - 1), tf.float32) + 0.5
     # The quantile is nearly linear in sqrt(-log2 p).
     depth = tf.sqrt(_negative_log2(scaled_tail * 2.0**-32)) - 1.0
-    size = _polynomial(_QUANTILE_NUMERATOR, depth) / _polynomial(_QUANTILE_DENOMINATOR, depth)
-    return tf.where(signed < 0, -size, size)
+    # Signed after the division, XLA would store the quotient and compute the bits a second time.
+    numerator = _polynomial(_QUANTILE_NUMERATOR, depth) * tf.where(signed < 0, -1.0, 1.0)
+    return numerator / _polynomial(_QUANTILE_DENOMINATOR, depth)
 
 
 def _negative_log2(x: tf.Tensor) -> tf.Tensor:
