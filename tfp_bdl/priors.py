@@ -100,7 +100,7 @@ class Prior(abc.ABC):
         Returns:
             A new prior with those arguments.
         """
-        return cls(**config)
+        return cls(**configs.revived(config))
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())

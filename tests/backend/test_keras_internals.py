@@ -80,7 +80,8 @@ def test_a_functional_models_layers_can_be_replaced():
         return keras.layers.Rescaling(5) if isinstance(layer, keras.layers.Rescaling) else layer
 
     assert keras_internals.run_graph(model, keras.ops.array(x), replace) == 5
-    assert keras_internals.shallow_copy(model, replace)(x) == 5
+    copy = keras_internals.shallow_copy(model, lambda old: None if old is model else replace(old))
+    assert copy(x) == keras_internals.shallow_copy(copy)(x) == 5
     assert model(x) == 2
 
 

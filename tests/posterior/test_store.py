@@ -1,15 +1,22 @@
 import errno
+import itertools
 import json
 import os
 import stat
+import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tfp_bdl as bdl
 from tests import problems
 from tfp_bdl import Posterior, likelihoods
+from tfp_bdl._storage import files
+from tfp_bdl._storage.lock import Lock
 
 X, Y = problems.classification()
 
@@ -92,25 +99,6 @@ def test_streamed_samples_are_not_kept_in_memory(tmp_path):
         collector.posterior.get_weights(0)
 
 
-def test_an_architecture_with_code_is_left_out(posterior, tmp_path):
-    model = keras.Sequential([keras.layers.Dense(3), keras.layers.Lambda(lambda x: 2 * x)])
-    expected = collect(model, directory=tmp_path).posterior.predict_draws(X)
-    assert json.loads(next(tmp_path.glob("*/chain.json")).read_text())["model"] is None
-    with pytest.raises(ValueError, match="`model` must be given"):
-        Posterior.load(tmp_path)
-    with pytest.raises(ValueError, match="`model` must have the weights"):
-        Posterior.load(tmp_path, model=problems.dense(5))
-    np.testing.assert_array_equal(Posterior.load(tmp_path, model=model).predict_draws(X), expected)
-
-
-def test_an_architecture_that_keras_rebuilds_wrongly_is_refused(tmp_path):
-    shared, inputs = keras.layers.Dense(4), keras.Input((4,))
-    inner = keras.Sequential([keras.Input((4,)), shared])
-    collect(keras.Model(inputs, inner(inputs) + shared(inputs)), directory=tmp_path)
-    with pytest.raises(ValueError, match="`model` must be given"):
-        Posterior.load(tmp_path)
-
-
 def test_a_pickle_is_never_loaded(store):
     path = next(store.glob("*/draw-*1.npz"))
     np.savez(path, header=np.load(path)["header"], **{"0": np.array([{}], dtype=object)})
@@ -134,21 +122,140 @@ def test_a_damaged_draw_is_named_and_the_rest_open(store, damage, message):
         assert Posterior.load(store, skip_damaged=True).steps == [2, 6]
 
 
-def test_a_flipped_bit_is_noticed(posterior, store):
-    path = next(store.glob("*/draw-*1.npz"))
-    kernel = posterior.get_weights(1)[0].tobytes()
-    path.write_bytes(path.read_bytes().replace(kernel, bytes([kernel[0] ^ 1]) + kernel[1:]))
-    with pytest.raises(ValueError, match="corrupt"):
-        Posterior.load(store).predict(X)
+@pytest.fixture(scope="module")
+def two_chains(tmp_path_factory):
+    """BatchNorm's statistics are both shared and in each draw, so a lost array would not show."""
+    folder = tmp_path_factory.mktemp("two_chains")
+    model = keras.Sequential([keras.layers.Dense(3), keras.layers.BatchNormalization()])
+    collect(model).posterior[:2].merge(collect(model).posterior[:1]).reweight([1, 2, 3]).save(
+        folder
+    )
+    return folder, model, numbers_in(Posterior.load(folder))
+
+
+def numbers_in(posterior):
+    weights = [
+        np.hstack([w.ravel() for w in posterior.get_weights(i)]) for i in range(len(posterior))
+    ]
+    rows = zip(posterior.chains, posterior.steps, map(bytes, weights), strict=True)
+    return list(rows), posterior.weights.tolist(), repr(posterior.likelihood), posterior.settings
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.randoms(use_true_random=True), st.sampled_from(["flip", "flip near the end", "cut"]))
+def test_damage_gives_the_intact_numbers_or_names_the_file(two_chains, random, kind):
+    folder, model, intact = two_chains
+    path = random.choice(sorted(folder.rglob("*.json")) + sorted(folder.rglob("*.npz")))
+    whole = path.read_bytes()
+    damaged = bytearray(whole)
+    place = random.randrange(max(len(whole) - 400, 0) if "end" in kind else 0, len(whole))
+    damaged[place] ^= 1 << random.randrange(8)
+    path.write_bytes(whole[:place] if kind == "cut" else damaged)
+    try:
+        found, faults = outcome_of(lambda: Posterior.load(folder, model=model))
+        rest, warned = outcome_of(lambda: Posterior.load(folder, model=model, skip_damaged=True))
+    finally:
+        path.write_bytes(whole)
+    assert found == intact or str(path) in faults
+    assert rest == intact or str(path) in warned
+    if path.name != "posterior.json":
+        assert set(rest[0]) <= set(intact[0])
+
+
+def outcome_of(load):
+    """The numbers, if any, and the text of any error or warning."""
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        try:
+            return numbers_in(load()), " ".join(str(each.message) for each in seen)
+        except ValueError as error:
+            return None, str(error)
+
+
+def test_every_bit_of_an_archives_framing_is_checked(tmp_path):
+    path, arrays = tmp_path / "a.npz", {0: np.arange(3000.0), 1: np.ones(1), 2: np.zeros(1)}
+    files.write_arrays(path, arrays)
+    whole, outcomes = path.read_bytes(), set()
+    start = whole.index(arrays[0].tobytes())
+    for place, bit in itertools.product([*range(start - 128, start), *range(-240, 0)], range(8)):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << bit
+        path.write_bytes(damaged)
+        try:
+            np.testing.assert_equal(files.read_arrays(path), arrays)
+            outcomes.add("intact")
+        except files.DamagedFileError:
+            outcomes.add("refused")
+    assert outcomes == {"intact", "refused"}
+
+
+def test_stray_files_are_not_draws(tmp_path):
+    collect(directory=tmp_path)
+    draw = next(tmp_path.glob("*/draw-*2.npz"))
+    for name in (f"{draw.stem} (conflicted copy).npz", f"{draw.stem}-laptop.npz", f"._{draw.name}"):
+        draw.with_name(name).write_bytes(draw.read_bytes())
+    assert Posterior.load(tmp_path).steps == [2, 4, 6]
+
+
+@pytest.mark.parametrize("name", ["posterior.json", "chain.json"])
+def test_a_missing_or_unknown_field_is_named(store, name):
+    path = next(store.rglob(name))
+    content = files.read_json(path)
+    files.write_json(path, content | {"mirrored": True})
+    with pytest.raises(ValueError, match=rf"{name} has the fields \['mirrored'\].*Upgrade"):
+        Posterior.load(store)
+    files.write_json(path, {k: v for k, v in content.items() if k not in ("chains", "variables")})
+    with pytest.raises(ValueError, match=f"{name} lacks the fields"):
+        Posterior.load(store)
 
 
 def test_a_newer_format_or_no_store(store):
     manifest = store / "posterior.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    files.write_json(manifest, files.read_json(manifest) | {"version": 3})
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         Posterior.load(store)
     with pytest.raises(FileNotFoundError, match="holds no samples"):
         Posterior.load(store / "elsewhere")
+
+
+@pytest.mark.parametrize("address", ["gs://bucket/run", Path("gs://bucket/run"), Path("s3://b")])
+def test_a_remote_address_is_refused(posterior, address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="local or mounted disk"):
+        posterior.save(address)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_forked_child_does_not_keep_the_lock(tmp_path):
+    lock, (from_child, to_parent), (from_parent, to_child) = (
+        Lock(tmp_path / "a"),
+        os.pipe(),
+        os.pipe(),
+    )
+    if not (child := os.fork()):
+        os.write(to_parent, b".")
+        os._exit(len(os.read(from_parent, 1)))
+    try:
+        os.read(from_child, 1)
+        with pytest.raises(FileExistsError):
+            Lock(tmp_path / "a")
+        lock.release()
+        Lock(tmp_path / "a").release()
+    finally:
+        os.write(to_child, b".")
+        os.waitpid(child, 0)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("change", ["likelihood", "model"])
+def test_a_second_target_is_not_pooled(change, on_disk, tmp_path):
+    model, options = problems.dense(1), {"directory": tmp_path if on_disk else None, "every": 2}
+    collector = problems.collect(model, X, X[:, 0], likelihoods.Normal(3.0), **options)
+    if change == "model":
+        model.layers[0].activation = keras.activations.tanh
+    model.compile(model.optimizer, likelihoods.Normal(1.0 if change == "likelihood" else 3.0))
+    with pytest.raises((ValueError, FileExistsError), match=f"another posterior: in the {change}"):
+        problems.fit(model, bdl.batches(X, X[:, 0], batch_size=16), callbacks=[collector])
+    assert (collector.posterior.steps, collector.posterior.likelihood.scale) == ([2, 4, 6], 3)
 
 
 def test_saving_replaces_only_when_told_to_and_only_whole(posterior, store, monkeypatch):
@@ -209,16 +316,6 @@ def test_a_replay_that_differs_is_pointed_out_and_changes_nothing(tmp_path):
     with pytest.warns(UserWarning, match="left the path"):
         problems.fit(model, bdl.batches(X, Y, batch_size=16), callbacks=[collector])
     assert contents(tmp_path) == before
-
-
-def test_an_adapted_vocabulary_needs_the_model(tmp_path):
-    lookup = keras.layers.IntegerLookup(output_mode="one_hot")
-    lookup.adapt(Y)
-    model = keras.Sequential([keras.Input((), dtype="int64"), lookup, keras.layers.Dense(3)])
-    problems.collect(model, Y, Y, likelihoods.Categorical(), directory=tmp_path)
-    with pytest.raises(ValueError, match="`model` must be given"):
-        Posterior.load(tmp_path)
-    assert Posterior.load(tmp_path, model=model).predict_draws(Y).shape == (2, 48, 3)
 
 
 def test_a_field_of_a_later_version_asks_for_an_upgrade(tmp_path):

@@ -4,6 +4,7 @@ Imports are late, so that a move breaks the feature that needs it and not `impor
 """
 
 import contextlib
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl._backend.probes import LostProbeError
-from tfp_bdl._backend.tensorflow_internals import of_one_replica
+from tfp_bdl._backend.tensorflow_internals import of_one_replica, retraceable
 from tfp_bdl._base.types import LearningRate, Nest
 
 
@@ -86,24 +87,50 @@ def run_graph(model: keras.Model, inputs: Any, replace: Any) -> Any:
     return model._run_through_graph(inputs, operation_fn=replace)
 
 
-def shallow_copy(layer: keras.Layer, replace: Any) -> keras.Layer:
-    """A copy to be called, which shares the variables and holds `replace(sublayer)` for each."""
+def shallow_copy(
+    model: keras.Layer, replace: Callable[[keras.Layer], keras.Layer | None] = lambda _: None
+) -> keras.Layer:
+    """A copy of every layer, to be called but not saved. It shares the variables.
+
+    Its `tf.function`s have no traces yet. A layer gives way to `replace(layer)`, if that is one.
+    """
+    copies: dict[int, keras.Layer] = {}
 
     def swap(value: Any) -> Any:
         if isinstance(value, keras.Layer):
-            return replace(value)
-        if not isinstance(value, list | tuple | dict):
+            return copies[id(value)] if id(value) in copies else copy_layer(value)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
+            return types.MethodType(value.__func__, swap(value.__self__))
+        if isinstance(value, tf.types.experimental.PolymorphicFunction):
+            return retraceable(value, swap)
+        if isinstance(value, list):
+            return [swap(item) for item in value]
+        if not isinstance(value, tuple | dict):
             return value
         items = dict(value.items() if isinstance(value, dict) else enumerate(value))
         swapped = {key: swap(item) for key, item in items.items()}
         if all(swapped[key] is item for key, item in items.items()):
             return value
-        return swapped if isinstance(value, dict) else list(swapped.values())
+        return swapped if isinstance(value, dict) else tuple(swapped.values())
 
-    copy = object.__new__(type(layer))
-    vars(copy).update({name: swap(value) for name, value in vars(layer).items()})
-    vars(copy)["_get_operation_for_node"] = lambda node: swap(node.operation)
-    return copy
+    def copy_layer(layer: keras.Layer) -> keras.Layer:
+        if (replacement := replace(layer)) is not None:
+            return copies.setdefault(id(layer), replacement)
+        if not layer.built and not layer._layers:  # Its `build` is bound to the original.
+            return layer
+        copy = copies[id(layer)] = object.__new__(type(layer))
+        vars(copy).update({name: swap(value) for name, value in vars(layer).items()})
+        if isinstance(layer, keras.Function):
+            operation_of = layer._get_operation_for_node
+            vars(copy)["_get_operation_for_node"] = lambda node: swap(operation_of(node))
+        return copy
+
+    return swap(model)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Without those of its sublayers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def made_trainable(model: keras.Layer) -> list[keras.Variable]:

@@ -1,5 +1,6 @@
 """Every private part of TensorFlow and TFP that we use. Its tests say when one has moved."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -56,3 +57,13 @@ def broadcast(distribution: Any, batch_shape: tuple[int, ...]) -> Any:
     `tfd.kl_divergence` looks its formula up by class.
     """
     return distribution._broadcast_parameters_with_batch_shape(batch_shape)
+
+
+def retraceable(function: Any, rebind: Callable[[Any], Any]) -> Any:
+    """A `tf.function` as this one is, of `rebind(its Python function)`, but with no trace."""
+    return tf.function(
+        rebind(function.python_function),
+        input_signature=function.input_signature,
+        autograph=function._autograph,
+        jit_compile=function._jit_compile,
+    )

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import keras
+
 
 def from_attributes(instance: Any, **optional: Any) -> dict[str, Any]:
     """Each constructor argument from the attribute of its name; `optional` ones if accepted."""
@@ -17,6 +19,19 @@ def from_attributes(instance: Any, **optional: Any) -> dict[str, Any]:
         )
     config = {name: getattr(instance, name) for name in names if name not in optional}
     return config | {name: v for name, v in optional.items() if takes_anything or name in names}
+
+
+def revived(config: dict[str, Any]) -> dict[str, Any]:
+    """The arguments in a saved config, where Keras has turned arrays and objects into dicts."""
+
+    def revive(value: Any) -> Any:
+        if isinstance(value, dict) and {"class_name", "config"} <= value.keys():
+            return keras.saving.deserialize_keras_object(value)
+        if isinstance(value, dict):
+            return revived(value)
+        return type(value)(map(revive, value)) if type(value) in (list, tuple) else value
+
+    return {name: revive(value) for name, value in config.items()}
 
 
 def arguments_in(scope: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The package's one warning, which points at the user's own line."""
 
+import contextlib
 import inspect
 import warnings
 from types import FrameType
@@ -32,6 +33,11 @@ def warn(message: str, category: type[BayesWarning] = BayesWarning) -> None:
     while frame and not _is_the_users(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def silenced() -> contextlib.AbstractContextManager[None]:
+    """For work that the user has not asked for, whose warnings would only puzzle them."""
+    return warnings.catch_warnings(action="ignore")
 
 
 def _is_the_users(frame: FrameType) -> bool:

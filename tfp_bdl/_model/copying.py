@@ -1,7 +1,6 @@
 """The one copier of models. A copy computes what its model does, and shares nothing with it."""
 
 import collections
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import keras
 
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base.warning import warn
+from tfp_bdl._model import adapted
 
 
 def copy_model(
@@ -42,6 +42,13 @@ def copy_model(
     for layer in originals:
         _copy_state(layer, copies[layer])
     return copy
+
+
+def set_weights(model: keras.Layer, weights: Sequence[Any]) -> None:
+    model.set_weights(weights)
+    for layer in keras_internals.all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()  # It computes with cached copies of its weights.
 
 
 def is_graph(layer: Any) -> bool:
@@ -122,14 +129,7 @@ def _link_graph(model: keras.Model, copies: dict[Any, Any]) -> keras.Model:
 
 
 def _copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
-    copy.set_weights(layer.get_weights())
+    adapted.restore(copy, adapted.state_of(layer))
+    set_weights(copy, layer.get_weights())
     for source, target in zip(layer.weights, copy.weights, strict=True):
         target.trainable = source.trainable
-    for source, target in zip(*map(keras_internals.all_layers, (layer, copy)), strict=True):
-        if isinstance(source, keras.layers.Normalization):
-            target.finalize_state()  # It computes with cached copies of its weights.
-        # An adapted vocabulary is neither config nor weights.
-        if hasattr(source, "get_vocabulary") and hasattr(source, "save_assets"):
-            with tempfile.TemporaryDirectory() as folder:
-                source.save_assets(folder)
-                target.load_assets(folder)

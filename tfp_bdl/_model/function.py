@@ -2,17 +2,23 @@
 
 import collections
 import functools
+import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals, replicas
+from tfp_bdl._base import noise
 from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._model import mc_dropout, one_draw
-from tfp_bdl._model.substitution import call_with
+from tfp_bdl._base.warning import warn
+from tfp_bdl._model import mc_dropout, one_draw, substitution
+from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl.likelihoods import _targets
+
+# Keras's seed generators fold their number into the key from here on, clear of our own layers.
+_FIRST_GENERATOR = 2**31
 
 
 class Outputs(NamedTuple):
@@ -23,28 +29,45 @@ class Outputs(NamedTuple):
 
 
 class ModelFunction:
-    """Runs a model in inference mode on given weights, and leaves the model as it is.
+    """Runs a model, as it is now, in inference mode on given weights.
 
-    It is traced once for all weights, keys and batch sizes, and uses XLA if the model does. Under a
+    It neither changes the model nor follows later edits of it, and threads may share it. It is
+    traced once for all weights, keys and batch sizes, and uses XLA if the model does. Under a
     strategy, the current one or else the model's, each batch is spread over this worker's replicas.
 
     Args:
         model: A built model.
-        dropout: Whether its Dropout layers are to act, with the masks that the key determines.
+        dropout: Whether its Dropout layers are to act where they do in training. Otherwise they
+            act only where they are called with `training=True`. The key determines the masks.
 
     Attributes:
+        model: A shallow copy, to be called or looked at. `blueprint` is what saves it.
         structure: The nest in which the model returns its outputs; known after the first call.
         is_squashed: Per head, whether it ends in a softmax or sigmoid; likewise.
     """
 
     def __init__(self, model: keras.Model, *, dropout: bool = False) -> None:
-        self.model = model
+        self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
         self.dropout = dropout
-        self._running = mc_dropout.substituted(model) if dropout else model
         self.variables = list(model.weights)
         self.structure: Nest = None
         self.is_squashed: list[bool] = []
+        self._running = mc_dropout.substituted(self.model)
+        self._random = one_draw.random_layers(self._running)
+        self._dropouts = [each for each in self._random if isinstance(each, mc_dropout.HeldDropout)]
+        if not dropout:  # Stored keys count only the variational layers then.
+            self._random.sort(key=self._dropouts.__contains__)
+        self._forced: list[list[bool]] | None = None if dropout else [[] for _ in self._dropouts]
+        weights = set(map(id, self.variables))
+        self._generators = [v for v in self._running.variables if id(v) not in weights]
         self._traces: dict[Any, list[tuple[Any, Any]]] = collections.defaultdict(list)
+        self._tracing = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.blueprint.portable(), self.dropout)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # It never changes.
 
     def place(self, weights: list[tf.Tensor]) -> list[Any]:
         """The weights on every replica, so that they are not copied there for each batch."""
@@ -58,8 +81,20 @@ class ModelFunction:
         """
         key = tf.convert_to_tensor(key, tf.uint32)
         if getattr(self.model, "run_eagerly", False):
-            return self._forward(weights, x, key)
-        return self._traced_for(weights, x)(list(weights), x, key)
+            with tf.GradientTape() as tape:
+                outputs = self._forward(weights, x, key)
+            self._refuse_live(tape.watched_variables(), weights)
+            return outputs
+        with self._tracing:
+            trace = self._traced_for(weights, x)
+        self._refuse_live(trace.variables, weights)
+        return trace(list(weights), x, key)
+
+    def _refuse_live(self, read: Sequence[tf.Variable], weights: Sequence[Any]) -> None:
+        """A variable that the model reads for itself does no harm while it has the draw's value."""
+        live = substitution.among(self.variables, read) if read else []
+        if stale := [i for i in live if tf.reduce_any(self.variables[i].value != weights[i])]:
+            raise substitution.live_weights_error([self.variables[i] for i in stale])
 
     def _strategy(self) -> tf.distribute.Strategy | None:
         """The one to spread batches over, if any."""
@@ -78,13 +113,22 @@ class ModelFunction:
         return replicas.map_rows(self._strategy(), forward, x, weights, key)
 
     def _forward(self, weights: Sequence[tf.Tensor], x: Nest, key: tf.Tensor) -> Outputs:
-        with one_draw.holding(self._running, key) as hold:
-            outputs = call_with(self._running, self.variables, weights, x, training=False).outputs
-        if self.dropout and not hold.calls:
+        if self._forced is None:
+            self._forced = self._dropout_in_training(weights, x, key)
+        call = self._call(weights, x, key, self._forced, training=False)
+        if self.dropout and not any(any(layer.calls.acted) for layer in self._dropouts):
             raise ValueError(
-                "Every draw would be the same, because the model calls none of its Dropout layers "
-                "in inference. Call them whatever `training` is, and outside any `tf.function`."
+                "Every draw would be the same, because none of the model's Dropout layers both "
+                "acts in training and is called in inference. Call them whatever `training` is, "
+                "and not inside a part that is called with `training=False`."
             )
+        if call.changed:
+            warn(
+                f"The model changes {call.changed} even in inference, so an example's outputs "
+                "depend on its batch. A layer that is stateful, random, or called with "
+                "`training=True` does that. Every batch starts from the same state."
+            )
+        outputs = call.outputs
         heads = keras.tree.flatten(outputs)
         self.structure = keras.tree.map_structure(lambda _: 0, outputs)
         self.is_squashed = [_targets.are_probabilities(head) for head in heads]
@@ -92,6 +136,42 @@ class ModelFunction:
             [tf.cast(head, tf.float32) if _is_half(head) else head for head in heads],
             [keras_internals.mask_of(head) for head in heads],
         )
+
+    def _call(
+        self,
+        weights: Sequence[tf.Tensor],
+        x: Nest,
+        key: tf.Tensor,
+        forced: list[list[bool]],
+        *,
+        training: bool,
+    ) -> substitution.Call:
+        for layer, calls in zip(self._dropouts, forced, strict=True):
+            layer.calls.start(calls)
+        seeds = [
+            tf.cast(noise.fold_in(key, number) // 2, generator.dtype)
+            for number, generator in enumerate(self._generators, _FIRST_GENERATOR)
+        ]
+        variables, values = [*self.variables, *self._generators], [*weights, *seeds]
+        with one_draw.holding(self._random, key):
+            return substitution.call_with(
+                self._running, variables, values, x, training=training, may_read_live=True
+            )
+
+    def _dropout_in_training(
+        self, weights: Sequence[tf.Tensor], x: Nest, key: tf.Tensor
+    ) -> list[list[bool]]:
+        """For each dropout layer, in which of its calls it acts."""
+
+        def train() -> None:
+            self._call(weights, x, key, [[] for _ in self._dropouts], training=True)
+
+        try:
+            train() if tf.executing_eagerly() else tf.function(train).get_concrete_function()
+        except Exception as error:  # It is the user's code, and may need more than inference does.
+            warn(f"All Dropout layers act, since the model did not run in training mode: {error}")
+            return [[True] for _ in self._dropouts]
+        return [layer.calls.acted for layer in self._dropouts]
 
     def _traced_for(self, weights: Sequence[Any], x: Nest) -> Any:
         strategy = self._strategy()
@@ -120,6 +200,10 @@ class ModelFunction:
             # The model needs to know the lengths.
             traces.append((exact, trace(exact)))
         return traces[-1][1]
+
+
+def _unpickled(blueprint: Blueprint, dropout: bool) -> ModelFunction:
+    return ModelFunction(blueprint.unpickle(), dropout=dropout)
 
 
 def _is_half(tensor: tf.Tensor) -> bool:

@@ -1,7 +1,8 @@
-"""Monte Carlo dropout (Gal & Ghahramani 2016): a model's copy with fixed dropout masks."""
+"""A model's copy with fixed dropout masks, as for Monte Carlo dropout (Gal & Ghahramani 2016)."""
 
-import functools
 import math
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -19,8 +20,26 @@ _KNOWN = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout, *_SPATIAL
 _SELU_FLOOR = -1.7580993408473766
 
 
+class _Calls(threading.local):
+    """Counts a layer's calls in one pass, and notes in which of them it acted."""
+
+    def __init__(self) -> None:
+        self.start([])
+
+    def start(self, forced: Sequence[bool]) -> None:
+        """`forced` has the calls that are to act even in inference; the last stands for any more."""
+        self._forced, self.acted = forced or [False], list[bool]()
+
+    def acts(self, *, training: bool) -> bool:
+        self.acted.append(training or self._forced[min(len(self.acted), len(self._forced) - 1)])
+        return self.acted[-1]
+
+
 class HeldDropout(RandomLayer):
-    """Does what a stock dropout layer does in training, with one mask for all examples."""
+    """Does what a stock dropout layer does in training, with one mask for all examples.
+
+    It acts where it is called with `training=True`, and where its `calls` say so.
+    """
 
     def __init__(self, stock: keras.Layer) -> None:
         super().__init__(name=stock.name, dtype=stock.dtype_policy)
@@ -29,10 +48,13 @@ class HeldDropout(RandomLayer):
         self._has_channels_first = getattr(stock, "data_format", None) == "channels_first"
         self.supports_masking = True
         self.built = True
+        self.calls = _Calls()
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: tf.Tensor, training: Any = None) -> tf.Tensor:
         rate, key = self.rate, self._held_key(per_call=True)
+        if not self.calls.acts(training=bool(training)):
+            return inputs
         standard = noise.normal(self._mask_shape(inputs), key)
         if self._kind is layers.GaussianDropout:
             return inputs * tf.cast(1 + math.sqrt(rate / (1 - rate)) * standard, inputs.dtype)
@@ -58,15 +80,9 @@ class HeldDropout(RandomLayer):
 
 def substituted(model: keras.Layer) -> keras.Layer:
     """A copy with `HeldDropout` for each dropout layer, at any depth. It shares the variables."""
-
-    @functools.cache
-    def replace(layer: keras.Layer) -> keras.Layer:
-        if _drops(layer):
-            return HeldDropout(layer)
-        has_dropout = any(map(_drops, keras_internals.all_layers(layer)))
-        return keras_internals.shallow_copy(layer, replace) if has_dropout else layer
-
-    return replace(model)
+    return keras_internals.shallow_copy(
+        model, lambda old: HeldDropout(old) if _drops(old) else None
+    )
 
 
 def require(model: keras.Layer) -> None:

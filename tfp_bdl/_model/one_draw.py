@@ -1,7 +1,7 @@
 """Fixing a model's random layers at one draw, which is called holding the draw.
 
 A draw is one function: the same weights, mask or path for every input, whatever the batch size.
-Inside `holding(model, key)` each `RandomLayer` of the model has a key of its own, and takes all its
+Inside `holding(layers, key)` each `RandomLayer` of a model has a key of its own, and takes all its
 randomness from that key, through `_base.noise`. So the caller need not know which kinds of random
 layer the model has.
 """
@@ -10,7 +10,8 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -22,7 +23,7 @@ from tfp_bdl._base import noise
 @dataclasses.dataclass(frozen=True)
 class Hold:
     key: tf.Tensor
-    positions: dict[int, int]  # By the layer's `id`.
+    positions: dict[object, int]  # By the layer's token.
     calls: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
 
@@ -32,6 +33,10 @@ _hold: contextvars.ContextVar[Hold | None] = contextvars.ContextVar("hold", defa
 class RandomLayer(keras.Layer):
     """A layer that is a random function, and can be held at one draw."""
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._token = object()  # Its shallow copies share it.
+
     def _held_key(self, *, per_call: bool = False) -> tf.Tensor | None:
         """This layer's `noise` key in the draw being held, or None if it is to sample afresh.
 
@@ -40,9 +45,9 @@ class RandomLayer(keras.Layer):
         `per_call` it gets another, as dropout masks need.
         """
         hold = _hold.get()
-        if hold is None or id(self) not in hold.positions:
+        if hold is None or self._token not in hold.positions:
             return None
-        position = hold.positions[id(self)]
+        position = hold.positions[self._token]
         hold.calls[position] += 1
         key = noise.fold_in(hold.key, position)
         return noise.fold_in(key, hold.calls[position]) if per_call else key
@@ -53,13 +58,13 @@ def random_layers(model: keras.Layer) -> list[RandomLayer]:
 
 
 @contextlib.contextmanager
-def holding(model: keras.Layer, key: tf.Tensor) -> Iterator[Hold]:
+def holding(layers: Sequence[RandomLayer], key: tf.Tensor) -> Iterator[Hold]:
     """Holds the draw that `key`, a `uint32[2]`, determines. Enter it for each forward pass.
 
     It acts when a layer's Python code runs, so enter it inside the function that is traced.
     """
     # Positions, unlike names or seeds, are distinct and survive saving.
-    hold = Hold(key, {id(layer): index for index, layer in enumerate(random_layers(model))})
+    hold = Hold(key, {layer._token: index for index, layer in enumerate(layers)})  # noqa: SLF001
     token = _hold.set(hold)
     try:
         yield hold

@@ -1,4 +1,8 @@
-"""Calling a model on other values of its weights, and seeing what else the call does."""
+"""Calling a model on other values of its weights, and seeing what else the call does.
+
+Each call runs on a shallow copy, so it leaves nothing behind in the model, whatever other threads
+do; and a layer's own `tf.function` is traced anew, with the values in place of the variables.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base.types import Nest
 
 
@@ -32,12 +37,13 @@ def call_with(
     x: Nest,
     *,
     training: bool,
+    may_read_live: bool = False,
 ) -> Call:
-    state = model.non_trainable_variables
-    scope = keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
-    before = [scope.get_current_value(variable) for variable in state]
-    with scope, _fresh_normalization(model, scope):
-        outputs = model(x, training=training)
+    """With `may_read_live`, it is the caller who checks that the values were used."""
+    state, watched = model.non_trainable_variables, () if may_read_live else variables
+    with _substituted(model, variables, values, watched) as (copy, scope):
+        before = [scope.get_current_value(variable) for variable in state]
+        outputs = copy(x, training=training)
     pairs = zip(state, before, strict=True)
     changed = [v.path for v, value in pairs if scope.get_current_value(v) is not value]
     return Call(outputs, changed, bool(scope.losses))
@@ -47,28 +53,38 @@ def training_pass(
     model: keras.Layer, values: Sequence[tf.Tensor], x: Nest
 ) -> tuple[Nest, list[tf.Tensor], list[tf.Tensor]]:
     """The outputs, `model.losses`, and the next `values`, which are those of `model.variables`."""
-    pairs = list(zip(model.variables, values, strict=True))
-    with (
-        keras.StatelessScope(pairs, collect_losses=True) as scope,
-        _fresh_normalization(model, scope),
-    ):
-        outputs, losses = model(x, training=True), model.losses
+    with _substituted(model, model.variables, values, model.variables) as (copy, scope):
+        outputs, losses = copy(x, training=True), copy.losses
     return outputs, losses, [scope.get_current_value(variable) for variable in model.variables]
 
 
+def among(variables: Sequence[keras.Variable], read: Sequence[tf.Variable]) -> list[int]:
+    """The positions of the variables that TensorFlow says were read."""
+    identities = set(map(id, read))
+    return [i for i, variable in enumerate(variables) if id(variable.value) in identities]
+
+
+def live_weights_error(variables: Sequence[keras.Variable]) -> ValueError:
+    return ValueError(
+        f"The model reads {[path_of(v) for v in variables]} as they are now, whatever values it is "
+        "to run on, so every draw would be the same there. A `tf.function` outside its layers does "
+        "that, once it is traced: pass it the weights as arguments, or make it a layer's method."
+    )
+
+
 @contextlib.contextmanager
-def _fresh_normalization(model: keras.Layer, scope: keras.StatelessScope) -> Iterator[None]:
-    """`Normalization` computes with a cached copy of its weights, which must follow the scope."""
-    cached = [
-        (layer, layer.mean, layer.variance)
-        for layer in keras_internals.all_layers(model)
-        if isinstance(layer, keras.layers.Normalization)
-        and any(scope.get_current_value(variable) is not None for variable in layer.weights)
-    ]
-    try:
-        for layer, _, _ in cached:
-            layer.finalize_state()
-        yield
-    finally:
-        for layer, mean, variance in cached:
-            layer.mean, layer.variance = mean, variance
+def _substituted(
+    model: keras.Layer,
+    variables: Sequence[keras.Variable],
+    values: Sequence[tf.Tensor],
+    watched: Sequence[keras.Variable],
+) -> Iterator[tuple[keras.Layer, keras.StatelessScope]]:
+    copy = keras_internals.shallow_copy(model)
+    scope = keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
+    with scope, tf.GradientTape(watch_accessed_variables=bool(watched)) as tape:
+        for layer in keras_internals.all_layers(copy):
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
+                layer.finalize_state()  # It computes with cached copies of its weights.
+        yield copy, scope
+    if live := among(watched, tape.watched_variables()):
+        raise live_weights_error([watched[i] for i in live])

@@ -1,9 +1,12 @@
 """JSON and array files that are written whole or not at all, and never unpickled."""
 
 import contextlib
+import io
 import json
 import os
+import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -11,6 +14,10 @@ from typing import IO, Any
 import numpy as np
 
 from tfp_bdl._base import checks
+
+_CHECKSUM = "crc32"
+# A `Path` drops one of the slashes of "gs://". A single letter is a drive.
+_REMOTE = re.compile(r"://|^[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 
 
 class DamagedFileError(ValueError):
@@ -20,19 +27,24 @@ class DamagedFileError(ValueError):
 def local_path(name: str, path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(checks.message(name, "a path", path))
-    if "://" in str(path) or not str(path):
+    if _REMOTE.search(str(path)) or not str(path):
         raise ValueError(checks.message(name, "a directory on a local or mounted disk", path))
     return Path(path).expanduser().absolute()
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     with _replacing(path) as file:
-        file.write(json.dumps(content, indent=1).encode())
+        file.write(json.dumps(content | {_CHECKSUM: _checksum(content)}, indent=1).encode())
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, *, needs_checksum: bool = False) -> dict[str, Any]:
     with _reading(path):
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
+        if (needs_checksum or _CHECKSUM in content) and content.pop(_CHECKSUM) != _checksum(
+            content
+        ):
+            raise ValueError("Its checksum is wrong.")
+        return dict(content.items())
 
 
 def write_arrays(path: Path, arrays: Mapping[int, Any], header: Any = None) -> None:
@@ -44,14 +56,35 @@ def write_arrays(path: Path, arrays: Mapping[int, Any], header: Any = None) -> N
 
 
 def read_arrays(path: Path) -> dict[int, np.ndarray]:
-    # The archive checks each array against its CRC.
-    with _reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-        return {int(name): archive[name] for name in archive.files if name != "header"}
+    with _archive(path) as archive:
+        members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+        arrays = {name: _read_member(archive, member) for name, member in members.items()}
+        return {int(name): array for name, array in arrays.items() if name != "header"}
 
 
 def read_header(path: Path) -> Any:
-    with _reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-        return json.loads(archive["header"].item())
+    with _archive(path) as archive:
+        return json.loads(_read_member(archive, archive.getinfo("header.npy")).item())
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+@contextlib.contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    with _reading(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        # No CRC covers the table of contents, where a wrong length hides an entry and a wrong name
+        # shadows one. The archive's last record counts them, in 16 bits.
+        file.seek(-12, os.SEEK_END)
+        if int.from_bytes(file.read(2), "little") != min(len(set(archive.namelist())), 0xFFFF):
+            raise ValueError("An entry is lost.")
+        yield archive
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    # The CRC is checked only at the last byte, which NumPy need not reach if its header is corrupt.
+    return np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
 
 
 def _storable(array: Any) -> np.ndarray:
@@ -100,5 +133,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise FileNotFoundError(
             f"{path} is missing. If a running collector thinned it away, load the store again."
         ) from None
-    except (zipfile.BadZipFile, ValueError, EOFError, KeyError, TypeError) as error:
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # A wrong bit can select any decompressor, with errors of its own.
         raise DamagedFileError(f"{path} is truncated or corrupt.") from error

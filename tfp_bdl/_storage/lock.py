@@ -1,6 +1,7 @@
 """One writer at a time. The system drops the lock when its process ends, however it ends."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -49,3 +50,13 @@ class Lock:
     def release_if_abandoned(self) -> None:
         if self._is_abandoned is not None and self._is_abandoned():
             self.release()
+
+
+def _release_in_child() -> None:
+    """A forked child shares the parent's open files, and would hold its locks after it ended."""
+    for lock in list(_held.values()):
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_in_child)

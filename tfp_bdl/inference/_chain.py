@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfp_bdl._backend.variables import positions_of
 from tfp_bdl.callbacks._collector import records
-from tfp_bdl.inference._models import Member, positions
+from tfp_bdl.inference._models import Member
 from tfp_bdl.inference._recipe import Recipe
 from tfp_bdl.optimizers import _velocity
 from tfp_bdl.posterior._sources.snapshot import in_memory
@@ -99,7 +100,7 @@ def chain_of(member: Member, settings: dict[str, Any]) -> Chain:
     """What the member's draws will have in common."""
     model = member.model
     weights = _changed_weights(model, member.values, {})
-    trained = positions(model.trainable_weights, model.weights)
+    trained = positions_of(model.trainable_weights, model.weights)
     shared = {i: value for i, value in weights.items() if i not in trained}
     pairs = list(zip(model.trainable_weights, member.priors, strict=True))
     return Chain(member.function, shared, priors=records.priors_of(model, pairs), settings=settings)
@@ -107,7 +108,7 @@ def chain_of(member: Member, settings: dict[str, Any]) -> Chain:
 
 def _changed_weights(model: keras.Model, values: list[Any], shared: Values) -> Values:
     """By position in `model.weights`, a copy of those of `values` that differ from `shared`."""
-    weights = [np.array(values[i].numpy()) for i in positions(model.weights, model.variables)]
+    weights = [np.array(values[i].numpy()) for i in positions_of(model.weights, model.variables)]
     return {
         i: w for i, w in enumerate(weights) if i not in shared or not np.array_equal(w, shared[i])
     }

@@ -12,13 +12,14 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl._backend import compiling, keras_internals
+from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base.types import Nest
 from tfp_bdl._data.batching import as_tensor, shuffled_rows
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.inference._bundles import Bundle, bundle
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import InMemory
-from tfp_bdl.inference._models import positions, training_loss
+from tfp_bdl.inference._models import training_loss
 from tfp_bdl.inference._recipe import Recipe
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
@@ -37,7 +38,7 @@ class Loop:
         self._data = tf.nest.map_structure(as_tensor, (data.x, data.y))
         self._is_full_batch = self._recipe.batch_size == data.size
         self._epochs_ahead = min(max(_ROWS_AT_A_TIME // data.size, 1), self._recipe.epochs)
-        self._trained = positions(self._model.trainable_weights, self._model.variables)
+        self._trained = positions_of(self._model.trainable_weights, self._model.variables)
         self._bundles = bundle(self._model.trainable_weights)
         self._order = tf.function(self._rows_from, autograph=False)
         self._move = tf.function(self._update, jit_compile=compiling.has_xla(), autograph=False)

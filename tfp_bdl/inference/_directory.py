@@ -14,7 +14,8 @@ from tfp_bdl.inference._recipe import Recipe
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._sources import stored
 from tfp_bdl.posterior._sources.source import Chain, Draw, Record, Values
-from tfp_bdl.posterior._store.directory import ChainFolder, Store
+from tfp_bdl.posterior._store.chain_folder import ChainFolder
+from tfp_bdl.posterior._store.directory import Store
 
 _SECONDS_BETWEEN_BACKUPS = 10.0
 

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, seeding
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, ordering
@@ -32,14 +33,11 @@ _RULE = "a Keras model, or a function without arguments that returns one"
 class Member(NamedTuple):
     """Where a chain starts. Chains of one architecture share its function, and so its traces."""
 
+    model: keras.Model
     function: ModelFunction
     values: list[tf.Tensor]  # Of `model.variables`.
     priors: list[Prior | None]  # For each of `model.trainable_weights`.
     seed: int
-
-    @property
-    def model(self) -> keras.Model:
-        return self.function.model
 
 
 def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
@@ -62,7 +60,7 @@ def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
 
 def as_member(model: keras.Model, priors_of: PriorsOf, seed: int) -> Member:
     values = [tf.convert_to_tensor(variable) for variable in model.variables]
-    return Member(ModelFunction(model), values, priors_of(model), seed)
+    return Member(model, ModelFunction(model), values, priors_of(model), seed)
 
 
 def with_others(
@@ -109,11 +107,6 @@ def training_loss(
     return sum(tf.cast(term, terms[0].dtype) for term in terms), values
 
 
-def positions(some: Sequence[keras.Variable], among: Sequence[keras.Variable]) -> list[int]:
-    position_of = {id(variable): position for position, variable in enumerate(among)}
-    return [position_of[id(variable)] for variable in some]
-
-
 def likelihood_of(model: keras.Model, given: Likelihoods) -> Likelihoods:
     if any(head is not None for head in keras.tree.flatten(check_likelihood(given))):
         return given
@@ -152,7 +145,7 @@ def _are_alike(
     if kinds[0] != kinds[1] or _hash_frozen(first) != _hash_frozen(second):
         return False
     rng, values = np.random.default_rng(0), list(map(tf.convert_to_tensor, second.variables))
-    for index in positions(second.trainable_weights, second.variables):
+    for index in positions_of(second.trainable_weights, second.variables):
         values[index] += rng.normal(0, 0.1, values[index].shape)  # Zeros would hide some layers.
     batch = tf.nest.map_structure(as_tensor, batch)
     losses = [training_loss(model, likelihood, values, batch)[0] for model in (first, second)]

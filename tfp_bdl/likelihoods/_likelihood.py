@@ -3,7 +3,7 @@
 # ruff: noqa: SLF001
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -84,6 +84,10 @@ class Likelihood(keras.losses.Loss):
 
     def get_config(self) -> dict[str, Any]:
         return configs.from_attributes(self, name=self.name, dtype=self.dtype)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**configs.revived(config))
 
     def __repr__(self) -> str:
         hidden = ("name", "reduction")

@@ -7,9 +7,11 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl import priors
+from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._model import compiled_loss
+from tfp_bdl._model import compiled_loss, copying
+from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl._model.heads import check_likelihood
 from tfp_bdl._model.log_density import LogDensity, VariablePrior
 from tfp_bdl.likelihoods._likelihood import Likelihoods
@@ -84,6 +86,19 @@ class ModelTarget:
             VariablePrior(each, variable.regularizer, num_data or 0)
             for each, variable in zip(their_priors, self._variables, strict=True)
         ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Keras would pickle the model as a file, and `_variables` apart from it."""
+        model = Blueprint.of(self.model).portable(), self.model.get_weights()
+        positions = positions_of(self._variables, self.model.weights)
+        return vars(self) | {"model": model, "_variables": positions}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        blueprint, weights = state["model"]
+        self.model = blueprint.unpickle()
+        copying.set_weights(self.model, weights)
+        self._variables = [self.model.weights[position] for position in state["_variables"]]
 
     @property
     def initial_state(self) -> Parts:

@@ -1,6 +1,7 @@
 """The object that every method ends in."""
 
 import copy
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -33,7 +34,8 @@ class Posterior:
 
     Get one from `tfp_bdl.sample`, `SampleCollector.posterior`, `from_model`, `from_chain`, `load`
     or `merge`. Each draw is one function from inputs to outputs, and the posterior predicts with
-    their mixture. It never changes, nor changes the model. `len(posterior)` counts the draws, and
+    their mixture. It neither changes the model nor follows later edits of it, threads may share it,
+    and it can be pickled. `len(posterior)` counts the draws, and
     `posterior[10:]` is the posterior of some of them.
 
     Wherever a method takes `x` and `y`, they may be arrays, lists, tensors or pandas objects, or
@@ -490,4 +492,5 @@ def _identity_of(likelihood: Likelihood | None) -> str:
     if likelihood is None:
         return "None"
     settings = {k: v for k, v in vars(likelihood).items() if k[0] != "_" and k != "name"}
-    return f"{type(likelihood).__name__}({settings})"
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):  # Arrays may differ anywhere.
+        return f"{type(likelihood).__name__}({settings})"

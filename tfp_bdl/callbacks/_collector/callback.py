@@ -1,6 +1,7 @@
 """The callback that turns a training run into a posterior."""
 
 import math
+from typing import Any
 
 import keras
 
@@ -104,10 +105,14 @@ class SampleCollector(keras.callbacks.Callback):
             )
         return Posterior(self._sink.draws(), self._likelihood)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and the samples. `fit` gives it the rest again."""
+        state = {k: v for k, v in vars(self).items() if k not in ("_run", "_resuming")}
+        return state | {"_model": None, "_collecting": None}
+
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run = Run(self)
         preflight.check_run(self._run, trusts_loss=self.likelihood is not None)
-        self._likelihood = self.likelihood or compiled_loss.read(self.model)
         self._resuming, self._collecting = Resuming(self._run, self.directory), None
         if self.directory is not None and Workers(self.model).are_several:
             self._sink = ChiefSink(self.directory, self.model)
@@ -148,7 +153,9 @@ class SampleCollector(keras.callbacks.Callback):
         """
         run, step = self._run, self._run.sampling.step
         plan = Plan.of(run.sampling.stages(), self.samples_per_cycle, self.every, self.burn_in)
-        self._sink.open(self.model, self._resuming.start(step, self._likelihood))
+        likelihood = self.likelihood or compiled_loss.read(self.model)
+        self._sink.open(self.model, self._resuming.start(step, likelihood))
+        self._likelihood = likelihood
         selection = Selection(plan, self.max_samples, self._sink.first_step)
         has_missed = self._resuming.has_missed_a_sample(step, selection, self._sink)
         collecting = Collecting(run, selection, self._sink)

@@ -9,11 +9,13 @@ import keras
 import numpy as np
 
 from tfp_bdl._base.warning import warn
+from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl.callbacks._collector import records
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.optimizers._sampling import sampling_of
 from tfp_bdl.posterior._sources.snapshot import in_memory
 from tfp_bdl.posterior._sources.source import Chain, Draw, Record
+from tfp_bdl.posterior._store import architecture
 
 # Some of a model's weights, by their position in `model.weights`.
 Variables = dict[int, keras.Variable]
@@ -101,6 +103,9 @@ class SnapshotSink(Sink):
     def remove(self, step: int) -> None:
         del self._draws[step]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_describe": dict}  # It is bound to a fit, and so to its data.
+
     def draws(self) -> list[Draw]:
         return [draw for _, draw in sorted(self._draws.items())]
 
@@ -121,6 +126,7 @@ class SnapshotSink(Sink):
 
 class MemorySink(SnapshotSink):
     _identity: dict[str, Any] | None = None
+    _likelihood: Any = None  # Its config.
 
     def open(self, model: keras.Model, start: Start) -> None:
         if self._chain is None:
@@ -130,10 +136,30 @@ class MemorySink(SnapshotSink):
                 "This collector holds the samples of another run. Make a new collector, and "
                 "pool the results with `Posterior.merge`."
             )
+        elif change := change_of_target(
+            self._likelihood, self._chain.function.blueprint, model, start
+        ):
+            raise ValueError(
+                f"This collector holds samples of another posterior: {change}. Make a new collector."
+            )
         self._identity, self._describe = start.identity, start.describe
+        self._likelihood = architecture.serialize(start.likelihood)
 
     def _keep(self, chain: Chain, step: int, record: Record, weights: Variables) -> Draw:
         return in_memory(chain, record, {i: variable.numpy() for i, variable in weights.items()})
+
+
+def change_of_target(
+    likelihood: Any, blueprint: Blueprint, model: keras.Model, start: Start
+) -> str | None:
+    """How a fit differs from the one that had this likelihood's config and this blueprint."""
+    now = architecture.serialize(start.likelihood)
+    if type(now) is not type(likelihood):
+        return f"the likelihood became {start.likelihood!r}"
+    if change := architecture.change_between(likelihood, now):
+        return f"in the likelihood, {change}"
+    change = architecture.change_between(blueprint.config, Blueprint.of(model).config)
+    return change and f"in the model, {change}"
 
 
 def _are_close(weights: Variables, draw: Draw) -> bool:

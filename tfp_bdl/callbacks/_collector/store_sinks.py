@@ -7,13 +7,21 @@ from typing import Any
 import keras
 
 from tfp_bdl._backend.workers import Workers
+from tfp_bdl._base import checks
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._storage.lock import Lock
-from tfp_bdl.callbacks._collector.sinks import Sink, SnapshotSink, Start, Variables
+from tfp_bdl.callbacks._collector.sinks import (
+    Sink,
+    SnapshotSink,
+    Start,
+    Variables,
+    change_of_target,
+)
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._sources import stored
 from tfp_bdl.posterior._sources.source import Chain, Draw, Record
-from tfp_bdl.posterior._store.directory import ChainFolder, Store
+from tfp_bdl.posterior._store.chain_folder import ChainFolder
+from tfp_bdl.posterior._store.directory import Store
 
 
 class StoreSink(SnapshotSink):
@@ -45,6 +53,9 @@ class StoreSink(SnapshotSink):
     def close(self) -> None:
         if self._lock is not None:
             self._lock.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_lock": None}
 
     def remove(self, step: int) -> None:
         super().remove(step)
@@ -98,6 +109,10 @@ class StoreSink(SnapshotSink):
         self._has_started_over = start.step == first_step and is_same_start
         if stored_run != start.identity or not (start.step > first_step or self._has_started_over):
             raise self._occupied()
+        likelihood = self._store.likelihood_config()
+        if change := change_of_target(likelihood, folder.blueprint, model, start):
+            rule = f"new, since it holds samples of another posterior: {change}"
+            raise FileExistsError(checks.message("directory", rule, str(self._store.path)))
         chain = self._chain
         if chain is None or chain.id != folder.description["id"]:
             chain = folder.read_chain(ModelFunction(model))
@@ -141,6 +156,11 @@ class ChiefSink(Sink):
 
     def close(self) -> None:
         self._chiefs.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the samples, but not the workers."""
+        draws = dict(zip(sorted(self._steps), self.draws() if self._steps else [], strict=True))
+        return StoreSink, (self._directory,), {"_draws": draws}
 
     def _on_chief(self, action: Callable[[], Any]) -> Any:
         result, self._steps, self.first_step = self._workers.on_chief(

@@ -4,10 +4,12 @@ from tfp_bdl.posterior._sources.source import Chain, Draw, Key, Record, Source, 
 
 
 class Snapshot(Source):
-    """One state of a Markov chain. Each is a source, so that thinning a posterior frees memory."""
+    """One draw. Each is a source of its own, so that thinning a posterior frees memory."""
 
-    def __init__(self, chain: Chain, record: Record, values: Values, key: Key | None) -> None:
-        super().__init__(chain, [record], keys=None if key is None else [key], is_markov=True)
+    def __init__(
+        self, chain: Chain, record: Record, values: Values, key: Key | None, is_markov: bool = True
+    ) -> None:
+        super().__init__(chain, [record], keys=None if key is None else [key], is_markov=is_markov)
         self._values = values
 
     def read(self, index: int) -> Values:

@@ -1,89 +1,147 @@
-"""A model's architecture and its likelihood as JSON, where Keras can serialise them."""
+"""Models, likelihoods and priors as a store holds them: configs that are free of code."""
 
+import contextlib
+import dataclasses
 import json
+import random
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._base.warning import silenced, warn
+from tfp_bdl._model import blueprint
+from tfp_bdl._model.blueprint import Blueprint
+from tfp_bdl.likelihoods._likelihood import Likelihoods
+
+_MOST_WEIGHTS_TO_TRY = 2**24  # A trial allocates them all again.
+# What can differ between two starts of one script, or be changed in a run without changing a draw.
+_INCIDENTAL = (
+    *("name", "module", "shared_object_id", "inbound_nodes", "input_layers", "output_layers"),
+    *("build_config", "build_input_shape", "batch_shape", "dtype", "trainable"),
+    *("seed", "initializer", "rate", "kl_weight"),
+)
 
 
-def describe_variables(model: keras.Model) -> list[dict[str, Any]]:
-    return [{"path": v.path, "shape": list(v.shape), "dtype": v.dtype} for v in model.weights]
+def serialize(value: Any) -> Any:
+    """The config of a likelihood or a prior, or None if there is none that is free of code."""
+    try:
+        config = blueprint.config_of(value)
+    except (NotImplementedError, TypeError, ValueError):
+        return None
+    return None if _holds_code(config) else config
 
 
-def check_variables(model: keras.Model, stored: list[dict[str, Any]]) -> None:
-    """Refuses a model that the stored weights do not fit."""
-    found = describe_variables(model)
-    if len(found) != len(stored):
-        raise ValueError(
-            f"`model` must be built, with the {len(stored)} weights that were stored. "
-            f"Received: a model with {len(found)}"
+def storable_model(model: Blueprint) -> Any:
+    """Its config; or None, with a warning, if that would not bring it back."""
+    if problem := model.problem or _problem_with(model):
+        warn(f"The weights are stored, but `Posterior.load` will need `model=`. {problem}")
+        return None
+    return model.config
+
+
+def storable_likelihood(likelihood: Likelihoods) -> Any:
+    config = serialize(likelihood)
+    if config is None and likelihood is not None:
+        warn(
+            "`Posterior.load` will need `likelihood=`. This one holds a Python lambda, or does not "
+            "keep its arguments in attributes of the same names."
         )
-    for ours, theirs in zip(found, stored, strict=True):
+    return config
+
+
+def read_likelihood(config: Any, custom_objects: dict[str, Any] | None) -> Likelihoods:
+    with _rebuilding("likelihood", config):
+        return blueprint.from_config(config, custom_objects, safe_mode=True)
+
+
+def read_model(stored: Blueprint, custom_objects: dict[str, Any] | None) -> keras.Model:
+    with _rebuilding("model", stored.config):
+        return dataclasses.replace(stored, custom_objects=custom_objects or {}).build(
+            safe_mode=True
+        )
+
+
+def check_fit(model: Blueprint, stored: Blueprint) -> None:
+    """Refuses a model that the stored weights do not fit."""
+    if len(model.variables) != len(stored.variables):
+        raise ValueError(
+            f"`model` must be built, with the {len(stored.variables)} weights that were stored. "
+            f"Received: a model with {len(model.variables)}"
+        )
+    for ours, theirs in zip(model.variables, stored.variables, strict=True):
         if (ours["shape"], ours["dtype"]) != (theirs["shape"], theirs["dtype"]):
             raise ValueError(
                 f"`model` must have the weights that were stored, such as {theirs}. "
                 f"Received: {ours} in its place"
             )
-
-
-def serialize(value: Any) -> Any:
-    """The config of a model or likelihood, or None if there is none that is free of code."""
-    if isinstance(value, keras.Layer) and any(
-        map(_hides_vocabulary, keras_internals.all_layers(value))
+    if (
+        _vocabularies(stored)
+        and not model.problem
+        and _vocabularies(model) != _vocabularies(stored)
     ):
+        warn(
+            "`model` has another vocabulary than the stored one, which the weights were fitted to."
+        )
+
+
+def change_between(old: Any, new: Any, key: str = "") -> str | None:
+    """The first setting in which two configs differ. What only one of them has is passed over."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = [k for k in old if k in new and (k == "class_name" or not _is_incidental(k))]
+        changes = (change_between(old[k], new[k], k) for k in keys)
+    elif isinstance(old, list) and isinstance(new, list):
+        if len(old) != len(new):
+            return f"{len(old)} {key or 'entries'} became {len(new)}"
+        changes = (change_between(*pair, key) for pair in zip(old, new, strict=True))
+    else:
+        is_scalar = not isinstance(old, dict | list) and not isinstance(new, dict | list)
+        return f"{key}={old!r} became {new!r}" if is_scalar and old != new else None
+    return next(filter(None, changes), None)
+
+
+def _is_incidental(key: str) -> bool:
+    return key in _INCIDENTAL or key.endswith(("_name", "_seed", "_initializer"))
+
+
+def _vocabularies(model: Blueprint) -> list[Any]:
+    return [entry["vocabulary"] for entry in model.state if "vocabulary" in entry]
+
+
+def _holds_code(config: Any) -> bool:
+    return '"__lambda__"' in json.dumps(config)
+
+
+def _problem_with(model: Blueprint) -> str | None:
+    if _holds_code(model.config):
+        return "The model holds a Python lambda, and a store holds no code."
+    # In a strategy's scope, new variables would wait for the other workers to make theirs.
+    if model.size > _MOST_WEIGHTS_TO_TRY or tf.distribute.has_strategy():
         return None
+    state = random.getstate()  # Initializers draw their seeds from it.
     try:
-        with keras_internals.sharing_objects():
-            config = keras.saving.serialize_keras_object(value)
-        text = json.dumps(_without_compilation(config))
-    except (NotImplementedError, TypeError, ValueError):
-        return None
-    return None if '"__lambda__"' in text else json.loads(text)
+        with silenced():
+            model.build(safe_mode=True)
+    except Exception as error:  # It is the user's code, and must not end their run.
+        return f"Keras cannot rebuild it: {blueprint.shortened(error)}"
+    finally:
+        random.setstate(state)
+    return None
 
 
-def deserialize(argument: str, config: Any, custom_objects: dict[str, Any] | None) -> Any:
-    """Rebuilds what `Posterior.load` would otherwise need as `argument`."""
+@contextlib.contextmanager
+def _rebuilding(argument: str, config: Any) -> Iterator[None]:
+    """Explains why `Posterior.load` needs `argument`."""
     if config is None:
         raise ValueError(
             f"`{argument}` must be given: Keras could not serialise this store's. "
             f"Received: {argument}=None"
         )
     try:
-        with (
-            keras_internals.sharing_objects(),
-            keras.saving.custom_object_scope(custom_objects or {}),
-        ):
-            return keras.saving.deserialize_keras_object(config, safe_mode=True)
+        yield
     except (TypeError, ValueError) as error:
-        reason = str(error).split("Full object config")[0].split("\n\nconfig=")[0][:300]
         raise ValueError(
-            f"`{argument}` or `custom_objects` must be given: Keras could not rebuild this "
-            f"store's {argument}. {reason}"
+            f"`{argument}` must be given, or else `custom_objects`: Keras could not rebuild this "
+            f"store's {argument}. {blueprint.shortened(error)}"
         ) from error
-
-
-def rebuild(description: dict[str, Any], custom_objects: dict[str, Any] | None) -> keras.Model:
-    model = deserialize("model", description["model"], custom_objects)
-    if len(model.weights) != len(description["variables"]):
-        raise ValueError(
-            f"`model` must be given: Keras rebuilt this store's with {len(model.weights)} weights "
-            f"instead of {len(description['variables'])}. It does so where a layer is shared with "
-            "a nested model, or where a subclassed model cannot build itself."
-        )
-    return model
-
-
-def _hides_vocabulary(layer: keras.Layer) -> bool:
-    """An adapted vocabulary is in neither the weights nor the config."""
-    return hasattr(layer, "get_vocabulary") and layer.get_config().get("vocabulary") is None
-
-
-def _without_compilation(config: Any) -> Any:
-    """Predicting needs no optimizer, and rebuilding one would allocate its slots."""
-    if isinstance(config, dict):
-        return {k: _without_compilation(v) for k, v in config.items() if k != "compile_config"}
-    if isinstance(config, list | tuple):
-        return [_without_compilation(item) for item in config]
-    return config

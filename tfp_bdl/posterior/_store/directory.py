@@ -4,100 +4,26 @@ import functools
 import itertools
 import shutil
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from tfp_bdl._base.warning import warn
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._storage import files
 from tfp_bdl._storage.lock import Lock
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._sources import stored
-from tfp_bdl.posterior._sources.source import Chain, Draw
+from tfp_bdl.posterior._sources.source import Draw
 from tfp_bdl.posterior._store import architecture
+from tfp_bdl.posterior._store.chain_folder import ChainFolder, check_fields, report
 
 FORMAT = "tfp_bdl.posterior"
-VERSION = 1
+VERSION = 2
 _MANIFEST = "posterior.json"
+_FIELDS = ("format", "version", "chains", "has_likelihood", "likelihood")
 _START = "start.json"
-
-
-class ChainFolder:
-    """The files of one chain."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    @functools.cached_property
-    def description(self) -> dict[str, Any]:
-        return files.read_json(self.path / "chain.json")
-
-    def describe(
-        self, chain: Chain, *, is_markov: bool, run: Any = None, num_draws: int | None = None
-    ) -> None:
-        model = chain.function.model
-        self.path.mkdir(parents=True)
-        files.write_arrays(self.path / "shared.npz", chain.shared)
-        description = {
-            "id": chain.id,
-            "run": run,
-            "num_draws": num_draws,
-            "variables": architecture.describe_variables(model),
-            "model": architecture.serialize(model),
-            "dropout": chain.function.dropout,
-            "priors": chain.priors,
-            "markov": is_markov,
-            "settings": chain.settings,
-        }
-        files.write_json(self.path / "chain.json", description)
-
-    def write(self, number: int, chain: Chain, header: Any, values: Mapping[int, Any]) -> Draw:
-        """`header` is from `stored.header_for`."""
-        files.write_arrays(self._draw_path(number), values, header)
-        return self._open(self._draw_path(number), chain, header)
-
-    def remove(self, number: int) -> None:
-        self._draw_path(number).unlink(missing_ok=True)
-
-    def is_unused(self) -> bool:
-        """Whether it holds nothing but what `describe` writes."""
-        names = {path.name.removesuffix(".partial").lstrip(".") for path in self.path.iterdir()}
-        return names <= {"shared.npz", "chain.json"}
-
-    def read_chain(self, function: ModelFunction) -> Chain:
-        architecture.check_variables(function.model, self.description["variables"])
-        shared = files.read_arrays(self.path / "shared.npz")
-        priors, settings = self.description.get("priors"), self.description.get("settings", {})
-        return Chain(function, shared, self.description["id"], priors, settings)
-
-    def read_draws(self, chain: Chain, *, skip_damaged: bool = False) -> list[Draw]:
-        draws, faults = [], []
-        paths = sorted(self.path.glob("draw-*.npz"))
-        for path in paths:
-            try:
-                header = files.read_header(path)
-                if skip_damaged:
-                    files.read_arrays(path)
-            except FileNotFoundError:
-                continue  # A live collector has thinned it away since the listing.
-            except files.DamagedFileError as error:
-                faults.append(str(error))
-                continue
-            draws.append(self._open(path, chain, header))
-        expected = self.description["num_draws"]
-        if expected not in (None, len(paths)):
-            faults.append(f"{self.path} holds {len(paths)} of its {expected} draws.")
-        _report(faults, skip_damaged)
-        return draws
-
-    def _open(self, path: Path, chain: Chain, header: Any) -> Draw:
-        return stored.from_header(path, chain, header, self.description.get("markov"))
-
-    def _draw_path(self, number: int) -> Path:
-        return self.path / f"draw-{number:012d}.npz"
 
 
 class Store:
@@ -135,29 +61,46 @@ class Store:
             "version": VERSION,
             "chains": [folder.path.name for folder in folders],
             "has_likelihood": likelihood is not None,
-            "likelihood": architecture.serialize(likelihood),
+            "likelihood": architecture.storable_likelihood(likelihood),
         }
         files.write_json(self.path / _MANIFEST, manifest)
 
     def folders(self) -> list[ChainFolder]:
-        return [ChainFolder(self.path / name) for name in self._manifest()["chains"]]
+        manifest = self._manifest()
+        paths = [self.path / name for name in manifest["chains"]]
+        return [ChainFolder(path, has_checksums=manifest["version"] > 1) for path in paths]
+
+    def likelihood_config(self) -> Any:
+        """None if there is no likelihood, or it could not be serialised."""
+        return self._manifest()["likelihood"]
 
     def read_likelihood(self, custom_objects: dict[str, Any] | None) -> Likelihoods:
-        manifest = self._manifest()
-        if not manifest["has_likelihood"]:
+        if not self._manifest()["has_likelihood"]:
             return None
-        return architecture.deserialize("likelihood", manifest["likelihood"], custom_objects)
+        return architecture.read_likelihood(self.likelihood_config(), custom_objects)
 
     def read_draws(
         self, model: Any, custom_objects: dict[str, Any] | None, *, skip_damaged: bool
     ) -> list[Draw]:
-        folders = self.folders()
-        functions = _functions(folders, model, custom_objects)
-        return [
-            draw
-            for folder, function in zip(folders, functions, strict=True)
-            for draw in folder.read_draws(folder.read_chain(function), skip_damaged=skip_damaged)
-        ]
+        folders, draws, faults = self.folders(), [], []
+        function_of = functools.cache(ModelFunction)  # Chains that share a model share its trace.
+        for folder, given in zip(folders, _one_each(model, len(folders)), strict=True):
+            try:
+                made = (
+                    architecture.read_model(folder.blueprint, custom_objects)
+                    if given is None
+                    else given
+                )
+                dropout = folder.description.get("dropout", False)
+                chain = folder.read_chain(function_of(made, dropout=dropout))
+            except (files.DamagedFileError, FileNotFoundError) as error:
+                faults.append(str(error))
+            else:
+                draws += folder.read_draws(chain, skip_damaged=skip_damaged)
+        if faults and len(faults) == len(folders):  # There is nothing to go on with.
+            raise files.DamagedFileError(" ".join(faults[:5]))
+        report(faults, skip_damaged)
+        return draws
 
     def write(self, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool) -> None:
         """Stores all the draws, or leaves the directory as it was."""
@@ -202,14 +145,18 @@ class Store:
     def _manifest(self) -> dict[str, Any]:
         if not self.exists():
             raise FileNotFoundError(f"{self.path} holds no samples: it has no {_MANIFEST}.")
-        manifest = files.read_json(self.path / _MANIFEST)
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError(f"{self.path / _MANIFEST} was not written by tfp_bdl.")
+        path = self.path / _MANIFEST
+        manifest = files.read_json(path)
+        if manifest.get("format") != FORMAT or not isinstance(manifest.get("version"), int):
+            raise ValueError(f"{path} lacks the `format` and `version` that tfp_bdl writes.")
         if manifest["version"] > VERSION:
             raise ValueError(
-                f"{self.path} has format version {manifest['version']}, newer than the {VERSION} "
-                "that this tfp_bdl reads. Upgrade tfp_bdl."
+                f"{path} has format version {manifest['version']}, newer than the {VERSION} that "
+                "this tfp_bdl reads. Upgrade tfp_bdl."
             )
+        if manifest["version"] > 1:
+            manifest = files.read_json(path, needs_checksum=True)
+        check_fields(path, manifest, _FIELDS)
         if any(Path(name).name != name or name[:6] != "chain-" for name in manifest["chains"]):
             raise ValueError(
                 f"{self.path / _MANIFEST} names a folder that is not one of its chains."
@@ -217,34 +164,15 @@ class Store:
         return manifest
 
 
-def _functions(
-    folders: list[ChainFolder], model: Any, custom_objects: dict[str, Any] | None
-) -> list[ModelFunction]:
-    if isinstance(model, keras.Layer):
-        model = [model] * len(folders)
-    elif model is None:
-        model = [architecture.rebuild(folder.description, custom_objects) for folder in folders]
-    if not isinstance(model, list | tuple) or len(model) != len(folders):
+def _one_each(model: Any, chains: int) -> Sequence[keras.Model | None]:
+    if model is None or isinstance(model, keras.Layer):
+        return [model] * chains
+    if not isinstance(model, list | tuple) or len(model) != chains:
         raise ValueError(
-            f"`model` must be a Keras model, or a list with one for each of the {len(folders)} "
-            f"chains. Received: model={model!r}"
+            f"`model` must be a Keras model, or a list with one for each of the {chains} chains. "
+            f"Received: model={model!r}"
         )
-    function = functools.cache(ModelFunction)  # Chains that share a model share its trace.
-    return [
-        function(one, dropout=folder.description.get("dropout", False))
-        for one, folder in zip(model, folders, strict=True)
-    ]
-
-
-def _report(faults: list[str], skip_damaged: bool) -> None:
-    if faults and not skip_damaged:
-        advice = (
-            "`Posterior.load(path, skip_damaged=True)` opens the draws that are whole; to resume "
-            "collecting, delete the damaged files."
-        )
-        raise files.DamagedFileError(" ".join([*faults[:5], advice]))
-    for fault in faults:
-        warn(f"{fault} Going on with the other draws.")
+    return model
 
 
 def _delete(folders: Sequence[ChainFolder]) -> None:

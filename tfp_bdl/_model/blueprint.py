@@ -1,0 +1,133 @@
+"""All that it takes to make a model again, but for its weights."""
+
+import dataclasses
+import json
+import math
+import types
+from typing import Any, Self
+
+import keras
+
+from tfp_bdl._backend import keras_internals
+from tfp_bdl._base.warning import silenced
+from tfp_bdl._model import adapted
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """A model as it was at one moment.
+
+    Attributes:
+        variables: The `path`, `shape` and `dtype` of each of `model.weights`.
+        config: Keras's, as JSON; None if there is none, and then `problem` says why.
+        state: From `adapted.state_of`.
+        custom_objects: The user's classes and functions that `config` may name.
+        trainable: For each weight; Keras's config has it only for each layer.
+        execution: The model's `run_eagerly` and `jit_compile`.
+    """
+
+    variables: list[dict[str, Any]]
+    config: Any = None
+    state: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    problem: str | None = None
+    custom_objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+    trainable: tuple[bool, ...] = ()
+    execution: dict[str, bool] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: keras.Layer) -> Self:
+        variables = describe_variables(model)
+        try:
+            config, state = config_of(model), adapted.state_of(model)
+        except Exception as error:  # A model that is never saved need not have a working config.
+            return cls(variables, problem=f"Keras cannot serialise it: {shortened(error)}")
+        trainable = tuple(bool(variable.trainable) for variable in model.weights)
+        execution = {k: bool(getattr(model, k, False)) for k in ("run_eagerly", "jit_compile")}
+        return cls(variables, config, state, None, _custom_objects(model), trainable, execution)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(variable["shape"]) for variable in self.variables)
+
+    def build(self, *, safe_mode: bool) -> keras.Model:
+        """A new model, with weights as initialised. `safe_mode` refuses code in the config."""
+        model = from_config(self.config, self.custom_objects, safe_mode=safe_mode)
+        adapted.restore(model, self.state)
+        if _layout(describe_variables(model)) != _layout(self.variables):
+            raise ValueError(
+                f"Its {len(model.weights)} weights are not the original's {len(self.variables)}. "
+                "That happens where a layer is shared with a nested model, or where a subclassed "
+                "model cannot build itself."
+            )
+        return model
+
+    def portable(self) -> Self:
+        """Itself, to be pickled."""
+        if self.problem:
+            raise TypeError(f"This model cannot be pickled. {self.problem}")
+        return self
+
+    def unpickle(self) -> keras.Model:
+        model = self.build(safe_mode=False)  # A pickle can run code anyway.
+        for variable, trainable in zip(model.weights, self.trainable, strict=True):
+            variable.trainable = trainable
+        for name, value in self.execution.items():
+            if value:
+                setattr(model, name, value)
+        return model
+
+
+def describe_variables(model: keras.Layer) -> list[dict[str, Any]]:
+    return [{"path": v.path, "shape": list(v.shape), "dtype": v.dtype} for v in model.weights]
+
+
+def config_of(value: Any) -> Any:
+    """That of a model, a likelihood or a prior, as JSON."""
+    with silenced(), keras_internals.sharing_objects():
+        config = keras.saving.serialize_keras_object(value)
+    return json.loads(json.dumps(_without_compilation(config)))
+
+
+def from_config(config: Any, custom_objects: dict[str, Any] | None, *, safe_mode: bool) -> Any:
+    with keras_internals.sharing_objects(), keras.saving.custom_object_scope(custom_objects or {}):
+        # Keras writes into the config that it reads.
+        return keras.saving.deserialize_keras_object(
+            json.loads(json.dumps(config)), safe_mode=safe_mode
+        )
+
+
+def shortened(error: Exception) -> str:
+    """Keras's errors go on to print the whole config."""
+    text = str(error).split("Full object config")[0].split("\n\nconfig=")[0]
+    return " ".join(text.split())[:300]
+
+
+def _layout(variables: list[dict[str, Any]]) -> list[Any]:
+    return [(variable["shape"], variable["dtype"]) for variable in variables]
+
+
+def _custom_objects(model: keras.Layer) -> dict[str, Any]:
+    """The layers' classes, and what they hold: activations, initializers, priors and the like."""
+    layers, found = keras_internals.all_layers(model), {}
+    for value in (*layers, *(held for layer in layers for held in vars(layer).values())):
+        is_function = isinstance(value, types.FunctionType)
+        if not is_function and not hasattr(type(value), "get_config"):
+            continue
+        named = value if is_function else type(value)
+        is_library = (named.__module__ or "").partition(".")[0] in ("keras", "tfp_bdl")
+        # A pickle cannot name what is local, but Keras finds it if it is registered.
+        is_local = "<" in named.__qualname__
+        is_registered = keras.saving.get_registered_name(named) != named.__name__
+        is_named = named.__name__ not in ("<lambda>", "build")  # Keras wraps each layer's `build`.
+        if is_named and not is_library and not (is_local and is_registered):
+            found[keras.saving.get_registered_name(named)] = named
+    return found
+
+
+def _without_compilation(config: Any) -> Any:
+    """Predicting needs no optimizer, and rebuilding one would allocate its slots."""
+    if isinstance(config, dict):
+        return {k: _without_compilation(v) for k, v in config.items() if k != "compile_config"}
+    if isinstance(config, list | tuple):
+        return [_without_compilation(item) for item in config]
+    return config
