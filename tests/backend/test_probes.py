@@ -39,12 +39,12 @@ def test_what_a_callback_can_learn_of_the_fit():
 
     def look(*_):
         run = Run(callback)
-        seen.update(fit=run.fit, count=run.examples_this_epoch(), ended=run.fit.has_ended())
+        seen.update(fit=run.fit, count=run.measure_batch_size(), ended=run.fit.has_ended())
 
-    callback = keras.callbacks.LambdaCallback(on_epoch_end=look)
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, _: batch or look())
     model.fit(x, y, batch_size=16, callbacks=[callback], verbose=0)
     fit = seen["fit"]
-    assert (fit.x is x, fit.y is y, fit.num_batches, seen["count"]) == (True, True, 3, 40)
+    assert (fit.x is x, fit.y is y, fit.num_batches, seen["count"]) == (True, True, 3, 16)
     assert callback in fit.callbacks
     assert fit.element_spec[0].shape[1] == 4
     assert (seen["ended"], fit.has_ended()) == (False, True)

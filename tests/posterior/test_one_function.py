@@ -127,7 +127,7 @@ def test_a_copied_target_has_the_same_density(duplicate):
     state = [2 * part + 0.1 for part in target.initial_state]
     expected = target.target_log_prob_fn(X, Y)(*state)
     other = duplicate(target)
-    assert other.target_log_prob_fn(X, Y)(*state) == pytest.approx(expected.numpy())
+    assert other.target_log_prob_fn(X, Y)(*state).numpy() == pytest.approx(expected.numpy())
     np.testing.assert_array_equal(other.initial_state[0], target.initial_state[0])
 
 
@@ -168,7 +168,7 @@ def test_a_trace_outside_the_model_is_refused_where_it_would_be_wrong():
     model = keras.Sequential([keras.Input((4,)), layer])
     spec = tf.TensorSpec([None, 4])
     trace = tf.function(lambda x: tf.matmul(x, layer.kernel)).get_concrete_function(spec)
-    layer.call = lambda inputs: trace(inputs)
+    layer.call = lambda inputs, **_: trace(inputs)
     point = Posterior.from_model(model, num_draws=1)
     np.testing.assert_allclose(point.predict_draws(X)[0], model(X), atol=1e-6)
     with pytest.raises(ValueError, match=r"reads \['.*kernel'\] as they are now"):

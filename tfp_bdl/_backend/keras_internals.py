@@ -128,6 +128,11 @@ def shallow_copy(
     return swap(model)
 
 
+def has_added_loss(model: keras.Layer) -> bool:
+    """Whether `add_loss` was called in the latest pass or trace, as activity regularizers do."""
+    return any(layer._losses for layer in all_layers(model))
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
@@ -153,6 +158,13 @@ def forward_pass() -> object:
     context = global_state.get_global_attribute("current_call_ctx")
     # Not the context itself, which would keep the outermost layer alive.
     return object() if context is None else vars(context).setdefault("_tfp_bdl_token", object())
+
+
+def is_training() -> bool:
+    """Whether the layer that is running was called with `training=True`, or inside such a call."""
+    from keras.src.backend.common import global_state
+
+    return bool(getattr(global_state.get_global_attribute("current_call_ctx"), "training", False))
 
 
 def is_rematerialized(layer: keras.Layer) -> bool:

@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 import keras
 import tensorflow as tf
 
+from tfp_bdl._backend.tensorflow_internals import is_control_flow_in
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
 
@@ -60,6 +61,18 @@ class FitCall:
     @property
     def steps_per_epoch(self) -> int | None:
         return _read(self._frame, "steps_per_epoch")
+
+    @property
+    def class_weight(self) -> dict[int, float] | None:
+        return _read(self._frame, "class_weight")
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether examples have weights, as far as the arguments and a `tf.data` dataset show."""
+        spec = self.x.element_spec if isinstance(self.x, tf.data.Dataset) else ()
+        has_third_part = isinstance(spec, tuple) and len(spec) == 3 and spec[2] is not None
+        is_given = _read(self._frame, "sample_weight") is not None
+        return has_third_part or is_given or bool(self.class_weight)
 
     @property
     def initial_epoch(self) -> int:
@@ -122,12 +135,41 @@ def running_loss() -> LossCall | None:
     return LossCall(_read(frame, "self"), _read(frame, "y_pred"), compiled_loss)
 
 
+def scored_model() -> keras.Model | None:
+    """The model whose `compute_loss` is running."""
+    frame = _innermost("compute_loss")
+    return None if frame is None else _read(frame, "self")
+
+
 def training_inputs() -> tf.Tensor | None:
     """One of the inputs in the batch of Keras's own `train_step`."""
-    if (frame := _innermost("train_step")) is None:
+    frame = _innermost("train_step")
+    return None if frame is None else _first_input(_read(frame, "data"))
+
+
+def inputs_of_any_step() -> tf.Tensor | None:
+    """As `training_inputs`, but also of a user's `train_step`, if its graph can read them."""
+    if (inputs := training_inputs()) is not None:
+        return inputs
+    frame = _caller_of_train_step()
+    inputs = frame and _first_input(_read(frame, "data"))
+    if not isinstance(inputs, tf.Tensor) or not inputs.shape.rank:
         return None
-    x = keras.utils.unpack_x_y_sample_weight(_read(frame, "data"))[0]
-    return next(leaf for leaf in keras.tree.flatten(x) if leaf is not None)
+    if tf.executing_eagerly():
+        return inputs
+    # A `tf.function` of the user's would keep this batch in its trace, for all later ones.
+    graph, outer = tf.compat.v1.get_default_graph(), getattr(inputs, "graph", None)
+    return inputs if graph is outer or is_control_flow_in(graph, outer) else None
+
+
+def is_in_train_step() -> bool:
+    return bool(_innermost("train_step") or _caller_of_train_step())
+
+
+def calling_object(kinds: tuple[type, ...]) -> Any:
+    """The innermost object of these classes that has a method running, or None."""
+    objects = (frame.f_locals.get("self") for frame in _frames(inspect.currentframe()))
+    return next((each for each in objects if issubclass(type(each), kinds)), None)
 
 
 def side_of_peek() -> Literal["before", "after"] | None:
@@ -148,12 +190,30 @@ def side_of_peek() -> Literal["before", "after"] | None:
     return "after" if callee.f_code.co_qualname.endswith("EpochIterator.reset") else None
 
 
+def _caller_of_train_step() -> FrameType | None:
+    """A private function of Keras. Replicas run on threads of their own, and do not see it."""
+    for frame in _frames(inspect.currentframe()):
+        if frame.f_code.co_name == "one_step_on_data" and _is_of_keras(frame):
+            step = frame.f_locals.get("step_function")
+            return frame if getattr(step, "__name__", "") == "train_step" else None
+    return None
+
+
+def _first_input(data: Nest) -> tf.Tensor | None:
+    x = data[0] if isinstance(data, tuple | list) else data
+    return next((leaf for leaf in keras.tree.flatten(x) if leaf is not None), None)
+
+
+def _is_of_keras(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("keras.")
+
+
 def _innermost(*methods: str) -> FrameType | None:
     """The innermost call of one of these methods of `keras.Model`, as Keras defines it."""
     for frame in _frames(inspect.currentframe()):
         if (
             frame.f_code.co_name in methods
-            and frame.f_globals.get("__name__", "").startswith("keras.")
+            and _is_of_keras(frame)
             and isinstance(frame.f_locals.get("self"), keras.Model)
         ):
             return frame

@@ -51,6 +51,13 @@ def is_control_flow_in(inner: Any, outer: tf.Graph | None) -> bool:
     return False
 
 
+def count_tapes(tensors: list[tf.Tensor]) -> int:
+    """How many watch any of the tensors: 0, 1, or 2 for several and for a persistent one."""
+    from tensorflow.python.ops import gradients_util
+
+    return gradients_util.PossibleTapeGradientTypes(tensors)
+
+
 def broadcast(distribution: Any, batch_shape: tuple[int, ...]) -> Any:
     """A TFP distribution of the same class, which `Sample` and `BatchBroadcast` do not give.
 

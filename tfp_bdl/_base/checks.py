@@ -8,8 +8,6 @@ from typing import Any
 
 from tfp_bdl._base.warning import warn
 
-_NUM_DATA_TOLERANCE = 1.5
-
 
 def message(name: str, rule: str, value: Any) -> str:
     return f"`{name}` must be {rule}. Received: {name}={value!r}"
@@ -75,9 +73,9 @@ def seed(value: Any) -> int:
     return int(value)
 
 
-def warn_of_num_data(num_data: int, fewest: int, most: int) -> None:
+def warn_of_num_data(num_data: int, fewest: int, most: int, tolerance: float = 1.5) -> None:
     """Warns if `num_data` is far outside these bounds on the size of the data."""
-    if not fewest / _NUM_DATA_TOLERANCE <= num_data <= most * _NUM_DATA_TOLERANCE:
+    if not fewest / tolerance <= num_data <= most * tolerance:
         warn(
             f"`num_data` should be the number of training examples, about {most} here; "
             f"otherwise the posterior is too wide or too narrow. Received: num_data={num_data}"

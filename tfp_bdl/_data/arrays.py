@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._data.frames import Columns, matched
 
 _STREAMS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)
 
@@ -25,6 +26,11 @@ def as_arrays(name: str, data: Nest) -> Nest:
     if _holds_several(data):
         return tuple(as_arrays(f"{name}[{i}]", part) for i, part in enumerate(data))
     return None if data is None else _as_array(name, data)
+
+
+def as_pair(x: Nest, y: Nest, columns: Columns | None) -> tuple[Nest, Nest]:
+    x, y = matched("x", x, columns or {}), matched("y", y, columns or {})
+    return as_arrays("x", x), as_arrays("y", y)
 
 
 def count_examples(**nests: Nest) -> int:
@@ -43,17 +49,22 @@ def count_examples(**nests: Nest) -> int:
     return distinct.pop()
 
 
-def stream(x: Inputs, y: Targets, batch_size: int) -> Iterator[tuple[Nest, Nest]]:
-    """One pass over the data, as `(x, y)` batches of arrays; `y` is None where there is none."""
+def stream(
+    x: Inputs, y: Targets, batch_size: int, columns: Columns | None = None
+) -> Iterator[tuple[Nest, Nest]]:
+    """One pass over the data, as `(x, y)` batches of arrays; `y` is None where there is none.
+
+    Data frames are matched to `columns`.
+    """
     batch_size = checks.integer("batch_size", batch_size)
     if not is_stream(x):
-        return _slices(as_arrays("x", x), as_arrays("y", y), batch_size)
+        return _slices(*as_pair(x, y, columns), batch_size)
     if y is not None:
         raise ValueError(
             "`y` must be None when `x` is a dataset, which yields its own targets. "
             f"Received: y of type {type(y).__name__}"
         )
-    return _batches_of(x)
+    return _batches_of(x, columns)
 
 
 def count_batches(x: Inputs, batch_size: int) -> int | None:
@@ -100,7 +111,7 @@ def _slices(x: Nest, y: Nest, batch_size: int) -> Iterator[tuple[Nest, Nest]]:
         yield take((x, y), slice(start, start + batch_size))
 
 
-def _batches_of(source: Inputs) -> Iterator[tuple[Nest, Nest]]:
+def _batches_of(source: Inputs, columns: Columns | None) -> Iterator[tuple[Nest, Nest]]:
     is_empty = True
     for element in _elements(source):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(element)
@@ -109,7 +120,7 @@ def _batches_of(source: Inputs) -> Iterator[tuple[Nest, Nest]]:
                 "The dataset `x` must yield `x` or `(x, y)`: sample weights are not supported "
                 "here. Received: elements of 3 parts"
             )
-        x, y = as_arrays("x", x), as_arrays("y", y)
+        x, y = as_pair(x, y, columns)
         count_examples(x=x, y=y)
         is_empty = False
         yield x, y

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._data import arrays
-from tfp_bdl._data.ordering import Order, OrderedDataset
+from tfp_bdl._data import arrays, frames
+from tfp_bdl._data.ordering import Contents, Order, OrderedDataset
 
 
 def batches(
@@ -58,6 +58,7 @@ def batches(
         )
     batch_size = checks.integer("batch_size", batch_size)
     seed = checks.seed(seed)
+    columns = frames.columns_of(x=x, y=y)
     x, y = arrays.as_arrays("x", x), arrays.as_arrays("y", y)
     size = arrays.count_examples(x=x, y=y)
     num_batches = size // batch_size if drop_remainder else -(-size // batch_size)
@@ -90,7 +91,8 @@ def batches(
 
     before_any = tf.constant(0, tf.int64), tf.range(size)
     dataset = tf.data.Dataset.range(num_batches).scan(before_any, next_batch)
-    return OrderedDataset(dataset.with_options(_options()), order)
+    contents = Contents(size, min(batch_size, size), columns)
+    return OrderedDataset(dataset.with_options(_options()), order, contents)
 
 
 def shuffled_rows(size: int, seed: TensorLike, epoch: TensorLike) -> tf.Tensor:

@@ -1,14 +1,25 @@
 """Where a `tfp_bdl.batches` dataset has got to, and finding that from a dataset built on it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self
 
 import tensorflow as tf
 
 from tfp_bdl._backend import probes, tensorflow_internals
+from tfp_bdl._data.frames import Columns
 
 _SEED, _POSITION = 0, 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a `tfp_bdl.batches` dataset was made of. `batch_size` is that of a whole batch."""
+
+    examples: int
+    batch_size: int
+    columns: Columns
 
 
 class Order:
@@ -57,9 +68,9 @@ class OrderedDataset(tensorflow_internals.WrappedDataset):
     notes the position on the first call, and puts it back on the second.
     """
 
-    def __init__(self, dataset: tf.data.Dataset, order: Order) -> None:
+    def __init__(self, dataset: tf.data.Dataset, order: Order, contents: Contents) -> None:
         super().__init__(dataset)
-        self.order = order
+        self.order, self.contents = order, contents
         self._position_before_peek: int | None = None
 
     def cardinality(self) -> tf.Tensor:
@@ -71,13 +82,14 @@ class OrderedDataset(tensorflow_internals.WrappedDataset):
         return super().cardinality()
 
     def map(self, *args: Any, **kwargs: Any) -> Self:
-        return type(self)(super().map(*args, **kwargs), self.order)
+        contents = dataclasses.replace(self.contents, columns={})  # It may move them.
+        return type(self)(super().map(*args, **kwargs), self.order, contents)
 
     def prefetch(self, *args: Any, **kwargs: Any) -> Self:
-        return type(self)(super().prefetch(*args, **kwargs), self.order)
+        return type(self)(super().prefetch(*args, **kwargs), self.order, self.contents)
 
     def repeat(self, *args: Any, **kwargs: Any) -> Self:
-        return type(self)(super().repeat(*args, **kwargs), self.order)
+        return type(self)(super().repeat(*args, **kwargs), self.order, self.contents)
 
 
 def orders_of(data: Any) -> list[Order]:

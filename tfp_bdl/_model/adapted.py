@@ -69,7 +69,8 @@ def _own_store(layer: keras.Layer) -> dict[str, Any]:
 
 def _load_own_store(layer: keras.Layer, others: dict[str, Any]) -> None:
     weights = {str(i): v.numpy() for i, v in enumerate(keras_internals.own_weights(layer))}
-    layer.load_own_variables(weights | keras.saving.deserialize_keras_object(others))
+    arrays = {k: np.asarray(v) for k, v in keras.saving.deserialize_keras_object(others).items()}
+    layer.load_own_variables(weights | arrays)
 
 
 def _assets(layer: keras.Layer) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class _Calls(threading.local):
         self.start([])
 
     def start(self, forced: Sequence[bool]) -> None:
-        """`forced` has the calls that are to act even in inference; the last stands for any more."""
+        """`forced` has the calls that act even in inference; the last stands for any more."""
         self._forced, self.acted = forced or [False], list[bool]()
 
     def acts(self, *, training: bool) -> bool:

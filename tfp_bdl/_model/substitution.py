@@ -14,6 +14,14 @@ import tensorflow as tf
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base.types import Nest
+from tfp_bdl._base.warning import warn
+from tfp_bdl.likelihoods import _padding
+
+ADDED_LOSS = (
+    "The model has an activity regularizer, or calls `add_loss`. A sampler counts that term once "
+    "for each example, as a part of the likelihood, so the draws are not of the posterior that the "
+    "likelihood and the prior define. Remove it, unless that is what you mean."
+)
 
 
 class Call(NamedTuple):
@@ -44,6 +52,7 @@ def call_with(
     with _substituted(model, variables, values, watched) as (copy, scope):
         before = [scope.get_current_value(variable) for variable in state]
         outputs = copy(x, training=training)
+    _padding.warn_of_lost_mask(model, outputs)
     pairs = zip(state, before, strict=True)
     changed = [v.path for v, value in pairs if scope.get_current_value(v) is not value]
     return Call(outputs, changed, bool(scope.losses))
@@ -55,6 +64,8 @@ def training_pass(
     """The outputs, `model.losses`, and the next `values`, which are those of `model.variables`."""
     with _substituted(model, model.variables, values, model.variables) as (copy, scope):
         outputs, losses = copy(x, training=True), copy.losses
+    if scope.losses:
+        warn(ADDED_LOSS)
     return outputs, losses, [scope.get_current_value(variable) for variable in model.variables]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from tfp_bdl._backend import probes
+from tfp_bdl._data import fitted
 from tfp_bdl.optimizers._sampling import Sampling, sampling_of
 
 
@@ -37,7 +38,8 @@ class Run:
     def describe(self) -> dict[str, Any]:
         """For `Posterior.settings`."""
         sizes = {"epochs": self._params.get("epochs"), "batch_size": self.batch_size}
-        return self.sampling.describe() | sizes
+        columns = self.fit and fitted.columns(self.fit)
+        return self.sampling.describe() | sizes | ({"columns": columns} if columns else {})
 
     @property
     def batches_per_call(self) -> int:
@@ -67,10 +69,15 @@ class Run:
         """Counting `epoch` itself; infinite if the loop does not say."""
         return self._params.get("epochs", math.inf) - epoch
 
-    def examples_this_epoch(self) -> float:
-        """Keras's own list of metrics starts with the mean loss, which counts the examples."""
-        tracker = keras.Model.metrics.fget(self.model)[0]
-        return float(tracker.count.numpy())
+    def measure_batch_size(self) -> float | None:
+        """Called after the first batches."""
+        if size := self.sampling.batch_size:
+            return size
+        if type(self.model).train_step is not keras.Model.train_step or self.fit is None:
+            return None
+        # Keras's own list of metrics starts with the mean loss, which its step gives the examples.
+        seen = float(keras.Model.metrics.fget(self.model)[0].count.numpy())
+        return seen / min(self.batches_per_call, self.fit.num_batches or math.inf) or None
 
     def _count_steps(self, steps_taken: int) -> int | None:
         """The optimizer's last step. One that has stepped already was restored, from epoch 0."""

@@ -11,6 +11,7 @@ from tfp_bdl._data import arrays
 from tfp_bdl.likelihoods._prediction import draw_log_likelihoods
 from tfp_bdl.posterior import Posterior, _per_draw
 from tfp_bdl.posterior._posterior import draws_of
+from tfp_bdl.posterior._provenance import columns_of
 from tfp_bdl.posterior._sources.source import Record
 
 # An `arviz.InferenceData`, or from ArviZ 1.0 on an `xarray.DataTree`. Both packages are optional.
@@ -50,7 +51,7 @@ def to_arviz(
     """
     arviz = extras.require("arviz", "diagnostics")
     grid = _grid(_per_draw.check_posterior(posterior))
-    x, has_targets = _peek_for_targets(x, y, batch_size)
+    x, has_targets = _peek_for_targets(posterior, x, y, batch_size)
     heads = _per_draw.read(posterior, x, y, batch_size=batch_size, targets=has_targets).heads
     names = ["prediction"] if len(heads) == 1 else [_name(head.name) for head in heads]
     groups = {
@@ -92,11 +93,13 @@ def _grid(posterior: Posterior) -> np.ndarray:
     return np.stack(chains)
 
 
-def _peek_for_targets(x: Inputs, y: Targets, batch_size: int) -> tuple[Any, bool]:
+def _peek_for_targets(
+    posterior: Posterior, x: Inputs, y: Targets, batch_size: int
+) -> tuple[Any, bool]:
     """The data, still whole, and whether it has targets."""
     if not arrays.is_stream(x):
         return x, y is not None
-    batches = arrays.stream(x, y, batch_size)
+    batches = arrays.stream(x, y, batch_size, columns_of(draws_of(posterior)))
     first = next(batches)
     return itertools.chain([first], batches), first[1] is not None
 

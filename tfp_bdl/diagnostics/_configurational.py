@@ -66,11 +66,12 @@ def configurational_temperature(
 
     Raises:
         ValueError: If it cannot be measured: the model has Dropout, trainable BatchNorm, `add_loss`
-            or half precision; the draws record no prior; or they are far from any mode.
+            or half precision; `fit` had class or sample weights; the draws record no prior; or they
+            are far from any mode.
     """
     draws = draws_of(posterior)
     draws = spread_evenly(draws, checks.integer("max_draws", max_draws))
-    batches = _per_draw.replayable(x, y, batch_size)
+    batches = _per_draw.replayable(posterior, x, y, batch_size)
     return measure(posterior, draws, batches, checks.seed(seed))[0].temperature
 
 
@@ -84,6 +85,8 @@ def measure(
 ) -> tuple[Reading, float]:
     """The temperature, and the gradients' alignment: 1 if one chain's all point the same way."""
     require_likelihood(posterior.likelihood)
+    if any(draw.record.weighted for draw in draws):
+        raise NotMeasurableError("`fit` had class or sample weights, which the data here lacks.")
     example = next(batches())[0]
     chains = dict.fromkeys(draw.chain for draw in draws)
     energy_of = functools.cache(

@@ -16,7 +16,8 @@ class Finding:
             are far from unit scale, which is also a warning. `"hot"` or `"cold"`: the measured
             temperature is above or below the one asked for. `"stuck"`: the draws hardly differ.
             `"slow"`: they are worth few independent ones, or the chain is still drifting.
-            `"disagreement"`: the chains predict differently. More kinds may be added.
+            `"disagreement"`: the chains predict differently. `"seed"`: two chains had the same
+            noise. More kinds may be added.
         problem: What was seen.
         advice: What to change.
     """

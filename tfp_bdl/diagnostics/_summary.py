@@ -12,11 +12,11 @@ from tfp_bdl._data import arrays, ordering
 from tfp_bdl._model import one_draw, units
 from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary
-from tfp_bdl.posterior import Posterior, _agreement, _per_draw
+from tfp_bdl.posterior import Posterior, _agreement, _per_draw, _provenance
 from tfp_bdl.posterior._posterior import draws_of
 from tfp_bdl.posterior._sources.source import Draw
 
-_CAUSES_FIRST = ("num_data", "scale", "stuck", "hot", "slow", "cold", "disagreement")
+_CAUSES_FIRST = ("seed", "num_data", "scale", "stuck", "hot", "slow", "cold", "disagreement")
 
 
 def summary(
@@ -60,7 +60,8 @@ def summary(
         The findings, the statistics and what could not be checked. Print it.
     """
     checkup = _Checkup(_per_draw.check_posterior(posterior))
-    batches = None if training_data is None else _batches_of(training_data, batch_size)
+    batches = None if training_data is None else _batches_of(posterior, training_data, batch_size)
+    checkup.compare_seeds()
     checkup.count(batches)
     checkup.look_at_units(x, batches)
     checkup.compare_predictions(_per_draw.read(posterior, x, batch_size=batch_size).heads)
@@ -77,6 +78,7 @@ class _Checkup:
         self._posterior = posterior
         self._chains = _per_draw.chains(posterior)
         self._draws = [[draws_of(posterior)[i] for i in chain] for chain in self._chains]
+        self._echoes = _provenance.echoes(draws_of(posterior))
         self._count: int | None = None
         self._faults: list[set[str]] = [set() for _ in self._chains]
         self.findings: list[Finding] = []
@@ -84,6 +86,14 @@ class _Checkup:
         self.statistics: dict[str, float] = {"draws": len(posterior), "chains": len(self._chains)}
         if None not in posterior.cycles:
             self.statistics["cycles"] = len(_per_draw.cycles(posterior))
+
+    def compare_seeds(self) -> None:
+        ids = [draws[0].chain.id for draws in self._draws]
+        for echo, original in self._echoes.items():
+            problem = (
+                f"Chains {ids.index(original)} and {ids.index(echo)} {_provenance.SHARED_SEED}"
+            )
+            self.findings.append(Finding("seed", problem, _provenance.NEW_SEEDS))
 
     def count(self, batches: _per_draw.Batches | None) -> None:
         if batches is not None:
@@ -181,13 +191,15 @@ class _Checkup:
             self._add(chain, _verdicts.on_spread(parameters, share))
 
     def _check_mixing(self, values: np.ndarray) -> None:
-        r_hat = _agreement.median(_agreement.split_r_hat(values, self._chains))
+        pairs = zip(self._chains, self._draws, strict=True)
+        independent = [rows for rows, draws in pairs if draws[0].chain.id not in self._echoes]
+        r_hat = _agreement.median(_agreement.split_r_hat(values, independent))
         self.statistics["r_hat"] = r_hat
         self.statistics["effective_sample_size"] = _agreement.median(
-            _agreement.bulk_size(values, self._chains)
+            _agreement.bulk_size(values, independent)
         )
         sizes = [self._check_pace(chain, values[rows]) for chain, rows in enumerate(self._chains)]
-        if len(sizes) > 1 and not any(self._faults):
+        if len(independent) > 1 and not any(self._faults):
             self.findings += _verdicts.on_r_hat(r_hat, sizes)
 
     def _check_pace(self, chain: int, values: np.ndarray) -> float:
@@ -215,12 +227,12 @@ class _Checkup:
             self.findings.append(dataclasses.replace(finding, problem=prefix + finding.problem))
 
 
-def _batches_of(data: Inputs, batch_size: int) -> _per_draw.Batches:
+def _batches_of(posterior: Posterior, data: Inputs, batch_size: int) -> _per_draw.Batches:
     if arrays.is_stream(data):
-        return _per_draw.replayable(data, None, batch_size)
+        return _per_draw.replayable(posterior, data, None, batch_size)
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(checks.message("training_data", "`(x, y)` or a dataset", type(data)))
-    return _per_draw.replayable(data[0], data[1], batch_size)
+    return _per_draw.replayable(posterior, data[0], data[1], batch_size)
 
 
 def _sizes(draws: list[Draw]) -> Iterable[tuple[int, tuple[int, int] | None]]:

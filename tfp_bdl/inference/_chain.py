@@ -93,7 +93,8 @@ class RunningChain:
             for variable, state in zip(variables, position.states, strict=True)
         ]
         kinetic = [each for each in kinetic if each.size]
-        return Record(self.step, None, None, self.recipe.temperature, size, (size, size), kinetic)
+        temperature, seed = self.recipe.temperature, self.member.seed
+        return Record(self.step, None, None, temperature, size, (size, size), kinetic, seed)
 
 
 def chain_of(member: Member, settings: dict[str, Any]) -> Chain:

@@ -14,7 +14,7 @@ from tfp_bdl._backend import tensorflow_internals
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays, ordering
+from tfp_bdl._data import arrays, frames, ordering
 from tfp_bdl._data.batching import batches
 
 _EXAMPLES_TO_LOOK_AT = 256
@@ -27,10 +27,12 @@ class TrainingData(abc.ABC):
         size: The number of examples.
         some: `(x, y)` arrays of a few of them.
         batch_size: That of a stream; None where it is still to be chosen.
+        columns: The names in its data frames.
     """
 
     size: int
     some: tuple[Nest, Nest]
+    columns: frames.Columns
     batch_size: int | None = None
 
     @abc.abstractmethod
@@ -54,6 +56,7 @@ class InMemory(TrainingData):
 
     def __init__(self, x: Nest, y: Nest, num_data: int | None) -> None:
         self.x, self.y = arrays.as_arrays("x", x), arrays.as_arrays("y", y)
+        self.columns = frames.columns_of(x=x, y=y)
         self.size = arrays.count_examples(x=self.x, y=self.y)
         _check_num_data(num_data, self.size)
         rows = np.random.default_rng(0).permutation(self.size)[:_EXAMPLES_TO_LOOK_AT]
@@ -79,6 +82,9 @@ class Stream(TrainingData):
     def __init__(self, source: Inputs, num_data: int | None) -> None:
         # The length of a dataset that repeats is not that of the data.
         is_one_pass = not tensorflow_internals.repeats(source)
+        self.columns = (
+            source.contents.columns if isinstance(source, ordering.OrderedDataset) else {}
+        )
         self._source, self._lock = source, threading.Lock()
         self._num_batches = arrays.count_batches(source, 1) if is_one_pass else None
         if self._num_batches is None and num_data is None:
@@ -158,7 +164,7 @@ def read(x: Inputs, y: Targets, num_data: int | None) -> TrainingData:
     return Stream(x, num_data)
 
 
-def held_out(data: Inputs) -> tuple[Inputs, Targets] | None:
+def held_out(data: Inputs, columns: frames.Columns) -> tuple[Inputs, Targets] | None:
     """`validation_data` as `x` and `y`."""
     if data is None:
         return None
@@ -167,9 +173,8 @@ def held_out(data: Inputs) -> tuple[Inputs, Targets] | None:
     if not isinstance(data, tuple | list) or len(data) != 2:
         rule = "`(x, y)`, or a dataset that can be read again"
         raise TypeError(checks.message("validation_data", rule, type(data)))
-    return arrays.as_arrays("validation_data[0]", data[0]), arrays.as_arrays(
-        "validation_data[1]", data[1]
-    )
+    x, y = frames.matched("x", data[0], columns), frames.matched("y", data[1], columns)
+    return arrays.as_arrays("validation_data[0]", x), arrays.as_arrays("validation_data[1]", y)
 
 
 def _repeated(dataset: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:

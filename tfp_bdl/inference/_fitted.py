@@ -7,9 +7,12 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl import distribute, priors
+from tfp_bdl._backend import keras_internals
 from tfp_bdl._base.types import Inputs, Logs
+from tfp_bdl._base.warning import warn
 from tfp_bdl._model.copying import copy_model
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.substitution import ADDED_LOSS
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import TrainingData
 from tfp_bdl.inference._recipe import Recipe
@@ -96,6 +99,8 @@ class _Follower(keras.callbacks.Callback):
         self._mean_loss = 0.0
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if batch == 0 and keras_internals.has_added_loss(self.model):
+            warn(ADDED_LOSS)
         before, self._mean_loss = self._mean_loss, float((logs or {})["loss"])
         loss = (batch + 1) * self._mean_loss - batch * before  # Keras logs the epoch's mean so far.
         self._chain.advance(1, self._position, loss)

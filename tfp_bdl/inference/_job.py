@@ -168,4 +168,4 @@ class Job:
             "batch_size": self.recipe.batch_size,
             "num_data": self.recipe.num_data,
             "seed": self.seed,
-        }
+        } | ({"columns": self.data.columns} if self.data.columns else {})

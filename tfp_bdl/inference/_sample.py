@@ -98,7 +98,8 @@ def sample(
         "temperature": None if _is_auto(temperature) else _checked_temperature(temperature),
     }
     callbacks, verbose = _checked_callbacks(callbacks), check_verbose(verbose)
-    data, held_out = _data.read(x, y, num_data), _data.held_out(validation_data)
+    data = _data.read(x, y, num_data)
+    held_out = _data.held_out(validation_data, data.columns)
     workers = Workers(model if isinstance(model, keras.Model) else None)
     with ordering.unmoved(x), _opened(directory, workers) as place:
         earlier = place.chosen if place else {}

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfp_bdl._backend import probes
 from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
+from tfp_bdl._data import fitted
 from tfp_bdl._model import compiled_loss
 from tfp_bdl.layers._kl import carries_kl
 from tfp_bdl.layers._variational import variational_layers
@@ -28,6 +29,17 @@ class ElboLog(keras.Metric):
             for name in ("kl", "nll", "examples", "steps")
         }
         self._logged: tuple[str, ...] = ()
+        self._owes_kl = self._has_given_kl = False
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        """A user's `train_step` calls it on every metric. This one is fed by `record`."""
+
+    def note_forward_pass(self) -> None:
+        """Called by a layer with weights to train."""
+        self._owes_kl = self._owes_kl or probes.is_in_train_step()
+
+    def note_kl(self) -> None:
+        self._has_given_kl = self._has_given_kl or probes.is_in_train_step()
 
     def record(self, kl: tf.Tensor, variable: keras.Variable) -> None:
         """Called by the regularizer of `variable`. It does nothing outside `compute_loss`."""
@@ -45,6 +57,12 @@ class ElboLog(keras.Metric):
             logs[-1].record_step(call, size)
 
     def result(self) -> dict[str, tf.Tensor]:
+        if self._owes_kl and not self._has_given_kl:
+            warn(
+                "The training loss leaves out the KL of the variational layers, so their posterior "
+                "will shrink to a point. In your `compute_loss` or `train_step`, add "
+                "`sum(self.losses)`."
+            )
         if self._logged and tf.executing_eagerly():
             self._check_num_data()
         examples = self._totals["examples"]
@@ -74,7 +92,9 @@ class ElboLog(keras.Metric):
         if (fit := probes.running_fit()) is None:
             return
         with probes.skipping("The check of `num_data`"):
-            if fit.num_batches == round(float(self._totals["steps"].numpy())):
+            if fitted.check_exact_size(fit, self._num_data):
+                return
+            if fitted.batches_in_one_pass(fit) == round(float(self._totals["steps"].numpy())):
                 seen = round(float(self._totals["examples"].numpy()))
                 checks.warn_of_num_data(self._num_data, seen, seen)
 

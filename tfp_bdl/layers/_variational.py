@@ -55,6 +55,7 @@ class VariationalLayer(RandomLayer):
             variable.regularizer = KLRegularizer(variable, variables, self._penalty)
 
     def _penalty(self, carrier: keras.Variable) -> tf.Tensor:
+        self._log.note_kl()
         per_example = self._kl_of_step() / self.num_data
         self._log.record(per_example, carrier)
         return per_example * tf.cast(self._kl_weight.value, per_example.dtype)
@@ -82,6 +83,8 @@ class VariationalLayer(RandomLayer):
 
     def _fresh_key(self) -> tf.Tensor:
         """A `uint32[2]` key that is new in each call, and differs between replicas."""
+        if self.trainable_weights:
+            self._log.note_forward_pass()
         state = tf.convert_to_tensor(self._noise_state)
         self._noise_state.assign(state + tf.constant([0, 1], tf.int64))
         return _replica_key(state)

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import keras_internals, probes
 from tfp_bdl._base import checks, configs
 from tfp_bdl._base.types import DType, TensorLike
-from tfp_bdl.likelihoods import _targets
+from tfp_bdl.likelihoods import _padding, _targets
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 
@@ -76,6 +76,8 @@ class Likelihood(keras.losses.Loss):
         log_prob = self._log_prob(y_true, y_pred, keras_internals.mask_of(y_pred))
         if sample_weight is not None:
             log_prob *= tf.cast(_targets.align(sample_weight, log_prob), log_prob.dtype)
+        elif _padding.lacks_mask(y_pred) and (model := probes.scored_model()) is not None:
+            _padding.warn_of_lost_mask(model, y_pred)
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
         mean = tf.reduce_mean(_targets.sum_per_example(log_prob))
         if replicas > 1:  # A short last batch can leave a replica with no example.

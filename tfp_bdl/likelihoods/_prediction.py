@@ -1,7 +1,9 @@
 """The predictive distribution: a mixture with a component per draw."""
 
+# ruff: noqa: SLF001
+
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +18,7 @@ from tfp_bdl.likelihoods._likelihood import Likelihood
 
 _COUNTS = (tfd.Poisson, tfd.NegativeBinomial, tfd.Binomial, tfd.Geometric, tfd.BetaBinomial)
 _BISECTIONS = 40
+BLOCK_BYTES = 4 * 2**20  # Of the outputs that are summarised at once, which takes many times that.
 
 
 class Prediction:
@@ -66,6 +69,8 @@ class Prediction:
     @functools.cached_property
     def task(self) -> str:
         """`"categorical"`, `"binary"` (also multi-label) or `"regression"` (also counts)."""
+        if self.outputs.shape[:2] != (1, 1):
+            return Prediction(self.outputs[:1, :1], self.likelihood).task
         if isinstance(self._components, tfd.Categorical | tfd.OneHotCategorical):
             return "categorical"
         return "binary" if isinstance(self._components, tfd.Bernoulli) else "regression"
@@ -110,7 +115,7 @@ class Prediction:
             For regression, the predictive mean of each target. For a classifier, the class
             probabilities.
         """
-        return self._average(self._means)
+        return self._by_block(lambda part: part._average(part._means))
 
     def stddev(self) -> np.ndarray:
         """The spread about `mean()`, in its shape.
@@ -120,8 +125,8 @@ class Prediction:
             each probability's standard deviation across the draws.
         """
         if self.task == "regression":
-            return np.sqrt(self.epistemic() + self.aleatoric())
-        return np.sqrt(self._variance_of_means())
+            return self._by_block(lambda part: np.sqrt(part.epistemic() + part.aleatoric()))
+        return self._by_block(lambda part: np.sqrt(part._variance_of_means()))
 
     def epistemic(self) -> np.ndarray:
         """The uncertainty that more data would remove: how far the draws disagree.
@@ -131,8 +136,10 @@ class Prediction:
             information between each label and the draw, in nats.
         """
         if self.task == "regression":
-            return self._variance_of_means()
-        return np.maximum(self._entropy(self.mean()) - self.aleatoric(), 0)
+            return self._by_block(Prediction._variance_of_means)
+        return self._by_block(
+            lambda part: np.maximum(part._entropy(part.mean()) - part.aleatoric(), 0)
+        )
 
     def aleatoric(self) -> np.ndarray:
         """The uncertainty that more data would not remove: the noise in the targets.
@@ -141,9 +148,7 @@ class Prediction:
             For regression, the noise's variance. For a classifier, each label's entropy in nats.
             Both are averaged over the draws.
         """
-        if self.task == "regression":
-            return self._average(self._per_draw(self._components.variance()))
-        return self._average(self._entropy(self._means))
+        return self._by_block(Prediction._mean_noise)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval of each output, from the mixture's own quantiles.
@@ -157,7 +162,44 @@ class Prediction:
             `(low, high)`, each in the shape of `mean()`.
         """
         level = checks.fraction("level", level, zero=False, one=False)
-        return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
+        return (
+            self._by_block(lambda part: part._quantile((1 - level) / 2)),
+            self._by_block(lambda part: part._quantile((1 + level) / 2)),
+        )
+
+    def _blocks(self) -> Iterator[tuple[slice, "Prediction"]]:
+        """The prediction for a few examples at a time. A small one is its own only block."""
+        size = max(BLOCK_BYTES // self.outputs[:, 0].nbytes, 1)
+        if size >= self.outputs.shape[1]:
+            yield slice(None), self
+            return
+        for start in range(0, self.outputs.shape[1], size):
+            rows = slice(start, start + size)
+            mask = None if self.mask is None else self.mask[rows]
+            outputs = self.outputs[:, rows]
+            yield rows, Prediction(outputs, self.likelihood, weights=self.weights, mask=mask)
+
+    def _by_block(self, summary: Callable[["Prediction"], np.ndarray]) -> np.ndarray:
+        return self._joined((rows, summary(part)) for rows, part in self._blocks())
+
+    def _joined(self, parts: Iterator[tuple[slice, np.ndarray]]) -> np.ndarray:
+        rows, first = next(parts)
+        whole = np.empty((self.outputs.shape[1], *first.shape[1:]), first.dtype)
+        whole[rows] = first
+        for rows, values in parts:
+            whole[rows] = values
+        return whole
+
+    def _with_targets(
+        self, y: TensorLike, score: Callable[["Prediction", tf.Tensor], np.ndarray]
+    ) -> np.ndarray:
+        y = self._read_targets(y)
+        return self._joined((rows, score(part, y[rows])) for rows, part in self._blocks())
+
+    def _mean_noise(self) -> np.ndarray:
+        if self.task == "regression":
+            return self._average(self._per_draw(self._components.variance()))
+        return self._average(self._entropy(self._means))
 
     @property
     def _flat_outputs(self) -> tf.Tensor:
@@ -203,9 +245,13 @@ class Prediction:
 
     def _log_likelihoods(self, y: TensorLike) -> np.ndarray:
         """`[draws, examples]`."""
-        y = self._for_each_draw(self._read_targets(y))
+        return self._with_targets(y, lambda part, y: part._log_densities(y).T).T
+
+    def _log_densities(self, y: tf.Tensor) -> np.ndarray:
         mask = None if self.mask is None else self._for_each_draw(self.mask)
-        log_prob = _scoring.log_probs(self.likelihood, y, self._flat_outputs, mask)
+        log_prob = _scoring.log_probs(
+            self.likelihood, self._for_each_draw(y), self._flat_outputs, mask
+        )
         return self._per_draw(_targets.sum_per_example(log_prob)).astype(np.float64)
 
     def _cdf(self, values: TensorLike) -> np.ndarray:
@@ -214,9 +260,10 @@ class Prediction:
 
     def _tail_probabilities(self, y: TensorLike) -> tuple[np.ndarray, np.ndarray]:
         """P(Y <= y) and P(Y < y)."""
-        y = self._read_targets(y)
-        at_most = self._cdf(y)
-        return at_most, self._cdf(y - 1) if isinstance(self._components, _COUNTS) else at_most
+        at_most = self._with_targets(y, Prediction._cdf)
+        if isinstance(next(self._blocks())[1]._components, _COUNTS):
+            return at_most, self._with_targets(y, lambda part, y: part._cdf(y - 1))
+        return at_most, at_most
 
     def _quantile(self, probability: float) -> np.ndarray:
         if self.task != "regression":
@@ -238,17 +285,17 @@ class Prediction:
 
 def draw_means(prediction: Prediction) -> np.ndarray:
     """Each draw's means or class probabilities, `[draws, examples, ...]`."""
-    return prediction._means  # noqa: SLF001
+    return prediction._by_block(lambda part: part._means.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 def draw_log_likelihoods(prediction: Prediction, y: TensorLike) -> np.ndarray:
     """`[draws, examples]`."""
-    return prediction._log_likelihoods(y)  # noqa: SLF001
+    return prediction._log_likelihoods(y)
 
 
 def tail_probabilities(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray, np.ndarray]:
     """P(Y <= y) and P(Y < y) under the mixture."""
-    return prediction._tail_probabilities(y)  # noqa: SLF001
+    return prediction._tail_probabilities(y)
 
 
 def entropy_of(probabilities: np.ndarray, *, is_binary: bool) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._base import checks
+from tfp_bdl._base import checks, rounding
 from tfp_bdl._base.warning import warn
 from tfp_bdl.mcmc._aliases import KernelResults
 from tfp_bdl.mcmc._austerity import planning
@@ -45,7 +45,8 @@ def check_tails(pilot: Pilot, *, batch_size: int) -> int:
 def check_chain(results: KernelResults) -> bool:
     """Warns of a chain that never moved, or met a NaN or infinite density in over 1% of its steps.
 
-    For Fisher scoring it also checks that the steps do not overshoot.
+    For Fisher scoring it also checks that the steps do not overshoot. Given all that `sample_chain`
+    returns, it checks that the states' precision is fine enough for their spread.
 
     Args:
         results: The results of one of these kernels: the final ones, or all as traced, or what
@@ -54,6 +55,7 @@ def check_chain(results: KernelResults) -> bool:
     Returns:
         True if it found nothing to warn of.
     """
+    states = tf.nest.flatten(getattr(results, "all_states", []))
     results = getattr(results, "final_kernel_results", getattr(results, "trace", results))
     if not hasattr(results, "num_non_finite"):
         raise TypeError(
@@ -76,6 +78,7 @@ def check_chain(results: KernelResults) -> bool:
         faults.append(STUCK_ADVICE)
     elif hasattr(results, "fisher"):
         faults += filter(None, [fisher_scoring.describe_overshoot(results.fisher.overshoot)])
+    faults += filter(None, [rounding.problem_in_draws(states)])
     if faults:
         warn(" ".join(faults))
     return not faults

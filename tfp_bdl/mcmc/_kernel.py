@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfp_bdl._backend import compiling
+from tfp_bdl._backend import compiling, probes
 from tfp_bdl._base import checks
 from tfp_bdl._base.configs import arguments_in
 from tfp_bdl._base.types import Nest, TensorLike
@@ -19,6 +19,7 @@ from tfp_bdl.mcmc._randomness import Randomness
 
 _STEPS_BEFORE_REPORT = 200
 _NON_FINITE_BEFORE_REPORT = 100
+_ADAPTERS = (tfp.mcmc.SimpleStepSizeAdaptation, tfp.mcmc.DualAveragingStepSizeAdaptation)
 
 STUCK_ADVICE = (
     "Most likely the steps are too large: lower the proposal's scale or `step_size`, or raise "
@@ -76,7 +77,17 @@ class Kernel(tfp.mcmc.TransitionKernel):
 
         Returns:
             The results that the first `one_step` takes.
+
+        Raises:
+            TypeError: Inside one of TFP's kernels that adapt a step size.
         """
+        if (adapter := probes.calling_object(_ADAPTERS)) is not None:
+            raise TypeError(
+                f"`{type(adapter).__name__}` cannot tune `{type(self).__name__}`: it needs exact "
+                "acceptance probabilities, which batches of the data do not give. "
+                "`AutomaticHamiltonianMonteCarlo` finds its own step sizes, and `design_test` "
+                "chooses those of austerity's proposals."
+            )
         position = self._target.unconstrain(_parts.from_state(init_state))
         chains = self._target.find_chains(position, self._batch_size)
         if self._expansion is not None:

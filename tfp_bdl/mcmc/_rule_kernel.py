@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfp_bdl._base import rounding
 from tfp_bdl._base.types import Nest
+from tfp_bdl._base.warning import warn
 from tfp_bdl.mcmc import _parts
 from tfp_bdl.mcmc._aliases import (
     Bijectors,
@@ -66,6 +68,8 @@ class RuleKernel(Kernel):
     ) -> KernelResults:
         _parts.require_real(position)
         states = [self._first_state(part, chains) for part in position]
+        if tf.executing_eagerly():
+            self._warn_of_rounding(position, chains, states)
         return self._results_type(**shared, **self._describe(shared["step"], position, states))
 
     def _move(
@@ -95,6 +99,17 @@ class RuleKernel(Kernel):
             is_finite, [state for _, state in moves], list(map(self._rule.after_rejection, states))
         )
         return Move(proposed, is_finite, is_finite, self._describe(index, position, states))
+
+    def _warn_of_rounding(self, position: Parts, chains: tf.TensorShape, states: list[Any]) -> None:
+        """Compares the start with the move that one standard deviation of noise would make."""
+        index, rule = tf.constant(0, tf.int64), self._rule_for(position, chains)
+        sizes, moves = self._step_size.per_part(index, position), []
+        for part, state, size in zip(position, states, sizes, strict=True):
+            temperature = tf.constant(self._temperature, part.dtype)
+            step = Step(index, size, temperature, self._step_size.cycles, chains.rank)
+            moves.append(rule.update(state, part, tf.zeros_like(part), tf.ones_like(part), step)[0])
+        if problem := rounding.problem(position, moves, rounding.FEWEST_GAPS_IN_A_STEP):
+            warn(problem)
 
     def _rule_for(self, position: Parts, chains: tf.TensorShape) -> Rule[Any]:
         """One that depends on the state's shapes must keep the given rule's stages and state."""

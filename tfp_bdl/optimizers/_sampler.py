@@ -15,6 +15,7 @@ from tfp_bdl._base.types import LearningRate, TensorLike
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.log_density import with_prior
 from tfp_bdl.optimizers._rule_optimizer import Gradients, RuleOptimizer, Variables
+from tfp_bdl.optimizers._short_batches import BatchShare, part_of_step
 from tfp_bdl.optimizers._velocity import KineticEnergy
 from tfp_bdl.updates.rule import Cycles, Stages, Step
 
@@ -37,8 +38,9 @@ class Sampler(RuleOptimizer):
 
     The target is `(likelihood * prior) ** (1 / temperature)`, given a loss that is the batch mean
     of each example's negative log-likelihood. The noise is a function of the seed, the variable
-    and the step alone. Variables must be float32 or float64, with no constraint. If the weights
-    are not finite as `fit` ends, it raises `FloatingPointError`.
+    and the step alone. In `fit`, a short batch takes a step that is shorter by as much. Variables
+    must be float32 or float64, with no constraint. If the weights are not finite as `fit` ends, it
+    raises `FloatingPointError`.
 
     The class is public for `isinstance`. What a subclass overrides is private, and can change.
 
@@ -79,6 +81,7 @@ class Sampler(RuleOptimizer):
         )
         self._has_given_seed = seed is not None
         self._seed = self._add_setting("seed", checks.seed(seed), "int64")
+        self._batch_share = BatchShare()
 
     @property
     def num_data(self) -> int:
@@ -127,10 +130,12 @@ class Sampler(RuleOptimizer):
                 tf.zeros(variable.shape, variable.dtype) if gradient is None else gradient
                 for gradient, variable in zip(grads, variables, strict=True)
             ]
+        self._batch_share.observe()
         super().apply(grads, trainable_variables)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """Raises `FloatingPointError` if the chain has diverged. Keras calls it as `fit` ends."""
+        self._batch_share.reset(None)
         if not all(np.isfinite(variable.numpy()).all() for variable in var_list):
             raise FloatingPointError(
                 f"The weights are not finite after {int(self.iterations.numpy())} steps. Check the "
@@ -210,7 +215,7 @@ class Sampler(RuleOptimizer):
 
     def _inputs_of_update(self, position: int) -> tuple[Hashable, Sequence[Any]]:
         tag = self._first_with_same_prior[position], schedules.cycles_of(self._schedule)
-        return tag, (position, self._seed, self._temperature)
+        return tag, (position, self._seed, self._temperature, self._batch_share.latest)
 
     def _update(
         self,
@@ -223,8 +228,10 @@ class Sampler(RuleOptimizer):
         position: tf.Tensor,
         seed: tf.Tensor,
         temperature: tf.Tensor,
+        share: tf.Tensor,
     ) -> None:
         prior, cycles, dtype = self._priors[tag[0]], tag[1], variable.dtype
+        share = tf.cast(tf.where(temperature > 0, share, 1), dtype)  # At 0 it is Keras's optimizer.
         temperature = tf.cast(temperature, dtype) / self.num_data
         step = Step(iterations, tf.cast(learning_rate, dtype), temperature, cycles)
         step, key = step.cold_while_exploring(), noise.make_key(seed, "sampler", position)
@@ -233,10 +240,14 @@ class Sampler(RuleOptimizer):
             weights, state = tf.convert_to_tensor(variable), self._read(slots)
             actual = self._rule.actual_temperature(state, step)
             gradient = with_prior(loss_gradient, prior, weights, actual, self.num_data)
-            self._write(variable, slots, *self._rule.update(state, weights, gradient, draw, step))
+            whole = self._rule.update(state, weights, gradient, draw, step)
+            self._write(variable, slots, *part_of_step(share, state, *whole))
 
         def move_with_noise() -> None:
-            move(noise.normal(variable.shape, key, step.index, dtype))
+            move(
+                noise.normal(variable.shape, key, step.index, dtype)
+                * tf.math.reciprocal(tf.sqrt(share))
+            )
 
         if self._rule.can_skip_noise and variable.shape.num_elements() >= _SIZE_WORTH_SKIPPING:
             compiling.run_if(step.temperature > 0, move_with_noise)

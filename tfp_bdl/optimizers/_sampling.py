@@ -33,6 +33,7 @@ class Report(NamedTuple):
     temperature: float | None = None
     num_data: int | None = None
     kinetic: tuple[KineticEnergy, ...] = ()
+    seed: int | None = None
 
 
 class Sampling:
@@ -61,6 +62,18 @@ class Sampling:
     def schedule(self) -> LearningRate | None:
         """What sets the step size; None if the optimizer finds its own."""
         return keras_internals.learning_rate_source(self.optimizer)
+
+    @property
+    def has_settable_rate(self) -> bool:
+        return isinstance(self.schedule, keras.Variable)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The most rows that a batch of this `fit` has had, if the optimizer counts them."""
+        return None
+
+    def expect_batches_of(self, size: int | None) -> None:
+        """Called as a `fit` starts, with the size of its whole batches if that is known."""
 
     def plan(self, count_steps: Callable[[], int | None]) -> None:
         """Tells an optimizer that needs to know how many steps the run has."""
@@ -130,6 +143,13 @@ class _OfSampler(Sampling):
     def schedule(self) -> LearningRate | None:
         return self.optimizer._schedule
 
+    @property
+    def batch_size(self) -> int | None:
+        return self.optimizer._batch_share.batch_size
+
+    def expect_batches_of(self, size: int | None) -> None:
+        self.optimizer._batch_share.reset(size)
+
     def plan(self, count_steps: Callable[[], int | None]) -> None:
         if self.optimizer._needs_length and (steps := count_steps()):
             self.optimizer._set_length(steps)
@@ -151,7 +171,8 @@ class _OfSampler(Sampling):
     def report(self) -> Report:
         energies = self.optimizer._kinetic_energies() if self.optimizer.built else []
         step_size = super().report().step_size
-        return Report(step_size, self.optimizer.temperature, self.num_data, tuple(energies))
+        temperature, seed = self.optimizer.temperature, self.optimizer.seed
+        return Report(step_size, temperature, self.num_data, tuple(energies), seed)
 
     def priors(self) -> list[tuple[keras.Variable, Prior | None]] | None:
         return self.optimizer._variables_and_priors() if self.optimizer.built else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -159,7 +160,7 @@ def interpolation(
     ends = [draws_of(posterior)[int(position)] for position in between]
     _require_weights(ends)
     fractions = np.linspace(0, 1, checks.integer("num_points", num_points, minimum=2))
-    batches, values = _per_draw.replayable(x, y, _per_draw.BATCH_SIZE), []
+    batches, values = _per_draw.replayable(posterior, x, y, _per_draw.BATCH_SIZE), []
     for fraction in fractions:
         blend = Posterior([_blend(*ends, fraction=fraction)], posterior.likelihood)
         metric, value = _pick(blend.evaluate(batches(), verbose=0), metric)
@@ -215,10 +216,18 @@ def _centred_blocks(draws: Sequence[Draw]) -> Iterator[np.ndarray]:
         weights = draw.weights()
         return np.concatenate([weights[index].ravel() for index in moving or range(len(weights))])
 
-    width = max(_BLOCK_BYTES // (8 * len(draws)), 1)
-    for start in range(0, len(flat(draws[0])), width):
-        block = np.stack([flat(draw)[start : start + width].astype(np.float64) for draw in draws])
-        yield block - block.mean(axis=0)
+    first = flat(draws[0])
+    width, shape = max(_BLOCK_BYTES // (8 * len(draws)), 1), (len(draws), len(first))
+    # Each draw is read once. If they do not fit in one block, they wait in a temporary file.
+    with tempfile.TemporaryFile() as file:
+        fits = len(first) <= width
+        table = np.empty(shape) if fits else np.memmap(file, first.dtype, "w+", shape=shape)
+        table[0] = first
+        for row, draw in enumerate(draws[1:], 1):
+            table[row] = flat(draw)
+        for start in range(0, len(first), width):
+            block = np.asarray(table[:, start : start + width], np.float64)
+            yield block - block.mean(axis=0)
 
 
 def _blend(first: Draw, second: Draw, *, fraction: float) -> Draw:

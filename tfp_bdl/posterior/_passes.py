@@ -3,8 +3,10 @@
 Inputs are gathered into chunks. Each draw is read once per chunk, and run on all its batches.
 """
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,18 +16,32 @@ from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import arrays
 from tfp_bdl._model.function import Outputs
 from tfp_bdl._model.heads import head_names
+from tfp_bdl.posterior._provenance import columns_of
 from tfp_bdl.posterior._sources.source import Draw
 
-CHUNK_BYTES = 128 * 2**20  # Inputs, with one draw's outputs.
+CHUNK_BYTES = 128 * 2**20  # Inputs, with what it takes to score one draw's outputs.
+_COPIES_TO_SCORE = 16  # Of the outputs; most are in float64.
+_COPIES_TO_SUMMARISE = 2  # A summary has the shape of one draw's outputs, in float64.
+
+
+class _Piece(NamedTuple):
+    """A batch, or some of its rows. `cost` is in bytes."""
+
+    x: Nest
+    y: Nest
+    cost: int
+    shapes: list[tuple[int, ...]]
+    ends_batch: bool
 
 
 class Chunk:
     """Consecutive batches whose examples have one shape."""
 
-    def __init__(self, batches: list[tuple[Nest, Nest]], progress: Progress) -> None:
-        self._inputs = [x for x, _ in batches]
+    def __init__(self, pieces: list[_Piece], progress: Progress) -> None:
+        self._inputs = [(arrays.as_tensors(piece.x), piece.ends_batch) for piece in pieces]
         self._progress = progress
-        self.y = tf.nest.map_structure(arrays.join, *(y for _, y in batches))
+        self.size = sum(_num_examples(piece.x) for piece in pieces)
+        self.y = tf.nest.map_structure(arrays.join, *(piece.y for piece in pieces))
 
     def run(self, draws: Sequence[Draw]) -> Outputs:
         """Per head, outputs `[draws, examples, ...]` and the mask."""
@@ -46,9 +62,10 @@ class Chunk:
     def _run_one(self, draw: Draw) -> Outputs:
         weights = draw.chain.function.place(draw.tensors())
         results = []
-        for x in self._inputs:
+        for x, ends_batch in self._inputs:
             results.append(draw.chain.function(weights, x, draw.key()))
-            self._progress.advance()
+            if ends_batch:
+                self._progress.advance()
         return tf.nest.map_structure(arrays.join, *results)
 
 
@@ -64,36 +81,41 @@ class Passes:
     def __init__(
         self, draws: Sequence[Draw], x: Inputs, y: Targets, *, batch_size: int, verbose: Verbose
     ) -> None:
-        self._batches = arrays.stream(x, y, batch_size)
-        self._first = _with_tensor_inputs(next(self._batches))
-        self.num_batches = arrays.count_batches(x, batch_size)
-        self._progress = Progress(
-            verbose, self.num_batches and self.num_batches * len(draws), unit="batch"
-        )
+        batches = arrays.stream(x, y, batch_size, columns_of(draws))
+        first = next(batches)
         # One example shows the outputs' structure and size before any real work is done.
-        example = tf.nest.map_structure(lambda t: t if t is None else t[:1], self._first[0])
+        example = arrays.as_tensors(arrays.take(first[0], slice(1)))
         function = draws[0].chain.function
         probe = function(function.place(draws[0].tensors()), example)
         self.structure = function.structure
         self.head_names = head_names(function.model, function.structure)
         self.bytes_per_example = _num_bytes(probe.values)
-        self.batch_size = _num_examples(self._first[0])
+        self._input_bytes = max(_num_bytes(arrays.take(first[0], slice(1))), 1)
+        self._batches = itertools.chain([first], batches)
+        count = arrays.count_batches(x, batch_size)
+        self._most_examples = count and count * _num_examples(first[0])
+        self._progress = Progress(verbose, count and count * len(draws), unit="batch")
 
     def __iter__(self) -> Iterator[Chunk]:
-        pending, size = [self._first], self._cost(self._first)
-        for batch in map(_with_tensor_inputs, self._batches):
-            if size + self._cost(batch) > CHUNK_BYTES or _shapes(batch) != _shapes(pending[0]):
+        pending: list[_Piece] = []
+        size = 0
+        for piece in itertools.chain.from_iterable(map(self._pieces, self._batches)):
+            if pending and (size + piece.cost > CHUNK_BYTES or piece.shapes != pending[0].shapes):
                 yield Chunk(pending, self._progress)
                 pending, size = [], 0
-            pending.append(batch)
-            size += self._cost(batch)
+            pending.append(piece)
+            size += piece.cost
         yield Chunk(pending, self._progress)
         self._progress.finish()
 
     def run_all(self, draws: Sequence[Draw]) -> Outputs:
         """As `Chunk.run`, for all the data."""
-        self._refuse_beyond_memory(len(draws))
-        chunks = [chunk.run(draws) for chunk in self]
+        self._refuse_beyond_memory(len(draws), self._most_examples or 0)
+        chunks, examples = [], 0
+        for chunk in self:
+            examples += chunk.size  # Data of unknown length is refused as soon as it is too long.
+            self._refuse_beyond_memory(len(draws), examples)
+            chunks.append(chunk.run(draws))
         if len(chunks) == 1:
             return chunks[0]
         shapes = {tuple(values.shape[2:] for values in chunk.values) for chunk in chunks}
@@ -102,16 +124,13 @@ class Passes:
                 "The batches of `x` must give outputs of one shape; pad them, or use `evaluate`. "
                 f"Received: {shapes}"
             )
-        values, masks = (zip(*parts, strict=True) for parts in zip(*chunks, strict=True))
-        return Outputs(
-            [np.concatenate(parts, axis=1) for parts in values],
-            [arrays.join(*parts) for parts in masks],
-        )
+        masks = [arrays.join(*parts) for parts in zip(*(c.masks for c in chunks), strict=True)]
+        return Outputs(_drained(chunks, examples), masks)
 
-    def _refuse_beyond_memory(self, num_draws: int) -> None:
-        if self.num_batches is None or not hasattr(os, "sysconf"):
+    def _refuse_beyond_memory(self, num_draws: int, examples: int) -> None:
+        if not hasattr(os, "sysconf"):
             return
-        needed = num_draws * self.num_batches * self.batch_size * self.bytes_per_example
+        needed = (num_draws + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if needed > memory / 2:
             raise MemoryError(
@@ -119,13 +138,28 @@ class Passes:
                 "half of the memory. Predict on part of `x`, or use `evaluate`, which streams."
             )
 
-    def _cost(self, batch: tuple[Nest, Nest]) -> int:
-        # Scoring keeps a few float64 arrays of the outputs' size.
-        return _num_bytes(batch) + 8 * self.bytes_per_example * _num_examples(batch[0])
+    def _pieces(self, batch: tuple[Nest, Nest]) -> Iterator[_Piece]:
+        """The batch, in as few parts as fit in a chunk."""
+        size = _num_examples(batch[0])
+        # Outputs may grow with the inputs, where the batches' lengths vary.
+        growth = max(_num_bytes(batch[0]) / size / self._input_bytes, 1)
+        each = int(_num_bytes(batch) / size + _COPIES_TO_SCORE * self.bytes_per_example * growth)
+        rows = max(CHUNK_BYTES // max(each, 1), 1)
+        for start in range(0, size, rows):
+            x, y = arrays.take(batch, slice(start, start + rows))
+            is_last = start + rows >= size
+            yield _Piece(x, y, each * _num_examples(x), _shapes((x, y)), is_last)
 
 
-def _with_tensor_inputs(batch: tuple[Nest, Nest]) -> tuple[Nest, Nest]:
-    return arrays.as_tensors(batch[0]), batch[1]
+def _drained(chunks: list[Outputs], examples: int) -> list[np.ndarray]:
+    """Each head's values end to end. A chunk is freed once it is copied, so none is held twice."""
+    joined = [np.empty((len(v), examples, *v.shape[2:]), v.dtype) for v in chunks[0].values]
+    while chunks:
+        values = chunks.pop().values
+        end, examples = examples, examples - values[0].shape[1]
+        for target, value in zip(joined, values, strict=True):
+            target[:, examples:end] = value
+    return joined
 
 
 def _num_examples(x: Nest) -> int:

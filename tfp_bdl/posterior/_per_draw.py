@@ -16,6 +16,7 @@ from tfp_bdl.posterior import Posterior, Prediction
 from tfp_bdl.posterior._passes import Chunk, Passes
 from tfp_bdl.posterior._posterior import draws_of
 from tfp_bdl.posterior._predicting import predictor, require_likelihood
+from tfp_bdl.posterior._provenance import columns_of
 
 BATCH_SIZE = 256
 
@@ -81,12 +82,13 @@ def read(
     )
 
 
-def replayable(x: Inputs, y: Targets, batch_size: int) -> Batches:
+def replayable(posterior: Posterior, x: Inputs, y: Targets, batch_size: int) -> Batches:
     """A function that starts a new pass over the data. A generator's batches are kept for it."""
+    columns = columns_of(draws_of(posterior))
     if isinstance(x, Iterator):
-        batches = list(arrays.stream(x, y, batch_size))
+        batches = list(arrays.stream(x, y, batch_size, columns))
         return lambda: iter(batches)
-    return lambda: arrays.stream(x, y, batch_size)
+    return lambda: arrays.stream(x, y, batch_size, columns)
 
 
 def groups(labels: Iterable[Hashable]) -> list[np.ndarray]:

@@ -11,13 +11,14 @@ from scipy import special
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, PathLike, Targets, TensorLike, Verbose
+from tfp_bdl._base.warning import warn
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import PerHead, check_likelihood, check_same_order
 from tfp_bdl._storage import files
 from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._prediction import normalize_weights
-from tfp_bdl.posterior import _evaluation
+from tfp_bdl.posterior import _evaluation, _provenance
 from tfp_bdl.posterior._passes import Passes
 from tfp_bdl.posterior._predicting import predictor, require_likelihood
 from tfp_bdl.posterior._sources import kernel_states
@@ -158,7 +159,8 @@ class Posterior:
         """What made it, chosen or given. It is saved.
 
         There is the `method` and, after sampling, the `temperature`, `prior`, `epochs`,
-        `batch_size` and `num_data`. Where merged chains differ, a list has each one's value.
+        `batch_size` and `num_data`, and the `columns` of data frames. Where merged chains differ, a
+        list has each one's value.
         """
         of_chains = list({draw.chain.id: draw.chain.settings for draw in self._draws}.values())
         names = dict.fromkeys(name for settings in of_chains for name in settings)
@@ -335,7 +337,7 @@ class Posterior:
         """Pools chains or the members of an ensemble: `Posterior.merge([a, b])` or `a.merge(b)`.
 
         Each counts in proportion to its number of draws. The architectures may differ, but not the
-        shapes of their outputs.
+        shapes of their outputs. Chains that had one seed are not independent, and get a warning.
 
         Args:
             *others: The posteriors to pool with this one, or with the list given in its place.
@@ -357,6 +359,10 @@ class Posterior:
             )
         draws = [draw for part in parts for draw in _weighted(draws_of(part), part.weights)]
         check_same_order({draw.chain.function.model for draw in draws})
+        _provenance.columns_of(draws)  # It refuses two orders.
+        if echoes := _provenance.echoes(draws):
+            count = len({*echoes, *echoes.values()})
+            warn(f"{count} of the chains {_provenance.SHARED_SEED} {_provenance.NEW_SEEDS}")
         return Posterior(draws, parts[0].likelihood)
 
     @classmethod

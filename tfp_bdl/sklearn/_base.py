@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tfp_bdl import priors
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike, Verbose
+from tfp_bdl._base.warning import silenced
 from tfp_bdl.inference._sample import sample
 from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.posterior import Posterior, Prediction
@@ -58,7 +59,7 @@ class Estimator(BaseEstimator):
         state = dict(super().__getstate__())
         if "posterior_" in state:
             state["_probed"] = self._probe()
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, silenced():  # Loading gives `model=`.
                 self.posterior_.save(folder)
                 paths = (path for path in Path(folder).rglob("*") if path.is_file())
                 state["posterior_"] = {

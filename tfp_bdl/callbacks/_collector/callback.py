@@ -1,5 +1,6 @@
 """The callback that turns a training run into a posterior."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,12 +10,13 @@ from tfp_bdl._backend.workers import Workers
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Logs, PathLike
 from tfp_bdl._base.warning import warn
+from tfp_bdl._data import fitted
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import check_likelihood
 from tfp_bdl._storage import files
-from tfp_bdl.callbacks._collector import preflight
+from tfp_bdl.callbacks._collector import habits, preflight
 from tfp_bdl.callbacks._collector.collecting import Collecting
-from tfp_bdl.callbacks._collector.plan import Plan
+from tfp_bdl.callbacks._collector.plan import Calls, Plan
 from tfp_bdl.callbacks._collector.resuming import Resuming
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import MemorySink, Sink
@@ -50,7 +52,8 @@ class SampleCollector(keras.callbacks.Callback):
 
     Args:
         samples_per_cycle: Spread evenly over each cycle's sampling stage, the last at its end. By
-            default 4, or one per epoch if there are no cycles.
+            default 4, or one per epoch if there are no cycles. Each moves back to the end of a call
+            of `steps_per_execution` steps.
         every: Instead, the number of optimizer steps between samples. Exploration is still skipped.
         burn_in: No sample is taken until the optimizer has taken more steps than this.
         directory: Where to stream the samples, instead of holding them in memory; `Posterior.load`
@@ -62,8 +65,8 @@ class SampleCollector(keras.callbacks.Callback):
 
     Raises:
         ValueError: From `fit`, before the first step, if the run would collect nothing, a sampler's
-            loss is not a likelihood, or a sample would fall inside a call of `steps_per_execution`
-            steps.
+            loss is not a likelihood, or calls of `steps_per_execution` steps are too long for the
+            samples asked for.
         FileExistsError: From `fit`, if `directory` belongs to another run.
         FloatingPointError: From `fit`, if the chain diverges. The samples taken before are kept.
     """
@@ -113,6 +116,7 @@ class SampleCollector(keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run = Run(self)
         preflight.check_run(self._run, trusts_loss=self.likelihood is not None)
+        self._run.sampling.expect_batches_of(self._run.fit and fitted.batch_size(self._run.fit))
         self._resuming, self._collecting = Resuming(self._run, self.directory), None
         if self.directory is not None and Workers(self.model).are_several:
             self._sink = ChiefSink(self.directory, self.model)
@@ -120,7 +124,8 @@ class SampleCollector(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._resuming.move_data_to(epoch)
         if self._collecting is None:
-            step = self._start(self._run.epochs_left(epoch)).step
+            habits.idle_plateau_callbacks(self._run)
+            step = self._start(self._run.epochs_left(epoch), epoch).step
             self._resuming.warn_of_lost_samples(epoch, step, self._sink)
         else:
             self._collecting.begin_epoch(self._run.epochs_left(epoch))
@@ -145,7 +150,7 @@ class SampleCollector(keras.callbacks.Callback):
         elif self._collecting is not None and not self.model.stop_training:
             self._collecting.warn_if_unfinished()
 
-    def _start(self, epochs_left: float) -> Collecting:
+    def _start(self, epochs_left: float, epoch: int = 0) -> Collecting:
         """Plans the samples, and opens the sink.
 
         This needs the optimizer's step. A later callback may restore that in its `on_train_begin`,
@@ -153,13 +158,16 @@ class SampleCollector(keras.callbacks.Callback):
         """
         run, step = self._run, self._run.sampling.step
         plan = Plan.of(run.sampling.stages(), self.samples_per_cycle, self.every, self.burn_in)
+        if plan.per_cycle and run.batches_per_epoch and run.batches_per_call > 1:
+            calls = Calls(step, run.batches_per_epoch, run.batches_per_call)
+            plan = dataclasses.replace(plan, calls=calls)
         likelihood = self.likelihood or compiled_loss.read(self.model)
         self._sink.open(self.model, self._resuming.start(step, likelihood))
         self._likelihood = likelihood
         selection = Selection(plan, self.max_samples, self._sink.first_step)
         has_missed = self._resuming.has_missed_a_sample(step, selection, self._sink)
         collecting = Collecting(run, selection, self._sink)
-        collecting.look_ahead(epochs_left, has_samples=has_missed or bool(self._sink.steps))
+        collecting.look_ahead(epoch, epochs_left, has_samples=has_missed or bool(self._sink.steps))
         if has_missed:
             collecting.sample()
         self._collecting = collecting

@@ -3,7 +3,7 @@
 import math
 
 from tfp_bdl._base.warning import warn
-from tfp_bdl.callbacks._collector import preflight, records
+from tfp_bdl.callbacks._collector import habits, preflight, records
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import Sink
 from tfp_bdl.callbacks._run import Run
@@ -22,13 +22,15 @@ class Collecting:
         self._examples: tuple[int, int] | None = None
         self._has_seen_a_batch = self._has_warned_of_delay = False
 
-    def look_ahead(self, epochs_left: float, *, has_samples: bool) -> None:
+    def look_ahead(self, epoch: int, epochs_left: float, *, has_samples: bool) -> None:
         """Refuses a run that could not take its samples."""
         per_epoch, per_step = self._run.batches_per_epoch, self._run.sampling.batches_per_step
         batches = (per_epoch or math.inf) * epochs_left if epochs_left > 0 else 0
         planned = self._selection.look_ahead(self.step, batches / per_step, has_samples=has_samples)
+        offsets = (planned - self.step) * per_step
+        if offsets.size and not has_samples:
+            habits.check_early_stopping(self._run, epoch, int(offsets[0]))
         if not self._plan.at_epoch_ends:
-            offsets = (planned - self.step) * per_step
             preflight.check_alignment(offsets, per_epoch, self._run.batches_per_call)
 
     def begin_epoch(self, epochs_left: float) -> None:
@@ -47,7 +49,7 @@ class Collecting:
         if not math.isfinite(loss):
             raise self._divergence("loss is")
         if not self._has_seen_a_batch:
-            self._has_seen_a_batch, self._examples = True, preflight.check_sizes(self._run)
+            self._has_seen_a_batch, self._examples = True, preflight.check_first_batch(self._run)
         due = self._selection.due(previous, self.step, self._sink.steps)
         if due and due != [self.step] and not self._has_warned_of_delay:
             self._has_warned_of_delay = True
@@ -66,7 +68,8 @@ class Collecting:
         if self._selection.was_thinned_away(self.step, self._sink.steps):
             return
         cycle, report = self._plan.cycle_of(self.step), self._run.sampling.report()
-        record = records.of_draw(self.step, cycle, report, self._examples)
+        is_weighted = bool(self._run.fit and self._run.fit.is_weighted)
+        record = records.of_draw(self.step, cycle, report, self._examples, is_weighted=is_weighted)
         if not self._sink.add(self._run.model, self.step, record):
             raise self._divergence("weights are")
         while (surplus := self._selection.surplus(self._sink.steps)) is not None:

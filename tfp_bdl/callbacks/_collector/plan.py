@@ -1,7 +1,7 @@
 """At which steps to take samples. Step k is the state after k updates."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,11 +11,23 @@ from tfp_bdl.updates.rule import Cycles, Stages
 _DEFAULT_PER_CYCLE = 4
 
 
+class Calls(NamedTuple):
+    """Keras runs `length` steps in a call, counted anew in each epoch. One starts at `origin`."""
+
+    origin: int
+    steps_per_epoch: int
+    length: int
+
+    def latest_end(self, steps: np.ndarray) -> np.ndarray:
+        return steps - (steps - self.origin) % self.steps_per_epoch % self.length
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """Takes `per_cycle` samples a cycle, or else one `every` steps, where the chain is sampling.
 
-    With `at_epoch_ends`, every such step could be a sample, and those that end an epoch are.
+    With `at_epoch_ends`, every such step could be a sample, and those that end an epoch are. With
+    `calls`, a cycle's samples move back to where a call ends, if that loses none of them.
     """
 
     stages: Stages
@@ -23,6 +35,7 @@ class Plan:
     every: int = 1
     burn_in: int = 0
     at_epoch_ends: bool = False
+    calls: Calls | None = None
 
     @classmethod
     def of(cls, stages: Stages, per_cycle: int | None, every: int | None, burn_in: int) -> Self:
@@ -81,7 +94,7 @@ class Plan:
             length = self.cycles.steps_per_cycle
             cycle_ends = np.arange(start // length + 1, end // length + 2) * length
             before_end = np.arange(self.per_cycle)[::-1] * self.usable_per_cycle // self.per_cycle
-            steps = (cycle_ends[:, np.newaxis] - before_end).ravel()
+            steps = self._at_ends_of_calls(cycle_ends[:, np.newaxis] - before_end).ravel()
         return steps[(steps > start) & (steps <= end) & self.is_usable(steps)]
 
     def is_usable(self, steps: Any) -> Any:
@@ -89,6 +102,16 @@ class Plan:
         return (steps > self.burn_in) & (
             self.stages.steps_into_sampling(steps - 1) >= self.settling
         )
+
+    def _at_ends_of_calls(self, steps: np.ndarray) -> np.ndarray:
+        """`steps` has a row for each cycle."""
+        if self.calls is None:
+            return steps
+        moved = self.calls.latest_end(steps)
+        is_sampling = self.stages.steps_into_sampling(moved - 1) >= self.settling
+        is_sound = is_sampling & (steps - moved < self.usable_per_cycle)
+        keeps_all = is_sound.all(axis=1) & (np.diff(moved, axis=1) > 0).all(axis=1)
+        return np.where(keeps_all[:, np.newaxis], moved, steps)
 
     def cycle_of(self, step: int) -> int | None:
         return None if self.cycles is None else (step - 1) // self.cycles.steps_per_cycle

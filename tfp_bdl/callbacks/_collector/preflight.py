@@ -1,19 +1,20 @@
 """Checks on a `fit` that is starting, so that a mistake costs seconds and not the run."""
 
-import math
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._backend import probes
+from tfp_bdl._backend import keras_internals, probes
 from tfp_bdl._backend.probes import FitCall
 from tfp_bdl._backend.tensorflow_internals import of_one_replica
 from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, fitted
 from tfp_bdl._model import compiled_loss
+from tfp_bdl._model.substitution import ADDED_LOSS
+from tfp_bdl.callbacks._collector import habits
 from tfp_bdl.callbacks._run import Run
 
 
@@ -21,7 +22,10 @@ def check_run(run: Run, *, trusts_loss: bool) -> None:
     """With `trusts_loss` the compiled loss goes unchecked, as the user has given a likelihood."""
     is_sampler = run.sampling.num_data is not None
     if run.fit is not None:
-        _check_arguments(run.fit, is_sampler=is_sampler)
+        _check_data(run.fit, is_sampler=is_sampler)
+        habits.check_callbacks(run)
+        if is_sampler:
+            habits.check_weights(run.fit, run.model)
     if is_sampler and not trusts_loss:
         compiled_loss.require_likelihood(run.model)
         if compiled_loss.has_stock_loss(run.model):
@@ -29,19 +33,24 @@ def check_run(run: Run, *, trusts_loss: bool) -> None:
     run.sampling.check()
 
 
-def check_sizes(run: Run) -> tuple[int, int] | None:
-    """Warns of a sampler that does not suit the data, once the first call has shown a batch.
+def check_first_batch(run: Run) -> tuple[int, int] | None:
+    """Warns of a sampler that does not suit the data or the loss, once the first call is over.
 
     Returns the least and the most examples that the data can hold, if they are known.
     """
     num_data, bounds = run.sampling.num_data, None
-    if run.fit is None or not (seen := run.examples_this_epoch()):
+    if num_data and keras_internals.has_added_loss(run.model):
+        warn(ADDED_LOSS)
+    if run.fit is None:
         return None
     with probes.skipping("The check of `num_data`"):
-        num_batches = run.fit.num_batches
-        size = seen / min(run.batches_per_call, num_batches or math.inf)
+        if num_data and (count := fitted.check_exact_size(run.fit, num_data)):
+            bounds = count, count
+        if not (size := run.measure_batch_size()):
+            return bounds
         run.batch_size = round(size)
-        if num_data and num_batches:  # The last batch may be short.
+        if num_data and not bounds and (num_batches := fitted.batches_in_one_pass(run.fit)):
+            # The last batch may be short.
             bounds = round(max(num_batches - 1, 1) * size), round(num_batches * size)
             checks.warn_of_num_data(num_data, *bounds)
         run.sampling.check_batch_size(size)
@@ -56,13 +65,14 @@ def check_alignment(offsets: np.ndarray, steps_per_epoch: int | None, steps_per_
         raise ValueError(
             "With `steps_per_execution` a sample can only be taken that many steps apart, counted "
             f"from the start of an epoch, but samples are planned after {missed[:3].tolist()} "
-            "steps. Make the steps per epoch, the cycle, `burn_in` and the gap between samples "
-            f"multiples of it. Received: steps_per_execution={steps_per_call}"
+            "steps. Lower it or `samples_per_cycle`, so that each sample has a call of its own; "
+            "or make `every` and `burn_in` multiples of it. "
+            f"Received: steps_per_execution={steps_per_call}"
         )
 
 
-def _check_arguments(fit: FitCall, *, is_sampler: bool) -> None:
-    if _are_arrays(fit.x):
+def _check_data(fit: FitCall, *, is_sampler: bool) -> None:
+    if fitted.are_arrays(fit.x):
         arrays.count_examples(x=arrays.as_arrays("x", fit.x), y=arrays.as_arrays("y", fit.y))
         with probes.skipping("The check of the batches' order"):
             if is_sampler and (fit.num_batches or 0) > 1:
@@ -70,19 +80,6 @@ def _check_arguments(fit: FitCall, *, is_sampler: bool) -> None:
                     "`fit` on arrays can repeat one order of batches in every epoch, but a sampler "
                     "assumes fresh ones. Pass `tfp_bdl.batches(x, y, batch_size=...)` instead."
                 )
-    if any(getattr(callback, "restore_best_weights", False) for callback in fit.callbacks):
-        warn(
-            "`restore_best_weights` rewinds the model's weights when training ends, but not the "
-            "optimizer or the samples. This posterior is unaffected. A later `fit` would go on "
-            "from the rewound weights, and not from where the chain stopped."
-        )
-
-
-def _are_arrays(x: Any) -> bool:
-    return all(
-        hasattr(leaf, "__array__") and not isinstance(leaf, tf.RaggedTensor)
-        for leaf in keras.tree.flatten(x)
-    )
 
 
 def _symbolic_outputs(model: keras.Model, fit: FitCall | None) -> Any:

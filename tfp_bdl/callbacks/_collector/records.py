@@ -12,7 +12,12 @@ from tfp_bdl.priors import Prior
 
 
 def of_draw(
-    step: int, cycle: int | None, report: Report, examples: tuple[int, int] | None
+    step: int,
+    cycle: int | None,
+    report: Report,
+    examples: tuple[int, int] | None,
+    *,
+    is_weighted: bool,
 ) -> Record:
     """`examples` bounds the size of the data that `fit` was given."""
     kinetic = [each for each in report.kinetic if each.size and math.isfinite(each.total)]
@@ -24,6 +29,8 @@ def of_draw(
         report.num_data,
         examples,
         kinetic or None,
+        report.seed,
+        is_weighted,
     )
 
 

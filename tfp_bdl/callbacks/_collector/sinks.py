@@ -140,7 +140,7 @@ class MemorySink(SnapshotSink):
             self._likelihood, self._chain.function.blueprint, model, start
         ):
             raise ValueError(
-                f"This collector holds samples of another posterior: {change}. Make a new collector."
+                f"This collector holds samples of another posterior: {change}. Make a new one."
             )
         self._identity, self._describe = start.identity, start.describe
         self._likelihood = architecture.serialize(start.likelihood)

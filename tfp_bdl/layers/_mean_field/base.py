@@ -117,6 +117,7 @@ class MeanFieldLayer(VariationalLayer):
         Returns:
             A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
         """
+        self._log.note_kl()
         weights = self._read_weights()
         their_priors = list(self._priors)
         return gaussian.kl(*weights, their_priors, lambda t: Noise(self._fresh_key()).normal(t))
@@ -186,7 +187,10 @@ class MeanFieldLayer(VariationalLayer):
         if (key := self._held_key()) is not None:
             return estimators.held(self._linear, inputs, self._read_weights(), key)
         noise = Noise(self._fresh_key(), self._noise_gain.value)
-        return estimators.BY_NAME[self.estimator](self._linear, inputs, self._read_weights(), noise)
+        weights, name = self._read_weights(), self.estimator
+        if name == "local" and estimators.may_be_differentiated(inputs, weights):
+            name = "sampling"
+        return estimators.BY_NAME[name](self._linear, inputs, weights, noise)
 
     def _read_weights(self) -> estimators.Weights:
         means, raws, _ = zip(*self._gaussians().values(), strict=True)

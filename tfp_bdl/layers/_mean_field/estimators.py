@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfp_bdl._backend import keras_internals, probes, tensorflow_internals
 from tfp_bdl.layers._mean_field import gaussian
 from tfp_bdl.layers._mean_field.fresh_noise import Noise
 
@@ -55,6 +56,17 @@ def held(linear: Linear, inputs: tf.Tensor, weights: Weights, key: tf.Tensor) ->
 
 
 BY_NAME = {"local": local, "flipout": flipout, "sampling": sampling}
+
+
+def may_be_differentiated(inputs: tf.Tensor, weights: Weights) -> bool:
+    """Whether a tape may take gradients in the inputs, as in a physics-informed loss.
+
+    `local` has the right distribution at each input, but is no function of it that any weights
+    give, so its slope is wrong. Training has one tape of its own.
+    """
+    if keras_internals.is_training() or probes.is_in_train_step():
+        return tensorflow_internals.count_tapes([inputs, *weights.means]) > 1
+    return tensorflow_internals.count_tapes([inputs]) > 0
 
 
 def _perturbations(weights: Weights, noise: Noise) -> list[tf.Tensor]:

@@ -13,8 +13,9 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from tfp_bdl import priors
-from tfp_bdl._backend import compiling
+from tfp_bdl._backend import compiling, tensorflow_internals
 from tfp_bdl._base import noise
+from tfp_bdl._base.warning import warn
 
 # Below this, softplus(raw) is exp(raw) to 13 digits; far below, it underflows.
 _LOWEST_RAW = -30.0
@@ -61,11 +62,16 @@ def variances(*raws: tf.Tensor) -> Any:
 def perturb(mean: tf.Tensor, variance: tf.Tensor, standard: tf.Tensor) -> Any:
     """`mean + sqrt(variance) * standard`, with a finite gradient where the variance is zero."""
     ratio = standard * tf.math.rsqrt(tf.maximum(variance, _SMALLEST_VARIANCE))
-    return mean + tf.nn.relu(variance) * ratio, lambda upstream: (
-        upstream,
-        0.5 * upstream * ratio,
-        None,
-    )
+
+    def gradient(upstream: tf.Tensor) -> Any:
+        if not tf.executing_eagerly() and tensorflow_internals.count_tapes([mean]):
+            warn(
+                "The loss reads gradients of a mean-field layer's outputs, which its local "
+                "estimator gets wrong. Give the layers `estimator='sampling'`."
+            )
+        return upstream, 0.5 * upstream * ratio, None
+
+    return mean + tf.nn.relu(variance) * ratio, gradient
 
 
 @_fused

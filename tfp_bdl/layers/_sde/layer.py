@@ -236,6 +236,7 @@ class SDEBNN(VariationalLayer):
             A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
         """
         self._require_built()
+        self._log.note_kl()
         return self._solve(None, seed, self.kl_estimator).kl
 
     def get_config(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._base import checks
+from tfp_bdl._base import checks, rounding
 from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import compiled_loss
@@ -102,6 +102,8 @@ def _check_health(parts: list[np.ndarray]) -> None:
             "`states` must be finite. Received: a chain that diverged; lower its `step_size`."
         )
     recent = [part[-_RECENT_DRAWS:] for part in parts]
+    if problem := rounding.problem_in_draws(recent):
+        warn(problem)
     count, chains = recent[0].shape[:2]
     moved = [(part != part[:1]).reshape(count, chains, -1).any(axis=(0, 2)) for part in recent]
     stuck = np.sum(~np.any(moved, axis=0))

@@ -31,6 +31,8 @@ class Record:
     num_data: int | None = None
     examples: Sequence[int] | None = None  # The least and the most that `fit`'s data can hold.
     kinetic: Sequence[tuple[str, float, int]] | None = None  # Path, summed temperature, size.
+    seed: int | None = None  # Of the sampler's noise.
+    weighted: bool = False  # Whether `fit` had class or sample weights.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,0 +1,35 @@
+"""Noticing that a model masks its padding, and that the mask does not reach its outputs."""
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._backend import keras_internals
+from tfp_bdl._base.types import Nest
+from tfp_bdl._base.warning import warn
+
+
+def lacks_mask(head: tf.Tensor) -> bool:
+    """Whether it is `[examples, steps, outputs]`, and every step would be scored."""
+    return tf.is_tensor(head) and head.shape.rank == 3 and keras_internals.mask_of(head) is None
+
+
+def warn_of_lost_mask(model: keras.Layer, outputs: Nest) -> None:
+    if not any(map(lacks_mask, keras.tree.flatten(outputs))):
+        return
+    layers = keras_internals.all_layers(model)
+    if sources := [layer.name for layer in layers if _makes_a_mask(layer)]:
+        ends = [each.name for each in layers if _drops_a_mask(each)]
+        warn(
+            f"{sources} mask padding, but no mask reaches the model's outputs, so padded steps are "
+            f"scored as if they were data. Set `supports_masking = True` on the layers that keep "
+            f"the steps, before calling the model{f': see {ends}' if ends else ''}."
+        )
+
+
+def _makes_a_mask(layer: keras.Layer) -> bool:
+    return isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
+
+
+def _drops_a_mask(layer: keras.Layer) -> bool:
+    is_frame = isinstance(layer, keras.Model | keras.layers.InputLayer)
+    return not (layer.supports_masking or is_frame or type(layer).__name__.endswith("Cell"))

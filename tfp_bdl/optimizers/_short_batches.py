@@ -1,0 +1,58 @@
+"""Counting a short batch by its rows, as a step that is shorter in time by as much.
+
+Its mean gradient is unbiased, but so noisy that one leftover row, given a whole step, heats the
+chain several times over. Scaling the gradient alone would let the prior and the noise outweigh the
+data. A share of the whole step leaves the balance of all three as it is.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._backend import compiling, probes, replicas
+
+
+class BatchShare:
+    """Follows the batches' sizes. It is not a part of the optimizer's saved state.
+
+    Attributes:
+        latest: The latest batch's rows, as a share of the most that a batch has had.
+    """
+
+    def __init__(self) -> None:
+        self.latest, self._most_rows = _scalar(1, "batch_share"), _scalar(0, "most_rows")
+
+    @property
+    def batch_size(self) -> int | None:
+        return round(float(self._most_rows.numpy())) or None
+
+    def reset(self, batch_size: int | None) -> None:
+        """Forgets earlier batches. A run that resumes at a short one needs `batch_size`."""
+        self._most_rows.assign(batch_size or 0)
+
+    def observe(self) -> None:
+        """Called in a step. Where the batch cannot be seen, as in a user's loop, it is whole."""
+        share = tf.ones([])
+        if (inputs := probes.inputs_of_any_step()) is not None:
+            rows = tf.cast(tf.shape(inputs)[0], tf.float32)
+            # A TPU runs one program, on equal shares, for all replicas.
+            rows = rows * replicas.count() if compiling.is_in_xla() else replicas.total(rows)
+            most = tf.maximum(rows, self._most_rows.value)
+            self._most_rows.assign(most)
+            share = tf.where(rows > 0, rows / most, share)
+        self.latest.assign(share)
+
+
+def part_of_step(share: tf.Tensor, before: Any, displacement: tf.Tensor, after: Any) -> Any:
+    """The displacement and state after `share` of a step whose draw was divided by sqrt(share)."""
+
+    def blend(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        return tf.where((share < 1) & (old != new), old + share * (new - old), new)
+
+    return share * displacement, type(after)(*map(blend, before, after))
+
+
+def _scalar(value: float, name: str) -> keras.Variable:
+    options = {"trainable": False, "autocast": False, "aggregation": "only_first_replica"}
+    return keras.Variable(keras.initializers.Constant(value), (), "float32", name=name, **options)
