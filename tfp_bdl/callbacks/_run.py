@@ -17,7 +17,7 @@ class Run:
     Attributes:
         fit: The call of `fit`; None in a hand-written loop. It holds the training data.
         backup: A callback that may restore the run, ours or Keras's own.
-        batch_size: The size of the first batches, once a callback has measured it.
+        batch_size: That of a whole batch, if the data says it or a callback has measured it.
     """
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
@@ -27,7 +27,7 @@ class Run:
         others = self.fit.callbacks if self.fit else []
         backups = (each for each in others if isinstance(each, keras.callbacks.BackupAndRestore))
         self.backup = next(backups, None)
-        self.batch_size: int | None = None
+        self.batch_size = fitted.batch_size(self.fit) if self.fit else None
 
     @functools.cached_property
     def sampling(self) -> Sampling:

@@ -85,8 +85,7 @@ class Kernel(tfp.mcmc.TransitionKernel):
             raise TypeError(
                 f"`{type(adapter).__name__}` cannot tune `{type(self).__name__}`: it needs exact "
                 "acceptance probabilities, which batches of the data do not give. "
-                "`AutomaticHamiltonianMonteCarlo` finds its own step sizes, and `design_test` "
-                "chooses those of austerity's proposals."
+                "`AutomaticHamiltonianMonteCarlo` finds its own step sizes."
             )
         position = self._target.unconstrain(_parts.from_state(init_state))
         chains = self._target.find_chains(position, self._batch_size)

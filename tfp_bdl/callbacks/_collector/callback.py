@@ -10,7 +10,6 @@ from tfp_bdl._backend.workers import Workers
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Logs, PathLike
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import fitted
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import check_likelihood
 from tfp_bdl._storage import files
@@ -116,7 +115,7 @@ class SampleCollector(keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run = Run(self)
         preflight.check_run(self._run, trusts_loss=self.likelihood is not None)
-        self._run.sampling.expect_batches_of(self._run.fit and fitted.batch_size(self._run.fit))
+        self._run.sampling.expect_batches_of(self._run.batch_size)
         self._resuming, self._collecting = Resuming(self._run, self.directory), None
         if self.directory is not None and Workers(self.model).are_several:
             self._sink = ChiefSink(self.directory, self.model)

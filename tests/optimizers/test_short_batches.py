@@ -1,0 +1,79 @@
+"""A batch counts by its rows."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfp_bdl as bdl
+from tests import methods, problems
+
+WIDTH = 400
+
+
+def variance_ratio(sampler, size, as_data, model_type=problems.Constant):
+    """The mean squared error of the draws over the exact variance, for `WIDTH` normal means."""
+    y = np.random.default_rng(0).normal(size=(size, WIDTH)).astype("float32")
+    model, collector = model_type(WIDTH), bdl.callbacks.SampleCollector(burn_in=1000, every=100)
+    model.compile(sampler, bdl.likelihoods.Normal(1.0), steps_per_execution=100)
+    problems.fit(model, as_data(y).repeat(), steps_per_epoch=3000, callbacks=[collector])
+    errors = problems.weight_draws(collector.posterior) - y.sum(axis=0) / (size + 1)
+    return np.mean(errors**2) * (size + 1)
+
+
+def ours(y):
+    return bdl.batches(y, y, batch_size=100)
+
+
+def tensorflows(y):
+    return tf.data.Dataset.from_tensor_slices((y, y)).shuffle(len(y)).batch(100)
+
+
+class OwnStep(problems.Constant):
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(y=y, y_pred=self(x, training=True))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "as_data", "model_type"),
+    [
+        (lambda n: bdl.optimizers.SGHMC(0.005, num_data=n), 101, ours, problems.Constant),
+        (lambda n: bdl.optimizers.SGLD(0.05, num_data=n), 150, tensorflows, problems.Constant),
+        (lambda n: bdl.optimizers.SGHMC(0.005, num_data=n), 201, tensorflows, OwnStep),
+        (lambda n: bdl.optimizers.AutoSGHMC(num_data=n, exploration=0.3), 201, ours, OwnStep),
+    ],
+    ids=["one row over", "half a batch", "own step", "automatic"],
+)
+def test_the_posterior_has_its_exact_width(make, size, as_data, model_type):
+    assert variance_ratio(make(size), size, as_data, model_type) == pytest.approx(1, abs=0.1)
+
+
+def test_a_run_that_resumes_at_the_short_batch_takes_the_same_path(tmp_path):
+    def script(folder, epochs):
+        keras.utils.set_random_seed(0)
+        model = methods.compiled(methods.OPTIMIZERS["SGHMC"]())
+        collector = bdl.callbacks.SampleCollector(directory=folder / "samples")
+        callbacks = [collector, bdl.callbacks.BackupAndRestore(folder / "backup")]
+        data = bdl.batches(methods.X, methods.Y, batch_size=5).repeat()
+        problems.fit(model, data, epochs=epochs, steps_per_epoch=4, callbacks=callbacks)
+        return model.get_weights()
+
+    script(tmp_path, epochs=1)
+    np.testing.assert_array_equal(script(tmp_path, epochs=2), script(tmp_path / "alone", epochs=2))
+
+
+def test_smaller_batches_in_a_later_fit_are_whole():
+    def second_fit(first_size):
+        keras.utils.set_random_seed(0)
+        model = methods.compiled(bdl.optimizers.SGLD(0.1, num_data=24))
+        start = model.get_weights()
+        problems.fit(model, bdl.batches(methods.X, methods.Y, batch_size=first_size).take(1))
+        model.set_weights(start)
+        problems.fit(model, bdl.batches(methods.X, methods.Y, batch_size=6, seed=0))
+        return model.get_weights()
+
+    np.testing.assert_allclose(second_fit(24), second_fit(6), atol=1e-6)
