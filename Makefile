@@ -17,7 +17,8 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
 	tests/distribute/test_workers.py tests/model tests/releases/test_files.py \
 	$(addprefix tests/layers/test_,convert.py kl.py mean_field.py sde_in_keras.py) \
 	$(addprefix tests/optimizers/test_,sampler.py vsgd_in_keras.py) \
-	$(addprefix tests/posterior/test_,from_model.py models.py store.py) \
+	$(addprefix tests/posterior/test_,from_model.py models.py store.py store_models.py) \
+	tests/layers/test_own_losses.py tests/optimizers/test_short_batches.py \
 	$(addprefix tests/test_,data.py likelihoods.py warning.py)
 
 .PHONY: test quick test-oldest lint docs api demo

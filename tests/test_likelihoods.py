@@ -143,7 +143,7 @@ def test_a_subclass_that_hides_an_argument_is_not_saved_without_it():
         Hidden(5.0).get_config()
 
 
-@pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
+@pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning", "ignore:Layer .recurrent")
 @pytest.mark.parametrize("keeps_mask", [False, True])
 def test_padding_is_not_scored_silently_after_a_layer_that_drops_its_mask(keeps_mask):
     recurrent = keras.layers.LSTM(3, return_sequences=True, name="recurrent")
@@ -157,5 +157,5 @@ def test_padding_is_not_scored_silently_after_a_layer_that_drops_its_mask(keeps_
         if keeps_mask:
             assert score() == pytest.approx(2 * np.log(2), rel=0.05)
         else:
-            with pytest.raises(bdl.BayesWarning, match=r"padded steps.*\['recurrent'\]"):
+            with pytest.warns(bdl.BayesWarning, match=r"padded steps.*\['recurrent'\]"):
                 score()

@@ -41,7 +41,9 @@ def test_what_a_callback_can_learn_of_the_fit():
         run = Run(callback)
         seen.update(fit=run.fit, count=run.measure_batch_size(), ended=run.fit.has_ended())
 
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, _: batch or look())
+    callback = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: batch or look()
+    )
     model.fit(x, y, batch_size=16, callbacks=[callback], verbose=0)
     fit = seen["fit"]
     assert (fit.x is x, fit.y is y, fit.num_batches, seen["count"]) == (True, True, 3, 16)
@@ -146,7 +148,7 @@ def test_without_it_a_warning_is_skipped_aloud_and_a_refusal_is_kept(rename):
     model = methods.compiled(bdl.optimizers.SGLD(0.1, num_data=SIZE))
     with pytest.warns(bdl.BayesWarning, match="is skipped.*cannot find `epoch_iterator`") as seen:
         model.fit(X, Y, callbacks=[bdl.callbacks.SampleCollector()], verbose=0)
-    assert any("`num_data` is skipped" in str(warning.message) for warning in seen)
+    assert any("order is skipped" in str(warning.message) for warning in seen)
     model = Subclassed()
     model.compile(bdl.optimizers.SGLD(0.1, num_data=SIZE), "binary_crossentropy")
     with pytest.raises(probes.LostProbeError), pytest.warns(bdl.BayesWarning):

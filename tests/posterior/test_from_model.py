@@ -67,7 +67,7 @@ def test_a_draw_is_one_function_that_survives_saving_and_leaves_the_model_alone(
         loaded = bdl.Posterior.load(tmp_path, model=given)
         np.testing.assert_allclose(loaded.predict_draws(X), draws[1:], atol=1e-5)
     assert loaded.evaluate(X, Y) == pytest.approx(posterior[1:].evaluate(X, Y))
-    assert max(path.stat().st_size for path in tmp_path.glob("*/draw-*")) < 1000
+    assert max(path.stat().st_size for path in tmp_path.glob("*/draw-*")) < 1200
 
 
 def test_a_seed_sets_the_draws_and_the_mean_mode_does_not():

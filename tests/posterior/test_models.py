@@ -14,14 +14,15 @@ TOKENS = np.random.default_rng(0).integers(1, 9, size=(40, 5))
 
 
 class Subclassed(keras.Model):
+    traces = 0
+
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.stack = [layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.5)]
         self.head = layers.Dense(3)
-        self.traces = 0
 
     def call(self, x, training=False):
-        self.traces += 1
+        Subclassed.traces += 1  # A posterior calls a copy.
         for layer in self.stack:
             x = layer(x, training=training)
         return self.head(x)
@@ -83,10 +84,10 @@ def test_a_stored_sample_predicts_as_the_model_did_then(build, x, y, tmp_path):
 def test_the_model_is_traced_once_for_all_draws_and_batch_sizes():
     model = Subclassed()
     collector = problems.collect(model, X, Y, likelihoods.Categorical())
-    model.traces = 0
+    Subclassed.traces = 0
     collector.posterior.predict(X, batch_size=7)
     collector.posterior.evaluate(X[:3], Y[:3])
-    assert model.traces == 1
+    assert Subclassed.traces == 1
 
 
 @pytest.mark.parametrize(

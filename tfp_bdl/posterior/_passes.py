@@ -20,7 +20,7 @@ from tfp_bdl.posterior._provenance import columns_of
 from tfp_bdl.posterior._sources.source import Draw
 
 CHUNK_BYTES = 128 * 2**20  # Inputs, with what it takes to score one draw's outputs.
-_COPIES_TO_SCORE = 16  # Of the outputs; most are in float64.
+_COPIES_TO_SCORE = 28  # Of the outputs; most are in float64.
 _COPIES_TO_SUMMARISE = 2  # A summary has the shape of one draw's outputs, in float64.
 
 
