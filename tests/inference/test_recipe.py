@@ -27,6 +27,11 @@ def test_small_data_is_one_batch_unless_the_run_is_short_or_the_model_random():
     assert not choose(1000, dropping).sampler.full_batch
 
 
+def test_a_small_network_takes_the_large_batches_that_cost_it_little():
+    assert choose(10_240, problems.dense()).batch_size == 1024
+    assert choose(10_240, problems.dense(100, inputs=100)).batch_size == 128
+
+
 def test_only_a_classifier_that_is_large_for_its_data_is_cooled():
     large = problems.dense(100, inputs=100)
     assert choose(20_200, large, CATEGORICAL).temperature == 0.2

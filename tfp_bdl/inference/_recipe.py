@@ -21,6 +21,7 @@ from tfp_bdl.likelihoods._likelihood import Likelihoods
 # A step's work is counted as its examples times the weights.
 _MOST_WORK_IN_A_FULL_BATCH, _LARGEST_FULL_BATCH = 2e7, 2048
 _WORK_OF_A_CHAIN = 2e10
+_WORK_OF_A_CHEAP_STEP = 5e5  # Below it, most of a step's time does not depend on its batch.
 _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN = 40, 3000, 12_000
 _FEWEST_EPOCHS = 20
 _SMALLEST_BATCH = 32
@@ -132,7 +133,7 @@ def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int
         return data.batch_size
     if given is not None:
         return min(given, data.size)
-    size = int(np.clip(data.size // 512, 128, 1024))
+    size = int(np.clip(max(data.size // 512, _WORK_OF_A_CHEAP_STEP // weights), 128, 1024))
     if data.size <= _LARGEST_FULL_BATCH and data.size * weights <= _MOST_WORK_IN_A_FULL_BATCH:
         size = data.size
     if epochs is not None and epochs * data.size < _SHORT_RUN * size:

@@ -173,7 +173,10 @@ class AdaptiveHamiltonian(CyclicalHamiltonian[AdaptiveState]):
 
     def _count(self, shape: Sequence[int]) -> int:
         # A bias counts as a square kernel. Steps far larger than its kernel's would kill units.
-        return math.prod(shape) ** (2 if len(shape) == 1 else 1)
+        if len(shape) == 1:
+            return shape[0] ** 2
+        # A convolution's taps see nearly the same inputs, so they count as fewer weights.
+        return round(math.prod(shape) / math.sqrt(math.prod(shape[:-2]) or 1))
 
     def _age(self, step: Step) -> tf.Tensor:
         return step.index % self.cycles.steps_per_cycle
