@@ -96,14 +96,14 @@ def test_a_dataset_sees_both_sides_of_the_peek_and_a_loss_sees_the_steps_inputs(
             return super().cardinality()
 
     def loss(y, outputs):
-        inputs.append(probes.training_inputs())
+        inputs.append(probes.training_batch())
         return outputs
 
     model, source = problems.dense(), tf.data.Dataset.from_tensors((np.ones((2, 4)), np.ones(2)))
     model.compile("sgd", loss)
     problems.fit(model, Watched(source))
     assert [side for side in sides if side] == ["before", "after"]
-    assert inputs[-1].shape == (2, 4)
+    assert inputs[-1].shape == (2,)
     assert tensorflow_internals.sources_of(Watched(source)) == [source]
 
 

@@ -61,7 +61,7 @@ def test_the_collector_records_it_and_the_store_keeps_it(tmp_path):
     )
     draw = bdl.Posterior.load(tmp_path)._draws[-1]
     assert (draw.record.temperature, draw.record.num_data) == (0.5, 40)
-    assert draw.record.examples == [32, 48]
+    assert draw.record.examples == [40, 40]
     assert draw.record.kinetic == [list(energy) for energy in sampler._kinetic_energies()]
     (_, kernel_prior), bias = draw.chain.priors
     assert (kernel_prior["config"], bias) == ({"scale": 2.0}, [1, None])

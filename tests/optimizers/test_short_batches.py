@@ -77,3 +77,21 @@ def test_smaller_batches_in_a_later_fit_are_whole():
         return model.get_weights()
 
     np.testing.assert_allclose(second_fit(24), second_fit(6), atol=1e-6)
+
+
+def test_the_examples_are_counted_in_the_targets_and_a_new_size_soon_counts_as_whole():
+    class Pooling(problems.Constant):
+        def call(self, nodes):
+            return self.location[tf.newaxis]
+
+    model = Pooling(1)
+    model.compile(bdl.optimizers.SGLD(0.01, num_data=10**12), bdl.likelihoods.Normal(1.0))
+    for nodes in (40, 4):  # One graph, with one label.
+        model.train_on_batch(np.ones((nodes, 1)), np.ones((1, 1)))
+    assert model.location.numpy() == pytest.approx(1 - 0.99**2, rel=1e-3)
+
+    model = problems.Constant(1)
+    model.compile(bdl.optimizers.SGLD(0.01, num_data=10**12), bdl.likelihoods.Normal(1.0))
+    for rows in (100, *[10] * 6):
+        model.train_on_batch(np.ones((rows, 1)), np.ones((rows, 1)))
+    assert model.location.numpy() == pytest.approx(1 - 0.99**3 * 0.999**4, rel=1e-3)

@@ -46,3 +46,12 @@ def test_other_names_are_pointed_out_or_refused():
         posterior.predict(X.set_axis(list("bcde"), axis=1))
     with pytest.raises(ValueError, match="in one order"):
         posterior.merge(collected(X[list("dabc")]))
+
+
+def test_frames_that_are_already_batches_must_keep_the_order():
+    model, reordered = problems.dense(2), bdl.batches(X[list("dabc")], Y, batch_size=16)
+    collector = problems.collect(model, X, Y, LIKELIHOOD)
+    with pytest.raises(ValueError, match="in one order"):
+        collector.posterior.evaluate(reordered)
+    with pytest.raises(ValueError, match="in one order"):
+        problems.fit(model, reordered, callbacks=[collector])

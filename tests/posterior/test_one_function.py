@@ -1,5 +1,6 @@
 """A draw stays one function: in copies, after edits of the model, in any batch and in threads."""
 
+import collections
 import copy
 import pickle
 import sys
@@ -234,3 +235,33 @@ def test_predicting_leaves_nothing_in_the_model_for_another_thread_to_find():
         sys.setprofile(None)
     assert seen
     assert all(seen)
+
+
+Parts = collections.namedtuple("Parts", ["stack", "last"])
+
+
+class Introspective(keras.Model):
+    """It keeps its layers in several containers, and asks what they are."""
+
+    def __init__(self):
+        super().__init__()
+        self.stack, self.last = (
+            [layers.Dense(4), layers.Dropout(0.2), layers.Dense(4)],
+            layers.Dense(3),
+        )
+        self.parts, self.skipped = Parts(self.stack, self.last), {self.stack[2]}
+
+    def call(self, x):
+        for layer in self.parts.stack:
+            if isinstance(layer, layers.Dropout):
+                x = layer(x)
+            else:
+                x = tf.tanh(layer(x)) + (x if layer in self.skipped else 0)
+        return self.parts.last(x)
+
+
+def test_the_copy_that_predicts_answers_as_the_model_does():
+    model = Introspective()
+    expected = model(X)
+    found = Posterior.from_model(model, num_draws=1).predict_draws(X)[0]
+    np.testing.assert_allclose(found, expected, atol=1e-5)

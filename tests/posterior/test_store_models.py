@@ -58,7 +58,38 @@ def with_own_state():
     return keras.Sequential([keras.Input((4,)), keeper, layers.Dense(3)]), X
 
 
+@keras.saving.register_keras_serializable("tests")
+class Projection(keras.Layer):
+    """Its directions are neither in its config nor a weight, and it saves its weight by name."""
+
+    def build(self, shape):
+        self.directions, self.gain = keras.random.normal((shape[-1], 3)).numpy(), 1.0
+        self.bias = self.add_weight((3,))
+
+    def call(self, inputs):
+        return self.gain * inputs @ self.directions + self.bias
+
+    def save_own_variables(self, store):
+        store["bias"] = self.bias.numpy()
+
+    def load_own_variables(self, store):
+        for name in store:
+            getattr(self, name).assign(store[name])
+
+
+def with_attributes():
+    model = keras.Sequential([keras.Input((4,)), Projection(), layers.Dense(3)])
+    model.layers[0].gain = 3.0
+    return model, X
+
+
 MODELS = {
+    "attributes": with_attributes,
+    "latin-1": lambda: adapted(
+        layers.StringLookup(output_mode="one_hot", encoding="latin-1"),
+        np.array([[word.encode("latin-1")] for word in ("thé", "café", "eau")], object),
+        "string",
+    ),
     "strings": lambda: adapted(layers.StringLookup(output_mode="one_hot"), TEXTS, "string"),
     "integers": lambda: adapted(layers.IntegerLookup(output_mode="one_hot"), Y[:, None], "int64"),
     "tf-idf": lambda: adapted(layers.TextVectorization(9, output_mode="tf_idf"), TEXTS, "string"),

@@ -4,8 +4,9 @@ Imports are late, so that a move breaks the feature that needs it and not `impor
 """
 
 import contextlib
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -105,13 +106,14 @@ def shallow_copy(
             return retraceable(value, swap)
         if isinstance(value, list):
             return [swap(item) for item in value]
-        if not isinstance(value, tuple | dict):
+        if isinstance(value, set | frozenset):
+            return set(map(swap, value))
+        if isinstance(value, dict):
+            pairs = [(swap(key), swap(item)) for key, item in value.items()]
+            return value if all(map(_are_same, pairs, value.items())) else dict(pairs)
+        if not isinstance(value, tuple) or _are_same(items := list(map(swap, value)), value):
             return value
-        items = dict(value.items() if isinstance(value, dict) else enumerate(value))
-        swapped = {key: swap(item) for key, item in items.items()}
-        if all(swapped[key] is item for key, item in items.items()):
-            return value
-        return swapped if isinstance(value, dict) else tuple(swapped.values())
+        return getattr(value, "_make", tuple)(items)
 
     def copy_layer(layer: keras.Layer) -> keras.Layer:
         if (replacement := replace(layer)) is not None:
@@ -131,6 +133,10 @@ def shallow_copy(
 def has_added_loss(model: keras.Layer) -> bool:
     """Whether `add_loss` was called in the latest pass or trace, as activity regularizers do."""
     return any(layer._losses for layer in all_layers(model))
+
+
+def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(map(operator.is_, first, second))
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:

@@ -10,6 +10,7 @@ that only warns may go on without its answer, inside `skipping`.
 """
 
 import contextlib
+import functools
 import inspect
 import sys
 import threading
@@ -18,6 +19,7 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend.tensorflow_internals import is_control_flow_in
@@ -66,13 +68,13 @@ class FitCall:
     def class_weight(self) -> dict[int, float] | None:
         return _read(self._frame, "class_weight")
 
-    @property
+    @functools.cached_property
     def is_weighted(self) -> bool:
         """Whether examples have weights, as far as the arguments and a `tf.data` dataset show."""
         spec = self.x.element_spec if isinstance(self.x, tf.data.Dataset) else ()
         has_third_part = isinstance(spec, tuple) and len(spec) == 3 and spec[2] is not None
-        is_given = _read(self._frame, "sample_weight") is not None
-        return has_third_part or is_given or bool(self.class_weight)
+        given = keras.tree.flatten([_read(self._frame, "sample_weight"), self.class_weight])
+        return has_third_part or any(w is not None and np.any(np.asarray(w) != 1) for w in given)
 
     @property
     def initial_epoch(self) -> int:
@@ -141,18 +143,18 @@ def scored_model() -> keras.Model | None:
     return None if frame is None else _read(frame, "self")
 
 
-def training_inputs() -> tf.Tensor | None:
-    """One of the inputs in the batch of Keras's own `train_step`."""
+def training_batch() -> tf.Tensor | None:
+    """A tensor with a row for each example in the batch of Keras's own `train_step`."""
     frame = _innermost("train_step")
-    return None if frame is None else _first_input(_read(frame, "data"))
+    return None if frame is None else _rows_of(_read(frame, "data"))
 
 
-def inputs_of_any_step() -> tf.Tensor | None:
-    """As `training_inputs`, but also of a user's `train_step`, if its graph can read them."""
-    if (inputs := training_inputs()) is not None:
+def batch_of_any_step() -> tf.Tensor | None:
+    """As `training_batch`, but also of a user's `train_step`, if its graph can read it."""
+    if (inputs := training_batch()) is not None:
         return inputs
     frame = _caller_of_train_step()
-    inputs = frame and _first_input(_read(frame, "data"))
+    inputs = frame and _rows_of(_read(frame, "data"))
     if not isinstance(inputs, tf.Tensor) or not inputs.shape.rank:
         return None
     if tf.executing_eagerly():
@@ -199,9 +201,11 @@ def _caller_of_train_step() -> FrameType | None:
     return None
 
 
-def _first_input(data: Nest) -> tf.Tensor | None:
-    x = data[0] if isinstance(data, tuple | list) else data
-    return next((leaf for leaf in keras.tree.flatten(x) if leaf is not None), None)
+def _rows_of(data: Nest) -> tf.Tensor | None:
+    """A target if there is one, since an input's rows may be the nodes of a graph, say."""
+    parts = data[1::-1] if isinstance(data, tuple | list) else data
+    leaves = keras.tree.flatten(parts)
+    return next((leaf for leaf in leaves if tf.is_tensor(leaf) and leaf.shape.rank != 0), None)
 
 
 def _is_of_keras(frame: FrameType) -> bool:

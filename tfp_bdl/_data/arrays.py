@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
-from tfp_bdl._data.frames import Columns, matched
+from tfp_bdl._data.frames import Columns, check_order, matched
+from tfp_bdl._data.ordering import OrderedDataset
 
 _STREAMS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)
 
@@ -64,6 +65,8 @@ def stream(
             "`y` must be None when `x` is a dataset, which yields its own targets. "
             f"Received: y of type {type(y).__name__}"
         )
+    if isinstance(x, OrderedDataset):
+        check_order(x.contents.columns, columns or {})
     return _batches_of(x, columns)
 
 

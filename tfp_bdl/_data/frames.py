@@ -38,6 +38,16 @@ def matched(name: str, data: Nest, columns: Columns) -> Nest:
     return _map_frames(match, name, data) if columns else data
 
 
+def check_order(given: Columns, wanted: Columns) -> None:
+    """For frames that have become arrays already."""
+    for place, names in given.items():
+        if names != wanted.get(place, names) and set(names) == set(wanted[place]):
+            raise ValueError(
+                f"The columns of `{place}` must be in one order throughout: {wanted[place]}. "
+                f"Received: {names}"
+            )
+
+
 def _map_frames(function: Callable[[str, Any], Any], place: str, data: Nest) -> Nest:
     if _has_names(data):
         return function(place, data)

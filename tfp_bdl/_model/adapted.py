@@ -1,12 +1,15 @@
-"""What a model holds in neither its config nor its weights: vocabularies, LoRA and assets."""
+"""What a model holds in neither its config nor its weights: vocabularies, LoRA and the like."""
 
 import base64
+import functools
+import io
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
 
@@ -17,7 +20,8 @@ def state_of(model: keras.Layer) -> list[dict[str, Any]]:
     """JSON, with an entry for each layer that has such state."""
     entries = []
     for position, layer in enumerate(keras_internals.all_layers(model)):
-        if state := _lora(layer) | _vocabulary(layer) | _own_store(layer) | _assets(layer):
+        parts = _lora, _vocabulary, _attributes, _own_store, _assets
+        if state := {key: value for part in parts for key, value in part(layer).items()}:
             entries.append({"layer": position, "class": type(layer).__name__, **state})
     return entries
 
@@ -32,9 +36,12 @@ def restore(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
         if "lora" in entry and not layer.lora_enabled:
             layer.enable_lora(*entry["lora"])
         if "vocabulary" in entry:
-            layer.set_vocabulary(entry["vocabulary"], idf_weights=entry.get("idf_weights"))
+            _set_vocabulary(layer, entry["vocabulary"], entry.get("idf_weights"))
+        for name, value in entry.get("attributes", {}).items():
+            if name not in _attributes_of_keras():
+                setattr(layer, name, _decoded(value))
         if "store" in entry:
-            _load_own_store(layer, entry["store"])
+            _load_own_store(layer, entry["store"], entry["weights"])
         if "assets" in entry:
             _load_assets(layer, entry["assets"])
 
@@ -58,19 +65,66 @@ def _vocabulary(layer: keras.Layer) -> dict[str, Any]:
     return {"vocabulary": tokens, "idf_weights": store["idf_weights"][: len(tokens)].tolist()}
 
 
+def _set_vocabulary(layer: keras.Layer, tokens: list[Any], weights: list[float] | None) -> None:
+    if getattr(layer, "encoding", "utf-8") != "utf-8":  # Keras would encode strings as UTF-8.
+        own = [i for i, t in enumerate(tokens) if t not in (layer.mask_token, layer.oov_token)]
+        tokens = [tokens[i].encode(layer.encoding) for i in own]
+        weights = weights and [weights[i] for i in own]
+    layer.set_vocabulary(tokens, idf_weights=weights)
+
+
+def _attributes(layer: keras.Layer) -> dict[str, Any]:
+    """The numbers and arrays of a user's layer, which its config may not bring back."""
+    if type(layer).__module__.partition(".")[0] in ("keras", "tfp_bdl"):
+        return {}
+    found = {}
+    for name in sorted(vars(layer).keys() - _attributes_of_keras()):
+        value = vars(layer)[name]
+        is_tensor = isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value)
+        is_array = is_tensor or isinstance(value, np.ndarray | np.generic)
+        if type(value) in (bool, int, float, str) and not name.startswith("_"):
+            found[name] = value
+        elif is_array and np.asarray(value).dtype.kind in "biufc":
+            found[name] = _encoded(value) | {"is_tensor": is_tensor}
+    return {"attributes": found} if found else {}
+
+
+@functools.cache
+def _attributes_of_keras() -> set[str]:
+    return {*vars(keras.Model(name="blank")), "stop_training", "stop_evaluating", "stop_predicting"}
+
+
+def _encoded(array: Any) -> dict[str, Any]:
+    np.save(file := io.BytesIO(), np.asarray(array), allow_pickle=False)
+    return {"npy": base64.b64encode(file.getvalue()).decode()}
+
+
+def _decoded(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    array = np.load(io.BytesIO(base64.b64decode(value["npy"])), allow_pickle=False)
+    return tf.constant(array) if value.get("is_tensor") else array
+
+
 def _own_store(layer: keras.Layer) -> dict[str, Any]:
-    """What a layer of the user's saves beside its weights, which Keras keeps under numbers."""
+    """What a layer of the user's saves beside its weights, and the keys that those have."""
+    if not _is_overridden(layer, "save_own_variables"):
+        return {}
     store: dict[str, Any] = {}
-    if _is_overridden(layer, "save_own_variables"):
-        layer.save_own_variables(store)
-    others = {name: np.asarray(value) for name, value in store.items() if not name.isdigit()}
-    return {"store": keras.saving.serialize_keras_object(others)} if others else {}
+    layer.save_own_variables(store)
+    own, keys = keras_internals.own_weights(layer), {}
+    for position, weight in enumerate(own):
+        unclaimed = (k for k in store if k not in keys and np.array_equal(store[k], weight.numpy()))
+        if key := str(position) if str(position) in store else next(unclaimed, None):
+            keys[key] = position
+    others = {key: _encoded(value) for key, value in store.items() if key not in keys}
+    return {"store": others, "weights": keys} if others else {}
 
 
-def _load_own_store(layer: keras.Layer, others: dict[str, Any]) -> None:
-    weights = {str(i): v.numpy() for i, v in enumerate(keras_internals.own_weights(layer))}
-    arrays = {k: np.asarray(v) for k, v in keras.saving.deserialize_keras_object(others).items()}
-    layer.load_own_variables(weights | arrays)
+def _load_own_store(layer: keras.Layer, others: dict[str, Any], keys: dict[str, int]) -> None:
+    own = keras_internals.own_weights(layer)
+    weights = {key: own[position].numpy() for key, position in keys.items()}
+    layer.load_own_variables(weights | {key: _decoded(value) for key, value in others.items()})
 
 
 def _assets(layer: keras.Layer) -> dict[str, Any]:

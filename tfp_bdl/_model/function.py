@@ -122,9 +122,9 @@ class ModelFunction:
                 "acts in training and is called in inference. Call them whatever `training` is, "
                 "and not inside a part that is called with `training=False`."
             )
-        if call.changed:
+        if changed := [path for path in call.changed if path not in self._idle_generators()]:
             warn(
-                f"The model changes {call.changed} even in inference, so an example's outputs "
+                f"The model changes {changed} even in inference, so an example's outputs "
                 "depend on its batch. A layer that is stateful, random, or called with "
                 "`training=True` does that. Every batch starts from the same state."
             )
@@ -136,6 +136,12 @@ class ModelFunction:
             [tf.cast(head, tf.float32) if _is_half(head) else head for head in heads],
             [keras_internals.mask_of(head) for head in heads],
         )
+
+    def _idle_generators(self) -> set[str]:
+        """A recurrent layer draws its dropout masks also where it does not use them."""
+        layers = keras_internals.all_layers(self._running)
+        cells = [each for each in layers if hasattr(each, "get_recurrent_dropout_mask")]
+        return {variable.path for cell in cells for variable in cell.non_trainable_variables}
 
     def _call(
         self,

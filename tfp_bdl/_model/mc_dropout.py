@@ -50,6 +50,11 @@ class HeldDropout(RandomLayer):
         self.built = True
         self.calls = _Calls()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A model's `call` may ask which of its layers are dropout."""
+        return vars(self).get("_kind", HeldDropout)
+
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: tf.Tensor, training: Any = None) -> tf.Tensor:
         rate, key = self.rate, self._held_key(per_call=True)

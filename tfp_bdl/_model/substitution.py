@@ -90,6 +90,7 @@ def _substituted(
     values: Sequence[tf.Tensor],
     watched: Sequence[keras.Variable],
 ) -> Iterator[tuple[keras.Layer, keras.StatelessScope]]:
+    watched = [variable for variable in watched if variable.trainable]  # A frozen one is as it is.
     copy = keras_internals.shallow_copy(model)
     scope = keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
     with scope, tf.GradientTape(watch_accessed_variables=bool(watched)) as tape:

@@ -18,6 +18,7 @@ from tfp_bdl import priors
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays
 from tfp_bdl._model.log_density import LogDensity, NotFixedError, VariablePrior
 from tfp_bdl.diagnostics._kinetic import Reading
@@ -31,6 +32,8 @@ from tfp_bdl.posterior._sources.source import Chain, Draw
 MAX_DRAWS = 20
 # The least step of a finite difference, relative to the weights. float32 rounds a smaller away.
 _SMALLEST_DELTA = 1e-4
+
+WEIGHTED = "`fit` had class or sample weights, which the data here lacks."
 
 
 class NotMeasurableError(ValueError):
@@ -66,11 +69,12 @@ def configurational_temperature(
 
     Raises:
         ValueError: If it cannot be measured: the model has Dropout, trainable BatchNorm, `add_loss`
-            or half precision; `fit` had class or sample weights; the draws record no prior; or they
-            are far from any mode.
+            or half precision; the draws record no prior; or they are far from any mode.
     """
     draws = draws_of(posterior)
     draws = spread_evenly(draws, checks.integer("max_draws", max_draws))
+    if any(draw.record.weighted for draw in draws):
+        warn(f"This may not be the chain's temperature. {WEIGHTED}")
     batches = _per_draw.replayable(posterior, x, y, batch_size)
     return measure(posterior, draws, batches, checks.seed(seed))[0].temperature
 
@@ -85,8 +89,6 @@ def measure(
 ) -> tuple[Reading, float]:
     """The temperature, and the gradients' alignment: 1 if one chain's all point the same way."""
     require_likelihood(posterior.likelihood)
-    if any(draw.record.weighted for draw in draws):
-        raise NotMeasurableError("`fit` had class or sample weights, which the data here lacks.")
     example = next(batches())[0]
     chains = dict.fromkeys(draw.chain for draw in draws)
     energy_of = functools.cache(

@@ -154,6 +154,10 @@ class _Checkup:
             record = draws[-1].record
             if not record.temperature:
                 self.unchecked.append("The temperature: the draws record none above zero.")
+            elif batches is not None and record.weighted:
+                self.unchecked.append(
+                    f"The configurational temperature. {_configurational.WEIGHTED}"
+                )
             elif batches is not None:
                 temperatures += self._read_gradients_of(chain, batches)
             elif not record.kinetic:

@@ -17,6 +17,9 @@ def warn_of_lost_mask(model: keras.Layer, outputs: Nest) -> None:
     if not any(map(lacks_mask, keras.tree.flatten(outputs))):
         return
     layers = keras_internals.all_layers(model)
+    recurrent = [each for each in layers if isinstance(each, keras.layers.RNN)]
+    if recurrent and not any(each.return_sequences for each in recurrent):
+        return  # The outputs' steps are not those of the inputs.
     if sources := [layer.name for layer in layers if _makes_a_mask(layer)]:
         ends = [each.name for each in layers if _drops_a_mask(each)]
         warn(

@@ -14,7 +14,7 @@ def weighted(gradients: Sequence[Any]) -> Sequence[Any]:
     Keras averages the replicas' means, which is off where a batch does not split evenly. Only
     Keras's own `train_step` shows the batch; in any other the gradients are left as they are.
     """
-    inputs = probes.training_inputs() if replicas.count() > 1 else None
+    inputs = probes.training_batch() if replicas.count() > 1 else None
     # A TPU runs one program, on equal shares, for all replicas.
     if inputs is None or compiling.is_in_xla():
         return gradients

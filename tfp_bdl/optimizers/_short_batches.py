@@ -12,6 +12,8 @@ import tensorflow as tf
 
 from tfp_bdl._backend import compiling, probes, replicas
 
+_RUN_OF_A_NEW_SIZE = 5  # After so many batches of one size, that is the size of a whole one.
+
 
 class BatchShare:
     """Follows the batches' sizes. It is not a part of the optimizer's saved state.
@@ -22,6 +24,7 @@ class BatchShare:
 
     def __init__(self) -> None:
         self.latest, self._most_rows = _scalar(1, "batch_share"), _scalar(0, "most_rows")
+        self._last_rows, self._run = _scalar(0, "last_rows"), _scalar(0, "run")
 
     @property
     def batch_size(self) -> int | None:
@@ -34,12 +37,15 @@ class BatchShare:
     def observe(self) -> None:
         """Called in a step. Where the batch cannot be seen, as in a user's loop, it is whole."""
         share = tf.ones([])
-        if (inputs := probes.inputs_of_any_step()) is not None:
+        if (inputs := probes.batch_of_any_step()) is not None:
             rows = tf.cast(tf.shape(inputs)[0], tf.float32)
             # A TPU runs one program, on equal shares, for all replicas.
             rows = rows * replicas.count() if compiling.is_in_xla() else replicas.total(rows)
-            most = tf.maximum(rows, self._most_rows.value)
+            run = tf.where(rows == self._last_rows.value, self._run.value + 1, 1)
+            most = tf.where(run < _RUN_OF_A_NEW_SIZE, tf.maximum(rows, self._most_rows.value), rows)
             self._most_rows.assign(most)
+            self._last_rows.assign(rows)
+            self._run.assign(run)
             share = tf.where(rows > 0, rows / most, share)
         self.latest.assign(share)
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from tfp_bdl._base.warning import warn
+from tfp_bdl._data.frames import check_order
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl.callbacks._collector import records
 from tfp_bdl.likelihoods._likelihood import Likelihoods
@@ -137,7 +138,7 @@ class MemorySink(SnapshotSink):
                 "pool the results with `Posterior.merge`."
             )
         elif change := change_of_target(
-            self._likelihood, self._chain.function.blueprint, model, start
+            self._likelihood, self._chain.function.blueprint, self._chain.settings, model, start
         ):
             raise ValueError(
                 f"This collector holds samples of another posterior: {change}. Make a new one."
@@ -150,15 +151,23 @@ class MemorySink(SnapshotSink):
 
 
 def change_of_target(
-    likelihood: Any, blueprint: Blueprint, model: keras.Model, start: Start
+    likelihood: Any,
+    blueprint: Blueprint,
+    settings: dict[str, Any],
+    model: keras.Model,
+    start: Start,
 ) -> str | None:
-    """How a fit differs from the one that had this likelihood's config and this blueprint."""
+    """How a fit differs from the one that had this likelihood's config, blueprint and settings."""
+    check_order(start.describe().get("columns", {}), settings.get("columns", {}))
     now = architecture.serialize(start.likelihood)
     if type(now) is not type(likelihood):
         return f"the likelihood became {start.likelihood!r}"
     if change := architecture.change_between(likelihood, now):
         return f"in the likelihood, {change}"
-    change = architecture.change_between(blueprint.config, Blueprint.of(model).config)
+    present = Blueprint.of(model)
+    if architecture.vocabularies(blueprint) not in ([], architecture.vocabularies(present)):
+        return "the model has another vocabulary"
+    change = architecture.change_between(blueprint.config, present.config)
     return change and f"in the model, {change}"
 
 

@@ -110,7 +110,8 @@ class StoreSink(SnapshotSink):
         if stored_run != start.identity or not (start.step > first_step or self._has_started_over):
             raise self._occupied()
         likelihood = self._store.likelihood_config()
-        if change := change_of_target(likelihood, folder.blueprint, model, start):
+        settings = folder.description.get("settings", {})
+        if change := change_of_target(likelihood, folder.blueprint, settings, model, start):
             rule = f"new, since it holds samples of another posterior: {change}"
             raise FileExistsError(checks.message("directory", rule, str(self._store.path)))
         chain = self._chain

@@ -20,7 +20,8 @@ _MOST_WEIGHTS_TO_TRY = 2**24  # A trial allocates them all again.
 _INCIDENTAL = (
     *("name", "module", "shared_object_id", "inbound_nodes", "input_layers", "output_layers"),
     *("build_config", "build_input_shape", "batch_shape", "dtype", "trainable"),
-    *("seed", "initializer", "rate", "kl_weight"),
+    *("seed", "initializer", "kl_weight", "estimator", "kl_estimator", "gradient"),
+    *("rate", "dropout", "recurrent_dropout", "stddev", "momentum"),  # They act only in training.
 )
 
 
@@ -34,11 +35,10 @@ def serialize(value: Any) -> Any:
 
 
 def storable_model(model: Blueprint) -> Any:
-    """Its config; or None, with a warning, if that would not bring it back."""
+    """Its config, unless that holds code. It warns if the config alone will not bring it back."""
     if problem := model.problem or _problem_with(model):
         warn(f"The weights are stored, but `Posterior.load` will need `model=`. {problem}")
-        return None
-    return model.config
+    return None if _holds_code(model.config) else model.config
 
 
 def storable_likelihood(likelihood: Likelihoods) -> Any:
@@ -76,11 +76,7 @@ def check_fit(model: Blueprint, stored: Blueprint) -> None:
                 f"`model` must have the weights that were stored, such as {theirs}. "
                 f"Received: {ours} in its place"
             )
-    if (
-        _vocabularies(stored)
-        and not model.problem
-        and _vocabularies(model) != _vocabularies(stored)
-    ):
+    if vocabularies(stored) and not model.problem and vocabularies(model) != vocabularies(stored):
         warn(
             "`model` has another vocabulary than the stored one, which the weights were fitted to."
         )
@@ -97,7 +93,8 @@ def change_between(old: Any, new: Any, key: str = "") -> str | None:
         changes = (change_between(*pair, key) for pair in zip(old, new, strict=True))
     else:
         is_scalar = not isinstance(old, dict | list) and not isinstance(new, dict | list)
-        return f"{key}={old!r} became {new!r}" if is_scalar and old != new else None
+        differ = old != new and repr(old) != repr(new)  # NaN is not equal to itself.
+        return f"{key}={old!r} became {new!r}" if is_scalar and differ else None
     return next(filter(None, changes), None)
 
 
@@ -105,7 +102,7 @@ def _is_incidental(key: str) -> bool:
     return key in _INCIDENTAL or key.endswith(("_name", "_seed", "_initializer"))
 
 
-def _vocabularies(model: Blueprint) -> list[Any]:
+def vocabularies(model: Blueprint) -> list[Any]:
     return [entry["vocabulary"] for entry in model.state if "vocabulary" in entry]
 
 
@@ -124,7 +121,7 @@ def _problem_with(model: Blueprint) -> str | None:
         with silenced():
             model.build(safe_mode=True)
     except Exception as error:  # It is the user's code, and must not end their run.
-        return f"Keras cannot rebuild it: {blueprint.shortened(error)}"
+        return f"Or `custom_objects=` may do. Keras cannot rebuild it: {blueprint.shortened(error)}"
     finally:
         random.setstate(state)
     return None
