@@ -15,7 +15,7 @@ from tfp_bdl._model.heads import check_likelihood
 from tfp_bdl._storage import files
 from tfp_bdl.callbacks._collector import habits, preflight
 from tfp_bdl.callbacks._collector.collecting import Collecting
-from tfp_bdl.callbacks._collector.plan import Calls, Plan
+from tfp_bdl.callbacks._collector.plan import Executions, Plan
 from tfp_bdl.callbacks._collector.resuming import Resuming
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import MemorySink, Sink
@@ -158,7 +158,7 @@ class SampleCollector(keras.callbacks.Callback):
         run, step = self._run, self._run.sampling.step
         plan = Plan.of(run.sampling.stages(), self.samples_per_cycle, self.every, self.burn_in)
         if plan.per_cycle and run.batches_per_epoch and run.batches_per_call > 1:
-            calls = Calls(step, run.batches_per_epoch, run.batches_per_call)
+            calls = Executions(step, run.batches_per_epoch, run.batches_per_call)
             plan = dataclasses.replace(plan, calls=calls)
         likelihood = self.likelihood or compiled_loss.read(self.model)
         self._sink.open(self.model, self._resuming.start(step, likelihood))

@@ -11,7 +11,7 @@ from tfp_bdl.updates.rule import Cycles, Stages
 _DEFAULT_PER_CYCLE = 4
 
 
-class Calls(NamedTuple):
+class Executions(NamedTuple):
     """Keras runs `length` steps in a call, counted anew in each epoch. One starts at `origin`."""
 
     origin: int
@@ -35,7 +35,7 @@ class Plan:
     every: int = 1
     burn_in: int = 0
     at_epoch_ends: bool = False
-    calls: Calls | None = None
+    calls: Executions | None = None
 
     @classmethod
     def of(cls, stages: Stages, per_cycle: int | None, every: int | None, burn_in: int) -> Self:
