@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
+from tfp_bdl.optimizers import _sampler
 
 WIDTH = 400
 
@@ -50,6 +51,18 @@ class OwnStep(problems.Constant):
 )
 def test_the_posterior_has_its_exact_width(make, size, as_data, model_type):
     assert variance_ratio(make(size), size, as_data, model_type) == pytest.approx(1, abs=0.1)
+
+
+def test_a_large_variable_takes_the_same_part_of_a_step(monkeypatch):
+    def weights():
+        keras.utils.set_random_seed(0)
+        model = methods.compiled(methods.OPTIMIZERS["SGHMC"]())
+        problems.fit(model, bdl.batches(methods.X, methods.Y, batch_size=10), epochs=3)
+        return model.get_weights()
+
+    expected = weights()
+    monkeypatch.setattr(_sampler, "_SIZE_WORTH_SKIPPING", 1)
+    np.testing.assert_allclose(weights(), expected, atol=1e-6)
 
 
 def test_a_run_that_resumes_at_the_short_batch_takes_the_same_path(tmp_path):

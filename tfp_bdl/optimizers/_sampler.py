@@ -28,8 +28,8 @@ _CHANGE_THE_TARGET = {
     "gradient_accumulation_steps": "use the small batches as they are, at a lower `learning_rate`",
 }
 
-# At temperature 0 the noise need not be drawn, but skipping it takes a second code path. For a
-# variable with fewer elements than this, compiling that path costs more than it saves.
+# A whole step needs no blending, and at temperature 0 no noise, but each saving takes a code path.
+# For a variable with fewer elements than this, compiling those costs more than it saves.
 _SIZE_WORTH_SKIPPING = 2**14
 
 
@@ -236,24 +236,27 @@ class Sampler(RuleOptimizer):
         step = Step(iterations, tf.cast(learning_rate, dtype), temperature, cycles)
         step, key = step.cold_while_exploring(), noise.make_key(seed, "sampler", position)
 
-        def move(draw: tf.Tensor | None) -> None:
+        def move(*, has_noise: bool = True, is_whole: bool = True) -> None:
             weights, state = tf.convert_to_tensor(variable), self._read(slots)
             actual = self._rule.actual_temperature(state, step)
             gradient = with_prior(loss_gradient, prior, weights, actual, self.num_data)
-            whole = self._rule.update(state, weights, gradient, draw, step)
-            self._write(variable, slots, *part_of_step(share, state, *whole))
+            draw = noise.normal(variable.shape, key, step.index, dtype) if has_noise else None
 
-        def move_with_noise() -> None:
-            move(
-                noise.normal(variable.shape, key, step.index, dtype)
-                * tf.math.reciprocal(tf.sqrt(share))
-            )
+            def update(draw: tf.Tensor | None) -> Any:
+                return self._rule.update(state, weights, gradient, draw, step)
 
-        if self._rule.can_skip_noise and variable.shape.num_elements() >= _SIZE_WORTH_SKIPPING:
-            compiling.run_if(step.temperature > 0, move_with_noise)
-            compiling.run_if(step.temperature <= 0, lambda: move(None))
+            moved = update(draw) if is_whole else part_of_step(share, state, draw, update)
+            self._write(variable, slots, *moved)
+
+        if variable.shape.num_elements() < _SIZE_WORTH_SKIPPING:
+            move(is_whole=False)
+            return
+        compiling.run_if(share < 1, lambda: move(is_whole=False))
+        if self._rule.can_skip_noise:
+            compiling.run_if((share >= 1) & (step.temperature > 0), move)
+            compiling.run_if((share >= 1) & (step.temperature <= 0), lambda: move(has_noise=False))
         else:
-            move_with_noise()
+            compiling.run_if(share >= 1, move)
 
     def _resolve_priors(self, variables: Sequence[keras.Variable]) -> list[priors.Prior | None]:
         saved = self._saved_priors or []

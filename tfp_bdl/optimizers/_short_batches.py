@@ -5,6 +5,7 @@ chain several times over. Scaling the gradient alone would let the prior and the
 data. A share of the whole step leaves the balance of all three as it is.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -50,8 +51,11 @@ class BatchShare:
         self.latest.assign(share)
 
 
-def part_of_step(share: tf.Tensor, before: Any, displacement: tf.Tensor, after: Any) -> Any:
-    """The displacement and state after `share` of a step whose draw was divided by sqrt(share)."""
+def part_of_step(
+    share: tf.Tensor, before: Any, draw: tf.Tensor, update: Callable[[tf.Tensor], Any]
+) -> tuple[tf.Tensor, Any]:
+    """The displacement and the state after `share` of the step that `update(draw)` takes."""
+    displacement, after = update(draw / tf.sqrt(share))  # Noise grows as the root of the time.
 
     def blend(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
         return tf.where((share < 1) & (old != new), old + share * (new - old), new)
