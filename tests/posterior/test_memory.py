@@ -40,7 +40,7 @@ def test_a_batch_that_is_too_large_to_score_is_split(monkeypatch):
     posterior = bdl.Posterior.from_model(model, num_draws=3, likelihood=likelihood)
     scores, outputs = posterior.evaluate(X, Y), posterior.predict_draws(X)
     sizes, run = set(), _passes.Chunk.run
-    monkeypatch.setattr(_passes, "CHUNK_BYTES", 900)
+    monkeypatch.setattr(_passes, "CHUNK_BYTES", 1500)  # Four examples.
     monkeypatch.setattr(_passes.Chunk, "run", lambda c, draws: sizes.add(c.size) or run(c, draws))
     assert posterior.evaluate(X, Y) == pytest.approx(scores)
     np.testing.assert_allclose(posterior.predict_draws(X), outputs, atol=1e-6)
