@@ -96,9 +96,7 @@ MODELS = {
     "padded tf-idf": lambda: adapted(
         layers.TextVectorization(20, output_mode="tf_idf", pad_to_max_tokens=True), TEXTS, "string"
     ),
-    "bins": lambda: adapted(
-        layers.Discretization(num_bins=3, output_mode="one_hot"), X[:, :1], None
-    ),
+    "bins": lambda: adapted(layers.Discretization(num_bins=3), X[:, :1], None),
     "lora": with_lora,
     "own state": with_own_state,
 }
