@@ -27,7 +27,10 @@ def problem(values: Sequence[Any], moves: Sequence[Any], fewest_gaps: float) -> 
 
 def problem_in_draws(states: Sequence[Any]) -> str | None:
     """Each of `states` is `[draws, ...]`."""
-    parts = [part for part in map(np.asarray, states) if len(part) >= FEWEST_GAPS_IN_A_SPREAD]
-    spreads = [(part - part[-1]).std(axis=0) for part in parts if part.dtype.kind == "f"]
-    lasts = [part[-1] for part in parts if part.dtype.kind == "f"]
-    return problem(lasts, spreads, FEWEST_GAPS_IN_A_SPREAD)
+    parts = [
+        part
+        for part in map(np.asarray, states)
+        if part.dtype.kind == "f" and len(part) >= FEWEST_GAPS_IN_A_SPREAD
+    ]
+    spreads = [(part - part[-1]).std(axis=0) for part in parts]
+    return problem([part[-1] for part in parts], spreads, FEWEST_GAPS_IN_A_SPREAD)

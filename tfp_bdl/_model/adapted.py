@@ -46,6 +46,13 @@ def restore(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
             _load_assets(layer, entry["assets"])
 
 
+def refresh_normalization(model: keras.Layer) -> None:
+    """`Normalization` computes with cached copies of its weights, which must follow new values."""
+    for layer in keras_internals.all_layers(model):
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            layer.finalize_state()
+
+
 def _lora(layer: keras.Layer) -> dict[str, Any]:
     """It is in the layer's config, but a layer inside another is rebuilt without that."""
     if not (getattr(layer, "lora_enabled", False) and hasattr(layer, "lora_rank")):

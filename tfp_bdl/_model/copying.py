@@ -46,9 +46,7 @@ def copy_model(
 
 def set_weights(model: keras.Layer, weights: Sequence[Any]) -> None:
     model.set_weights(weights)
-    for layer in keras_internals.all_layers(model):
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()  # It computes with cached copies of its weights.
+    adapted.refresh_normalization(model)
 
 
 def is_graph(layer: Any) -> bool:

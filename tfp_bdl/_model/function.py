@@ -122,7 +122,7 @@ class ModelFunction:
                 "acts in training and is called in inference. Call them whatever `training` is, "
                 "and not inside a part that is called with `training=False`."
             )
-        if changed := [path for path in call.changed if path not in self._idle_generators()]:
+        if changed := [path for path in call.changed if path not in self._idle_generators]:
             warn(
                 f"The model changes {changed} even in inference, so an example's outputs "
                 "depend on its batch. A layer that is stateful, random, or called with "
@@ -137,6 +137,7 @@ class ModelFunction:
             [keras_internals.mask_of(head) for head in heads],
         )
 
+    @functools.cached_property
     def _idle_generators(self) -> set[str]:
         """A recurrent layer draws its dropout masks also where it does not use them."""
         layers = keras_internals.all_layers(self._running)

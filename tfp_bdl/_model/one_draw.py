@@ -58,7 +58,7 @@ def random_layers(model: keras.Layer) -> list[RandomLayer]:
 
 
 @contextlib.contextmanager
-def holding(layers: Sequence[RandomLayer], key: tf.Tensor) -> Iterator[Hold]:
+def holding(layers: Sequence[RandomLayer], key: tf.Tensor) -> Iterator[None]:
     """Holds the draw that `key`, a `uint32[2]`, determines. Enter it for each forward pass.
 
     It acts when a layer's Python code runs, so enter it inside the function that is traced.
@@ -67,6 +67,6 @@ def holding(layers: Sequence[RandomLayer], key: tf.Tensor) -> Iterator[Hold]:
     hold = Hold(key, {layer._token: index for index, layer in enumerate(layers)})  # noqa: SLF001
     token = _hold.set(hold)
     try:
-        yield hold
+        yield
     finally:
         _hold.reset(token)

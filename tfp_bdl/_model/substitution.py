@@ -15,6 +15,7 @@ from tfp_bdl._backend import keras_internals
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
+from tfp_bdl._model import adapted
 from tfp_bdl.likelihoods import _padding
 
 ADDED_LOSS = (
@@ -94,9 +95,7 @@ def _substituted(
     copy = keras_internals.shallow_copy(model)
     scope = keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
     with scope, tf.GradientTape(watch_accessed_variables=bool(watched)) as tape:
-        for layer in keras_internals.all_layers(copy):
-            if isinstance(layer, keras.layers.Normalization) and layer.built:
-                layer.finalize_state()  # It computes with cached copies of its weights.
+        adapted.refresh_normalization(copy)
         yield copy, scope
     if live := among(watched, tape.watched_variables()):
         raise live_weights_error([watched[i] for i in live])

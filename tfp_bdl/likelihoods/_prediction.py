@@ -191,9 +191,9 @@ class Prediction:
         return whole
 
     def _with_targets(
-        self, y: TensorLike, score: Callable[["Prediction", tf.Tensor], np.ndarray]
+        self, y: tf.Tensor, score: Callable[["Prediction", tf.Tensor], np.ndarray]
     ) -> np.ndarray:
-        y = self._read_targets(y)
+        """`y` is from `_read_targets`."""
         return self._joined((rows, score(part, y[rows])) for rows, part in self._blocks())
 
     def _mean_noise(self) -> np.ndarray:
@@ -245,6 +245,7 @@ class Prediction:
 
     def _log_likelihoods(self, y: TensorLike) -> np.ndarray:
         """`[draws, examples]`."""
+        y = self._read_targets(y)
         return self._with_targets(y, lambda part, y: part._log_densities(y).T).T
 
     def _log_densities(self, y: tf.Tensor) -> np.ndarray:
@@ -260,6 +261,7 @@ class Prediction:
 
     def _tail_probabilities(self, y: TensorLike) -> tuple[np.ndarray, np.ndarray]:
         """P(Y <= y) and P(Y < y)."""
+        y = self._read_targets(y)
         at_most = self._with_targets(y, Prediction._cdf)
         if isinstance(next(self._blocks())[1]._components, _COUNTS):
             return at_most, self._with_targets(y, lambda part, y: part._cdf(y - 1))

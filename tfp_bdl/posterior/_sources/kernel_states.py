@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, rounding
 from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
@@ -46,8 +47,7 @@ def read(
     records = _records(results, len(parts[0]))
     _check_health([part[list(records)] for part in parts])
 
-    index_of = {id(variable): index for index, variable in enumerate(model.weights)}
-    indices = [index_of[id(variable)] for variable in model.trainable_weights]
+    indices = positions_of(model.trainable_weights, model.weights)
     first = Chain.starting_at(model)
     shared = {i: v.numpy() for i, v in enumerate(model.weights) if i not in indices}
     draws = []
