@@ -71,6 +71,16 @@ def lenet5():
     )
 
 
+def resnet18_with_head(size, classes=10):
+    """ImageNet's ResNet-18 from keras-hub, frozen, under a new dense layer."""
+    import keras_hub
+
+    backbone = keras_hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k")
+    backbone.trainable = False
+    head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(classes)]
+    return keras.Sequential([keras.Input((size, size, 3)), backbone, *head])
+
+
 def mlp():
     """784-400-400-10."""
     hidden = [keras.layers.Dense(400, activation="relu") for _ in range(2)]

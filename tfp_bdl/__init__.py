@@ -37,6 +37,7 @@ from tfp_bdl import (
 )
 from tfp_bdl._base.warning import BayesWarning
 from tfp_bdl._data.batching import batches
+from tfp_bdl.inference._conformal.calibration import Conformal, conformalize
 from tfp_bdl.inference._sample import sample
 from tfp_bdl.layers._mean_field.convert import to_mean_field
 from tfp_bdl.posterior import Posterior, Prediction
@@ -45,10 +46,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BayesWarning",
+    "Conformal",
     "Posterior",
     "Prediction",
     "batches",
     "callbacks",
+    "conformalize",
     "diagnostics",
     "distribute",
     "initializers",

@@ -24,10 +24,16 @@ def test_a_prediction_is_summarised_in_blocks(family, monkeypatch):
         p = bdl.Prediction(outputs, likelihood, weights=[1, 2, 3], mask=mask)
         return p.mean(), p.stddev(), p.epistemic(), p.aleatoric(), p.interval(), p.log_prob(y)
 
-    expected, sizes, distribution = summaries(), [], likelihood.distribution
+    expected, sizes, cast = summaries(), [], _prediction._scoring.cast_outputs
+    summarise = _prediction._summarising.summarise
     monkeypatch.setattr(_prediction, "BLOCK_BYTES", outputs[:, :2].nbytes)
     monkeypatch.setattr(
-        likelihood, "distribution", lambda o: sizes.append(len(o)) or distribution(o)
+        _prediction._scoring, "cast_outputs", lambda *a: sizes.append(len(a[1])) or cast(*a)
+    )
+    monkeypatch.setattr(
+        _prediction._summarising,
+        "summarise",
+        lambda *a: sizes.append(a[2].shape[0] * a[2].shape[1]) or summarise(*a),
     )
     for found, wanted in zip(summaries(), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-9)

@@ -83,3 +83,66 @@ def test_a_confident_mistake_has_a_finite_log_probability():
 def test_bad_weights(weights):
     with pytest.raises(ValueError, match="`weights` must be 3 finite numbers"):
         Prediction(OUTPUTS, likelihoods.Categorical(), weights=weights)
+
+
+FAMILIES = {
+    "Normal": (likelihoods.Normal(), lambda a, b: stats.norm(a, b)),
+    "Laplace": (likelihoods.Laplace(), lambda a, b: stats.laplace(a, b)),
+    "StudentT": (likelihoods.StudentT(df=2.2), lambda a, b: stats.t(2.2, a, b)),
+    "nearly normal": (likelihoods.StudentT(df=1e5), lambda a, b: stats.t(1e5, a, b)),
+    "tempered": (
+        likelihoods.Tempered(likelihoods.Normal(), 4.0),
+        lambda a, b: stats.norm(a, 2 * b),
+    ),
+}
+LEVELS = np.array([1e-9, 1e-3, 0.05, 0.5, 0.7, 1 - 1e-9])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_formulas_are_scipys_and_tfps_far_into_the_tails(family):
+    likelihood, reference = FAMILIES[family]
+    outputs = OUTPUTS * [1, 100, 1, 3]
+    exact = reference(outputs[..., :2], np.logaddexp(0, outputs[..., 2:]))
+    one, y = Prediction(outputs[:1], likelihood), exact.ppf(1e-4)[0]
+    for density in (exact.logpdf(y)[0], likelihood.distribution(outputs[0]).log_prob(y)):
+        np.testing.assert_allclose(one.log_prob(y), np.sum(density, -1), rtol=1e-6)
+    np.testing.assert_allclose(one.mean(), exact.mean()[0])
+    np.testing.assert_allclose(one.stddev(), exact.std()[0], rtol=1e-6)
+    found = Prediction(outputs, likelihood, weights=WEIGHTS).quantile(LEVELS)
+    for level, quantile in zip(LEVELS, found, strict=True):
+        tail = exact.cdf(quantile) if level < 0.5 else exact.sf(quantile)
+        np.testing.assert_allclose(average(tail), min(level, 1 - level), rtol=1e-4)
+
+
+def test_poissons_formulas_from_tiny_rates_to_huge_ones():
+    rates = np.geomspace(1e-6, 1e5, 60)[:, np.newaxis]
+    prediction, exact = Prediction(np.log([rates]), likelihoods.Poisson()), stats.poisson(rates)
+    np.testing.assert_array_equal(prediction.quantile(LEVELS), exact.ppf(LEVELS[:, None, None]))
+    for y in (exact.ppf(0.999), np.zeros_like(rates)):
+        np.testing.assert_allclose(prediction.log_prob(y), exact.logpmf(y)[:, 0], rtol=1e-8)
+    np.testing.assert_allclose(prediction.stddev(), exact.std())
+
+
+def test_quantiles_have_the_axes_of_q_and_refuse_a_percentage():
+    prediction = Prediction(OUTPUTS, likelihoods.Categorical())
+    assert prediction.quantile(0.5).shape == (5, 4)
+    assert prediction.quantile([[0.1, 0.5]]).shape == (1, 2, 5, 4)
+    np.testing.assert_allclose(prediction.quantile(0.5), np.median(special.softmax(OUTPUTS, -1), 0))
+    with pytest.raises(ValueError, match="`q` must be"):
+        prediction.quantile(50)
+
+
+def test_one_draw_serves_all_the_examples_of_a_sample():
+    outputs = np.float32([[[-5], [-5]], [[5], [5]]])
+    prediction = Prediction(outputs, likelihoods.Normal(0.5), weights=[1, 3])
+    samples = prediction.sample(4000, seed=0)[..., 0]
+    side = np.sign(samples)
+    assert (side[:, 0] == side[:, 1]).all() and np.mean(side > 0) == pytest.approx(0.75, abs=0.02)
+    np.testing.assert_allclose(np.cov((samples - 5 * side).T), 0.25 * np.eye(2), atol=0.02)
+    np.testing.assert_array_equal(prediction.sample(4000, seed=0)[..., 0], samples)
+
+
+def test_a_classifiers_samples_are_labels():
+    prediction = Prediction(OUTPUTS, likelihoods.Categorical(), weights=WEIGHTS)
+    shares = np.eye(4)[prediction.sample(4000, seed=0)].mean(axis=0)
+    np.testing.assert_allclose(shares, prediction.mean(), atol=0.03)

@@ -6,7 +6,7 @@ Imports are late, so that a move breaks the feature that needs it and not `impor
 import contextlib
 import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -81,6 +81,22 @@ def sharing_objects() -> contextlib.AbstractContextManager[None]:
     from keras.src.saving import serialization_lib
 
     return serialization_lib.ObjectSharingScope()
+
+
+@contextlib.contextmanager
+def loading_apart() -> Iterator[None]:
+    """Inside another object's `from_config`, a model is rebuilt at once and as if it were alone."""
+    from keras.src.backend.common import global_state
+
+    names = "serialization_deferred_build_state", "shared_objects/id_to_obj_map"
+    outer = {name: global_state.get_global_attribute(name) for name in names}
+    try:
+        for name in names:
+            global_state.set_global_attribute(name, None)
+        yield
+    finally:
+        for name, value in outer.items():
+            global_state.set_global_attribute(name, value)
 
 
 def run_graph(model: keras.Model, inputs: Any, replace: Any) -> Any:

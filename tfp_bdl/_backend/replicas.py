@@ -29,17 +29,6 @@ def on_first(value: tf.Tensor) -> tf.Tensor:
     return tf.where(is_first, value, tf.zeros_like(value))
 
 
-def copies(strategy: tf.distribute.Strategy, value: tf.Tensor) -> Any:
-    """`value` on each of this worker's replicas."""
-    devices = iter(strategy.extended.worker_devices)
-
-    def copy(_: Any) -> tf.Tensor:
-        with tf.device(next(devices)):
-            return tf.identity(value)
-
-    return strategy.experimental_distribute_values_from_function(copy)
-
-
 def map_rows(
     strategy: tf.distribute.Strategy, function: Callable[..., Any], x: Any, *others: Sequence[Any]
 ) -> Any:

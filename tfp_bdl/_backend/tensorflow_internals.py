@@ -1,6 +1,6 @@
 """Every private part of TensorFlow and TFP that we use. Its tests say when one has moved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -74,3 +74,32 @@ def retraceable(function: Any, rebind: Callable[[Any], Any]) -> Any:
         autograph=function._autograph,
         jit_compile=function._jit_compile,
     )
+
+
+def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
+    """The operation, on other inputs, in the graph that is being traced."""
+    from tensorflow.python.ops import handle_data_util
+
+    graph, settings = tf.compat.v1.get_default_graph(), dict(operation.node_def.attr)
+    settings.pop("_class", None)  # It names operations of the old graph.
+    for value in settings.values():
+        for name in filter(None, [each.name for each in (value.func, *value.list.func)]):
+            graph._add_function_recursive(operation.graph._functions[name])
+    dtypes = [tensor.dtype for tensor in operation.outputs]
+    copy = graph._create_op_internal(operation.type, inputs, dtypes, attrs=settings)
+    for old, new in zip(operation.outputs, copy.outputs, strict=True):
+        new.set_shape(old.shape)
+        handle_data_util.copy_handle_data(old, new)
+    return copy
+
+
+def is_stateful(operation: tf.Operation) -> bool:
+    return operation._is_stateful
+
+
+def resources_in(values: Iterable[Any]) -> list[Any]:
+    """The lookup tables and the like that are among the values, or that they hold."""
+    holders = [each for each in values if isinstance(each, tf.__internal__.tracking.Trackable)]
+    held = (each for holder in holders for each in tf.train.TrackableView(holder).descendants())
+    kind = tf.saved_model.experimental.TrackableResource
+    return list({id(each): each for each in held if isinstance(each, kind)}.values())

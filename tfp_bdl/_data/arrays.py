@@ -80,7 +80,7 @@ def count_batches(x: Inputs, batch_size: int) -> int | None:
         return None
     while isinstance(x, Mapping) or _holds_several(x):
         x = next(iter(x.values() if isinstance(x, Mapping) else x))
-    return -(-len(x) // batch_size)
+    return -(-(x.shape[0] if isinstance(x, tf.Variable) else len(x)) // batch_size)
 
 
 def leaves(nest: Nest) -> list[Any]:
@@ -153,6 +153,11 @@ def _holds_several(data: Any) -> bool:
 def _as_array(name: str, data: Any) -> np.ndarray:
     if isinstance(data, tf.RaggedTensor | tf.SparseTensor) or hasattr(data, "tocoo"):
         raise TypeError(f"`{name}` must be dense. Received: {type(data).__name__}")
+    if tf.is_symbolic_tensor(data):
+        raise TypeError(
+            f"`{name}` must hold values, since this call works in NumPy and cannot be traced. To "
+            "predict inside a `tf.function`, use `posterior.as_model()`."
+        )
     try:
         array = np.asarray(data)
         if array.dtype == object and not all(isinstance(v, str | bytes) for v in array.flat):

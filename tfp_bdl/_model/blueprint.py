@@ -1,5 +1,6 @@
 """All that it takes to make a model again, but for its weights."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -89,7 +90,9 @@ def config_of(value: Any) -> Any:
 
 
 def from_config(config: Any, custom_objects: dict[str, Any] | None, *, safe_mode: bool) -> Any:
-    with keras_internals.sharing_objects(), keras.saving.custom_object_scope(custom_objects or {}):
+    # An empty scope would hide that of a `load_model` which is running.
+    scope = custom_objects and keras.saving.custom_object_scope(custom_objects)
+    with keras_internals.sharing_objects(), scope or contextlib.nullcontext():
         # Keras writes into the config that it reads.
         return keras.saving.deserialize_keras_object(
             json.loads(json.dumps(config)), safe_mode=safe_mode

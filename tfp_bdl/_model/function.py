@@ -1,17 +1,16 @@
 """A model as a function of its weights."""
 
-import collections
 import functools
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import keras
 import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals, replicas
+from tfp_bdl._backend import graphs, keras_internals, tensorflow_internals
 from tfp_bdl._base import noise
-from tfp_bdl._base.types import Nest, TensorLike
+from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import mc_dropout, one_draw, substitution
 from tfp_bdl._model.blueprint import Blueprint
@@ -19,6 +18,8 @@ from tfp_bdl.likelihoods import _targets
 
 # Keras's seed generators fold their number into the key from here on, clear of our own layers.
 _FIRST_GENERATOR = 2**31
+
+_Made = TypeVar("_Made")
 
 
 class Outputs(NamedTuple):
@@ -32,8 +33,7 @@ class ModelFunction:
     """Runs a model, as it is now, in inference mode on given weights.
 
     It neither changes the model nor follows later edits of it, and threads may share it. It is
-    traced once for all weights, keys and batch sizes, and uses XLA if the model does. Under a
-    strategy, the current one or else the model's, each batch is spread over this worker's replicas.
+    traced once for all weights, keys and batch sizes. `many_draws.Runner` runs the trace.
 
     Args:
         model: A built model.
@@ -44,11 +44,14 @@ class ModelFunction:
         model: A shallow copy, to be called or looked at. `blueprint` is what saves it.
         structure: The nest in which the model returns its outputs; known after the first call.
         is_squashed: Per head, whether it ends in a softmax or sigmoid; likewise.
+        options: The keyword arguments, as JSON.
     """
 
     def __init__(self, model: keras.Model, *, dropout: bool = False) -> None:
         self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
-        self.dropout = dropout
+        self.dropout, self.options = dropout, {"dropout": dropout}
+        self.is_eager = bool(getattr(model, "run_eagerly", False))
+        self.uses_xla = bool(getattr(model, "jit_compile", False))
         self.variables = list(model.weights)
         self.structure: Nest = None
         self.is_squashed: list[bool] = []
@@ -60,8 +63,9 @@ class ModelFunction:
         self._forced: list[list[bool]] | None = None if dropout else [[] for _ in self._dropouts]
         weights = set(map(id, self.variables))
         self._generators = [v for v in self._running.variables if id(v) not in weights]
-        self._traces: dict[Any, list[tuple[Any, Any]]] = collections.defaultdict(list)
-        self._tracing = threading.Lock()
+        self._traces: dict[bool, list[tuple[Nest, graphs.Program]]] = {False: [], True: []}
+        self._kept: dict[Hashable, Any] = {}
+        self._tracing = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.blueprint.portable(), self.dropout)
@@ -69,48 +73,50 @@ class ModelFunction:
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # It never changes.
 
-    def place(self, weights: list[tf.Tensor]) -> list[Any]:
-        """The weights on every replica, so that they are not copied there for each batch."""
-        strategy = self._strategy()
-        return weights if strategy is None else [replicas.copies(strategy, w) for w in weights]
+    def __call__(self, weights: Mapping[int, tf.Tensor], x: Nest, key: tf.Tensor) -> Outputs:
+        """One eager pass. `weights` are by position in `model.weights`, and `x` holds tensors.
 
-    def __call__(self, weights: Sequence[Any], x: Nest, key: TensorLike = (0, 0)) -> Outputs:
-        """`weights` are in the order of `model.weights`, and `x` is a nest of tensors.
-
-        `key`, two unsigned 32-bit words, determines what the model's random layers draw.
+        `key`, a `uint32[2]`, determines what the model's random layers draw.
         """
-        key = tf.convert_to_tensor(key, tf.uint32)
-        if getattr(self.model, "run_eagerly", False):
-            with tf.GradientTape() as tape:
-                outputs = self._forward(weights, x, key)
-            self._refuse_live(tape.watched_variables(), weights)
-            return outputs
-        with self._tracing:
-            trace = self._traced_for(weights, x)
-        self._refuse_live(trace.variables, weights)
-        return trace(list(weights), x, key)
+        with tf.GradientTape() as tape:
+            outputs = self._forward([weights[i] for i in sorted(weights)], x, key)
+        self.refuse_live(tape.watched_variables(), weights)
+        return outputs
 
-    def _refuse_live(self, read: Sequence[tf.Variable], weights: Sequence[Any]) -> None:
-        """A variable that the model reads for itself does no harm while it has the draw's value."""
+    def program_for(self, x: Nest, *, xla: bool | None = None) -> graphs.Program:
+        """The trace of `(weights, x, key)`, for inputs or specs like `x`."""
+        xla = self.uses_xla and not self.strategy() if xla is None else xla
+        specs = tf.nest.map_structure(batch_spec, x)
+        return self.kept((repr(specs), xla), lambda: self._traced_for(specs, xla))
+
+    def kept(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """What `make` gave the first time that it was asked for under this key."""
+        with self._tracing:
+            if key not in self._kept:
+                self._kept[key] = make()
+            return self._kept[key]
+
+    def refuse_live(self, read: Sequence[tf.Variable], weights: Mapping[int, Any]) -> None:
+        """A variable that the model reads for itself does no harm while it has the draws' value."""
         live = substitution.among(self.variables, read) if read else []
         if stale := [i for i in live if tf.reduce_any(self.variables[i].value != weights[i])]:
             raise substitution.live_weights_error([self.variables[i] for i in stale])
 
-    def _strategy(self) -> tf.distribute.Strategy | None:
-        """The one to spread batches over, if any."""
+    def strategy(self) -> tf.distribute.Strategy | None:
+        """The one to spread batches over, if any: the current one, or else the model's."""
         strategy = getattr(self.model, "distribute_strategy", None)
         if strategy is None or tf.distribute.has_strategy():
             strategy = tf.distribute.get_strategy()
-        if strategy.num_replicas_in_sync == 1 or getattr(self.model, "run_eagerly", False):
+        if strategy.num_replicas_in_sync == 1:
             return None
         return strategy if len(strategy.extended.worker_devices) > 1 else None
 
-    @tf.autograph.experimental.do_not_convert
-    def _spread(self, weights: Sequence[Any], x: Nest, key: tf.Tensor) -> Outputs:
-        def forward(x: Nest, weights: Sequence[tf.Tensor], key: tf.Tensor) -> Outputs:
-            return self._forward(weights, x, key)
-
-        return replicas.map_rows(self._strategy(), forward, x, weights, key)
+    @functools.cached_property
+    def tables(self) -> list[Any]:
+        """The lookup tables, and resources like them, that the layers hold."""
+        layers = keras_internals.all_layers(self.model)
+        held = keras.tree.flatten([list(vars(layer).values()) for layer in layers])
+        return tensorflow_internals.resources_in(v for v in held if not isinstance(v, keras.Layer))
 
     def _forward(self, weights: Sequence[tf.Tensor], x: Nest, key: tf.Tensor) -> Outputs:
         if self._forced is None:
@@ -180,25 +186,20 @@ class ModelFunction:
             return [[True] for _ in self._dropouts]
         return [layer.calls.acted for layer in self._dropouts]
 
-    def _traced_for(self, weights: Sequence[Any], x: Nest) -> Any:
-        strategy = self._strategy()
-        traces = self._traces[strategy]
-        specs = tf.nest.map_structure(_batch_spec, x)
-        exact = specs
-        for traced_specs, trace in traces:
+    def _traced_for(self, specs: Nest, xla: bool) -> graphs.Program:
+        traces, exact = self._traces[xla], specs
+        for traced_specs, program in traces:
             widened = _widen(traced_specs, specs)
             if widened == traced_specs:
-                return trace
+                return program
             specs = specs if widened is None else widened  # Lengths vary: trace once for all.
-        uses_xla = bool(getattr(self.model, "jit_compile", False))
-        if strategy is None:
-            function = tf.function(self._forward, jit_compile=uses_xla)
-        else:
-            function = tf.function(self._spread)
-        weight_specs = [tf.type_spec_from_value(weight) for weight in weights]
-        trace = functools.partial(
-            function.get_concrete_function, weight_specs, key=tf.TensorSpec([2], tf.uint32)
-        )
+        weights = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.variables]
+        function = tf.function(self._forward, jit_compile=xla)
+
+        def trace(specs: Nest) -> graphs.Program:
+            traced = function.get_concrete_function(weights, specs, tf.TensorSpec([2], tf.uint32))
+            return graphs.Program(traced, self.tables)
+
         try:
             traces.append((specs, trace(specs)))
         except (TypeError, ValueError):
@@ -217,7 +218,7 @@ def _is_half(tensor: tf.Tensor) -> bool:
     return tensor.dtype in (tf.float16, tf.bfloat16)
 
 
-def _batch_spec(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+def batch_spec(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
     return None if tensor is None else tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
 
 

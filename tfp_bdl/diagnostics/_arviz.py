@@ -11,7 +11,6 @@ from tfp_bdl._data import arrays
 from tfp_bdl.likelihoods._prediction import draw_log_likelihoods
 from tfp_bdl.posterior import Posterior, _per_draw
 from tfp_bdl.posterior._posterior import draws_of
-from tfp_bdl.posterior._provenance import columns_of
 from tfp_bdl.posterior._sources.source import Record
 
 # An `arviz.InferenceData`, or from ArviZ 1.0 on an `xarray.DataTree`. Both packages are optional.
@@ -99,7 +98,7 @@ def _peek_for_targets(
     """The data, still whole, and whether it has targets."""
     if not arrays.is_stream(x):
         return x, y is not None
-    batches = arrays.stream(x, y, batch_size, columns_of(draws_of(posterior)))
+    batches = _per_draw.stream(posterior, x, y, batch_size)
     first = next(batches)
     return itertools.chain([first], batches), first[1] is not None
 

@@ -5,9 +5,12 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import ops
 from tensorflow_probability import distributions as tfd
 
 from tfp_bdl._base import checks
+from tfp_bdl._base.types import TensorLike
+from tfp_bdl.likelihoods import _laws, _special
 from tfp_bdl.likelihoods._likelihood import Likelihood
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
@@ -27,14 +30,23 @@ class _Classifier(Likelihood):
                 "softmax or sigmoid. Remove that activation, or pass `from_logits=False`."
             )
 
-    def _log(self, probabilities: tf.Tensor, floor: float = 1e-30) -> tf.Tensor:
-        """A finite logarithm, also where a probability has rounded to zero."""
-        if tf.executing_eagerly() and tf.reduce_any(tf.abs(probabilities - 0.5) > 0.51):
+    def _check_outputs(self, outputs: TensorLike) -> None:
+        if not self.from_logits and np.any(np.abs(np.asarray(outputs) - 0.5) > 0.51):
             raise ValueError(
                 "With `from_logits=False` the model's outputs must be probabilities. Received: "
-                f"outputs from {np.min(probabilities)} to {np.max(probabilities)}"
+                f"outputs from {np.min(outputs)} to {np.max(outputs)}"
             )
-        return tf.math.log(tf.maximum(probabilities, floor))
+
+    def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
+        if self.from_logits:
+            return outputs
+        if tf.executing_eagerly():
+            self._check_outputs(outputs)
+        return self._link(outputs)
+
+    def _link(self, probabilities: tf.Tensor) -> tf.Tensor:
+        """Finite logits, also where a probability has rounded to zero."""
+        return ops.log(ops.maximum(probabilities, 1e-30))
 
 
 @_register
@@ -49,30 +61,33 @@ class Categorical(_Classifier):
     """
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        outputs = self._cast(outputs)
+        return tfd.Categorical(logits=self._logits(self._cast(outputs)))
+
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _laws.CategoricalLaw(self._logits(outputs))
+
+    def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
         if outputs.shape[-1] == 1:
             raise ValueError(
                 "`likelihoods.Categorical` needs an output per class, at least 2; for one logit "
                 f"use `likelihoods.Bernoulli`. Received: outputs.shape={outputs.shape}"
             )
-        if self.from_logits:
-            return tfd.Categorical(logits=outputs)
-        logits = self._log(outputs)
-        if tf.executing_eagerly() and not np.allclose(np.sum(outputs, -1), 1, atol=0.02):
+        return super()._logits(outputs)
+
+    def _check_outputs(self, outputs: TensorLike) -> None:
+        super()._check_outputs(outputs)
+        if not self.from_logits and not np.allclose(sums := np.sum(outputs, -1), 1, atol=0.02):
             raise ValueError(
                 "With `from_logits=False` the model's outputs must sum to 1, as a softmax's do. "
-                f"Received: sums from {np.sum(outputs, -1).min()} to {np.sum(outputs, -1).max()}"
+                f"Received: sums from {sums.min()} to {sums.max()}"
             )
-        return tfd.Categorical(logits=logits)
 
-    def _shape_targets(
-        self, y: tf.Tensor, outputs: tf.Tensor, distribution: tfd.Distribution
-    ) -> tf.Tensor:
+    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: _laws.Law) -> tf.Tensor:
         if y.shape.rank == outputs.shape.rank and y.shape[-1] == outputs.shape[-1]:
             is_binary = tf.reduce_all(tf.equal(y, 0) | tf.equal(y, 1), -1)
             is_one_hot = is_binary & tf.equal(tf.reduce_sum(y, -1), 1)
             y = tf.where(is_one_hot, tf.cast(tf.argmax(y, -1), y.dtype), np.nan)
-        return super()._shape_targets(y, outputs, distribution)
+        return super()._shape_targets(y, outputs, law)
 
     def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return _is_count(y) & (y < tf.cast(tf.shape(outputs)[-1], y.dtype))
@@ -94,12 +109,15 @@ class Bernoulli(_Classifier):
     _target_rule = "labels 0 or 1"
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        outputs = self._cast(outputs)
-        if self.from_logits:
-            return tfd.Bernoulli(logits=outputs)
+        return tfd.Bernoulli(logits=self._logits(self._cast(outputs)))
+
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _laws.BernoulliLaw(self._logits(outputs))
+
+    def _link(self, probabilities: tf.Tensor) -> tf.Tensor:
         # In float32 a sigmoid rounds to 1 from a logit of about 17. The floor gives back that
         # logit, where there would be an infinite one.
-        return tfd.Bernoulli(logits=self._log(outputs) - self._log(1 - outputs, floor=2.0**-25))
+        return super()._link(probabilities) - ops.log(ops.maximum(1 - probabilities, 2.0**-25))
 
     def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return tf.equal(y, 0) | tf.equal(y, 1)
@@ -110,18 +128,18 @@ class _LocationScale(Likelihood):
         super().__init__(**kwargs)
         self.scale = None if scale is None else checks.positive("scale", scale)
 
-    def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         outputs = self._cast(outputs)
         if self.scale is not None:
-            return outputs, self.scale
+            return outputs, ops.convert_to_tensor(self.scale, outputs.dtype)
         if outputs.shape[-1] is not None and outputs.shape[-1] % 2:
             raise ValueError(
                 "With `scale=None` the outputs' last axis must hold the means and then as many "
                 "raw scales. End the model in `layers.LearnedScale()`, or pass a `scale`. "
                 f"Received: outputs.shape={outputs.shape}"
             )
-        location, raw_scale = tf.split(outputs, 2, axis=-1)
-        return location, tf.nn.softplus(raw_scale)
+        location, raw_scale = ops.split(outputs, 2, axis=-1)
+        return location, _special.softplus(raw_scale)
 
 
 @_register
@@ -138,6 +156,9 @@ class Normal(_LocationScale):
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         return tfd.Normal(*self._location_and_scale(outputs))
 
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _laws.NormalLaw(*self._location_and_scale(outputs))
+
 
 @_register
 class Laplace(_LocationScale):
@@ -152,6 +173,9 @@ class Laplace(_LocationScale):
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         return tfd.Laplace(*self._location_and_scale(outputs))
+
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _laws.LaplaceLaw(*self._location_and_scale(outputs))
 
 
 @_register
@@ -175,6 +199,9 @@ class StudentT(_LocationScale):
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         return tfd.StudentT(self.df, *self._location_and_scale(outputs))
 
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _laws.StudentLaw(*self._location_and_scale(outputs), self.df)
+
 
 @_register
 class Poisson(Likelihood):
@@ -189,6 +216,9 @@ class Poisson(Likelihood):
 
     def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
         return tfd.Poisson(log_rate=self._cast(outputs), force_probs_to_zero_outside_support=True)
+
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _laws.PoissonLaw(outputs)
 
     def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return _is_count(y)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: SLF001
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import keras
@@ -14,6 +14,8 @@ from tfp_bdl._backend import keras_internals, probes
 from tfp_bdl._base import checks, configs
 from tfp_bdl._base.types import DType, TensorLike
 from tfp_bdl.likelihoods import _padding, _targets
+from tfp_bdl.likelihoods._foreign_law import ForeignLaw
+from tfp_bdl.likelihoods._laws import Law
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 
@@ -96,40 +98,56 @@ class Likelihood(keras.losses.Loss):
         shown = {k: v for k, v in vars(self).items() if k[0] != "_" and k not in hidden}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
+    def _law(self, outputs: tf.Tensor) -> Law:
+        """The formulas that go with `distribution`, for outputs that have been cast."""
+        if self._has_formulas():
+            return self._formulas(outputs)
+        return ForeignLaw(self.distribution(outputs))
+
+    def _formulas(self, outputs: tf.Tensor) -> Law:
+        raise NotImplementedError
+
+    def _has_formulas(self) -> bool:
+        """Not if a subclass, or the object itself, has a `distribution` of its own."""
+        owner = next(kind for kind in type(self).__mro__ if "distribution" in vars(kind))
+        is_ours = owner is not Likelihood and "_formulas" in vars(owner)
+        return is_ours and "distribution" not in vars(self)
+
+    def _settings_of_formulas(self) -> Hashable | None:
+        """Equal for likelihoods that compute the same; None for one with code of a user's."""
+        if not (self._has_formulas() and type(self).__module__.startswith("tfp_bdl.")):
+            return None
+        return type(self), self.dtype, repr(self)
+
+    def _check_outputs(self, outputs: TensorLike) -> None:
+        """Refuses values that the likelihood cannot read. A traced function cannot do that."""
+
     def _log_prob(self, y: TensorLike, outputs: TensorLike, mask: TensorLike = None) -> tf.Tensor:
         """The log density of each output; zero where masked, NaN where the target is invalid."""
         self._check_last_layer(is_squashed=_targets.are_probabilities(outputs))
         outputs = self._cast(outputs)
-        distribution = self.distribution(outputs)
-        y, is_valid = self._read_targets(y, outputs, distribution, mask)
-        log_prob = _log_density(distribution, y)
+        law = self._law(outputs)
+        y, is_valid = self._read_targets(y, outputs, law, mask)
+        log_prob = law.log_prob(y)
         if mask is not None:
             log_prob = tf.where(_targets.align(mask, log_prob), log_prob, 0)
         return log_prob + tf.where(is_valid, tf.zeros([], log_prob.dtype), np.nan)
 
     def _read_targets(
-        self,
-        y: TensorLike,
-        outputs: tf.Tensor,
-        distribution: tfd.Distribution,
-        mask: TensorLike = None,
+        self, y: TensorLike, outputs: tf.Tensor, law: Law, mask: TensorLike = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The targets as `distribution` takes them, and whether all are valid."""
+        """The targets as `law` takes them, and whether all are valid."""
         y = _as_tensor(y)
         if y.dtype == tf.string:
             raise TypeError("The targets `y` must be numbers; encode the labels. Received: strings")
-        y = self._shape_targets(tf.cast(y, outputs.dtype), outputs, distribution)
+        y = self._shape_targets(tf.cast(y, outputs.dtype), outputs, law)
         is_valid = self._is_valid(y, outputs)
         is_acceptable = is_valid if mask is None else is_valid | ~_targets.align(mask, y)
         _targets.require(y, is_acceptable, self._describe_targets(outputs))
         return tf.where(is_valid, y, tf.zeros_like(y)), tf.reduce_all(is_acceptable)
 
-    def _shape_targets(
-        self, y: tf.Tensor, outputs: tf.Tensor, distribution: tfd.Distribution
-    ) -> tf.Tensor:
-        static_shape = distribution.batch_shape.concatenate(distribution.event_shape)
-        shape = tf.concat([distribution.batch_shape_tensor(), distribution.event_shape_tensor()], 0)
-        return _targets.reshape(y, static_shape, shape)
+    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: Law) -> tf.Tensor:
+        return _targets.reshape(y, *law.target_shape())
 
     def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return tf.math.is_finite(y)
@@ -168,7 +186,7 @@ class _Metric(keras.metrics.Mean):
         mask = keras_internals.mask_of(y_pred)
         outputs = self.likelihood._cast(y_pred)
         distribution = self.likelihood.distribution(outputs)
-        y, _ = self.likelihood._read_targets(y_true, outputs, distribution, mask)
+        y, _ = self.likelihood._read_targets(y_true, outputs, ForeignLaw(distribution), mask)
         if self._kind == "accuracy":
             values = tf.cast(tf.equal(y, tf.cast(distribution.mode(), y.dtype)), y.dtype)
         else:
@@ -194,14 +212,6 @@ def deserialized(value: Any) -> Likelihood:
     if not isinstance(value, Likelihood):
         raise TypeError(checks.message("likelihood", "a `tfp_bdl.likelihoods.Likelihood`", value))
     return value
-
-
-def _log_density(distribution: tfd.Distribution, y: tf.Tensor) -> tf.Tensor:
-    if type(distribution) is not tfd.Categorical:
-        return distribution.log_prob(y)
-    # The shapes already agree, and TFP's broadcasting would slow a small network's step.
-    labels, logits = tf.cast(y, tf.int32), distribution.logits_parameter()
-    return -tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
 
 def _as_tensor(values: TensorLike) -> tf.Tensor:

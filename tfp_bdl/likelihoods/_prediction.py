@@ -3,7 +3,7 @@
 # ruff: noqa: SLF001
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -11,14 +11,15 @@ from scipy import special
 from tensorflow_probability import distributions as tfd
 
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import Nest, TensorLike
 from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods import _scoring, _targets
+from tfp_bdl.likelihoods import _scoring, _summarising, _targets
 from tfp_bdl.likelihoods._likelihood import Likelihood
+from tfp_bdl.likelihoods._mixture import Mixture
+from tfp_bdl.likelihoods._quantiles import Levels
 
-_COUNTS = (tfd.Poisson, tfd.NegativeBinomial, tfd.Binomial, tfd.Geometric, tfd.BetaBinomial)
-_BISECTIONS = 40
 BLOCK_BYTES = 4 * 2**20  # Of the outputs that are summarised at once, which takes many times that.
+_BLOCKS_PER_CDF = 16  # A CDF takes that many times more again.
 
 
 class Prediction:
@@ -69,17 +70,14 @@ class Prediction:
     @functools.cached_property
     def task(self) -> str:
         """`"categorical"`, `"binary"` (also multi-label) or `"regression"` (also counts)."""
-        if self.outputs.shape[:2] != (1, 1):
-            return Prediction(self.outputs[:1, :1], self.likelihood).task
-        if isinstance(self._components, tfd.Categorical | tfd.OneHotCategorical):
-            return "categorical"
-        return "binary" if isinstance(self._components, tfd.Bernoulli) else "regression"
+        return _summarising.task_of(self.likelihood, self.outputs[0, :1])
 
     @property
     def distribution(self) -> tfd.MixtureSameFamily:
         """The TFP mixture, with a batch axis of examples and all of an example's outputs joint.
 
         As any TFP distribution, it broadcasts targets and knows no mask; `log_prob` does neither.
+        Its samples pick a draw for each example; those of `sample` are joint.
         """
         outputs = _scoring.cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1))
         components = self.likelihood.distribution(outputs)
@@ -115,7 +113,7 @@ class Prediction:
             For regression, the predictive mean of each target. For a classifier, the class
             probabilities.
         """
-        return self._by_block(lambda part: part._average(part._means))
+        return self._summary(Mixture.mean)
 
     def stddev(self) -> np.ndarray:
         """The spread about `mean()`, in its shape.
@@ -124,9 +122,7 @@ class Prediction:
             For regression, the predictive standard deviation, noise included. For a classifier,
             each probability's standard deviation across the draws.
         """
-        if self.task == "regression":
-            return self._by_block(lambda part: np.sqrt(part.epistemic() + part.aleatoric()))
-        return self._by_block(lambda part: np.sqrt(part._variance_of_means()))
+        return self._summary(Mixture.stddev)
 
     def epistemic(self) -> np.ndarray:
         """The uncertainty that more data would remove: how far the draws disagree.
@@ -135,11 +131,7 @@ class Prediction:
             For regression, the variance of the draws' means. For a classifier, the mutual
             information between each label and the draw, in nats.
         """
-        if self.task == "regression":
-            return self._by_block(Prediction._variance_of_means)
-        return self._by_block(
-            lambda part: np.maximum(part._entropy(part.mean()) - part.aleatoric(), 0)
-        )
+        return self._summary(Mixture.epistemic)
 
     def aleatoric(self) -> np.ndarray:
         """The uncertainty that more data would not remove: the noise in the targets.
@@ -148,7 +140,7 @@ class Prediction:
             For regression, the noise's variance. For a classifier, each label's entropy in nats.
             Both are averaged over the draws.
         """
-        return self._by_block(Prediction._mean_noise)
+        return self._summary(Mixture.aleatoric)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval of each output, from the mixture's own quantiles.
@@ -162,79 +154,72 @@ class Prediction:
             `(low, high)`, each in the shape of `mean()`.
         """
         level = checks.fraction("level", level, zero=False, one=False)
-        return (
-            self._by_block(lambda part: part._quantile((1 - level) / 2)),
-            self._by_block(lambda part: part._quantile((1 + level) / 2)),
-        )
+        low, high = self._quantiles([(1 - level) / 2, (1 + level) / 2])
+        return low, high
 
-    def _blocks(self) -> Iterator[tuple[slice, "Prediction"]]:
-        """The prediction for a few examples at a time. A small one is its own only block."""
-        size = max(BLOCK_BYTES // self.outputs[:, 0].nbytes, 1)
-        if size >= self.outputs.shape[1]:
-            yield slice(None), self
-            return
-        for start in range(0, self.outputs.shape[1], size):
-            rows = slice(start, start + size)
-            mask = None if self.mask is None else self.mask[rows]
-            outputs = self.outputs[:, rows]
-            yield rows, Prediction(outputs, self.likelihood, weights=self.weights, mask=mask)
+    def quantile(self, q: TensorLike) -> np.ndarray:
+        """The least value of each output at which the mixture's CDF reaches `q`.
 
-    def _by_block(self, summary: Callable[["Prediction"], np.ndarray]) -> np.ndarray:
-        return self._joined((rows, summary(part)) for rows, part in self._blocks())
+        For a classifier it is the quantile of each probability over the draws.
 
-    def _joined(self, parts: Iterator[tuple[slice, np.ndarray]]) -> np.ndarray:
-        rows, first = next(parts)
-        whole = np.empty((self.outputs.shape[1], *first.shape[1:]), first.dtype)
-        whole[rows] = first
-        for rows, values in parts:
-            whole[rows] = values
+        Args:
+            q: A probability in (0, 1), or an array of them.
+
+        Returns:
+            An array with the axes of `q`, and then those of `mean()`.
+        """
+        levels = [checks.fraction("q", each, zero=False, one=False) for each in np.ravel(q)]
+        if not levels:
+            raise ValueError(checks.message("q", "at least one probability", q))
+        found = self._quantiles(levels)
+        return found.reshape(*np.shape(q), *found.shape[1:])
+
+    def sample(self, num_samples: int, *, seed: int | None = None) -> np.ndarray:
+        """Joint samples of the targets, noise included: one draw serves all of a sample's examples.
+
+        So they give the distribution of a sum or a maximum over examples.
+
+        Args:
+            num_samples: How many.
+            seed: Sets the choice of draws, and the noise.
+
+        Returns:
+            `[samples, examples, ...]`. For a classifier they are labels.
+        """
+        rng, parts = np.random.default_rng(checks.seed(seed)), []
+        count = checks.integer("num_samples", num_samples)
+        draws = rng.choice(len(self.outputs), count, p=self.weights)
+        size = max(BLOCK_BYTES // self.outputs[0].nbytes, 1)
+        for start in range(0, count, size):
+            outputs = self.outputs[draws[start : start + size]]
+            distribution = self.likelihood.distribution(self._flattened(outputs))
+            flat = distribution.sample(seed=tf.constant(rng.integers(2**31, size=2), tf.int32))
+            parts.append(flat.numpy().reshape(*outputs.shape[:2], *flat.shape[1:]))
+        return np.concatenate(parts)
+
+    def _by_block(self, summary: Callable[[slice], np.ndarray], finer: int = 1) -> np.ndarray:
+        """A summary of some rows, for all of them, a few at a time."""
+        examples = self.outputs.shape[1]
+        size = max(BLOCK_BYTES // (finer * self.outputs[:, 0].nbytes), 1)
+        first = summary(slice(size))
+        if size >= examples:
+            return first
+        whole = np.empty((examples, *first.shape[1:]), first.dtype)
+        whole[:size] = first
+        for start in range(size, examples, size):
+            whole[start : start + size] = summary(slice(start, start + size))
         return whole
 
-    def _with_targets(
-        self, y: tf.Tensor, score: Callable[["Prediction", tf.Tensor], np.ndarray]
-    ) -> np.ndarray:
-        """`y` is from `_read_targets`."""
-        return self._joined((rows, score(part, y[rows])) for rows, part in self._blocks())
+    def _summary(self, method: Callable[..., tf.Tensor]) -> np.ndarray:
+        return self._by_block(lambda rows: self._of_rows(method, rows))
 
-    def _mean_noise(self) -> np.ndarray:
-        if self.task == "regression":
-            return self._average(self._per_draw(self._components.variance()))
-        return self._average(self._entropy(self._means))
+    def _of_rows(self, method: Callable[..., tf.Tensor], rows: slice, *args: Nest) -> np.ndarray:
+        outputs = self.outputs[:, rows]
+        return _summarising.summarise(method, self.likelihood, outputs, self.weights, *args)
 
-    @property
-    def _flat_outputs(self) -> tf.Tensor:
+    def _flattened(self, outputs: np.ndarray) -> tf.Tensor:
         # Draws and examples share an axis, so the likelihood sees the rank that it trained with.
-        return _scoring.cast_outputs(
-            self.likelihood, self.outputs.reshape(-1, *self.outputs.shape[2:])
-        )
-
-    @functools.cached_property
-    def _components(self) -> tfd.Distribution:
-        distribution = self.likelihood.distribution(self._flat_outputs)
-        while isinstance(distribution, tfd.Independent):
-            distribution = distribution.distribution
-        return distribution
-
-    @functools.cached_property
-    def _means(self) -> np.ndarray:
-        if self.task == "regression":
-            return self._per_draw(self._components.mean())
-        return self._per_draw(self._components.probs_parameter())
-
-    def _per_draw(self, flat: tf.Tensor) -> np.ndarray:
-        return np.asarray(flat).reshape(*self.outputs.shape[:2], *flat.shape[1:])
-
-    def _for_each_draw(self, values: TensorLike) -> tf.Tensor:
-        return tf.tile(values, [len(self.outputs)] + [1] * (len(values.shape) - 1))
-
-    def _average(self, per_draw: np.ndarray) -> np.ndarray:
-        return np.einsum("s,s...->...", self.weights, per_draw)
-
-    def _variance_of_means(self) -> np.ndarray:
-        return self._average(np.square(self._means - self.mean()))
-
-    def _entropy(self, probabilities: np.ndarray) -> np.ndarray:
-        return entropy_of(probabilities, is_binary=self.task == "binary")
+        return _scoring.cast_outputs(self.likelihood, outputs.reshape(-1, *outputs.shape[2:]))
 
     def _read_targets(self, y: TensorLike) -> tf.Tensor:
         """Checked against one draw, so that an error shows the shapes that the user knows."""
@@ -245,41 +230,43 @@ class Prediction:
 
     def _log_likelihoods(self, y: TensorLike) -> np.ndarray:
         """`[draws, examples]`."""
-        y = self._read_targets(y)
-        return self._with_targets(y, lambda part, y: part._log_densities(y).T).T
+        y, draws = self._read_targets(y), len(self.outputs)
 
-    def _log_densities(self, y: tf.Tensor) -> np.ndarray:
-        mask = None if self.mask is None else self._for_each_draw(self.mask)
-        log_prob = _scoring.log_probs(
-            self.likelihood, self._for_each_draw(y), self._flat_outputs, mask
-        )
-        return self._per_draw(_targets.sum_per_example(log_prob)).astype(np.float64)
+        def for_each_draw(values: TensorLike) -> tf.Tensor:
+            return tf.tile(values, [draws] + [1] * (len(values.shape) - 1))
 
-    def _cdf(self, values: TensorLike) -> np.ndarray:
-        values = self._for_each_draw(tf.cast(values, self._components.dtype))
-        return self._average(self._per_draw(self._components.cdf(values)))
+        def of_rows(rows: slice) -> np.ndarray:
+            mask = None if self.mask is None else for_each_draw(self.mask[rows])
+            outputs = self._flattened(self.outputs[:, rows])
+            log_prob = _scoring.log_probs(self.likelihood, for_each_draw(y[rows]), outputs, mask)
+            return np.asarray(_targets.sum_per_example(log_prob), np.float64).reshape(draws, -1).T
+
+        return self._by_block(of_rows).T
 
     def _tail_probabilities(self, y: TensorLike) -> tuple[np.ndarray, np.ndarray]:
         """P(Y <= y) and P(Y < y)."""
         y = self._read_targets(y)
-        at_most = self._with_targets(y, Prediction._cdf)
-        if isinstance(next(self._blocks())[1]._components, _COUNTS):
-            return at_most, self._with_targets(y, lambda part, y: part._cdf(y - 1))
-        return at_most, at_most
+        tails = self._by_block(
+            lambda rows: self._of_rows(Mixture.tail_probabilities, rows, y[rows]), _BLOCKS_PER_CDF
+        )
+        return tails[:, 0], tails[:, 1]
 
-    def _quantile(self, probability: float) -> np.ndarray:
-        if self.task != "regression":
-            order = np.argsort(self._means, axis=0)
-            rank = (np.cumsum(self.weights[order], axis=0) < probability - 1e-12).sum(axis=0)
-            draw = np.take_along_axis(order, rank[np.newaxis], axis=0)
-            return np.take_along_axis(self._means, draw, axis=0)[0]
-        centre = np.nan_to_num(self.mean(), posinf=0, neginf=0)
-        width = np.nan_to_num(self.stddev(), nan=1, posinf=1) + 1e-30
-        if isinstance(self._components, _COUNTS):
-            return np.floor(
-                _invert(lambda v: self._cdf(np.floor(v)), probability, centre, width) + 0.25
-            )
-        return _invert(self._cdf, probability, centre, width)
+    def _quantiles(self, probabilities: list[float]) -> np.ndarray:
+        """`[probabilities, examples, ...]`."""
+        levels = Levels.of(probabilities, "float64")
+
+        def of_mixture(rows: slice) -> np.ndarray:
+            return self._of_rows(Mixture.quantiles, rows, levels)
+
+        def over_draws(rows: slice) -> np.ndarray:
+            means = self._of_rows(Mixture.draw_means, rows)
+            order = np.argsort(means, axis=1)
+            shares = np.cumsum(self.weights[order], axis=1)
+            ranks = np.stack([(shares < each - 1e-12).sum(axis=1) for each in probabilities], 1)
+            return np.take_along_axis(means, np.take_along_axis(order, ranks, axis=1), axis=1)
+
+        summary = of_mixture if self.task == "regression" else over_draws
+        return self._by_block(summary, _BLOCKS_PER_CDF * len(probabilities)).swapaxes(0, 1)
 
 
 # What other rooms may ask of a prediction. As methods, these would be public API.
@@ -287,7 +274,7 @@ class Prediction:
 
 def draw_means(prediction: Prediction) -> np.ndarray:
     """Each draw's means or class probabilities, `[draws, examples, ...]`."""
-    return prediction._by_block(lambda part: part._means.swapaxes(0, 1)).swapaxes(0, 1)
+    return prediction._summary(Mixture.draw_means).swapaxes(0, 1)
 
 
 def draw_log_likelihoods(prediction: Prediction, y: TensorLike) -> np.ndarray:
@@ -298,6 +285,11 @@ def draw_log_likelihoods(prediction: Prediction, y: TensorLike) -> np.ndarray:
 def tail_probabilities(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray, np.ndarray]:
     """P(Y <= y) and P(Y < y) under the mixture."""
     return prediction._tail_probabilities(y)
+
+
+def checked_targets(prediction: Prediction, y: TensorLike) -> np.ndarray:
+    """Labels, or real targets in the shape of the mean."""
+    return prediction._read_targets(y).numpy()
 
 
 def entropy_of(probabilities: np.ndarray, *, is_binary: bool) -> np.ndarray:
@@ -314,22 +306,3 @@ def normalize_weights(weights: TensorLike, count: int) -> np.ndarray:
         rule = f"{count} finite numbers >= 0, one per draw and not all zero"
         raise ValueError(checks.message("weights", rule, weights))
     return values / values.sum()
-
-
-def _invert(
-    cdf: Callable[[np.ndarray], np.ndarray], target: float, centre: np.ndarray, width: np.ndarray
-) -> np.ndarray:
-    """The least value where `cdf` reaches `target`, by bisection, which also suits a staircase."""
-    for _ in range(200):
-        is_short = (cdf(centre - width) >= target) | (cdf(centre + width) < target)
-        if not is_short.any():
-            break
-        width = np.where(is_short, 2 * width, width)
-    else:
-        raise ValueError(f"`level` is too close to 1 for the outputs' precision: {target=}")
-    low, high = centre - width, centre + width
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        is_below = cdf(middle) < target
-        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
-    return high

@@ -20,7 +20,7 @@ def read_targets(
 ) -> tf.Tensor:
     """The targets, checked, and as the likelihood's distribution takes them."""
     outputs = likelihood._cast(outputs)
-    return likelihood._read_targets(y, outputs, likelihood.distribution(outputs), mask)[0]
+    return likelihood._read_targets(y, outputs, likelihood._law(outputs), mask)[0]
 
 
 def cast_outputs(likelihood: Likelihood, outputs: TensorLike) -> tf.Tensor:

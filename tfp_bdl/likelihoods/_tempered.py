@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001
 
+from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -10,6 +11,8 @@ from tensorflow_probability import distributions as tfd
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
+from tfp_bdl.likelihoods._families import Poisson
+from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import Likelihood, _Metric, deserialized
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
@@ -57,14 +60,24 @@ class Tempered(Likelihood):
     def metrics(self) -> list[keras.Metric]:
         return [_Metric(self, name=name) for name in self.likelihood._metric_names]
 
+    def _formulas(self, outputs: tf.Tensor) -> Law:
+        return self.likelihood._formulas(self.likelihood._cast(outputs)).tempered(self.temperature)
+
+    def _has_formulas(self) -> bool:
+        inner = self.likelihood
+        return super()._has_formulas() and inner._has_formulas() and not isinstance(inner, Poisson)
+
+    def _settings_of_formulas(self) -> Hashable | None:
+        inner = self.likelihood._settings_of_formulas()
+        return inner and (own := super()._settings_of_formulas()) and (own, inner)
+
+    def _check_outputs(self, outputs: TensorLike) -> None:
+        self.likelihood._check_outputs(outputs)
+
     def _read_targets(
-        self,
-        y: TensorLike,
-        outputs: tf.Tensor,
-        distribution: tfd.Distribution,
-        mask: TensorLike = None,
+        self, y: TensorLike, outputs: tf.Tensor, law: Law, mask: TensorLike = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        return self.likelihood._read_targets(y, outputs, distribution, mask)
+        return self.likelihood._read_targets(y, outputs, law, mask)
 
     def _check_last_layer(self, *, is_squashed: bool) -> None:
         self.likelihood._check_last_layer(is_squashed=is_squashed)

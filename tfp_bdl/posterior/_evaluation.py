@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,19 @@ from tfp_bdl.likelihoods._prediction import Prediction, draw_log_likelihoods, ta
 from tfp_bdl.metrics import _scores
 from tfp_bdl.posterior._passes import Chunk, Passes
 from tfp_bdl.posterior._predicting import Predict
-from tfp_bdl.posterior._sources.source import Draw
 
 GROUP_BYTES = 2**20  # The outputs of the draws that are scored together; at least one draw's.
 _COVERAGE_LEVEL = 0.9
 _TOP_K = 5
 
 
-def evaluate(
-    passes: Passes, draws: Sequence[Draw], weights: np.ndarray, predict: Predict
-) -> dict[str, float]:
+def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str, float]:
     totals: dict[str, _Totals] = collections.defaultdict(_Totals)
     joint_totals = _Totals()
     for chunk in passes:
         mixtures: dict[str, _HeadMixture] = collections.defaultdict(_HeadMixture)
         joint = _LogMixture()
-        for group, heads in _groups(passes, chunk, draws, predict, weights):
+        for group, heads in _groups(passes, chunk, predict, weights):
             per_head = [mixtures[name].add(p, y, weights[group]) for name, p, y in heads]
             joint.add(np.sum(per_head, axis=0), weights[group])
         joint_totals.add("nll", -joint.log_prob)
@@ -42,27 +39,26 @@ def evaluate(
     return scores
 
 
-def total_log_likelihoods(passes: Passes, draws: Sequence[Draw], predict: Predict) -> np.ndarray:
+def total_log_likelihoods(passes: Passes, predict: Predict) -> np.ndarray:
     """log p(data | draw), for each draw."""
-    totals = np.zeros(len(draws))
+    totals = np.zeros(passes.num_draws)
     for chunk in passes:
-        for group, heads in _groups(passes, chunk, draws, predict, np.ones(len(draws))):
+        for group, heads in _groups(passes, chunk, predict, np.ones(passes.num_draws)):
             totals[group] += sum(draw_log_likelihoods(p, y).sum(axis=1) for _, p, y in heads)
     return totals
 
 
 def _groups(
-    passes: Passes, chunk: Chunk, draws: Sequence[Draw], predict: Predict, weights: np.ndarray
+    passes: Passes, chunk: Chunk, predict: Predict, weights: np.ndarray
 ) -> Iterator[tuple[slice, list[tuple[str, Prediction, Any]]]]:
-    start, size = 0, 1
-    while start < len(draws):
+    size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
+    for start in range(0, passes.num_draws, size):
         group = slice(start, start + size)
-        outputs = chunk.run(draws[group])
+        outputs = chunk.run(range(passes.num_draws)[group])
         predictions = predict(outputs, weights[group])
         targets = head_targets(chunk.y, passes.head_names, [p is not None for p in predictions])
         heads = zip(passes.head_names, predictions, targets, strict=True)
         yield group, [(name, p, y) for name, p, y in heads if p is not None]
-        start, size = group.stop, max(1, GROUP_BYTES // sum(v[0].nbytes for v in outputs.values))
 
 
 class _Totals:

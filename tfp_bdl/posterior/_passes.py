@@ -1,23 +1,25 @@
 """Running every draw over the data, in bounded memory and in one pass over the inputs.
 
 Inputs are gathered into chunks. Each draw is read once per chunk, and run on all its batches.
+What the draws have in common, such as a frozen backbone, runs once per batch.
 """
 
 import itertools
-import os
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tfp_bdl._base import memory
 from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import arrays
 from tfp_bdl._model.function import Outputs
 from tfp_bdl._model.heads import head_names
+from tfp_bdl._model.many_draws import Runner
+from tfp_bdl.posterior._lineup import Lineup, Squad
 from tfp_bdl.posterior._provenance import columns_of
-from tfp_bdl.posterior._sources.source import Draw
 
 CHUNK_BYTES = 128 * 2**20  # Inputs, with what it takes to score one draw's outputs.
 _COPIES_TO_SCORE = 28  # Of the outputs; most are in float64.
@@ -30,43 +32,53 @@ class _Piece(NamedTuple):
     x: Nest
     y: Nest
     cost: int
-    shapes: list[tuple[int, ...]]
+    layout: list[Any]
     ends_batch: bool
 
 
 class Chunk:
     """Consecutive batches whose examples have one shape."""
 
-    def __init__(self, pieces: list[_Piece], progress: Progress) -> None:
+    def __init__(self, lineup: Lineup, pieces: list[_Piece], progress: Progress) -> None:
         self._inputs = [(arrays.as_tensors(piece.x), piece.ends_batch) for piece in pieces]
-        self._progress = progress
+        self._lineup, self._progress = lineup, progress
+        self._features_of: Any = None
+        self._features: list[list[tf.Tensor]] = []
         self.size = sum(_num_examples(piece.x) for piece in pieces)
         self.y = tf.nest.map_structure(arrays.join, *(piece.y for piece in pieces))
 
-    def run(self, draws: Sequence[Draw]) -> Outputs:
-        """Per head, outputs `[draws, examples, ...]` and the mask."""
+    def run(self, chosen: range) -> Outputs:
+        """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`."""
         stacked: list[np.ndarray] = []
-        for index, draw in enumerate(draws):
-            outputs = self._run_one(draw)
-            if not stacked:
-                stacked = [np.empty((len(draws), *v.shape), v.dtype) for v in outputs.values]
-            if [v.shape for v in outputs.values] != [s.shape[1:] for s in stacked]:
+        for squad in self._lineup.squads(self._inputs[0][0], chosen):
+            values, masks = self._run_squad(squad)
+            if len(squad.positions) == len(chosen):
+                return Outputs(values, masks)
+            stacked = stacked or [np.empty((len(chosen), *v.shape[1:]), v.dtype) for v in values]
+            if [v.shape[1:] for v in values] != [s.shape[1:] for s in stacked]:
                 raise ValueError(
                     "The merged posteriors must give outputs of one shape. Received: "
-                    f"{[s.shape[1:] for s in stacked]} and {[v.shape for v in outputs.values]}"
+                    f"{[s.shape[1:] for s in stacked]} and {[v.shape[1:] for v in values]}"
                 )
-            for target, value in zip(stacked, outputs.values, strict=True):
-                target[index] = value
-        return Outputs(stacked, outputs.masks)
+            for target, value in zip(stacked, values, strict=True):
+                target[np.subtract(squad.positions, chosen.start)] = value
+        return Outputs(stacked, masks)
 
-    def _run_one(self, draw: Draw) -> Outputs:
-        weights = draw.chain.function.place(draw.tensors())
+    def _run_squad(self, squad: Squad) -> Outputs:
+        runner = Runner.of(squad.cohort.function, squad.stack, self._inputs[0][0])
+        if self._features_of != (squad.cohort, runner):
+            self._features_of, self._features = (squad.cohort, runner), []
         results = []
-        for x, ends_batch in self._inputs:
-            results.append(draw.chain.function(weights, x, draw.key()))
+        for index, (x, ends_batch) in enumerate(self._inputs):
+            if index == len(self._features):
+                self._features.append(runner.features(squad.stack, x))
+            results.append(runner(squad.stack, x, self._features[index]))
             if ends_batch:
-                self._progress.advance()
-        return tf.nest.map_structure(arrays.join, *results)
+                self._progress.advance(len(squad.positions))
+        values, masks = (zip(*parts, strict=True) for parts in zip(*results, strict=True))
+        return Outputs(
+            [np.concatenate(v, axis=1) for v in values], [arrays.join(*m) for m in masks]
+        )
 
 
 class Passes:
@@ -79,43 +91,42 @@ class Passes:
     """
 
     def __init__(
-        self, draws: Sequence[Draw], x: Inputs, y: Targets, *, batch_size: int, verbose: Verbose
+        self, lineup: Lineup, x: Inputs, y: Targets, *, batch_size: int, verbose: Verbose
     ) -> None:
-        batches = arrays.stream(x, y, batch_size, columns_of(draws))
+        self.lineup, self.num_draws = lineup, len(lineup.draws)
+        batches = arrays.stream(x, y, batch_size, columns_of(lineup.chains))
         first = next(batches)
-        # One example shows the outputs' structure and size before any real work is done.
-        example = arrays.as_tensors(arrays.take(first[0], slice(1)))
-        function = draws[0].chain.function
-        probe = function(function.place(draws[0].tensors()), example)
+        example = arrays.take(first[0], slice(1))
+        self.bytes_per_example, self._feature_bytes = _probe(lineup, example)
+        function = lineup.functions[0]
         self.structure = function.structure
         self.head_names = head_names(function.model, function.structure)
-        self.bytes_per_example = _num_bytes(probe.values)
-        self._input_bytes = max(_num_bytes(arrays.take(first[0], slice(1))), 1)
+        self._input_bytes = max(_num_bytes(example), 1)
         self._batches = itertools.chain([first], batches)
         count = arrays.count_batches(x, batch_size)
         self._most_examples = count and count * _num_examples(first[0])
-        self._progress = Progress(verbose, count and count * len(draws), unit="batch")
+        self._progress = Progress(verbose, count and count * self.num_draws, unit="batch")
 
     def __iter__(self) -> Iterator[Chunk]:
         pending: list[_Piece] = []
         size = 0
         for piece in itertools.chain.from_iterable(map(self._pieces, self._batches)):
-            if pending and (size + piece.cost > CHUNK_BYTES or piece.shapes != pending[0].shapes):
-                yield Chunk(pending, self._progress)
+            if pending and (size + piece.cost > CHUNK_BYTES or piece.layout != pending[0].layout):
+                yield Chunk(self.lineup, pending, self._progress)
                 pending, size = [], 0
             pending.append(piece)
             size += piece.cost
-        yield Chunk(pending, self._progress)
+        yield Chunk(self.lineup, pending, self._progress)
         self._progress.finish()
 
-    def run_all(self, draws: Sequence[Draw]) -> Outputs:
-        """As `Chunk.run`, for all the data."""
-        self._refuse_beyond_memory(len(draws), self._most_examples or 0)
+    def run_all(self) -> Outputs:
+        """As `Chunk.run`, for all the draws and all the data."""
+        self._refuse_beyond_memory(self._most_examples or 0)
         chunks, examples = [], 0
         for chunk in self:
             examples += chunk.size  # Data of unknown length is refused as soon as it is too long.
-            self._refuse_beyond_memory(len(draws), examples)
-            chunks.append(chunk.run(draws))
+            self._refuse_beyond_memory(examples)
+            chunks.append(chunk.run(range(self.num_draws)))
         if len(chunks) == 1:
             return chunks[0]
         shapes = {tuple(values.shape[2:] for values in chunk.values) for chunk in chunks}
@@ -127,15 +138,12 @@ class Passes:
         masks = [arrays.join(*parts) for parts in zip(*(c.masks for c in chunks), strict=True)]
         return Outputs(_drained(chunks, examples), masks)
 
-    def _refuse_beyond_memory(self, num_draws: int, examples: int) -> None:
-        if not hasattr(os, "sysconf"):
-            return
-        needed = (num_draws + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if needed > memory / 2:
+    def _refuse_beyond_memory(self, examples: int) -> None:
+        needed = (self.num_draws + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
+        if needed > memory.total() / 2:
             raise MemoryError(
-                f"The outputs of {num_draws} draws on `x` take {needed / 1e9:.1f} GB, more than "
-                "half of the memory. Predict on part of `x`, or use `evaluate`, which streams."
+                f"The outputs of {self.num_draws} draws on `x` take {needed / 1e9:.1f} GB, more "
+                "than half of the memory. Predict on part of `x`, or use `evaluate`, which streams."
             )
 
     def _pieces(self, batch: tuple[Nest, Nest]) -> Iterator[_Piece]:
@@ -143,12 +151,25 @@ class Passes:
         size = _num_examples(batch[0])
         # Outputs may grow with the inputs, where the batches' lengths vary.
         growth = max(_num_bytes(batch[0]) / size / self._input_bytes, 1)
-        each = int(_num_bytes(batch) / size + _COPIES_TO_SCORE * self.bytes_per_example * growth)
+        made = _COPIES_TO_SCORE * self.bytes_per_example + self._feature_bytes
+        each = int(_num_bytes(batch) / size + made * growth)
         rows = max(CHUNK_BYTES // max(each, 1), 1)
         for start in range(0, size, rows):
             x, y = arrays.take(batch, slice(start, start + rows))
             is_last = start + rows >= size
-            yield _Piece(x, y, each * _num_examples(x), _shapes((x, y)), is_last)
+            yield _Piece(x, y, each * _num_examples(x), _layout((x, y)), is_last)
+
+
+def _probe(lineup: Lineup, example: Nest) -> tuple[int, int]:
+    """The bytes of one draw's outputs for an example, and of the features that the draws share."""
+    key = repr(_layout(example))
+    if key not in lineup.probes:
+        x = arrays.as_tensors(example)
+        cohort, _, stack = next(lineup.squads(x, range(1)))
+        runner = Runner.of(cohort.function, stack, x)
+        features = runner.features(stack, x)
+        lineup.probes[key] = _num_bytes(runner(stack, x, features).values), _num_bytes(features)
+    return lineup.probes[key]
 
 
 def _drained(chunks: list[Outputs], examples: int) -> list[np.ndarray]:
@@ -170,5 +191,6 @@ def _num_bytes(nest: Nest) -> int:
     return sum(np.asarray(array).nbytes for array in arrays.leaves(nest))
 
 
-def _shapes(nest: Nest) -> list[tuple[int, ...]]:
-    return [tuple(array.shape[1:]) for array in arrays.leaves(nest)]
+def _layout(nest: Nest) -> list[Any]:
+    """What the examples of two batches must agree in, to run through one trace."""
+    return [(a.shape[1:], a.dtype.kind in "OSU" or a.dtype) for a in arrays.leaves(nest)]

@@ -14,7 +14,7 @@ from tfp_bdl.likelihoods._prediction import draw_means
 from tfp_bdl.metrics import _scores
 from tfp_bdl.posterior import Posterior, Prediction
 from tfp_bdl.posterior._passes import Chunk, Passes
-from tfp_bdl.posterior._posterior import draws_of
+from tfp_bdl.posterior._posterior import draws_of, lineup_of
 from tfp_bdl.posterior._predicting import predictor, require_likelihood
 from tfp_bdl.posterior._provenance import columns_of
 
@@ -66,12 +66,12 @@ def read(
     verbose: Verbose = "auto",
 ) -> ModelDraws:
     """One pass of every draw over the data. With `targets`, a scored head must have them."""
-    draws = draws_of(posterior)
+    lineup = lineup_of(posterior)
     if targets:
         require_likelihood(posterior.likelihood)
-    passes = _KeepingTargets(draws, x, y, batch_size=batch_size, verbose=verbose)
-    predict = predictor(draws, posterior.likelihood, passes)
-    outputs = passes.run_all(draws)
+    passes = _KeepingTargets(lineup, x, y, batch_size=batch_size, verbose=verbose)
+    predict = predictor(posterior.likelihood, passes)
+    outputs = passes.run_all()
     predictions = predict(outputs, posterior.weights)
     is_scored = [targets and prediction is not None for prediction in predictions]
     y = keras.tree.map_structure(arrays.join, *passes.targets) if targets else None
@@ -82,13 +82,19 @@ def read(
     )
 
 
+def stream(
+    posterior: Posterior, x: Inputs, y: Targets, batch_size: int
+) -> Iterator[tuple[Nest, Nest]]:
+    """One pass over the data, with frames matched to the columns of training."""
+    return arrays.stream(x, y, batch_size, columns_of(lineup_of(posterior).chains))
+
+
 def replayable(posterior: Posterior, x: Inputs, y: Targets, batch_size: int) -> Batches:
     """A function that starts a new pass over the data. A generator's batches are kept for it."""
-    columns = columns_of(draws_of(posterior))
     if isinstance(x, Iterator):
-        batches = list(arrays.stream(x, y, batch_size, columns))
+        batches = list(stream(posterior, x, y, batch_size))
         return lambda: iter(batches)
-    return lambda: arrays.stream(x, y, batch_size, columns)
+    return lambda: stream(posterior, x, y, batch_size)
 
 
 def groups(labels: Iterable[Hashable]) -> list[np.ndarray]:

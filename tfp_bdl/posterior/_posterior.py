@@ -1,6 +1,7 @@
 """The object that every method ends in."""
 
 import copy
+import functools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -19,8 +20,10 @@ from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._prediction import normalize_weights
 from tfp_bdl.posterior import _evaluation, _provenance
+from tfp_bdl.posterior._lineup import Lineup
 from tfp_bdl.posterior._passes import Passes
 from tfp_bdl.posterior._predicting import predictor, require_likelihood
+from tfp_bdl.posterior._serving.assembly import assemble
 from tfp_bdl.posterior._sources import kernel_states
 from tfp_bdl.posterior._sources.random_layers import RandomLayerDraws
 from tfp_bdl.posterior._sources.snapshot import in_memory
@@ -146,6 +149,9 @@ class Posterior:
         chosen = np.atleast_1d(np.arange(len(self))[index])
         return type(self)([self._draws[i] for i in chosen], self._likelihood)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lineup"}
+
     def __repr__(self) -> str:
         return f"Posterior(draws={len(self)}, chains={len(set(self.chains))})"
 
@@ -228,9 +234,9 @@ class Posterior:
             MemoryError: At once, if the outputs would take over half of the machine's memory.
         """
         require_likelihood(self._likelihood)
-        passes = Passes(self._draws, x, None, batch_size=batch_size, verbose=verbose)
-        predict = predictor(self._draws, self._likelihood, passes)
-        predictions = predict(passes.run_all(self._draws), self._weights)
+        passes = Passes(self._lineup, x, None, batch_size=batch_size, verbose=verbose)
+        predict = predictor(self._likelihood, passes)
+        predictions = predict(passes.run_all(), self._weights)
         return keras.tree.pack_sequence_as(passes.structure, predictions)
 
     def predict_draws(
@@ -250,8 +256,8 @@ class Posterior:
         Raises:
             MemoryError: At once, if the outputs would take over half of the machine's memory.
         """
-        passes = Passes(self._draws, x, None, batch_size=batch_size, verbose=verbose)
-        return keras.tree.pack_sequence_as(passes.structure, passes.run_all(self._draws).values)
+        passes = Passes(self._lineup, x, None, batch_size=batch_size, verbose=verbose)
+        return keras.tree.pack_sequence_as(passes.structure, passes.run_all().values)
 
     def evaluate(
         self,
@@ -279,10 +285,44 @@ class Posterior:
             ValueError: If the posterior has no likelihood; `with_likelihood` gives it one.
         """
         require_likelihood(self._likelihood)
-        draws = [draw for draw, share in zip(self._draws, self._weights, strict=True) if share > 0]
-        passes = Passes(draws, x, y, batch_size=batch_size, verbose=verbose)
-        predict = predictor(draws, self._likelihood, passes)
-        return _evaluation.evaluate(passes, draws, self._weights[self._weights > 0], predict)
+        lineup, weights = self._with_a_share()
+        passes = Passes(lineup, x, y, batch_size=batch_size, verbose=verbose)
+        return _evaluation.evaluate(passes, weights, predictor(self._likelihood, passes))
+
+    def as_model(self, *, level: float = 0.9) -> keras.Model:
+        """The whole mixture as one Keras model, to serve, convert or differentiate.
+
+        It holds the draws' weights, and the frozen ones once. Nothing in it is random: the weights
+        of mean-field layers and the masks of dropout are those of the posterior's draws.
+
+        >>> import keras
+        >>> import numpy as np
+        >>> import tensorflow as tf
+        >>> import tfp_bdl as bdl
+        >>> line = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> slopes = [np.float32([[[1.0]], [[3.0]]])]
+        >>> posterior = bdl.Posterior.from_chain(line, slopes, likelihood=bdl.likelihoods.Normal(1))
+        >>> served, x = posterior.as_model(), tf.Variable([[0.5]])
+        >>> with tf.GradientTape() as tape:
+        ...     answer = served(x)
+        >>> sorted(answer), tape.gradient(answer["mean"], x).numpy().item()
+        (['aleatoric', 'epistemic', 'high', 'low', 'mean', 'stddev'], 2.0)
+
+        Args:
+            level: The probability of the interval from `low` to `high`.
+
+        Returns:
+            A model from the original inputs to a dict of `mean`, `stddev`, `epistemic`, `aleatoric`
+                and, for regression, `low` and `high`, as `Prediction` defines them. With several
+                heads, each key has its head's name in front.
+
+        Raises:
+            ValueError: If the posterior has no likelihood; `with_likelihood` gives it one.
+            MemoryError: At once, if the weights would take over a quarter of the machine's memory.
+        """
+        level = checks.fraction("level", level, zero=False, one=False)
+        require_likelihood(self._likelihood)
+        return assemble(*self._with_a_share(), self._likelihood, level)
 
     def reweight(
         self,
@@ -359,7 +399,7 @@ class Posterior:
             )
         draws = [draw for part in parts for draw in _weighted(draws_of(part), part.weights)]
         check_same_order({draw.chain.function.model for draw in draws})
-        _provenance.columns_of(draws)  # It refuses two orders.
+        _provenance.columns_of({draw.chain: None for draw in draws})  # It refuses two orders.
         if echoes := _provenance.echoes(draws):
             count = len({*echoes, *echoes.values()})
             warn(f"{count} of the chains {_provenance.SHARED_SEED} {_provenance.NEW_SEEDS}")
@@ -445,6 +485,15 @@ class Posterior:
             raise ValueError(f"{store.path} holds no samples yet.")
         return cls(draws, likelihood)
 
+    @functools.cached_property
+    def _lineup(self) -> Lineup:
+        return Lineup(self._draws)
+
+    def _with_a_share(self) -> tuple[Lineup, np.ndarray]:
+        """The draws that count in the mixture, and their shares."""
+        counts = self._weights > 0
+        return lineup_of(self if counts.all() else self[counts]), self._weights[counts]
+
     def _cycle_weights(
         self, x: Inputs, y: Targets, batch_size: int, verbose: Verbose
     ) -> np.ndarray:
@@ -455,10 +504,8 @@ class Posterior:
         if x is None:
             raise ValueError(checks.message("x", "the training data to weight by cycle", x))
         require_likelihood(self._likelihood)
-        passes = Passes(self._draws, x, y, batch_size=batch_size, verbose=verbose)
-        totals = _evaluation.total_log_likelihoods(
-            passes, self._draws, predictor(self._draws, self._likelihood, passes)
-        )
+        passes = Passes(self._lineup, x, y, batch_size=batch_size, verbose=verbose)
+        totals = _evaluation.total_log_likelihoods(passes, predictor(self._likelihood, passes))
         # The cycle's weight K / sum(1 / likelihood), shared among its K draws.
         groups = range(group_of.max() + 1)
         log_shares = np.array([-special.logsumexp(-totals[group_of == g]) for g in groups])
@@ -471,6 +518,11 @@ def draws_of(posterior: Posterior) -> tuple[Draw, ...]:
         rule = "a `tfp_bdl.Posterior`, such as `collector.posterior`"
         raise TypeError(checks.message("posterior", rule, posterior))
     return posterior._draws  # noqa: SLF001
+
+
+def lineup_of(posterior: Posterior) -> Lineup:
+    draws_of(posterior)
+    return posterior._lineup  # noqa: SLF001
 
 
 def held_in_memory(posterior: Posterior) -> Posterior:

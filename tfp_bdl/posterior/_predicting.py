@@ -1,6 +1,6 @@
 """Turning the outputs of draws into a `Prediction` for each head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -11,7 +11,6 @@ from tfp_bdl.likelihoods import _scoring, _targets
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._prediction import Prediction
 from tfp_bdl.posterior._passes import Passes
-from tfp_bdl.posterior._sources.source import Draw
 
 # Turns outputs and the draws' weights into a prediction per head, or None where it is not scored.
 Predict = Callable[[Outputs, np.ndarray], list[Prediction | None]]
@@ -26,12 +25,11 @@ def require_likelihood(likelihood: Likelihoods) -> None:
         )
 
 
-def predictor(draws: Sequence[Draw], likelihood: Likelihoods, passes: Passes) -> Predict:
+def predictor(likelihood: Likelihoods, passes: Passes) -> Predict:
     likelihoods = per_head(likelihood, passes.head_names)
-    functions = {draw.chain.function for draw in draws}
 
     def check_last_layers() -> None:
-        for function in functions:
+        for function in passes.lineup.functions:
             for likelihood, is_squashed in zip(likelihoods, function.is_squashed, strict=False):
                 if likelihood is not None:
                     _scoring.check_last_layer(likelihood, is_squashed=is_squashed)

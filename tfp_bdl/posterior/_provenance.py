@@ -1,6 +1,6 @@
 """What the records of several chains say about pooling them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from tfp_bdl._data.frames import Columns, check_order
 from tfp_bdl.posterior._sources.source import Chain, Draw
@@ -29,10 +29,10 @@ def echoes(draws: Sequence[Draw]) -> dict[str, str]:
     return found
 
 
-def columns_of(draws: Sequence[Draw]) -> Columns:
+def columns_of(chains: Iterable[Chain]) -> Columns:
     """The names in the data frames that the chains were trained on, as far as they are known."""
     found: Columns = {}
-    for chain in dict.fromkeys(draw.chain for draw in draws):
+    for chain in chains:
         check_order(own := chain.settings.get("columns", {}), found)
         found = own | found
     return found

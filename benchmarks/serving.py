@@ -1,0 +1,125 @@
+"""What it costs to predict one example, and to predict through a frozen ResNet-18.
+
+`--only predict` uses nothing that the first release lacks, so it can be run on that too.
+"""
+
+import argparse
+import tempfile
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfp_bdl as bdl
+from benchmarks import common
+
+DRAWS, FEATURES, CALLS = 20, 8, 100
+
+
+def scattered(model, likelihood, draws):
+    rng = np.random.default_rng(0)
+    states = [rng.normal(v.numpy(), 0.05, (draws, *v.shape)) for v in model.trainable_weights]
+    return bdl.Posterior.from_chain(model, states, likelihood=likelihood)
+
+
+def network():
+    layers = [keras.layers.Dense(50, "relu"), keras.layers.Dense(1), bdl.layers.LearnedScale(0.3)]
+    return keras.Sequential([keras.Input((FEATURES,)), *layers])
+
+
+def moments(outputs):
+    """The mixture's mean and standard deviation, from `[draws, examples, 2]`."""
+    means, scales = outputs[..., :1], keras.ops.softplus(outputs[..., 1:])
+    variance = keras.ops.var(means, 0) + keras.ops.mean(scales**2, 0)
+    return {"mean": keras.ops.mean(means, 0), "stddev": keras.ops.sqrt(variance)}
+
+
+def stacked_copies(posterior):
+    """A copy of the network for each draw, in one Keras model."""
+    inputs, copies = keras.Input((FEATURES,)), [network() for _ in range(len(posterior))]
+    for index, copy in enumerate(copies):
+        copy.set_weights(posterior.get_weights(index))
+    return keras.Model(inputs, moments(keras.ops.stack([copy(inputs) for copy in copies])))
+
+
+def batched_by_hand(posterior):
+    """This one architecture, written again with an axis of draws."""
+    weights = zip(*map(posterior.get_weights, range(len(posterior))), strict=True)
+    w1, b1, w2, b2, raw = map(np.stack, weights)
+
+    def outputs(x):
+        means = tf.nn.relu(tf.einsum("ni,dij->dnj", x, w1) + b1[:, None]) @ w2 + b2[:, None]
+        return tf.concat([means, raw[:, None] + tf.zeros_like(means)], -1)
+
+    inputs = keras.Input((FEATURES,))
+    return keras.Model(
+        inputs, moments(keras.layers.Lambda(outputs, output_shape=(None, 2))(inputs))
+    )
+
+
+def exported(model, x):
+    with tempfile.TemporaryDirectory() as folder:
+        model.export(folder, verbose=False)
+        loaded = tf.saved_model.load(folder)
+    return lambda: loaded.serve(x)["mean"].numpy()
+
+
+def report(functions, baseline, calls=CALLS, rounds=15):
+    def repeated(function):
+        return lambda: [function() for _ in range(calls)]
+
+    timed = {name: repeated(function) for name, function in functions.items()}
+    seconds = common.time_side_by_side(timed, rounds=rounds)
+    for name, each in seconds.items():
+        ratio = common.median_ratio(seconds, name, baseline)
+        print(f"{name:44}{np.median(each) / calls * 1e3:10.2f} ms{ratio:8.2f} x", flush=True)
+
+
+def saved_model():
+    posterior, x = scattered(network(), bdl.likelihoods.Normal(), DRAWS), tf.ones([1, FEATURES])
+    robust = posterior.with_likelihood(bdl.likelihoods.StudentT())
+    functions = {
+        "stacked copies: mean, stddev": exported(stacked_copies(posterior), x),
+        "batched by hand: mean, stddev": exported(batched_by_hand(posterior), x),
+        "as_model, Normal: all six": exported(posterior.as_model(), x),
+        "as_model, StudentT: all six": exported(robust.as_model(), x),
+    }
+    np.testing.assert_allclose(
+        np.ptp([function() for function in functions.values()]), 0, atol=1e-5
+    )
+    report(functions, "stacked copies: mean, stddev")
+
+
+def predict():
+    posterior, x = (
+        scattered(network(), bdl.likelihoods.Normal(), DRAWS),
+        np.ones((1, FEATURES), "f"),
+    )
+    robust = posterior.with_likelihood(bdl.likelihoods.StudentT())
+    functions = {
+        "predict().mean()": lambda: posterior.predict(x).mean(),
+        "predict().interval(), Normal": lambda: posterior.predict(x).interval(),
+        "predict().interval(), StudentT": lambda: robust.predict(x).interval(),
+    }
+    report(functions, "predict().mean()", calls=5, rounds=9)
+
+
+def backbone():
+    model = common.resnet18_with_head(224)
+    posterior = scattered(model, bdl.likelihoods.Categorical(), 100)
+    served, x = posterior.as_model(), np.random.default_rng(0).normal(size=(64, 224, 224, 3))
+    x, options = x.astype("float32"), {"batch_size": 32, "verbose": 0}
+    functions = {
+        "ResNet-18: model.predict": lambda: model.predict(x, **options),
+        "100 heads: posterior.predict().mean()": lambda: posterior.predict(x, **options).mean(),
+        "100 heads: as_model().predict": lambda: served.predict(x, **options),
+    }
+    report(functions, "ResNet-18: model.predict", calls=1, rounds=7)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (saved_model, predict, backbone)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    for name in parser.parse_args().only:
+        parts[name]()

@@ -1,0 +1,140 @@
+"""The served model gives `Prediction`'s numbers, and their gradients."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from tensorflow_probability import distributions as tfd
+
+import tfp_bdl as bdl
+from tests import posteriors
+from tests.posteriors import IMAGES, ROWS, assert_agree, perturbed, summaries
+from tfp_bdl import likelihoods
+from tfp_bdl._base import memory
+
+
+class Skewed(likelihoods.Normal):
+    def distribution(self, outputs):
+        return tfd.Gumbel(outputs, 0.5)
+
+
+def operations(served):
+    """The type of every operation in the graph, its loops included."""
+    spec = tf.TensorSpec(served.input_shape)
+    graph = tf.function(served).get_concrete_function(spec).graph.as_graph_def()
+    return [node.op for function in graph.library.function for node in function.node_def]
+
+
+@pytest.mark.parametrize("source", posteriors.ALL)
+def test_every_source_is_served_and_saved(source, tmp_path):
+    posterior, x = source()
+    expected, served = summaries(posterior.predict(x), 0.8), posterior.as_model(level=0.8)
+    assert_agree(served(tf.nest.map_structure(tf.constant, x)), expected)
+    served.save(tmp_path / "served.keras")
+    loaded = keras.saving.load_model(tmp_path / "served.keras")
+    x = tf.nest.map_structure(tf.constant, x)
+    assert_agree(loaded.predict(x, batch_size=2, verbose=0), expected)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        likelihoods.Normal(1e-3),  # The 5% point falls in the gap between two of the 20 draws.
+        likelihoods.Laplace(),
+        likelihoods.StudentT(df=2.5),
+        likelihoods.Poisson(),
+        likelihoods.Categorical(),
+        likelihoods.Bernoulli(),
+        likelihoods.Tempered(likelihoods.StudentT(), 2.0),
+        likelihoods.Tempered(likelihoods.Categorical(), 2.0),
+        Skewed(),
+    ],
+    ids=repr,
+)
+def test_every_likelihood_agrees_with_prediction_and_finite_differences(likelihood):
+    posterior, _ = posteriors.regression(likelihood)
+    served, x, direction = posterior.as_model(), tf.Variable(ROWS), ROWS[::-1]
+    with tf.GradientTape(persistent=True) as tape:
+        found = served(x)
+        firsts = {name: tf.reshape(value, [len(ROWS), -1])[:, 0] for name, value in found.items()}
+    assert_agree(found, summaries(posterior.predict(ROWS)))
+    ahead, behind = (summaries(posterior.predict(ROWS + h * direction)) for h in (1e-3, -1e-3))
+    for name, value in firsts.items():
+        slope = np.sum(tape.gradient(value, x, unconnected_gradients="zero") * direction, 1)
+        expected = (ahead[name] - behind[name]).reshape(len(ROWS), -1)[:, 0] / 2e-3
+        np.testing.assert_allclose(slope, expected, rtol=1e-2, atol=2e-3, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "source", [posteriors.convolutional, posteriors.mean_field, posteriors.sde]
+)
+def test_gradients_pass_through_loops_and_random_layers(source):
+    posterior, x = source()
+    served, watched = posterior.as_model(), tf.Variable(x)
+    with tf.GradientTape() as tape:
+        total = tf.reduce_sum(served(watched)["stddev"])
+    ahead, behind = (posterior.predict(x + h).stddev().sum() for h in (3e-3, -3e-3))
+    slope = np.sum(tape.gradient(total, watched))
+    assert slope == pytest.approx((ahead - behind) / 6e-3, rel=0.02, abs=1e-3)
+
+
+def test_a_backbone_is_held_once_and_the_graph_does_not_grow():
+    model, likelihood = posteriors.frozen_backbone(), likelihoods.Categorical(from_logits=False)
+    head = sum(np.prod(v.shape) for v in model.trainable_weights)
+    found = []
+    for chains, draws in ((1, 2), (3, 7)):
+        parts = [perturbed(model, likelihood, draws, seed=seed) for seed in range(chains)]
+        served = bdl.Posterior.merge(parts).as_model()
+        assert served.count_params() == model.count_params() - head + chains * draws * (head + 2)
+        found.append(operations(served))
+    assert found[0].count("Conv2D") == 1 and len(found[0]) == len(found[1])
+
+
+def test_an_ensemble_of_one_architecture_is_one_graph():
+    def size(members):
+        models = [posteriors.mlp(layers.Dense(3)) for _ in range(members)]
+        posterior = bdl.Posterior.merge([bdl.Posterior.from_model(m, num_draws=1) for m in models])
+        return len(operations(posterior.with_likelihood(likelihoods.Categorical()).as_model()))
+
+    assert size(2) == size(4)
+
+
+@pytest.mark.parametrize("source", [posteriors.mean_field, posteriors.dropout])
+def test_nothing_in_the_graph_draws_noise(source):
+    assert not [op for op in operations(source()[0].as_model()) if "Random" in op or "Bit" in op]
+
+
+def test_loading_other_weights_renews_the_fixed_draws(tmp_path):
+    (first, x), (second, _) = posteriors.mean_field(), posteriors.mean_field()
+    served = first.as_model()
+    served(x)
+    second.as_model().save_weights(tmp_path / "other.weights.h5")
+    served.load_weights(tmp_path / "other.weights.h5")
+    assert_agree(served(x), summaries(second.predict(x)))
+
+
+def test_it_neither_follows_the_model_nor_needs_the_store(tmp_path):
+    model = posteriors.frozen_backbone()
+    perturbed(model, likelihoods.Categorical(from_logits=False)).save(tmp_path / "store")
+    posterior = bdl.Posterior.load(tmp_path / "store", model=model)
+    expected, served = summaries(posterior.predict(IMAGES)), posterior.as_model()
+    model.set_weights([0 * each for each in model.get_weights()])
+    (tmp_path / "store").rename(tmp_path / "gone")
+    assert_agree(served(IMAGES), expected)
+
+
+def test_what_cannot_be_served_is_refused(monkeypatch):
+    posterior, _ = posteriors.chains_on_a_backbone()
+    with pytest.raises(ValueError, match="takes logits"):
+        posterior.with_likelihood(likelihoods.Categorical()).as_model()
+    with pytest.raises(ValueError, match="needs a `likelihood`"):
+        posterior.with_likelihood(None).as_model()
+    with pytest.raises(ValueError, match="`level` must be"):
+        posterior.as_model(level=90)
+    with pytest.raises(TypeError, match=r"as_model\(\)"):
+        tf.function(posterior.predict_draws)(IMAGES[:1] + tf.zeros(1))
+    for large, size in ((posterior, 16_000), (posteriors.mean_field()[0], 100_000)):
+        monkeypatch.setattr(memory, "total", lambda size=size: size)
+        with pytest.raises(MemoryError, match=r"posterior\[::3\]"):
+            large.as_model()

@@ -1,0 +1,83 @@
+"""Exported posteriors, each run by its own runtime in a process that has never seen tfp_bdl."""
+
+import pickle
+
+import pytest
+import tensorflow as tf
+
+from tests import posteriors, problems
+
+RUN = """
+import pathlib, pickle, sys
+{}
+folder = pathlib.Path(sys.argv[1])
+inputs = pickle.loads((folder / "inputs").read_bytes())
+results = {{name: run(str(folder / name), x) for name, x in inputs.items()}}
+assert not set({}) & set(sys.modules)
+(folder / "results").write_bytes(pickle.dumps(results))
+"""
+TENSORFLOW = """
+import tensorflow as tf
+def run(path, x):
+    signature = tf.saved_model.load(path).signatures["serving_default"]
+    names = signature.structured_input_signature[1]
+    feeds = x if isinstance(x, dict) else dict.fromkeys(names, x)
+    return {k: v.numpy() for k, v in signature(**tf.nest.map_structure(tf.constant, feeds)).items()}
+"""
+LITERT = """
+from ai_edge_litert.interpreter import Interpreter
+def run(path, x):
+    runner = Interpreter(path + ".tflite").get_signature_runner()
+    return runner(**dict.fromkeys(runner.get_input_details(), x))
+"""
+ONNX = """
+import onnxruntime
+def run(path, x):
+    session = onnxruntime.InferenceSession(path + ".onnx")
+    values = session.run(None, {session.get_inputs()[0].name: x})
+    return {output.name: value for output, value in zip(session.get_outputs(), values)}
+"""
+
+
+def saved_model(served, path):
+    served.export(path, verbose=False)
+
+
+def litert(served, path):
+    built_in = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
+    served.export(f"{path}.tflite", format="litert", verbose=False, target_spec=built_in)
+
+
+def onnx(served, path):
+    served.export(f"{path}.onnx", format="onnx", verbose=False)
+
+
+def in_large_units():
+    """LiteRT's own softplus overflows at such a scale."""
+    ending = posteriors.layers.Dense(1), posteriors.bdl.layers.LearnedScale(500.0)
+    likelihood = posteriors.likelihoods.Normal()
+    return posteriors.perturbed(posteriors.mlp(*ending), likelihood), posteriors.ROWS
+
+
+@pytest.mark.parametrize(
+    ("export", "runtime", "sources", "absent"),
+    [
+        (saved_model, TENSORFLOW, posteriors.ALL, ["tensorflow_probability"]),
+        (litert, LITERT, [*posteriors.CONVERTIBLE, in_large_units], ["tensorflow"]),
+        (onnx, ONNX, posteriors.CONVERTIBLE, ["tensorflow"]),
+    ],
+    ids=["SavedModel", "LiteRT", "ONNX"],
+)
+def test_the_runtime_gives_the_predictions(export, runtime, sources, absent, tmp_path):
+    inputs, expected = {}, {}
+    for source in sources:
+        posterior, x = source()
+        export(posterior.as_model(), tmp_path / source.__name__)
+        inputs[source.__name__] = x
+        expected[source.__name__] = posteriors.summaries(posterior.predict(x))
+    (tmp_path / "inputs").write_bytes(pickle.dumps(inputs))
+    ended = problems.run_python(RUN.format(runtime, ["tfp_bdl", *absent]), tmp_path)
+    assert ended.returncode == 0, ended.stderr
+    for name, found in pickle.loads((tmp_path / "results").read_bytes()).items():
+        posteriors.assert_agree(found, expected.pop(name))
+    assert not expected

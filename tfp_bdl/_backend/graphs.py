@@ -1,0 +1,130 @@
+"""A traced function as a graph that can be read, compared, and run in parts."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl._backend import tensorflow_internals
+from tfp_bdl._base.types import Nest
+
+
+class Program:
+    """The graph of a concrete function. Tensors are known by their names.
+
+    Args:
+        traced: The function.
+        tables: The lookup tables that it may have captured.
+    """
+
+    def __init__(self, traced: Any, tables: Sequence[Any] = ()) -> None:
+        self.traced, self._tables = traced, tables
+        self.operations: list[tf.Operation] = traced.graph.get_operations()
+        self.specs = traced.structured_input_signature[0]
+        placeholders = iter(traced.inputs)
+        self.inputs: Nest = tf.nest.map_structure(lambda s: s and next(placeholders), self.specs)
+        self.outputs: Nest = traced.structured_outputs
+
+    def downstream(
+        self,
+        sources: Iterable[tf.Operation],
+        *,
+        through: Callable[[tf.Operation], bool] = lambda _: True,
+    ) -> set[tf.Operation]:
+        """The sources, and each operation that reads them, however indirectly."""
+        found = set(sources)
+        for operation in self.operations:  # They were made in an order in which they can run.
+            if through(operation) and any(tensor.op in found for tensor in operation.inputs):
+                found.add(operation)
+        return found
+
+    def upstream(
+        self, wanted: Iterable[tf.Operation], is_given: Callable[[tf.Tensor], bool]
+    ) -> tuple[list[tf.Operation], list[tf.Tensor]]:
+        """All that must run for the wanted operations to, and the given tensors that it reads."""
+        needed, read = set(wanted), {}
+        for operation in reversed(self.operations):
+            for tensor in operation.inputs if operation in needed else ():
+                if is_given(tensor):
+                    read[tensor.name] = tensor
+                else:
+                    needed.add(tensor.op)
+        return [each for each in self.operations if each in needed], list(read.values())
+
+    def replay(
+        self,
+        feeds: Mapping[str, Any],
+        fetches: Sequence[tf.Tensor],
+        effects: Collection[tf.Operation] = (),
+    ) -> list[tf.Tensor]:
+        """Adds the operations between the feeds and the fetches to the graph being traced.
+
+        A tape does not see them; it does see a call of a `tf.function` around them.
+        """
+        values = {inner.name: outer for outer, inner in self.traced.graph.captures} | dict(feeds)
+        wanted = [*(tensor.op for tensor in fetches if tensor.name not in values), *effects]
+        for variable in self.traced.variables:  # An export keeps those that its graph has seen.
+            tf.compat.v1.get_default_graph().watch_variable(variable)
+        for operation in self.upstream(wanted, lambda tensor: tensor.name in values)[0]:
+            inputs = [values[tensor.name] for tensor in operation.inputs]
+            copy = tensorflow_internals.copy_operation(operation, inputs)
+            for old, new in zip(operation.outputs, copy.outputs, strict=True):
+                values.setdefault(old.name, new)
+        return [values[tensor.name] for tensor in fetches]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal only for programs that compute the same, whatever their layers are named."""
+        library = {f.signature.name: f for f in self.traced.graph.as_graph_def().library.function}
+        tables = {id(table.resource_handle): table for table in self._tables}
+        captured = [_contents(tables.get(id(each), each)) for each in self.traced.captured_inputs]
+        nests = tf.nest.map_structure(
+            lambda t: getattr(t, "shape", None), (self.inputs, self.outputs)
+        )
+        return _digest(_canonical(self.traced.function_def, library), captured, nests)
+
+
+def has_custom_gradient(operation: tf.Operation) -> bool:
+    """Its gradient is a closure over the tensors of its own graph, which a copy cannot use."""
+    return operation.type == "IdentityN" and "_gradient_op_type" in operation.node_def.attr
+
+
+def _canonical(function: Any, library: Mapping[str, Any]) -> str:
+    """A digest of a `FunctionDef`, with numbers in place of its names."""
+    arguments = function.signature.input_arg
+    number = {each.name: i for i, each in enumerate([*arguments, *function.node_def])}
+
+    def renamed(reference: str) -> tuple[int, str]:
+        name, _, output = reference.removeprefix("^").partition(":")
+        return number[name], output
+
+    def setting(value: Any) -> Any:
+        if called := [each.name for each in (value.func, *value.list.func) if each.name]:
+            return [_canonical(library[name], library) for name in called]
+        return hashlib.sha256(value.SerializeToString(deterministic=True)).digest()
+
+    nodes = [
+        (
+            node.op,
+            list(map(renamed, node.input)),
+            sorted((k, setting(v)) for k, v in node.attr.items() if not k.startswith("_")),
+        )
+        for node in function.node_def
+    ]
+    results = [renamed(function.ret[each.name]) for each in function.signature.output_arg]
+    return _digest([each.type for each in arguments], nodes, results)
+
+
+def _contents(captured: Any) -> Any:
+    if hasattr(captured, "export"):
+        return sorted(zip(*(part.numpy().tolist() for part in captured.export()), strict=True))
+    if not tf.is_tensor(captured) or not (captured.dtype.is_numeric or captured.dtype.is_bool):
+        return id(captured)
+    return captured.shape, hashlib.sha256(np.asarray(captured).tobytes()).digest()
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -1,0 +1,101 @@
+"""A traced model cut in three, so that what its draws have in common is computed once.
+
+The cut follows the graph and not the layers, so it finds a frozen backbone in any kind of model.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import tensorflow as tf
+
+from tfp_bdl._backend import graphs, tensorflow_internals
+from tfp_bdl._base.types import Nest
+from tfp_bdl._data import arrays
+from tfp_bdl._model.function import Outputs
+
+_OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
+_ELEMENTWISE = {
+    *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Square", "Sqrt", "Rsqrt", "Exp", "Log"),
+    *("Maximum", "Minimum", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Erf"),
+    *("Softplus", "SelectV2", "Identity", "Cast", "BiasAdd", "Placeholder"),
+}
+_OF_DENSE_NETWORKS = {*_ELEMENTWISE, "MatMul", "Softmax", "ConcatV2", "BroadcastTo", "Shape"}
+
+
+class Stages:
+    """`features` read only the inputs and the shared weights, and `noise` only a draw and its key.
+
+    Args:
+        program: Of `ModelFunction.program_for`.
+        own: The positions of the weights in which the draws differ.
+        is_served: Whether the noise is drawn beforehand, and the rest must be differentiable.
+    """
+
+    def __init__(
+        self, program: graphs.Program, own: Collection[int], *, is_served: bool = False
+    ) -> None:
+        self._program, (weights, x, key) = program, program.inputs
+        stateful = [each for each in program.operations if tensorflow_internals.is_stateful(each)]
+        random = [each for each in stateful if "Random" in each.type or "Assign" in each.type]
+        inputs = [tensor.op for tensor in arrays.leaves(x)]
+        of_inputs = program.downstream(inputs)
+        of_draw = program.downstream([*(weights[i].op for i in own), key.op, *random])
+        # Lengths are computed anew in each stage, so that converters see which of them are fixed.
+        early = program.downstream(inputs, through=lambda op: op.type not in _OF_SHAPES) - of_draw
+        noisy = program.downstream([key.op]) - of_inputs if is_served else set()
+        if all(each.type in _ELEMENTWISE for each in early):
+            early = set()
+        self._is_opaque = is_served and any(map(graphs.has_custom_gradient, of_inputs))
+        if self._is_opaque:
+            early = noisy = set()
+        self._early_effects = [each for each in stateful if each in early]
+        self._effects = [each for each in stateful if each not in early and each in of_inputs]
+
+        def is_handed_over(tensor: tf.Tensor) -> bool:
+            is_plain = tensor.dtype not in (tf.variant, tf.resource)
+            return is_plain and (tensor.op in noisy or tensor.op in early)
+
+        wanted = [tensor.op for tensor in arrays.leaves(program.outputs)]
+        late, read = program.upstream([*wanted, *self._effects], is_handed_over)
+        self.feature_tensors = [tensor for tensor in read if tensor.op in early]
+        self.noise_tensors = [tensor for tensor in read if tensor.op in noisy]
+        self._varying = [each for each in late if each in of_draw]
+
+    def dense_width(self) -> int | None:
+        """For a dense network, the most numbers that a draw holds at once for an example."""
+        shapes = [tensor.shape for each in self._varying for tensor in each.outputs]
+        is_dense = all(each.type in _OF_DENSE_NETWORKS for each in self._varying)
+        is_flat = all(s.rank is not None and s.rank <= 2 and None not in s[1:] for s in shapes)
+        if self._is_opaque or not (is_dense and is_flat):
+            return None
+        return max((shape[-1] or 1 for shape in shapes if shape.rank), default=1)
+
+    def features(self, shared: Mapping[int, tf.Tensor], x: Nest) -> list[tf.Tensor]:
+        feeds = self._feeds(shared, x)
+        return self._program.replay(feeds, self.feature_tensors, self._early_effects)
+
+    def noise(self, weights: Mapping[int, tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
+        return self._program.replay(self._feeds(weights, None, key), self.noise_tensors)
+
+    def rest(
+        self,
+        weights: Mapping[int, tf.Tensor],
+        x: Nest,
+        key: tf.Tensor,
+        features: Sequence[tf.Tensor],
+        noise: Sequence[tf.Tensor] = (),
+    ) -> Outputs:
+        if self._is_opaque:
+            return self._program.traced([weights[i] for i in sorted(weights)], x, key)
+        handed = zip([*self.feature_tensors, *self.noise_tensors], [*features, *noise], strict=True)
+        feeds = self._feeds(weights, x, key) | {old.name: new for old, new in handed}
+        outputs = self._program.outputs
+        found = iter(self._program.replay(feeds, arrays.leaves(outputs), self._effects))
+        return tf.nest.map_structure(lambda each: None if each is None else next(found), outputs)
+
+    def _feeds(
+        self, weights: Mapping[int, tf.Tensor], x: Nest, key: tf.Tensor | None = None
+    ) -> dict[str, tf.Tensor]:
+        old_weights, old_x, old_key = self._program.inputs
+        pairs = [(old_weights[i], value) for i, value in weights.items()]
+        pairs += zip(arrays.leaves(old_x), arrays.leaves(x), strict=False)
+        return {old.name: new for old, new in [*pairs, (old_key, key)] if new is not None}

@@ -1,0 +1,124 @@
+"""The summaries of a mixture with a component per draw, for `Prediction` and `as_model`."""
+
+import functools
+
+import tensorflow as tf
+from keras import ops
+
+from tfp_bdl.likelihoods import _quantiles
+from tfp_bdl.likelihoods._laws import Law
+
+_TINY = 1e-30
+
+
+class Mixture:
+    """Each summary has a row per example. `Prediction`'s methods of the same names define them.
+
+    Args:
+        law: Of one draw's examples after another's, so that a likelihood has seen outputs of the
+            rank that it trained with.
+        weights: The draws' shares, in the dtype to compute in.
+    """
+
+    def __init__(self, law: Law, weights: tf.Tensor) -> None:
+        self._law, self._weights = law, ops.expand_dims(weights, -1)
+        self._dtype, self._num_draws = weights.dtype.name, ops.shape(weights)[0]
+        self.is_regression = law.task == "regression"
+
+    def mean(self) -> tf.Tensor:
+        return self._by_example(self._mean)
+
+    def draw_means(self) -> tf.Tensor:
+        """`[examples, draws, ...]`."""
+        means = ops.reshape(self._means, (self._num_draws, -1, *self._shape))
+        return ops.swapaxes(means, 0, 1)
+
+    def stddev(self) -> tf.Tensor:
+        return self._by_example(self._stddev)
+
+    def epistemic(self) -> tf.Tensor:
+        if self.is_regression:
+            return self._by_example(self._variance_of_means)
+        return ops.maximum(self._per_label(self._entropy(self._mean) - self._noise), 0.0)
+
+    def aleatoric(self) -> tf.Tensor:
+        return (self._by_example if self.is_regression else self._per_label)(self._noise)
+
+    def tail_probabilities(self, y: tf.Tensor) -> tf.Tensor:
+        """P(Y <= y) and P(Y < y), `[examples, 2, ...]`."""
+        y = ops.reshape(ops.cast(y, self._dtype), (1, 1, -1))
+        cdf = self._columns.cdf(ops.concatenate([y, y - 1]) if self._law.is_discrete else y)
+        tails = self._average(cdf.whole + cdf.rest)
+        return self._each_by_example(tails if self._law.is_discrete else ops.tile(tails, (2, 1)))
+
+    def quantiles(self, levels: _quantiles.Levels) -> tf.Tensor:
+        """A regression's, `[examples, levels, ...]`."""
+        try:
+            centre, width = self._mean, self._stddev
+        except NotImplementedError:
+            centre = width = ops.zeros(ops.prod(self._law.target_shape()[1]) // self._num_draws)
+        centre, width = ops.cast(centre, self._dtype), ops.cast(width, self._dtype)
+        found = _quantiles.solve(self._columns, self._weights, levels, centre, width)
+        return self._each_by_example(found)
+
+    # From here on every target has a column: tensors are `[draws, targets]` or `[targets]`.
+
+    @functools.cached_property
+    def _columns(self) -> Law:
+        return self._law.arranged(self._dtype, (self._num_draws, -1))
+
+    @functools.cached_property
+    def _probabilities(self) -> tf.Tensor:
+        return self._law.arranged(self._dtype).mean()
+
+    @functools.cached_property
+    def _shape(self) -> tuple[int, ...]:
+        """Of one example's mean."""
+        if not self.is_regression:
+            return tuple(ops.shape(self._probabilities))[1:]
+        known, shape = self._law.target_shape()
+        return tuple(size or shape[axis] for axis, size in enumerate(known))[1:]
+
+    @functools.cached_property
+    def _means(self) -> tf.Tensor:
+        if self.is_regression:
+            return self._columns.mean()
+        return ops.reshape(self._probabilities, (self._num_draws, -1))
+
+    @functools.cached_property
+    def _mean(self) -> tf.Tensor:
+        return self._average(self._means)
+
+    @functools.cached_property
+    def _variance_of_means(self) -> tf.Tensor:
+        return self._average(ops.square(self._means - self._mean))
+
+    @functools.cached_property
+    def _noise(self) -> tf.Tensor:
+        is_real = self.is_regression
+        return self._average(self._columns.variance() if is_real else self._entropy(self._means))
+
+    @functools.cached_property
+    def _stddev(self) -> tf.Tensor:
+        variance = self._variance_of_means + (self._noise if self.is_regression else 0)
+        return ops.sqrt(variance + _TINY)  # At zero the gradient would be NaN.
+
+    def _average(self, per_draw: tf.Tensor) -> tf.Tensor:
+        return ops.sum(self._weights * per_draw, -2)
+
+    def _entropy(self, probabilities: tf.Tensor) -> tf.Tensor:
+        """Each class's term of it, or the whole of a binary label's."""
+        sides = (
+            [probabilities, 1 - probabilities] if self._law.task == "binary" else [probabilities]
+        )
+        return -sum(each * ops.log(ops.maximum(each, _TINY)) for each in sides)
+
+    def _per_label(self, terms: tf.Tensor) -> tf.Tensor:
+        terms = self._by_example(terms)
+        return terms if self._law.task == "binary" else ops.sum(terms, -1)
+
+    def _by_example(self, columns: tf.Tensor) -> tf.Tensor:
+        return ops.reshape(columns, (-1, *self._shape))
+
+    def _each_by_example(self, rows: tf.Tensor) -> tf.Tensor:
+        return ops.swapaxes(ops.reshape(rows, (ops.shape(rows)[0], -1, *self._shape)), 0, 1)

@@ -1,0 +1,147 @@
+"""Inverting a mixture's CDF, in operations that can be exported and differentiated."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import tensorflow as tf
+from keras import ops
+from scipy import special
+
+from tfp_bdl.likelihoods._laws import Law
+
+_MOST_STEPS = 200
+# The next step of Newton's method squares these errors.
+_CLOSE = {"float32": 2e-3, "float64": 1e-5}
+# Between draws that lie far apart, the CDF can be flat at the very level sought: with 20 draws, at
+# 0.05. So a level counts as reached this much sooner, and rounding does not pick the answer.
+_LEEWAY = 1e-9
+_ROUNDING = {"float32": 1e-5, "float64": 1e-12}
+
+
+class Levels(NamedTuple):
+    """Probabilities, `[levels, 1]`, as `whole + rest`; and their quantiles of N(0, 1)."""
+
+    whole: tf.Tensor
+    rest: tf.Tensor
+    normal: tf.Tensor
+
+    @classmethod
+    def of(cls, probabilities: Sequence[float], dtype: str) -> Self:
+        column = np.reshape(probabilities, (-1, 1))
+        parts = column > 0.5, column - (column > 0.5), special.ndtri(column)
+        return cls(*(tf.constant(part.astype(dtype)) for part in parts))
+
+
+class _Miss(NamedTuple):
+    """`excess` is the mixture's CDF less the level; `tails` is what to measure that against."""
+
+    excess: tf.Tensor
+    tails: tf.Tensor
+    density: tf.Tensor
+
+
+_Measure = Callable[[tf.Tensor], _Miss]
+
+
+def solve(
+    law: Law, weights: tf.Tensor, levels: Levels, centre: tf.Tensor, width: tf.Tensor
+) -> tf.Tensor:
+    """The least values where the CDF reaches the levels, `[levels, targets]`.
+
+    `law` is `[draws, targets]`, and `centre` and `width` are the mixture's mean and deviation.
+    """
+    mass = ops.abs(levels.rest)
+
+    def miss(value: tf.Tensor) -> _Miss:
+        def average(per_draw: tf.Tensor) -> tf.Tensor:
+            return ops.sum(weights * per_draw, -2)
+
+        cdf = law.cdf(ops.expand_dims(value, 1))
+        steps = average(cdf.whole - ops.expand_dims(levels.whole, 1)) - levels.rest
+        steps *= ops.cast(ops.abs(steps) > _ROUNDING[mass.dtype.name] * mass, mass.dtype)
+        density = None if cdf.density is None else average(cdf.density) + 1e-30
+        return _Miss(
+            steps + average(cdf.rest) + _LEEWAY * mass, average(ops.abs(cdf.rest)), density
+        )
+
+    centre, width = ops.stop_gradient(centre), ops.stop_gradient(width)
+    if law.has_moments:
+        reach = width / ops.sqrt(mass)  # By Chebyshev's inequality.
+    else:
+        centre = ops.where(ops.isfinite(centre), centre, 0.0)
+        width = ops.where(ops.isfinite(width) & (width > 0), width, 1.0)
+        reach = _widened(miss, law, centre, width + 0 * mass)
+    if law.is_discrete:
+        return _bisected(miss, ops.floor(centre - reach) - 1, ops.floor(centre + reach) + 1)
+    guess = ops.clip(centre + levels.normal * width, centre - reach, centre + reach)
+    root = ops.stop_gradient(_newton(miss, guess, centre - reach, centre + reach))
+    # This adds nothing to the value, and the gradient of the implicit function theorem.
+    excess, _, density = miss(root)
+    slope = ops.stop_gradient(ops.where(density > 0, density, 1.0))
+    return root - ops.where(ops.isnan(excess), 0.0, excess - ops.stop_gradient(excess)) / slope
+
+
+def _widened(miss: _Measure, law: Law, centre: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
+    """`reach`, doubled until the quantile lies within it."""
+
+    def is_short(reach: tf.Tensor) -> tf.Tensor:
+        ends = [centre - reach, centre + reach]
+        low, high = (miss(ops.floor(end) if law.is_discrete else end).excess for end in ends)
+        return (low >= 0) | (high < 0)
+
+    def step(reach: tf.Tensor, short: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        reach = ops.where(short, 2 * reach, reach)
+        return reach, is_short(reach)
+
+    return _while_any(step, reach, is_short(reach))[0]
+
+
+def _bisected(miss: _Measure, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    def middle_of(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+        return ops.floor(0.5 * (low + high))
+
+    def step(low: tf.Tensor, high: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        middle = middle_of(low, high)
+        is_below = miss(middle).excess < 0
+        low, high = ops.where(is_below, middle, low), ops.where(is_below, high, middle)
+        return low, high, _is_between(low, middle_of(low, high), high)
+
+    return ops.stop_gradient(_while_any(step, low, high, low < high)[1])
+
+
+def _newton(miss: _Measure, guess: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    """It bisects where a step would leave the bracket, or is not half of the one before."""
+    resolution = 1e-15 * (high - low)
+
+    def step(
+        value: tf.Tensor, low: tf.Tensor, high: tf.Tensor, last: tf.Tensor, _: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        excess, tails, density = miss(value)
+        is_below = excess < 0
+        low, high = ops.where(is_below, value, low), ops.where(is_below, high, value)
+        change, middle = excess / density, 0.5 * (low + high)
+        proposal, size = value - change, ops.abs(change)
+        is_close = ops.abs(excess) <= _CLOSE[value.dtype.name] * tails
+        is_taken = (low <= proposal) & (proposal <= high) & (is_close | (size < 0.5 * last))
+        has_room = _is_between(low, middle, high) & (high - low > resolution)
+        value = ops.where(is_taken, proposal, middle)
+        size = ops.where(is_taken, size, high - low)
+        return value, low, high, size, has_room & ~(is_close & is_taken)
+
+    return _while_any(step, guess, low, high, high - low, low < high)[0]
+
+
+def _is_between(low: tf.Tensor, value: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    return (low < value) & (value < high)
+
+
+def _while_any(
+    step: Callable[..., tuple[tf.Tensor, ...]], *state: tf.Tensor
+) -> Sequence[tf.Tensor]:
+    """The last part of the state says which elements need another step."""
+
+    def keeping_shapes(*old: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.ensure_shape(new, each.shape) for new, each in zip(step(*old), old, strict=True)]
+
+    return ops.while_loop(lambda *s: ops.any(s[-1]), keeping_shapes, state, _MOST_STEPS)

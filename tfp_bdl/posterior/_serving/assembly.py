@@ -1,0 +1,77 @@
+"""Making the served model of some draws."""
+
+import contextlib
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl._base.types import Nest
+from tfp_bdl._base.warning import silenced
+from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.posterior._lineup import Cohort, Lineup
+from tfp_bdl.posterior._serving.model import ServedPosterior
+from tfp_bdl.posterior._serving.network import ServedDraws
+from tfp_bdl.posterior._serving.size import refuse_beyond_memory
+
+
+def assemble(
+    lineup: Lineup, shares: np.ndarray, likelihood: Likelihoods, level: float
+) -> keras.Model:
+    original = lineup.functions[0].model
+    declared = _declared_inputs(original)
+    inputs = _guessed_inputs(lineup) if declared is None else declared
+    cohorts = lineup.cohorts(None if inputs is None else _specs_of(inputs))
+    refuse_beyond_memory(sum(cohort.bytes_held() for cohort in cohorts))
+    order = [position for cohort in cohorts for position in cohort.positions]
+    networks = [_network(lineup, cohort, number) for number, cohort in enumerate(cohorts)]
+    served = ServedPosterior(networks, shares[order].tolist(), likelihood, level, name="mixture")
+    if declared is not None:
+        served = keras.Model(inputs, served(inputs), name="posterior")
+        served(inputs)  # Keras converts to ONNX only a model that has been called.
+    elif inputs is not None:
+        served(keras.tree.map_structure(_one_example, inputs))  # An export reads their shapes.
+    return served
+
+
+def _network(lineup: Lineup, cohort: Cohort, number: int) -> ServedDraws:
+    draws = [lineup.draws[position] for position in cohort.positions]
+    stack = cohort.stack(draws, list(map(cohort.own_values, draws)))
+    network = ServedDraws(cohort.function, list(stack.own), len(draws), name=f"draws_{number}")
+    network.hold(stack)
+    return network
+
+
+def _declared_inputs(model: keras.Layer) -> Nest:
+    """New ones like those of a Sequential or functional model; None for a subclassed one."""
+
+    def like(tensor: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=tensor.name)
+
+    if isinstance(model, keras.Function):
+        return keras.tree.map_structure(like, model.input)
+    inputs = getattr(model, "inputs", None) if isinstance(model, keras.Sequential) else None
+    return like(inputs[0]) if inputs and len(inputs) == 1 else None
+
+
+def _guessed_inputs(lineup: Lineup) -> Nest:
+    """As Keras does to export a subclassed model: floats, of the shapes that it was built on."""
+    model = lineup.functions[0].model
+    shapes = (model.get_build_config() or {}).get("input_shape")
+    with contextlib.suppress(Exception), silenced():  # The user's code may need other types.
+        inputs = keras.tree.map_shape_structure(
+            lambda shape: keras.KerasTensor((None, *shape[1:]), model.input_dtype), shapes
+        )
+        for function in lineup.functions:
+            function.program_for(_specs_of(inputs), xla=False)
+        return inputs
+    return None
+
+
+def _specs_of(inputs: Nest) -> Nest:
+    specs = keras.tree.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), inputs)
+    return keras.tree.lists_to_tuples(specs)
+
+
+def _one_example(tensor: keras.KerasTensor) -> tf.Tensor:
+    return tf.zeros([size or 1 for size in tensor.shape], tensor.dtype)

@@ -1,0 +1,106 @@
+"""The mixture of a posterior's draws, as a Keras model."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._base.types import Nest
+from tfp_bdl._model.function import batch_spec
+from tfp_bdl._model.heads import head_names, per_head
+from tfp_bdl.likelihoods import Likelihood, _scoring
+from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.likelihoods._quantiles import Levels
+from tfp_bdl.likelihoods._summarising import mixture_of
+from tfp_bdl.posterior._serving.network import ServedDraws
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.posterior")
+class ServedPosterior(keras.Model):
+    """What `Posterior.as_model` returns, or wraps with the original inputs.
+
+    `shares` has the weight of each draw, one network's after another's.
+    """
+
+    def __init__(
+        self,
+        networks: Sequence[ServedDraws],
+        shares: Sequence[float],
+        likelihood: Likelihoods,
+        level: float,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{**kwargs, "autocast": False, "trainable": False})
+        self.networks, self.level = list(networks), level
+        # In a closure, which Keras does not search for things to track.
+        self._reading = lambda: (tuple(shares), likelihood)
+        self._summaries = _Traced(self._summarise)
+
+    def build(self, input_shape: Nest) -> None:
+        """The networks have their weights already. Keras notes the shape, for an export."""
+
+    def call(self, inputs: Nest) -> dict[str, tf.Tensor]:
+        return self._summaries(inputs)
+
+    def get_config(self) -> dict[str, Any]:
+        shares, likelihood = self._reading()
+        parts = {"networks": list(self.networks), "likelihood": likelihood}
+        saved = {name: keras.saving.serialize_keras_object(part) for name, part in parts.items()}
+        return {"name": self.name, "shares": list(shares), "level": self.level, **saved}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        load = keras.saving.deserialize_keras_object
+        return cls(**config | {name: load(config[name]) for name in ("networks", "likelihood")})
+
+    def _summarise(self, inputs: Nest) -> dict[str, tf.Tensor]:
+        found = [network.call(inputs) for network in self.networks]
+        functions = [network.function for network in self.networks]
+        names = head_names(functions[0].model, functions[0].structure)
+        results = {}
+        for index, likelihood in enumerate(per_head(self._reading()[1], names)):
+            if likelihood is None:
+                continue
+            is_squashed = any(function.is_squashed[index] for function in functions)
+            _scoring.check_last_layer(likelihood, is_squashed=is_squashed)
+            prefix = f"{names[index].replace('/', '_')}_" if len(names) > 1 else ""
+            own = self._of_head(likelihood, [heads[index] for heads in found])
+            results |= {prefix + name: value for name, value in own.items()}
+        return results
+
+    def _of_head(self, likelihood: Likelihood, parts: list[tf.Tensor]) -> dict[str, tf.Tensor]:
+        if not all(part.shape[1:].is_compatible_with(parts[0].shape[1:]) for part in parts):
+            raise ValueError(
+                "The merged posteriors must give outputs of one shape. Received: "
+                f"{[part.shape[1:] for part in parts]}"
+            )
+        outputs = tf.concat([_scoring.cast_outputs(likelihood, part) for part in parts], 0)
+        outputs = keras.ops.reshape(outputs, (-1, *keras.ops.shape(outputs)[2:]))
+        dtype = "float64" if outputs.dtype == tf.float64 else "float32"
+        mixture = mixture_of(likelihood, outputs, tf.constant(self._reading()[0], dtype))
+        results = {}
+        # A user's distribution may lack a moment or a CDF; what needs it is left out.
+        for name in ("mean", "stddev", "epistemic", "aleatoric"):
+            with contextlib.suppress(NotImplementedError):
+                results[name] = getattr(mixture, name)()
+        if mixture.is_regression:
+            with contextlib.suppress(NotImplementedError):
+                levels = Levels.of([(1 - self.level) / 2, (1 + self.level) / 2], dtype)
+                results["low"], results["high"] = tf.unstack(mixture.quantiles(levels), 2, axis=1)
+        if not results:
+            raise NotImplementedError(f"The distribution of {likelihood} has no mean and no CDF.")
+        return results
+
+
+class _Traced:
+    """A `tf.function`, with one trace for all batch sizes. An export does not look inside it."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = tf.function(function, autograph=False)
+
+    def __call__(self, inputs: Nest) -> Nest:
+        inputs = keras.tree.lists_to_tuples(inputs)
+        specs = tf.nest.map_structure(batch_spec, inputs)
+        return self._function.get_concrete_function(specs)(inputs)

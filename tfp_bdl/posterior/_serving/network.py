@@ -1,0 +1,168 @@
+"""The draws of one network, as a layer that holds their weights."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._backend import graphs, keras_internals
+from tfp_bdl._base.types import Nest
+from tfp_bdl._model.blueprint import Blueprint
+from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.many_draws import Stack
+from tfp_bdl._model.stages import Stages
+from tfp_bdl.posterior._serving.size import refuse_beyond_memory
+
+_MOST_AT_ONCE = 2**15  # Numbers for an example, of all draws. Past it they run one after another.
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.posterior")
+class ServedDraws(keras.Layer):
+    """Gives each head's outputs, `[draws, examples, ...]`.
+
+    Its weights are the keys, and then the network's; those in `own` have a leading axis of draws.
+    """
+
+    def __init__(
+        self, function: ModelFunction, own: Sequence[int], num_draws: int, **kwargs: Any
+    ) -> None:
+        super().__init__(**{**kwargs, "autocast": False, "trainable": False})
+        self.function, self._own, self._num_draws = function, tuple(own), num_draws
+        self._add("keys", (num_draws, 2), "int64")
+        for i, variable in enumerate(function.variables):
+            leading = [num_draws] if i in self._own else []
+            self._add(f"weight_{i}", (*leading, *variable.shape), variable.dtype)
+        self._resources = tf.Module()  # An export looks here for lookup tables.
+        self._resources.tables = function.tables
+        self._noise = _NoiseCache()
+        self.built = True
+
+    def hold(self, stack: Stack) -> None:
+        keys, *weights = self.weights
+        keys.assign(tf.cast(stack.keys, tf.int64))
+        for i, value in (stack.shared | stack.own).items():
+            weights[i].assign(value)
+
+    def call(self, inputs: Nest) -> list[tf.Tensor]:
+        with tf.init_scope():
+            program = self.function.program_for(inputs, xla=False)
+            self._refuse_live(program)
+            stages = Stages(program, self._own, is_served=True)
+            fixed = self._fixed_noise(program, stages)
+        stack, noise = self._stack(), [tf.convert_to_tensor(each) for each in fixed]
+        features = stages.features(stack.shared, inputs)
+
+        @tf.autograph.experimental.do_not_convert
+        def one(draw: Nest) -> list[tf.Tensor]:
+            own, key, noise = draw
+            return stages.rest(stack.shared | own, inputs, key, features, noise).values
+
+        width, draws = stages.dense_width(), (stack.own, stack.keys, noise)
+        if width and width * self._num_draws <= _MOST_AT_ONCE:
+            return tf.vectorized_map(one, draws)
+        return _one_after_another(one, draws, self._num_draws, program.outputs.values)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        for stages, variables in self._noise.entries.values():
+            for variable, value in zip(variables, self._draw_noise(stages), strict=True):
+                variable.assign(value)
+
+    def get_config(self) -> dict[str, Any]:
+        model = self.function.blueprint
+        if model.problem:
+            raise TypeError(
+                f"The posterior's model can be exported, but not saved. {model.problem}"
+            )
+        # As text, so that Keras takes no part of it for an object of the outer model.
+        network = json.dumps(
+            {name: getattr(model, name) for name in ("variables", "config", "state")}
+        )
+        own = {"own": list(self._own), "num_draws": self._num_draws}
+        return {"name": self.name, "network": network, "options": self.function.options, **own}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = dict(config)
+        with keras_internals.loading_apart():
+            model = Blueprint(**json.loads(config.pop("network"))).build(safe_mode=True)
+        return cls(ModelFunction(model, **config.pop("options")), **config)
+
+    def _add(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
+        self.add_weight(
+            name=name,
+            shape=shape,
+            dtype=dtype,
+            initializer="zeros",
+            trainable=False,
+            autocast=False,
+        )
+
+    def _stack(self) -> Stack:
+        keys, *weights = (tf.convert_to_tensor(variable) for variable in self.weights)
+        shared = {i: value for i, value in enumerate(weights) if i not in self._own}
+        return Stack(shared, {i: weights[i] for i in self._own}, tf.cast(keys, tf.uint32))
+
+    def _refuse_live(self, program: graphs.Program) -> None:
+        if program.traced.variables:
+            values = {i: variable.numpy() for i, variable in enumerate(self.weights[1:])}
+            self.function.refuse_live(program.traced.variables, values)
+
+    def _fixed_noise(self, program: graphs.Program, stages: Stages) -> list[tf.Variable]:
+        """Mean-field weights and dropout masks. They follow from the keys, so are not saved."""
+        if stages.noise_tensors and program not in self._noise.entries:
+            size = sum(math.prod(t.shape) * t.dtype.size for t in stages.noise_tensors)
+            refuse_beyond_memory(size * self._num_draws)
+            variables = [tf.Variable(each, trainable=False) for each in self._draw_noise(stages)]
+            self._noise.entries[program] = stages, variables
+        return self._noise.entries[program][1] if stages.noise_tensors else []
+
+    def _draw_noise(self, stages: Stages) -> list[tf.Tensor]:
+        keys, *weights = (tf.convert_to_tensor(variable.value) for variable in self.weights)
+        draw = tf.function(stages.noise, autograph=False)
+        each = [
+            draw({i: w[d] if i in self._own else w for i, w in enumerate(weights)}, key)
+            for d, key in enumerate(tf.cast(keys, tf.uint32))
+        ]
+        return [tf.stack(parts) for parts in zip(*each, strict=True)]
+
+
+class _NoiseCache:
+    """Keras and TensorFlow would track a dict of the layer's own."""
+
+    def __init__(self) -> None:
+        self.entries: dict[graphs.Program, tuple[Stages, list[tf.Variable]]] = {}
+
+
+def _one_after_another(
+    function: Callable[[Nest], list[tf.Tensor]], draws: Nest, count: int, like: list[tf.Tensor]
+) -> list[tf.Tensor]:
+    """A loop that appends its results, since converters cannot follow a `TensorArray`."""
+
+    def step(index: tf.Tensor, results: list[tf.Tensor], _: Nest) -> Nest:
+        found = function(tf.nest.map_structure(lambda each: tf.gather(each, index), draws))
+        pairs = zip(results, found, strict=True)
+        results = [tf.concat([old, tf.reshape(new, [-1])], 0) for old, new in pairs]
+        return index + 1, results, [tf.shape(each) for each in found]
+
+    results = [tf.zeros([1], each.dtype) for each in like]  # Nor an empty tensor.
+    shapes = [tf.zeros([each.shape.rank], tf.int32) for each in like]
+    _, results, shapes = tf.while_loop(
+        lambda index, *_: index < count,
+        step,
+        (0, results, shapes),
+        shape_invariants=(
+            tf.TensorShape([]),
+            [tf.TensorShape([None])] * len(like),
+            [s.shape for s in shapes],
+        ),
+        parallel_iterations=1,
+        maximum_iterations=count,
+    )
+    return [
+        tf.reshape(flat[1:], [count, *(n or shape[axis] for axis, n in enumerate(each.shape))])
+        for flat, shape, each in zip(results, shapes, like, strict=True)
+    ]
