@@ -49,7 +49,7 @@ def convolutional():
 
 
 def mean_field():
-    random = bdl.layers.MeanFieldDense(300, num_data=9, activation="tanh", initial_scale=0.2)
+    random = bdl.layers.MeanFieldDense(300, num_data=9, activation="silu", initial_scale=0.2)
     model = keras.Sequential([keras.Input((4,)), random, layers.Dense(1)])
     return bdl.Posterior.from_model(model, num_draws=9, likelihood=likelihoods.Laplace(0.1)), ROWS
 
@@ -119,11 +119,30 @@ def subclassed():
     return perturbed(model, likelihoods.Normal(0.1)), ROWS
 
 
+def laplace_of_last(chosen="last"):
+    body = [layers.Conv2D(2, 2, activation="relu"), layers.MaxPooling2D(), layers.Flatten()]
+    head = [layers.Dense(4, "tanh"), layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((6, 6, 1)), *body, *head])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return bdl.laplace(model, IMAGES, np.arange(7) % 3, layers=chosen, num_draws=5), IMAGES
+
+
+def laplace_of_all():
+    return laplace_of_last("all")
+
+
+def swag():
+    model, callback = mlp(layers.BatchNormalization(), layers.Dense(1)), bdl.callbacks.SWAG()
+    model.compile("adam", likelihoods.Normal(0.3))
+    model.fit(ROWS, ROWS[:, 0], epochs=3, callbacks=[callback], verbose=0)
+    return callback.posterior(4, ROWS), ROWS
+
+
 CONVERTIBLE = [
     *(regression, chains_on_a_backbone, convolutional),
-    *(mean_field, dropout, weighted_ensemble),
+    *(mean_field, dropout, weighted_ensemble, laplace_of_all),
 ]
-ALL = [*CONVERTIBLE, strings_and_heads, recurrent, sde, subclassed]
+ALL = [*CONVERTIBLE, strings_and_heads, recurrent, sde, subclassed, swag]
 
 
 def summaries(prediction, level=0.9):

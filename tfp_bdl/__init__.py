@@ -38,6 +38,7 @@ from tfp_bdl import (
 from tfp_bdl._base.warning import BayesWarning
 from tfp_bdl._data.batching import batches
 from tfp_bdl.inference._conformal.calibration import Conformal, conformalize
+from tfp_bdl.inference._laplace.call import laplace
 from tfp_bdl.inference._sample import sample
 from tfp_bdl.layers._mean_field.convert import to_mean_field
 from tfp_bdl.posterior import Posterior, Prediction
@@ -55,6 +56,7 @@ __all__ = [
     "diagnostics",
     "distribute",
     "initializers",
+    "laplace",
     "layers",
     "likelihoods",
     "mcmc",

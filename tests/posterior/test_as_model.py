@@ -16,7 +16,7 @@ from tfp_bdl._base import memory
 
 class Skewed(likelihoods.Normal):
     def distribution(self, outputs):
-        return tfd.Gumbel(outputs, 0.5)
+        return tfd.LogNormal(outputs, 1.0)
 
 
 def operations(served):
@@ -138,3 +138,59 @@ def test_what_cannot_be_served_is_refused(monkeypatch):
         monkeypatch.setattr(memory, "total", lambda size=size: size)
         with pytest.raises(MemoryError, match=r"posterior\[::3\]"):
             large.as_model()
+
+
+@tf.custom_gradient
+def reversing(x):
+    return tf.identity(x), lambda upstream: -upstream
+
+
+@pytest.mark.parametrize("function", [reversing, tf.function(reversing)])
+def test_a_custom_gradient_is_kept_and_tells_members_apart(function):
+    def member(function):
+        body = [layers.Lambda(function), layers.Dense(1, kernel_initializer="ones")]
+        model = keras.Sequential([keras.Input((1,)), *body])
+        return bdl.Posterior.from_model(model, num_draws=1, likelihood=likelihoods.Normal(1.0))
+
+    plain = tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: upstream))
+    served, x = (
+        member(plain).merge(member(function)).reweight([1, 3]).as_model(),
+        tf.Variable([[1.0]]),
+    )
+    with tf.GradientTape() as tape:
+        mean = served(x)["mean"]
+    assert tape.gradient(mean, x) == -0.5
+
+
+def test_a_recurrent_model_under_a_persistent_tape_and_second_derivatives():
+    body = [layers.Reshape((4, 1)), layers.LSTM(2), layers.Dense(1)]
+    recurrent = perturbed(keras.Sequential([keras.Input((4,)), *body]), likelihoods.Normal(1.0), 3)
+    dense, x = (
+        perturbed(posteriors.mlp(layers.Dense(1, "silu")), likelihoods.Normal(1.0)),
+        tf.Variable(ROWS),
+    )
+    of_recurrent, of_dense = recurrent.as_model(), dense.as_model()
+    with tf.GradientTape(persistent=True) as outer:
+        first = of_recurrent(x)["mean"]
+        with tf.GradientTape() as inner:
+            mean = of_dense(x)["mean"]
+        slope = inner.gradient(mean, x)
+    low, middle, high = (dense.predict(ROWS + h).mean().sum() for h in (-0.03, 0, 0.03))
+    assert np.sum(outer.gradient(slope, x)) == pytest.approx(
+        (low - 2 * middle + high) / 0.03**2, rel=0.02
+    )
+    low, high = (recurrent.predict(ROWS + h).mean().sum() for h in (-0.01, 0.01))
+    assert np.sum(outer.gradient(first, x)) == pytest.approx((high - low) / 0.02, rel=0.01)
+
+
+def test_members_must_agree_on_their_inputs_and_optional_ones_stay_optional():
+    def member(order):
+        inputs = {name: keras.Input((4,), name=name, optional=name == "b") for name in order}
+        first = layers.Lambda(lambda pair: pair[0])([inputs["a"], inputs["b"]])
+        model = keras.Model(list(inputs.values()), layers.Dense(1)(first))
+        return bdl.Posterior.from_model(model, num_draws=1, likelihood=likelihoods.Normal(1.0))
+
+    posterior = member("ab")
+    assert_agree(posterior.as_model()([ROWS, None]), summaries(posterior.predict((ROWS, None))))
+    with pytest.raises(ValueError, match="in one order"):
+        posterior.merge(member("ba")).as_model()

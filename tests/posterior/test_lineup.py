@@ -74,3 +74,11 @@ def test_a_layers_own_assertion_still_raises():
     model = keras.Sequential([keras.Input((4,)), layers.Lambda(positive), layers.Dense(1)])
     with pytest.raises(tf.errors.InvalidArgumentError, match="planted"):
         perturbed(model, LIKELIHOOD).predict_draws(ROWS)
+
+
+@pytest.mark.parametrize("noise", [tf.random.truncated_normal, tf.function(tf.random.normal)])
+def test_a_layers_own_noise_is_not_shared_with_the_backbone(noise):
+    noisy = layers.Lambda(lambda x: x + noise(tf.shape(x)), output_shape=(4,))
+    body = [noisy, layers.Dense(3, trainable=False), layers.Dense(1)]
+    posterior = perturbed(keras.Sequential([keras.Input((4,)), *body]), LIKELIHOOD, scale=0)
+    assert posterior.predict(ROWS).epistemic().min() > 1e-3

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
@@ -76,7 +77,7 @@ def test_intervals_need_no_moments():
 def test_a_confident_mistake_has_a_finite_log_probability():
     prediction = Prediction(np.float32([[[0, 500]], [[0, 600]]]), likelihoods.Categorical())
     np.testing.assert_allclose(prediction.log_prob([0]), [-500 - np.log(2)])
-    assert prediction.epistemic() == 0
+    assert 0 <= prediction.epistemic() < 1e-200
 
 
 @pytest.mark.parametrize("weights", [[1, 1], [1, -1, 1], [0, 0, 0], [1, np.nan, 1]])
@@ -146,3 +147,30 @@ def test_a_classifiers_samples_are_labels():
     prediction = Prediction(OUTPUTS, likelihoods.Categorical(), weights=WEIGHTS)
     shares = np.eye(4)[prediction.sample(4000, seed=0)].mean(axis=0)
     np.testing.assert_allclose(shares, prediction.mean(), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("make", "exact"),
+    [
+        (lambda a: tfd.LogNormal(a, 1.0), lambda a: stats.lognorm(1, scale=np.exp(a))),
+        (lambda a: tfd.Weibull(2.0, np.exp(a)), lambda a: stats.weibull_min(2, scale=np.exp(a))),
+    ],
+)
+def test_a_users_distribution_is_not_asked_beyond_its_support(make, exact):
+    likelihood = likelihoods.Likelihood()
+    likelihood.distribution = make
+    low = Prediction(np.float32(OUTPUTS), likelihood, weights=WEIGHTS).quantile(0.05)
+    np.testing.assert_allclose(average(exact(OUTPUTS).cdf(low)), 0.05, rtol=1e-4)
+
+
+def test_a_scale_that_is_set_later_may_be_an_array_or_a_variable():
+    prediction = Prediction(np.zeros((2, 3, 2), "float32"), likelihoods.Normal(1.0))
+    for scale in (2.0, np.float32([1, 2]), tf.Variable([3.0, 1.0])):
+        prediction.likelihood.scale = scale
+        np.testing.assert_allclose(prediction.stddev(), np.broadcast_to(scale, (3, 2)))
+
+
+@pytest.mark.parametrize("likelihood", [likelihoods.Normal(), likelihoods.Categorical()])
+def test_examples_are_not_taken_for_the_last_axis(likelihood):
+    with pytest.raises(ValueError, match=r"outputs\.shape"):
+        Prediction(np.ones((2, 4)), likelihood).mean()

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,13 @@ import tensorflow as tf
 
 from tfp_bdl._backend import tensorflow_internals
 from tfp_bdl._base.types import Nest
+
+OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}  # They read no values.
+# TensorFlow counts these as stateful. The calls and loops are, only if what they hold is.
+_STEADY = (
+    *("LookupTable", "ReadVariableOp", "ResourceGather", "Assert", "CheckNumerics", "Print"),
+    *("StatefulPartitionedCall", "While", "If", "Case"),
+)
 
 
 class Program:
@@ -22,7 +29,7 @@ class Program:
 
     def __init__(self, traced: Any, tables: Sequence[Any] = ()) -> None:
         self.traced, self._tables = traced, tables
-        self.operations: list[tf.Operation] = traced.graph.get_operations()
+        self.operations = in_order(traced.graph)
         self.specs = traced.structured_input_signature[0]
         placeholders = iter(traced.inputs)
         self.inputs: Nest = tf.nest.map_structure(lambda s: s and next(placeholders), self.specs)
@@ -36,7 +43,7 @@ class Program:
     ) -> set[tf.Operation]:
         """The sources, and each operation that reads them, however indirectly."""
         found = set(sources)
-        for operation in self.operations:  # They were made in an order in which they can run.
+        for operation in self.operations:
             if through(operation) and any(tensor.op in found for tensor in operation.inputs):
                 found.add(operation)
         return found
@@ -76,20 +83,69 @@ class Program:
         return [values[tensor.name] for tensor in fetches]
 
     @functools.cached_property
+    def has_custom_gradient(self) -> bool:
+        """Such a gradient is a closure over the tensors of this graph, which a copy cannot use."""
+        return any(
+            node.op == "IdentityN" and "_gradient_op_type" in node.attr
+            for operation in self.operations
+            if operation.type != "Const"
+            and not (operation.type == "IdentityN" and _is_silu(operation))
+            for node in self._nodes_within(operation.node_def)
+        )
+
+    def may_vary(self, operation: tf.Operation) -> bool:
+        """Whether it may give another result each time, as a random one does."""
+        return tensorflow_internals.is_stateful(operation) and any(
+            self.traced.graph.op_def_for_type(node.op).is_stateful
+            and not node.op.startswith(_STEADY)
+            for node in self._nodes_within(operation.node_def)
+        )
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Equal only for programs that compute the same, whatever their layers are named."""
-        library = {f.signature.name: f for f in self.traced.graph.as_graph_def().library.function}
         tables = {id(table.resource_handle): table for table in self._tables}
         captured = [_contents(tables.get(id(each), each)) for each in self.traced.captured_inputs]
         nests = tf.nest.map_structure(
             lambda t: getattr(t, "shape", None), (self.inputs, self.outputs)
         )
-        return _digest(_canonical(self.traced.function_def, library), captured, nests)
+        code = _canonical(self.traced.function_def, self._library)
+        return _digest(code, captured, nests, self.has_custom_gradient and id(self))
+
+    @functools.cached_property
+    def _library(self) -> dict[str, Any]:
+        return {f.signature.name: f for f in self.traced.graph.as_graph_def().library.function}
+
+    def _nodes_within(self, node: Any) -> Iterator[Any]:
+        """It, and those of the functions that it calls."""
+        yield node
+        for name in _called_by(node):
+            for inner in self._library[name].node_def:
+                yield from self._nodes_within(inner)
 
 
-def has_custom_gradient(operation: tf.Operation) -> bool:
-    """Its gradient is a closure over the tensors of its own graph, which a copy cannot use."""
-    return operation.type == "IdentityN" and "_gradient_op_type" in operation.node_def.attr
+def in_order(graph: tf.Graph) -> list[tf.Operation]:
+    """As they were made, but each after its inputs: a loop's gradient adds some to the loop."""
+    done: dict[tf.Operation, None] = {}
+    pending = graph.get_operations()[::-1]
+    while pending:
+        if missing := [tensor.op for tensor in pending[-1].inputs if tensor.op not in done]:
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def _is_silu(operation: tf.Operation) -> bool:
+    """TensorFlow gives it a custom gradient only to save memory."""
+    product = operation.inputs[0].op
+    return product.type == "Mul" and product.inputs[1].op.type == "Sigmoid"
+
+
+def _called_by(node: Any) -> list[str]:
+    return [
+        f.name for value in node.attr.values() for f in (value.func, *value.list.func) if f.name
+    ]
 
 
 def _canonical(function: Any, library: Mapping[str, Any]) -> str:

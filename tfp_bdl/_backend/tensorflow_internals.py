@@ -82,6 +82,8 @@ def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Opera
 
     graph, settings = tf.compat.v1.get_default_graph(), dict(operation.node_def.attr)
     settings.pop("_class", None)  # It names operations of the old graph.
+    if operation.type == "IdentityN":  # A custom gradient reads tensors of it.
+        settings.pop("_gradient_op_type", None)
     for value in settings.values():
         for name in filter(None, [each.name for each in (value.func, *value.list.func)]):
             graph._add_function_recursive(operation.graph._functions[name])

@@ -1,9 +1,12 @@
 """Configs read off an object, so that a user's subclass is saved with all its arguments."""
 
+import base64
 import inspect
+import io
 from typing import Any
 
 import keras
+import numpy as np
 
 
 def from_attributes(instance: Any, **optional: Any) -> dict[str, Any]:
@@ -25,6 +28,8 @@ def revived(config: dict[str, Any]) -> dict[str, Any]:
     """The arguments in a saved config, where Keras has turned arrays and objects into dicts."""
 
     def revive(value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() == {"npy"}:
+            return unpacked(value)
         if isinstance(value, dict) and {"class_name", "config"} <= value.keys():
             return keras.saving.deserialize_keras_object(value)
         if isinstance(value, dict):
@@ -32,6 +37,18 @@ def revived(config: dict[str, Any]) -> dict[str, Any]:
         return type(value)(map(revive, value)) if type(value) in (list, tuple) else value
 
     return {name: revive(value) for name, value in config.items()}
+
+
+def packed(value: Any) -> Any:
+    """An array as JSON that is short and exact, as Keras's lists of numbers are not."""
+    if not isinstance(value, np.ndarray):
+        return value
+    np.save(file := io.BytesIO(), value, allow_pickle=False)
+    return {"npy": base64.b64encode(file.getvalue()).decode()}
+
+
+def unpacked(value: dict[str, Any]) -> np.ndarray:
+    return np.load(io.BytesIO(base64.b64decode(value["npy"])), allow_pickle=False)
 
 
 def arguments_in(scope: dict[str, Any]) -> dict[str, Any]:

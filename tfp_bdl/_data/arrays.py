@@ -1,7 +1,7 @@
 """Data as people pass it, turned into nests of arrays or a stream of batches."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -68,6 +68,16 @@ def stream(
     if isinstance(x, OrderedDataset):
         check_order(x.contents.columns, columns or {})
     return _batches_of(x, columns)
+
+
+def replayable(
+    x: Inputs, y: Targets, batch_size: int, columns: Columns | None
+) -> Callable[[], Iterator[tuple[Nest, Nest]]]:
+    """A function that starts a new `stream`. A generator's batches are kept for it."""
+    if isinstance(x, Iterator):
+        batches = list(stream(x, y, batch_size, columns))
+        return lambda: iter(batches)
+    return lambda: stream(x, y, batch_size, columns)
 
 
 def count_batches(x: Inputs, batch_size: int) -> int | None:

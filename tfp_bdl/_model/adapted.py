@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import io
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
+from tfp_bdl._base import configs
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 
@@ -102,14 +102,13 @@ def _attributes_of_keras() -> set[str]:
 
 
 def _encoded(array: Any) -> dict[str, Any]:
-    np.save(file := io.BytesIO(), np.asarray(array), allow_pickle=False)
-    return {"npy": base64.b64encode(file.getvalue()).decode()}
+    return configs.packed(np.asarray(array))
 
 
 def _decoded(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    array = np.load(io.BytesIO(base64.b64decode(value["npy"])), allow_pickle=False)
+    array = configs.unpacked(value)
     return tf.constant(array) if value.get("is_tensor") else array
 
 

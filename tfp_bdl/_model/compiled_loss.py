@@ -82,6 +82,11 @@ def has_stock_loss(model: keras.Model) -> bool:
     return not all(isinstance(loss, likelihoods.Likelihood | None) for loss in losses)
 
 
+def is_squared_error(loss: Any) -> bool:
+    loss = as_object(loss)
+    return loss is keras.losses.mean_squared_error or type(loss) is keras.losses.MeanSquaredError
+
+
 def as_object(loss: Any) -> Any:
     if isinstance(loss, str):
         if loss.lower() in ("crossentropy", "ce"):

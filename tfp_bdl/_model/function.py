@@ -14,6 +14,7 @@ from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import mc_dropout, one_draw, substitution
 from tfp_bdl._model.blueprint import Blueprint
+from tfp_bdl._model.linearizing import linearized_heads
 from tfp_bdl.likelihoods import _targets
 
 # Keras's seed generators fold their number into the key from here on, clear of our own layers.
@@ -39,20 +40,29 @@ class ModelFunction:
         model: A built model.
         dropout: Whether its Dropout layers are to act where they do in training. Otherwise they
             act only where they are called with `training=True`. The key determines the masks.
+        linearized: The positions of the weights in which to linearise it. A deviation for each
+            then follows `model.weights` among the arguments.
 
     Attributes:
         model: A shallow copy, to be called or looked at. `blueprint` is what saves it.
         structure: The nest in which the model returns its outputs; known after the first call.
         is_squashed: Per head, whether it ends in a softmax or sigmoid; likewise.
         options: The keyword arguments, as JSON.
+        slots: For each weight that it takes, a variable of that shape and dtype.
     """
 
-    def __init__(self, model: keras.Model, *, dropout: bool = False) -> None:
+    def __init__(
+        self, model: keras.Model, *, dropout: bool = False, linearized: Sequence[int] = ()
+    ) -> None:
         self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
-        self.dropout, self.options = dropout, {"dropout": dropout}
-        self.is_eager = bool(getattr(model, "run_eagerly", False))
+        self.dropout, self.linearized = dropout, tuple(linearized)
+        self.options = {"dropout": dropout} | (
+            {"linearized": list(linearized)} if linearized else {}
+        )
+        self.is_eager = bool(getattr(model, "run_eagerly", False)) and not linearized
         self.uses_xla = bool(getattr(model, "jit_compile", False))
         self.variables = list(model.weights)
+        self.slots = [*self.variables, *(self.variables[i] for i in linearized)]
         self.structure: Nest = None
         self.is_squashed: list[bool] = []
         self._running = mc_dropout.substituted(self.model)
@@ -68,7 +78,7 @@ class ModelFunction:
         self._tracing = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.blueprint.portable(), self.dropout)
+        return _unpickled, (self.blueprint.portable(), self.dropout, self.linearized)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # It never changes.
@@ -79,7 +89,7 @@ class ModelFunction:
         `key`, a `uint32[2]`, determines what the model's random layers draw.
         """
         with tf.GradientTape() as tape:
-            outputs = self._forward([weights[i] for i in sorted(weights)], x, key)
+            outputs = self.forward([weights[i] for i in sorted(weights)], x, key)
         self.refuse_live(tape.watched_variables(), weights)
         return outputs
 
@@ -88,6 +98,12 @@ class ModelFunction:
         xla = self.uses_xla and not self.strategy() if xla is None else xla
         specs = tf.nest.map_structure(batch_spec, x)
         return self.kept((repr(specs), xla), lambda: self._traced_for(specs, xla))
+
+    def as_arguments(self, own: dict[int, Any], shared: Mapping[int, Any]) -> dict[int, Any]:
+        """A draw's own weights, by slot. A linearised function takes them as deviations."""
+        deviations = [own[i] - shared[i] for i in self.linearized]
+        others = {i: value for i, value in own.items() if i not in self.linearized}
+        return others | dict(enumerate(deviations, len(self.variables)))
 
     def kept(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
         """What `make` gave the first time that it was asked for under this key."""
@@ -118,7 +134,9 @@ class ModelFunction:
         held = keras.tree.flatten([list(vars(layer).values()) for layer in layers])
         return tensorflow_internals.resources_in(v for v in held if not isinstance(v, keras.Layer))
 
-    def _forward(self, weights: Sequence[tf.Tensor], x: Nest, key: tf.Tensor) -> Outputs:
+    def forward(self, weights: Sequence[tf.Tensor], x: Nest, key: tf.Tensor) -> Outputs:
+        """The pass itself, for a caller that traces it and checks what it reads."""
+        weights, deviations = weights[: len(self.variables)], weights[len(self.variables) :]
         if self._forced is None:
             self._forced = self._dropout_in_training(weights, x, key)
         call = self._call(weights, x, key, self._forced, training=False)
@@ -138,10 +156,10 @@ class ModelFunction:
         heads = keras.tree.flatten(outputs)
         self.structure = keras.tree.map_structure(lambda _: 0, outputs)
         self.is_squashed = [_targets.are_probabilities(head) for head in heads]
-        return Outputs(
-            [tf.cast(head, tf.float32) if _is_half(head) else head for head in heads],
-            [keras_internals.mask_of(head) for head in heads],
-        )
+        masks = [keras_internals.mask_of(head) for head in heads]
+        if deviations:
+            heads = linearized_heads(heads, [weights[i] for i in self.linearized], deviations)
+        return Outputs([tf.cast(h, tf.float32) if _is_half(h) else h for h in heads], masks)
 
     @functools.cached_property
     def _idle_generators(self) -> set[str]:
@@ -193,8 +211,8 @@ class ModelFunction:
             if widened == traced_specs:
                 return program
             specs = specs if widened is None else widened  # Lengths vary: trace once for all.
-        weights = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.variables]
-        function = tf.function(self._forward, jit_compile=xla)
+        weights = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.slots]
+        function = tf.function(self.forward, jit_compile=xla)
 
         def trace(specs: Nest) -> graphs.Program:
             traced = function.get_concrete_function(weights, specs, tf.TensorSpec([2], tf.uint32))
@@ -210,8 +228,10 @@ class ModelFunction:
         return traces[-1][1]
 
 
-def _unpickled(blueprint: Blueprint, dropout: bool) -> ModelFunction:
-    return ModelFunction(blueprint.unpickle(), dropout=dropout)
+def _unpickled(
+    blueprint: Blueprint, dropout: bool, linearized: Sequence[int] = ()
+) -> ModelFunction:
+    return ModelFunction(blueprint.unpickle(), dropout=dropout, linearized=linearized)
 
 
 def _is_half(tensor: tf.Tensor) -> bool:

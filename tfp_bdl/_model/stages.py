@@ -12,7 +12,6 @@ from tfp_bdl._base.types import Nest
 from tfp_bdl._data import arrays
 from tfp_bdl._model.function import Outputs
 
-_OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
 _ELEMENTWISE = {
     *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Square", "Sqrt", "Rsqrt", "Exp", "Log"),
     *("Maximum", "Minimum", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Erf"),
@@ -27,26 +26,25 @@ class Stages:
     Args:
         program: Of `ModelFunction.program_for`.
         own: The positions of the weights in which the draws differ.
-        is_served: Whether the noise is drawn beforehand, and the rest must be differentiable.
+        fixes_noise: Whether the noise is drawn beforehand.
     """
 
     def __init__(
-        self, program: graphs.Program, own: Collection[int], *, is_served: bool = False
+        self, program: graphs.Program, own: Collection[int], *, fixes_noise: bool = False
     ) -> None:
         self._program, (weights, x, key) = program, program.inputs
         stateful = [each for each in program.operations if tensorflow_internals.is_stateful(each)]
-        random = [each for each in stateful if "Random" in each.type or "Assign" in each.type]
+        random = filter(program.may_vary, stateful)
         inputs = [tensor.op for tensor in arrays.leaves(x)]
         of_inputs = program.downstream(inputs)
         of_draw = program.downstream([*(weights[i].op for i in own), key.op, *random])
         # Lengths are computed anew in each stage, so that converters see which of them are fixed.
-        early = program.downstream(inputs, through=lambda op: op.type not in _OF_SHAPES) - of_draw
-        noisy = program.downstream([key.op]) - of_inputs if is_served else set()
+        early = (
+            program.downstream(inputs, through=lambda op: op.type not in graphs.OF_SHAPES) - of_draw
+        )
+        noisy = program.downstream([key.op]) - of_inputs if fixes_noise else set()
         if all(each.type in _ELEMENTWISE for each in early):
             early = set()
-        self._is_opaque = is_served and any(map(graphs.has_custom_gradient, of_inputs))
-        if self._is_opaque:
-            early = noisy = set()
         self._early_effects = [each for each in stateful if each in early]
         self._effects = [each for each in stateful if each not in early and each in of_inputs]
 
@@ -65,7 +63,7 @@ class Stages:
         shapes = [tensor.shape for each in self._varying for tensor in each.outputs]
         is_dense = all(each.type in _OF_DENSE_NETWORKS for each in self._varying)
         is_flat = all(s.rank is not None and s.rank <= 2 and None not in s[1:] for s in shapes)
-        if self._is_opaque or not (is_dense and is_flat):
+        if not (is_dense and is_flat):
             return None
         return max((shape[-1] or 1 for shape in shapes if shape.rank), default=1)
 
@@ -84,8 +82,6 @@ class Stages:
         features: Sequence[tf.Tensor],
         noise: Sequence[tf.Tensor] = (),
     ) -> Outputs:
-        if self._is_opaque:
-            return self._program.traced([weights[i] for i in sorted(weights)], x, key)
         handed = zip([*self.feature_tensors, *self.noise_tensors], [*features, *noise], strict=True)
         feeds = self._feeds(weights, x, key) | {old.name: new for old, new in handed}
         outputs = self._program.outputs

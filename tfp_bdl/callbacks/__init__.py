@@ -1,8 +1,9 @@
-"""Keras callbacks that collect samples, back a run up, and start or anneal variational layers."""
+"""Keras callbacks that collect samples or moments, back a run up, or tend variational layers."""
 
 from tfp_bdl.callbacks._annealing import KLAnnealing
 from tfp_bdl.callbacks._backup import BackupAndRestore
 from tfp_bdl.callbacks._collector.callback import SampleCollector
 from tfp_bdl.callbacks._iblm import IBLM
+from tfp_bdl.callbacks._swag.callback import SWAG
 
-__all__ = ["IBLM", "BackupAndRestore", "KLAnnealing", "SampleCollector"]
+__all__ = ["IBLM", "SWAG", "BackupAndRestore", "KLAnnealing", "SampleCollector"]

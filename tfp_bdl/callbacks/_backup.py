@@ -1,8 +1,11 @@
 """A backup from which a killed run carries on exactly."""
 
+# ruff: noqa: SLF001
+
 from typing import Any
 
 import keras
+import numpy as np
 
 from tfp_bdl._backend import keras_internals, probes
 from tfp_bdl._backend.workers import Workers
@@ -18,13 +21,29 @@ _VERSION = 1
 _SET_IN_TRAINING = {"learning_rate", "temperature"}
 
 
+class BackedUp(keras.callbacks.Callback):
+    """A callback whose state a backup holds, in whatever order `fit` is given the two."""
+
+    def _catch_up(self) -> None:
+        """Does its work for the end of an epoch, unless it has."""
+        raise NotImplementedError
+
+    def _state(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """JSON, and arrays."""
+        raise NotImplementedError
+
+    def _restore(self, header: dict[str, Any], values: list[np.ndarray] | None) -> None:
+        """Only the chief is given the arrays."""
+        raise NotImplementedError
+
+
 class BackupAndRestore(keras.callbacks.BackupAndRestore):
     """Lets the same script, run again after a kill at any moment, replay the interrupted epoch.
 
-    The backup holds the weights, the optimizer's state, the layers' noise and the order of
-    `batches`, but no other callback's state. It is one file, which the chief replaces whole as
-    training begins and after each epoch. Keras's own callback can be killed in mid-write, forgets
-    Dropout's state and the order of the data, and writes from every worker.
+    The backup holds the weights, the optimizer's state, the layers' noise, the order of `batches`
+    and the moments of `SWAG`, but no other callback's state. It is one file, which the chief
+    replaces whole as training begins and after each epoch. Keras's own callback can be killed in
+    mid-write, forgets Dropout's state and the order of the data, and writes from every worker.
 
     Put it after any callback that changes the learning rate, and give a `SampleCollector` a
     `directory`. Raising `epochs` extends a finished run:
@@ -69,6 +88,8 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         if (fit := run.fit) is None:
             raise ValueError("`BackupAndRestore` works only in `fit`, which it moves to its epoch.")
         self._workers, self._data = Workers(self.model), DataFollower(run)
+        self._others = [each for each in fit.callbacks if isinstance(each, BackedUp)]
+        self._their_arrays: dict[int, np.ndarray] | None = None
         if saved := self._workers.on_chief(self._read_header):
             run.sampling.carry_on(saved["run"], saved["step"])
         self._settings = run.sampling.settings()
@@ -79,6 +100,9 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
             self._workers.on_chief(lambda: self._save(fit.initial_epoch))
             return
         self._workers.copy_from_chief(self._variables())
+        for other, (state, numbers) in zip(self._others, header.get("callbacks", []), strict=False):
+            found = self._their_arrays
+            other._restore(state, None if found is None else [found.pop(i) for i in numbers])
         for order, seed in zip(self._data.orders, header["data_seeds"], strict=False):
             order.seed = seed
         keras_internals.set_initial_epoch(self.model, header["epoch"])
@@ -96,6 +120,8 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         is_cut_short = self.model.stop_training and self._batches_done < (self.params["steps"] or 0)
         if not is_cut_short:
+            for other in self._others:
+                other._catch_up()
             self._workers.on_chief(lambda: self._save(epoch + 1))
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -118,14 +144,19 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         return [*self.model.variables, *self.model.optimizer.variables]
 
     def _save(self, epoch: int) -> None:
+        values, states = self._variables(), []
+        for state, own in (other._state() for other in self._others):
+            states.append([state, list(range(len(values), len(values) + len(own)))])
+            values += own
         header = {
             "version": _VERSION,
             "epoch": epoch,
             "step": int(self.model.optimizer.iterations.numpy()),
             "data_seeds": [int(order.seed) for order in self._data.orders],
             "run": self._describe_run(),
+            "callbacks": states,
         }
-        files.write_arrays(self._path, dict(enumerate(self._variables())), header)
+        files.write_arrays(self._path, dict(enumerate(values)), header)
 
     def _read_header(self) -> dict[str, Any] | None:
         return files.read_header(self._path) if self._path.exists() else None
@@ -141,6 +172,7 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         values = files.read_arrays(self._path)
         for index, variable in enumerate(self._variables()):
             variable.assign(values.pop(index))
+        self._their_arrays = values
         return header
 
     def _check_is_ours(self, header: dict[str, Any]) -> None:

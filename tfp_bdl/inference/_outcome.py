@@ -1,5 +1,6 @@
 """What `sample` makes of its chains: which count, and what it tells the user."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,7 +50,8 @@ def plan(chains: Sequence[RunningChain]) -> str:
     settings, draws = chains[0].chain.settings, len(chains[0].recipe.draw_steps)
     prior = settings["prior"]
     if isinstance(prior, dict):
-        prior = ", ".join(dict.fromkeys(map(str, prior.values()))) + ", by variable"
+        kinds = dict.fromkeys(re.sub("<array .*?>", "...", str(each)) for each in prior.values())
+        prior = ", ".join(kinds) + ", by variable"
     return (
         f"Sampling {len(chains)} chains of {settings['epochs']} epochs, in batches of "
         f"{settings['batch_size']}, at temperature {settings['temperature']:g}, and keeping "

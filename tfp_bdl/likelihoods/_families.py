@@ -131,7 +131,7 @@ class _LocationScale(Likelihood):
     def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         outputs = self._cast(outputs)
         if self.scale is not None:
-            return outputs, ops.convert_to_tensor(self.scale, outputs.dtype)
+            return outputs, tf.convert_to_tensor(ops.convert_to_tensor(self.scale, outputs.dtype))
         if outputs.shape[-1] is not None and outputs.shape[-1] % 2:
             raise ValueError(
                 "With `scale=None` the outputs' last axis must hold the means and then as many "

@@ -61,10 +61,30 @@ class ForeignLaw(Law):
         def at_value(result: tf.Tensor) -> tf.Tensor:
             return tf.cast(tf.reshape(result, tf.shape(spread)), value.dtype)
 
-        at_most = at_value(self._marginal.cdf(own))
-        density = None if self.is_discrete else at_value(self._marginal.prob(own))
+        is_inside, inside = self._support(own)
+        # Beyond its support a distribution of TFP gives NaN or any number, in gradients too.
+        safe = tf.where(is_inside, own, inside)
+        at_most = at_value(
+            tf.where(is_inside, self._marginal.cdf(safe), tf.cast(own > inside, own.dtype))
+        )
+        density = (
+            None
+            if self.is_discrete
+            else at_value(tf.where(is_inside, self._marginal.prob(safe), 0))
+        )
         whole = tf.cast(at_most > 0.5, value.dtype)
         return Cdf(whole, at_most - whole, density)
+
+    def _support(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Whether each value lies in it, as far as TFP says; and values that do."""
+        try:
+            onto = self._marginal.experimental_default_event_space_bijector()
+        except NotImplementedError:
+            onto = None
+        if onto is None or self.is_discrete:
+            return tf.ones_like(values, tf.bool), values
+        inside = tf.stop_gradient(onto.forward(tf.zeros_like(values)))
+        return tf.math.is_finite(onto.inverse(values)), inside
 
     def _answer(self, values: tf.Tensor) -> tf.Tensor:
         values = tf.reshape(values, self._shape) if self._shape else values

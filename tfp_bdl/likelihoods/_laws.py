@@ -57,10 +57,17 @@ class Law(abc.ABC):
     def tempered(self, temperature: float) -> Self:
         raise NotImplementedError
 
+    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        """Each parameter that the outputs set, and its Fisher information; empty if unknown.
+
+        The Fisher matrix is diagonal, but for a categorical's: diag(p) - p p'. That gives p.
+        """
+        return []
+
 
 @dataclasses.dataclass(frozen=True)
 class _Formula(Law):
-    """`parameter` has the shape of the mean. So has any other tensor that is not a scalar."""
+    """`parameter` has the shape of the mean. Any other tensor broadcasts to it."""
 
     parameter: tf.Tensor
 
@@ -69,10 +76,19 @@ class _Formula(Law):
 
     def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Self:
         def arrange(tensor: tf.Tensor) -> tf.Tensor:
-            return ops.cast(ops.reshape(tensor, shape) if shape and tensor.ndim else tensor, dtype)
+            is_reshaped = shape and tensor.ndim
+            return ops.cast(
+                ops.reshape(self._spread(tensor), shape) if is_reshaped else tensor, dtype
+            )
 
         tensors = {name: arrange(v) for name, v in vars(self).items() if ops.is_tensor(v)}
         return dataclasses.replace(self, **tensors)
+
+    def _is_whole(self, tensor: tf.Tensor) -> bool:
+        return tuple(tensor.shape) == tuple(self.parameter.shape)
+
+    def _spread(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tensor if self._is_whole(tensor) else tensor + ops.zeros_like(self.parameter)
 
 
 class _LogitLaw(_Formula):
@@ -89,6 +105,9 @@ class CategoricalLaw(_LogitLaw):
     def mean(self) -> tf.Tensor:
         return ops.softmax(self.parameter)
 
+    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        return [(self.parameter, self.mean())]
+
     def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
         return self.parameter.shape[:-1], tf.shape(self.parameter)[:-1]
 
@@ -101,6 +120,9 @@ class BernoulliLaw(_LogitLaw):
 
     def mean(self) -> tf.Tensor:
         return ops.sigmoid(self.parameter)
+
+    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        return [(self.parameter, self.mean() * ops.sigmoid(-self.parameter))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +139,7 @@ class _SymmetricLaw(_Formula):
         return self.parameter
 
     def variance(self) -> tf.Tensor:
-        variance = self._standard_variance() * ops.square(self.scale)
-        return variance if variance.ndim else variance + ops.zeros_like(self.parameter)
+        return self._spread(self._standard_variance() * ops.square(self.scale))
 
     def cdf(self, value: tf.Tensor) -> Cdf:
         z = (value - self.parameter) / self.scale
@@ -129,6 +150,15 @@ class _SymmetricLaw(_Formula):
 
     def tempered(self, temperature: float) -> Self:
         return dataclasses.replace(self, scale=self.scale * temperature**self._power_of_temperature)
+
+    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        precision = ops.ones_like(self.parameter) / ops.square(self.scale)
+        pairs = zip((self.parameter, self.scale), self._standard_information(), strict=True)
+        return [(tensor, each * precision) for tensor, each in pairs if self._is_whole(tensor)]
+
+    @abc.abstractmethod
+    def _standard_information(self) -> tuple[float, float]:
+        """About the mean, and about the scale."""
 
     @abc.abstractmethod
     def _log_density(self, z: tf.Tensor) -> tf.Tensor: ...
@@ -148,6 +178,9 @@ class NormalLaw(_SymmetricLaw):
     def _standard_variance(self) -> float:
         return 1.0
 
+    def _standard_information(self) -> tuple[float, float]:
+        return 1.0, 2.0
+
     def _tail(self, z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return _special.student_tail(z, math.inf)
 
@@ -160,6 +193,9 @@ class LaplaceLaw(_SymmetricLaw):
 
     def _standard_variance(self) -> float:
         return 2.0
+
+    def _standard_information(self) -> tuple[float, float]:
+        return 1.0, 1.0
 
     def _tail(self, z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         tail = 0.5 * ops.exp(-z)
@@ -176,6 +212,9 @@ class StudentLaw(_SymmetricLaw):
 
     def _standard_variance(self) -> float:
         return self.df / (self.df - 2)
+
+    def _standard_information(self) -> tuple[float, float]:
+        return (self.df + 1) / (self.df + 3), 2 * self.df / (self.df + 3)
 
     def _tail(self, z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return _special.student_tail(z, self.df)
@@ -196,6 +235,9 @@ class PoissonLaw(_Formula):
         return ops.exp(self.parameter)
 
     variance = mean
+
+    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        return [(self.parameter, self.mean())]
 
     def cdf(self, value: tf.Tensor) -> Cdf:
         # At most k events happen by a time if the next one, which is Gamma(k + 1), comes later.

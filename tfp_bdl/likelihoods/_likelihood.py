@@ -114,10 +114,12 @@ class Likelihood(keras.losses.Loss):
         return is_ours and "distribution" not in vars(self)
 
     def _settings_of_formulas(self) -> Hashable | None:
-        """Equal for likelihoods that compute the same; None for one with code of a user's."""
+        """Equal where two compute the same; None if it has a user's code or tensors."""
         if not (self._has_formulas() and type(self).__module__.startswith("tfp_bdl.")):
             return None
-        return type(self), self.dtype, repr(self)
+        settings = [v for name, v in vars(self).items() if name[0] != "_" and name != "name"]
+        is_plain = all(isinstance(v, str | float | int | Likelihood | None) for v in settings)
+        return (type(self), self.dtype, repr(self)) if is_plain else None
 
     def _check_outputs(self, outputs: TensorLike) -> None:
         """Refuses values that the likelihood cannot read. A traced function cannot do that."""

@@ -7,8 +7,7 @@ from keras import ops
 
 from tfp_bdl.likelihoods import _quantiles
 from tfp_bdl.likelihoods._laws import Law
-
-_TINY = 1e-30
+from tfp_bdl.likelihoods._special import tiny
 
 
 class Mixture:
@@ -101,7 +100,7 @@ class Mixture:
     @functools.cached_property
     def _stddev(self) -> tf.Tensor:
         variance = self._variance_of_means + (self._noise if self.is_regression else 0)
-        return ops.sqrt(variance + _TINY)  # At zero the gradient would be NaN.
+        return ops.sqrt(variance + tiny(variance))  # At zero the gradient would be NaN.
 
     def _average(self, per_draw: tf.Tensor) -> tf.Tensor:
         return ops.sum(self._weights * per_draw, -2)
@@ -111,7 +110,7 @@ class Mixture:
         sides = (
             [probabilities, 1 - probabilities] if self._law.task == "binary" else [probabilities]
         )
-        return -sum(each * ops.log(ops.maximum(each, _TINY)) for each in sides)
+        return -sum(each * ops.log(ops.maximum(each, tiny(each))) for each in sides)
 
     def _per_label(self, terms: tf.Tensor) -> tf.Tensor:
         terms = self._by_example(terms)

@@ -70,7 +70,7 @@ class Prediction:
     @functools.cached_property
     def task(self) -> str:
         """`"categorical"`, `"binary"` (also multi-label) or `"regression"` (also counts)."""
-        return _summarising.task_of(self.likelihood, self.outputs[0, :1])
+        return _scoring.law_of(self.likelihood, self.outputs[0, :1]).task
 
     @property
     def distribution(self) -> tfd.MixtureSameFamily:

@@ -5,6 +5,7 @@
 import tensorflow as tf
 
 from tfp_bdl._base.types import TensorLike
+from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import Likelihood
 
 
@@ -21,6 +22,10 @@ def read_targets(
     """The targets, checked, and as the likelihood's distribution takes them."""
     outputs = likelihood._cast(outputs)
     return likelihood._read_targets(y, outputs, likelihood._law(outputs), mask)[0]
+
+
+def law_of(likelihood: Likelihood, outputs: TensorLike) -> Law:
+    return likelihood._law(likelihood._cast(outputs))
 
 
 def cast_outputs(likelihood: Likelihood, outputs: TensorLike) -> tf.Tensor:

@@ -21,9 +21,14 @@ _NATS = {"float32": 16.0, "float64": 30.0}  # How far an integrand falls before 
 _TABULATED = 16
 
 
+def tiny(like: tf.Tensor) -> float:
+    """A floor just above where its dtype underflows."""
+    return 1e-300 if like.dtype == "float64" else 1e-37
+
+
 def softplus(raw: tf.Tensor) -> tf.Tensor:
     """LiteRT computes log(1 + exp(raw)) as it is written, which overflows or gives zero."""
-    return ops.maximum(ops.softplus(ops.minimum(raw, 40.0)), ops.maximum(raw, 1e-30))
+    return ops.maximum(ops.softplus(ops.minimum(raw, 40.0)), ops.maximum(raw, tiny(raw)))
 
 
 def student_constant(df: float) -> float:
@@ -94,7 +99,7 @@ def _stirling_error(a: tf.Tensor) -> tf.Tensor:
     first = np.arange(1.0, _TABULATED + 1)
     exact = special.gammaln(first) - (first - 0.5) * np.log(first) + first - HALF_LOG_TWO_PI
     index = ops.cast(ops.minimum(a, float(_TABULATED)), "int32") - 1
-    known = tf.gather(ops.convert_to_tensor(exact, _precision(a)), index)
+    known = tf.gather(tf.cast(exact, a.dtype), index)
     r = 1 / (a * a)
     return ops.where(
         a > _TABULATED, (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r / 1680))) / a, known

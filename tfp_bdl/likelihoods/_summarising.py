@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfp_bdl._base.types import Nest, TensorLike
 from tfp_bdl.likelihoods._likelihood import Likelihood
 from tfp_bdl.likelihoods._mixture import Mixture
+from tfp_bdl.likelihoods._scoring import law_of
 
 _MOST_TRACES = 256
 _traces: dict[Any, Callable[..., tf.Tensor]] = {}
@@ -20,11 +21,9 @@ _tracing = threading.Lock()
 
 def mixture_of(likelihood: Likelihood, outputs: TensorLike, weights: tf.Tensor) -> Mixture:
     """`outputs` hold one draw's examples after another's."""
-    return Mixture(likelihood._law(likelihood._cast(outputs)), weights)
-
-
-def task_of(likelihood: Likelihood, outputs: np.ndarray) -> str:
-    return likelihood._law(likelihood._cast(outputs)).task
+    if outputs.shape.rank == 1:  # A likelihood that reads a last axis refuses one of length 1.
+        law_of(likelihood, tf.reshape(outputs[0], [1]))
+    return Mixture(law_of(likelihood, outputs), weights)
 
 
 def summarise(

@@ -17,6 +17,7 @@ _TRANSPARENT_OPS = {
     "StridedSlice",
     "Pack",
 }
+_SQUASHING_OPS = ("Softmax", "Sigmoid")
 
 
 def reshape(y: tf.Tensor, static_shape: tf.TensorShape, shape: tf.Tensor) -> tf.Tensor:
@@ -59,9 +60,17 @@ def are_probabilities(outputs: TensorLike) -> bool:
     """Whether `outputs` came from a softmax or a sigmoid, as far as the tensor shows."""
     while not keras_internals.is_squashed(outputs):
         if not tf.is_symbolic_tensor(outputs) or outputs.op.type not in _TRANSPARENT_OPS:
-            return tf.is_symbolic_tensor(outputs) and outputs.op.type in ("Softmax", "Sigmoid")
+            return tf.is_symbolic_tensor(outputs) and outputs.op.type in _SQUASHING_OPS
         outputs = outputs.op.inputs[0]
     return True
+
+
+def from_logits_to(outputs: tf.Tensor) -> list[tf.Operation]:
+    """The softmax or sigmoid that a traced head ends in, and what follows it; or nothing."""
+    path = [outputs.op]
+    while path[0].type in _TRANSPARENT_OPS - {"Pack"}:
+        path.insert(0, path[0].inputs[0].op)
+    return path if path[0].type in _SQUASHING_OPS else []
 
 
 def look_like_probabilities(outputs: np.ndarray) -> bool:

@@ -29,7 +29,7 @@ class Cohort:
 
     def bytes_held(self) -> int:
         """By the weights of all its draws, with the common ones held once."""
-        sizes = [math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in self.function.variables]
+        sizes = [math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in self.function.slots]
         return sum(
             n * (1 if i in self.common else len(self.positions)) for i, n in enumerate(sizes)
         )
@@ -46,7 +46,9 @@ class Cohort:
         return both if both.bytes_held() <= 1.2 * (self.bytes_held() + other.bytes_held()) else None
 
     def own_values(self, draw: Draw) -> Values:
-        return {i: v for i, v in draw.chain.shared.items() if i not in self.common} | draw.read()
+        shared = draw.chain.shared
+        own = self.function.as_arguments(draw.read(), shared)
+        return {i: value for i, value in shared.items() if i not in self.common} | own
 
     def stack(self, draws: Sequence[Draw], values: Sequence[Values]) -> Stack:
         """`values` are the draws' `own_values`."""
@@ -62,7 +64,7 @@ class Cohort:
         return {i: self._tensor(i, self.common[i]) for i in sorted(self.common)}
 
     def _tensor(self, position: int, value: np.ndarray) -> tf.Tensor:
-        return tf.cast(value, self.function.variables[position].dtype)
+        return tf.cast(value, self.function.slots[position].dtype)
 
 
 class Squad(NamedTuple):
@@ -90,7 +92,9 @@ class Lineup:
         """Models are alike if their graphs are, for inputs like `x`. With None, if they are one."""
         is_compared = x is not None and len(self.functions) > 1
         kinds = {
-            each: each.program_for(x).fingerprint if is_compared and not each.is_eager else each
+            each: (each.program_for(x).fingerprint, each.linearized)
+            if is_compared and not each.is_eager
+            else each
             for each in self.functions
         }
         if (key := tuple(kinds.values())) not in self._cohorts:

@@ -90,11 +90,7 @@ def stream(
 
 
 def replayable(posterior: Posterior, x: Inputs, y: Targets, batch_size: int) -> Batches:
-    """A function that starts a new pass over the data. A generator's batches are kept for it."""
-    if isinstance(x, Iterator):
-        batches = list(stream(posterior, x, y, batch_size))
-        return lambda: iter(batches)
-    return lambda: stream(posterior, x, y, batch_size)
+    return arrays.replayable(x, y, batch_size, columns_of(lineup_of(posterior).chains))
 
 
 def groups(labels: Iterable[Hashable]) -> list[np.ndarray]:

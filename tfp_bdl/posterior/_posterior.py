@@ -207,6 +207,7 @@ class Posterior:
         """The network's weights in one draw. The draws' shares of the mixture are in `weights`.
 
         The draws of `from_model` all have the model's own: they differ in what its layers draw.
+        Those of `laplace` predict through the linearised network, and not as the model would.
 
         Args:
             index: The draw's position; a negative one counts from the end.

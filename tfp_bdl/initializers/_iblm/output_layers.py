@@ -161,7 +161,7 @@ def _tabulate(
 def _prior_scale(prior: priors.Prior) -> float:
     """The scale of the Gaussian that stands in for the prior."""
     try:
-        stddev = float(prior.distribution("float64").stddev())
+        stddev = float(np.mean(prior.distribution("float64").stddev()))
     except NotImplementedError:
         stddev = math.inf
-    return stddev if math.isfinite(stddev) else getattr(prior, "scale", 1.0)
+    return stddev if math.isfinite(stddev) else float(np.mean(getattr(prior, "scale", 1.0)))

@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from tfp_bdl import priors
 from tfp_bdl._backend import compiling, tensorflow_internals
 from tfp_bdl._base import noise
 from tfp_bdl._base.warning import warn
+from tfp_bdl.priors._families import is_plain_normal
 
 # Below this, softplus(raw) is exp(raw) to 13 digits; far below, it underflows.
 _LOWEST_RAW = -30.0
@@ -87,7 +87,7 @@ def kl(
     standard_like: Callable[[tf.Tensor], tf.Tensor],
 ) -> tf.Tensor:
     """KL(q || prior) in nats; without a closed form, an unbiased estimate from one sample."""
-    if all(type(prior) is priors.Normal for prior in their_priors):
+    if all(map(is_plain_normal, their_priors)):
         return _kl_to_normals(means, raws, [prior.scale for prior in their_priors])
     terms = []
     for mean, raw, prior in zip(means, raws, their_priors, strict=True):

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import silenced
+from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._lineup import Cohort, Lineup
 from tfp_bdl.posterior._serving.model import ServedPosterior
@@ -18,8 +19,9 @@ from tfp_bdl.posterior._serving.size import refuse_beyond_memory
 def assemble(
     lineup: Lineup, shares: np.ndarray, likelihood: Likelihoods, level: float
 ) -> keras.Model:
-    original = lineup.functions[0].model
-    declared = _declared_inputs(original)
+    declared = _common_inputs(lineup)
+    for function in lineup.functions if declared is not None else ():
+        _require_graph(function, _specs_of(declared))
     inputs = _guessed_inputs(lineup) if declared is None else declared
     cohorts = lineup.cohorts(None if inputs is None else _specs_of(inputs))
     refuse_beyond_memory(sum(cohort.bytes_held() for cohort in cohorts))
@@ -42,11 +44,41 @@ def _network(lineup: Lineup, cohort: Cohort, number: int) -> ServedDraws:
     return network
 
 
+def _common_inputs(lineup: Lineup) -> Nest:
+    """The served model orders and casts its inputs once, for all the merged models."""
+    declared = [_declared_inputs(function.model) for function in lineup.functions]
+    known = [keras.tree.flatten(each) for each in declared if each is not None]
+    orders = {tuple(tensor.name for tensor in each) for each in known}
+    dtypes = {tuple(tensor.dtype for tensor in each) for each in known}
+    if len(dtypes) > 1 or len(set(map(frozenset, orders))) < len(orders):
+        raise ValueError(
+            "To be served as one, merged models must take inputs of the same types, in one order. "
+            f"Received: {[[(tensor.name, tensor.dtype) for tensor in each] for each in known]}"
+        )
+    return declared[0]
+
+
+def _require_graph(function: ModelFunction, specs: Nest) -> None:
+    try:
+        program = function.program_for(specs, xla=False)
+    except Exception as error:
+        error.add_note("To be served, a model must run in a `tf.function`, and not only eagerly.")
+        raise
+    if any(head.shape.rank is None for head in program.outputs.values):
+        raise ValueError(
+            "To be served, the model's outputs must have a known number of axes. Give `squeeze` "
+            "its `axis`, or end with `tf.ensure_shape`."
+        )
+
+
 def _declared_inputs(model: keras.Layer) -> Nest:
     """New ones like those of a Sequential or functional model; None for a subclassed one."""
 
     def like(tensor: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=tensor.name)
+        is_optional = any(e.output is tensor for e in model.layers if getattr(e, "optional", False))
+        return keras.Input(
+            tensor.shape[1:], dtype=tensor.dtype, name=tensor.name, optional=is_optional
+        )
 
     if isinstance(model, keras.Function):
         return keras.tree.map_structure(like, model.input)

@@ -8,13 +8,13 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl._base.types import Nest
-from tfp_bdl._model.function import batch_spec
 from tfp_bdl._model.heads import head_names, per_head
 from tfp_bdl.likelihoods import Likelihood, _scoring
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._quantiles import Levels
 from tfp_bdl.likelihoods._summarising import mixture_of
 from tfp_bdl.posterior._serving.network import ServedDraws
+from tfp_bdl.posterior._serving.traced import TracedCall
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.posterior")
@@ -36,7 +36,7 @@ class ServedPosterior(keras.Model):
         self.networks, self.level = list(networks), level
         # In a closure, which Keras does not search for things to track.
         self._reading = lambda: (tuple(shares), likelihood)
-        self._summaries = _Traced(self._summarise)
+        self._summaries = TracedCall(self._summarise)
 
     def build(self, input_shape: Nest) -> None:
         """The networks have their weights already. Keras notes the shape, for an export."""
@@ -92,15 +92,3 @@ class ServedPosterior(keras.Model):
         if not results:
             raise NotImplementedError(f"The distribution of {likelihood} has no mean and no CDF.")
         return results
-
-
-class _Traced:
-    """A `tf.function`, with one trace for all batch sizes. An export does not look inside it."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = tf.function(function, autograph=False)
-
-    def __call__(self, inputs: Nest) -> Nest:
-        inputs = keras.tree.lists_to_tuples(inputs)
-        specs = tf.nest.map_structure(batch_spec, inputs)
-        return self._function.get_concrete_function(specs)(inputs)

@@ -32,7 +32,7 @@ class ServedDraws(keras.Layer):
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.function, self._own, self._num_draws = function, tuple(own), num_draws
         self._add("keys", (num_draws, 2), "int64")
-        for i, variable in enumerate(function.variables):
+        for i, variable in enumerate(function.slots):
             leading = [num_draws] if i in self._own else []
             self._add(f"weight_{i}", (*leading, *variable.shape), variable.dtype)
         self._resources = tf.Module()  # An export looks here for lookup tables.
@@ -50,18 +50,22 @@ class ServedDraws(keras.Layer):
         with tf.init_scope():
             program = self.function.program_for(inputs, xla=False)
             self._refuse_live(program)
-            stages = Stages(program, self._own, is_served=True)
-            fixed = self._fixed_noise(program, stages)
+            stages = Stages(program, self._own, fixes_noise=True)
+            is_cut = not program.has_custom_gradient
+            fixed = self._fixed_noise(program, stages) if is_cut else []
         stack, noise = self._stack(), [tf.convert_to_tensor(each) for each in fixed]
-        features = stages.features(stack.shared, inputs)
+        features = stages.features(stack.shared, inputs) if is_cut else []
 
         @tf.autograph.experimental.do_not_convert
         def one(draw: Nest) -> list[tf.Tensor]:
-            own, key, noise = draw
-            return stages.rest(stack.shared | own, inputs, key, features, noise).values
+            weights, key, noise = stack.shared | draw[0], draw[1], draw[2]
+            if is_cut:
+                return stages.rest(weights, inputs, key, features, noise).values
+            whole = tf.function(self.function.forward)
+            return whole([weights[i] for i in sorted(weights)], inputs, key).values
 
         width, draws = stages.dense_width(), (stack.own, stack.keys, noise)
-        if width and width * self._num_draws <= _MOST_AT_ONCE:
+        if is_cut and width and width * self._num_draws <= _MOST_AT_ONCE:
             return tf.vectorized_map(one, draws)
         return _one_after_another(one, draws, self._num_draws, program.outputs.values)
 

@@ -15,7 +15,7 @@ from tfp_bdl.posterior._sources.source import Chain, Draw
 from tfp_bdl.posterior._store import architecture
 
 _REQUIRED = ("id", "run", "num_draws", "variables", "model")
-_OPTIONAL = ("state", "dropout", "priors", "markov", "settings")
+_OPTIONAL = ("state", "dropout", "linearized", "priors", "markov", "settings")
 _DRAW = re.compile(r"draw-[0-9]{12}\.npz")
 
 
@@ -37,6 +37,15 @@ class ChainFolder:
         content = self.description
         return Blueprint(content["variables"], content["model"], content.get("state", []))
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of its `ModelFunction`."""
+        content = self.description
+        return {
+            "dropout": content.get("dropout", False),
+            "linearized": tuple(content.get("linearized", ())),
+        }
+
     def describe(
         self, chain: Chain, *, is_markov: bool, run: Any = None, num_draws: int | None = None
     ) -> None:
@@ -50,7 +59,7 @@ class ChainFolder:
             "variables": model.variables,
             "model": architecture.storable_model(model),
             "state": model.state,
-            "dropout": chain.function.dropout,
+            **chain.function.options,
             "priors": chain.priors,
             "markov": is_markov,
             "settings": chain.settings,

@@ -91,8 +91,7 @@ class Store:
                     if given is None
                     else given
                 )
-                dropout = folder.description.get("dropout", False)
-                chain = folder.read_chain(function_of(made, dropout=dropout))
+                chain = folder.read_chain(function_of(made, **folder.options))
             except (files.DamagedFileError, FileNotFoundError) as error:
                 faults.append(str(error))
             else:

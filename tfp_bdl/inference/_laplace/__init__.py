@@ -1,0 +1,1 @@
+"""The Laplace approximation around trained weights."""

@@ -1,0 +1,194 @@
+"""`laplace`: a posterior around weights that are trained already."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl import likelihoods, priors
+from tfp_bdl._backend.variables import path_of
+from tfp_bdl._base import checks
+from tfp_bdl._base.progress import Progress
+from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
+from tfp_bdl._data import arrays, frames
+from tfp_bdl._model import one_draw
+from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.heads import head_names, per_head
+from tfp_bdl.inference._laplace import choice, sweeps
+from tfp_bdl.inference._laplace.blocks import BlockPosterior
+from tfp_bdl.inference._laplace.evidence import Evidence
+from tfp_bdl.inference._laplace.fisher import Fisher
+from tfp_bdl.inference._laplace.plan import KINDS, Plan
+from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.posterior import Posterior
+from tfp_bdl.posterior._sources.gaussian import GaussianDraws
+from tfp_bdl.posterior._sources.snapshot import in_memory
+from tfp_bdl.posterior._sources.source import Chain, Record, Values
+
+
+def laplace(
+    model: keras.Model,
+    x: Inputs,
+    y: Targets = None,
+    *,
+    layers: choice.WeightChoice = "last",
+    curvature: str = "auto",
+    prior: priors.PriorSpec | Literal["auto"] = "auto",
+    likelihood: Likelihoods = None,
+    num_draws: int = 100,
+    batch_size: int = 128,
+    seed: int | None = None,
+    verbose: Verbose = "auto",
+) -> Posterior:
+    """A Gaussian posterior around a model's trained weights, from one pass over its data.
+
+    Its precision is the Gauss-Newton curvature plus the prior's. The draws are of the network
+    linearised in the chosen weights, before any last softmax or sigmoid. The model is not changed.
+
+    Daxberger et al. 2021, [Laplace Redux: Effortless Bayesian Deep
+    Learning](https://arxiv.org/abs/2106.14806); Immer, Korzepa & Bauer 2021, [Improving Predictions
+    of Bayesian Neural Nets via Local Linearization](https://arxiv.org/abs/2008.08400).
+
+    >>> import keras
+    >>> import numpy as np
+    >>> import tfp_bdl as bdl
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.normal(size=(400, 1))
+    >>> y = rng.normal(2 * x, 0.5)
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> model.compile(keras.optimizers.SGD(0.3), "mse")
+    >>> history = model.fit(x, y, batch_size=400, epochs=10, verbose=0)
+    >>> posterior = bdl.laplace(model, x, y)
+    >>> round(posterior.likelihood.scale, 1), posterior.settings["curvature"]
+    (0.5, 'full')
+    >>> near, far = posterior.predict([[0.0], [100.0]]).epistemic()[:, 0]
+    >>> bool(near < 0.01 < 1 < far)
+    True
+
+    Args:
+        model: A trained Keras model.
+        x: All its training inputs, or a dataset of them with their targets, which is read once.
+        y: Their targets; None with a dataset.
+        layers: Whose weights are uncertain. `"last"` is each head's last layer with a kernel, even
+            a frozen one; `"all"` is every trainable weight. Or a list of layers, nested models,
+            their names, or variables.
+        curvature: `"full"`; `"kronecker"`, which factors each dense or convolutional layer and is
+            diagonal elsewhere; or `"diagonal"`. `"auto"` takes the first for up to 2,048 weights,
+            and then the second while its factors are at most 8,192 wide and fit in memory.
+        prior: A `priors.Normal`, a dict of them, or `priors.around`. With `"auto"` it is centred
+            on zero, with the scale that maximises the marginal likelihood. The model's
+            regularizers do not count.
+        likelihood: One, or a list or dict with one per head. By default it is read from the
+            compiled loss. For a mean squared error it is a normal, whose noise is chosen with the
+            prior.
+        num_draws: How many functions to draw.
+        batch_size: Examples per pass of the model. A dataset keeps its own batches.
+        seed: Sets the draws. More draws from one seed extend the fewer.
+        verbose: 1 shows a progress bar, 0 none, and `"auto"` one after two seconds.
+
+    Returns:
+        A posterior of independent draws. Its `settings` have the `curvature`, the chosen `weights`,
+            the `prior`, its `prior_scale` if that was chosen, and the `log_evidence`, which is the
+            log marginal likelihood.
+
+    Raises:
+        MemoryError: At once, if the curvature would take over half of the machine's memory.
+        ValueError: If the model has variational layers, or its loss gives no likelihood.
+    """
+    if not isinstance(model, keras.Layer) or not model.built or one_draw.random_layers(model):
+        raise ValueError(checks.message("model", "built, and without variational layers", model))
+    curvature = checks.one_of("curvature", curvature, ("auto", *KINDS))
+    num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
+    likelihood, frees_noise = choice.likelihood_of(model, likelihood)
+    batches = arrays.stream(x, y, batch_size)
+    first, function = next(batches), ModelFunction(model)
+    progress = Progress(verbose, arrays.count_batches(x, batch_size), unit="batch")
+    values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
+    trained = Posterior([in_memory(Chain(function, values), Record(), {})], likelihood)
+    trained.evaluate(*arrays.take(first, slice(2)), verbose=0)  # Do model, data and likelihood fit?
+    program = function.program_for(arrays.as_tensors(first[0]), xla=False)
+    names = head_names(model, function.structure)
+    fisher = Fisher(per_head(likelihood, names), names)
+    if frees_noise and len(fisher.heads) > 1:
+        rule = "given for a model with several heads, since each has a noise of its own"
+        raise ValueError(checks.message("likelihood", rule, None))
+    positions = choice.weights_of(model, layers, program, fisher.heads)
+    normals = choice.normals_of(prior, function, positions)
+    plan = Plan.of(model, function, program, positions, fisher, curvature)
+
+    weights = [tf.constant(value) for value in values.values()]
+    if plan.heads is None:
+        sweep: sweeps.Sweep = sweeps.ByBackpropagation(plan, fisher, weights, seed)
+    else:
+        sweep = sweeps.OfOutputLayers(plan, fisher, weights)
+    num_data = _run(sweep, itertools.chain([first], batches), trained, progress)
+
+    blocks = sweep.blocks(lambda some: _of_priors("scale", normals, values, some))
+    centred = _laid_out(values, positions) - _of_priors("loc", normals, values, positions)
+    distance = np.sum(np.square(centred / _of_priors("scale", normals, values, positions)))
+    evidence = Evidence(
+        np.concatenate([b.eigenvalues.ravel() for b in blocks]), distance, *sweep.fit
+    )
+    of_prior, of_noise = evidence.maximum(
+        frees_prior=isinstance(prior, str), frees_noise=frees_noise
+    )
+    if frees_noise:
+        normal = likelihoods.Normal(of_noise**-0.5)
+        likelihood = keras.tree.map_structure(lambda each: each and normal, likelihood)
+    settings: dict[str, Any] = {
+        "method": "laplace",
+        "curvature": plan.kind,
+        "exact_curvature": sweep.is_exact,
+        "weights": [path_of(function.variables[i]) for i in positions],
+        "log_evidence": evidence.log(of_prior, of_noise),
+        "num_data": num_data,
+    }
+    if isinstance(prior, str):
+        prior, settings["prior_scale"] = priors.Normal(of_prior**-0.5), of_prior**-0.5
+    settings["prior"] = priors.describe(prior)
+    if columns := frames.columns_of(x=x, y=y):
+        settings["columns"] = columns
+    if plan.heads is None:
+        function = ModelFunction(model, linearized=positions)
+    spreads = [BlockPosterior(b, (of_noise * b.eigenvalues + of_prior) ** -0.5) for b in blocks]
+    chain = Chain(function, values, settings=settings)
+    return Posterior(GaussianDraws(chain, spreads, num_draws, seed).draws(), likelihood)
+
+
+def _run(
+    sweep: sweeps.Sweep,
+    batches: Iterator[tuple[Nest, Nest]],
+    trained: Posterior,
+    progress: Progress,
+) -> int:
+    """Returns the number of examples."""
+    count = 0
+    for x, y in batches:
+        try:
+            sweep.add(*arrays.as_tensors((x, y)))
+            if not math.isfinite(sweep.fit[0]):
+                raise FloatingPointError(
+                    "The log-likelihood is not finite. Check the model on `x`."
+                )
+        except (tf.errors.InvalidArgumentError, ValueError, TypeError, FloatingPointError):
+            trained.evaluate(x, y, verbose=0)  # It names a fault of the data more plainly.
+            raise
+        count += arrays.count_examples(x=x)
+        progress.advance()
+    progress.finish()
+    return count
+
+
+def _of_priors(
+    name: str, normals: dict[int, Any], values: Values, positions: Sequence[int]
+) -> np.ndarray:
+    each = {i: np.broadcast_to(getattr(normals[i], name), values[i].shape) for i in positions}
+    return _laid_out(each, positions)
+
+
+def _laid_out(values: Values, positions: Sequence[int]) -> np.ndarray:
+    return np.concatenate([np.ravel(values[i]) for i in positions], dtype=np.float64)

@@ -1,0 +1,100 @@
+"""Reading `laplace`'s arguments: which weights, which likelihood and which prior."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from tfp_bdl import likelihoods, priors
+from tfp_bdl._backend import graphs, keras_internals
+from tfp_bdl._backend.variables import positions_of
+from tfp_bdl._base import checks
+from tfp_bdl._model import compiled_loss
+from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.heads import check_likelihood
+from tfp_bdl.likelihoods._likelihood import Likelihoods
+
+_Entry: TypeAlias = keras.Layer | keras.Variable | str
+WeightChoice: TypeAlias = _Entry | Collection[_Entry]
+
+
+def weights_of(
+    model: keras.Model, layers: WeightChoice, program: graphs.Program, heads: Sequence[int]
+) -> list[int]:
+    """Their positions in `model.weights`. `heads` are the scored ones."""
+    if isinstance(layers, str) and layers == "all":
+        chosen = model.trainable_weights
+    elif isinstance(layers, str) and layers == "last":
+        found = (_last_layer(model, program, head) for head in heads)
+        chosen = [v for layer in filter(None, found) for v in _learned(layer, is_own=True)]
+    else:
+        entries = layers if isinstance(layers, list | tuple | set) else [layers]
+        chosen = [variable for entry in entries for variable in _named(model, entry)]
+    if not chosen:
+        raise ValueError(checks.message("layers", "a choice of some trainable weights", layers))
+    if unfit := [v.path for v in chosen if v.dtype not in ("float32", "float64")]:
+        raise ValueError(f"The chosen weights must be float32 or float64. Received: {unfit}")
+    return sorted(set(positions_of(chosen, model.weights)))
+
+
+def likelihood_of(model: keras.Model, given: Likelihoods) -> tuple[Likelihoods, bool]:
+    """And whether its noise is still to be chosen."""
+    if any(each is not None for each in keras.tree.flatten(check_likelihood(given))):
+        return given, False
+    losses = [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
+    if len(losses) == 1 and compiled_loss.is_squared_error(losses[0]):
+        unit = likelihoods.Normal(1.0)
+        return keras.tree.map_structure(lambda loss: loss and unit, model.loss), True
+    if not losses or None in map(compiled_loss.likelihood_of, losses):
+        raise ValueError(
+            "`likelihood` must be given, unless the model is compiled with likelihoods, with "
+            f"cross-entropies, or with one mean squared error. Received: a model with {losses=}"
+        )
+    return compiled_loss.read(model), False
+
+
+def normals_of(prior: Any, function: ModelFunction, positions: list[int]) -> dict[int, Any]:
+    """Each weight's prior, by position. For `"auto"` it is a standard normal, to be scaled."""
+    if isinstance(prior, str):
+        checks.one_of("prior", prior, ["auto"])
+        return dict.fromkeys(positions, priors.Normal())
+    found = priors.resolve(priors.check_spec(prior), [function.variables[i] for i in positions])
+    if any(type(each) is not priors.Normal for each in found):
+        rule = '"auto", or `priors.Normal` for every chosen weight'
+        raise ValueError(checks.message("prior", rule, prior))
+    return dict(zip(positions, found, strict=True))
+
+
+def _last_layer(model: keras.Model, program: graphs.Program, head: int) -> keras.Layer | None:
+    """Of those with a matrix: so not a normalisation, or a `LearnedScale`."""
+    operations, _ = program.upstream([program.outputs.values[head].op], lambda _: False)
+    order = {operation: index for index, operation in enumerate(operations)}
+    placeholders = dict(zip(map(id, model.weights), program.inputs[0], strict=True))
+    uses = {}
+    for layer in keras_internals.all_layers(model):
+        matrices = [v for v in _learned(layer, is_own=True) if np.ndim(v) > 1]
+        readers = [op for v in matrices for op in placeholders[id(v)].consumers() if op in order]
+        if readers:
+            uses[layer] = max(map(order.__getitem__, readers))
+    return max(uses, key=uses.__getitem__, default=None)
+
+
+def _learned(layer: keras.Layer, *, is_own: bool = False) -> list[keras.Variable]:
+    """Its trainable weights; of a frozen layer, those that training once set."""
+    found = layer.trainable_weights or keras_internals.made_trainable(layer)
+    own = set(map(id, keras_internals.own_weights(layer)))
+    return [variable for variable in found if not is_own or id(variable) in own]
+
+
+def _named(model: keras.Model, entry: Any) -> list[keras.Variable]:
+    if any(entry is variable for variable in model.weights):
+        return [entry]
+    name = entry if isinstance(entry, str) else None
+    found = [one for one in keras_internals.all_layers(model) if one is entry or one.name == name]
+    if not (weights := [variable for layer in found for variable in _learned(layer)]):
+        raise ValueError(
+            '`layers` must be "last", "all", or a list of the model\'s layers with weights, of '
+            f"their names, or of its variables. Received: {entry!r}"
+        )
+    return weights

@@ -1,0 +1,115 @@
+"""Which curvature to compute, and how, from one trace of the model."""
+
+import dataclasses
+import math
+from typing import Self
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._backend import graphs
+from tfp_bdl._base import memory
+from tfp_bdl._model import substitution
+from tfp_bdl._model.function import ModelFunction
+from tfp_bdl.inference._laplace import output_layers
+from tfp_bdl.inference._laplace.fisher import Fisher
+from tfp_bdl.inference._laplace.taps import LinearMap, TappedModel
+from tfp_bdl.likelihoods import _targets
+
+KINDS = ("full", "kronecker", "diagonal")
+# For "auto". An eigendecomposition takes the cube of the size; of 2,048, a few seconds.
+_LARGEST_MATRIX = {"full": 2048, "kronecker": 8192, "diagonal": math.inf}
+_BYTES_PER_ENTRY = 5 * 8  # The sum, a batch's term, the eigenvectors and LAPACK's room.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How the chosen weights are divided, for one `kind` of curvature.
+
+    Attributes:
+        calls: The linear maps whose curvature comes from their taps, once for each call.
+        others: The positions of the other chosen weights.
+        heads: If the scored heads are linear in the chosen weights, the one that each call gives.
+    """
+
+    function: ModelFunction
+    tapped: TappedModel
+    kind: str
+    calls: list[LinearMap]
+    others: list[int]
+    heads: list[int] | None
+
+    @classmethod
+    def of(
+        cls,
+        model: keras.Model,
+        function: ModelFunction,
+        program: graphs.Program,
+        positions: list[int],
+        fisher: Fisher,
+        curvature: str,
+    ) -> Self:
+        """`program` is the function's."""
+        chosen = [function.variables[i] for i in positions]
+        if live := substitution.among(chosen, program.traced.variables):
+            raise substitution.live_weights_error([chosen[i] for i in live])
+        tapped, seen = TappedModel(model, positions), []
+        trace = tf.function(lambda weights, x: seen.append(tapped.forward(weights, x)))
+        traced = graphs.Program(trace.get_concrete_function(*program.specs[:2]))
+        outputs, taps = seen[-1]
+        calls = [tap.map for tap in taps]
+        others = sorted(set(positions).difference(*(each.positions for each in calls)))
+        with traced.traced.graph.as_default():
+            heads = None if others else output_layers.heads_of(traced, outputs, taps, fisher)
+        for likelihood, head in zip(fisher.likelihoods, outputs.values, strict=True):
+            if not (getattr(likelihood, "from_logits", True) or _targets.from_logits_to(head)):
+                raise ValueError(
+                    "The model must give logits, or end in Keras's own softmax or sigmoid: its "
+                    "probabilities cannot be linearised, as they would leave [0, 1]."
+                )
+        if curvature == "kronecker" and not calls:
+            raise ValueError(
+                '`curvature` must be "full" or "diagonal" here: a Kronecker curvature needs a '
+                "stock Dense or Conv layer among `layers`, without LoRA and outside any loop."
+            )
+        plans = {kind: cls(function, tapped, kind, calls, others, heads) for kind in KINDS}
+        if heads is None:
+            plans["full"] = cls(function, tapped, "full", [], positions, None)
+        if curvature == "auto":
+            curvature = next(kind for kind, plan in plans.items() if plan.is_affordable())
+        plans[curvature].refuse_beyond_memory()
+        return plans[curvature]
+
+    @property
+    def maps(self) -> list[LinearMap]:
+        return list(dict.fromkeys(self.calls))
+
+    def is_affordable(self) -> bool:
+        if self.kind == "diagonal":
+            return True
+        sides = self._sides()
+        return 0 < max(sides, default=0) <= _LARGEST_MATRIX[self.kind] and self._fits()
+
+    def refuse_beyond_memory(self) -> None:
+        if not self._fits():
+            poorer = " or ".join(f'"{kind}"' for kind in KINDS[KINDS.index(self.kind) + 1 :])
+            raise MemoryError(
+                f"The {self.kind} curvature of these weights needs {self._bytes() / 1e9:,.1f} GB, "
+                f"more than half of the memory. Choose fewer `layers`{poorer and ', or ' + poorer}."
+            )
+
+    def _fits(self) -> bool:
+        return self._bytes() <= memory.total() / 2
+
+    def _sides(self) -> list[int]:
+        """Of the square matrices that it decomposes."""
+        if self.kind == "kronecker":
+            return [side for each in self.maps for side in (each.fan_in, each.width)]
+        return self._sizes() if self.kind == "full" else []
+
+    def _sizes(self) -> list[int]:
+        others = sum(math.prod(self.function.variables[i].shape) for i in self.others)
+        return [*(each.fan_in * each.width for each in self.maps), others]
+
+    def _bytes(self) -> int:
+        return _BYTES_PER_ENTRY * (sum(side**2 for side in self._sides()) + sum(self._sizes()))

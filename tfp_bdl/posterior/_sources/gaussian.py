@@ -1,0 +1,41 @@
+"""Independent draws of a Gaussian over the weights, made anew each time that they are read."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from tfp_bdl.posterior._sources.source import Chain, Record, Source, Values
+
+
+class Spread(Protocol):
+    """A zero-mean Gaussian over some of the weights, laid end to end."""
+
+    @property
+    def positions(self) -> Sequence[int]: ...
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray: ...
+
+
+class GaussianDraws(Source):
+    """About the weights in `chain.shared`.
+
+    Attributes:
+        extras: For each draw, any other weights of its own, such as BatchNorm's statistics.
+    """
+
+    def __init__(self, chain: Chain, spreads: Sequence[Spread], num_draws: int, seed: int) -> None:
+        super().__init__(chain, [Record()] * num_draws, is_markov=False)
+        self._spreads, self._seed = spreads, seed
+        self.extras: dict[int, Values] = {}
+
+    def read(self, index: int) -> Values:
+        rng, values = np.random.default_rng([self._seed, index]), dict(self.extras.get(index, {}))
+        for spread in self._spreads:
+            deviation, start = spread.draw(rng), 0
+            for position in spread.positions:
+                mean = self.chain.shared[position]
+                own = deviation[start : (start := start + math.prod(mean.shape))]
+                values[position] = np.asarray(mean + own.reshape(mean.shape), mean.dtype)
+        return values

@@ -1,0 +1,27 @@
+"""Priors on a model's weights. All can be saved.
+
+Wherever a `prior` is taken, it is one of:
+
+- a `Prior`, for every trainable variable;
+- a dict from regular expressions to priors. A variable takes the first whose pattern is found in
+  its path, such as `"dense_1/kernel"`. Every variable must match, and so must every pattern;
+- the result of `around`, which is centred on a model's present weights;
+- None, alone or as a value in the dict, which leaves it to the model's regularizers.
+
+Left out, it is `Normal(1.0)`, and a model with a regularizer is refused, so that two priors never
+count by accident. A prior that is given counts on top of any regularizer.
+"""
+
+from tfp_bdl.priors._families import Hierarchical, Laplace, Normal, Prior, StudentT
+from tfp_bdl.priors._specs import DEFAULT as DEFAULT
+from tfp_bdl.priors._specs import PriorSpec as PriorSpec
+from tfp_bdl.priors._specs import around
+from tfp_bdl.priors._specs import by_path as by_path
+from tfp_bdl.priors._specs import check_spec as check_spec
+from tfp_bdl.priors._specs import describe as describe
+from tfp_bdl.priors._specs import deserialize as deserialize
+from tfp_bdl.priors._specs import factor_beside_loss as factor_beside_loss
+from tfp_bdl.priors._specs import resolve as resolve
+from tfp_bdl.priors._specs import serialize as serialize
+
+__all__ = ["Hierarchical", "Laplace", "Normal", "Prior", "StudentT", "around"]

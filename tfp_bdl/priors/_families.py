@@ -1,0 +1,283 @@
+"""The priors on one variable."""
+
+import abc
+import math
+import zlib
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from tfp_bdl._backend.variables import path_of
+from tfp_bdl._base import checks, configs
+from tfp_bdl._base.types import DType, TensorLike
+
+
+class Prior(abc.ABC):
+    """Base class. A new prior is a subclass with one method, `distribution`.
+
+    To be saved, it keeps each constructor argument in an attribute of the same name.
+
+    >>> import tensorflow as tf, tensorflow_probability as tfp, tfp_bdl as bdl
+    >>> class Cauchy(bdl.priors.Prior):
+    ...     def distribution(self, dtype="float32"):
+    ...         return tfp.distributions.Cauchy(tf.zeros([], dtype), 1.0)
+    >>> Cauchy().score([1.0, 3.0]).numpy().round(2)
+    array([-1. , -0.6], dtype=float32)
+    """
+
+    @abc.abstractmethod
+    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+        """The distribution of one weight. The weights are independent under it.
+
+        Args:
+            dtype: That of the weights.
+
+        Returns:
+            A TFP distribution of that dtype: a scalar one, or a batch that broadcasts to the
+                variable.
+        """
+
+    def log_prob(self, weights: TensorLike) -> tf.Tensor:
+        """The joint log density of a variable's weights.
+
+        Args:
+            weights: Floating-point values, of any shape.
+
+        Returns:
+            A scalar tensor.
+        """
+        weights = tf.convert_to_tensor(weights)
+        return tf.reduce_sum(self.distribution(weights.dtype).log_prob(weights))
+
+    def score(self, weights: TensorLike) -> tf.Tensor:
+        """The gradient of `log_prob`.
+
+        Args:
+            weights: Floating-point values, of any shape.
+
+        Returns:
+            A tensor of the same shape.
+        """
+        weights = tf.convert_to_tensor(weights)
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            log_prob = self.log_prob(weights)
+        return tape.gradient(log_prob, weights, unconnected_gradients="zero")
+
+    def get_config(self) -> dict[str, Any]:
+        """What Keras saves of the prior.
+
+        Returns:
+            The constructor's arguments, read from the attributes of the same names.
+
+        Raises:
+            NotImplementedError: If a subclass lacks one of those attributes.
+        """
+        return configs.from_attributes(self)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Makes a prior from its saved form.
+
+        Args:
+            config: The result of `get_config`.
+
+        Returns:
+            A new prior with those arguments.
+        """
+        return cls(**configs.revived(config))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+class _ScaledPrior(Prior):
+    loc: Any = 0.0  # For the pickles of priors that had none.
+
+    def __init__(self, scale: TensorLike = 1.0, *, loc: TensorLike = 0) -> None:
+        self.scale = _number_or_array("scale", scale, is_positive=True)
+        self.loc = _number_or_array("loc", loc, is_positive=False)
+
+    def get_config(self) -> dict[str, Any]:
+        return {name: configs.packed(value) for name, value in self._arguments().items()}
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={_shown(v)}" for name, v in self._arguments().items())
+        return f"{type(self).__name__}({arguments})"
+
+    def _arguments(self) -> dict[str, Any]:
+        """A centre of zero is left out, so that a run's stored settings still match."""
+        arguments = super().get_config()
+        if isinstance(arguments.get("loc"), float) and not arguments["loc"]:
+            del arguments["loc"]
+        return arguments
+
+    def _parameters(self, dtype: DType) -> tuple[tf.Tensor, tf.Tensor]:
+        return _tensor(self.loc, dtype), _tensor(self.scale, dtype)
+
+    def _centred(self, weights: TensorLike) -> tf.Tensor:
+        weights = tf.convert_to_tensor(weights)
+        return weights - _tensor(self.loc, weights.dtype) if np.any(self.loc) else weights
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.priors")
+class Normal(_ScaledPrior):
+    """N(loc, scale^2). It pulls as a weight decay of `1 / (scale^2 * num_data)` does.
+
+    Args:
+        scale: The standard deviation of each weight.
+        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+    """
+
+    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+        return tfd.Normal(*self._parameters(dtype))
+
+    def score(self, weights: TensorLike) -> tf.Tensor:
+        centred = self._centred(weights)
+        return centred * _tensor(-(self.scale**-2), centred.dtype)
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.priors")
+class Laplace(_ScaledPrior):
+    """Density proportional to exp(-|w - loc| / scale), which favours sparse weights.
+
+    Args:
+        scale: The mean of |w - loc|. The standard deviation is `sqrt(2)` times it.
+        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+    """
+
+    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+        return tfd.Laplace(*self._parameters(dtype))
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.priors")
+class StudentT(_ScaledPrior):
+    """Student's t: heavy tails, which let a few weights be large.
+
+    Args:
+        scale: Positive. For `df > 2` the standard deviation is `sqrt(df / (df - 2))` times it.
+        df: The degrees of freedom, positive. Fewer give heavier tails.
+        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+    """
+
+    def __init__(self, scale: TensorLike = 1.0, *, df: float = 3.0, loc: TensorLike = 0) -> None:
+        super().__init__(scale, loc=loc)
+        self.df = checks.positive("df", df)
+
+    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+        return tfd.StudentT(self.df, *self._parameters(dtype))
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.priors")
+class Hierarchical(_ScaledPrior):
+    """A normal prior whose scale is inferred, for each variable, by the sampling optimizers.
+
+    The variable's precision has a gamma prior of shape `df / 2` and mean `1 / scale^2`, and is
+    integrated out exactly, which leaves a multivariate Student's t. A sampler's `temperature`
+    tempers the likelihood but not this prior: sharpening it too would pull every variable to `loc`.
+    So it does not act at temperature 0, as in the exploration stages of a `schedules.Cyclical`.
+    Mean-field layers and `mcmc.ModelTarget` refuse it.
+
+    >>> import tfp_bdl as bdl
+    >>> round(float(bdl.priors.Hierarchical().inferred_scale([0.1] * 998)), 3)
+    0.109
+
+    Args:
+        scale: A guess at the weights' standard deviation.
+        df: How many weights that guess counts for.
+        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+    """
+
+    def __init__(self, scale: TensorLike = 1.0, *, df: float = 2.0, loc: TensorLike = 0) -> None:
+        super().__init__(scale, loc=loc)
+        self.df = checks.positive("df", df)
+
+    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+        """Refuses, since a variable's weights share a scale, and so are not independent.
+
+        Args:
+            dtype: Not used.
+
+        Returns:
+            It never returns.
+
+        Raises:
+            ValueError: Always.
+        """
+        raise ValueError(
+            "`prior` must treat each weight alone here, as `Normal` or `StudentT` do; a "
+            f"hierarchical one is for optimizers. Received: prior={self!r}"
+        )
+
+    def inferred_scale(self, weights: TensorLike) -> tf.Tensor:
+        """The scale that a variable's weights imply.
+
+        Args:
+            weights: All of one variable's, as in one sample.
+
+        Returns:
+            The precision's mean given those weights, to the power -1/2, in the shape of `scale`.
+        """
+        size, squares, scale = self._standardized(weights)
+        return scale * tf.sqrt((self.df + squares) / (self.df + size))
+
+    def log_prob(self, weights: TensorLike) -> tf.Tensor:
+        size, squares, _ = self._standardized(weights)
+        constant = tf.math.lgamma((self.df + size) / 2) - math.lgamma(self.df / 2)
+        constant -= size * float(np.mean(np.log(self.scale)) + math.log(math.pi * self.df) / 2)
+        return constant - (self.df + size) / 2 * tf.math.log1p(squares / self.df)
+
+    def score(self, weights: TensorLike) -> tf.Tensor:
+        return self._centred(weights) * -(self.inferred_scale(weights) ** -2)
+
+    def _standardized(self, weights: TensorLike) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The number of weights, their sum of squares in units of `scale`, and that."""
+        centred = self._centred(weights)
+        scale = _tensor(self.scale, centred.dtype)
+        squares = tf.reduce_sum(tf.square(centred / scale))
+        return tf.cast(tf.size(centred), centred.dtype), squares, scale
+
+
+def check_fit(prior: Prior | None, variable: keras.Variable) -> None:
+    """Refuses an array that would not broadcast to the variable, or would enlarge it."""
+    for name in ("loc", "scale") if isinstance(prior, _ScaledPrior) else ():
+        shape, own = np.shape(getattr(prior, name)), tuple(variable.shape)
+        pairs = zip(shape[::-1], own[::-1], strict=False)
+        if len(shape) > len(own) or any(given not in (1, size) for given, size in pairs):
+            raise ValueError(
+                f"The prior's `{name}` must broadcast to {path_of(variable)}, of shape {own}; a "
+                f"dict gives each variable a prior of its own. Received: {name}.shape={shape}"
+            )
+
+
+def is_plain_normal(prior: Prior | None) -> bool:
+    """Whether it is centred on zero, with one scale for all the weights."""
+    return type(prior) is Normal and not np.ndim(prior.scale) and not np.any(prior.loc)
+
+
+def _number_or_array(name: str, value: TensorLike, *, is_positive: bool) -> Any:
+    if not np.ndim(value):
+        return (checks.positive if is_positive else checks.number)(name, value)
+    array = np.array(value)
+    if array.dtype.kind not in "fiu":
+        raise TypeError(checks.message(name, "a number, or an array of them", value))
+    if not (array.size and np.isfinite(array).all()) or (is_positive and array.min() <= 0):
+        raise ValueError(checks.message(name, "positive and " * is_positive + "finite", value))
+    array = array if array.dtype == np.float32 else array.astype(np.float64)
+    array.flags.writeable = False
+    return array
+
+
+def _tensor(value: Any, dtype: DType) -> tf.Tensor:
+    return tf.constant(np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype))
+
+
+def _shown(value: Any) -> str:
+    """An array by its shape and checksum, which tells two runs' priors apart."""
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    return f"<array {value.shape} {zlib.crc32(value.tobytes()):08x}>"
