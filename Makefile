@@ -18,10 +18,11 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
 	$(addprefix tests/layers/test_,convert.py kl.py mean_field.py sde_in_keras.py) \
 	$(addprefix tests/optimizers/test_,sampler.py vsgd_in_keras.py) \
 	$(addprefix tests/posterior/test_,from_model.py models.py store.py store_models.py) \
+	$(addprefix tests/posterior/test_,as_model.py lineup.py) tests/inference/test_laplace.py \
 	tests/layers/test_own_losses.py tests/optimizers/test_short_batches.py \
 	$(addprefix tests/test_,data.py likelihoods.py warning.py)
 
-.PHONY: test quick test-oldest lint docs api demo
+.PHONY: test quick test-oldest lint docs api figures demo
 
 test: .venv/with-dev
 	$(BIN)/python $(PYTEST)
@@ -43,6 +44,9 @@ docs: .venv/with-dev
 
 api: .venv/with-dev
 	$(BIN)/python -m tests.test_public_api
+
+figures: .venv/with-dev
+	$(BIN)/python -m tests.test_docs
 
 demo: .venv/with-examples
 	$(BIN)/python -m examples.demo

@@ -45,8 +45,12 @@ nav:
   - scikit-learn: sklearn.md
   - Concepts: concepts.md
   - Choosing a method: choosing.md
-  - From a pretrained model: pretrained.md
+  - From a trained model: pretrained.md
   - Conventions: conventions.md
+  - Tutorials:
+      - From a table to a served model: tutorials/table.md
+      - Bayesian optimisation: tutorials/optimization.md
+      - Active learning: tutorials/active_learning.md
   - Methods:
       - Automatic settings: automatic.md
       - Cyclical SG-MCMC: sgmcmc.md
@@ -56,6 +60,8 @@ nav:
       - VSGD: vsgd.md
   - Using a posterior:
       - Predicting: posterior.md
+      - Serving: serving.md
+      - Conformal intervals and sets: conformal.md
       - Diagnostics and plots: diagnostics.md
       - The store: store.md
   - At scale: scale.md
@@ -69,6 +75,8 @@ nav:
       - SDEs: measurements/sde.md
       - MCMC on tall data: measurements/mcmc.md
       - VSGD: measurements/vsgd.md
+      - Trained models: measurements/pretrained.md
+      - Serving: measurements/serving.md
       - The diagnostics: measurements/diagnostics.md
       - At scale: measurements/scale.md
   - Contributing:

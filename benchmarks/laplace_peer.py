@@ -36,8 +36,9 @@ def trained(name, has_bias, images):
         (x, y), (x_test, _) = images
         model, likelihood = common.lenet5(), bdl.likelihoods.Categorical()
     else:
-        x, x_test = np.random.normal(size=(2, 10_000, 8)).astype("float32")
-        y = np.random.normal(np.sin(x[:, :1]) * x[:, 1:2], NOISE).astype("float32")
+        rng = np.random.default_rng(0)
+        x, x_test = rng.normal(size=(2, 10_000, 8)).astype("float32")
+        y = rng.normal(np.sin(x[:, :1]) * x[:, 1:2], NOISE).astype("float32")
         layers = [keras.Input((8,)), keras.layers.Dense(50, "relu"), keras.layers.Dense(1)]
         model, likelihood = keras.Sequential(layers), bdl.likelihoods.Normal(NOISE)
 
@@ -78,8 +79,9 @@ def compare(python, case, images):
     ratios = many.var(axis=0, dtype="float64") / variances
     print(
         f"{name}, {layers}, {curvature}{'' if has_bias else ', no bias'}: "
-        f"log evidence {posterior.settings['log_evidence']:.2f} and {evidence:.2f}; variances' ratio "
-        f"{ratios.mean():.4f} +- {ratios.std():.4f} (draws alone: {(2 / draws) ** 0.5:.4f}); "
+        f"log evidence {posterior.settings['log_evidence']:.2f} and {evidence:.2f}; "
+        f"variances' ratio {ratios.mean():.4f} +- {ratios.std():.4f} "
+        f"(draws alone: {(2 / draws) ** 0.5:.4f}); "
         f"fit {ours[0]:.2f} s and {theirs[0]:.2f}; predict {ours[1]:.2f} s and {theirs[1]:.2f}",
         flush=True,
     )

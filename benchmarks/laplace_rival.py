@@ -1,4 +1,4 @@
-"""laplace-torch on a problem that `benchmarks.laplace_peer` has saved. It runs in its own Python."""
+"""laplace-torch on a problem that `benchmarks.laplace_peer` has saved."""
 
 import json
 import sys

@@ -98,7 +98,8 @@ class Runs:
         self.model = self.convert(seed=0)
         self.model.compile(keras.optimizers.Adam(1e-3), likelihood)
         self.model.make_train_function()
-        self.function = ModelFunction(self.model)  # What `Posterior` runs, traced only once.
+        # What `Posterior` runs, traced only once.
+        self.function = tf.function(ModelFunction(self.model).forward)
         self.iblm_seconds = {}
         self.stock_step_seconds = step_seconds(stock, likelihood, train)
 
@@ -141,7 +142,10 @@ class Runs:
         weights = [tf.convert_to_tensor(variable) for variable in self.model.weights]
         draws = [
             np.concatenate(
-                [self.function(weights, tf.constant(p), (0, i)).values[0] for p in parts]
+                [
+                    self.function(weights, tf.constant(p), tf.constant([0, i], tf.uint32)).values[0]
+                    for p in parts
+                ]
             )
             for i in range(self.args.draws)
         ]

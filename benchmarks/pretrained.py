@@ -74,7 +74,7 @@ def resnet18(args, train, test, digits):
         rate = keras.optimizers.schedules.CosineDecay(0.01, 800)
         return fit(model, keras.optimizers.AdamW(rate, weight_decay=decay), train, 100)
 
-    heads = {decay: timed(head, decay) for decay in (0.0, 0.1, 0.3, 1.0)}
+    heads = {decay: timed(head, decay) for decay in (0.0, 0.3, 1.0, 3.0)}
     trained = best(heads, validation, lambda pair: point(pair[0]))
     return *trained, train, validation, test, digits
 

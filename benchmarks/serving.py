@@ -109,12 +109,14 @@ def backbone():
     posterior = scattered(model, bdl.likelihoods.Categorical(), 100)
     served, x = posterior.as_model(), np.random.default_rng(0).normal(size=(64, 224, 224, 3))
     x, options = x.astype("float32"), {"batch_size": 32, "verbose": 0}
+    traced = tf.function(model)
     functions = {
+        "ResNet-18: a tf.function": lambda: [traced(batch).numpy() for batch in np.split(x, 2)],
         "ResNet-18: model.predict": lambda: model.predict(x, **options),
         "100 heads: posterior.predict().mean()": lambda: posterior.predict(x, **options).mean(),
         "100 heads: as_model().predict": lambda: served.predict(x, **options),
     }
-    report(functions, "ResNet-18: model.predict", calls=1, rounds=7)
+    report(functions, "ResNet-18: a tf.function", calls=1, rounds=7)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """The manual's Python runs as written. docs/extending.md has the rules for a page."""
 
+import contextlib
 import re
 import runpy
+import shutil
+import tempfile
 import textwrap
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -75,3 +79,10 @@ def test_a_warning_of_ours_fails_a_page(comment, tmp_path):
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page.read_text(), tmp_path / f"{page.stem}_md.py")
+
+
+if __name__ == "__main__":  # `make figures`: each tutorial saves its figure where it is run.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for page in sorted((DOCS / "tutorials").glob("*.md")):
+            run_page(page.read_text(), Path(folder, f"{page.stem}_md.py"))
+            shutil.copy(f"{page.stem}.png", DOCS / "images")

@@ -17,11 +17,13 @@ METHODS = """
     optimizers.VSGD optimizers.ConstantVSGD schedules.Cyclical layers.MeanFieldDense layers.SDEBNN
     initializers.iblm mcmc.AusterityMetropolisHastings mcmc.StochasticGradientLangevinDynamics
     mcmc.StochasticGradientHamiltonianMonteCarlo mcmc.StochasticGradientFisherScoring sde.solve
-    diagnostics.scale_temperature mcmc.AutomaticHamiltonianMonteCarlo
+    diagnostics.scale_temperature mcmc.AutomaticHamiltonianMonteCarlo laplace conformalize
+    callbacks.SWAG
 """
 OTHER_MAIN_OBJECTS = """
     Posterior Posterior.from_model Prediction batches to_mean_field callbacks.SampleCollector
-    callbacks.BackupAndRestore diagnostics.summary mcmc.ModelTarget sample
+    callbacks.BackupAndRestore diagnostics.summary mcmc.ModelTarget sample Posterior.as_model
+    priors.around
 """
 
 

@@ -100,6 +100,21 @@ def test_around_finds_the_weights_again_in_a_part_or_a_copy():
     model.layers[0].trainable = False
     with pytest.raises(ValueError, match=r"no centre for.*unfrozen"):
         priors.resolve(priors.around(model, 1), model.weights)
+    with pytest.raises(ValueError, match="no centre for"):
+        priors.resolve(priors.around(model, 1), model.layers[0].weights)
+
+
+def test_a_plain_prior_is_saved_as_it_was_released():
+    """A backup resumes only if its sampler's config is the same."""
+    config = priors.serialize(priors.StudentT(2.0))
+    assert (config["module"], config["config"]) == ("tfp_bdl.priors", {"scale": 2.0, "df": 3.0})
+
+
+def test_iblm_says_that_it_knows_no_centre():
+    model, x, y, prior, *_ = centred_problem()
+    model = bdl.to_mean_field(model, num_data=20, prior=prior)
+    with pytest.warns(bdl.BayesWarning, match="centred on zero"):
+        bdl.initializers.iblm(model, x, y, likelihood=bdl.likelihoods.Normal(1.0), verbose=0)
 
 
 def centred_problem():

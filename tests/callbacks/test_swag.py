@@ -97,3 +97,12 @@ def test_misuse(tmp_path):
         train(network(), 1, swag)
     with pytest.warns(bdl.BayesWarning, match="does not keep SWAG's moments"):
         train(network(), 2, SWAG(), keras.callbacks.BackupAndRestore(tmp_path))
+
+
+def test_a_shared_batch_norm_pools_its_calls():
+    inputs, norm = keras.Input((4,)), layers.BatchNormalization()
+    model = keras.Model(inputs, layers.Dense(3)(norm(inputs) + norm(inputs + 4)))
+    model.compile("sgd", bdl.likelihoods.Categorical())
+    train(model, 2, swag := SWAG())
+    mean, variance = swag.posterior(1, X).get_weights(0)[2:4]
+    np.testing.assert_allclose([mean, variance], [X.mean(0) + 2, X.var(0) + 4], rtol=1e-5)

@@ -59,7 +59,7 @@ def jacobian(model, x, variables):
             cast = [tf.cast(outputs, v.dtype) for v in variables]  # LoRA's are always float32.
         pairs = zip(cast, variables, strict=True)
         parts = [tape.jacobian(each, v.value, experimental_use_pfor=False) for each, v in pairs]
-        return [tf.reshape(part, [*outputs.shape, -1]) for part in parts]
+        return [tf.reshape(part, [len(x), tf.shape(outputs)[1], -1]) for part in parts]
 
     return np.concatenate(of_outputs(x), -1)
 
@@ -144,6 +144,12 @@ def recurrent():
     return keras.Sequential([keras.Input((3,)), *body]), X
 
 
+def folded_steps():
+    inputs = keras.Input((3,))
+    hidden = layers.Dense(2, "tanh")(keras.ops.reshape(inputs, (-1, 1)))
+    return keras.Model(inputs, layers.Dense(3)(keras.ops.reshape(hidden, (-1, 6)))), X
+
+
 def attention_with_lora():
     inputs, attention = keras.Input((3,)), layers.MultiHeadAttention(1, 2)
     steps = layers.Dense(2, trainable=False)(layers.Reshape((3, 1))(inputs))
@@ -156,7 +162,14 @@ def attention_with_lora():
 @pytest.mark.usefixtures("in_float64")
 @pytest.mark.parametrize(
     "network",
-    [convolutional, shared_and_normalised, padded_sequences, recurrent, attention_with_lora],
+    [
+        convolutional,
+        shared_and_normalised,
+        padded_sequences,
+        recurrent,
+        folded_steps,
+        attention_with_lora,
+    ],
 )
 def test_a_network_has_the_gaussian_of_its_explicit_jacobian(network):
     model, x = network()
@@ -333,3 +346,48 @@ def test_bad_arguments(options, message):
     model = keras.Sequential([keras.Input((3,)), layers.Dense(3)])
     with pytest.raises(ValueError, match=message):
         bdl.laplace(model, X, **{"y": LABELS, "likelihood": likelihoods.Categorical(), **options})
+
+
+def test_every_branch_into_a_head_has_its_last_layer():
+    inputs = keras.Input((3,))
+    hidden = layers.Dense(4, "tanh")(inputs)
+    ends = [layers.Dense(2, name=name, use_bias=False)(hidden) for name in ("mean", "scale")]
+    model = keras.Model(inputs, layers.Concatenate()(ends))
+    posterior = bdl.laplace(model, X, REAL, likelihood=likelihoods.Normal())
+    assert posterior.settings["weights"] == ["mean/kernel", "scale/kernel"]
+
+
+def test_a_tiny_noise_is_not_rounded_away():
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    x = np.tile(X, (20, 1))
+    y = np.random.default_rng(0).normal(model(x), 1e-5)
+    assert bdl.laplace(model, x, y).likelihood.scale == pytest.approx(1e-5, rel=0.1)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "exponential"])
+def test_a_last_activation_of_each_step_keeps_its_range(activation):
+    last = layers.TimeDistributed(layers.Dense(2, activation))
+    model, x = keras.Sequential([keras.Input((3, 1)), layers.Dense(2), last]), X[..., np.newaxis]
+    likelihood, y = likelihoods.Categorical(from_logits=False), X > 1
+    if activation == "exponential":
+        likelihood, y = likelihoods.Normal(10.0), model(x)
+    posterior = bdl.laplace(model, x, y, layers="all", prior=Normal(3), likelihood=likelihood)
+    outputs = posterior.predict_draws(x)
+    assert outputs.min() >= 0 and outputs.std(axis=0).max() > 0.01
+
+
+@pytest.mark.parametrize("case", ["words", "groups"])
+def test_operations_that_cannot_be_vectorised(case):
+    if case == "words":
+        x, first = np.array([["a b"], ["b"], ["a b a"]], object), keras.Input((1,), dtype="string")
+        body = [layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=3)]
+        body += [layers.Embedding(4, 2)]
+    else:
+        x, first = IMAGES[:3].repeat(2, -1), keras.Input((5, 5, 2))
+        body = [layers.Conv2D(2, 4, groups=2)]
+    model = keras.Sequential([first, *body, layers.Flatten(), layers.Dense(3)])
+    options = {"layers": "all", "prior": PRIOR, "likelihood": likelihoods.Categorical()}
+    found = np.linalg.inv(covariance_of(bdl.laplace(model, x, LABELS[:3], **options)))
+    expected = softmax_curvature(model, tf.constant(x), model.trainable_weights)
+    np.testing.assert_allclose(found, expected + np.eye(len(found)) / 0.49, atol=1e-4)

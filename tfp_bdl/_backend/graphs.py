@@ -11,7 +11,6 @@ import tensorflow as tf
 from tfp_bdl._backend import tensorflow_internals
 from tfp_bdl._base.types import Nest
 
-OF_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}  # They read no values.
 # TensorFlow counts these as stateful. The calls and loops are, only if what they hold is.
 _STEADY = (
     *("LookupTable", "ReadVariableOp", "ResourceGather", "Assert", "CheckNumerics", "Print"),
@@ -122,6 +121,10 @@ class Program:
         for name in _called_by(node):
             for inner in self._library[name].node_def:
                 yield from self._nodes_within(inner)
+
+
+def reads_values(operation: tf.Operation) -> bool:
+    return operation.type not in ("Shape", "ShapeN", "Size", "Rank")
 
 
 def in_order(graph: tf.Graph) -> list[tf.Operation]:

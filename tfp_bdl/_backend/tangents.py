@@ -7,14 +7,14 @@ usual operations have rules here, and a graph with any other is differentiated t
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tfp_bdl._backend.graphs import in_order
 from tfp_bdl._backend.tensorflow_internals import copy_operation
 
-Tangent = tf.Tensor | None
+Tangent: TypeAlias = tf.Tensor | None
 _Rule = Callable[[tf.Operation, list[Tangent]], list[tf.Tensor]]
 
 _SELU_SCALE, _SELU_FLOOR = 1.0507009873554805, -1.7580993408473766
@@ -138,7 +138,7 @@ def _max_pool(operation: tf.Operation, tangents: list[Tangent]) -> list[tf.Tenso
         max(s + w - 1 - n, 0) for s, w, n in zip(spans, window, values.shape[1:3], strict=True)
     ]
     padding = [[0, 0], *([each // 2, each - each // 2] for each in extra), [0, 0]]
-    [tangent] = tangents
+    tangent: tf.Tensor = tangents[0]
     if any(extra):
         values = tf.pad(values, padding, constant_values=values.dtype.min)
         tangent = tf.pad(tangent, padding)
@@ -146,7 +146,7 @@ def _max_pool(operation: tf.Operation, tangents: list[Tangent]) -> list[tf.Tenso
     for start in reversed(list(itertools.product(*map(range, window)))):
         ranges = zip(start, spans, strides, strict=True)
         place = slice(None), *(slice(first, first + span, step) for first, span, step in ranges)
-        here = tangent[place]  # type: ignore[index]
+        here = tangent[place]
         found = here if found is None else tf.where(tf.equal(values[place], pooled), here, found)
     return [found]
 

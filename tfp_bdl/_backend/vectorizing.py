@@ -15,8 +15,16 @@ def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
 
     specs = tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape[1:], part.dtype), batch)
     traced = tf.function(on_example, autograph=False).get_concrete_function(specs)
-    # Vectorising the gradient of a recurrent layer's loop takes minutes.
-    if any(op.type.endswith("While") for op in traced.graph.get_operations()):
+    if not all(map(_can_vectorize, traced.graph.get_operations())):
         dtypes = tf.nest.map_structure(lambda part: part.dtype, traced.structured_outputs)
         return tf.map_fn(on_example, batch, fn_output_signature=dtypes)
     return tf.vectorized_map(on_example, batch)
+
+
+def _can_vectorize(operation: tf.Operation) -> bool:
+    """The gradient of a recurrent layer's loop takes minutes. Words and groups would fail."""
+    if operation.type.startswith("Conv") and operation.type.endswith(("2D", "3D")):
+        channels = operation.get_attr("data_format").index(b"C")
+        return operation.inputs[0].shape[channels] == operation.inputs[1].shape[-2]
+    is_compiled = "_XlaMustCompile" in operation.node_def.attr  # As Keras's grouped ones are.
+    return not (is_compiled or operation.type.endswith("While") or "StringSplit" in operation.type)

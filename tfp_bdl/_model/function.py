@@ -96,7 +96,7 @@ class ModelFunction:
     def program_for(self, x: Nest, *, xla: bool | None = None) -> graphs.Program:
         """The trace of `(weights, x, key)`, for inputs or specs like `x`."""
         xla = self.uses_xla and not self.strategy() if xla is None else xla
-        specs = tf.nest.map_structure(batch_spec, x)
+        specs = tf.nest.map_structure(_batch_spec, x)
         return self.kept((repr(specs), xla), lambda: self._traced_for(specs, xla))
 
     def as_arguments(self, own: dict[int, Any], shared: Mapping[int, Any]) -> dict[int, Any]:
@@ -238,7 +238,13 @@ def _is_half(tensor: tf.Tensor) -> bool:
     return tensor.dtype in (tf.float16, tf.bfloat16)
 
 
-def batch_spec(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+def for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
+    """Calls a `tf.function`, which is traced once for all numbers of examples in `batch`."""
+    specs = tf.nest.map_structure(_batch_spec, batch)
+    return function.get_concrete_function(specs, *others)(batch, *others)
+
+
+def _batch_spec(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
     return None if tensor is None else tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
 
 

@@ -1,5 +1,6 @@
 """A network to first order in some of its weights."""
 
+import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -13,16 +14,15 @@ def linearized_heads(
 ) -> list[tf.Tensor]:
     """The heads of a pass that is being traced, were its weights to move by the deviations.
 
-    A last softmax or sigmoid stays as it is, so that probabilities remain probabilities.
+    A last softmax, sigmoid, exponential or softplus stays as it is, to keep a head in its range.
     """
-    endings = list(map(_targets.from_logits_to, heads))
-    raw = [end[0].inputs[0] if end else head for head, end in zip(heads, endings, strict=True)]
-    moved = []
-    changes = tangents.push_forward(raw, weights, deviations)
-    for value, change, ending in zip(raw, changes, endings, strict=True):
-        value = value if change is None else value + change
-        for operation in ending:
-            inputs = [value, *operation.inputs[1:]]
-            [value] = tensorflow_internals.copy_operation(operation, inputs).outputs
-        moved.append(value)
-    return moved
+    endings = list(map(_targets.ending_of, heads))
+    raw = [op.inputs[0] for ending in endings for op in ending if _targets.is_link(op)]
+    raw += [head for head, ending in zip(heads, endings, strict=True) if not ending]
+    changes = zip(raw, tangents.push_forward(raw, weights, deviations), strict=True)
+    moved = {value.name: value if change is None else value + change for value, change in changes}
+    for operation in itertools.chain(*endings):
+        inputs = [moved.get(tensor.name, tensor) for tensor in operation.inputs]
+        copy = tensorflow_internals.copy_operation(operation, inputs)
+        moved[operation.outputs[0].name] = copy.outputs[0]
+    return [moved[head.name] for head in heads]

@@ -67,10 +67,11 @@ class Runner:
         return self._features(dict(zip(self._layout[0], shared, strict=True)), x)
 
     def _loop(self, shared: Nest, draws: Nest, x: Nest, features: Nest) -> Outputs:
-        named = (
-            zip(*pair, strict=False) for pair in zip(self._layout, (shared, draws), strict=True)
+        shared, own = (
+            zip(self._layout[0], shared, strict=True),
+            zip(self._layout[1], draws[:-1], strict=True),
         )
-        stack, outputs = Stack(*map(dict, named), draws[-1]), self._program.outputs
+        stack, outputs = Stack(dict(shared), dict(own), draws[-1]), self._program.outputs
 
         def one(draw: tf.Tensor) -> list[tf.Tensor]:
             return arrays.leaves(self._rest(stack.weights_of(draw), x, stack.keys[draw], features))

@@ -39,9 +39,7 @@ class Stages:
         of_inputs = program.downstream(inputs)
         of_draw = program.downstream([*(weights[i].op for i in own), key.op, *random])
         # Lengths are computed anew in each stage, so that converters see which of them are fixed.
-        early = (
-            program.downstream(inputs, through=lambda op: op.type not in graphs.OF_SHAPES) - of_draw
-        )
+        early = program.downstream(inputs, through=graphs.reads_values) - of_draw
         noisy = program.downstream([key.op]) - of_inputs if fixes_noise else set()
         if all(each.type in _ELEMENTWISE for each in early):
             early = set()

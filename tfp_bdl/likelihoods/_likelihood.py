@@ -2,7 +2,7 @@
 
 # ruff: noqa: SLF001
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import keras
@@ -113,13 +113,13 @@ class Likelihood(keras.losses.Loss):
         is_ours = owner is not Likelihood and "_formulas" in vars(owner)
         return is_ours and "distribution" not in vars(self)
 
-    def _settings_of_formulas(self) -> Hashable | None:
+    def _settings_of_formulas(self) -> str | None:
         """Equal where two compute the same; None if it has a user's code or tensors."""
         if not (self._has_formulas() and type(self).__module__.startswith("tfp_bdl.")):
             return None
         settings = [v for name, v in vars(self).items() if name[0] != "_" and name != "name"]
         is_plain = all(isinstance(v, str | float | int | Likelihood | None) for v in settings)
-        return (type(self), self.dtype, repr(self)) if is_plain else None
+        return f"{self!r} in {self.dtype}" if is_plain else None
 
     def _check_outputs(self, outputs: TensorLike) -> None:
         """Refuses values that the likelihood cannot read. A traced function cannot do that."""

@@ -18,6 +18,7 @@ _TRANSPARENT_OPS = {
     "Pack",
 }
 _SQUASHING_OPS = ("Softmax", "Sigmoid")
+_LINKS = (*_SQUASHING_OPS, "Exp", "Softplus")
 
 
 def reshape(y: tf.Tensor, static_shape: tf.TensorShape, shape: tf.Tensor) -> tf.Tensor:
@@ -65,12 +66,22 @@ def are_probabilities(outputs: TensorLike) -> bool:
     return True
 
 
-def from_logits_to(outputs: tf.Tensor) -> list[tf.Operation]:
-    """The softmax or sigmoid that a traced head ends in, and what follows it; or nothing."""
-    path = [outputs.op]
-    while path[0].type in _TRANSPARENT_OPS - {"Pack"}:
-        path.insert(0, path[0].inputs[0].op)
-    return path if path[0].type in _SQUASHING_OPS else []
+def ending_of(outputs: tf.Tensor) -> list[tf.Operation]:
+    """The activation that keeps a traced head in its range, and what follows it; or nothing.
+
+    Where steps are stacked there is one for each. They are in an order in which they can run.
+    """
+    operation = outputs.op
+    if operation.type in _LINKS:
+        return [operation]
+    if operation.type not in _TRANSPARENT_OPS:
+        return []
+    parts = list(map(ending_of, operation.inputs[: None if operation.type == "Pack" else 1]))
+    return [*(each for part in parts for each in part), operation] if all(parts) else []
+
+
+def is_link(operation: tf.Operation) -> bool:
+    return operation.type in _LINKS
 
 
 def look_like_probabilities(outputs: np.ndarray) -> bool:

@@ -2,7 +2,6 @@
 
 # ruff: noqa: SLF001
 
-from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -67,9 +66,9 @@ class Tempered(Likelihood):
         inner = self.likelihood
         return super()._has_formulas() and inner._has_formulas() and not isinstance(inner, Poisson)
 
-    def _settings_of_formulas(self) -> Hashable | None:
+    def _settings_of_formulas(self) -> str | None:
         inner = self.likelihood._settings_of_formulas()
-        return inner and (own := super()._settings_of_formulas()) and (own, inner)
+        return inner and (own := super()._settings_of_formulas()) and f"{own} of {inner}"
 
     def _check_outputs(self, outputs: TensorLike) -> None:
         self.likelihood._check_outputs(outputs)

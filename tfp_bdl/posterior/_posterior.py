@@ -36,10 +36,10 @@ _BATCH_SIZE = 256
 class Posterior:
     """Draws of a model's weights, and the likelihood that reads its outputs.
 
-    Get one from `tfp_bdl.sample`, `SampleCollector.posterior`, `from_model`, `from_chain`, `load`
-    or `merge`. Each draw is one function from inputs to outputs, and the posterior predicts with
-    their mixture. It neither changes the model nor follows later edits of it, threads may share it,
-    and it can be pickled. `len(posterior)` counts the draws, and
+    Get one from `tfp_bdl.sample`, `tfp_bdl.laplace`, a callback's `posterior`, `from_model`,
+    `from_chain`, `load` or `merge`. Each draw is one function from inputs to outputs, and the
+    posterior predicts with their mixture. It neither changes the model nor follows later edits of
+    it, threads may share it, and it can be pickled. `len(posterior)` counts the draws, and
     `posterior[10:]` is the posterior of some of them.
 
     Wherever a method takes `x` and `y`, they may be arrays, lists, tensors or pandas objects, or
@@ -461,7 +461,7 @@ class Posterior:
     ) -> Self:
         """Opens a saved posterior, or a collector's directory, live or killed.
 
-        The draws stay on disk, and are read one at a time.
+        The draws stay on disk, and are read a few at a time.
 
         Args:
             path: The directory.

@@ -52,7 +52,8 @@ def around(model: keras.Layer, scale: float | Mapping[str, Any]) -> PriorSpec:
         raise TypeError(checks.message("scale", "a number, or a dict", scale))
     pairs = zip(variables, resolve(check_spec(spec), variables), strict=True)
     each = [Normal(p.scale, loc=v.numpy()) if isinstance(p, _Width) else p for v, p in pairs]
-    return ByVariable([(path_of(v), tuple(v.shape)) for v in variables], each, variables)
+    frozen = set(map(path_of, model.non_trainable_weights)) - set(map(path_of, variables))
+    return ByVariable.of_variables(variables, each, sorted(frozen))
 
 
 class _Width(Normal):
@@ -114,7 +115,7 @@ def _matched(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prio
 
 def by_path(variables: Sequence[keras.Variable], each: Sequence[Prior | None]) -> PriorSpec:
     """The `prior` that resolves to these priors, one for each variable."""
-    return ByVariable([(path_of(v), tuple(v.shape)) for v in variables], each, variables)
+    return ByVariable.of_variables(variables, each)
 
 
 def serialize(prior: PriorSpec) -> Any:
@@ -122,10 +123,17 @@ def serialize(prior: PriorSpec) -> Any:
     if prior is DEFAULT:
         return "default"
     if isinstance(prior, ByVariable):
-        return {"variables": prior.layout, "priors": list(map(serialize, prior.values()))}
+        return {
+            "variables": prior.layout,
+            "priors": list(map(serialize, prior.values())),
+            "frozen": prior.frozen,
+        }
     if isinstance(prior, Mapping):
         return [[pattern, serialize(value)] for pattern, value in prior.items()]
-    return keras.saving.serialize_keras_object(prior)
+    config = keras.saving.serialize_keras_object(prior)
+    if type(prior).__module__ == Prior.__module__:
+        config["module"] = __package__  # A backup compares it, so it must be the public one.
+    return config
 
 
 def describe(prior: PriorSpec) -> Any:
@@ -144,7 +152,7 @@ def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> An
         return DEFAULT
     if isinstance(config, dict) and "variables" in config:
         each = [deserialize(value, custom_objects) for value in config["priors"]]
-        return ByVariable(config["variables"], each)
+        return ByVariable(config["variables"], each, config["frozen"])
     if isinstance(config, list):
         return {pattern: deserialize(value, custom_objects) for pattern, value in config}
     return keras.saving.deserialize_keras_object(config, custom_objects=custom_objects)

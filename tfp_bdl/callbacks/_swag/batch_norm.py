@@ -1,6 +1,9 @@
 """Measuring BatchNorm's statistics anew, at other weights."""
 
-from collections.abc import Iterable
+import collections
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -14,6 +17,9 @@ from tfp_bdl._data import arrays
 from tfp_bdl._model import substitution
 from tfp_bdl.posterior._sources.source import Values
 
+# By the positions of a layer's two statistics, their values in each of its calls.
+_Noted: TypeAlias = dict[tuple[int, ...], list[list[tf.Tensor]]]
+
 
 def normalizations(model: keras.Layer) -> list[keras.Layer]:
     """A frozen one keeps its statistics, in training too."""
@@ -26,32 +32,47 @@ class Refresher:
 
     def __init__(self, model: keras.Layer) -> None:
         self._model = keras_internals.shallow_copy(model)
-        found = normalizations(self._model)
-        for layer in found:
-            vars(layer)["momentum"] = 0.0  # A pass then leaves its batch's own moments.
-        statistics = [v for layer in found for v in (layer.moving_mean, layer.moving_variance)]
-        self._positions = positions_of(statistics, self._model.weights)
+        for layer in normalizations(self._model):
+            vars(layer)["momentum"] = 0.0  # A call then leaves its batch's own moments.
+            vars(layer)["call"] = types.MethodType(self._noting(layer), layer)
         self._slots = positions_of(self._model.weights, self._model.variables)
-        self._pass = tf.function(self._next_values, reduce_retracing=True)
+        self._noted: _Noted = {}
+        self._pass = tf.function(self._one_pass, reduce_retracing=True)
 
     def statistics(self, weights: list[np.ndarray], batches: Iterable[Nest]) -> Values:
         # Beside the weights there are the states of Dropout's generators.
         values = [tf.constant(variable.numpy()) for variable in self._model.variables]
         for slot, weight in zip(self._slots, weights, strict=True):
             values[slot] = tf.constant(weight)
-        count, sums = 0, [np.zeros(())] * len(self._positions)
+        sums: dict[tuple[int, ...], Any] = collections.defaultdict(int)
         for x in batches:
             with silenced():  # What it warns a sampler of is no matter here.
-                values, size = self._pass(values, arrays.as_tensors(x)), arrays.count_examples(x=x)
-            found = [np.asarray(values[self._slots[i]], np.float64) for i in self._positions]
-            found[1::2] = [v + m * m for m, v in zip(found[::2], found[1::2], strict=True)]
-            count, sums = count + size, [s + size * f for s, f in zip(sums, found, strict=True)]
-        pooled = [each / count for each in sums]
-        pooled[1::2] = [(s - m * m).clip(0) for m, s in zip(pooled[::2], pooled[1::2], strict=True)]
-        return {
-            i: each.astype(weights[i].dtype)
-            for i, each in zip(self._positions, pooled, strict=True)
-        }
+                values, noted = self._pass(values, arrays.as_tensors(x))
+            for positions, calls in noted.items():
+                for mean, variance in np.array(calls, np.float64):
+                    moments = np.stack([np.ones_like(mean), mean, variance + mean**2])
+                    sums[positions] += arrays.count_examples(x=x) * moments
+        found = {}
+        for (of_mean, of_variance), (count, first, second) in sums.items():
+            found[of_mean] = first / count
+            found[of_variance] = (second / count - found[of_mean] ** 2).clip(0)
+        return {i: value.astype(weights[i].dtype) for i, value in found.items()}
 
-    def _next_values(self, values: list[tf.Tensor], x: Nest) -> list[tf.Tensor]:
-        return substitution.training_pass(self._model, values, x)[2]
+    def _one_pass(self, values: list[tf.Tensor], x: Nest) -> tuple[list[tf.Tensor], _Noted]:
+        self._noted = {}
+        return substitution.training_pass(self._model, values, x)[2], self._noted
+
+    def _noting(self, layer: keras.Layer) -> Callable[..., tf.Tensor]:
+        """A shared layer has moments for each of its calls. One that runs in inference has none."""
+        statistics = layer.moving_mean, layer.moving_variance
+        positions = tuple(positions_of(statistics, self._model.weights))
+
+        @tf.autograph.experimental.do_not_convert
+        def call(copy: keras.Layer, *args: Any, **kwargs: Any) -> tf.Tensor:
+            before = statistics[0].value
+            outputs = type(layer).call(copy, *args, **kwargs)
+            if statistics[0].value is not before:
+                self._noted.setdefault(positions, []).append([each.value for each in statistics])
+            return outputs
+
+        return call

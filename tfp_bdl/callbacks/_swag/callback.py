@@ -165,7 +165,10 @@ class SWAG(BackedUp):
             self._observe()
 
     def _state(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        header = {"settings": [self.burn_in, self.every, self.rank], "latest": self._latest}
+        header: dict[str, Any] = {
+            "settings": [self.burn_in, self.every, self.rank],
+            "latest": self._latest,
+        }
         if (moments := self._moments) is None:
             return header, []
         header |= {"positions": moments.positions, "count": moments.count}

@@ -49,7 +49,9 @@ class Conformal:
         self._posterior, self._seed, self._verbose = posterior, checks.seed(seed), verbose
         self._thresholds: dict[tuple[int, float], np.ndarray] = {}
         found, uniforms = self._read(x, y, targets=True)
-        self._heads = [h.prediction and _held_out(h.prediction, h.y, uniforms) for h in found.heads]
+        self._heads: list[Any] = [
+            h.prediction and _held_out(h.prediction, h.y, uniforms) for h in found.heads
+        ]
 
     def interval(self, x: Inputs, level: float = 0.9) -> PerHead:
         """The posterior's interval, with each end moved by a multiple of the example's `stddev`.

@@ -47,7 +47,8 @@ def laplace(
     """A Gaussian posterior around a model's trained weights, from one pass over its data.
 
     Its precision is the Gauss-Newton curvature plus the prior's. The draws are of the network
-    linearised in the chosen weights, before any last softmax or sigmoid. The model is not changed.
+    linearised in the chosen weights, up to a last softmax, sigmoid, exponential or softplus. The
+    model is not changed.
 
     Daxberger et al. 2021, [Laplace Redux: Effortless Bayesian Deep
     Learning](https://arxiv.org/abs/2106.14806); Immer, Korzepa & Bauer 2021, [Improving Predictions
@@ -73,9 +74,9 @@ def laplace(
         model: A trained Keras model.
         x: All its training inputs, or a dataset of them with their targets, which is read once.
         y: Their targets; None with a dataset.
-        layers: Whose weights are uncertain. `"last"` is each head's last layer with a kernel, even
-            a frozen one; `"all"` is every trainable weight. Or a list of layers, nested models,
-            their names, or variables.
+        layers: Whose weights are uncertain. `"last"` is the last layer with a kernel on each branch
+            into a head, even a frozen one; `"all"` is every trainable weight. Or a list of layers,
+            nested models, their names, or variables.
         curvature: `"full"`; `"kronecker"`, which factors each dense or convolutional layer and is
             diagonal elsewhere; or `"diagonal"`. `"auto"` takes the first for up to 2,048 weights,
             and then the second while its factors are at most 8,192 wide and fit in memory.

@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import keras
-import numpy as np
 
 from tfp_bdl import likelihoods, priors
 from tfp_bdl._backend import graphs, keras_internals
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks
+from tfp_bdl._base.warning import warn
+from tfp_bdl._data import arrays
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import check_likelihood
@@ -26,8 +27,8 @@ def weights_of(
     if isinstance(layers, str) and layers == "all":
         chosen = model.trainable_weights
     elif isinstance(layers, str) and layers == "last":
-        found = (_last_layer(model, program, head) for head in heads)
-        chosen = [v for layer in filter(None, found) for v in _learned(layer, is_own=True)]
+        found = _last_layers(model, program, heads)
+        chosen = [variable for layer in found for variable in _learned(layer, is_own=True)]
     else:
         entries = layers if isinstance(layers, list | tuple | set) else [layers]
         chosen = [variable for entry in entries for variable in _named(model, entry)]
@@ -44,13 +45,22 @@ def likelihood_of(model: keras.Model, given: Likelihoods) -> tuple[Likelihoods, 
         return given, False
     losses = [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
     if len(losses) == 1 and compiled_loss.is_squared_error(losses[0]):
-        unit = likelihoods.Normal(1.0)
+        unit = likelihoods.Normal(1.0, dtype="float64")  # A small error would be rounded away.
         return keras.tree.map_structure(lambda loss: loss and unit, model.loss), True
     if not losses or None in map(compiled_loss.likelihood_of, losses):
         raise ValueError(
             "`likelihood` must be given, unless the model is compiled with likelihoods, with "
             f"cross-entropies, or with one mean squared error. Received: a model with {losses=}"
         )
+    if any(getattr(loss, "ignore_class", None) is not None for loss in losses):
+        raise ValueError(
+            "The loss must have no `ignore_class`, which a likelihood would score. Leave those "
+            "examples out, or mask those steps, and give the `likelihood`."
+        )
+    if any(
+        each not in (None, 1) for each in keras.tree.flatten(keras_internals.loss_weights(model))
+    ):
+        warn("`loss_weights` do not count: every head's likelihood has a weight of 1.")
     return compiled_loss.read(model), False
 
 
@@ -66,18 +76,29 @@ def normals_of(prior: Any, function: ModelFunction, positions: list[int]) -> dic
     return dict(zip(positions, found, strict=True))
 
 
-def _last_layer(model: keras.Model, program: graphs.Program, head: int) -> keras.Layer | None:
-    """Of those with a matrix: so not a normalisation, or a `LearnedScale`."""
-    operations, _ = program.upstream([program.outputs.values[head].op], lambda _: False)
-    order = {operation: index for index, operation in enumerate(operations)}
-    placeholders = dict(zip(map(id, model.weights), program.inputs[0], strict=True))
-    uses = {}
-    for layer in keras_internals.all_layers(model):
-        matrices = [v for v in _learned(layer, is_own=True) if np.ndim(v) > 1]
-        readers = [op for v in matrices for op in placeholders[id(v)].consumers() if op in order]
-        if readers:
-            uses[layer] = max(map(order.__getitem__, readers))
-    return max(uses, key=uses.__getitem__, default=None)
+def _last_layers(
+    model: keras.Model, program: graphs.Program, heads: Sequence[int]
+) -> set[keras.Layer]:
+    """On each branch into a head, the last with a matrix: so not a normalisation or a scale."""
+    weights, x, _ = program.inputs
+    of_inputs = program.downstream(
+        (each.op for each in arrays.leaves(x)), through=graphs.reads_values
+    )
+    placeholders = dict(zip(map(id, model.weights), weights, strict=True))
+    owners = {
+        placeholders[id(variable)].op: layer
+        for layer in keras_internals.all_layers(model)
+        for variable in _learned(layer, is_own=True)
+        if len(variable.shape) > 1
+    }
+    found, pending = set(), {program.outputs.values[head].op for head in heads}
+    for operation in reversed(program.operations):
+        if operation in pending and operation in of_inputs:
+            constants = [each.op for each in operation.inputs if each.op not in of_inputs]
+            read, _ = program.upstream(constants, lambda t: not graphs.reads_values(t.op))
+            found |= (applied := {owners[each] for each in read if each in owners})
+            pending |= set() if applied else {each.op for each in operation.inputs}
+    return found
 
 
 def _learned(layer: keras.Layer, *, is_own: bool = False) -> list[keras.Variable]:

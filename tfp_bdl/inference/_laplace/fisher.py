@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -20,7 +21,7 @@ RANDOM_PROBES = 32
 class Fisher:
     """Its methods take the outputs of a pass that is being traced."""
 
-    likelihoods: list[Likelihood | None]  # One per head.
+    likelihoods: list[Any]  # One per head, or None.
     names: list[str]
 
     def fit(self, outputs: Outputs, y: Nest) -> tf.Tensor:

@@ -34,11 +34,7 @@ def heads_of(
     program: graphs.Program, outputs: Outputs, taps: Sequence[Tap], fisher: Fisher
 ) -> list[int] | None:
     """For each tap, the scored head that it gives; None unless the heads are linear in them all."""
-
-    def carries_values(operation: tf.Operation) -> bool:
-        return operation.type not in graphs.OF_SHAPES
-
-    reaches = [program.downstream([tap.outputs.op], through=carries_values) for tap in taps]
+    reaches = [program.downstream([tap.outputs.op], through=graphs.reads_values) for tap in taps]
     heads = [[h for h in fisher.heads if outputs.values[h].op in reach] for reach in reaches]
     if any(len(each) != 1 for each in heads) or len({h for [h] in heads}) < len(taps):
         return None
@@ -46,7 +42,7 @@ def heads_of(
         tensor, likelihood = outputs.values[head], fisher.likelihoods[head]
         law = _scoring.law_of(likelihood, tensor)
         is_categorical = law.task == "categorical"
-        ending = _targets.from_logits_to(tensor)
+        ending = _targets.ending_of(tensor)
         if is_categorical:
             squash = "Softmax" if not getattr(likelihood, "from_logits", True) else None
             is_plain = type(likelihood) is Categorical and tensor.shape[-1] == tap.map.width

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Self
 
 import keras
@@ -13,10 +14,17 @@ from tfp_bdl._model import substitution
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.inference._laplace import output_layers
 from tfp_bdl.inference._laplace.fisher import Fisher
-from tfp_bdl.inference._laplace.taps import LinearMap, TappedModel
+from tfp_bdl.inference._laplace.taps import LinearMap, Tap, TappedModel
 from tfp_bdl.likelihoods import _targets
 
-KINDS = ("full", "kronecker", "diagonal")
+_EXAMPLES = 7919  # A prime, so that the trace shows where the examples' axis has gone.
+# Whether a tap cannot give that curvature, after a backward pass.
+_IS_UNFIT: dict[str, Callable[[Tap], bool]] = {
+    "full": lambda _: True,
+    "kronecker": lambda tap: _mixes_examples(tap.inputs.shape),
+    "diagonal": lambda tap: tap.inputs.shape[0] != _EXAMPLES,
+}
+KINDS = tuple(_IS_UNFIT)
 # For "auto". An eigendecomposition takes the cube of the size; of 2,048, a few seconds.
 _LARGEST_MATRIX = {"full": 2048, "kronecker": 8192, "diagonal": math.inf}
 _BYTES_PER_ENTRY = 5 * 8  # The sum, a batch's term, the eigenvectors and LAPACK's room.
@@ -54,27 +62,37 @@ class Plan:
         if live := substitution.among(chosen, program.traced.variables):
             raise substitution.live_weights_error([chosen[i] for i in live])
         tapped, seen = TappedModel(model, positions), []
-        trace = tf.function(lambda weights, x: seen.append(tapped.forward(weights, x)))
-        traced = graphs.Program(trace.get_concrete_function(*program.specs[:2]))
+        trace = tf.function(
+            lambda weights, x: seen.append(tapped.forward(weights, x)), autograph=False
+        )
+        specs = tf.nest.map_structure(
+            lambda each: each and tf.TensorSpec([_EXAMPLES, *each.shape[1:]], each.dtype),
+            program.specs[1],
+        )
+        traced = graphs.Program(trace.get_concrete_function(program.specs[0], specs))
         outputs, taps = seen[-1]
-        calls = [tap.map for tap in taps]
-        others = sorted(set(positions).difference(*(each.positions for each in calls)))
+
+        def planned(kind: str, is_unfit: Callable[[Tap], bool], heads: list[int] | None) -> Self:
+            unfit = {tap.map for tap in taps if heads is None and is_unfit(tap)}
+            calls = [tap.map for tap in taps if tap.map not in unfit]
+            others = sorted(set(positions).difference(*(each.positions for each in calls)))
+            return cls(function, tapped, kind, calls, others, heads)
+
+        others = set(positions).difference(*(tap.map.positions for tap in taps))
         with traced.traced.graph.as_default():
             heads = None if others else output_layers.heads_of(traced, outputs, taps, fisher)
         for likelihood, head in zip(fisher.likelihoods, outputs.values, strict=True):
-            if not (getattr(likelihood, "from_logits", True) or _targets.from_logits_to(head)):
+            if not (getattr(likelihood, "from_logits", True) or _targets.ending_of(head)):
                 raise ValueError(
-                    "The model must give logits, or end in Keras's own softmax or sigmoid: its "
-                    "probabilities cannot be linearised, as they would leave [0, 1]."
+                    "Probabilities cannot be linearised, so the model must give logits, or have "
+                    "Keras's own softmax or sigmoid as its last step, outside any loop."
                 )
-        if curvature == "kronecker" and not calls:
+        plans = {kind: planned(kind, is_unfit, heads) for kind, is_unfit in _IS_UNFIT.items()}
+        if curvature == "kronecker" and not plans[curvature].calls:
             raise ValueError(
                 '`curvature` must be "full" or "diagonal" here: a Kronecker curvature needs a '
                 "stock Dense or Conv layer among `layers`, without LoRA and outside any loop."
             )
-        plans = {kind: cls(function, tapped, kind, calls, others, heads) for kind in KINDS}
-        if heads is None:
-            plans["full"] = cls(function, tapped, "full", [], positions, None)
         if curvature == "auto":
             curvature = next(kind for kind, plan in plans.items() if plan.is_affordable())
         plans[curvature].refuse_beyond_memory()
@@ -113,3 +131,8 @@ class Plan:
 
     def _bytes(self) -> int:
         return _BYTES_PER_ENTRY * (sum(side**2 for side in self._sides()) + sum(self._sizes()))
+
+
+def _mixes_examples(shape: tf.TensorShape) -> bool:
+    """As a layer on a table does, whose gradient is summed over them."""
+    return None not in shape and shape.num_elements() % _EXAMPLES != 0

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,12 @@ import tensorflow as tf
 from tfp_bdl._backend import keras_internals, vectorizing
 from tfp_bdl._base.types import Nest
 from tfp_bdl._data import arrays
-from tfp_bdl._model.function import Outputs, batch_spec
+from tfp_bdl._model.function import Outputs, for_any_batch
 from tfp_bdl.inference._laplace import output_layers
 from tfp_bdl.inference._laplace.blocks import Block, Scales
 from tfp_bdl.inference._laplace.fisher import RANDOM_PROBES, Fisher, unpadded
 from tfp_bdl.inference._laplace.plan import Plan
-from tfp_bdl.inference._laplace.taps import LinearMap, Tap, by_place
+from tfp_bdl.inference._laplace.taps import LinearMap, Tap, by_place, run_model
 
 _MOST_GRADIENTS = 2**25  # Numbers, of the examples whose own gradients are held at once.
 
@@ -45,10 +45,10 @@ class OfOutputLayers(Sweep):
     def __init__(self, plan: Plan, fisher: Fisher, weights: list[tf.Tensor]) -> None:
         super().__init__(plan, fisher, weights)
         self._sums = {each: output_layers.OutputCurvature(each, plan.kind) for each in plan.maps}
-        self._run = _for_any_batch(self._rows)
+        self._run = tf.function(self._rows, autograph=False)
 
     def add(self, x: Nest, y: Nest) -> None:
-        fit, rows = self._run(self._weights, (x, y))
+        fit, rows = for_any_batch(self._run, (x, y), self._weights)
         self.fit += fit.numpy()
         for linear, own in zip(self._plan.calls, rows, strict=True):
             self._sums[linear].add(own)
@@ -56,7 +56,7 @@ class OfOutputLayers(Sweep):
     def blocks(self, scales: Scales) -> list[Block]:
         return [each.block(scales) for each in self._sums.values()]
 
-    def _rows(self, weights: list[tf.Tensor], batch: Nest) -> Nest:
+    def _rows(self, batch: Nest, weights: list[tf.Tensor]) -> Nest:
         outputs, taps = self._plan.tapped.forward(weights, batch[0])
         pairs = zip(taps, self._plan.heads or (), strict=True)
         rows = [output_layers.rows_of(tap, head, outputs, self._fisher) for tap, head in pairs]
@@ -71,7 +71,10 @@ class ByBackpropagation(Sweep):
         self._rng = np.random.default_rng(seed)
         self._of_maps: Nest = None
         self._of_others: Any = 0
-        self._run, self._run_others = map(_for_any_batch, (self._factors, self._gradients))
+        self._run, self._run_others = (
+            tf.function(self._factors, autograph=False),
+            tf.function(self._gradients, autograph=False),
+        )
         sizes = [sum(math.prod(weights[i].shape) for i in plan.others), 1]
         sizes += [each.fan_in * each.width for each in plan.maps if plan.kind == "diagonal"]
         self._rows = max(_MOST_GRADIENTS // max(sizes), 1)
@@ -92,19 +95,21 @@ class ByBackpropagation(Sweep):
 
     def _add(self, x: Nest, y: Nest) -> None:
         seed = tf.constant(self._rng.integers(2**30, size=2), tf.int32)
-        fit, count, outputs, sums = self._run(self._weights, (x, y), seed)
+        fit, count, outputs, sums = for_any_batch(self._run, (x, y), self._weights, seed)
         self.fit += fit.numpy()
         sums = tf.nest.map_structure(lambda each: np.asarray(each, np.float64), sums)
         self._of_maps = (
             tf.nest.map_structure(np.add, self._of_maps, sums) if self._of_maps else sums
         )
         for index in range(count) if self._plan.others else ():
-            rows = self._run_others(self._weights, (x, outputs), tf.constant(index), seed)
+            rows = for_any_batch(
+                self._run_others, (x, outputs), self._weights, tf.constant(index), seed
+            )
             rows = np.asarray(rows, np.float64)
             is_full = self._plan.kind == "full"
             self._of_others += rows.T @ rows if is_full else np.einsum("ij,ij->j", rows, rows)
 
-    def _factors(self, weights: list[tf.Tensor], batch: Nest, seed: tf.Tensor) -> Nest:
+    def _factors(self, batch: Nest, weights: list[tf.Tensor], seed: tf.Tensor) -> Nest:
         with tf.GradientTape(persistent=True) as tape:
             tape.watch([weights[each.positions[0]] for each in self._plan.maps])
             outputs, taps = self._plan.tapped.forward(weights, batch[0])
@@ -135,9 +140,10 @@ class ByBackpropagation(Sweep):
 
     def _of_probe(self, linear: LinearMap, patches: Nest, cotangents: Nest) -> tf.Tensor:
         """Each argument has an entry for each call of the map."""
-        pairs = zip(patches, cotangents, strict=True)
         pairs = [
-            (a, by_place(tf.convert_to_tensor(g), linear.width)) for a, g in pairs if g is not None
+            (a, by_place(tf.convert_to_tensor(g), linear.width))
+            for a, g in zip(patches, cotangents, strict=True)
+            if g is not None
         ]
         if not pairs:  # No scored head reads it.
             return tf.zeros([], tf.float64)
@@ -151,7 +157,7 @@ class ByBackpropagation(Sweep):
         return tf.cast(tf.reduce_sum(tf.square(each), 0), tf.float64)
 
     def _gradients(
-        self, weights: list[tf.Tensor], batch: Nest, index: tf.Tensor, seed: tf.Tensor
+        self, batch: Nest, weights: list[tf.Tensor], index: tf.Tensor, seed: tf.Tensor
     ) -> tf.Tensor:
         """`[examples, weights]`, for one probe."""
         chosen = [weights[i] for i in self._plan.others]
@@ -159,7 +165,7 @@ class ByBackpropagation(Sweep):
         def of_example(example: Nest) -> tf.Tensor:
             with tf.GradientTape() as tape:
                 tape.watch(chosen)
-                outputs = self._plan.function.forward(weights, example[0], tf.zeros([2], tf.uint32))
+                outputs = run_model(self._plan.function, weights, example[0])
             found = tape.gradient(outputs.values, chosen, example[1], unconnected_gradients="zero")
             return tf.concat([tf.cast(tf.reshape(g, [-1]), chosen[0].dtype) for g in found], 0)
 
@@ -179,14 +185,3 @@ def _moment(taps: Sequence[Tap], patches: Sequence[tf.Tensor]) -> tuple[tf.Tenso
         products.append(tf.matmul(rows, rows, transpose_a=True))
         count += tf.reduce_sum(places)
     return tf.add_n(products), count
-
-
-def _for_any_batch(function: Callable[..., Nest]) -> Callable[..., Nest]:
-    """Traces `function(weights, batch, *others)` once for all numbers of examples."""
-    traced = tf.function(function)
-
-    def run(weights: list[tf.Tensor], batch: Nest, *others: tf.Tensor) -> Nest:
-        specs = tf.nest.map_structure(batch_spec, batch)
-        return traced.get_concrete_function(weights, specs, *others)(weights, batch, *others)
-
-    return run

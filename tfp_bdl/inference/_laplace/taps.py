@@ -76,7 +76,7 @@ class TappedModel:
         So not of one that runs in a loop or function of its own, or whose kernel is tied.
         """
         self._taps, self._reads, self._weights = [], {}, weights
-        outputs = self.function.forward(weights, x, tf.zeros([2], tf.uint32))
+        outputs = run_model(self.function, weights, x)
         graph = tf.compat.v1.get_default_graph()
         unseen = {tap.map for tap in self._taps if tap.outputs.graph is not graph}
         for each in self.maps:
@@ -97,6 +97,13 @@ class TappedModel:
             return outputs if activation is None else activation(outputs)
 
         return call
+
+
+def run_model(function: ModelFunction, weights: list[tf.Tensor], x: Nest) -> Outputs:
+    """AutoGraph is on for the user's code, which may need it, and off for ours around it."""
+    return tf.autograph.to_graph(ModelFunction.forward)(
+        function, weights, x, tf.zeros([2], tf.uint32)
+    )
 
 
 def by_place(values: tf.Tensor, width: int) -> tf.Tensor:

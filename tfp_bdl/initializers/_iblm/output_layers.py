@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfp_bdl import likelihoods, priors
+from tfp_bdl._base.warning import warn
 from tfp_bdl.initializers._flow import Flow
 from tfp_bdl.initializers._iblm import design_rows
 from tfp_bdl.initializers._iblm.linking import Link, Links, zeroing
@@ -160,6 +161,11 @@ def _tabulate(
 
 def _prior_scale(prior: priors.Prior) -> float:
     """The scale of the Gaussian that stands in for the prior."""
+    if np.any(getattr(prior, "loc", 0)) or np.ndim(getattr(prior, "scale", 1)):
+        warn(
+            "I-BLM takes the prior to be centred on zero, with one scale for each variable, so its "
+            "start does not suit this one. A model that is trained already needs no start."
+        )
     try:
         stddev = float(np.mean(prior.distribution("float64").stddev()))
     except NotImplementedError:

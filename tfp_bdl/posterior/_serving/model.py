@@ -59,7 +59,7 @@ class ServedPosterior(keras.Model):
         found = [network.call(inputs) for network in self.networks]
         functions = [network.function for network in self.networks]
         names = head_names(functions[0].model, functions[0].structure)
-        results = {}
+        results: dict[str, tf.Tensor] = {}
         for index, likelihood in enumerate(per_head(self._reading()[1], names)):
             if likelihood is None:
                 continue

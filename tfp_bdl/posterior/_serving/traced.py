@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfp_bdl._backend import tensorflow_internals
 from tfp_bdl._base.types import Nest
-from tfp_bdl._model.function import batch_spec
+from tfp_bdl._model.function import for_any_batch
 
 
 class TracedCall:
@@ -27,7 +27,7 @@ class TracedCall:
             keras.tree.lists_to_tuples(inputs),
         )
         if not (reals := _reals_in(inputs)) or not tensorflow_internals.count_tapes(reals):
-            return _for_any_batch(self._forward, inputs)
+            return for_any_batch(self._forward, inputs)
 
         @tf.custom_gradient
         def watched(*reals: tf.Tensor) -> Nest:
@@ -35,26 +35,23 @@ class TracedCall:
                 cotangents = tf.nest.pack_sequence_as(
                     outputs, list(map(tf.convert_to_tensor, upstream))
                 )
-                return _for_any_batch(self._backward, inputs, cotangents)
+                return for_any_batch(self._backward, (inputs, cotangents))
 
             hidden = tf.nest.map_structure(
                 lambda t: t if t is None else tf.stop_gradient(t), inputs
             )
-            outputs = _for_any_batch(self._forward, hidden)
+            outputs = for_any_batch(self._forward, hidden)
             return outputs, gradient
 
         return watched(*reals)
 
-    def _pull_back(self, inputs: Nest, cotangents: Nest) -> list[tf.Tensor]:
+    def _pull_back(self, pair: tuple[Nest, Nest]) -> list[tf.Tensor]:
+        inputs, cotangents = pair
         with tf.GradientTape() as tape:
             tape.watch(reals := _reals_in(inputs))
-            outputs = _for_any_batch(self._forward, inputs)
+            outputs = for_any_batch(self._forward, inputs)
         return tape.gradient(outputs, reals, cotangents, unconnected_gradients="zero")
 
 
 def _reals_in(inputs: Nest) -> list[tf.Tensor]:
     return [each for each in tf.nest.flatten(inputs) if each is not None and each.dtype.is_floating]
-
-
-def _for_any_batch(function: Nest, *arguments: Nest) -> Nest:
-    return function.get_concrete_function(*tf.nest.map_structure(batch_spec, arguments))(*arguments)
