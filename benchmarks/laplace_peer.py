@@ -56,23 +56,28 @@ def trained(name, has_bias, images):
 def compare(python, case, images):
     name, layers, curvature, has_bias = case
     model, (x, y), x_test = trained(name, has_bias, images)
+    is_large = (name, layers) == ("LeNet-5", "all")
+    if is_large:  # laplace-torch would take many minutes.
+        x_test, rows = x_test[:100], slice(1000 if curvature == "diagonal" else None)
+        x, y = x[rows], y[rows]
     options = {
         "layers": layers,
         "curvature": curvature,
         "prior": bdl.priors.Normal(SCALE),
         "verbose": 0,
     }
-    start = time.perf_counter()
+    times = [time.perf_counter()]
     posterior = bdl.laplace(model, x, y, **options)
-    fitted = time.perf_counter()
-    posterior.predict(x_test, verbose=0).mean()
-    ours = fitted - start, time.perf_counter() - fitted
+    for _ in range(2):
+        times.append(time.perf_counter())
+        posterior.predict(x_test, verbose=0).mean()
+    ours = np.diff([*times, time.perf_counter()])
     with tempfile.TemporaryDirectory() as folder:
         path, script = Path(folder, "problem.npz"), Path(__file__).with_name("laplace_rival.py")
         np.savez(path, *model.get_weights(), x=x, y=y, x_test=x_test, scale=SCALE, noise=NOISE)
         printed = subprocess.check_output([python, script, path, layers, curvature])
-    evidence, variances, *theirs = json.loads(printed)
-    draws = 20_000 if (name, layers) == ("LeNet-5", "all") else 200_000
+    evidence, variances, theirs = json.loads(printed)
+    draws = 10_000 if is_large else 100_000
     many = bdl.laplace(model, x, y, num_draws=draws, **options).predict_draws(
         x_test[:20], verbose=0
     )
@@ -82,7 +87,7 @@ def compare(python, case, images):
         f"log evidence {posterior.settings['log_evidence']:.2f} and {evidence:.2f}; "
         f"variances' ratio {ratios.mean():.4f} +- {ratios.std():.4f} "
         f"(draws alone: {(2 / draws) ** 0.5:.4f}); "
-        f"fit {ours[0]:.2f} s and {theirs[0]:.2f}; predict {ours[1]:.2f} s and {theirs[1]:.2f}",
+        f"seconds to fit, predict and predict again {ours.round(2)} and {np.round(theirs, 2)}",
         flush=True,
     )
 

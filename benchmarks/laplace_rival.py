@@ -54,15 +54,17 @@ def main(path, layers, curvature):
     subset = {"last": "last_layer", "all": "all"}[layers]
     structure = {"full": "full", "kronecker": "kron", "diagonal": "diag"}[curvature]
     task, model = "classification" if is_lenet else "regression", network(weights, is_lenet)
-    start = time.perf_counter()
+    times = [time.perf_counter()]
     found = Laplace(model, task, subset, structure, **options)
     found.fit(data)
-    evidence, fitted = float(found.log_marginal_likelihood()), time.perf_counter()
-    for batch in x_test.split(128):
-        found(batch)
-    predicted = time.perf_counter()
+    evidence = float(found.log_marginal_likelihood())
+    for _ in range(2):
+        times.append(time.perf_counter())
+        for batch in x_test.split(128):
+            found(batch)
+    seconds = np.diff([*times, time.perf_counter()]).tolist()
     variances = found._glm_predictive_distribution(x_test[:20])[1].diagonal(dim1=1, dim2=2)  # noqa: SLF001
-    print(json.dumps([evidence, variances.tolist(), fitted - start, predicted - fitted]))
+    print(json.dumps([evidence, variances.tolist(), seconds]))
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_a_frozen_backbone_runs_once_for_all_chains(stack_bytes, monkeypatch):
     posterior = bdl.Posterior.merge([perturbed(model, LIKELIHOOD, 3, seed=s) for s in range(2)])
     found = posterior.predict_draws(ROWS)
     posterior.evaluate(ROWS, ROWS[:, 0])
-    assert counting.rows.export()[1].numpy().item() == 1 + 2 * len(ROWS)  # And one to see its size.
+    assert counting.rows.export()[1].numpy().item() == 2 * len(ROWS)
     for index, outputs in enumerate(found):
         model.set_weights(posterior.get_weights(index))
         np.testing.assert_allclose(outputs, model(ROWS), atol=1e-6)

@@ -9,6 +9,7 @@ from tfp_bdl._backend import tangents, tensorflow_internals
 from tfp_bdl.likelihoods import _targets
 
 
+@tf.autograph.experimental.do_not_convert
 def linearized_heads(
     heads: Sequence[tf.Tensor], weights: Sequence[tf.Tensor], deviations: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:

@@ -167,8 +167,10 @@ def _probe(lineup: Lineup, example: Nest) -> tuple[int, int]:
         x = arrays.as_tensors(example)
         cohort, _, stack = next(lineup.squads(x, range(1)))
         runner = Runner.of(cohort.function, stack, x)
-        features = runner.features(stack, x)
-        lineup.probes[key] = _num_bytes(runner(stack, x, features).values), _num_bytes(features)
+        if (sizes := runner.bytes_per_example()) is None:
+            features = runner.features(stack, x)
+            sizes = _num_bytes(runner(stack, x, features).values), _num_bytes(features)
+        lineup.probes[key] = sizes
     return lineup.probes[key]
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -72,7 +72,7 @@ class Plan:
         traced = graphs.Program(trace.get_concrete_function(program.specs[0], specs))
         outputs, taps = seen[-1]
 
-        def planned(kind: str, is_unfit: Callable[[Tap], bool], heads: list[int] | None) -> Self:
+        def planned(kind: str, is_unfit: Callable[[Tap], bool], heads: list[int] | None) -> Any:
             unfit = {tap.map for tap in taps if heads is None and is_unfit(tap)}
             calls = [tap.map for tap in taps if tap.map not in unfit]
             others = sorted(set(positions).difference(*(each.positions for each in calls)))
