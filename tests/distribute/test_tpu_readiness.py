@@ -32,7 +32,7 @@ def assert_fit_for_a_tpu(model, **options):
     assert not faults(tf.function(model.train_step, jit_compile=True, autograph=False), BATCH)
     draw = bdl.Posterior.from_model(model, num_draws=1, **options)._draws[0]
     weights = [tf.constant(value) for value in draw.weights()]
-    forward = tf.function(draw.chain.function._forward, jit_compile=True)
+    forward = tf.function(draw.chain.function.forward, jit_compile=True)
     assert not faults(forward, weights, BATCH[0], tf.constant(draw.key(), tf.uint32))
 
 

@@ -18,7 +18,7 @@ from tfp_bdl.likelihoods._likelihood import Likelihood
 from tfp_bdl.likelihoods._mixture import Mixture
 from tfp_bdl.likelihoods._quantiles import Levels
 
-BLOCK_BYTES = 4 * 2**20  # Of the outputs that are summarised at once, which takes many times that.
+BLOCK_BYTES = 2 * 2**20  # Of the outputs that are summarised at once, which takes many times that.
 _BLOCKS_PER_CDF = 16  # A CDF takes that many times more again.
 
 

@@ -51,10 +51,10 @@ class Cohort:
         return {i: value for i, value in shared.items() if i not in self.common} | own
 
     def stack(self, draws: Sequence[Draw], values: Sequence[Values]) -> Stack:
-        """`values` are the draws' `own_values`."""
+        """`values` are the draws' `own_values`. They are emptied, so that none is held twice."""
         own = {}
         for i in sorted(set().union(*values)):
-            rows = [each[i] if i in each else self.common[i] for each in values]
+            rows = [each.pop(i) if i in each else self.common[i] for each in values]
             own[i] = self._tensor(i, np.stack(rows) if rows[1:] else np.expand_dims(rows[0], 0))
         shared = {i: tensor for i, tensor in self._common_tensors.items() if i not in own}
         return Stack(shared, own, tf.constant([draw.key() for draw in draws], tf.uint32))
@@ -132,3 +132,4 @@ class Lineup:
                 self._whole[cohort] = squad
             start, size, values = stop, 0, []
             yield squad
+            del squad  # Before the next is read.

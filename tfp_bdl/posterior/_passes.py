@@ -51,8 +51,9 @@ class Chunk:
         """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`."""
         stacked: list[np.ndarray] = []
         for squad in self._lineup.squads(self._inputs[0][0], chosen):
-            values, masks = self._run_squad(squad)
-            if len(squad.positions) == len(chosen):
+            (values, masks), positions = self._run_squad(squad), squad.positions
+            del squad  # Before the next is read.
+            if len(positions) == len(chosen):
                 return Outputs(values, masks)
             stacked = stacked or [np.empty((len(chosen), *v.shape[1:]), v.dtype) for v in values]
             if [v.shape[1:] for v in values] != [s.shape[1:] for s in stacked]:
@@ -61,7 +62,7 @@ class Chunk:
                     f"{[s.shape[1:] for s in stacked]} and {[v.shape[1:] for v in values]}"
                 )
             for target, value in zip(stacked, values, strict=True):
-                target[np.subtract(squad.positions, chosen.start)] = value
+                target[np.subtract(positions, chosen.start)] = value
         return Outputs(stacked, masks)
 
     def _run_squad(self, squad: Squad) -> Outputs:
