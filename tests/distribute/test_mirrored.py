@@ -124,18 +124,17 @@ def test_iblm_starts_every_replica_as_it_starts_one_device():
 
 
 class Replica(keras.Layer):
-    """Shows which replica ran each example."""
+    """Shows the first input of the share that each example ran in."""
 
     def call(self, x):
-        context = tf.distribute.get_replica_context()
-        return 0 * x[:, :1] + tf.cast(context.replica_id_in_sync_group if context else 0, x.dtype)
+        return 0 * x[:, :1] + x[0, 0]
 
 
 def test_prediction_deals_each_batch_out_among_the_replicas():
     with mirrored(3).scope():
         model = keras.Sequential([keras.Input((4,)), Replica()])
     outputs = bdl.Posterior.from_model(model, num_draws=1).predict_draws(X[:7], batch_size=6)
-    assert outputs.ravel().tolist() == [0, 0, 1, 1, 2, 2, 0]
+    assert outputs.ravel().tolist() == X[[0, 0, 2, 2, 4, 4, 6], 0].tolist()
 
 
 @pytest.mark.parametrize("name", ["local", "sde", "dropout"])

@@ -11,7 +11,7 @@ from tfp_bdl._backend import graphs, replicas
 from tfp_bdl._base.types import Nest
 from tfp_bdl._data import arrays
 from tfp_bdl._model.function import ModelFunction, Outputs
-from tfp_bdl._model.stages import Stages
+from tfp_bdl._model.stages import CutGraph
 
 _MOST_AT_ONCE = 2**16  # Numbers in a layer, of all draws and examples. Past it a loop is as fast.
 
@@ -36,7 +36,7 @@ class Runner:
 
     def __init__(self, program: graphs.Program, stack: Stack, strategy: Any, *, xla: bool) -> None:
         self._program, self._strategy = program, strategy
-        self._stages = stages = Stages(program, stack.own)
+        self._stages = stages = CutGraph(program, stack.own)
         self._layout = list(stack.shared), list(stack.own)
         self._rest = _compiled(stages.rest) if xla else stages.rest
         self._features = _compiled(stages.features) if xla else stages.features

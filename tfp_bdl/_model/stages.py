@@ -20,7 +20,7 @@ _ELEMENTWISE = {
 _OF_DENSE_NETWORKS = {*_ELEMENTWISE, "MatMul", "Softmax", "ConcatV2", "BroadcastTo", "Shape"}
 
 
-class Stages:
+class CutGraph:
     """`features` read only the inputs and the shared weights, and `noise` only a draw and its key.
 
     Args:

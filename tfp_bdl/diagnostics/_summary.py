@@ -179,6 +179,9 @@ class _Checkup:
 
     def _check_spread(self, heads: list[_per_draw.HeadDraws], values: np.ndarray) -> None:
         records = [draws[-1].record for draws in self._draws]
+        # Draws that run side by side can round differently, even where they are the same.
+        outputs = heads[0].prediction.outputs if heads[0].prediction else heads[0].values
+        rounding = 4 * np.finfo(np.result_type(outputs.dtype, np.float32)).eps
         variances = [
             values[rows].var(axis=0).sum() / (record.temperature or 1)
             for rows, record in zip(self._chains, records, strict=True)
@@ -188,7 +191,7 @@ class _Checkup:
             if record.temperature and record.num_data:
                 information = sum(_diversity.information(head, rows) for head in heads)
                 parameters = information * record.num_data / record.temperature
-            if not np.ptp(values[rows], axis=0).any():
+            if np.ptp(values[rows], axis=0).max() <= rounding * np.abs(values[rows]).max():
                 share = 0.0
             elif _most_independent(self._draws[chain]) >= _verdicts.FEWEST_TO_JUDGE:
                 share = variances[chain] / max(variances)

@@ -22,7 +22,7 @@ from tfp_bdl.inference._laplace import choice, sweeps
 from tfp_bdl.inference._laplace.blocks import BlockPosterior
 from tfp_bdl.inference._laplace.evidence import Evidence
 from tfp_bdl.inference._laplace.fisher import Fisher
-from tfp_bdl.inference._laplace.plan import KINDS, Plan
+from tfp_bdl.inference._laplace.plan import KINDS, CurvaturePlan
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior import Posterior
 from tfp_bdl.posterior._sources.gaussian import GaussianDraws
@@ -119,7 +119,7 @@ def laplace(
         raise ValueError(checks.message("likelihood", rule, None))
     positions = choice.weights_of(model, layers, program, fisher.heads)
     normals = choice.normals_of(prior, function, positions)
-    plan = Plan.of(model, function, program, positions, fisher, curvature)
+    plan = CurvaturePlan.of(model, function, program, positions, fisher, curvature)
 
     weights = [tf.constant(value) for value in values.values()]
     if plan.heads is None:

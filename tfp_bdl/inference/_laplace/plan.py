@@ -31,7 +31,7 @@ _BYTES_PER_ENTRY = 5 * 8  # The sum, a batch's term, the eigenvectors and LAPACK
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class CurvaturePlan:
     """How the chosen weights are divided, for one `kind` of curvature.
 
     Attributes:

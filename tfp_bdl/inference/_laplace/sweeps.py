@@ -15,7 +15,7 @@ from tfp_bdl._model.function import Outputs, for_any_batch
 from tfp_bdl.inference._laplace import output_layers
 from tfp_bdl.inference._laplace.blocks import Block, Scales
 from tfp_bdl.inference._laplace.fisher import RANDOM_PROBES, Fisher, unpadded
-from tfp_bdl.inference._laplace.plan import Plan
+from tfp_bdl.inference._laplace.plan import CurvaturePlan
 from tfp_bdl.inference._laplace.taps import LinearMap, Tap, by_place, run_model
 
 _MOST_GRADIENTS = 2**25  # Numbers, of the examples whose own gradients are held at once.
@@ -29,7 +29,7 @@ class Sweep(abc.ABC):
         is_exact: False once random probes have been used.
     """
 
-    def __init__(self, plan: Plan, fisher: Fisher, weights: list[tf.Tensor]) -> None:
+    def __init__(self, plan: CurvaturePlan, fisher: Fisher, weights: list[tf.Tensor]) -> None:
         self._plan, self._fisher, self._weights = plan, fisher, weights
         self.fit, self.is_exact = np.zeros(2), True
 
@@ -42,7 +42,7 @@ class Sweep(abc.ABC):
 
 
 class OfOutputLayers(Sweep):
-    def __init__(self, plan: Plan, fisher: Fisher, weights: list[tf.Tensor]) -> None:
+    def __init__(self, plan: CurvaturePlan, fisher: Fisher, weights: list[tf.Tensor]) -> None:
         super().__init__(plan, fisher, weights)
         self._sums = {each: output_layers.OutputCurvature(each, plan.kind) for each in plan.maps}
         self._run = tf.function(self._rows, autograph=False)
@@ -66,7 +66,9 @@ class OfOutputLayers(Sweep):
 class ByBackpropagation(Sweep):
     """A backward pass for each probe. The weights of `plan.others` need each example's own."""
 
-    def __init__(self, plan: Plan, fisher: Fisher, weights: list[tf.Tensor], seed: int) -> None:
+    def __init__(
+        self, plan: CurvaturePlan, fisher: Fisher, weights: list[tf.Tensor], seed: int
+    ) -> None:
         super().__init__(plan, fisher, weights)
         self._rng = np.random.default_rng(seed)
         self._of_maps: Nest = None

@@ -13,7 +13,7 @@ from tfp_bdl._base.types import Nest
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.many_draws import Stack
-from tfp_bdl._model.stages import Stages
+from tfp_bdl._model.stages import CutGraph
 from tfp_bdl.posterior._serving.size import refuse_beyond_memory
 
 _MOST_AT_ONCE = 2**15  # Numbers for an example, of all draws. Past it they run one after another.
@@ -50,7 +50,7 @@ class ServedDraws(keras.Layer):
         with tf.init_scope():
             program = self.function.program_for(inputs, xla=False)
             self._refuse_live(program)
-            stages = Stages(program, self._own, fixes_noise=True)
+            stages = CutGraph(program, self._own, fixes_noise=True)
             is_cut = not program.has_custom_gradient
             fixed = self._fixed_noise(program, stages) if is_cut else []
         stack, noise = self._stack(), [tf.convert_to_tensor(each) for each in fixed]
@@ -115,7 +115,7 @@ class ServedDraws(keras.Layer):
             values = {i: variable.numpy() for i, variable in enumerate(self.weights[1:])}
             self.function.refuse_live(program.traced.variables, values)
 
-    def _fixed_noise(self, program: graphs.Program, stages: Stages) -> list[tf.Variable]:
+    def _fixed_noise(self, program: graphs.Program, stages: CutGraph) -> list[tf.Variable]:
         """Mean-field weights and dropout masks. They follow from the keys, so are not saved."""
         if stages.noise_tensors and program not in self._noise.entries:
             size = sum(math.prod(t.shape) * t.dtype.size for t in stages.noise_tensors)
@@ -124,7 +124,7 @@ class ServedDraws(keras.Layer):
             self._noise.entries[program] = stages, variables
         return self._noise.entries[program][1] if stages.noise_tensors else []
 
-    def _draw_noise(self, stages: Stages) -> list[tf.Tensor]:
+    def _draw_noise(self, stages: CutGraph) -> list[tf.Tensor]:
         keys, *weights = (tf.convert_to_tensor(variable.value) for variable in self.weights)
         draw = tf.function(stages.noise, autograph=False)
         each = [
@@ -138,7 +138,7 @@ class _NoiseCache:
     """Keras and TensorFlow would track a dict of the layer's own."""
 
     def __init__(self) -> None:
-        self.entries: dict[graphs.Program, tuple[Stages, list[tf.Variable]]] = {}
+        self.entries: dict[graphs.Program, tuple[CutGraph, list[tf.Variable]]] = {}
 
 
 def _one_after_another(
