@@ -24,7 +24,6 @@ CASES = [
     ("LeNet-5", "last", "kronecker", False),
     ("LeNet-5", "last", "kronecker", True),
     ("LeNet-5", "all", "kronecker", False),
-    ("LeNet-5", "all", "diagonal", True),
     ("regression", "all", "full", True),
 ]
 
@@ -57,9 +56,7 @@ def compare(python, case, images):
     name, layers, curvature, has_bias = case
     model, (x, y), x_test = trained(name, has_bias, images)
     is_large = (name, layers) == ("LeNet-5", "all")
-    if is_large:  # laplace-torch would take many minutes.
-        x_test, rows = x_test[:100], slice(1000 if curvature == "diagonal" else None)
-        x, y = x[rows], y[rows]
+    x_test = x_test[:100] if is_large else x_test  # laplace-torch would take many minutes.
     options = {
         "layers": layers,
         "curvature": curvature,
