@@ -118,7 +118,7 @@ class Program:
     def _nodes_within(self, node: Any) -> Iterator[Any]:
         """It, and those of the functions that it calls."""
         yield node
-        for name in _called_by(node):
+        for name in tensorflow_internals.functions_named_in(node.attr.values()):
             for inner in self._library[name].node_def:
                 yield from self._nodes_within(inner)
 
@@ -145,12 +145,6 @@ def _is_silu(operation: tf.Operation) -> bool:
     return product.type == "Mul" and product.inputs[1].op.type == "Sigmoid"
 
 
-def _called_by(node: Any) -> list[str]:
-    return [
-        f.name for value in node.attr.values() for f in (value.func, *value.list.func) if f.name
-    ]
-
-
 def _canonical(function: Any, library: Mapping[str, Any]) -> str:
     """A digest of a `FunctionDef`, with numbers in place of its names."""
     arguments = function.signature.input_arg
@@ -161,7 +155,7 @@ def _canonical(function: Any, library: Mapping[str, Any]) -> str:
         return number[name], output
 
     def setting(value: Any) -> Any:
-        if called := [each.name for each in (value.func, *value.list.func) if each.name]:
+        if called := tensorflow_internals.functions_named_in([value]):
             return [_canonical(library[name], library) for name in called]
         return hashlib.sha256(value.SerializeToString(deterministic=True)).digest()
 

@@ -84,15 +84,19 @@ def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Opera
     settings.pop("_class", None)  # It names operations of the old graph.
     if operation.type == "IdentityN":  # A custom gradient reads tensors of it.
         settings.pop("_gradient_op_type", None)
-    for value in settings.values():
-        for name in filter(None, [each.name for each in (value.func, *value.list.func)]):
-            graph._add_function_recursive(operation.graph._functions[name])
+    for name in functions_named_in(settings.values()):
+        graph._add_function_recursive(operation.graph._functions[name])
     dtypes = [tensor.dtype for tensor in operation.outputs]
     copy = graph._create_op_internal(operation.type, inputs, dtypes, attrs=settings)
     for old, new in zip(operation.outputs, copy.outputs, strict=True):
         new.set_shape(old.shape)
         handle_data_util.copy_handle_data(old, new)
     return copy
+
+
+def functions_named_in(settings: Iterable[Any]) -> list[str]:
+    """Those that an operation's attributes call, such as a loop's body."""
+    return [each.name for value in settings for each in (value.func, *value.list.func) if each.name]
 
 
 def is_stateful(operation: tf.Operation) -> bool:

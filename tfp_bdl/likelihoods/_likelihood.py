@@ -130,9 +130,7 @@ class Likelihood(keras.losses.Loss):
         outputs = self._cast(outputs)
         law = self._law(outputs)
         y, is_valid = self._read_targets(y, outputs, law, mask)
-        log_prob = law.log_prob(y)
-        if mask is not None:
-            log_prob = tf.where(_targets.align(mask, log_prob), log_prob, 0)
+        log_prob = _targets.unpadded(law.log_prob(y), mask)
         return log_prob + tf.where(is_valid, tf.zeros([], log_prob.dtype), np.nan)
 
     def _read_targets(

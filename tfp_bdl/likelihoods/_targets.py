@@ -53,6 +53,11 @@ def align(values: TensorLike, reference: tf.Tensor) -> tf.Tensor:
     return values
 
 
+def unpadded(values: tf.Tensor, mask: TensorLike | None) -> tf.Tensor:
+    """Zero at masked steps."""
+    return values if mask is None else tf.where(align(mask, values), values, 0)
+
+
 def sum_per_example(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(values, axis=list(range(1, values.shape.rank)))
 

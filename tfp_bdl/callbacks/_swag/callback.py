@@ -1,7 +1,6 @@
 """The callback that fits a Gaussian to an optimizer's iterates."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +21,7 @@ from tfp_bdl.callbacks._swag import batch_norm
 from tfp_bdl.callbacks._swag.moments import Moments
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior import Posterior
-from tfp_bdl.posterior._sources.gaussian import GaussianDraws
+from tfp_bdl.posterior._sources.gaussian import GaussianDraws, by_position
 from tfp_bdl.posterior._sources.source import Chain
 
 
@@ -109,11 +108,11 @@ class SWAG(BackedUp):
                 "SWAG needs two iterates or more. Pass it to `fit` in `callbacks`, and train past "
                 "`burn_in`; or lower `every`, which is an epoch by default."
             )
-        moments, last, means, start = self._moments, self._chain, {}, 0
-        for i in moments.positions:
-            like = last.function.variables[i]
-            own = moments.mean[start : (start := start + math.prod(like.shape))]
-            means[i] = own.reshape(like.shape).astype(like.dtype)
+        moments, last = self._moments, self._chain
+        means = {
+            i: mean.astype(last.function.variables[i].dtype)
+            for i, mean in by_position(moments.mean, moments.positions, last).items()
+        }
         settings = last.settings | {"rank": len(moments.deviations), "iterates": moments.count}
         chain = Chain(last.function, last.shared | means, settings=settings)
         source = GaussianDraws(chain, [moments], num_draws, seed)

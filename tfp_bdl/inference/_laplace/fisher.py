@@ -10,8 +10,9 @@ import tensorflow as tf
 from tfp_bdl._base.types import Nest
 from tfp_bdl._model.function import Outputs
 from tfp_bdl._model.heads import head_targets
-from tfp_bdl.likelihoods import Likelihood, _scoring, _targets
+from tfp_bdl.likelihoods import Likelihood, _scoring
 from tfp_bdl.likelihoods._laws import Law
+from tfp_bdl.likelihoods._targets import unpadded
 
 MOST_EXACT = 128  # Outputs of an example. Each takes a backward pass.
 RANDOM_PROBES = 32
@@ -79,10 +80,6 @@ class Fisher:
     def heads(self) -> list[int]:
         """Those that are scored."""
         return [head for head, each in enumerate(self.likelihoods) if each is not None]
-
-
-def unpadded(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    return values if mask is None else tf.where(_targets.align(mask, values), values, 0)
 
 
 def _root_times(law: Law, information: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:

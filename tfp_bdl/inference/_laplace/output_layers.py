@@ -13,9 +13,10 @@ import tensorflow as tf
 from tfp_bdl._backend import graphs
 from tfp_bdl._model.function import Outputs
 from tfp_bdl.inference._laplace.blocks import Block, Scales
-from tfp_bdl.inference._laplace.fisher import Fisher, unpadded
+from tfp_bdl.inference._laplace.fisher import Fisher
 from tfp_bdl.inference._laplace.taps import LinearMap, Tap, by_place
 from tfp_bdl.likelihoods import Categorical, _scoring, _targets
+from tfp_bdl.likelihoods._targets import unpadded
 
 _COPYING = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"}
 _AFFINE = {"Mul", "AddV2", "Sub", "ConcatV2"}  # With a constant, as for `LearnedScale`.

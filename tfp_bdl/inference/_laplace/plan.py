@@ -26,7 +26,7 @@ _IS_UNFIT: dict[str, Callable[[Tap], bool]] = {
 }
 KINDS = tuple(_IS_UNFIT)
 # For "auto". An eigendecomposition takes the cube of the size; of 2,048, a few seconds.
-_LARGEST_MATRIX = {"full": 2048, "kronecker": 8192, "diagonal": math.inf}
+_LARGEST_MATRIX = {"full": 2048, "kronecker": 8192}
 _BYTES_PER_ENTRY = 5 * 8  # The sum, a batch's term, the eigenvectors and LAPACK's room.
 
 

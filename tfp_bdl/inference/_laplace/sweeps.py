@@ -14,9 +14,10 @@ from tfp_bdl._data import arrays
 from tfp_bdl._model.function import Outputs, for_any_batch
 from tfp_bdl.inference._laplace import output_layers
 from tfp_bdl.inference._laplace.blocks import Block, Scales
-from tfp_bdl.inference._laplace.fisher import RANDOM_PROBES, Fisher, unpadded
+from tfp_bdl.inference._laplace.fisher import RANDOM_PROBES, Fisher
 from tfp_bdl.inference._laplace.plan import CurvaturePlan
 from tfp_bdl.inference._laplace.taps import LinearMap, Tap, by_place, run_model
+from tfp_bdl.likelihoods._targets import unpadded
 
 _MOST_GRADIENTS = 2**25  # Numbers, of the examples whose own gradients are held at once.
 

@@ -125,12 +125,8 @@ class ServedDraws(keras.Layer):
         return self._noise.entries[program][1] if stages.noise_tensors else []
 
     def _draw_noise(self, stages: CutGraph) -> list[tf.Tensor]:
-        keys, *weights = (tf.convert_to_tensor(variable.value) for variable in self.weights)
-        draw = tf.function(stages.noise, autograph=False)
-        each = [
-            draw({i: w[d] if i in self._own else w for i, w in enumerate(weights)}, key)
-            for d, key in enumerate(tf.cast(keys, tf.uint32))
-        ]
+        stack, draw = self._stack(), tf.function(stages.noise, autograph=False)
+        each = [draw(stack.weights_of(index), key) for index, key in enumerate(stack.keys)]
         return [tf.stack(parts) for parts in zip(*each, strict=True)]
 
 
@@ -144,7 +140,7 @@ class _NoiseCache:
 def _one_after_another(
     function: Callable[[Nest], list[tf.Tensor]], draws: Nest, count: int, like: list[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """A loop that appends its results, since converters cannot follow a `TensorArray`."""
+    """A loop that appends its results, so that a converter needs no `TensorArray`."""
 
     def step(index: tf.Tensor, results: list[tf.Tensor], _: Nest) -> Nest:
         found = function(tf.nest.map_structure(lambda each: tf.gather(each, index), draws))
@@ -152,7 +148,7 @@ def _one_after_another(
         results = [tf.concat([old, tf.reshape(new, [-1])], 0) for old, new in pairs]
         return index + 1, results, [tf.shape(each) for each in found]
 
-    results = [tf.zeros([1], each.dtype) for each in like]  # Nor an empty tensor.
+    results = [tf.zeros([1], each.dtype) for each in like]  # Nor any empty tensor.
     shapes = [tf.zeros([each.shape.rank], tf.int32) for each in like]
     _, results, shapes = tf.while_loop(
         lambda index, *_: index < count,

@@ -33,9 +33,14 @@ class GaussianDraws(Source):
     def read(self, index: int) -> Values:
         rng, values = np.random.default_rng([self._seed, index]), dict(self.extras.get(index, {}))
         for spread in self._spreads:
-            deviation, start = spread.draw(rng), 0
-            for position in spread.positions:
-                mean = self.chain.shared[position]
-                own = deviation[start : (start := start + math.prod(mean.shape))]
-                values[position] = np.asarray(mean + own.reshape(mean.shape), mean.dtype)
+            for i, own in by_position(spread.draw(rng), spread.positions, self.chain).items():
+                mean = self.chain.shared[i]
+                values[i] = np.asarray(mean + own, mean.dtype)
         return values
+
+
+def by_position(vector: np.ndarray, positions: Sequence[int], chain: Chain) -> Values:
+    """Some of the chain's weights in their own shapes, from where they are laid end to end."""
+    shapes = [tuple(chain.function.variables[i].shape) for i in positions]
+    parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    return dict(zip(positions, map(np.reshape, parts, shapes), strict=True))
