@@ -138,7 +138,34 @@ def swag():
     return callback.posterior(4, ROWS), ROWS
 
 
+def other_families():
+    """A head for each, so that one conversion serves them all."""
+    heads = {
+        "sales": (3, likelihoods.ZeroInflated(likelihoods.NegativeBinomial())),
+        "spend": (3, likelihoods.ZeroInflated(likelihoods.LogNormal())),
+        "time": (1, likelihoods.Tempered(likelihoods.Censored(likelihoods.LogNormal(0.3)), 2.0)),
+        "stars": (4, likelihoods.Ordinal()),
+        "place": (5, likelihoods.MultivariateNormal()),
+    }
+    inputs = keras.Input((4,))
+    hidden = layers.Dense(3, "tanh")(inputs)
+    outputs = {name: layers.Dense(width)(hidden) for name, (width, _) in heads.items()}
+    outputs["stars"] = bdl.layers.LearnedOutputs(1)(outputs["stars"])
+    likelihood = {name: each for name, (_, each) in heads.items()}
+    return perturbed(keras.Model(inputs, outputs), likelihood, 6), ROWS
+
+
+def wrapped():
+    body = [layers.Reshape((2, 2)), layers.GRU(3, unroll=True, dropout=0.2), layers.Dense(1)]
+    model = bdl.to_mean_field(
+        keras.Sequential([keras.Input((4,)), *body]), num_data=9, layers="all", initial_scale=0.2
+    )
+    likelihood = likelihoods.Normal(0.1)
+    return bdl.Posterior.from_model(model, num_draws=3, dropout=True, likelihood=likelihood), ROWS
+
+
 CONVERTIBLE = [
+    *(other_families, wrapped),
     *(regression, chains_on_a_backbone, convolutional),
     *(mean_field, dropout, weighted_ensemble, laplace_of_all),
 ]

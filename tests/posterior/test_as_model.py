@@ -48,6 +48,8 @@ def test_every_source_is_served_and_saved(source, tmp_path):
         likelihoods.Bernoulli(),
         likelihoods.Tempered(likelihoods.StudentT(), 2.0),
         likelihoods.Tempered(likelihoods.Categorical(), 2.0),
+        likelihoods.LogNormal(),
+        likelihoods.ZeroInflated(likelihoods.LogNormal(0.5)),
         Skewed(),
     ],
     ids=repr,

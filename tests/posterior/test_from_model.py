@@ -116,8 +116,12 @@ def test_dropout_that_cannot_act_is_reported():
     (model := Skipping())(X)
     with pytest.raises(ValueError, match="Every draw would be the same"):
         from_model(model, num_draws=2).predict_draws(X)
+
+    class Own(layers.Dropout):
+        pass
+
     with pytest.warns(UserWarning, match="stays off"):
-        from_model(stack((2, 2), layers.LSTM(2, dropout=0.5), layers.Dropout(0.5)), num_draws=2)
+        from_model(stack((2, 2), Own(0.5), layers.Dropout(0.5)), num_draws=2)
 
 
 def test_single_draws_of_ordinary_models_make_an_ensemble():

@@ -7,6 +7,7 @@ import contextlib
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy as shallow
 from typing import Any
 
 import keras
@@ -173,20 +174,73 @@ def without_autocast() -> contextlib.AbstractContextManager[None]:
     return AutocastScope(None)
 
 
+def notes_of_pass() -> dict[Any, Any]:
+    """A dict that is the same throughout the outermost layer call, and new in the next."""
+    context = _call_context()
+    return {} if context is None else vars(context).setdefault("_tfp_bdl_notes", {})
+
+
 def forward_pass() -> object:
     """A token that is the same throughout the outermost layer call, and new in the next."""
-    from keras.src.backend.common import global_state
-
-    context = global_state.get_global_attribute("current_call_ctx")
-    # Not the context itself, which would keep the outermost layer alive.
-    return object() if context is None else vars(context).setdefault("_tfp_bdl_token", object())
+    return notes_of_pass().setdefault("token", object())
 
 
 def is_training() -> bool:
     """Whether the layer that is running was called with `training=True`, or inside such a call."""
+    return bool(getattr(_call_context(), "training", False))
+
+
+@contextlib.contextmanager
+def keeping_training_mode() -> Iterator[None]:
+    """Keras would hand one call's `training` on to the later layers that are not given theirs."""
+    context = _call_context()
+    before = getattr(context, "training", None)
+    try:
+        yield
+    finally:
+        if context is not None:
+            context.training = before
+
+
+def _call_context() -> Any:
     from keras.src.backend.common import global_state
 
-    return bool(getattr(global_state.get_global_attribute("current_call_ctx"), "training", False))
+    return global_state.get_global_attribute("current_call_ctx")
+
+
+def take_arguments_as(wrapper: keras.Layer, layer: keras.Layer) -> None:
+    """Keras then hands the wrapper masks and `training` as it would the layer."""
+    names = (
+        *("_call_signature", "call_signature_parameters", "_allow_non_tensor_positional_args"),
+        *("_call_has_training_arg", "_call_has_mask_arg"),
+        *("_call_context_args", "_call_has_context_arg", "_convert_input_args"),
+    )
+    vars(wrapper).update({name: shallow(vars(layer)[name]) for name in names})
+
+
+def replace_dropout_masks(
+    cell: keras.Layer, make: Callable[[list[tf.Tensor], float], list[tf.Tensor]]
+) -> None:
+    """Puts `make(masks, rate)` in place of each kind of mask that a cell has just drawn."""
+    for kind in ("dropout", "recurrent_dropout"):
+        if (rate := getattr(cell, kind)) > 0:
+            old = vars(cell)[name := f"_{kind}_mask"]
+            vars(cell)[name] = make([old], rate)[0] if tf.is_tensor(old) else make(list(old), rate)
+
+
+def drop_scores_with(
+    attention: keras.Layer, drop: Callable[[keras.Layer, tf.Tensor, Any], tf.Tensor]
+) -> None:
+    """Makes a `keras.layers.Attention` use `drop(layer, scores, training)` for its dropout."""
+    stock = type(attention)._apply_scores
+
+    def apply(
+        layer: keras.Layer, scores: Any, value: Any, scores_mask: Any = None, training: Any = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        weights = drop(layer, stock(layer, scores, value, scores_mask, False)[1], training)
+        return keras.ops.matmul(weights, value), weights
+
+    vars(attention)["_apply_scores"] = types.MethodType(apply, attention)
 
 
 def is_rematerialized(layer: keras.Layer) -> bool:

@@ -40,6 +40,10 @@ def of_one_replica(element_spec: Nest) -> Nest:
     return tf.nest.map_structure(lambda s: getattr(s, "_value_specs", [s])[0], element_spec)
 
 
+def current_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
 def is_control_flow_in(inner: Any, outer: tf.Graph | None) -> bool:
     """Whether the graph `inner` lies in a loop or branch of `outer`."""
     is_controlled = False

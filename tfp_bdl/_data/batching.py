@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._data import arrays, frames
+from tfp_bdl._data import arrays, frames, streams
 from tfp_bdl._data.ordering import Contents, Order, OrderedDataset
 
 
@@ -15,6 +15,7 @@ def batches(
     y: Nest = None,
     *,
     batch_size: int,
+    sample_weight: Nest = None,
     drop_remainder: bool = False,
     initial_epoch: int = 0,
     seed: int | None = None,
@@ -39,6 +40,9 @@ def batches(
         x: An array, list, tensor or pandas object, or a dict or tuple of them.
         y: The targets, in any of those forms. With None the batches hold `x` alone.
         batch_size: Examples per batch; under a strategy, of all replicas together.
+        sample_weight: What multiplies the log-likelihood of each example, or of each target; for
+            several heads, one array or one for each. The batches then hold it third. A target of
+            weight 0 is never read, so it may be NaN or out of range.
         drop_remainder: Whether to leave out a short last batch, so that shapes are static.
         initial_epoch: The epoch of the first pass, for resuming by hand. A run that is restored by
             `callbacks.BackupAndRestore` does not need it.
@@ -48,7 +52,8 @@ def batches(
         A dataset for `fit`, whose `len` is the number of batches in an epoch.
 
     Raises:
-        ValueError: If the arrays are empty, differ in length, or hold a NaN or an infinity.
+        ValueError: If the arrays are empty, differ in length, or hold a NaN or an infinity that
+            is not a target of weight 0.
         TypeError: If `x` is already a dataset, or is sparse or ragged.
     """
     if arrays.is_stream(x):
@@ -59,8 +64,8 @@ def batches(
     batch_size = checks.integer("batch_size", batch_size)
     seed = checks.seed(seed)
     columns = frames.columns_of(x=x, y=y)
-    x, y = arrays.as_arrays("x", x), arrays.as_arrays("y", y)
-    size = arrays.count_examples(x=x, y=y)
+    parts = tuple(part for part in streams.as_rows(x, y, sample_weight) if part is not None)
+    size = arrays.count_examples(x=parts)
     num_batches = size // batch_size if drop_remainder else -(-size // batch_size)
     if num_batches == 0:
         rule = f"at most the {size} examples when `drop_remainder=True`"
@@ -68,7 +73,7 @@ def batches(
 
     position = checks.integer("initial_epoch", initial_epoch, minimum=0) * num_batches
     with tf.device("CPU:0"):
-        tensors = tf.nest.map_structure(as_tensor, (x,) if y is None else (x, y))
+        tensors = as_batch(parts)
         order = Order(seed, position, num_batches)
 
     # A single function, since tf.data optimises each one anew for every iterator.
@@ -113,7 +118,12 @@ def _options() -> tf.data.Options:
     return options
 
 
-def as_tensor(array: np.ndarray) -> tf.Tensor:
+def as_batch(nest: Nest) -> Nest:
+    """Tensors for a training step."""
+    return tf.nest.map_structure(lambda array: None if array is None else _as_tensor(array), nest)
+
+
+def _as_tensor(array: np.ndarray) -> tf.Tensor:
     # As `fit` does with arrays, unless the model may compute in float64.
     keeps_float64 = "float64" in (keras.config.floatx(), keras.config.dtype_policy().compute_dtype)
     if array.dtype == np.float64 and not keeps_float64:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
 
@@ -36,6 +38,16 @@ def matched(name: str, data: Nest, columns: Columns) -> Nest:
         return frame
 
     return _map_frames(match, name, data) if columns else data
+
+
+def matched_together(name: str, y: Any, weights: Any, columns: Columns) -> tuple[Any, Any]:
+    """One head's targets, `matched`, and weights whose columns have moved with theirs."""
+    moved = matched(name, y, columns)
+    if not _has_names(y) or np.shape(weights) != y.shape:
+        return moved, weights
+    is_named = _has_names(weights) and set(weights.columns) == set(y.columns)
+    names = list((weights if is_named else y).columns)
+    return moved, np.asarray(weights)[:, [names.index(each) for each in moved.columns]]
 
 
 def check_order(given: Columns, wanted: Columns) -> None:

@@ -1,7 +1,7 @@
 """The one copier of models. A copy computes what its model does, and shares nothing with it."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,7 +12,9 @@ from tfp_bdl._model import adapted
 
 
 def copy_model(
-    model: keras.Layer, replacements: Mapping[keras.Layer, keras.Layer] | None = None
+    model: keras.Layer,
+    replacements: Mapping[keras.Layer, keras.Layer] | None = None,
+    wrappers: Mapping[keras.Layer, Callable[[keras.Layer], keras.Layer]] | None = None,
 ) -> keras.Layer:
     """An uncompiled copy of a built model, with its weights, adapted state and frozen parts.
 
@@ -23,24 +25,29 @@ def copy_model(
         model: Any layer that Keras can rebuild from its config.
         replacements: For some of `leaves(model)`, the unbuilt layer to put in its place. Their
             weights are the caller's to set.
+        wrappers: For others of them, what makes a layer to put around the finished copy.
     """
-    parts = leaves(model) if replacements else [model]
+    is_taken_apart = bool(replacements or wrappers)
+    parts = leaves(model) if is_taken_apart else [model]
     originals = [layer for layer in parts if layer not in (replacements or ())]
     classes = {type(layer).__name__: type(layer) for layer in keras_internals.all_layers(model)}
     custom = {name: c for name, c in classes.items() if not c.__module__.startswith("keras.")}
     with keras.saving.custom_object_scope(custom):
         # Linking a graph anew gives a plain `keras.Model`, without the methods of a subclass. So
         # a model is taken apart only if a layer is to be replaced.
-        rebuilt = _rebuild_leaves(originals) if replacements else [_rebuild_whole(model)]
+        rebuilt = _rebuild_leaves(originals) if is_taken_apart else [_rebuild_whole(model)]
     copies = {**dict(zip(originals, rebuilt, strict=True)), **(replacements or {})}
-    copy = _link(model, copies)
-    _warn_of_changed_sharing(originals, rebuilt)
-    for layer in parts:
-        # Freezing the copy of a model has frozen all its layers, also those that were unfrozen.
-        if copies[layer].trainable != layer.trainable:
+    for layer in originals:
+        if copies[layer].trainable != layer.trainable:  # A user's config may not have it.
             copies[layer].trainable = layer.trainable
+    copy = _linked_as(model, copies)
+    _warn_of_changed_sharing(originals, rebuilt)
     for layer in originals:
         _copy_state(layer, copies[layer])
+    if wrappers:
+        copy = _linked_as(
+            model, copies | {old: wrap(copies[old]) for old, wrap in wrappers.items()}
+        )
     return copy
 
 
@@ -98,6 +105,20 @@ def _warn_of_changed_sharing(layers: Sequence[keras.Layer], copies: Sequence[ker
         )
 
 
+def _linked_as(model: keras.Layer, copies: dict[Any, Any]) -> keras.Layer:
+    """Freezing the copy of a model freezes all that is in it, so what was not is unfrozen again."""
+    layers = [each for copy in copies.values() for each in keras_internals.all_layers(copy)]
+    states = [(layer, layer.trainable) for layer in layers]
+    flags = [(v, v.trainable) for copy in copies.values() for v in copy.weights]
+    copy = _link(model, dict(copies))
+    for layer, trainable in states:
+        if layer.trainable != trainable:
+            layer.trainable = trainable
+    for variable, trainable in flags:
+        variable.trainable = trainable
+    return copy
+
+
 def _link(operation: Any, copies: dict[Any, Any]) -> Any:
     """The copy of an operation. That of a graph is made here, from the copies of its layers."""
     if not isinstance(operation, keras.Layer):
@@ -129,5 +150,8 @@ def _link_graph(model: keras.Model, copies: dict[Any, Any]) -> keras.Model:
 def _copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
     adapted.restore(copy, adapted.state_of(layer))
     set_weights(copy, layer.get_weights())
+    for source, target in zip(*map(keras_internals.all_layers, (layer, copy)), strict=False):
+        if type(source) is type(target):
+            target.supports_masking = source.supports_masking
     for source, target in zip(layer.weights, copy.weights, strict=True):
         target.trainable = source.trainable

@@ -14,6 +14,7 @@ from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import mc_dropout, one_draw, substitution
 from tfp_bdl._model.blueprint import Blueprint
+from tfp_bdl._model.held_dropout import HeldDropout
 from tfp_bdl._model.linearizing import linearized_heads
 from tfp_bdl.likelihoods import _targets
 
@@ -38,8 +39,8 @@ class ModelFunction:
 
     Args:
         model: A built model.
-        dropout: Whether its Dropout layers are to act where they do in training. Otherwise they
-            act only where they are called with `training=True`. The key determines the masks.
+        dropout: Which of its dropout is to act where it does in training. The rest acts only where
+            it is called with `training=True`. The key determines the masks.
         linearized: The positions of the weights in which to linearise it. A deviation for each
             then follows `model.weights` among the arguments.
 
@@ -52,7 +53,11 @@ class ModelFunction:
     """
 
     def __init__(
-        self, model: keras.Model, *, dropout: bool = False, linearized: Sequence[int] = ()
+        self,
+        model: keras.Model,
+        *,
+        dropout: mc_dropout.Scope = False,
+        linearized: Sequence[int] = (),
     ) -> None:
         self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
         self.dropout, self.linearized = dropout, tuple(linearized)
@@ -65,9 +70,9 @@ class ModelFunction:
         self.slots = [*self.variables, *(self.variables[i] for i in linearized)]
         self.structure: Nest = None
         self.is_squashed: list[bool] = []
-        self._running = mc_dropout.substituted(self.model)
-        self._random = one_draw.random_layers(self._running)
-        self._dropouts = [each for each in self._random if isinstance(each, mc_dropout.HeldDropout)]
+        self._running, self._inner = mc_dropout.substituted(self.model, dropout)
+        self._random = [*one_draw.random_layers(self._running), *self._inner]
+        self._dropouts = [each for each in self._random if isinstance(each, HeldDropout)]
         if not dropout:  # Stored keys count only the variational layers then.
             self._random.sort(key=self._dropouts.__contains__)
         self._forced: list[list[bool]] | None = None if dropout else [[] for _ in self._dropouts]
@@ -197,12 +202,13 @@ class ModelFunction:
         def train() -> None:
             self._call(weights, x, key, [[] for _ in self._dropouts], training=True)
 
+        idle = [] if self.dropout == "all" else self._inner
         try:
             train() if tf.executing_eagerly() else tf.function(train).get_concrete_function()
         except Exception as error:  # It is the user's code, and may need more than inference does.
             warn(f"All Dropout layers act, since the model did not run in training mode: {error}")
-            return [[True] for _ in self._dropouts]
-        return [layer.calls.acted for layer in self._dropouts]
+            return [[layer not in idle] for layer in self._dropouts]
+        return [[] if layer in idle else layer.calls.acted for layer in self._dropouts]
 
     def _traced_for(self, specs: Nest, xla: bool) -> graphs.Program:
         traces, exact = self._traces[xla], specs
@@ -229,7 +235,7 @@ class ModelFunction:
 
 
 def _unpickled(
-    blueprint: Blueprint, dropout: bool, linearized: Sequence[int] = ()
+    blueprint: Blueprint, dropout: mc_dropout.Scope, linearized: Sequence[int] = ()
 ) -> ModelFunction:
     return ModelFunction(blueprint.unpickle(), dropout=dropout, linearized=linearized)
 

@@ -10,6 +10,7 @@ import keras
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest
+from tfp_bdl._data import arrays
 from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
@@ -61,14 +62,22 @@ def head_targets(y: Nest, names: list[str], is_scored: list[bool]) -> list[Any]:
     return arranged
 
 
+def head_weights(sample_weight: Nest, names: list[str]) -> list[Any]:
+    """One entry per head, or None; a single array serves them all."""
+    if isinstance(sample_weight, Mapping) or arrays.holds_several(sample_weight):
+        return _arrange("sample_weight", sample_weight, names)
+    return [sample_weight] * len(names)
+
+
 def scored_heads(
-    model: keras.Model, likelihood: Likelihoods, outputs: Any, y: Any
-) -> list[tuple[Likelihood, Any, Any]]:
-    """The likelihood, the targets and the outputs of each head that has a likelihood."""
+    model: keras.Model, likelihood: Likelihoods, outputs: Any, y: Any, sample_weight: Nest = None
+) -> list[tuple[Likelihood, Any, Any, Any]]:
+    """The likelihood, targets, outputs and sample weights of each head that has a likelihood."""
     names = head_names(model, outputs)
     likelihoods = per_head(likelihood, names)
     targets = head_targets(y, names, [each is not None for each in likelihoods])
-    heads = zip(likelihoods, targets, keras.tree.flatten(outputs), strict=True)
+    weights = head_weights(sample_weight, names)
+    heads = zip(likelihoods, targets, keras.tree.flatten(outputs), weights, strict=True)
     return [head for head in heads if head[0] is not None]
 
 

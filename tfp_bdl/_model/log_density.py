@@ -11,7 +11,7 @@ from tfp_bdl._backend import keras_internals
 from tfp_bdl._base.types import Nest, TensorLike
 from tfp_bdl._model.heads import scored_heads
 from tfp_bdl._model.substitution import Call, call_with
-from tfp_bdl.likelihoods import _scoring, _targets
+from tfp_bdl.likelihoods import _scoring, _targets, _weighting
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
 
@@ -71,16 +71,17 @@ class LogDensity:
         return tf.add_n([tf.cast(term, terms[0].dtype) for term in terms])
 
     def log_likelihood(
-        self, weights: Sequence[tf.Tensor], x: Nest, y: Nest, sample_weight: TensorLike = None
+        self, weights: Sequence[tf.Tensor], x: Nest, y: Nest, sample_weight: Nest = None
     ) -> tf.Tensor:
         """Of each example, with the model in inference mode."""
         call = _require_fixed(call_with(self.model, self.variables, weights, x, training=False))
         terms = []
-        for likelihood, target, head in scored_heads(self.model, self.likelihood, call.outputs, y):
-            values = _scoring.log_probs(likelihood, target, head, keras_internals.mask_of(head))
-            if sample_weight is not None:
-                values *= tf.cast(_targets.align(sample_weight, values), values.dtype)
-            terms.append(_targets.sum_per_example(values))
+        heads = scored_heads(self.model, self.likelihood, call.outputs, y, sample_weight)
+        for likelihood, target, head, own in heads:
+            own = _weighting.combined(keras_internals.mask_of(head), own)
+            terms.append(
+                _targets.sum_per_example(_scoring.log_probs(likelihood, target, head, own))
+            )
         return tf.add_n([tf.cast(term, terms[0].dtype) for term in terms])
 
     def require_fixed_function(self, x: Nest) -> None:

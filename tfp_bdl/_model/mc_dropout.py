@@ -1,114 +1,60 @@
 """A model's copy with fixed dropout masks, as for Monte Carlo dropout (Gal & Ghahramani 2016)."""
 
-import math
-import threading
-from collections.abc import Sequence
-from typing import Any
+from typing import Literal, TypeAlias
 
 import keras
-import tensorflow as tf
-from keras import layers
-from scipy import special
 
 from tfp_bdl._backend import keras_internals
-from tfp_bdl._base import noise
 from tfp_bdl._base.warning import warn
-from tfp_bdl._model.one_draw import RandomLayer
+from tfp_bdl._model import inner_dropout
+from tfp_bdl._model.held_dropout import KNOWN, HeldDropout
 
-_SPATIAL = (layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
-_KNOWN = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout, *_SPATIAL)
-_SELU_FLOOR = -1.7580993408473766
-
-
-class _Calls(threading.local):
-    """Counts a layer's calls in one pass, and notes in which of them it acted."""
-
-    def __init__(self) -> None:
-        self.start([])
-
-    def start(self, forced: Sequence[bool]) -> None:
-        """`forced` has the calls that act even in inference; the last stands for any more."""
-        self._forced, self.acted = forced or [False], list[bool]()
-
-    def acts(self, *, training: bool) -> bool:
-        self.acted.append(training or self._forced[min(len(self.acted), len(self._forced) - 1)])
-        return self.acted[-1]
+# Which dropout acts in inference. True is that of Dropout layers alone; stores hold such draws.
+Scope: TypeAlias = bool | Literal["all"]
 
 
-class HeldDropout(RandomLayer):
-    """Does what a stock dropout layer does in training, with one mask for all examples.
+def substituted(model: keras.Layer, scope: Scope) -> tuple[keras.Layer, list[HeldDropout]]:
+    """A copy with `HeldDropout` for each dropout layer, at any depth. It shares the variables.
 
-    It acts where it is called with `training=True`, and where its `calls` say so.
+    The list has those inside recurrent and attention layers, which are not among its layers.
     """
+    attention = filter(inner_dropout.attends_with_dropout, keras_internals.all_layers(model))
+    of_scores = {inner for each in attention for inner in keras_internals.all_layers(each)}
 
-    def __init__(self, stock: keras.Layer) -> None:
-        super().__init__(name=stock.name, dtype=stock.dtype_policy)
-        self.rate, self._kind = stock.rate, type(stock)
-        self._noise_shape = getattr(stock, "noise_shape", None)
-        self._has_channels_first = getattr(stock, "data_format", None) == "channels_first"
-        self.supports_masking = True
-        self.built = True
-        self.calls = _Calls()
+    def replacement(old: keras.Layer) -> keras.Layer | None:
+        if not _drops(old):
+            return None
+        is_of_scores = scope == "all" and old in of_scores
+        return inner_dropout.held_for_scores(old) if is_of_scores else HeldDropout(old)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """A model's `call` may ask which of its layers are dropout."""
-        return vars(self).get("_kind", HeldDropout)
-
-    @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, training: Any = None) -> tf.Tensor:
-        rate, key = self.rate, self._held_key(per_call=True)
-        if not self.calls.acts(training=bool(training)):
-            return inputs
-        standard = noise.normal(self._mask_shape(inputs), key)
-        if self._kind is layers.GaussianDropout:
-            return inputs * tf.cast(1 + math.sqrt(rate / (1 - rate)) * standard, inputs.dtype)
-        is_kept = standard >= float(special.ndtri(rate))
-        if self._kind is layers.AlphaDropout:
-            gain = ((1 - rate) * (1 + rate * _SELU_FLOOR**2)) ** -0.5
-            return gain * (tf.where(is_kept, inputs, _SELU_FLOOR) - _SELU_FLOOR * rate)
-        return tf.where(is_kept, inputs / (1 - rate) if rate < 1 else inputs, 0)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape
-
-    def _mask_shape(self, inputs: tf.Tensor) -> list[Any]:
-        """Without the examples' axis."""
-        rank, shape = inputs.shape.rank, keras.ops.shape(inputs)
-        if self._kind in _SPATIAL:
-            channels = 1 if self._has_channels_first else rank - 1
-            return [shape[axis] if axis == channels else 1 for axis in range(1, rank)]
-        given = self._noise_shape or [None] * rank
-        given = [*[1] * (rank - len(given)), *given]
-        return [given[axis] or shape[axis] for axis in range(1, rank)]
+    copy = keras_internals.shallow_copy(model, replacement)
+    layers = [each for each in keras_internals.all_layers(copy) if each.built]
+    return copy, [inner_dropout.hold(each) for each in layers if inner_dropout.can_hold(each)]
 
 
-def substituted(model: keras.Layer) -> keras.Layer:
-    """A copy with `HeldDropout` for each dropout layer, at any depth. It shares the variables."""
-    return keras_internals.shallow_copy(
-        model, lambda old: HeldDropout(old) if _drops(old) else None
-    )
-
-
-def require(model: keras.Layer) -> None:
+def scope_of(model: keras.Layer) -> Scope:
     """Refuses a model with nothing to substitute, and warns of dropout that will stay off."""
     found = keras_internals.all_layers(model)
-    if not any(map(_drops, found)):
+    missed = [layer.name for layer in found if _drops_in_its_own_way(layer)]
+    stays_off = f"The dropout of {missed} stays off: only that of Keras's own classes is known."
+    has_inner = any(
+        inner_dropout.can_hold(e) or inner_dropout.attends_with_dropout(e) for e in found
+    )
+    if not has_inner and not any(map(_drops, found)):
         raise ValueError(
-            "`model` must have a variational layer or a stock Dropout layer to draw from. For a "
-            "member of an ensemble, pass `num_draws=1`. Received: a deterministic model"
+            "`model` must have a variational layer or Keras's dropout to draw from. For a member "
+            "of an ensemble, pass `num_draws=1`. "
+            + (stays_off if missed else "Received: a deterministic model")
         )
-    if missed := [layer.name for layer in found if _drops_by_itself(layer)]:
-        warn(f"The dropout of {missed} stays off: only Keras's own Dropout layers are substituted.")
+    if missed:
+        warn(stays_off)
+    return "all" if has_inner else True
 
 
 def _drops(layer: keras.Layer) -> bool:
-    return type(layer) in _KNOWN and layer.rate > 0
+    return type(layer) in KNOWN and layer.rate > 0
 
 
-def _drops_by_itself(layer: keras.Layer) -> bool:
-    if isinstance(layer, layers.RNN):
-        return any(getattr(layer.cell, name, 0) for name in ("dropout", "recurrent_dropout"))
-    if isinstance(layer, layers.Attention):
-        return layer.dropout > 0
-    return isinstance(layer, _KNOWN) and type(layer) not in _KNOWN
+def _drops_in_its_own_way(layer: keras.Layer) -> bool:
+    is_subclass = isinstance(layer, KNOWN) and type(layer) not in KNOWN
+    return is_subclass or (inner_dropout.drops(layer) and not inner_dropout.can_hold(layer))

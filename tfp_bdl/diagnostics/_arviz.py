@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tfp_bdl._base import extras
-from tfp_bdl._base.types import Inputs, Targets
-from tfp_bdl._data import arrays
+from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._data import arrays, streams
 from tfp_bdl.likelihoods._prediction import draw_log_likelihoods
 from tfp_bdl.posterior import Posterior, _per_draw
 from tfp_bdl.posterior._posterior import draws_of
@@ -22,6 +22,7 @@ def to_arviz(
     x: Inputs,
     y: Targets = None,
     *,
+    sample_weight: Nest = None,
     include_weights: bool = False,
     batch_size: int = _per_draw.BATCH_SIZE,
 ) -> ArvizData:
@@ -37,6 +38,7 @@ def to_arviz(
         posterior: With equal weights, and chains of equal length.
         x: The inputs, or a dataset. For `az.loo`, the training data of a run at temperature 1.
         y: Their targets, for the log-likelihoods; None with a dataset.
+        sample_weight: What multiplies each log-likelihood, as in training.
         include_weights: Whether `posterior` also holds the trainable weights, by their paths, with
             `.` for `/`. A network's weights have symmetries, which make their R-hat meaningless.
         batch_size: Examples per pass of the model.
@@ -51,7 +53,8 @@ def to_arviz(
     arviz = extras.require("arviz", "diagnostics")
     grid = _grid(_per_draw.check_posterior(posterior))
     x, has_targets = _peek_for_targets(posterior, x, y, batch_size)
-    heads = _per_draw.read(posterior, x, y, batch_size=batch_size, targets=has_targets).heads
+    data_set = x, y, sample_weight
+    heads = _per_draw.read(posterior, *data_set, batch_size=batch_size, targets=has_targets).heads
     names = ["prediction"] if len(heads) == 1 else [_name(head.name) for head in heads]
     groups = {
         "posterior": {name: head.values for name, head in zip(names, heads, strict=True)}
@@ -59,7 +62,9 @@ def to_arviz(
         "sample_stats": _statistics([draw.record for draw in draws_of(posterior)]),
     }
     if has_targets:
-        terms = [draw_log_likelihoods(head.prediction, head.y) for head in heads if head.prediction]
+        terms = [
+            draw_log_likelihoods(h.prediction, h.y, h.sample_weight) for h in heads if h.prediction
+        ]
         groups["log_likelihood"] = {"y": np.sum(terms, axis=0)}
     data = {
         group: {name: values[grid] for name, values in variables.items()}
@@ -98,9 +103,9 @@ def _peek_for_targets(
     """The data, still whole, and whether it has targets."""
     if not arrays.is_stream(x):
         return x, y is not None
-    batches = _per_draw.stream(posterior, x, y, batch_size)
+    batches = streams.weighted(x, y, None, batch_size, _per_draw.columns(posterior))
     first = next(batches)
-    return itertools.chain([first], batches), first[1] is not None
+    return itertools.chain([first], batches), first.y is not None
 
 
 def _weights(posterior: Posterior) -> dict[str, np.ndarray]:

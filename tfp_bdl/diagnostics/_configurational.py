@@ -20,6 +20,7 @@ from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays
+from tfp_bdl._data.streams import Rows
 from tfp_bdl._model.log_density import LogDensity, NotFixedError, VariablePrior
 from tfp_bdl.diagnostics._kinetic import Reading
 from tfp_bdl.diagnostics._scaling import untempered
@@ -33,7 +34,7 @@ MAX_DRAWS = 20
 # The least step of a finite difference, relative to the weights. float32 rounds a smaller away.
 _SMALLEST_DELTA = 1e-4
 
-WEIGHTED = "`fit` had class or sample weights, which the data here lacks."
+WEIGHTED = "Training had class or sample weights, which the data here lacks: see `sample_weight`."
 
 
 class NotMeasurableError(ValueError):
@@ -45,6 +46,7 @@ def configurational_temperature(
     x: Inputs,
     y: Targets = None,
     *,
+    sample_weight: Nest = None,
     max_draws: int = MAX_DRAWS,
     batch_size: int = _per_draw.BATCH_SIZE,
     seed: int | None = 0,
@@ -60,6 +62,7 @@ def configurational_temperature(
         posterior: From a sampler and a `SampleCollector`.
         x: All the training inputs, or a dataset of them with their targets.
         y: Their targets; None with a dataset.
+        sample_weight: Those of training, if it had any.
         max_draws: How many draws to use, spread evenly.
         batch_size: Examples per pass of the model.
         seed: Sets the random directions along which the curvature is measured.
@@ -73,10 +76,14 @@ def configurational_temperature(
     """
     draws = draws_of(posterior)
     draws = spread_evenly(draws, checks.integer("max_draws", max_draws))
-    if any(draw.record.weighted for draw in draws):
+    batches = _per_draw.replayable(posterior, x, y, sample_weight, batch_size)
+    if lacks_weights(draws, batches):
         warn(f"This may not be the chain's temperature. {WEIGHTED}")
-    batches = _per_draw.replayable(posterior, x, y, batch_size)
     return measure(posterior, draws, batches, checks.seed(seed))[0].temperature
+
+
+def lacks_weights(draws: Sequence[Draw], batches: _per_draw.Batches) -> bool:
+    return any(draw.record.weighted for draw in draws) and next(batches()).sample_weight is None
 
 
 def spread_evenly(draws: Sequence[Draw], count: int) -> tuple[Draw, ...]:
@@ -151,8 +158,8 @@ class _Energy:
 
         asked = tf.constant(record.temperature or 0.0)
         gradient, laplacian = self._from_prior(weights, asked, *perturbation())
-        for x, y in batches():
-            part, curvature = self._from_batch(weights, x, y, *perturbation())
+        for rows in batches():
+            part, curvature = self._from_batch(weights, rows, *perturbation())
             gradient, laplacian = gradient + part, laplacian + curvature
         ends = np.cumsum([value.size for value in sampled])
         self._gradient_sizes = _sizes(np.split(gradient.numpy(), ends[:-1]))
@@ -164,11 +171,11 @@ class _Energy:
 
         return self._differentiate(energy, weights, *perturbation)
 
-    def _differentiate_batch(self, weights: Any, x: Nest, y: Nest, *perturbation: Any) -> Any:
-        x = arrays.as_tensors(x)
+    def _differentiate_batch(self, weights: Any, rows: Rows, *perturbation: Any) -> Any:
+        rows = arrays.as_tensors(rows)
 
         def energy(weights: Any) -> tf.Tensor:
-            return -tf.reduce_sum(self._density.log_likelihood(weights, x, y))
+            return -tf.reduce_sum(self._density.log_likelihood(weights, *rows))
 
         return self._differentiate(energy, weights, *perturbation)
 

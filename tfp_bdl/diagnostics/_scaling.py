@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize
 
 from tfp_bdl import metrics
-from tfp_bdl._base.types import Inputs, Targets, TensorLike
+from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
 from tfp_bdl.likelihoods import Tempered
 from tfp_bdl.posterior import Posterior, Prediction, _per_draw
@@ -16,7 +16,12 @@ _LOG_RANGE = math.log(100)
 
 
 def scale_temperature(
-    posterior: Posterior, x: Inputs, y: Targets = None, *, batch_size: int = _per_draw.BATCH_SIZE
+    posterior: Posterior,
+    x: Inputs,
+    y: Targets = None,
+    *,
+    sample_weight: Nest = None,
+    batch_size: int = _per_draw.BATCH_SIZE,
 ) -> Posterior:
     """The same draws, read at the temperature that gives the least NLL on held-out data.
 
@@ -40,17 +45,18 @@ def scale_temperature(
     [0.4, 0.9]
 
     Args:
-        posterior: With a categorical, Bernoulli, normal, Laplace or Student's t likelihood.
+        posterior: With a likelihood that `likelihoods.Tempered` takes: any of ours but `Poisson`.
         x: Inputs that neither training nor the final test uses, or a dataset with their targets.
         y: Their targets; None with a dataset.
+        sample_weight: As for `Posterior.evaluate`.
         batch_size: Examples per pass of the model.
 
     Returns:
         A posterior whose likelihood is a `likelihoods.Tempered`, one per head, which is saved with
             it.
     """
-    found = _per_draw.read(posterior, x, y, batch_size=batch_size, targets=True)
-    fitted = (head.prediction and _fit(head.prediction, head.y) for head in found.heads)
+    found = _per_draw.read(posterior, x, y, sample_weight, batch_size=batch_size, targets=True)
+    fitted = (head.prediction and _fit(head.prediction, head) for head in found.heads)
     return posterior.with_likelihood(found.pack(fitted))
 
 
@@ -58,13 +64,14 @@ def untempered(likelihood: Any) -> Any:
     return likelihood.likelihood if isinstance(likelihood, Tempered) else likelihood
 
 
-def _fit(prediction: Prediction, y: TensorLike) -> Tempered:
+def _fit(prediction: Prediction, head: _per_draw.HeadDraws) -> Tempered:
     plain = untempered(prediction.likelihood)
     options = {"weights": prediction.weights, "mask": prediction.mask}
 
     def nll(log_temperature: float) -> float:
         likelihood = Tempered(plain, math.exp(log_temperature))
-        return metrics.nll(Prediction(prediction.outputs, likelihood, **options), y)
+        tempered = Prediction(prediction.outputs, likelihood, **options)
+        return metrics.nll(tempered, head.y, sample_weight=head.sample_weight)
 
     # A mixture's NLL is not convex in the temperature, so a grid brackets the minimum first.
     grid = np.linspace(-_LOG_RANGE, _LOG_RANGE, 9)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Targets
+from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays, ordering
+from tfp_bdl._data import arrays, ordering, streams
 from tfp_bdl._model import one_draw, units
 from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary
@@ -24,6 +24,7 @@ def summary(
     x: Inputs,
     *,
     training_data: tuple[Inputs, Targets] | Inputs | None = None,
+    sample_weight: Nest = None,
     batch_size: int = _per_draw.BATCH_SIZE,
 ) -> Summary:
     """Checks a posterior, and says what looks wrong and what to change.
@@ -54,13 +55,15 @@ def summary(
             counted, and give the configurational temperature, at the cost of about 40 epochs for
             each chain. Without them a sampler with no momentum has no check of its step size, and
             `num_data` is checked only if `fit` knew the data's size.
+        sample_weight: Those of `training_data`, as in training. It may also bring them itself, as
+            `(x, y, sample_weight)`.
         batch_size: Examples per pass of the model.
 
     Returns:
         The findings, the statistics and what could not be checked. Print it.
     """
     checkup = _Checkup(_per_draw.check_posterior(posterior))
-    batches = None if training_data is None else _batches_of(posterior, training_data, batch_size)
+    batches = _batches_of(posterior, training_data, sample_weight, batch_size)
     checkup.compare_seeds()
     checkup.count(batches)
     checkup.look_at_units(x, batches)
@@ -97,7 +100,7 @@ class _Checkup:
 
     def count(self, batches: _per_draw.Batches | None) -> None:
         if batches is not None:
-            self._count = sum(arrays.count_examples(x=x) for x, _ in batches())
+            self._count = sum(arrays.count_examples(x=rows.x) for rows in batches())
         for chain, draws in enumerate(self._draws):
             for num_data, examples in dict.fromkeys(_sizes(draws)):
                 if self._count is not None:
@@ -114,9 +117,11 @@ class _Checkup:
         if batches is None and isinstance(x, Iterator):
             return
         with ordering.unmoved(x):
-            some = next(batches() if batches else arrays.stream(x, None, _per_draw.BATCH_SIZE))
+            some = next(
+                batches() if batches else streams.weighted(x, None, None, _per_draw.BATCH_SIZE)
+            )
         model = self._draws[0][0].chain.function.model
-        for problem, cure in units.problems(model, self._posterior.likelihood, *some):
+        for problem, cure in units.problems(model, self._posterior.likelihood, some):
             warn(f"{problem} {cure}")
             self.findings.append(Finding("scale", problem, cure))
 
@@ -154,7 +159,7 @@ class _Checkup:
             record = draws[-1].record
             if not record.temperature:
                 self.unchecked.append("The temperature: the draws record none above zero.")
-            elif batches is not None and record.weighted:
+            elif batches is not None and _configurational.lacks_weights(draws, batches):
                 self.unchecked.append(
                     f"The configurational temperature. {_configurational.WEIGHTED}"
                 )
@@ -234,12 +239,17 @@ class _Checkup:
             self.findings.append(dataclasses.replace(finding, problem=prefix + finding.problem))
 
 
-def _batches_of(posterior: Posterior, data: Inputs, batch_size: int) -> _per_draw.Batches:
-    if arrays.is_stream(data):
-        return _per_draw.replayable(posterior, data, None, batch_size)
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise TypeError(checks.message("training_data", "`(x, y)` or a dataset", type(data)))
-    return _per_draw.replayable(posterior, data[0], data[1], batch_size)
+def _batches_of(
+    posterior: Posterior, data: Inputs, sample_weight: Nest, batch_size: int
+) -> _per_draw.Batches | None:
+    if data is None and sample_weight is None:
+        return None
+    parts = (data, None) if arrays.is_stream(data) else data
+    if not isinstance(parts, tuple | list) or len(parts) not in (2, 2 + (sample_weight is None)):
+        rule = "`(x, y)` or a dataset, with its weights given once"
+        raise TypeError(checks.message("training_data", rule, type(data)))
+    x, y, weights = (*parts, sample_weight)[:3]
+    return _per_draw.replayable(posterior, x, y, weights, batch_size)
 
 
 def _sizes(draws: list[Draw]) -> Iterable[tuple[int, tuple[int, int] | None]]:

@@ -1,5 +1,6 @@
 """One chain of `sample` as it runs: its state, its draws and its health."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -94,7 +95,8 @@ class RunningChain:
         ]
         kinetic = [each for each in kinetic if each.size]
         temperature, seed = self.recipe.temperature, self.member.seed
-        return Record(self.step, None, None, temperature, size, (size, size), kinetic, seed)
+        record = Record(self.step, None, None, temperature, size, (size, size), kinetic, seed)
+        return dataclasses.replace(record, weighted=self.recipe.is_weighted)
 
 
 def chain_of(member: Member, settings: dict[str, Any]) -> Chain:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfp_bdl._backend import compiling, keras_internals
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base.types import Nest
-from tfp_bdl._data.batching import as_tensor, shuffled_rows
+from tfp_bdl._data.batching import as_batch, shuffled_rows
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.inference._bundles import Bundle, bundle
 from tfp_bdl.inference._chain import Position, RunningChain
@@ -35,7 +35,7 @@ class Loop:
         self._recipe, self._likelihood, self._size = chain.recipe, likelihood, data.size
         sizes = [math.prod(variable.shape) for variable in self._model.trainable_weights]
         self._rule = chain.recipe.sampler.rule(sizes)
-        self._data = tf.nest.map_structure(as_tensor, (data.x, data.y))
+        self._data = as_batch(data.rows)
         self._is_full_batch = self._recipe.batch_size == data.size
         self._epochs_ahead = min(max(_ROWS_AT_A_TIME // data.size, 1), self._recipe.epochs)
         self._trained = positions_of(self._model.trainable_weights, self._model.variables)
@@ -106,7 +106,9 @@ class Loop:
             batch = data
             if not self._is_full_batch:
                 chosen = tf.gather(rows, index % rows.shape[0])
-                batch = tf.nest.map_structure(lambda t: tf.gather(t, chosen), data)
+                batch = tf.nest.map_structure(
+                    lambda t: t if t is None else tf.gather(t, chosen), data
+                )
             weights = [position.values[i] for i in self._trained]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)

@@ -14,8 +14,9 @@ from tfp_bdl._backend import tensorflow_internals
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays, frames, ordering
+from tfp_bdl._data import arrays, frames, ordering, streams, weighting
 from tfp_bdl._data.batching import batches
+from tfp_bdl._data.streams import Rows
 
 _EXAMPLES_TO_LOOK_AT = 256
 
@@ -25,13 +26,15 @@ class TrainingData(abc.ABC):
 
     Attributes:
         size: The number of examples.
-        some: `(x, y)` arrays of a few of them.
+        some: A few of them.
+        mean_weight: How many times an example counts, on average.
         batch_size: That of a stream; None where it is still to be chosen.
         columns: The names in its data frames.
     """
 
     size: int
-    some: tuple[Nest, Nest]
+    some: Rows
+    mean_weight = 1.0
     columns: frames.Columns
     batch_size: int | None = None
 
@@ -39,7 +42,7 @@ class TrainingData(abc.ABC):
     def steps_per_epoch(self, batch_size: int) -> int: ...
 
     @abc.abstractmethod
-    def to_check(self) -> tuple[Inputs, Targets]:
+    def to_check(self) -> Rows:
         """As much of the data as can be read before the run."""
 
     @abc.abstractmethod
@@ -54,26 +57,30 @@ class TrainingData(abc.ABC):
 class InMemory(TrainingData):
     """Each epoch leaves out the random few examples that do not fill a batch."""
 
-    def __init__(self, x: Nest, y: Nest, num_data: int | None) -> None:
-        self.x, self.y = arrays.as_arrays("x", x), arrays.as_arrays("y", y)
+    def __init__(self, x: Nest, y: Nest, sample_weight: Nest, num_data: int | None) -> None:
+        self.rows = streams.as_rows(x, y, sample_weight)
         self.columns = frames.columns_of(x=x, y=y)
-        self.size = arrays.count_examples(x=self.x, y=self.y)
+        self.size = arrays.count_examples(x=self.rows.x)
+        self.mean_weight = _require_some(_total_weight(self.rows)) / self.size
         _check_num_data(num_data, self.size)
-        rows = np.random.default_rng(0).permutation(self.size)[:_EXAMPLES_TO_LOOK_AT]
-        self.some = arrays.take((self.x, self.y), rows)
+        chosen = np.random.default_rng(0).permutation(self.size)[:_EXAMPLES_TO_LOOK_AT]
+        self.some = arrays.take(self.rows, chosen)
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self.size // batch_size
 
-    def to_check(self) -> tuple[Inputs, Targets]:
-        return self.x, self.y
+    def to_check(self) -> Rows:
+        return self.rows
 
     def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
-        dataset = batches(self.x, self.y, batch_size=batch_size, drop_remainder=True, seed=seed)
+        x, y, weights = self.rows
+        dataset = batches(
+            x, y, sample_weight=weights, batch_size=batch_size, drop_remainder=True, seed=seed
+        )
         return _repeated(dataset, seed, first_step)
 
     def fingerprint(self) -> str:
-        return arrays.digest((self.x, self.y))
+        return arrays.digest(self.rows)
 
 
 class Stream(TrainingData):
@@ -94,9 +101,12 @@ class Stream(TrainingData):
             raise ValueError(checks.message("num_data", rule, num_data))
         with ordering.unmoved(source):
             self.some = self._first_batch()
-            self.batch_size = arrays.count_examples(x=self.some[0])
+            self.batch_size = arrays.count_examples(x=self.some.x)
             if self._num_batches is not None:
-                counted = sum(arrays.count_examples(x=x) for x, _ in arrays.stream(source, None, 1))
+                each = streams.weighted(source, None, None, 1)
+                sizes = [(arrays.count_examples(x=rows.x), _total_weight(rows)) for rows in each]
+                counted, weight = map(sum, zip(*sizes, strict=True))
+                self.mean_weight = _require_some(weight) / counted
                 _check_num_data(num_data, counted, self.batch_size - 1)
                 num_data = num_data or counted
             self.size = checks.integer("num_data", num_data)
@@ -106,8 +116,8 @@ class Stream(TrainingData):
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._num_batches or -(-self.size // batch_size)
 
-    def to_check(self) -> tuple[Inputs, Targets]:
-        return self.some if self._num_batches is None else (self._source, None)
+    def to_check(self) -> Rows:
+        return self.some if self._num_batches is None else Rows(self._source)
 
     def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
         if isinstance(self._source, tf.data.Dataset):
@@ -134,11 +144,11 @@ class Stream(TrainingData):
             yield from (self._source[index] for index in order)
             self._source.on_epoch_end()
 
-    def _first_batch(self) -> tuple[Nest, Nest]:
+    def _first_batch(self) -> Rows:
         is_indexed = isinstance(self._source, keras.utils.PyDataset)
         elements = map(self._source.__getitem__, [0]) if is_indexed else iter(self._source)
         try:
-            return next(arrays.stream(elements, None, 1))
+            return next(streams.weighted(elements, None, None, 1))
         except ValueError as error:
             raise ValueError(
                 f"{error}. A dataset `x` must give batches, as `.batch` makes."
@@ -148,33 +158,44 @@ class Stream(TrainingData):
         # A pass over `batches` that is abandoned is repeated, but its epochs differ.
         if not isinstance(self._source, tf.data.Dataset) or ordering.orders_of(self._source):
             return
-        first, again = arrays.leaves(self.some), arrays.leaves(self._first_batch())
-        if all(map(np.array_equal, first, again)):
+        if arrays.digest(self.some) == arrays.digest(self._first_batch()):
             warn(
                 "The dataset `x` gives its batches in one order in every epoch, but a sampler "
                 "assumes fresh ones. Call `.shuffle(...)` before `.batch(...)`, or pass arrays."
             )
 
 
-def read(x: Inputs, y: Targets, num_data: int | None) -> TrainingData:
+def read(x: Inputs, y: Targets, sample_weight: Nest, num_data: int | None) -> TrainingData:
     if not arrays.is_stream(x):
-        return InMemory(x, y, num_data)
-    if y is not None:
-        raise ValueError(checks.message("y", "None when `x` is a dataset", type(y)))
+        return InMemory(x, y, sample_weight, num_data)
+    streams.require_alone(y, sample_weight)
     return Stream(x, num_data)
 
 
-def held_out(data: Inputs, columns: frames.Columns) -> tuple[Inputs, Targets] | None:
-    """`validation_data` as `x` and `y`."""
+def held_out(data: Inputs, columns: frames.Columns) -> Rows | None:
+    """`validation_data`. A dataset stands in the place of `x`."""
     if data is None:
         return None
     if arrays.is_stream(data) and not isinstance(data, Iterator):
-        return data, None
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        rule = "`(x, y)`, or a dataset that can be read again"
+        return Rows(data)
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+        rule = "`(x, y)`, `(x, y, sample_weight)`, or a dataset that can be read again"
         raise TypeError(checks.message("validation_data", rule, type(data)))
-    x, y = frames.matched("x", data[0], columns), frames.matched("y", data[1], columns)
-    return arrays.as_arrays("validation_data[0]", x), arrays.as_arrays("validation_data[1]", y)
+    try:
+        return streams.as_rows(*Rows(*data), columns)
+    except ValueError as error:
+        raise ValueError(f"In `validation_data`: {error}") from None
+
+
+def _total_weight(rows: Rows) -> float:
+    counts = weighting.of_examples(rows.sample_weight)
+    return arrays.count_examples(x=rows.x) if counts is None else float(counts.sum())
+
+
+def _require_some(total_weight: float) -> float:
+    if not total_weight:
+        raise ValueError("`sample_weight` must be above 0 somewhere. Received: only zeros")
+    return total_weight
 
 
 def _repeated(dataset: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:

@@ -1,17 +1,18 @@
 """Chains through `model.fit`, one after another: for streams, strategies and callbacks."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
 from tfp_bdl import distribute, priors
 from tfp_bdl._backend import keras_internals
-from tfp_bdl._base.types import Inputs, Logs
+from tfp_bdl._base.types import Inputs, Logs, Nest
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.copying import copy_model
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.heads import head_names, head_targets, head_weights
 from tfp_bdl._model.substitution import ADDED_LOSS
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import TrainingData
@@ -75,15 +76,33 @@ class ThroughFit:
         per_epoch = recipe.steps_per_epoch if self._callbacks else recipe.steps
         with contextlib.suppress(_DivergedError):
             model.fit(
-                data,
+                _with_weights_in_order(data, chain.member.function),
                 initial_epoch=chain.step // per_epoch,
                 epochs=recipe.steps // per_epoch,
                 steps_per_epoch=per_epoch,
                 callbacks=[_Follower(chain, position, report), *self._callbacks],
-                validation_data=self._validation_data,
+                validation_data=_with_weights_in_order(
+                    self._validation_data, chain.member.function
+                ),
                 shuffle=False,
                 verbose=0,
             )
+
+
+def _with_weights_in_order(data: Inputs, function: ModelFunction) -> Inputs:
+    """Keras finds the targets of a list of outputs by their names, but not their weights."""
+
+    def in_order(x: Nest, y: Nest, weights: Nest) -> tuple[Nest, Nest, Nest]:
+        names = head_names(function.model, function.structure)
+        flat = head_targets(y, names, [False] * len(names)), head_weights(weights, names)
+        nests = [keras.tree.pack_sequence_as(function.structure, each) for each in flat]
+        return x, *keras.tree.lists_to_tuples(nests)  # tf.data would stack a list.
+
+    parts = data.element_spec if isinstance(data, tf.data.Dataset) else data
+    is_named = isinstance(parts, tuple) and len(parts) == 3 and isinstance(parts[2], Mapping)
+    if not is_named or function.structure is None:
+        return data
+    return data.map(in_order) if isinstance(data, tf.data.Dataset) else in_order(*data)
 
 
 class _DivergedError(Exception):

@@ -11,8 +11,9 @@ from tfp_bdl import priors
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import seeding
 from tfp_bdl._base.progress import Progress
-from tfp_bdl._base.types import Inputs, Targets, Verbose
+from tfp_bdl._base.types import Verbose
 from tfp_bdl._base.warning import warn
+from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import units
 from tfp_bdl.inference import _compiled, _models, _outcome, _recipe
 from tfp_bdl.inference._chain import RunningChain, chain_of
@@ -37,7 +38,7 @@ class Job:
     """
 
     data: TrainingData
-    held_out: tuple[Inputs, Targets] | None
+    held_out: Rows | None
     likelihood: Likelihoods
     members: list[Member]
     recipe: _recipe.Recipe
@@ -51,7 +52,7 @@ class Job:
         cls,
         source: ModelSource,
         data: TrainingData,
-        held_out: tuple[Inputs, Targets] | None,
+        held_out: Rows | None,
         *,
         likelihood: Likelihoods,
         prior: priors.PriorSpec | str,
@@ -61,7 +62,7 @@ class Job:
     ) -> Self:
         """`asked` is for `_recipe.choose`. Bad input raises here, before any step."""
         seeds = [seeding.derive(seed, index) for index in range(chains)]
-        models = [_models.make(source, data.some[0], each) for each in seeds]
+        models = [_models.make(source, data.some.x, each) for each in seeds]
         likelihood = _models.likelihood_of(models[0], likelihood)
         recipe = _recipe.choose(models, data, likelihood, **asked)
 
@@ -71,13 +72,13 @@ class Job:
             return priors.resolve(prior, model.trainable_weights)
 
         first = _models.as_member(models[0], priors_of, seeds[0])
-        loss = _models.score_start(first, likelihood, *data.to_check())
+        loss = _models.score_start(first, likelihood, data.to_check())
         if held_out is not None:
-            _models.score_start(first, likelihood, *held_out)
+            _models.score_start(first, likelihood, held_out)
         members = _models.with_others(
             first, models[1:], seeds[1:], priors_of, likelihood, data.some
         )
-        for problem in units.problems(first.model, likelihood, *data.some):
+        for problem in units.problems(first.model, likelihood, data.some):
             warn(" ".join(problem))
         tunes = asked["temperature"] is None and bool(held_out) and _recipe.classifies(likelihood)
         is_borrowed = isinstance(source, keras.Model) or len(set(models)) < chains
@@ -115,7 +116,10 @@ class Job:
 
         def loss(pilot: RunningChain) -> float:
             assert self.held_out is not None
-            return self.posterior_of([pilot]).evaluate(*self.held_out, verbose=0)["nll"]
+            x, y, weights = self.held_out
+            return self.posterior_of([pilot]).evaluate(x, y, sample_weight=weights, verbose=0)[
+                "nll"
+            ]
 
         finished = [pilot for pilot in pilots if pilot.is_finished] or _outcome.sound(pilots)
         return min(finished, key=loss).recipe.temperature
@@ -154,7 +158,7 @@ class Job:
         can_compile = not callbacks and all(_compiled.can_run(each.model) for each in self.members)
         if can_compile and isinstance(self.data, InMemory):
             return _compiled.SideBySide(self.data, self.likelihood)
-        held_out = self.held_out[0] if self.held_out and self.held_out[1] is None else self.held_out
+        held_out = self.held_out and keras.utils.pack_x_y_sample_weight(*self.held_out)
         return ThroughFit(self.data, self.likelihood, callbacks, held_out, copies=self.is_borrowed)
 
     def _settings(self, member: Member) -> dict[str, Any]:

@@ -10,9 +10,10 @@ import tensorflow as tf
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, seeding
-from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._base.types import Nest
 from tfp_bdl._data import arrays, ordering
-from tfp_bdl._data.batching import as_tensor
+from tfp_bdl._data.batching import as_batch
+from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import check_likelihood, scored_heads
@@ -20,6 +21,7 @@ from tfp_bdl._model.substitution import training_pass
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.optimizers._sampler import check_can_sample
 from tfp_bdl.posterior import Posterior
+from tfp_bdl.posterior._posterior import log_likelihoods
 from tfp_bdl.posterior._sources.snapshot import in_memory
 from tfp_bdl.posterior._sources.source import Chain, Record
 from tfp_bdl.priors import Prior
@@ -69,9 +71,9 @@ def with_others(
     seeds: Sequence[int],
     priors_of: PriorsOf,
     likelihood: Likelihoods,
-    batch: Nest,
+    batch: Rows,
 ) -> list[Member]:
-    """A model that acts on `batch`, some `(x, y)`, as the first one does, shares its function."""
+    """A model that acts on `batch` as the first one does, shares its function."""
     members = [first]
     for model, seed in zip(models, seeds, strict=True):
         if _are_alike(first.model, model, likelihood, batch):
@@ -97,12 +99,12 @@ def fingerprint(model: keras.Model, *, is_borrowed: bool) -> list[Any]:
 
 
 def training_loss(
-    model: keras.Model, likelihood: Likelihoods, values: Sequence[tf.Tensor], batch: Nest
+    model: keras.Model, likelihood: Likelihoods, values: Sequence[tf.Tensor], batch: Rows
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """The loss of Keras's `train_step`, and the next `values` of `model.variables`."""
-    outputs, penalties, values = training_pass(model, values, batch[0])
-    heads = scored_heads(model, likelihood, outputs, batch[1])
-    terms = [of_head(y, head) for of_head, y, head in heads]
+    outputs, penalties, values = training_pass(model, values, batch.x)
+    heads = scored_heads(model, likelihood, outputs, batch.y, batch.sample_weight)
+    terms = [of_head(*arguments) for of_head, *arguments in heads]
     terms += map(tf.reduce_sum, penalties)
     return sum(tf.cast(term, terms[0].dtype) for term in terms), values
 
@@ -117,22 +119,23 @@ def likelihood_of(model: keras.Model, given: Likelihoods) -> Likelihoods:
     return compiled_loss.read(model)
 
 
-def score_start(member: Member, likelihood: Likelihoods, x: Inputs, y: Targets) -> float:
+def score_start(member: Member, likelihood: Likelihoods, data: Rows) -> float:
     """The loss of the initial weights. Reading it checks the data, the model and the likelihood."""
     chain = Chain(member.function, dict(enumerate(member.model.get_weights())))
     start = Posterior([in_memory(chain, Record(), {})], likelihood)
     try:
-        with ordering.unmoved(x):
-            return start.evaluate(x, y, verbose=0)["nll"]
+        with ordering.unmoved(data.x):
+            [total], count = log_likelihoods(start, *data)
     except (tf.errors.OperatorNotAllowedInGraphError, NotImplementedError, AttributeError) as error:
         raise ValueError(
             "`model` could not be compiled to a graph. Write its layers with `keras.ops`, or "
             f"compile it with `run_eagerly=True`. Received: a model that raised: {error}"
         ) from error
+    return -float(total) / count
 
 
 def _are_alike(
-    first: keras.Model, second: keras.Model, likelihood: Likelihoods, batch: Nest
+    first: keras.Model, second: keras.Model, likelihood: Likelihoods, batch: Rows
 ) -> bool:
     """Whether the first computes what the second does, given the same weights."""
     if first is second:
@@ -147,7 +150,7 @@ def _are_alike(
     rng, values = np.random.default_rng(0), list(map(tf.convert_to_tensor, second.variables))
     for index in positions_of(second.trainable_weights, second.variables):
         values[index] += rng.normal(0, 0.1, values[index].shape)  # Zeros would hide some layers.
-    batch = tf.nest.map_structure(as_tensor, batch)
+    batch = as_batch(batch)
     losses = [training_loss(model, likelihood, values, batch)[0] for model in (first, second)]
     return bool(losses[0] == losses[1])
 

@@ -35,6 +35,7 @@ class Recipe:
 
     Attributes:
         draw_steps: After how many steps each draw is taken.
+        is_weighted: Whether the data has sample weights.
     """
 
     batch_size: int
@@ -44,6 +45,7 @@ class Recipe:
     full_batch: bool
     num_data: int
     draw_steps: tuple[int, ...]
+    is_weighted: bool = False
 
     @property
     def steps(self) -> int:
@@ -90,19 +92,22 @@ def choose(
         )
         raise ValueError(checks.message("epochs", rule, epochs))
     if temperature is None:
-        temperature = _temperature(data.size, weights) if classifies(likelihood) else 1.0
+        examples = data.size * data.mean_weight
+        temperature = _temperature(examples, weights) if classifies(likelihood) else 1.0
     is_exact = isinstance(data, InMemory) and not any(map(_is_random, models))
     full_batch = is_exact and batch_size == data.size
     recipe = Recipe(batch_size, epochs, per_epoch, temperature, full_batch, data.size, ())
     if problem := recipe.sampler.shortfall(batch_size, temperature):
         warn(f"Each chain {problem}, so its draws may be too far apart. Raise `epochs`.")
     draw_steps = _draw_steps(recipe.sampler, per_epoch, sum(map(_bytes_of_a_draw, models)))
-    return dataclasses.replace(recipe, draw_steps=draw_steps)
+    is_weighted = data.some.sample_weight is not None
+    return dataclasses.replace(recipe, draw_steps=draw_steps, is_weighted=is_weighted)
 
 
 def classifies(likelihood: Likelihoods) -> bool:
     heads = [head for head in keras.tree.flatten(likelihood) if head is not None]
-    return all(isinstance(head, likelihoods.Categorical | likelihoods.Bernoulli) for head in heads)
+    kinds = likelihoods.Categorical | likelihoods.Bernoulli | likelihoods.Ordinal
+    return all(isinstance(head, kinds) for head in heads)
 
 
 def priors_for(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior | None]:
@@ -141,7 +146,7 @@ def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int
     return data.size // math.ceil(data.size / size)  # So that an epoch leaves few examples out.
 
 
-def _temperature(examples: int, weights: int) -> float:
+def _temperature(examples: float, weights: int) -> float:
     """A classifier that is large for its data is underconfident at 1 (Wenzel et al. 2020)."""
     return float(f"{np.clip(examples / (10 * weights), 0.1, 1):.2g}")
 

@@ -10,7 +10,7 @@ from tfp_bdl import priors
 from tfp_bdl._backend.workers import Workers
 from tfp_bdl._base import checks
 from tfp_bdl._base.progress import check_verbose
-from tfp_bdl._base.types import Inputs, PathLike, Targets, Verbose
+from tfp_bdl._base.types import Inputs, Nest, PathLike, Targets, Verbose
 from tfp_bdl._data import ordering
 from tfp_bdl._storage import files
 from tfp_bdl.callbacks import SampleCollector
@@ -28,6 +28,7 @@ def sample(
     y: Targets = None,
     *,
     likelihood: Likelihoods = None,
+    sample_weight: Nest = None,
     prior: priors.PriorSpec | Literal["auto"] = "auto",
     chains: int = 4,
     epochs: int | None = None,
@@ -59,9 +60,13 @@ def sample(
     Args:
         model: A function that makes a Keras model, called once for each chain. Or a built model,
             which is left as it is; every chain starts from its weights, so they differ less.
-        x: The inputs, in any form that `Posterior` takes. A dataset gives shuffled `(x, y)`.
+        x: The inputs, in any form that `Posterior` takes. A dataset gives shuffled `(x, y)`, or
+            `(x, y, sample_weight)`.
         y: Their targets; None with a dataset.
         likelihood: One, or a list or dict with one per head. By default the compiled loss.
+        sample_weight: What multiplies the log-likelihood of each example, or of each target; for
+            several heads, one array or one for each. A target of weight 0 is never read, so it may
+            be NaN or out of range.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. `"auto"` refuses those.
         chains: How many to run. More chains help more than longer ones.
@@ -70,8 +75,9 @@ def sample(
         temperature: 1 samples the Bayesian posterior, and less a colder one. `"auto"` is 1, but for
             a classifier that is large for its data.
         num_data: The number of training examples, for a dataset that does not say how long it is.
-        validation_data: `(x, y)` or a finite dataset. A classifier's `"auto"` temperature is then
-            chosen on it, at the cost of three more chains. Callbacks see its loss.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a finite dataset. A classifier's
+            `"auto"` temperature is then chosen on it, at the cost of three more chains. Callbacks
+            see its loss.
         directory: Where to keep the draws, instead of in memory, with a backup of each chain. The
             same call then resumes after a kill, and `Posterior.load` opens it.
         callbacks: For each chain's `fit`, in turn. On small data that is many times slower.
@@ -98,7 +104,7 @@ def sample(
         "temperature": None if _is_auto(temperature) else _checked_temperature(temperature),
     }
     callbacks, verbose = _checked_callbacks(callbacks), check_verbose(verbose)
-    data = _data.read(x, y, num_data)
+    data = _data.read(x, y, sample_weight, num_data)
     held_out = _data.held_out(validation_data, data.columns)
     workers = Workers(model if isinstance(model, keras.Model) else None)
     with ordering.unmoved(x), _opened(directory, workers) as place:
@@ -120,7 +126,7 @@ def sample(
         _outcome.give_up_strays(running, job.first_loss)
     posterior = job.posterior_of(_outcome.sound(running))
     if verbose:
-        print(_outcome.agreement(posterior, data.some[0]))
+        print(_outcome.agreement(posterior, data.some.x))
     return posterior
 
 

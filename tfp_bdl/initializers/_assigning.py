@@ -10,21 +10,27 @@ import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._backend.workers import Workers
+from tfp_bdl._base.warning import warn
 from tfp_bdl.layers._mean_field import gaussian
 from tfp_bdl.layers._mean_field.access import gaussians_of
-from tfp_bdl.layers._mean_field.base import MeanFieldLayer, mean_field_layers
+from tfp_bdl.layers._mean_field.base import MeanFieldLayer
+from tfp_bdl.layers._mean_field.factorised import mean_field_layers
 
 
 def trainable_layers(model: keras.Model) -> list[MeanFieldLayer]:
-    """The mean-field layers that an initialiser may set."""
-    layers = [
-        layer
-        for layer in mean_field_layers(model)
-        if layer.trainable and (not layer.built or layer.kernel.trainable)
-    ]
-    if not layers:
+    """The mean-field layers that an initialiser may set. It warns of those that it cannot."""
+    layers = [layer for layer in mean_field_layers(model) if layer.trainable]
+    linear = [layer for layer in layers if isinstance(layer, MeanFieldLayer)]
+    wrapped = [layer.name for layer in layers if layer not in linear]
+    linear = [layer for layer in linear if not layer.built or layer.kernel.trainable]
+    if wrapped:
+        warn(
+            f"The `MeanField` layers {wrapped} stay at their start: I-BLM and the other "
+            "initialisers set only dense and convolutional mean-field layers."
+        )
+    elif not linear:
         raise ValueError("`model` must have a trainable mean-field layer. Received: all are frozen")
-    return layers
+    return linear
 
 
 def is_new(layer: MeanFieldLayer) -> bool:

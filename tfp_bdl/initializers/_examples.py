@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base.types import Inputs, Nest, Targets
-from tfp_bdl._data import arrays, ordering
+from tfp_bdl._data import arrays, ordering, streams
 
 _MOST_BYTES = 2**29  # Of the sample of a dataset. Arrays are not copied, and need no limit.
 
@@ -46,11 +46,11 @@ def read(
 
 def _one_epoch(x: Inputs, y: Targets, num_data: int) -> Iterator[tuple[Any, Any]]:
     if arrays.count_batches(x, batch_size=1) is not None:
-        yield from arrays.stream(x, y, batch_size=1)
+        yield from streams.pairs(x, y, batch_size=1)
         return
     is_indexed = isinstance(x, keras.utils.PyDataset)
     source = (x[index] for index in itertools.count()) if is_indexed else iter(x)
-    for batch in arrays.stream(source, y, batch_size=1):
+    for batch in streams.pairs(source, y, batch_size=1):
         yield batch
         num_data -= arrays.count_examples(x=batch[0])
         if num_data <= 0:

@@ -19,7 +19,8 @@ from tfp_bdl.layers._mean_field.access import (
     gaussians_of,
     outputs_at_mean,
 )
-from tfp_bdl.layers._mean_field.base import MeanFieldLayer, intercepting, mean_field_layers
+from tfp_bdl.layers._mean_field.base import MeanFieldLayer, intercepting
+from tfp_bdl.layers._mean_field.factorised import mean_field_layers
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
 _VARIANCE = math.exp(-5.5)
@@ -69,6 +70,8 @@ def map_estimate(
     if check_likelihood(likelihood) is None:
         compiled_loss.require_likelihood(model)
     layers, rng = _assigning.trainable_layers(model), np.random.default_rng(checks.seed(seed))
+    if not layers:
+        return
     examples = _examples.read(x, y, limit=None, num_data=layers[0].num_data, rng=rng)
     layers = _flow.Flow(model, examples).in_order(layers)
     step = _stepper(model, layers, likelihood or compiled_loss.read(model), optimizer)
@@ -89,10 +92,10 @@ def _stepper(
     likelihood: Likelihoods,
     optimizer: keras.Optimizer,
 ) -> Callable[[Nest, Nest], None]:
-    scales = {
-        id(g.raw_scale) for one in mean_field_layers(model) for g in gaussians_of(one).values()
-    }
-    variables = [variable for variable in model.trainable_weights if id(variable) not in scales]
+    gaussians = [(one, g) for one in mean_field_layers(model) for g in gaussians_of(one).values()]
+    fixed = {id(g.raw_scale) for _, g in gaussians}
+    fixed |= {id(g.mean) for one, g in gaussians if not isinstance(one, MeanFieldLayer)}
+    variables = [variable for variable in model.trainable_weights if id(variable) not in fixed]
     optimizer.build(variables)
     variable_priors = [
         (gaussian.mean, VariablePrior(gaussian.prior, None, layer.num_data))
@@ -109,7 +112,7 @@ def _stepper(
             outputs = model(x, training=True)
         # Called as losses, so that this minimises what `fit` will.
         heads = scored_heads(model, likelihood, outputs, y)
-        terms = [scorer(target, output) for scorer, target, output in heads]
+        terms = [scorer(*arguments) for scorer, *arguments in heads]
         terms += [
             -prior.log_prob(tf.convert_to_tensor(v)) / prior.num_data
             for v, prior in variable_priors

@@ -6,17 +6,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
-from tensorflow_probability import distributions as tfd
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
-from tfp_bdl.likelihoods import _laws, _special
-from tfp_bdl.likelihoods._likelihood import Likelihood
+from tfp_bdl.likelihoods import _count_laws, _laws, _real_laws, _special
+from tfp_bdl.likelihoods._likelihood import BuiltIn
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 
+_LEAST_DISPERSION = 1e-12  # It is a Poisson by then, and the gradient would overflow.
 
-class _Classifier(Likelihood):
+
+class _Classifier(BuiltIn):
     _metric_names = ("accuracy",)
 
     def __init__(self, *, from_logits: bool = True, **kwargs: Any) -> None:
@@ -49,8 +50,32 @@ class _Classifier(Likelihood):
         return ops.log(ops.maximum(probabilities, 1e-30))
 
 
+class OneOfClasses(BuiltIn):
+    """Its targets are labels, or one-hot rows."""
+
+    _metric_names = ("accuracy",)
+
+    def _count_classes(self, outputs: tf.Tensor) -> Any:
+        return ops.shape(outputs)[-1]
+
+    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: _laws.Law) -> tf.Tensor:
+        classes = tf.get_static_value(self._count_classes(outputs))
+        if y.shape.rank == outputs.shape.rank and y.shape[-1] == classes:
+            is_binary = tf.reduce_all(tf.equal(y, 0) | tf.equal(y, 1), -1)
+            is_one_hot = is_binary & tf.equal(tf.reduce_sum(y, -1), 1)
+            y = tf.where(is_one_hot, tf.cast(tf.argmax(y, -1), y.dtype), np.nan)
+        return super()._shape_targets(y, outputs, law)
+
+    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return _is_count(y) & (y < tf.cast(self._count_classes(outputs), y.dtype))
+
+    def _describe_targets(self, outputs: tf.Tensor) -> str:
+        classes = tf.get_static_value(self._count_classes(outputs))
+        return f"integer labels in the range [0, {classes}), or one-hot rows"
+
+
 @_register
-class Categorical(_Classifier):
+class Categorical(_Classifier, OneOfClasses):
     """One of K classes. The outputs are logits, `[examples, ..., K]`.
 
     The targets are labels, `[examples, ...]` or `[examples, ..., 1]`, or one-hot rows.
@@ -59,9 +84,6 @@ class Categorical(_Classifier):
         from_logits: False for a model that ends in a softmax.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
-
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return tfd.Categorical(logits=self._logits(self._cast(outputs)))
 
     def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
         return _laws.CategoricalLaw(self._logits(outputs))
@@ -82,19 +104,6 @@ class Categorical(_Classifier):
                 f"Received: sums from {sums.min()} to {sums.max()}"
             )
 
-    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: _laws.Law) -> tf.Tensor:
-        if y.shape.rank == outputs.shape.rank and y.shape[-1] == outputs.shape[-1]:
-            is_binary = tf.reduce_all(tf.equal(y, 0) | tf.equal(y, 1), -1)
-            is_one_hot = is_binary & tf.equal(tf.reduce_sum(y, -1), 1)
-            y = tf.where(is_one_hot, tf.cast(tf.argmax(y, -1), y.dtype), np.nan)
-        return super()._shape_targets(y, outputs, law)
-
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return _is_count(y) & (y < tf.cast(tf.shape(outputs)[-1], y.dtype))
-
-    def _describe_targets(self, outputs: tf.Tensor) -> str:
-        return f"integer labels in the range [0, {outputs.shape[-1]}), or one-hot rows"
-
 
 @_register
 class Bernoulli(_Classifier):
@@ -108,9 +117,6 @@ class Bernoulli(_Classifier):
 
     _target_rule = "labels 0 or 1"
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return tfd.Bernoulli(logits=self._logits(self._cast(outputs)))
-
     def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
         return _laws.BernoulliLaw(self._logits(outputs))
 
@@ -123,23 +129,13 @@ class Bernoulli(_Classifier):
         return tf.equal(y, 0) | tf.equal(y, 1)
 
 
-class _LocationScale(Likelihood):
+class _LocationScale(BuiltIn):
     def __init__(self, scale: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.scale = None if scale is None else checks.positive("scale", scale)
 
     def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        outputs = self._cast(outputs)
-        if self.scale is not None:
-            return outputs, tf.convert_to_tensor(ops.convert_to_tensor(self.scale, outputs.dtype))
-        if outputs.shape[-1] is not None and outputs.shape[-1] % 2:
-            raise ValueError(
-                "With `scale=None` the outputs' last axis must hold the means and then as many "
-                "raw scales. End the model in `layers.LearnedScale()`, or pass a `scale`. "
-                f"Received: outputs.shape={outputs.shape}"
-            )
-        location, raw_scale = ops.split(outputs, 2, axis=-1)
-        return location, _special.softplus(raw_scale)
+        return _with_spread(outputs, self.scale, "scale")
 
 
 @_register
@@ -153,11 +149,8 @@ class Normal(_LocationScale):
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return tfd.Normal(*self._location_and_scale(outputs))
-
     def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
-        return _laws.NormalLaw(*self._location_and_scale(outputs))
+        return _real_laws.NormalLaw(*self._location_and_scale(outputs))
 
 
 @_register
@@ -171,11 +164,8 @@ class Laplace(_LocationScale):
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return tfd.Laplace(*self._location_and_scale(outputs))
-
     def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
-        return _laws.LaplaceLaw(*self._location_and_scale(outputs))
+        return _real_laws.LaplaceLaw(*self._location_and_scale(outputs))
 
 
 @_register
@@ -196,15 +186,46 @@ class StudentT(_LocationScale):
             raise ValueError(checks.message("df", "above 2, for a finite variance", df))
         self.df = float(df)
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return tfd.StudentT(self.df, *self._location_and_scale(outputs))
-
     def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
-        return _laws.StudentLaw(*self._location_and_scale(outputs), self.df)
+        return _real_laws.StudentLaw(*self._location_and_scale(outputs), self.df)
 
 
 @_register
-class Poisson(Likelihood):
+class LogNormal(_LocationScale):
+    """Positive targets whose logarithms have Gaussian noise: prices, durations, concentrations.
+
+    Give the targets as they are. Densities, means and intervals are all in their units.
+
+    >>> import tfp_bdl as bdl
+    >>> prediction = bdl.Prediction([[[2.0]]], bdl.likelihoods.LogNormal(0.5))
+    >>> round(prediction.quantile(0.5).item(), 2), round(prediction.mean().item(), 2)
+    (7.39, 8.37)
+
+    Args:
+        scale: The standard deviation of the logarithms; the outputs are then their means. With None
+            their last axis holds those means and then as many raw scales, whose softplus is the
+            scale, as `layers.LearnedScale` appends them.
+        **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
+    """
+
+    _target_rule = "positive; `ZeroInflated` admits zeros"
+
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _real_laws.LogNormalLaw(*self._location_and_scale(outputs))
+
+    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return tf.math.is_finite(y) & (y > 0)
+
+
+class _Counts(BuiltIn):
+    _target_rule = "counts: integers >= 0"
+
+    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return _is_count(y)
+
+
+@_register
+class Poisson(_Counts):
     """Counts. The outputs are the logarithms of the rates; the targets, integers from 0 up.
 
     Args:
@@ -212,16 +233,48 @@ class Poisson(Likelihood):
         dtype: To compute in; by default Keras's `floatx`. float64 outputs stay float64.
     """
 
-    _target_rule = "counts: integers >= 0"
+    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+        return _count_laws.PoissonLaw(outputs)
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return tfd.Poisson(log_rate=self._cast(outputs), force_probs_to_zero_outside_support=True)
+
+@_register
+class NegativeBinomial(_Counts):
+    """Counts that vary more than a Poisson's: the variance is `mean + dispersion * mean**2`.
+
+    >>> import math, tfp_bdl as bdl
+    >>> prediction = bdl.Prediction([[[math.log(10)]]], bdl.likelihoods.NegativeBinomial(0.5))
+    >>> round(prediction.aleatoric().item()), [end.item() for end in prediction.interval(0.9)]
+    (60, [1.0, 25.0])
+
+    Args:
+        dispersion: Positive; near 0 it is a Poisson. The outputs are then the logarithms of the
+            means. With None their last axis holds those and then as many raw dispersions, whose
+            softplus is the dispersion, as `layers.LearnedScale` appends them.
+        **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
+    """
+
+    def __init__(self, dispersion: float | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.dispersion = None if dispersion is None else checks.positive("dispersion", dispersion)
 
     def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
-        return _laws.PoissonLaw(outputs)
+        log_mean, dispersion = _with_spread(outputs, self.dispersion, "dispersion")
+        log_dispersion = ops.log(ops.maximum(dispersion, _LEAST_DISPERSION))
+        return _count_laws.NegativeBinomialLaw(log_mean, log_dispersion)
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return _is_count(y)
+
+def _with_spread(outputs: tf.Tensor, fixed: float | None, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+    """The locations, and the scales or dispersions."""
+    if fixed is not None:
+        return outputs, tf.convert_to_tensor(ops.convert_to_tensor(fixed, outputs.dtype))
+    if outputs.shape[-1] is not None and outputs.shape[-1] % 2:
+        raise ValueError(
+            f"With `{name}=None` the outputs' last axis must hold the means and then as many "
+            f"raw {name}s. End the model in `layers.LearnedScale()`, or pass a `{name}`. "
+            f"Received: outputs.shape={outputs.shape}"
+        )
+    location, raw = ops.split(outputs, 2, axis=-1)
+    return location, _special.softplus(raw)
 
 
 def _is_count(y: tf.Tensor) -> tf.Tensor:

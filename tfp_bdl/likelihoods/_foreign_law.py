@@ -1,17 +1,18 @@
 """A user's own TFP distribution, behind the interface of the built-in formulas."""
 
+import functools
 from typing import Self
 
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from tfp_bdl.likelihoods._laws import Cdf, Law
-
-_COUNTS = (tfd.Poisson, tfd.NegativeBinomial, tfd.Binomial, tfd.Geometric, tfd.BetaBinomial)
+from tfp_bdl.likelihoods import _foreign_cdf, _special
+from tfp_bdl.likelihoods._foreign_cdf import CONTINUOUS, DISCRETE, needing
+from tfp_bdl.likelihoods._laws import UNTEMPERABLE, Cdf, Law
 
 
 class ForeignLaw(Law):
-    """What the distribution cannot give raises TFP's `NotImplementedError`."""
+    """What the distribution cannot give raises a `NotImplementedError` that says what to add."""
 
     has_moments = False
 
@@ -24,22 +25,39 @@ class ForeignLaw(Law):
         self._joint = self._marginal = distribution
         while isinstance(self._marginal, tfd.Independent):
             self._marginal = self._marginal.distribution
-        if isinstance(self._marginal, tfd.Categorical | tfd.OneHotCategorical):
+        is_categorical = isinstance(self._marginal, tfd.Categorical | tfd.OneHotCategorical)
+        self._is_ordinal = hasattr(self._marginal, "categorical_probs")
+        if is_categorical or self._is_ordinal:
             self.task = "categorical"
-        elif isinstance(self._marginal, tfd.Bernoulli):
+        elif isinstance(self._marginal, tfd.Bernoulli | tfd.ProbitBernoulli):
             self.task = "binary"
-        self.is_discrete = isinstance(self._marginal, _COUNTS)
+        self.is_joint = bool(distribution.event_shape.rank)
         self._dtype, self._shape = dtype, shape
+
+    @property
+    def has_atoms(self) -> bool:  # type: ignore[override]
+        return self._kinds != {CONTINUOUS}
+
+    def distribution(self) -> tfd.Distribution:
+        return self._joint
 
     def log_prob(self, y: tf.Tensor) -> tf.Tensor:
         return self._joint.log_prob(y)
 
+    def log_prob_of_part(self, y: tf.Tensor, is_read: tf.Tensor) -> tf.Tensor:
+        return self._marginal.log_prob(y)
+
     def mean(self) -> tf.Tensor:
-        is_real = self.task == "regression"
-        return self._answer(self._marginal.mean() if is_real else self._marginal.probs_parameter())
+        if self._is_ordinal:
+            return self._answer(self._marginal.categorical_probs())
+        if self.task != "regression":
+            return self._answer(self._marginal.probs_parameter())
+        with needing(self._marginal, "mean", "_mean"):
+            return self._answer(self._marginal.mean())
 
     def variance(self) -> tf.Tensor:
-        return self._answer(self._marginal.variance())
+        with needing(self._marginal, "variance", "_variance"):
+            return self._answer(self._marginal.variance())
 
     def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
         joint = self._joint
@@ -51,40 +69,60 @@ class ForeignLaw(Law):
 
     def cdf(self, value: tf.Tensor) -> Cdf:
         """`value` is `[values, 1, targets]`, for a law arranged as `[draws, targets]`."""
-        if self._marginal.event_shape.rank:
-            raise NotImplementedError(f"{self._marginal.name} has no CDF for each target alone.")
         assert self._shape
         spread = tf.tile(value, [1, self._shape[0], 1])
         own = tf.reshape(spread, tf.concat([[-1], self.target_shape()[1]], 0))
-        own = tf.cast(own, self._marginal.dtype)
-
-        def at_value(result: tf.Tensor) -> tf.Tensor:
-            return tf.cast(tf.reshape(result, tf.shape(spread)), value.dtype)
-
-        is_inside, inside = self._support(own)
-        # Beyond its support a distribution of TFP gives NaN or any number, in gradients too.
-        safe = tf.where(is_inside, own, inside)
-        at_most = at_value(
-            tf.where(is_inside, self._marginal.cdf(safe), tf.cast(own > inside, own.dtype))
-        )
-        density = (
-            None
-            if self.is_discrete
-            else at_value(tf.where(is_inside, self._marginal.prob(safe), 0))
+        at_most, density = (
+            tf.cast(tf.reshape(each, tf.shape(spread)), value.dtype)
+            for each in self._measure(tf.cast(own, self._precision))
         )
         whole = tf.cast(at_most > 0.5, value.dtype)
         return Cdf(whole, at_most - whole, density)
 
-    def _support(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Whether each value lies in it, as far as TFP says; and values that do."""
-        try:
-            onto = self._marginal.experimental_default_event_space_bijector()
-        except NotImplementedError:
-            onto = None
-        if onto is None or self.is_discrete:
-            return tf.ones_like(values, tf.bool), values
-        inside = tf.stop_gradient(onto.forward(tf.zeros_like(values)))
-        return tf.math.is_finite(onto.inverse(values)), inside
+    def log_survival(self, value: tf.Tensor) -> tf.Tensor:
+        if self.has_atoms:
+            return tf.math.log1p(-self._measure(value)[0])
+        with needing(self._marginal, "CDF", "_cdf"):
+            return self._marginal.log_survival_function(value)
+
+    def gives_masses(self) -> bool:
+        if self._kinds not in ({DISCRETE}, {CONTINUOUS}):
+            what = "way to say whether it is discrete, for which that method returns None"
+            with needing(self._marginal, what, "_default_event_space_bijector"):
+                raise NotImplementedError
+        return self._kinds == {DISCRETE}
+
+    def just_below(self, value: tf.Tensor) -> tf.Tensor:
+        return _special.just_below(value, self._precision)
+
+    def tempered(self, temperature: float) -> Self:
+        plain, kind = self._joint, type(self._joint)
+        if kind in (tfd.Categorical, tfd.Bernoulli):
+            return type(self)(kind(logits=plain.logits_parameter() / temperature))
+        if self._is_ordinal:
+            return type(self)(tfd.Categorical(logits=plain.categorical_log_probs() / temperature))
+        if kind in (tfd.Normal, tfd.LogNormal, tfd.Laplace):
+            power = 1 if kind is tfd.Laplace else 0.5
+            return type(self)(kind(plain.loc, plain.scale * temperature**power))
+        if kind is tfd.StudentT:
+            return type(self)(kind(plain.df, plain.loc, plain.scale * temperature**0.5))
+        raise TypeError(f"{UNTEMPERABLE} Received: one of {kind.__name__}")
+
+    @functools.cached_property
+    def _kinds(self) -> set[str]:
+        return _foreign_cdf.kinds_in(self._joint)
+
+    @functools.cached_property
+    def _measure(self) -> _foreign_cdf.Measure:
+        """It holds tensors, so its first use must not be inside a traced loop."""
+        return _foreign_cdf.measure_of(self._joint)
+
+    @property
+    def _precision(self) -> tf.DType:
+        if self._joint.dtype.is_floating:
+            return self._joint.dtype
+        parameters = (each for each in self._marginal.parameters.values() if tf.is_tensor(each))
+        return next((each.dtype for each in parameters if each.dtype.is_floating), tf.float32)
 
     def _answer(self, values: tf.Tensor) -> tf.Tensor:
         values = tf.reshape(values, self._shape) if self._shape else values

@@ -2,7 +2,7 @@
 
 # ruff: noqa: SLF001
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import keras
@@ -13,11 +13,14 @@ from tensorflow_probability import distributions as tfd
 from tfp_bdl._backend import keras_internals, probes
 from tfp_bdl._base import checks, configs
 from tfp_bdl._base.types import DType, TensorLike
-from tfp_bdl.likelihoods import _padding, _targets
+from tfp_bdl.likelihoods import _padding, _targets, _weighting
 from tfp_bdl.likelihoods._foreign_law import ForeignLaw
 from tfp_bdl.likelihoods._laws import Law
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
+
+LogProb: TypeAlias = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+LawOf: TypeAlias = Callable[[tf.Tensor], Law]
 
 
 class Likelihood(keras.losses.Loss):
@@ -25,7 +28,8 @@ class Likelihood(keras.losses.Loss):
 
     To be saved, it keeps each constructor argument in an attribute of the same name. Targets may
     differ from the distribution's shape by a last axis of length 1, and are never broadcast. An
-    invalid target raises an error; under XLA, which cannot raise, it makes the loss NaN.
+    invalid target raises an error; under XLA, which cannot raise, it makes the loss NaN. A target
+    of weight 0 is never read.
 
     >>> import tensorflow_probability as tfp, tfp_bdl as bdl
     >>> class Robust(bdl.likelihoods.Likelihood):
@@ -57,8 +61,27 @@ class Likelihood(keras.losses.Loss):
         """
         raise NotImplementedError(f"{type(self).__name__} must define `distribution(outputs)`.")
 
+    def log_prob(self, y: TensorLike, outputs: TensorLike) -> tf.Tensor:
+        """The log-likelihood of each target. Override it if they are not draws of `distribution`.
+
+        The loss, the scores, the kernels and the diagnostics all call it, on batches of any size.
+        So an example's value must not depend on the other examples.
+
+        Args:
+            y: The targets, in the shape that they were given and the dtype of `outputs`. In place
+                of one that is padding or has weight 0, there is a copy of another.
+            outputs: Those of one head, `[examples, ...]`.
+
+        Returns:
+            `[examples, ...]`, in nats. An example's values are added up. Masks and sample weights
+                can leave out only what has a value of its own.
+        """
+        return self._score(y, self._cast(outputs), self._law, None)
+
     def metrics(self) -> list[keras.Metric]:
         """Metrics for `compile`. Keras's own would misread logits and raw scales.
+
+        They pass over an invalid target, such as a missing one: it is the loss that refuses those.
 
         Returns:
             New metrics: accuracy for a classifier, and otherwise the RMSE and MAE of the mean.
@@ -67,18 +90,18 @@ class Likelihood(keras.losses.Loss):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, y_true: TensorLike, y_pred: TensorLike) -> tf.Tensor:
-        """Each example's negative log-likelihood."""
-        return -_targets.sum_per_example(self._log_prob(y_true, y_pred))
+        """Each example's negative log-likelihood. An override takes the place of `log_prob`."""
+        self._check_last_layer(is_squashed=_targets.are_probabilities(y_pred))
+        return -_targets.sum_per_example(self.log_prob(_as_tensor(y_true), _as_tensor(y_pred)))
 
     @tf.autograph.experimental.do_not_convert
     def __call__(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
     ) -> tf.Tensor:
         # Keras would average over masked or weighted steps, where a likelihood must add them up.
-        log_prob = self._log_prob(y_true, y_pred, keras_internals.mask_of(y_pred))
-        if sample_weight is not None:
-            log_prob *= tf.cast(_targets.align(sample_weight, log_prob), log_prob.dtype)
-        elif _padding.lacks_mask(y_pred) and (model := probes.scored_model()) is not None:
+        weights = _weighting.combined(keras_internals.mask_of(y_pred), sample_weight)
+        log_prob = self._weighted_log_prob(y_true, y_pred, weights)
+        if weights is None and _padding.lacks_mask(y_pred) and (model := probes.scored_model()):
             _padding.warn_of_lost_mask(model, y_pred)
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
         mean = tf.reduce_mean(_targets.sum_per_example(log_prob))
@@ -100,51 +123,66 @@ class Likelihood(keras.losses.Loss):
 
     def _law(self, outputs: tf.Tensor) -> Law:
         """The formulas that go with `distribution`, for outputs that have been cast."""
-        if self._has_formulas():
-            return self._formulas(outputs)
         return ForeignLaw(self.distribution(outputs))
-
-    def _formulas(self, outputs: tf.Tensor) -> Law:
-        raise NotImplementedError
-
-    def _has_formulas(self) -> bool:
-        """Not if a subclass, or the object itself, has a `distribution` of its own."""
-        owner = next(kind for kind in type(self).__mro__ if "distribution" in vars(kind))
-        is_ours = owner is not Likelihood and "_formulas" in vars(owner)
-        return is_ours and "distribution" not in vars(self)
 
     def _settings_of_formulas(self) -> str | None:
         """Equal where two compute the same; None if it has a user's code or tensors."""
-        if not (self._has_formulas() and type(self).__module__.startswith("tfp_bdl.")):
-            return None
-        settings = [v for name, v in vars(self).items() if name[0] != "_" and name != "name"]
-        is_plain = all(isinstance(v, str | float | int | Likelihood | None) for v in settings)
-        return f"{self!r} in {self.dtype}" if is_plain else None
+        return None
+
+    def _users_log_prob(self) -> LogProb | None:
+        """An override of `call` or of `log_prob`, if there is one."""
+        if self._overrides("call", Likelihood):
+            return lambda y, outputs: -_as_tensor(self.call(y, outputs))
+        return self.log_prob if self._overrides("log_prob", Likelihood) else None
+
+    def _overrides(self, name: str, base: type) -> bool:
+        return name in vars(self) or getattr(type(self), name) is not getattr(base, name)
+
+    def _takes_draws(self) -> bool:
+        """Whether the targets are plain draws of `distribution`."""
+        return self._users_log_prob() is None
 
     def _check_outputs(self, outputs: TensorLike) -> None:
         """Refuses values that the likelihood cannot read. A traced function cannot do that."""
 
-    def _log_prob(self, y: TensorLike, outputs: TensorLike, mask: TensorLike = None) -> tf.Tensor:
-        """The log density of each output; zero where masked, NaN where the target is invalid."""
+    def _weighted_log_prob(
+        self, y: TensorLike, outputs: TensorLike, weights: TensorLike | None
+    ) -> tf.Tensor:
+        """Each target's log density times its weight; NaN where one that is read is invalid."""
         self._check_last_layer(is_squashed=_targets.are_probabilities(outputs))
-        outputs = self._cast(outputs)
-        law = self._law(outputs)
-        y, is_valid = self._read_targets(y, outputs, law, mask)
-        log_prob = _targets.unpadded(law.log_prob(y), mask)
-        return log_prob + tf.where(is_valid, tf.zeros([], log_prob.dtype), np.nan)
+        outputs, is_read = self._cast(outputs), _weighting.is_read(weights)
+        if (users := self._users_log_prob()) is None:
+            terms = self._score(y, outputs, self._law, is_read)
+        else:
+            y = _weighting.with_stand_ins(as_numbers(y, outputs.dtype), is_read)
+            terms = _as_tensor(users(y, _weighting.gated(outputs, is_read)))
+            terms = _targets.unless_broadcast(tf.cast(terms, outputs.dtype), y, outputs)
+        return _weighting.weighted(terms, weights)
+
+    def _score(
+        self, y: TensorLike, outputs: tf.Tensor, law_of: LawOf, is_read: tf.Tensor | None
+    ) -> tf.Tensor:
+        """The log density of each target; any number where it is not read."""
+        law = law_of(_weighting.gated(outputs, is_read))
+        y, is_valid = self._read_targets(y, outputs, law, is_read)
+        terms = law.log_prob(y) if is_read is None else law.log_prob_of_part(y, is_read)
+        return _targets.poisoned(terms, is_valid)
 
     def _read_targets(
-        self, y: TensorLike, outputs: tf.Tensor, law: Law, mask: TensorLike = None
+        self, y: TensorLike, outputs: tf.Tensor, law: Law, is_read: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The targets as `law` takes them, and whether all are valid."""
-        y = _as_tensor(y)
-        if y.dtype == tf.string:
-            raise TypeError("The targets `y` must be numbers; encode the labels. Received: strings")
-        y = self._shape_targets(tf.cast(y, outputs.dtype), outputs, law)
+        """The targets as `law` takes them, and whether all that are read are valid."""
+        y = self._shape_targets(self._draws_in(y, outputs.dtype, law, is_read), outputs, law)
+        y = _weighting.with_stand_ins(y, is_read)
         is_valid = self._is_valid(y, outputs)
-        is_acceptable = is_valid if mask is None else is_valid | ~_targets.align(mask, y)
-        _targets.require(y, is_acceptable, self._describe_targets(outputs))
-        return tf.where(is_valid, y, tf.zeros_like(y)), tf.reduce_all(is_acceptable)
+        _targets.require(y, is_valid, self._describe_targets(outputs))
+        return tf.where(is_valid, y, tf.ones_like(y)), tf.reduce_all(is_valid)
+
+    def _draws_in(
+        self, y: TensorLike, dtype: tf.DType, law: Law, is_read: tf.Tensor | None
+    ) -> tf.Tensor:
+        """The values of `law`'s variable that the targets state."""
+        return as_numbers(y, dtype)
 
     def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: Law) -> tf.Tensor:
         return _targets.reshape(y, *law.target_shape())
@@ -161,6 +199,28 @@ class Likelihood(keras.losses.Loss):
     def _cast(self, outputs: TensorLike) -> tf.Tensor:
         outputs = _as_tensor(outputs)
         return outputs if outputs.dtype == tf.float64 else tf.cast(outputs, self.dtype)
+
+
+class BuiltIn(Likelihood):
+    """A likelihood with formulas of its own, unless a subclass has another `distribution`."""
+
+    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
+        return self._formulas(self._cast(outputs)).distribution()
+
+    def _formulas(self, outputs: tf.Tensor) -> Law:
+        raise NotImplementedError
+
+    def _law(self, outputs: tf.Tensor) -> Law:
+        is_foreign = self._overrides("distribution", BuiltIn)
+        return super()._law(outputs) if is_foreign else self._formulas(outputs)
+
+    def _settings_of_formulas(self) -> str | None:
+        if self._overrides("distribution", BuiltIn) or not self.__module__.startswith("tfp_bdl."):
+            return None
+        settings = [v for name, v in vars(self).items() if name[0] != "_" and name != "name"]
+        kinds = str | float | int | Likelihood | None
+        is_plain = all(isinstance(v, kinds) for v in keras.tree.flatten(settings))
+        return f"{self!r} in {self.dtype}" if is_plain else None
 
 
 # One likelihood for every head, or a list or dict with one per head. None leaves a head unscored.
@@ -183,18 +243,18 @@ class _Metric(keras.metrics.Mean):
     def update_state(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
     ) -> None:
-        mask = keras_internals.mask_of(y_pred)
-        outputs = self.likelihood._cast(y_pred)
-        distribution = self.likelihood.distribution(outputs)
-        y, _ = self.likelihood._read_targets(y_true, outputs, ForeignLaw(distribution), mask)
+        likelihood, outputs = self.likelihood, self.likelihood._cast(y_pred)
+        law = likelihood._law(outputs)
+        y = likelihood._shape_targets(as_numbers(y_true, outputs.dtype), outputs, law)
         if self._kind == "accuracy":
-            values = tf.cast(tf.equal(y, tf.cast(distribution.mode(), y.dtype)), y.dtype)
+            values = tf.cast(tf.equal(y, tf.cast(law.distribution().mode(), y.dtype)), y.dtype)
         else:
-            values = tf.abs(y - distribution.mean()) ** (2 if self._kind == "rmse" else 1)
-        weights = tf.ones_like(values)
-        for factor in (mask, sample_weight):
-            if factor is not None:
-                weights *= tf.cast(_targets.align(factor, values), values.dtype)
+            mean = law.mean() if law.task == "regression" else law.distribution().mean()
+            values = tf.abs(y - mean) ** (2 if self._kind == "rmse" else 1)
+        is_valid = likelihood._is_valid(y, outputs)
+        weights = _weighting.combined(keras_internals.mask_of(y_pred), sample_weight)
+        weights = _weighting.weighted(tf.cast(is_valid, values.dtype), weights)
+        values = tf.where(weights == 0, tf.zeros_like(values), values)
         super().update_state(tf.reshape(values, [-1]), tf.reshape(weights, [-1]))
 
     def result(self) -> tf.Tensor:
@@ -212,6 +272,13 @@ def deserialized(value: Any) -> Likelihood:
     if not isinstance(value, Likelihood):
         raise TypeError(checks.message("likelihood", "a `tfp_bdl.likelihoods.Likelihood`", value))
     return value
+
+
+def as_numbers(y: TensorLike, dtype: tf.DType) -> tf.Tensor:
+    y = _as_tensor(y)
+    if y.dtype == tf.string:
+        raise TypeError("The targets `y` must be numbers; encode the labels. Received: strings")
+    return tf.cast(y, dtype)
 
 
 def _as_tensor(values: TensorLike) -> tf.Tensor:

@@ -46,12 +46,18 @@ class Mixture:
     def tail_probabilities(self, y: tf.Tensor) -> tf.Tensor:
         """P(Y <= y) and P(Y < y), `[examples, 2, ...]`."""
         y = ops.reshape(ops.cast(y, self._dtype), (1, 1, -1))
-        cdf = self._columns.cdf(ops.concatenate([y, y - 1]) if self._law.is_discrete else y)
+        has_jumps = self._law.is_discrete or self._law.has_atoms
+        cdf = self._columns.cdf(
+            ops.concatenate([y, self._columns.just_below(y)]) if has_jumps else y
+        )
         tails = self._average(cdf.whole + cdf.rest)
-        return self._each_by_example(tails if self._law.is_discrete else ops.tile(tails, (2, 1)))
+        return self._each_by_example(tails if has_jumps else ops.tile(tails, (2, 1)))
 
     def quantiles(self, levels: _quantiles.Levels) -> tf.Tensor:
         """A regression's, `[examples, levels, ...]`."""
+        law, warp = self._law.unwarped()
+        if warp is not None:
+            return warp(Mixture(law, self._weights[:, 0]).quantiles(levels))
         try:
             centre, width = self._mean, self._stddev
         except NotImplementedError:

@@ -4,6 +4,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,8 +13,8 @@ from tensorflow_probability import distributions as tfd
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods import _scoring, _summarising, _targets
+from tfp_bdl._data import weighting
+from tfp_bdl.likelihoods import _scoring, _summarising, _targets, _weighting
 from tfp_bdl.likelihoods._likelihood import Likelihood
 from tfp_bdl.likelihoods._mixture import Mixture
 from tfp_bdl.likelihoods._quantiles import Levels
@@ -70,7 +71,10 @@ class Prediction:
     @functools.cached_property
     def task(self) -> str:
         """`"categorical"`, `"binary"` (also multi-label) or `"regression"` (also counts)."""
-        return _scoring.law_of(self.likelihood, self.outputs[0, :1]).task
+        try:
+            return _scoring.law_of(self.likelihood, self.outputs[0, :1]).task
+        except NotImplementedError:  # A likelihood with only a `log_prob` can still be scored.
+            return "regression"
 
     @property
     def distribution(self) -> tfd.MixtureSameFamily:
@@ -221,31 +225,45 @@ class Prediction:
         # Draws and examples share an axis, so the likelihood sees the rank that it trained with.
         return _scoring.cast_outputs(self.likelihood, outputs.reshape(-1, *outputs.shape[2:]))
 
-    def _read_targets(self, y: TensorLike) -> tf.Tensor:
-        """Checked against one draw, so that an error shows the shapes that the user knows."""
-        y = arrays.as_arrays("y", y)
+    def _weigh(self, y: TensorLike, sample_weight: TensorLike) -> tuple[np.ndarray, Any]:
+        """One head's targets, and their weights with the padding's among them, or None."""
+        y, sample_weight = weighting.as_targets(y, sample_weight)
         if not isinstance(y, np.ndarray):
             raise TypeError(checks.message("y", "the targets of one head", type(y)))
-        return _scoring.read_targets(self.likelihood, y, self.outputs[0], self.mask)
+        return y, _weighting.combined(self.mask, sample_weight)
 
-    def _log_likelihoods(self, y: TensorLike) -> np.ndarray:
+    def _read_targets(self, y: TensorLike, sample_weight: TensorLike = None) -> tf.Tensor:
+        y, weights = self._weigh(y, sample_weight)
+        return _scoring.read_targets(self.likelihood, y, self.outputs[0], weights)
+
+    def _log_likelihoods(self, y: TensorLike, sample_weight: TensorLike = None) -> np.ndarray:
         """`[draws, examples]`."""
-        y, draws = self._read_targets(y), len(self.outputs)
+        (y, weights), (draws, examples) = self._weigh(y, sample_weight), self.outputs.shape[:2]
 
         def for_each_draw(values: TensorLike) -> tf.Tensor:
             return tf.tile(values, [draws] + [1] * (len(values.shape) - 1))
 
         def of_rows(rows: slice) -> np.ndarray:
-            mask = None if self.mask is None else for_each_draw(self.mask[rows])
+            own = None if weights is None else for_each_draw(weights[rows])
             outputs = self._flattened(self.outputs[:, rows])
-            log_prob = _scoring.log_probs(self.likelihood, for_each_draw(y[rows]), outputs, mask)
+            log_prob = _scoring.log_probs(self.likelihood, for_each_draw(y[rows]), outputs, own)
             return np.asarray(_targets.sum_per_example(log_prob), np.float64).reshape(draws, -1).T
 
-        return self._by_block(of_rows).T
+        try:
+            if len(y) != examples:
+                raise ValueError(checks.message("len(y)", f"the {examples} examples", len(y)))
+            return self._by_block(of_rows).T
+        except ValueError as error:
+            fault = error
+        # For one draw, the same fault shows in the shapes that the user knows.
+        _scoring.log_probs(self.likelihood, y, self.outputs[0], weights)
+        raise fault
 
-    def _tail_probabilities(self, y: TensorLike) -> tuple[np.ndarray, np.ndarray]:
+    def _tail_probabilities(
+        self, y: TensorLike, sample_weight: TensorLike = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """P(Y <= y) and P(Y < y)."""
-        y = self._read_targets(y)
+        y = self._read_targets(y, sample_weight)
         tails = self._by_block(
             lambda rows: self._of_rows(Mixture.tail_probabilities, rows, y[rows]), _BLOCKS_PER_CDF
         )
@@ -277,19 +295,33 @@ def draw_means(prediction: Prediction) -> np.ndarray:
     return prediction._summary(Mixture.draw_means).swapaxes(0, 1)
 
 
-def draw_log_likelihoods(prediction: Prediction, y: TensorLike) -> np.ndarray:
-    """`[draws, examples]`."""
-    return prediction._log_likelihoods(y)
+def draw_log_likelihoods(
+    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
+) -> np.ndarray:
+    """`[draws, examples]`, with each target's times its weight."""
+    return prediction._log_likelihoods(y, sample_weight)
 
 
-def tail_probabilities(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray, np.ndarray]:
+def tail_probabilities(
+    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
+) -> tuple[np.ndarray, np.ndarray]:
     """P(Y <= y) and P(Y < y) under the mixture."""
-    return prediction._tail_probabilities(y)
+    return prediction._tail_probabilities(y, sample_weight)
 
 
-def checked_targets(prediction: Prediction, y: TensorLike) -> np.ndarray:
+def checked_targets(
+    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
+) -> np.ndarray:
     """Labels, or real targets in the shape of the mean."""
-    return prediction._read_targets(y).numpy()
+    return prediction._read_targets(y, sample_weight).numpy()
+
+
+def real_targets(
+    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
+) -> np.ndarray:
+    """To measure the mean against: in its shape, and in float64."""
+    y, weights = prediction._weigh(y, sample_weight)
+    return _scoring.real_targets(prediction.likelihood, y, prediction.outputs[0], weights).numpy()
 
 
 def entropy_of(probabilities: np.ndarray, *, is_binary: bool) -> np.ndarray:

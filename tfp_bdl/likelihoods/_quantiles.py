@@ -16,6 +16,7 @@ _CLOSE = {"float32": 2e-3, "float64": 1e-5}
 # Between draws that lie far apart, the CDF can be flat at the very level sought: with 20 draws, at
 # 0.05. So a level counts as reached this much sooner, and rounding does not pick the answer.
 _LEEWAY = 1e-9
+_LEAST_DENSITY = 1e-30
 _ROUNDING = {"float32": 1e-5, "float64": 1e-12}
 
 
@@ -60,7 +61,7 @@ def solve(
         cdf = law.cdf(ops.expand_dims(value, 1))
         steps = average(cdf.whole - ops.expand_dims(levels.whole, 1)) - levels.rest
         steps *= ops.cast(ops.abs(steps) > _ROUNDING[mass.dtype.name] * mass, mass.dtype)
-        density = None if cdf.density is None else average(cdf.density) + 1e-30
+        density = None if cdf.density is None else average(cdf.density) + _LEAST_DENSITY
         return _Miss(
             steps + average(cdf.rest) + _LEEWAY * mass, average(ops.abs(cdf.rest)), density
         )
@@ -71,24 +72,41 @@ def solve(
     else:
         centre = ops.where(ops.isfinite(centre), centre, 0.0)
         width = ops.where(ops.isfinite(width) & (width > 0), width, 1.0)
-        reach = _widened(miss, law, centre, width + 0 * mass)
-    if law.is_discrete:
-        return _bisected(miss, ops.floor(centre - reach) - 1, ops.floor(centre + reach) + 1)
-    guess = ops.clip(centre + levels.normal * width, centre - reach, centre + reach)
-    root = ops.stop_gradient(_newton(miss, guess, centre - reach, centre + reach))
+        reach = _widened(miss, centre, width + 0 * mass)
+    low, high = centre - reach, centre + reach
+    if law.is_discrete or law.has_atoms:
+        whole = _bisected(miss, ops.floor(low) - 1, ops.floor(high) + 1)
+        if law.is_discrete:
+            return whole
+        # Most atoms are whole numbers, which Newton's method would only creep up on.
+        is_found = miss(law.just_below(whole)).excess < 0
+        low = ops.where(is_found, whole, ops.maximum(low, whole - 1))
+        high = ops.where(is_found, whole, ops.minimum(high, whole))
+    guess = ops.clip(centre + levels.normal * width, low, high)
+    root = ops.stop_gradient(_newton(miss, guess, low, high))
+    excess, tails, density = miss(root)
+    is_smooth = (low < high) & (density > 2 * _LEAST_DENSITY) & ~ops.isnan(excess)
+    if law.has_atoms:
+        # Any other atom is known only to rounding. An interval must not stop short of it.
+        is_smooth &= ops.abs(excess) <= _CLOSE[root.dtype.name] * tails
+        outward = (2 * levels.whole - 1) * 2 * (root - law.just_below(root))
+        root += ops.where(is_smooth | (low == high), 0.0, outward)
     # This adds nothing to the value, and the gradient of the implicit function theorem.
-    excess, _, density = miss(root)
-    slope = ops.stop_gradient(ops.where(density > 0, density, 1.0))
-    return root - ops.where(ops.isnan(excess), 0.0, excess - ops.stop_gradient(excess)) / slope
+    slope = ops.stop_gradient(ops.where(is_smooth, density, 1.0))
+    return root - ops.where(is_smooth, excess - ops.stop_gradient(excess), 0.0) / slope
 
 
-def _widened(miss: _Measure, law: Law, centre: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
+def is_covered(at_most: np.ndarray, below: np.ndarray, level: float) -> np.ndarray:
+    """Whether y lies between the ends that `solve` finds, from P(Y <= y) and P(Y < y)."""
+    mass = (1 - level) / 2
+    return (at_most >= mass * (1 - _LEEWAY)) & (below < 1 - mass * (1 + _LEEWAY))
+
+
+def _widened(miss: _Measure, centre: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
     """`reach`, doubled until the quantile lies within it."""
 
     def is_short(reach: tf.Tensor) -> tf.Tensor:
-        ends = [centre - reach, centre + reach]
-        low, high = (miss(ops.floor(end) if law.is_discrete else end).excess for end in ends)
-        return (low >= 0) | (high < 0)
+        return (miss(centre - reach).excess >= 0) | (miss(centre + reach).excess < 0)
 
     def step(reach: tf.Tensor, short: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         reach = ops.where(short, 2 * reach, reach)
@@ -112,7 +130,7 @@ def _bisected(miss: _Measure, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
 
 def _newton(miss: _Measure, guess: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
     """It bisects where a step would leave the bracket, or is not half of the one before."""
-    resolution = 1e-15 * (high - low)
+    resolution = 1e-20 * (high - low)
 
     def step(
         value: tf.Tensor, low: tf.Tensor, high: tf.Tensor, last: tf.Tensor, _: tf.Tensor
@@ -125,7 +143,7 @@ def _newton(miss: _Measure, guess: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -
         is_close = ops.abs(excess) <= _CLOSE[value.dtype.name] * tails
         is_taken = (low <= proposal) & (proposal <= high) & (is_close | (size < 0.5 * last))
         has_room = _is_between(low, middle, high) & (high - low > resolution)
-        value = ops.where(is_taken, proposal, middle)
+        value = ops.where(is_taken, proposal, ops.where(has_room, middle, high))
         size = ops.where(is_taken, size, high - low)
         return value, low, high, size, has_room & ~(is_close & is_taken)
 

@@ -5,23 +5,38 @@
 import tensorflow as tf
 
 from tfp_bdl._base.types import TensorLike
+from tfp_bdl.likelihoods import _targets, _weighting
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import Likelihood
 
 
 def log_probs(
-    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, mask: TensorLike | None = None
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
 ) -> tf.Tensor:
-    """The log density of each target; zero where masked, NaN where the target is invalid."""
-    return likelihood._log_prob(y, outputs, mask)
+    """Each target's log density times its weight, which may be a padding mask."""
+    return likelihood._weighted_log_prob(y, outputs, weights)
 
 
 def read_targets(
-    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, mask: TensorLike | None = None
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
 ) -> tf.Tensor:
     """The targets, checked, and as the likelihood's distribution takes them."""
-    outputs = likelihood._cast(outputs)
-    return likelihood._read_targets(y, outputs, likelihood._law(outputs), mask)[0]
+    outputs, is_read = likelihood._cast(outputs), _weighting.is_read(weights)
+    return likelihood._read_targets(y, outputs, likelihood._law(outputs), is_read)[0]
+
+
+def real_targets(
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
+) -> tf.Tensor:
+    """In float64 and the shape of the mean. They need not be ones that the likelihood can give."""
+    law = law_of(likelihood, outputs)
+    y = likelihood._draws_in(y, tf.float64, law, _weighting.is_read(weights))
+    return _targets.reshape(y, *law.target_shape())
+
+
+def takes_draws(likelihood: Likelihood) -> bool:
+    """Whether its targets are plain draws of its distribution, as censored ones are not."""
+    return likelihood._takes_draws()
 
 
 def law_of(likelihood: Likelihood, outputs: TensorLike) -> Law:

@@ -6,6 +6,7 @@ precision however small it is.
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +20,7 @@ _DEGREE = {"float32": 9, "float64": 24}
 _NODES = {"float32": 20, "float64": 40}
 _NATS = {"float32": 16.0, "float64": 30.0}  # How far an integrand falls before it is cut off.
 _TABULATED = 16
+_SHIFT = 8  # From here up, Stirling's series is exact to 13 digits.
 
 
 def tiny(like: tf.Tensor) -> float:
@@ -26,9 +28,35 @@ def tiny(like: tf.Tensor) -> float:
     return 1e-300 if like.dtype == "float64" else 1e-37
 
 
+def just_below(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Past what TFP takes for equal in that dtype, but above the whole number before."""
+    step = float(np.finfo(dtype.as_numpy_dtype).eps) * ops.abs(value)
+    return value - ops.maximum(ops.minimum(32 * step, 0.5), step + 1e-30)
+
+
 def softplus(raw: tf.Tensor) -> tf.Tensor:
     """LiteRT computes log(1 + exp(raw)) as it is written, which overflows or gives zero."""
     return ops.maximum(ops.softplus(ops.minimum(raw, 40.0)), ops.maximum(raw, tiny(raw)))
+
+
+def log1p(x: tf.Tensor) -> tf.Tensor:
+    rounded = ops.maximum(1 + x, tiny(x))  # A compiler would also cancel (1 + x) - 1.
+    return ops.log(rounded) + (x - (rounded - 1)) / rounded
+
+
+def expm1(x: tf.Tensor) -> tf.Tensor:
+    return ops.tanh(0.5 * x) * (ops.exp(x) + 1)
+
+
+def log1p_exp(x: tf.Tensor) -> tf.Tensor:
+    """The softplus, to its last digits however small it is."""
+    is_positive = x > 0
+    return ops.where(is_positive, x, 0.0) + log1p(ops.exp(ops.where(is_positive, -x, x)))
+
+
+def log_complement(log_p: tf.Tensor) -> tf.Tensor:
+    """log(1 - p), for a p that is not near 1."""
+    return log1p(-ops.exp(log_p))
 
 
 def student_constant(df: float) -> float:
@@ -37,73 +65,142 @@ def student_constant(df: float) -> float:
 
 
 def student_tail(z: tf.Tensor, df: float) -> tuple[tf.Tensor, tf.Tensor]:
-    """P(T > z) and the density, for z >= 0. With infinite `df` they are the normal's.
+    """P(T > z) and the density, for z >= 0. With infinite `df` they are the normal's."""
+    log_decay, ratio = _student_factors(z, df)
+    decay = ops.exp(log_decay)
+    shape = decay if math.isinf(df) else decay / (1 + ops.square(ops.minimum(z, 1e18)) / df)
+    return decay * ratio, math.exp(student_constant(df)) * shape
 
-    The tail is a known decay times a smooth ratio, which is interpolated from SciPy's values.
+
+def student_log_tail(z: tf.Tensor, df: float) -> tf.Tensor:
+    log_decay, ratio = _student_factors(z, df)
+    return log_decay + ops.log(ratio)
+
+
+def log_factorial(count: tf.Tensor) -> tf.Tensor:
+    a = count + 1
+    return (a - 0.5) * ops.log(a) - a + HALF_LOG_TWO_PI + _whole_stirling_error(a)
+
+
+def gamma_log_tail(a: tf.Tensor, log_x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Whether x > a, and the log mass of Gamma(a) beyond x, on the side away from a. `a` is whole.
+
+    The variable's logarithm has a log-concave density, which Gauss-Legendre integrates well.
     """
+    start, nats = ops.minimum(log_x - ops.log(a), 50.0), _NATS[_precision(a)] / a
+    is_above, growth, slope = start > 0, ops.exp(start), expm1(start)
+    from_mode = nats + ops.sqrt(2 * nats)
+    by_slope = nats / (ops.abs(slope) + 1e-20)
+    length = ops.minimum(by_slope, ops.where(is_above, ops.log(1 + from_mode), from_mode))
+    curved, straight = ops.expand_dims(a * growth, -1), ops.expand_dims(a * slope, -1)
+    area = _area(
+        lambda v: curved * _exp_excess(v) + straight * v, ops.where(is_above, length, -length)
+    )
+    log_peak = 0.5 * ops.log(a) - HALF_LOG_TWO_PI - _whole_stirling_error(a)
+    return is_above, log_peak - a * _exp_excess(start) + ops.log(area)
+
+
+def negative_binomial_log_prob(
+    count: tf.Tensor, log_mean: tf.Tensor, log_dispersion: tf.Tensor
+) -> tf.Tensor:
+    """In the saddle-point form (Loader 2000), where no two large log-gammas cancel."""
+    size, y = ops.exp(-log_dispersion), ops.maximum(count, 1.0)
+    seen, expected = ops.log(y) + log_dispersion, log_mean + log_dispersion
+    deviance = size * _exp_excess(log1p_exp(seen) - log1p_exp(expected))
+    deviance += y * _exp_excess(log1p_exp(-seen) - log1p_exp(-expected))
+    correction = _stirling_error(y + size) - _stirling_error(size) - _whole_stirling_error(y)
+    log_peak = correction - 0.5 * (ops.log(y) + log1p_exp(seen)) - HALF_LOG_TWO_PI
+    return ops.where(count > 0, log_peak - deviance, -size * log1p_exp(expected))
+
+
+def negative_binomial_log_tail(
+    count: tf.Tensor, log_mean: tf.Tensor, log_dispersion: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Whether the tail is P(Y <= count) and not P(Y > count), and its logarithm.
+
+    P(Y > k) is the mass of Beta(k + 1, size) below q = mean / (mean + size). Above q the density
+    can have a pole, so one is added to the size there, by the beta function's recurrence.
+    """
+    size, successes, logit = ops.exp(-log_dispersion), count + 1, log_mean + log_dispersion
+    is_lower = logit > ops.log(successes) - ops.log(size + 1)
+    area = _beta_area(successes, size + ops.cast(is_lower, size.dtype), logit, is_lower)
+    log_height = negative_binomial_log_prob(count, log_mean, log_dispersion)
+    log_height += ops.log(count + size) - log1p_exp(-logit)
+    recurred = log_dispersion + log1p(ops.sigmoid(-logit) * (size + successes) * area)
+    return is_lower, log_height + ops.where(is_lower, recurred, ops.log(area))
+
+
+def _student_factors(z: tf.Tensor, df: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """The log of a known decay, and the tail's ratio to it, interpolated from SciPy's values."""
     squeezed = 1 / (1 + _SQUEEZE * z)
     centred, (ratio, *coefficients) = squeezed - 0.5, _ratio_polynomial(df, _precision(z))
     for coefficient in coefficients:
         ratio = ratio * centred + coefficient
     if math.isinf(df):
-        decay = shape = ops.exp(-0.5 * ops.square(z))
-    else:
-        spread = ops.square(ops.minimum(z, 1e18)) / df
-        decay = ops.exp((1 - df) / 2 * _log1p(spread))
-        shape = decay / (1 + spread)
-    return decay * squeezed * ratio, math.exp(student_constant(df)) * shape
+        return -0.5 * ops.square(z), squeezed * ratio
+    return (1 - df) / 2 * log1p(ops.square(ops.minimum(z, 1e18)) / df), squeezed * ratio
 
 
-def log_factorial(count: tf.Tensor) -> tf.Tensor:
-    a = count + 1
-    return (a - 0.5) * ops.log(a) - a + HALF_LOG_TWO_PI + _stirling_error(a)
+def _beta_area(a: tf.Tensor, b: tf.Tensor, logit: tf.Tensor, is_up: tf.Tensor) -> tf.Tensor:
+    """The mass of Beta(a, b)'s logit on one side of `logit`, over its density there."""
+    is_mirrored, total = logit > 0, a + b  # So that `share` is the small one, which is exact.
+    share = ops.sigmoid(ops.where(is_mirrored, -logit, logit))
+    own, nats = ops.where(is_mirrored, b, a), _NATS[_precision(logit)]
+    sign = 2 * ops.cast(ops.not_equal(is_up, is_mirrored), logit.dtype) - 1
+
+    def drop(v: tf.Tensor, total: tf.Tensor, share: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
+        return total * log1p(share * expm1(v)) - own * v
+
+    # The drop is convex, so Newton's method does not fall short of where it reaches `nats`.
+    slope, curvature = ops.abs(total * share - own), total * share * (1 - share)
+    span = sign * 2 * nats / (slope + ops.sqrt(slope * slope + 2 * nats * curvature))
+    for _ in range(4):
+        slope = total * share * ops.exp(span) / (1 + share * expm1(span)) - own
+        span = ops.clip(span - (drop(span, total, share, own) - nats) / slope, -60.0, 60.0)
+    by_node = [ops.expand_dims(each, -1) for each in (total, share, own)]
+    return _area(lambda v: drop(v, *by_node), span)
 
 
-def gamma_tail(a: tf.Tensor, log_x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Whether x > a, and the mass of Gamma(a) beyond x, on the side away from a. `a` is whole.
-
-    The variable's logarithm has a log-concave density, which Gauss-Legendre integrates well.
-    """
-    start, nats = log_x - ops.log(a), _NATS[_precision(a)] / a
-    is_above = start > 0
-    from_mode = nats + ops.sqrt(2 * nats)
-    by_slope = nats / (ops.abs(ops.exp(start) - 1) + 1e-20)
-    length = ops.minimum(by_slope, ops.where(is_above, ops.log(1 + from_mode), from_mode))
+def _area(drop: Callable[[tf.Tensor], tf.Tensor], span: tf.Tensor) -> tf.Tensor:
+    """The area under exp(-drop) between 0 and `span`, past which there is none to speak of."""
     nodes, weights = (
-        ops.convert_to_tensor(each, _precision(a))
-        for each in special.roots_sh_legendre(_NODES[_precision(a)])
+        ops.convert_to_tensor(each, _precision(span))
+        for each in special.roots_sh_legendre(_NODES[_precision(span)])
     )
-    start, span, exponent = (
-        ops.expand_dims(each, -1) for each in (start, ops.where(is_above, length, -length), -a)
-    )
-    mean_height = ops.sum(weights * ops.exp(exponent * _exp_excess(start + span * nodes)), -1)
-    peak = ops.sqrt(a) * ops.exp(-HALF_LOG_TWO_PI - _stirling_error(a))
-    return is_above, peak * length * mean_height
-
-
-def _log1p(x: tf.Tensor) -> tf.Tensor:
-    rounded = 1 + x
-    return ops.log(rounded) + (x - (rounded - 1)) / rounded
+    span = ops.stop_gradient(span)
+    return ops.abs(span) * ops.sum(weights * ops.exp(-drop(ops.expand_dims(span, -1) * nodes)), -1)
 
 
 def _exp_excess(v: tf.Tensor) -> tf.Tensor:
     """exp(v) - 1 - v, without its cancellation near zero."""
-    series = 1 / math.factorial(8)
+    series, small = 1 / math.factorial(8), ops.clip(v, -1.0, 1.0)
     for order in range(7, 1, -1):
-        series = series * v + 1 / math.factorial(order)
-    return ops.where(ops.abs(v) < 0.125, series * v * v, ops.exp(v) - 1 - v)
+        series = series * small + 1 / math.factorial(order)
+    return ops.where(ops.abs(v) < 0.125, series * small * small, ops.exp(v) - 1 - v)
 
 
 def _stirling_error(a: tf.Tensor) -> tf.Tensor:
-    """log Gamma(a) less Stirling's formula, for whole a >= 1."""
+    """log Gamma(a) less Stirling's formula."""
+    small = ops.minimum(a, float(_SHIFT))
+    rising = functools.reduce(ops.multiply, (small + step for step in range(1, _SHIFT)))
+    shift = (small + (_SHIFT - 0.5)) * ops.log(small + _SHIFT) - (small + 0.5) * ops.log(small)
+    is_small = a < _SHIFT
+    series = _stirling_series(ops.where(is_small, a + _SHIFT, a))
+    return series + ops.where(is_small, shift - _SHIFT - ops.log(rising), 0.0)
+
+
+def _whole_stirling_error(a: tf.Tensor) -> tf.Tensor:
+    """The same, faster, for whole a >= 1."""
     first = np.arange(1.0, _TABULATED + 1)
     exact = special.gammaln(first) - (first - 0.5) * np.log(first) + first - HALF_LOG_TWO_PI
     index = ops.cast(ops.minimum(a, float(_TABULATED)), "int32") - 1
     known = tf.gather(tf.cast(exact, a.dtype), index)
-    r = 1 / (a * a)
-    return ops.where(
-        a > _TABULATED, (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r / 1680))) / a, known
-    )
+    return ops.where(a > _TABULATED, _stirling_series(a), known)
+
+
+def _stirling_series(a: tf.Tensor) -> tf.Tensor:
+    r = ops.square(1 / a)
+    return (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / a
 
 
 @functools.lru_cache

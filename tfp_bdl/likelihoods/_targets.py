@@ -23,7 +23,7 @@ _LINKS = (*_SQUASHING_OPS, "Exp", "Softplus")
 
 def reshape(y: tf.Tensor, static_shape: tf.TensorShape, shape: tf.Tensor) -> tf.Tensor:
     """`y` in the given shape, from which it may differ only by a last axis of length 1."""
-    if y.shape.rank is not None and not _differs_by_unit_axis(y.shape, static_shape):
+    if y.shape.rank is not None and not differs_by_unit_axis(y.shape, static_shape):
         raise ValueError(
             f"The targets `y` must have the shape {static_shape} that the likelihood reads from "
             f"the model's outputs. Received: y.shape={y.shape}"
@@ -32,15 +32,39 @@ def reshape(y: tf.Tensor, static_shape: tf.TensorShape, shape: tf.Tensor) -> tf.
 
 
 def require(y: tf.Tensor, is_valid: tf.Tensor, rule: str) -> None:
-    """Raises on an invalid target. XLA cannot raise: there the caller turns the loss to NaN."""
+    """Raises on an invalid target. XLA cannot raise: there the caller has the loss `poisoned`."""
     message = f"The targets `y` must be {rule}. Received:"
+    hint = "(One that is missing needs a sample weight of 0.)"
     if tf.executing_eagerly():
         if not tf.reduce_all(is_valid):
-            raise ValueError(f"{message} {y[~is_valid][0].numpy()}")
+            raise ValueError(f"{message} {y[~is_valid][0].numpy()} {hint}")
     elif not compiling.is_in_xla():
         # Cheaper than picking out every invalid value, which would be done at each step.
         culprit = tf.reduce_max(tf.where(is_valid, y.dtype.min, y))
-        tf.raw_ops.Assert(condition=tf.reduce_all(is_valid), data=[message, culprit])
+        tf.raw_ops.Assert(condition=tf.reduce_all(is_valid), data=[message, culprit, hint])
+
+
+def poisoned(terms: tf.Tensor, is_valid: tf.Tensor) -> tf.Tensor:
+    return terms + tf.where(is_valid, tf.zeros([], terms.dtype), np.nan)
+
+
+def unless_broadcast(terms: tf.Tensor, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    """A user's log densities. `[n]` against `[n, 1]` would pair every target with every output."""
+    message = (
+        "A likelihood's `log_prob` or `call` must give a value for each example, or for each of "
+        f"its targets, and not broadcast one against another. Received: shape {terms.shape}, "
+        f"from y.shape={y.shape} and outputs.shape={outputs.shape}"
+    )
+    if terms.shape.rank == 0:
+        raise ValueError(message)
+    has_rows = tf.shape(terms)[0] == tf.shape(outputs)[0]
+    fits = has_rows & (tf.size(terms) <= tf.maximum(tf.size(y), tf.size(outputs)))
+    if tf.executing_eagerly():
+        if not fits:
+            raise ValueError(message)
+    elif not compiling.is_in_xla():
+        tf.raw_ops.Assert(condition=fits, data=[message])
+    return poisoned(terms, fits)
 
 
 def align(values: TensorLike, reference: tf.Tensor) -> tf.Tensor:
@@ -98,7 +122,7 @@ def look_like_probabilities(outputs: np.ndarray) -> bool:
     return bool(is_soft and np.allclose(rows.sum(axis=1), 1, atol=1e-3) and (rows != rows[0]).any())
 
 
-def _differs_by_unit_axis(given: tf.TensorShape, wanted: tf.TensorShape) -> bool:
+def differs_by_unit_axis(given: tf.TensorShape, wanted: tf.TensorShape) -> bool:
     return (
         given.is_compatible_with(wanted)
         or given.is_compatible_with(wanted.concatenate([1]))

@@ -11,11 +11,17 @@ per-step and multi-label targets count one by one, except in `nll`. Masked steps
 """
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
-from tfp_bdl.likelihoods._prediction import Prediction, tail_probabilities
+from tfp_bdl._data import weighting
+from tfp_bdl.likelihoods._prediction import (
+    Prediction,
+    checked_targets,
+    draw_log_likelihoods,
+    real_targets,
+)
 from tfp_bdl.metrics import _arguments, _scores
 from tfp_bdl.metrics._arguments import PredictionOrProbabilities
 
@@ -33,53 +39,76 @@ __all__ = [
 ]
 
 
-def nll(prediction: PredictionOrProbabilities, y: TensorLike) -> float:
+def nll(
+    prediction: PredictionOrProbabilities, y: TensorLike, *, sample_weight: TensorLike = None
+) -> float:
     """The mean over examples of the negative log predictive density, in nats.
 
     Args:
         prediction: Any `Prediction`, or class probabilities.
         y: The targets or labels.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
 
     Returns:
         The score, in which an example's outputs count jointly. Lower is better.
     """
-    if isinstance(prediction, Prediction):
-        return -float(np.mean(prediction.log_prob(y)))
-    with np.errstate(divide="ignore"):
-        return -float(
-            np.log(_arguments.classified(prediction, y).of_label()).sum() / len(prediction)
-        )
+    y, sample_weight = weighting.as_targets(y, sample_weight)
+    counts = weighting.of_examples(sample_weight)
+    if not isinstance(prediction, Prediction):
+        rows = _arguments.classified(prediction, y, sample_weight)
+        with np.errstate(divide="ignore"):
+            total = float(rows.weights @ np.log(rows.of_label()))
+        return -total / (len(prediction) if counts is None else float(counts.sum()))
+    each = _scores.per_unit_weight(draw_log_likelihoods(prediction, y, sample_weight), counts)
+    log_probs = special.logsumexp(each, axis=0, b=prediction.weights[:, np.newaxis])
+    weights = None if counts is None else _arguments.require_some(counts)
+    return -float(np.average(log_probs, weights=weights))
 
 
-def accuracy(prediction: PredictionOrProbabilities, y: TensorLike) -> float:
+def accuracy(
+    prediction: PredictionOrProbabilities, y: TensorLike, *, sample_weight: TensorLike = None
+) -> float:
     """How often the most probable class is the label.
 
     Args:
         prediction: A classifier's `Prediction`, or its class probabilities.
         y: The labels, as integers or one-hot rows; for binary outputs, 0 or 1.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
 
     Returns:
         A share from 0 to 1. Ties go to the lower class.
     """
-    return top_k_accuracy(prediction, y, k=1)
+    return top_k_accuracy(prediction, y, k=1, sample_weight=sample_weight)
 
 
-def top_k_accuracy(prediction: PredictionOrProbabilities, y: TensorLike, k: int = 5) -> float:
+def top_k_accuracy(
+    prediction: PredictionOrProbabilities,
+    y: TensorLike,
+    k: int = 5,
+    *,
+    sample_weight: TensorLike = None,
+) -> float:
     """How often the label is among the `k` most probable classes.
 
     Args:
         prediction: A classifier's `Prediction`, or its class probabilities.
         y: The labels, as integers or one-hot rows; for binary outputs, 0 or 1.
         k: How many classes count as a hit.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
 
     Returns:
         A share from 0 to 1. Ties go to the lower class.
     """
-    return float(_arguments.classified(prediction, y).hits(checks.integer("k", k)).mean())
+    rows = _arguments.classified(prediction, y, sample_weight)
+    return rows.average(rows.hits(checks.integer("k", k)))
 
 
 def calibration_error(
-    prediction: PredictionOrProbabilities, y: TensorLike, num_bins: int = _scores.NUM_BINS
+    prediction: PredictionOrProbabilities,
+    y: TensorLike,
+    num_bins: int = _scores.NUM_BINS,
+    *,
+    sample_weight: TensorLike = None,
 ) -> float:
     """The expected gap between confidence and accuracy (ECE), in bins of equal width.
 
@@ -87,58 +116,66 @@ def calibration_error(
         prediction: A classifier's `Prediction`, or its class probabilities.
         y: The labels, as integers or one-hot rows; for binary outputs, 0 or 1.
         num_bins: The bins of confidence, which is the probability of the likeliest class.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
 
     Returns:
         The mean of the bins' absolute gaps, each weighted by its size: from 0, the best, to 1.
     """
-    rows = _arguments.classified(prediction, y)
+    rows = _arguments.classified(prediction, y, sample_weight)
     gaps = rows.calibration_gaps(checks.integer("num_bins", num_bins))
-    return float(np.abs(gaps).sum() / len(rows.labels))
+    return float(np.abs(gaps).sum() / rows.weights.sum())
 
 
-def brier_score(prediction: PredictionOrProbabilities, y: TensorLike) -> float:
+def brier_score(
+    prediction: PredictionOrProbabilities, y: TensorLike, *, sample_weight: TensorLike = None
+) -> float:
     """The squared error of the probabilities, summed over classes; `(p - y)^2` for one logit.
 
     Args:
         prediction: A classifier's `Prediction`, or its class probabilities.
         y: The labels, as integers or one-hot rows; for binary outputs, 0 or 1.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
 
     Returns:
         The mean over labels: from 0, the best, to 2, or to 1 for one logit.
     """
-    return float(_arguments.classified(prediction, y).squared_errors().mean())
+    rows = _arguments.classified(prediction, y, sample_weight)
+    return rows.average(rows.squared_errors())
 
 
-def rmse(prediction: Prediction, y: TensorLike) -> float:
+def rmse(prediction: Prediction, y: TensorLike, *, sample_weight: TensorLike = None) -> float:
     """The root mean squared error of the predictive mean.
 
     Args:
         prediction: A regression model's `Prediction`.
         y: The targets, shaped as `prediction.mean()` up to a last axis of length 1.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
 
     Returns:
         The error over all examples and outputs, in the targets' units.
     """
     mean = _arguments.require_regression(prediction).mean()
-    errors = mean - _scores.shaped_like(mean, y)
-    return float(np.sqrt(np.square(errors[_scores.unmasked(prediction.mask, mean.shape)]).mean()))
+    errors = mean - real_targets(prediction, y, sample_weight)
+    return _arguments.average(np.square(errors), prediction, y, sample_weight) ** 0.5
 
 
-def interval_coverage(prediction: Prediction, y: TensorLike, level: float = 0.9) -> float:
+def interval_coverage(
+    prediction: Prediction, y: TensorLike, level: float = 0.9, *, sample_weight: TensorLike = None
+) -> float:
     """The share of targets inside `prediction.interval(level)`.
 
     Args:
         prediction: A regression model's `Prediction`.
         y: The targets, shaped as `prediction.mean()` up to a last axis of length 1.
         level: The probability of the central interval, strictly between 0 and 1.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
 
     Returns:
         A share that is near `level` if the model is calibrated.
     """
-    level = checks.fraction("level", level, zero=False, one=False)
-    at_most, below = tail_probabilities(_arguments.require_regression(prediction), y)
-    is_covered = _scores.is_covered(at_most, below, level)
-    return float(is_covered[_scores.unmasked(prediction.mask, is_covered.shape)].mean())
+    targets = checked_targets(_arguments.require_regression(prediction), y, sample_weight)
+    low, high = prediction.interval(level)
+    return _arguments.average((low <= targets) & (targets <= high), prediction, y, sample_weight)
 
 
 def entropy(prediction: PredictionOrProbabilities) -> np.ndarray:

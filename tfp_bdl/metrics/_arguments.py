@@ -6,7 +6,7 @@ import numpy as np
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, weighting
 from tfp_bdl.likelihoods._prediction import Prediction, entropy_of
 from tfp_bdl.metrics import _scores
 
@@ -64,7 +64,26 @@ def class_probabilities(prediction: PredictionOrProbabilities) -> tuple[np.ndarr
     return values.astype(np.float64), is_binary
 
 
-def classified(prediction: PredictionOrProbabilities, y: TensorLike) -> _scores.Classified:
+def classified(
+    prediction: PredictionOrProbabilities, y: TensorLike, sample_weight: TensorLike = None
+) -> _scores.Classified:
     probabilities, is_binary = class_probabilities(prediction)
     mask = prediction.mask if isinstance(prediction, Prediction) else None
-    return _scores.classify(probabilities, y, mask, is_binary=is_binary)
+    rows = _scores.classify(probabilities, y, mask, sample_weight, is_binary=is_binary)
+    require_some(rows.weights)
+    return rows
+
+
+def average(
+    values: np.ndarray, prediction: Prediction, y: TensorLike, sample_weight: TensorLike
+) -> float:
+    """Of a value for each target."""
+    sample_weight = weighting.as_targets(y, sample_weight)[1]
+    weights = _scores.of_targets(prediction.mask, sample_weight, values.shape)
+    return _scores.weighted_sum(values, require_some(weights)) / float(weights.sum())
+
+
+def require_some(weights: np.ndarray) -> np.ndarray:
+    if not weights.any():
+        raise ValueError(_scores.NOTHING_TO_SCORE)
+    return weights

@@ -7,18 +7,23 @@ import tensorflow as tf
 
 from tfp_bdl import likelihoods
 from tfp_bdl._base.types import TensorLike
-from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods import _scoring, _targets
+from tfp_bdl._data import weighting
+from tfp_bdl.likelihoods import _scoring, _weighting
 
 NUM_BINS = 15
+NOTHING_TO_SCORE = "There is nothing to score: every target is padding, or has a weight of 0."
 
 
 class Classified(NamedTuple):
-    """Class probabilities and labels, with a row for each label that is not masked."""
+    """Class probabilities and labels, with a row for each label that has a weight."""
 
     probabilities: np.ndarray  # [rows, classes]
     labels: np.ndarray  # [rows]
+    weights: np.ndarray  # [rows]
     is_binary: bool
+
+    def average(self, values: np.ndarray) -> float:
+        return float(np.average(values, weights=self.weights))
 
     def hits(self, k: int = 1) -> np.ndarray:
         """Whether the label is among the top k. Ties go to the lower class, as in `argmax`."""
@@ -40,37 +45,54 @@ class Classified(NamedTuple):
         return np.clip(np.ceil(confidence * num_bins).astype(int) - 1, 0, num_bins - 1)
 
     def calibration_gaps(self, num_bins: int = NUM_BINS) -> np.ndarray:
-        """Per bin of confidence, the sum of confidence minus correctness."""
-        gaps = self.probabilities.max(axis=1) - self.hits()
+        """Per bin of confidence, the weighted sum of confidence minus correctness."""
+        gaps = self.weights * (self.probabilities.max(axis=1) - self.hits())
         return np.bincount(self.bins(num_bins), gaps, minlength=num_bins)
 
 
 def classify(
-    probabilities: np.ndarray, y: TensorLike, mask: TensorLike | None, *, is_binary: bool
+    probabilities: np.ndarray,
+    y: TensorLike,
+    mask: TensorLike | None,
+    sample_weight: TensorLike | None,
+    *,
+    is_binary: bool,
 ) -> Classified:
     reader = (likelihoods.Bernoulli if is_binary else likelihoods.Categorical)(from_logits=False)
     outputs = tf.constant(probabilities, tf.float64)
-    y = arrays.as_arrays("y", y)
-    labels = _scoring.read_targets(reader, y, outputs, mask).numpy()
+    y, sample_weight = weighting.as_targets(y, sample_weight)
+    labels = _scoring.read_targets(reader, y, outputs, _weighting.combined(mask, sample_weight))
     if is_binary:
         probabilities = np.stack([1 - probabilities, probabilities], axis=-1)
-    counts = unmasked(mask, labels.shape)
-    return Classified(probabilities[counts], labels[counts].astype(int), is_binary)
+    weights = of_targets(mask, sample_weight, labels.shape)
+    counts = weights > 0
+    return Classified(
+        probabilities[counts], labels.numpy()[counts].astype(int), weights[counts], is_binary
+    )
 
 
-def shaped_like(reference: np.ndarray, y: TensorLike) -> np.ndarray:
-    """Real targets in the shape of the predictions."""
-    y = tf.cast(arrays.as_arrays("y", y), tf.float64)
-    return _targets.reshape(y, tf.TensorShape(reference.shape), reference.shape).numpy()
+def of_targets(
+    mask: TensorLike | None, sample_weight: np.ndarray | None, shape: tuple[int, ...]
+) -> np.ndarray:
+    """The weight of each entry of an array of this shape; 0 at padding."""
+    if (weights := _weighting.combined(mask, sample_weight)) is None:
+        return np.ones(shape)
+    return _weighting.spread(tf.cast(weights, tf.float64), tf.zeros(shape, tf.bool)).numpy()
 
 
 def unmasked(mask: TensorLike | None, shape: tuple[int, ...]) -> np.ndarray:
     """Which entries of an array of this shape are not padding."""
-    if mask is None:
-        return np.ones(shape, bool)
-    return np.broadcast_to(_targets.align(mask, tf.zeros([1] * len(shape))).numpy(), shape)
+    return of_targets(mask, None, shape) > 0
 
 
-def is_covered(at_most: np.ndarray, below: np.ndarray, level: float) -> np.ndarray:
-    """Whether y lies in the central interval, from P(Y <= y) and P(Y < y)."""
-    return (at_most >= (1 - level) / 2) & (below < (1 + level) / 2)
+def weighted_sum(values: np.ndarray, weights: np.ndarray) -> float:
+    """A value of weight 0 may be NaN."""
+    return float(np.sum(np.where(weights > 0, values, 0) * weights))
+
+
+def per_unit_weight(log_likelihoods: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
+    """`[draws, examples]`. An example of weight 2 is two examples, and not one twice as sure.
+
+    So its weight stands outside the mixture over the draws.
+    """
+    return log_likelihoods if counts is None else log_likelihoods / np.where(counts > 0, counts, 1)

@@ -11,7 +11,8 @@ from tfp_bdl import metrics
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
 from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods._prediction import draw_means, tail_probabilities
+from tfp_bdl.likelihoods._prediction import draw_means, real_targets, tail_probabilities
+from tfp_bdl.likelihoods._quantiles import is_covered
 from tfp_bdl.metrics import _arguments, _scores
 from tfp_bdl.metrics._arguments import PredictionOrProbabilities
 from tfp_bdl.plots import _axes
@@ -192,7 +193,7 @@ def risk_coverage(
         counts = _scores.unmasked(prediction.mask, mean.shape)
         uncertainty, losses = (
             prediction.stddev()[counts],
-            (mean - _scores.shaped_like(mean, y))[counts] ** 2,
+            (mean - real_targets(prediction, y))[counts] ** 2,
         )
     else:
         rows = _arguments.classified(prediction, y)
@@ -228,7 +229,7 @@ def _bin_counts(rows: _scores.Classified, num_bins: int) -> tuple[np.ndarray, ..
 def _interval_counts(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray, ...]:
     at_most, below = tail_probabilities(prediction, y)
     counts = _scores.unmasked(prediction.mask, at_most.shape)
-    hits = [_scores.is_covered(at_most, below, level)[counts].sum() for level in _LEVELS]
+    hits = [is_covered(at_most, below, level)[counts].sum() for level in _LEVELS]
     return _LEVELS, np.array(hits), np.full(len(_LEVELS), counts.sum())
 
 

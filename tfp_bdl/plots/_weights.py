@@ -160,7 +160,7 @@ def interpolation(
     ends = [draws_of(posterior)[int(position)] for position in between]
     _require_weights(ends)
     fractions = np.linspace(0, 1, checks.integer("num_points", num_points, minimum=2))
-    batches, values = _per_draw.replayable(posterior, x, y, _per_draw.BATCH_SIZE), []
+    batches, values = _per_draw.replayable(posterior, x, y, None, _per_draw.BATCH_SIZE), []
     for fraction in fractions:
         blend = Posterior([_blend(*ends, fraction=fraction)], posterior.likelihood)
         metric, value = _pick(blend.evaluate(batches(), verbose=0), metric)

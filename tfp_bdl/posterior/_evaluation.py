@@ -3,13 +3,15 @@
 import collections
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from tfp_bdl._model.heads import head_targets
-from tfp_bdl.likelihoods._prediction import Prediction, draw_log_likelihoods, tail_probabilities
+from tfp_bdl._data import weighting
+from tfp_bdl._model.heads import head_targets, head_weights
+from tfp_bdl.likelihoods import _prediction, _quantiles, _scoring
+from tfp_bdl.likelihoods._prediction import Prediction
 from tfp_bdl.metrics import _scores
 from tfp_bdl.posterior._passes import Chunk, Passes
 from tfp_bdl.posterior._predicting import Predict
@@ -19,6 +21,14 @@ _COVERAGE_LEVEL = 0.9
 _TOP_K = 5
 
 
+class _Scored(NamedTuple):
+    """One head, on a chunk, for a group of draws."""
+
+    prediction: Prediction
+    y: Any
+    sample_weight: np.ndarray | None
+
+
 def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str, float]:
     totals: dict[str, _Totals] = collections.defaultdict(_Totals)
     joint_totals = _Totals()
@@ -26,111 +36,144 @@ def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str,
         mixtures: dict[str, _HeadMixture] = collections.defaultdict(_HeadMixture)
         joint = _LogMixture()
         for group, heads in _groups(passes, chunk, predict, weights):
-            per_head = [mixtures[name].add(p, y, weights[group]) for name, p, y in heads]
-            joint.add(np.sum(per_head, axis=0), weights[group])
-        joint_totals.add("nll", -joint.log_prob)
+            per_head = [mixtures[name].add(head, weights[group]) for name, head in heads.items()]
+            sample_weight = [head.sample_weight for head in heads.values()]
+            joint.add(np.sum(per_head, axis=0), weights[group], sample_weight)
+        joint.score(joint_totals)
         for name, mixture in mixtures.items():
             mixture.score(totals[name])
+    if not (scores := joint_totals.results()):
+        raise ValueError(_scores.NOTHING_TO_SCORE)
     if len(passes.head_names) == 1:
         return totals[passes.head_names[0]].results()
-    scores = joint_totals.results()
     for name, head_totals in totals.items():
         scores |= {f"{name}_{key}": value for key, value in head_totals.results().items()}
     return scores
 
 
-def total_log_likelihoods(passes: Passes, predict: Predict) -> np.ndarray:
-    """log p(data | draw), for each draw."""
-    totals = np.zeros(passes.num_draws)
+def total_log_likelihoods(passes: Passes, predict: Predict) -> tuple[np.ndarray, int]:
+    """log p(data | draw), for each draw; and the number of examples."""
+    totals, count = np.zeros(passes.num_draws), 0
     for chunk in passes:
+        count += chunk.size
         for group, heads in _groups(passes, chunk, predict, np.ones(passes.num_draws)):
-            totals[group] += sum(draw_log_likelihoods(p, y).sum(axis=1) for _, p, y in heads)
-    return totals
+            each = [_prediction.draw_log_likelihoods(*head) for head in heads.values()]
+            totals[group] += np.sum(each, axis=(0, 2))
+    return totals, count
 
 
 def _groups(
     passes: Passes, chunk: Chunk, predict: Predict, weights: np.ndarray
-) -> Iterator[tuple[slice, list[tuple[str, Prediction, Any]]]]:
+) -> Iterator[tuple[slice, dict[str, _Scored]]]:
     size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
+    names = passes.head_names
     for start in range(0, passes.num_draws, size):
         group = slice(start, start + size)
-        outputs = chunk.run(range(passes.num_draws)[group])
-        predictions = predict(outputs, weights[group])
-        targets = head_targets(chunk.y, passes.head_names, [p is not None for p in predictions])
-        heads = zip(passes.head_names, predictions, targets, strict=True)
-        yield group, [(name, p, y) for name, p, y in heads if p is not None]
+        predictions: list[Any] = predict(chunk.run(range(passes.num_draws)[group]), weights[group])
+        targets = head_targets(chunk.y, names, [each is not None for each in predictions])
+        heads = map(_Scored, predictions, targets, head_weights(chunk.sample_weight, names))
+        yield group, {name: h for name, h in zip(names, heads, strict=True) if h.prediction}
 
 
 class _Totals:
-    """Means over everything added so far."""
+    """Weighted means over everything added so far."""
 
     def __init__(self) -> None:
         self._sums: dict[str, Any] = collections.defaultdict(float)
-        self._counts: dict[str, int] = collections.defaultdict(int)
+        self._counts: dict[str, float] = collections.defaultdict(float)
+        self._chunks: collections.Counter[str] = collections.Counter()
 
-    def add(self, name: str, values: np.ndarray) -> None:
-        self.add_sum(name, values.sum(), values.size)
+    def add(self, name: str, values: np.ndarray, weights: np.ndarray) -> None:
+        self.add_sum(name, _scores.weighted_sum(values, weights), weights.sum())
 
-    def add_sum(self, name: str, total: Any, count: int) -> None:
+    def add_sum(self, name: str, total: Any, count: float) -> None:
         self._sums[name] += total
         self._counts[name] += count
+        self._chunks[name] += 1
 
     def results(self) -> dict[str, float]:
-        means = {name: total / self._counts[name] for name, total in self._sums.items()}
+        """The scores that every chunk has had."""
+        whole = [name for name, count in self._chunks.items() if count == self._chunks["nll"]]
+        means = {
+            name: self._sums[name] / self._counts[name] for name in whole if self._counts[name]
+        }
         finish: dict[str, Any] = {"ece": lambda gaps: np.abs(gaps).sum(), "rmse": np.sqrt}
         return {name: float(finish.get(name, float)(mean)) for name, mean in means.items()}
 
 
 class _LogMixture:
     def __init__(self) -> None:
-        self.log_prob = np.array(-np.inf)
+        self._log_prob = np.array(-np.inf)
 
-    def add(self, log_likelihoods: np.ndarray, weights: np.ndarray) -> None:
-        group = special.logsumexp(log_likelihoods, axis=0, b=weights[:, np.newaxis])
-        self.log_prob = np.logaddexp(self.log_prob, group)
+    def add(self, log_likelihoods: np.ndarray, weights: np.ndarray, sample_weight: Any) -> None:
+        self._counts = weighting.of_examples(sample_weight)
+        each = _scores.per_unit_weight(log_likelihoods, self._counts)
+        group = special.logsumexp(each, axis=0, b=weights[:, np.newaxis])
+        self._log_prob = np.logaddexp(self._log_prob, group)
+
+    def score(self, totals: _Totals) -> None:
+        counts = np.ones_like(self._log_prob) if self._counts is None else self._counts
+        totals.add("nll", -self._log_prob, counts)
 
 
 class _HeadMixture:
-    """What the scores need of one head's mixture on one chunk; each part is linear in the draws."""
+    """What the scores need of one head's mixture on one chunk; each part is linear in the draws.
+
+    A user's distribution may lack a mean or a CDF, and targets that are not draws of it, such as
+    censored ones, may not be comparable with those. Then the scores that need them are left out.
+    """
 
     def __init__(self) -> None:
         self._density = _LogMixture()
         self._parts: dict[str, Any] = {}
 
-    def add(self, prediction: Prediction, y: Any, weights: np.ndarray) -> np.ndarray:
-        self._task, self._mask, self._y = prediction.task, prediction.mask, y
-        log_likelihoods = draw_log_likelihoods(prediction, y)
-        self._density.add(log_likelihoods, weights)
-        # A user's distribution may lack a mean or a CDF; then the scores that need it are left out.
-        with contextlib.suppress(NotImplementedError):
-            self._parts["mean"] = weights.sum() * prediction.mean() + self._parts.get("mean", 0)
+    def add(self, head: _Scored, weights: np.ndarray) -> np.ndarray:
+        self._head, prediction, share = head, head.prediction, weights.sum()
+        log_likelihoods = _prediction.draw_log_likelihoods(*head)
+        self._density.add(log_likelihoods, weights, head.sample_weight)
+        with self._optional():
+            self._parts["mean"] = share * prediction.mean() + self._parts.get("mean", 0)
         if prediction.task == "regression":
-            with contextlib.suppress(NotImplementedError):
-                tails = weights.sum() * np.stack(tail_probabilities(prediction, y))
+            with self._optional():
+                tails = share * np.stack(_prediction.tail_probabilities(*head))
                 self._parts["tails"] = tails + self._parts.get("tails", 0)
         return log_likelihoods
 
     def score(self, totals: _Totals) -> None:
-        totals.add("nll", -self._density.log_prob)
-        if self._task == "regression":
-            self._score_regression(totals)
-        else:
-            self._score_classifier(totals)
+        self._density.score(totals)
+        is_real = self._head.prediction.task == "regression"
+        scorers = [self._score_errors, self._score_coverage] if is_real else [self._score_labels]
+        for scorer in scorers:
+            with self._optional():
+                scorer(totals)
 
-    def _score_classifier(self, totals: _Totals) -> None:
-        is_binary = self._task == "binary"
-        rows = _scores.classify(self._parts["mean"], self._y, self._mask, is_binary=is_binary)
-        totals.add("accuracy", rows.hits())
+    def _optional(self) -> contextlib.suppress:
+        is_plain = _scoring.takes_draws(self._head.prediction.likelihood)
+        return contextlib.suppress(NotImplementedError, *[] if is_plain else [ValueError])
+
+    def _score_labels(self, totals: _Totals) -> None:
+        prediction, y, sample_weight = self._head
+        is_binary = prediction.task == "binary"
+        mean = self._parts["mean"]
+        rows = _scores.classify(mean, y, prediction.mask, sample_weight, is_binary=is_binary)
+        totals.add("accuracy", rows.hits(), rows.weights)
         if rows.probabilities.shape[1] > _TOP_K:
-            totals.add(f"top_{_TOP_K}_accuracy", rows.hits(_TOP_K))
-        totals.add_sum("ece", rows.calibration_gaps(), len(rows.labels))
-        totals.add("brier", rows.squared_errors())
+            totals.add(f"top_{_TOP_K}_accuracy", rows.hits(_TOP_K), rows.weights)
+        totals.add_sum("ece", rows.calibration_gaps(), rows.weights.sum())
+        totals.add("brier", rows.squared_errors(), rows.weights)
 
-    def _score_regression(self, totals: _Totals) -> None:
+    def _score_errors(self, totals: _Totals) -> None:
         if "mean" in self._parts:
-            errors = self._parts["mean"] - _scores.shaped_like(self._parts["mean"], self._y)
-            totals.add("rmse", np.square(errors[_scores.unmasked(self._mask, errors.shape)]))
+            errors = self._parts["mean"] - _prediction.real_targets(*self._head)
+            totals.add("rmse", np.square(errors), self._weights_of(errors))
+
+    def _score_coverage(self, totals: _Totals) -> None:
         if "tails" in self._parts:
             at_most, below = self._parts["tails"]
-            is_covered = _scores.is_covered(at_most, below, _COVERAGE_LEVEL)
-            totals.add("coverage_90", is_covered[_scores.unmasked(self._mask, is_covered.shape)])
+            is_covered = _quantiles.is_covered(at_most, below, _COVERAGE_LEVEL)
+            totals.add("coverage_90", is_covered, self._weights_of(is_covered))
+
+    def _weights_of(self, values: np.ndarray) -> np.ndarray:
+        return _scores.of_targets(
+            self._head.prediction.mask, self._head.sample_weight, values.shape
+        )

@@ -14,7 +14,8 @@ import tensorflow as tf
 from tfp_bdl._base import memory
 from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, streams
+from tfp_bdl._data.streams import Rows
 from tfp_bdl._model.function import Outputs
 from tfp_bdl._model.heads import head_names
 from tfp_bdl._model.many_draws import Runner
@@ -31,6 +32,7 @@ class _Piece(NamedTuple):
 
     x: Nest
     y: Nest
+    sample_weight: Nest
     cost: int
     layout: list[Any]
     ends_batch: bool
@@ -45,7 +47,8 @@ class Chunk:
         self._features_of: Any = None
         self._features: list[list[tf.Tensor]] = []
         self.size = sum(_num_examples(piece.x) for piece in pieces)
-        self.y = tf.nest.map_structure(arrays.join, *(piece.y for piece in pieces))
+        targets = ((piece.y, piece.sample_weight) for piece in pieces)
+        self.y, self.sample_weight = tf.nest.map_structure(arrays.join, *targets)
 
     def run(self, chosen: range) -> Outputs:
         """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`."""
@@ -92,10 +95,17 @@ class Passes:
     """
 
     def __init__(
-        self, lineup: Lineup, x: Inputs, y: Targets, *, batch_size: int, verbose: Verbose
+        self,
+        lineup: Lineup,
+        x: Inputs,
+        y: Targets,
+        sample_weight: Nest = None,
+        *,
+        batch_size: int,
+        verbose: Verbose,
     ) -> None:
         self.lineup, self.num_draws = lineup, len(lineup.draws)
-        batches = arrays.stream(x, y, batch_size, columns_of(lineup.chains))
+        batches = streams.weighted(x, y, sample_weight, batch_size, columns_of(lineup.chains))
         first = next(batches)
         example = arrays.take(first[0], slice(1))
         self.bytes_per_example, self._feature_bytes = _probe(lineup, example)
@@ -147,7 +157,7 @@ class Passes:
                 "than half of the memory. Predict on part of `x`, or use `evaluate`, which streams."
             )
 
-    def _pieces(self, batch: tuple[Nest, Nest]) -> Iterator[_Piece]:
+    def _pieces(self, batch: Rows) -> Iterator[_Piece]:
         """The batch, in as few parts as fit in a chunk."""
         size = _num_examples(batch[0])
         # Outputs may grow with the inputs, where the batches' lengths vary.
@@ -156,9 +166,16 @@ class Passes:
         each = int(_num_bytes(batch) / size + made * growth)
         rows = max(CHUNK_BYTES // max(each, 1), 1)
         for start in range(0, size, rows):
-            x, y = arrays.take(batch, slice(start, start + rows))
+            part = arrays.take(batch, slice(start, start + rows))
             is_last = start + rows >= size
-            yield _Piece(x, y, each * _num_examples(x), _layout((x, y)), is_last)
+            yield _Piece(
+                part.x,
+                part.y,
+                part.sample_weight,
+                each * _num_examples(part.x),
+                _layout(part),
+                is_last,
+            )
 
 
 def _probe(lineup: Lineup, example: Nest) -> tuple[int, int]:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
-from tfp_bdl._data import arrays
-from tfp_bdl._model.heads import PerHead, head_targets
+from tfp_bdl._data import arrays, streams
+from tfp_bdl._data.frames import Columns
+from tfp_bdl._model.heads import PerHead, head_targets, head_weights
 from tfp_bdl.likelihoods._prediction import draw_means
 from tfp_bdl.metrics import _scores
 from tfp_bdl.posterior import Posterior, Prediction
@@ -20,7 +22,7 @@ from tfp_bdl.posterior._provenance import columns_of
 
 BATCH_SIZE = 256
 
-Batches = Callable[[], Iterator[tuple[Nest, Nest]]]
+Batches = Callable[[], Iterator[streams.Rows]]
 
 
 class HeadDraws(NamedTuple):
@@ -30,6 +32,7 @@ class HeadDraws(NamedTuple):
     values: np.ndarray  # [draws, examples, ...], NaN where masked.
     prediction: Prediction | None  # None without a likelihood: then the values are raw outputs.
     y: np.ndarray | None
+    sample_weight: np.ndarray | None
 
 
 class ModelDraws(NamedTuple):
@@ -47,7 +50,7 @@ class _KeepingTargets(Passes):
     def __iter__(self) -> Iterator[Chunk]:
         self.targets: list[Any] = []
         for chunk in super().__iter__():
-            self.targets.append(chunk.y)
+            self.targets.append((chunk.y, chunk.sample_weight))
             yield chunk
 
 
@@ -60,6 +63,7 @@ def read(
     posterior: Posterior,
     x: Inputs,
     y: Targets = None,
+    sample_weight: Nest = None,
     *,
     batch_size: int,
     targets: bool = False,
@@ -69,28 +73,26 @@ def read(
     lineup = lineup_of(posterior)
     if targets:
         require_likelihood(posterior.likelihood)
-    passes = _KeepingTargets(lineup, x, y, batch_size=batch_size, verbose=verbose)
+    passes = _KeepingTargets(lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose)
     predict = predictor(posterior.likelihood, passes)
     outputs = passes.run_all()
     predictions = predict(outputs, posterior.weights)
     is_scored = [targets and prediction is not None for prediction in predictions]
-    y = keras.tree.map_structure(arrays.join, *passes.targets) if targets else None
-    all_targets = head_targets(y, passes.head_names, is_scored)
-    values = map(_per_draw, predictions, *outputs)
-    return ModelDraws(
-        list(map(HeadDraws, passes.head_names, values, predictions, all_targets)), passes.structure
-    )
+    y, weights = tf.nest.map_structure(arrays.join, *passes.targets) if targets else (None, None)
+    names, values = passes.head_names, map(_per_draw, predictions, *outputs)
+    observed = head_targets(y, names, is_scored), head_weights(weights, names)
+    return ModelDraws(list(map(HeadDraws, names, values, predictions, *observed)), passes.structure)
 
 
-def stream(
-    posterior: Posterior, x: Inputs, y: Targets, batch_size: int
-) -> Iterator[tuple[Nest, Nest]]:
-    """One pass over the data, with frames matched to the columns of training."""
-    return arrays.stream(x, y, batch_size, columns_of(lineup_of(posterior).chains))
+def columns(posterior: Posterior) -> Columns:
+    """Those of the data frames of training, which later ones are matched to."""
+    return columns_of(lineup_of(posterior).chains)
 
 
-def replayable(posterior: Posterior, x: Inputs, y: Targets, batch_size: int) -> Batches:
-    return arrays.replayable(x, y, batch_size, columns_of(lineup_of(posterior).chains))
+def replayable(
+    posterior: Posterior, x: Inputs, y: Targets, sample_weight: Nest, batch_size: int
+) -> Batches:
+    return streams.replayable(x, y, sample_weight, batch_size, columns(posterior))
 
 
 def groups(labels: Iterable[Hashable]) -> list[np.ndarray]:

@@ -115,8 +115,9 @@ class Posterior:
             num_draws: How many functions to draw.
             likelihood: What to predict with: one, or a list or dict with one per head. By default
                 it is read from the compiled loss.
-            dropout: Whether Keras's Dropout layers act. By default they do if there is more than
-                one draw, and no variational layer. BatchNorm stays in inference mode.
+            dropout: Whether Keras's dropout acts: its layers, and that inside recurrent and
+                attention layers. By default it does if there is more than one draw, and no
+                variational layer. BatchNorm stays in inference mode.
             seed: Sets the draws. More draws from one seed extend the fewer.
 
         Returns:
@@ -265,14 +266,17 @@ class Posterior:
         x: Inputs,
         y: Targets = None,
         *,
+        sample_weight: Nest = None,
         batch_size: int = _BATCH_SIZE,
         verbose: Verbose = "auto",
     ) -> dict[str, float]:
         """The scores of the mixture, in memory that grows with neither the draws nor the data.
 
         Args:
-            x: The inputs, or a dataset of `(x, y)` batches.
+            x: The inputs, or a dataset of `(x, y)` or `(x, y, sample_weight)` batches.
             y: Their targets; None with a dataset.
+            sample_weight: How many times each example or each target counts; for several heads, one
+                array or one for each. A target of weight 0 is never read, so it may be NaN.
             batch_size: Examples per pass of the model. A dataset keeps its own batches.
             verbose: 1 shows a progress bar, 0 none, and `"auto"` one after two seconds.
 
@@ -280,14 +284,14 @@ class Posterior:
             The scores by name, as `metrics` defines them. Classifiers get `nll`, `accuracy`, `ece`,
                 `brier` and, past five classes, `top_5_accuracy`; regression gets `nll`, `rmse` and
                 `coverage_90`. With several heads `nll` is joint, and each head's scores have its
-                name in front.
+                name in front. Censored targets get only `nll`.
 
         Raises:
             ValueError: If the posterior has no likelihood; `with_likelihood` gives it one.
         """
         require_likelihood(self._likelihood)
         lineup, weights = self._with_a_share()
-        passes = Passes(lineup, x, y, batch_size=batch_size, verbose=verbose)
+        passes = Passes(lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose)
         return _evaluation.evaluate(passes, weights, predictor(self._likelihood, passes))
 
     def as_model(self, *, level: float = 0.9) -> keras.Model:
@@ -504,9 +508,7 @@ class Posterior:
         )
         if x is None:
             raise ValueError(checks.message("x", "the training data to weight by cycle", x))
-        require_likelihood(self._likelihood)
-        passes = Passes(self._lineup, x, y, batch_size=batch_size, verbose=verbose)
-        totals = _evaluation.total_log_likelihoods(passes, predictor(self._likelihood, passes))
+        totals, _ = log_likelihoods(self, x, y, batch_size=batch_size, verbose=verbose)
         # The cycle's weight K / sum(1 / likelihood), shared among its K draws.
         groups = range(group_of.max() + 1)
         log_shares = np.array([-special.logsumexp(-totals[group_of == g]) for g in groups])
@@ -524,6 +526,22 @@ def draws_of(posterior: Posterior) -> tuple[Draw, ...]:
 def lineup_of(posterior: Posterior) -> Lineup:
     draws_of(posterior)
     return posterior._lineup  # noqa: SLF001
+
+
+def log_likelihoods(
+    posterior: Posterior,
+    x: Inputs,
+    y: Targets,
+    sample_weight: Nest = None,
+    *,
+    batch_size: int = _BATCH_SIZE,
+    verbose: Verbose = 0,
+) -> tuple[np.ndarray, int]:
+    """log p(data | draw), for each draw; and the number of examples."""
+    require_likelihood(posterior.likelihood)
+    lineup = lineup_of(posterior)
+    passes = Passes(lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose)
+    return _evaluation.total_log_likelihoods(passes, predictor(posterior.likelihood, passes))
 
 
 def held_in_memory(posterior: Posterior) -> Posterior:

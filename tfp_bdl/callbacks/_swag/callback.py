@@ -12,7 +12,7 @@ from tfp_bdl._base import checks
 from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Inputs, Logs, Nest, Verbose
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._model import compiled_loss
 from tfp_bdl.callbacks._backup import BackedUp, BackupAndRestore
 from tfp_bdl.callbacks._collector.plan import Plan
@@ -239,7 +239,7 @@ def _replayable(
 ) -> Callable[[], Iterator[Nest]]:
     """Arrays are shuffled, since a batch of one class would be normalised as no other is."""
     if not arrays.is_stream(x):
-        x, _ = arrays.as_pair(x, None, columns)
+        x = streams.as_rows(x, None, None, columns).x
         x = arrays.take(x, np.random.default_rng(seed).permutation(arrays.count_examples(x=x)))
-    batches = arrays.replayable(x, None, batch_size, columns)
-    return lambda: (batch for batch, _ in batches())
+    batches = streams.replayable(x, None, None, batch_size, columns)
+    return lambda: (rows.x for rows in batches())

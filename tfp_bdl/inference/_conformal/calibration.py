@@ -7,6 +7,7 @@ import numpy as np
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
+from tfp_bdl._data import streams
 from tfp_bdl._model.heads import PerHead
 from tfp_bdl.inference._conformal import scores
 from tfp_bdl.likelihoods._prediction import Prediction, checked_targets
@@ -146,7 +147,8 @@ class Conformal:
         uniforms = []
 
         def batches() -> Iterator[tuple[Nest, Nest]]:
-            for batch in _per_draw.stream(self._posterior, x, y, _per_draw.BATCH_SIZE):
+            columns = _per_draw.columns(self._posterior)
+            for batch in streams.pairs(x, y, _per_draw.BATCH_SIZE, columns):
                 uniforms.append(scores.uniforms_of(batch[0], self._seed))
                 yield batch
 

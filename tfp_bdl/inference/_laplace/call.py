@@ -14,7 +14,7 @@ from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
-from tfp_bdl._data import arrays, frames
+from tfp_bdl._data import arrays, frames, streams
 from tfp_bdl._model import one_draw
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import head_names, per_head
@@ -98,14 +98,16 @@ def laplace(
 
     Raises:
         MemoryError: At once, if the curvature would take over half of the machine's memory.
-        ValueError: If the model has variational layers, or its loss gives no likelihood.
+        ValueError: If the model has variational layers, its loss gives no likelihood, or that is
+            censored or has a `log_prob` of its own.
     """
     if not isinstance(model, keras.Layer) or not model.built or one_draw.random_layers(model):
         raise ValueError(checks.message("model", "built, and without variational layers", model))
     curvature = checks.one_of("curvature", curvature, ("auto", *KINDS))
     num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
     likelihood, frees_noise = choice.likelihood_of(model, likelihood)
-    batches = arrays.stream(x, y, batch_size)
+    choice.require_draws(likelihood)
+    batches = streams.pairs(x, y, batch_size)
     first, function = next(batches), ModelFunction(model)
     progress = Progress(verbose, arrays.count_batches(x, batch_size), unit="batch")
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}

@@ -15,6 +15,7 @@ from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import check_likelihood
 from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.likelihoods._scoring import takes_draws
 
 _Entry: TypeAlias = keras.Layer | keras.Variable | str
 WeightChoice: TypeAlias = _Entry | Collection[_Entry]
@@ -62,6 +63,13 @@ def likelihood_of(model: keras.Model, given: Likelihoods) -> tuple[Likelihoods, 
     ):
         warn("`loss_weights` do not count: every head's likelihood has a weight of 1.")
     return compiled_loss.read(model), False
+
+
+def require_draws(likelihood: Likelihoods) -> None:
+    """The Fisher matrix of `distribution` is not that of other targets."""
+    if not all(each is None or takes_draws(each) for each in keras.tree.flatten(likelihood)):
+        rule = "neither censored nor one with a `log_prob` of its own; `sample` takes those"
+        raise ValueError(checks.message("likelihood", rule, likelihood))
 
 
 def normals_of(prior: Any, function: ModelFunction, positions: list[int]) -> dict[int, Any]:

@@ -16,6 +16,7 @@ from tfp_bdl._backend import keras_internals
 from tfp_bdl.initializers._flow import Flow, Override
 from tfp_bdl.initializers._iblm.regressed_head import Head
 from tfp_bdl.layers import LearnedScale
+from tfp_bdl.layers._kl import carries_kl
 from tfp_bdl.layers._mean_field.base import MeanFieldLayer
 
 _TOLERANCE = 0.02  # Half precision must pass.
@@ -72,7 +73,12 @@ def find(flow: Flow, layers: list[MeanFieldLayer], heads: list[Head]) -> Links:
     fitted = {link.head.index for link in links.locations.values()}
     links.scales = {k: link for k, link in links.scales.items() if link.head.index in fitted}
     for other in keras_internals.all_layers(flow.model):
-        if isinstance(other, LearnedScale) and other.trainable and other.built:
+        if (
+            isinstance(other, LearnedScale)
+            and other.trainable
+            and other.built
+            and not carries_kl(other.raw_scale)
+        ):
             with keras.StatelessScope([(other.raw_scale, other.raw_scale + 1)]):
                 outputs = flow.probe_with(zeroing(layers))
             for head in (head for head in heads if head.has_raw_scales):

@@ -44,9 +44,10 @@ def iblm(
     fan_in. An output unit takes its own target, the layer's prior and the likelihood's noise, so a
     linear regression model starts at the optimum of its ELBO, for `kl_weight=1`.
 
-    It overwrites every trainable mean-field layer. A noise scale that the model learns starts at
-    the residuals', and BatchNorm layers that have seen no data get a batch's statistics. After an
-    error the weights are as they were.
+    It overwrites every trainable dense or convolutional mean-field layer, and warns that it leaves
+    a `layers.MeanField` at its start. A noise scale that the model learns starts at the residuals',
+    and BatchNorm layers that have seen no data get a batch's statistics. After an error the weights
+    are as they were.
 
     Rossi, Michiardi & Filippone 2019, [Good Initializations of Variational Bayes for Deep
     Models](https://arxiv.org/abs/1810.08083). Class labels become targets by the Dirichlet
@@ -96,7 +97,8 @@ def iblm(
         FloatingPointError: If a regression is not finite. Standardise the inputs and targets.
     """
     settings = Settings.among(locals())
-    initialize(model, _assigning.trainable_layers(model), x, y, settings)
+    if layers := _assigning.trainable_layers(model):
+        initialize(model, layers, x, y, settings)
 
 
 def initialize(

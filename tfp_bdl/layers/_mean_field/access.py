@@ -10,12 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfp_bdl.layers._mean_field import estimators
-from tfp_bdl.layers._mean_field.base import Gaussian, MeanFieldLayer
+from tfp_bdl.layers._mean_field.base import MeanFieldLayer
+from tfp_bdl.layers._mean_field.factorised import Gaussian, GaussianLayer
 from tfp_bdl.layers._mean_field.fresh_noise import Noise
 
 
-def gaussians_of(layer: MeanFieldLayer) -> dict[str, Gaussian]:
-    """The `"kernel"`, and the `"bias"` if there is one."""
+def gaussians_of(layer: GaussianLayer) -> dict[str, Gaussian]:
+    """By name: of a linear map, the `"kernel"`, and the `"bias"` if there is one."""
     return layer._gaussians()
 
 

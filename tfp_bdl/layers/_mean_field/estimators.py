@@ -16,7 +16,7 @@ Linear = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 class Weights(NamedTuple):
-    """Means and raw scales. Each list holds the kernel's, and then the bias's if there is one."""
+    """Means and raw scales. A linear map has the kernel's, and then perhaps the bias's."""
 
     means: list[tf.Tensor]
     raws: list[tf.Tensor]
@@ -46,13 +46,21 @@ def flipout(linear: Linear, inputs: tf.Tensor, weights: Weights, noise: Noise) -
 
 def sampling(linear: Linear, inputs: tf.Tensor, weights: Weights, noise: Noise) -> tf.Tensor:
     """One sample of the weights for the whole batch (Blundell et al. 2015)."""
-    return affine(linear, inputs, *map(tf.add, weights.means, _perturbations(weights, noise)))
+    return affine(linear, inputs, *sampled_weights(weights, noise))
 
 
 def held(linear: Linear, inputs: tf.Tensor, weights: Weights, key: tf.Tensor) -> tf.Tensor:
     """With the weights that `key` determines, for every example: one draw of a `Posterior`."""
+    return affine(linear, inputs, *held_weights(weights, key))
+
+
+def sampled_weights(weights: Weights, noise: Noise) -> list[tf.Tensor]:
+    return list(map(tf.add, weights.means, _perturbations(weights, noise)))
+
+
+def held_weights(weights: Weights, key: tf.Tensor) -> list[tf.Tensor]:
     streams = list(range(len(weights.means)))
-    return affine(linear, inputs, *gaussian.held_draws(*weights, [key] * len(streams), streams))
+    return gaussian.held_draws(*weights, [key] * len(streams), streams)
 
 
 BY_NAME = {"local": local, "flipout": flipout, "sampling": sampling}

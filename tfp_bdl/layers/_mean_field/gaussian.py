@@ -1,4 +1,4 @@
-"""Factorised Gaussians over a layer's kernel and bias, held as means and raw scales.
+"""Factorised Gaussians over a layer's weights, held as means and raw scales.
 
 Unfused, the softplus, its logarithm and their gradients cost more than a dense layer's matrix
 products. So each has its gradient written out and, for a large kernel, is compiled with XLA.

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
-from tfp_bdl._backend.tensorflow_internals import is_control_flow_in
+from tfp_bdl._backend.tensorflow_internals import current_graph, is_control_flow_in
 
 
 class _Entry(NamedTuple):
@@ -33,13 +33,13 @@ _memory = _Memory()
 
 
 def remember(layer: keras.Layer, key: tf.Tensor, kl: tf.Tensor) -> None:
-    _memory.entries[layer] = _Entry(keras_internals.forward_pass(), _graph(), key, kl)
+    _memory.entries[layer] = _Entry(keras_internals.forward_pass(), current_graph(), key, kl)
 
 
 def key_of_this_pass(layer: keras.Layer) -> tf.Tensor | None:
     """The key of an earlier call in this forward pass, so that a shared layer has one path."""
     entry = _memory.entries.get(layer)
-    if entry is None or entry.graph is not _graph():
+    if entry is None or entry.graph is not current_graph():
         return None
     return entry.key if entry.forward_pass is keras_internals.forward_pass() else None
 
@@ -49,19 +49,15 @@ def last_kl(layer: keras.Layer, last_key: Callable[[], tf.Tensor]) -> tf.Tensor 
     entry = _memory.entries.get(layer)
     if entry is None:
         return None
-    if entry.graph is _graph():
+    if entry.graph is current_graph():
         # A function that is already traced calls the layer without storing an entry. An eager
         # entry is therefore out of date if the layer has drawn another key since.
         is_stale = entry.graph is None and tf.reduce_any(entry.key != last_key())
         return None if is_stale else entry.kl
-    if is_control_flow_in(entry.graph, _graph()):
+    if is_control_flow_in(entry.graph, current_graph()):
         raise ValueError(
             f"The SDEBNN layer {layer.name!r} must not be trained inside a `tf.while_loop`, a "
             "`tf.cond` or a recurrent cell, where each call would draw other weights. Use a "
             "Python loop, `unroll=True`, or fold the loop's axis into the batch."
         )
     return None
-
-
-def _graph() -> tf.Graph | None:
-    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()

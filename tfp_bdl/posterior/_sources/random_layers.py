@@ -17,13 +17,12 @@ class RandomLayerDraws(Source):
         is_variational = bool(one_draw.random_layers(model))
         if dropout is None:
             dropout = not is_variational and num_draws > 1
-        if dropout:
-            mc_dropout.require(model)
-        elif num_draws > 1 and not is_variational:
+        scope = mc_dropout.scope_of(model) if dropout else False
+        if not dropout and num_draws > 1 and not is_variational:
             raise ValueError(checks.message("num_draws", "1 for a deterministic model", num_draws))
         shared = {index: variable.numpy() for index, variable in enumerate(model.weights)}
         method = "dropout" if dropout else "variational" if is_variational else "point estimate"
-        chain = Chain(ModelFunction(model, dropout=dropout), shared, settings={"method": method})
+        chain = Chain(ModelFunction(model, dropout=scope), shared, settings={"method": method})
         stream = int(noise.make_key(seed, "draws")[1])
         keys = [(seed, (stream + index) % 2**32) for index in range(num_draws)]
         super().__init__(chain, [Record()] * num_draws, keys=keys, is_markov=False)

@@ -1,0 +1,106 @@
+"""Monte Carlo dropout inside recurrent and attention layers."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import tfp_bdl as bdl
+from tfp_bdl._model.function import ModelFunction
+from tfp_bdl.posterior._sources import random_layers
+
+pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
+X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
+BOTH = {"dropout": 0.3, "recurrent_dropout": 0.3}
+
+
+def around(block, steps=5):
+    inputs = keras.Input((steps, 4))
+    return keras.Model(inputs, block(inputs))
+
+
+BLOCKS = {
+    "LSTM": lambda x: layers.LSTM(3, **BOTH)(x),
+    "fused LSTM": lambda x: layers.LSTM(3, dropout=0.3)(x),
+    "GRU both ways": lambda x: layers.Bidirectional(layers.GRU(3, recurrent_dropout=0.3))(x),
+    "stacked": lambda x: layers.RNN([layers.SimpleRNNCell(3, **BOTH), layers.GRUCell(2, **BOTH)])(
+        x
+    ),
+    "convolutional": lambda x: layers.ConvLSTM1D(1, 2, **BOTH)(layers.Reshape((5, 2, 2))(x)),
+    "attention": lambda x: layers.AdditiveAttention(dropout=0.3)([x, x]),
+    "heads": lambda x: layers.MultiHeadAttention(2, 2, dropout=0.3)(x, x),
+    "variational": lambda x: bdl.layers.MeanField(
+        layers.GRU(3, **BOTH), num_data=1, initial_scale=1e-6
+    )(x),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_each_draw_is_one_function_with_the_noise_of_training(name, tmp_path):
+    model = around(BLOCKS[name])
+    posterior = bdl.Posterior.from_model(model, num_draws=600, dropout=True, seed=0)
+    draws = posterior.predict_draws(X)
+    trained = model(np.repeat(X[:1], 4000, axis=0), training=True).numpy()
+    np.testing.assert_allclose(
+        (draws[:, 0].mean(0) - trained.mean(0)) / trained.std(0), 0, atol=0.2
+    )
+    assert np.sqrt(draws[:, 0].var(0).sum() / trained.var(0).sum()) == pytest.approx(1, abs=0.1)
+    posterior[:2].save(tmp_path)
+    again = bdl.Posterior.load(tmp_path).predict_draws(X[::-1], batch_size=1)
+    np.testing.assert_allclose(again[:, ::-1], draws[:2], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda x: layers.Attention(dropout=0.3)([x, x], use_causal_mask=True),
+        lambda x: layers.MultiHeadAttention(2, 2, dropout=0.3)(x, x, use_causal_mask=True),
+    ],
+)
+def test_longer_padding_does_not_shift_attentions_masks(attend):
+    posterior = bdl.Posterior.from_model(around(attend, steps=None), num_draws=3)
+    short, long = posterior.predict_draws(X[:, :3]), posterior.predict_draws(X)
+    np.testing.assert_allclose(short, long[:, :, :3], atol=1e-5)
+
+
+class Normalised(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.norm = layers.LSTM(3, **BOTH), layers.BatchNormalization()
+
+    def call(self, x):
+        return self.norm(self.memory(x))
+
+
+def test_a_later_batch_norm_stays_in_inference_mode():
+    model = Normalised()
+    model(X)
+    posterior = bdl.Posterior.from_model(model, num_draws=2)
+    alone = posterior.predict_draws(X[:1])
+    np.testing.assert_allclose(posterior.predict_draws(X)[:, :1], alone, atol=1e-6)
+
+
+def test_stored_draws_of_dropout_layers_alone_keep_their_meaning(monkeypatch, tmp_path):
+    memory, drop = layers.LSTM(3, **BOTH), layers.Dropout(0.5)
+    model = around(lambda x: drop(memory(x)))
+    monkeypatch.setattr(
+        random_layers, "ModelFunction", lambda m, dropout: ModelFunction(m, dropout=True)
+    )
+    bdl.Posterior.from_model(model, num_draws=4, seed=0).save(tmp_path)
+    [description] = tmp_path.rglob("chain.json")
+    assert '"dropout": true' in json.dumps(json.loads(description.read_text()))
+    plain = bdl.Posterior.from_model(
+        keras.Sequential([keras.Input((3,)), drop]), num_draws=4, seed=0
+    )
+    found = bdl.Posterior.load(tmp_path).predict_draws(X)
+    np.testing.assert_allclose(found, plain.predict_draws(memory(X)), atol=1e-6)
+
+
+def test_the_dropout_of_a_users_cell_is_named():
+    class Cell(layers.GRUCell):
+        pass
+
+    with pytest.raises(ValueError, match=r"\['mine'\] stays off"):
+        bdl.Posterior.from_model(around(layers.RNN(Cell(2, **BOTH), name="mine")), num_draws=2)

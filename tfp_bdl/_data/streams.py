@@ -1,0 +1,105 @@
+"""One pass over data in any form, as batches of arrays."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._base import checks
+from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._data import arrays, weighting
+from tfp_bdl._data.frames import Columns, check_order, matched
+from tfp_bdl._data.ordering import OrderedDataset
+
+
+class Rows(NamedTuple):
+    """Some examples, as nests of arrays. What they do not have is None."""
+
+    x: Nest
+    y: Nest = None
+    sample_weight: Nest = None
+
+
+def as_rows(x: Nest, y: Nest, sample_weight: Nest, columns: Columns | None = None) -> Rows:
+    """Data frames are matched to `columns`."""
+    x = arrays.as_arrays("x", matched("x", x, columns or {}))
+    rows = Rows(x, *weighting.as_targets(y, sample_weight, columns))
+    arrays.count_examples(x=rows.x, y=rows.y)
+    return rows
+
+
+def weighted(
+    x: Inputs,
+    y: Targets,
+    sample_weight: Nest,
+    batch_size: int,
+    columns: Columns | None = None,
+) -> Iterator[Rows]:
+    batch_size = checks.integer("batch_size", batch_size)
+    if not arrays.is_stream(x):
+        return _slices(as_rows(x, y, sample_weight, columns), batch_size)
+    require_alone(y, sample_weight)
+    if isinstance(x, OrderedDataset):
+        check_order(x.contents.columns, columns or {})
+    return _batches_of(x, columns)
+
+
+def pairs(
+    x: Inputs, y: Targets, batch_size: int, columns: Columns | None = None
+) -> Iterator[tuple[Nest, Nest]]:
+    """`(x, y)` batches, for a caller that would not honour sample weights."""
+    return map(_unweighted, weighted(x, y, None, batch_size, columns))
+
+
+def replayable(
+    x: Inputs, y: Targets, sample_weight: Nest, batch_size: int, columns: Columns | None
+) -> Callable[[], Iterator[Rows]]:
+    """A function that starts a new pass. A generator's batches are kept for it."""
+    if isinstance(x, Iterator):
+        batches = list(weighted(x, y, sample_weight, batch_size, columns))
+        return lambda: iter(batches)
+    return lambda: weighted(x, y, sample_weight, batch_size, columns)
+
+
+def require_alone(y: Targets, sample_weight: Nest) -> None:
+    """Refuses what a dataset `x` has to bring itself."""
+    for name, value in (("y", y), ("sample_weight", sample_weight)):
+        if value is not None:
+            raise ValueError(
+                f"`{name}` must be None when `x` is a dataset, which yields its own, as "
+                f"`(x, y, sample_weight)`. Received: {name} of type {type(value).__name__}"
+            )
+
+
+def _unweighted(rows: Rows) -> tuple[Nest, Nest]:
+    if rows.sample_weight is not None:
+        raise ValueError(
+            "The dataset `x` must yield `x` or `(x, y)`: sample weights are not supported "
+            "here. Received: elements of 3 parts"
+        )
+    return rows.x, rows.y
+
+
+def _slices(rows: Rows, batch_size: int) -> Iterator[Rows]:
+    for start in range(0, arrays.count_examples(x=rows.x), batch_size):
+        yield arrays.take(rows, slice(start, start + batch_size))
+
+
+def _batches_of(source: Inputs, columns: Columns | None) -> Iterator[Rows]:
+    is_empty = True
+    for element in _elements(source):
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(element)
+        yield as_rows(x, y, None if y is None else sample_weight, columns)
+        is_empty = False
+    if is_empty:
+        raise ValueError("`x` must not be empty. Received: a dataset with no batches")
+
+
+def _elements(source: Any) -> Iterator[Any]:
+    is_py_dataset = isinstance(source, keras.utils.PyDataset)
+    if (is_py_dataset and source.num_batches is None) or (
+        isinstance(source, tf.data.Dataset) and source.cardinality() == tf.data.INFINITE_CARDINALITY
+    ):
+        raise ValueError("`x` must be finite. Received: a dataset that repeats forever")
+    return (source[i] for i in range(source.num_batches)) if is_py_dataset else iter(source)

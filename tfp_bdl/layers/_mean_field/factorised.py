@@ -1,0 +1,148 @@
+"""What every mean-field layer has: a Gaussian for each weight, a prior, and their KL."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import keras
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+from tfp_bdl import priors
+from tfp_bdl._backend import tensorflow_internals
+from tfp_bdl._base import checks
+from tfp_bdl.layers._elbo_log import ElboLog
+from tfp_bdl.layers._mean_field import estimators, gaussian
+from tfp_bdl.layers._mean_field.fresh_noise import Noise
+from tfp_bdl.layers._variational import VariationalLayer, variational_layers
+
+
+class Gaussian(NamedTuple):
+    """The posterior of one variable, and its prior."""
+
+    mean: keras.Variable
+    raw_scale: keras.Variable  # Its softplus is the standard deviation.
+    prior: priors.Prior
+
+
+class GaussianLayer(VariationalLayer):
+    """A layer whose weights are independent Gaussians. Its `build` ends in `_finish_building`."""
+
+    _priors: list[Any]
+
+    def __init__(
+        self, *, prior: priors.PriorSpec, use_mean: bool, initial_scale: float, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.prior = check_prior(prior)
+        self.initial_scale = checks.positive("initial_scale", initial_scale)
+        self._first_use_mean = bool(use_mean)
+        self._log = ElboLog(self.num_data)
+
+    @property
+    def use_mean(self) -> bool:
+        """Whether the layer uses its means instead of sampling. Setting it needs no recompiling."""
+        return not self._noise_gain.numpy() if self.built else self._first_use_mean
+
+    @use_mean.setter
+    def use_mean(self, value: bool) -> None:
+        self._first_use_mean = bool(value)
+        if self.built:
+            self._noise_gain.assign(float(not value))
+
+    def kl(self) -> tf.Tensor:
+        """KL(posterior || prior): in closed form where TFP has one, or else a one-sample estimate.
+
+        Returns:
+            A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
+        """
+        self._log.note_kl()
+        weights = self._read_weights()
+        their_priors = list(self._priors)
+        return gaussian.kl(*weights, their_priors, lambda t: Noise(self._fresh_key()).normal(t))
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "prior": priors.serialize(self.prior),
+            "use_mean": self._first_use_mean,
+            "initial_scale": self.initial_scale,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{**config, "prior": priors.deserialize(config["prior"])})
+
+    def _built_gaussians(self) -> dict[str, Gaussian]:
+        raise NotImplementedError
+
+    def _gaussians(self) -> dict[str, Gaussian]:
+        if not self.built:
+            raise ValueError(f"The layer {self.name!r} must be built first: call it on some data.")
+        return self._built_gaussians()
+
+    def _add_raw_scale(self, name: str, mean: keras.Variable) -> keras.Variable:
+        start = keras.initializers.Constant(float(gaussian.raw_scale_of(self.initial_scale)))
+        options = {"shape": mean.shape, "dtype": mean.dtype, "autocast": False}
+        return self.add_weight(name=f"{name}_raw_scale", initializer=start, **options)
+
+    def _finish_building(self, means_and_scales: Sequence[keras.Variable]) -> None:
+        self._carry_kl(means_and_scales)
+        self._build_state()
+        self._noise_gain = self._add_setting("noise_gain", float(not self._first_use_mean))
+
+    def _kl_of_step(self) -> tf.Tensor:
+        return self.kl()
+
+    def _read_weights(self) -> estimators.Weights:
+        means, raws, _ = zip(*self._gaussians().values(), strict=True)
+        return estimators.Weights(*([tf.convert_to_tensor(v) for v in vs] for vs in (means, raws)))
+
+    def _posterior(self, name: str) -> tfd.Distribution:
+        mean, raw = map(tf.convert_to_tensor, self._gaussians()[name][:2])
+        return tfd.Independent(tfd.Normal(mean, tf.nn.softplus(raw)), mean.shape.rank)
+
+    def _prior(self, name: str) -> tfd.Distribution:
+        mean, _, prior = self._gaussians()[name]
+        one = prior.distribution(mean.dtype)
+        return tfd.Independent(tensorflow_internals.broadcast(one, mean.shape), mean.ndim)
+
+
+def check_prior(prior: Any) -> priors.PriorSpec:
+    priors.check_spec(prior)
+    if prior is None or (not isinstance(prior, priors.Prior) and None in prior.values()):
+        raise ValueError(checks.message("prior", "given, since the KL is measured from it", prior))
+    for each in [prior] if isinstance(prior, priors.Prior) else prior.values():
+        each.distribution()  # Raises for a prior that does not factorise, such as `Hierarchical`.
+    return prior
+
+
+def mean_field_layers(model: keras.Layer) -> list[GaussianLayer]:
+    layers = [layer for layer in variational_layers(model) if isinstance(layer, GaussianLayer)]
+    if not layers:
+        raise ValueError(
+            "`model` must hold a mean-field layer; `tfp_bdl.to_mean_field` converts stock ones. "
+            f"Received: model={model!r}"
+        )
+    return layers
+
+
+@contextlib.contextmanager
+def posterior_mean(model: keras.Layer) -> Iterator[None]:
+    """A context in which the model's mean-field layers use their means instead of sampling.
+
+    It also acts on functions that were traced before. The draws of a `Posterior` are not affected.
+
+    Args:
+        model: A model or layer that holds a mean-field layer, at any depth.
+
+    Yields:
+        Nothing. On leaving, each layer's `use_mean` is as it was.
+    """
+    before = {layer: layer.use_mean for layer in mean_field_layers(model)}
+    try:
+        for layer in before:
+            layer.use_mean = True
+        yield
+    finally:
+        for layer, use_mean in before.items():
+            layer.use_mean = use_mean

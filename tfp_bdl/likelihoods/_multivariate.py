@@ -1,0 +1,127 @@
+"""Real targets whose noise is correlated."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+from tensorflow_probability import distributions as tfd
+
+from tfp_bdl._base import checks
+from tfp_bdl._base.types import TensorLike
+from tfp_bdl.likelihoods import _special, _weighting
+from tfp_bdl.likelihoods._laws import Law
+from tfp_bdl.likelihoods._likelihood import BuiltIn
+from tfp_bdl.likelihoods._real_laws import NormalLaw
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
+class MultivariateNormal(BuiltIn):
+    """Vectors of D real targets, along the last axis, with correlated Gaussian noise.
+
+    Standard deviations and intervals are each target's own; `log_prob` and `sample` are joint. A
+    target of weight 0 is marginalised out. Other weights multiply the density of each target given
+    those before it.
+
+    >>> import tfp_bdl as bdl
+    >>> likelihood = bdl.likelihoods.MultivariateNormal([[1.0, 1.6], [1.6, 4.0]])
+    >>> bdl.Prediction([[[0.0, 0.0]]], likelihood).interval(0.9)[1].round(2)
+    array([[1.64, 3.29]])
+
+    Args:
+        covariance: The noise's, `[D, D]`; the outputs are then the means. With None there are
+            D (D + 3) / 2 outputs: the means, the raw diagonal of the covariance's Cholesky factor,
+            whose softplus is that diagonal, and its entries below the diagonal, row by row.
+            `layers.LearnedOutputs(D * (D + 1) // 2)` appends a factor that all examples share.
+        **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
+    """
+
+    def __init__(self, covariance: TensorLike | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.covariance = None if covariance is None else _checked(covariance)
+
+    def _formulas(self, outputs: tf.Tensor) -> Law:
+        size = self._count_targets(outputs)
+        if self.covariance is not None:
+            factor = ops.convert_to_tensor(np.linalg.cholesky(self.covariance), outputs.dtype)
+            return CorrelatedLaw(outputs, factor)
+        means, diagonal = outputs[..., :size], _special.softplus(outputs[..., size : 2 * size])
+        below = [outputs[..., 2 * size :]] if size > 1 else []
+        entries = ops.concatenate([ops.zeros_like(outputs[..., :1]), diagonal, *below], -1)
+        places = np.diag(np.arange(1, size + 1))
+        places[np.tril_indices(size, -1)] = np.arange(size + 1, entries.shape[-1])
+        return CorrelatedLaw(means, tf.gather(entries, places.astype(np.int32), axis=-1))
+
+    def _count_targets(self, outputs: tf.Tensor) -> int:
+        width = outputs.shape[-1] or 0
+        if self.covariance is not None:
+            size, wanted = len(self.covariance), "one for each row of `covariance`"
+            fits = size == width
+        else:
+            size = (math.isqrt(9 + 8 * width) - 3) // 2
+            wanted = "D (D + 3) / 2 for D targets: 2, 5, 9, 14 and so on"
+            fits = size > 0 and size * (size + 3) == 2 * width
+        if not fits:
+            raise ValueError(
+                f"`likelihoods.MultivariateNormal` needs of outputs {wanted}. "
+                f"Received: outputs.shape={outputs.shape}"
+            )
+        return size
+
+
+@dataclasses.dataclass(frozen=True)
+class CorrelatedLaw(Law):
+    """`factor` is the lower Cholesky factor of the covariance, for each vector or for all."""
+
+    means: tf.Tensor
+    factor: tf.Tensor
+    is_joint = True
+
+    def distribution(self) -> tfd.Distribution:
+        return tfd.MultivariateNormalTriL(self.means, self.factor)
+
+    def log_prob(self, y: tf.Tensor) -> tf.Tensor:
+        return ops.sum(_conditionals(y - self.means, self.factor), -1)
+
+    def log_prob_of_part(self, y: tf.Tensor, is_read: tf.Tensor) -> tf.Tensor:
+        if is_read.shape.rank < y.shape.rank or is_read.shape[y.shape.rank - 1] == 1:
+            return self.log_prob(y)
+        # The part's covariance, with an identity in the other rows, is the square of this. Its QR
+        # gives a factor without forming that square, which would lose half of the digits.
+        counts = ops.cast(_weighting.spread(is_read, y), y.dtype)
+        rows = ops.concatenate([counts[..., None] * self.factor, tf.linalg.diag(1 - counts)], -1)
+        factor = tf.linalg.matrix_transpose(tf.linalg.qr(tf.linalg.matrix_transpose(rows)).r)
+        return _conditionals(counts * (y - self.means), factor)
+
+    def mean(self) -> tf.Tensor:
+        return self.means
+
+    def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
+        return self.means.shape, tf.shape(self.means)
+
+    def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Law:
+        scales = ops.sqrt(ops.sum(ops.square(ops.cast(self.factor, dtype)), -1))
+        return NormalLaw(ops.cast(self.means, dtype), scales).arranged(dtype, shape)
+
+    def tempered(self, temperature: float) -> Self:
+        return dataclasses.replace(self, factor=self.factor * temperature**0.5)
+
+
+def _conditionals(errors: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    """The log density of each target, given those before it."""
+    z = tf.linalg.triangular_solve(factor, errors[..., None])[..., 0]
+    log_scales = ops.log(ops.abs(tf.linalg.diag_part(factor)))
+    return -0.5 * ops.square(z) - log_scales - _special.HALF_LOG_TWO_PI
+
+
+def _checked(covariance: Any) -> list[list[float]]:
+    matrix = np.asarray(covariance, np.float64)
+    is_square = matrix.ndim == 2 and 0 < len(matrix) == matrix.shape[1]
+    is_symmetric = is_square and np.isfinite(matrix).all() and np.allclose(matrix, matrix.T, atol=0)
+    if not is_symmetric or np.linalg.eigvalsh(matrix)[0] <= 0:
+        rule = "a symmetric, positive definite matrix; or None, to learn it"
+        raise ValueError(checks.message("covariance", rule, covariance))
+    return matrix.tolist()

@@ -1,0 +1,165 @@
+"""Likelihoods that are made of another: with extra zeros, or with censored targets."""
+
+# ruff: noqa: SLF001
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._base import checks
+from tfp_bdl._base.types import TensorLike
+from tfp_bdl.likelihoods import _targets, _weighting
+from tfp_bdl.likelihoods._count_laws import InflatedLaw
+from tfp_bdl.likelihoods._laws import Law
+from tfp_bdl.likelihoods._likelihood import BuiltIn, LawOf, Likelihood, as_numbers, deserialized
+
+_register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
+
+
+class Wrapper(BuiltIn):
+    """Unless a subclass says otherwise, the targets are those of the likelihood inside."""
+
+    def __init__(self, likelihood: Likelihood | dict[str, Any], **kwargs: Any) -> None:
+        self.likelihood = deserialized(likelihood)
+        super().__init__(**{"dtype": self.likelihood.dtype, **kwargs})
+
+    def _inner_law(self, outputs: tf.Tensor) -> Law:
+        return self.likelihood._law(self.likelihood._cast(outputs))
+
+    def _settings_of_formulas(self) -> str | None:
+        inner = self.likelihood._settings_of_formulas()
+        return inner and (own := super()._settings_of_formulas()) and f"{own} of {inner}"
+
+    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: Law) -> tf.Tensor:
+        return self.likelihood._shape_targets(y, outputs, law)
+
+    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return self.likelihood._is_valid(y, outputs)
+
+    def _describe_targets(self, outputs: tf.Tensor) -> str:
+        return self.likelihood._describe_targets(outputs)
+
+
+class _OfNumbers(Wrapper):
+    """It reads the distribution inside one number at a time."""
+
+    def __init__(self, likelihood: Likelihood | dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(likelihood, **kwargs)
+        if not self.likelihood._takes_draws():
+            rule = "neither censored nor one with a `log_prob` of its own"
+            raise TypeError(checks.message("likelihood", rule, self.likelihood))
+
+    def _inner_law(self, outputs: tf.Tensor) -> Law:
+        law = super()._inner_law(outputs)
+        if law.task != "regression" or law.is_joint:
+            rule = f"of real numbers or counts, each scored alone, for `{type(self).__name__}`"
+            raise TypeError(checks.message("likelihood", rule, self.likelihood))
+        return law
+
+
+@_register
+class ZeroInflated(_OfNumbers):
+    """Targets that are zero more often than a likelihood allows: sales, claims, rainfall.
+
+    The last output is the logit of an extra zero, and the others are those of `likelihood`. Targets
+    that share a last axis share that probability, and each is an extra zero or not by itself.
+
+    >>> import math, tfp_bdl as bdl
+    >>> likelihood = bdl.likelihoods.ZeroInflated(bdl.likelihoods.Poisson())
+    >>> prediction = bdl.Prediction([[[math.log(8), 0.0]]], likelihood)
+    >>> round(prediction.mean().item(), 2), [end.item() for end in prediction.interval(0.9)]
+    (4.0, [0.0, 12.0])
+
+    Args:
+        likelihood: Of counts, or of real targets, as `LogNormal` is; or its saved config.
+        **kwargs: `name`, and the `dtype` to compute in, by default that of `likelihood`.
+    """
+
+    def _formulas(self, outputs: tf.Tensor) -> Law:
+        if outputs.shape[-1] == 1:
+            raise ValueError(
+                "`likelihoods.ZeroInflated` needs the outputs of its likelihood, and then the "
+                f"logit of an extra zero. Received: outputs.shape={outputs.shape}"
+            )
+        try:
+            rest = self._inner_law(outputs[..., :-1])
+        except ValueError as error:
+            error.add_note("`ZeroInflated` had taken the last output, as the logit of a zero.")
+            raise
+        known, shape = rest.target_shape()
+        logit = outputs[..., -1:] if known.rank == outputs.shape.rank else outputs[..., -1]
+        logit = tf.ensure_shape(logit + tf.zeros(shape, logit.dtype), known)
+        return InflatedLaw(rest, logit)
+
+    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return (y == 0) | super()._is_valid(y, outputs[..., :-1])
+
+
+@_register
+class Censored(_OfNumbers):
+    """Right-censored targets: of some it is known only that they lie above a value.
+
+    The targets have `(value, is_observed)` on their last axis. One with `is_observed` 0 counts as
+    P(Y > value), so a count of at least 5 has the value 4. Predictions are of the uncensored
+    target.
+
+    >>> import tfp_bdl as bdl
+    >>> likelihood = bdl.likelihoods.Censored(bdl.likelihoods.LogNormal(0.5))
+    >>> times = [[1.0, 1], [1.0, 0]]  # An event at time 1, and none by time 1.
+    >>> likelihood.log_prob(times, [[0.0], [0.0]]).numpy().round(3).ravel()
+    array([-0.226, -0.693], dtype=float32)
+
+    Args:
+        likelihood: Of real targets or counts, or its saved config. The outputs are as it takes
+            them.
+        **kwargs: `name`, and the `dtype` to compute in, by default that of `likelihood`.
+    """
+
+    _metric_names = ()
+
+    def _formulas(self, outputs: tf.Tensor) -> Law:
+        return self._inner_law(outputs)
+
+    def _takes_draws(self) -> bool:
+        return False
+
+    def _score(
+        self, y: TensorLike, outputs: tf.Tensor, law_of: LawOf, is_read: tf.Tensor | None
+    ) -> tf.Tensor:
+        value, flag = _split(as_numbers(y, outputs.dtype), law_of(outputs))
+        is_read = _weighting.spread(True if is_read is None else is_read, value)
+        is_flag = (flag == 0) | (flag == 1) | ~is_read
+        _targets.require(flag, is_flag, "`(value, is_observed)`, with `is_observed` 0 or 1")
+        is_censored = is_read & (flag == 0)
+        bound = _weighting.with_stand_ins(value, is_censored)
+        _targets.require(bound, is_finite := tf.math.is_finite(bound), "finite")
+        beyond = law_of(_weighting.gated(outputs, is_censored)).log_survival(bound)
+        exact = self.likelihood._score(value, outputs, law_of, is_read & (flag == 1))
+        is_valid = tf.reduce_all(is_flag & is_finite)
+        return _targets.poisoned(tf.where(is_censored, beyond, exact), is_valid)
+
+    def _draws_in(
+        self, y: TensorLike, dtype: tf.DType, law: Law, is_read: tf.Tensor | None
+    ) -> tf.Tensor:
+        y = as_numbers(y, dtype)
+        if _targets.differs_by_unit_axis(y.shape, law.target_shape()[0]):
+            return y
+        value, flag = _split(y, law)
+        if tf.reduce_any(_weighting.with_stand_ins(flag, is_read) != 1):
+            raise ValueError(
+                "Only the log-likelihood can be had of censored targets, and the observed ones "
+                "alone are a biased sample. Give this score the uncensored values, if known."
+            )
+        return value
+
+
+def _split(y: tf.Tensor, law: Law) -> tuple[tf.Tensor, tf.Tensor]:
+    known, shape = law.target_shape()
+    if y.shape[-1] not in (2, None) or not _targets.differs_by_unit_axis(y.shape[:-1], known):
+        raise ValueError(
+            f"The targets `y` must have the shape {known}, and then a last axis of "
+            f"`(value, is_observed)`. Received: y.shape={y.shape}"
+        )
+    value, flag = (_targets.reshape(each, known, shape) for each in tf.unstack(y, 2, axis=-1))
+    return value, flag
