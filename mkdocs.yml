@@ -47,10 +47,13 @@ nav:
   - Choosing a method: choosing.md
   - From a trained model: pretrained.md
   - Conventions: conventions.md
+  - Targets and likelihoods: targets.md
   - Tutorials:
       - From a table to a served model: tutorials/table.md
       - Bayesian optimisation: tutorials/optimization.md
       - Active learning: tutorials/active_learning.md
+      - A forecast of counts: tutorials/forecast.md
+      - A segmentation with void pixels: tutorials/segmentation.md
   - Methods:
       - Automatic settings: automatic.md
       - Cyclical SG-MCMC: sgmcmc.md

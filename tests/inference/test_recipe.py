@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems
+from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import units
 from tfp_bdl.inference import _data, _recipe
 
@@ -14,7 +15,7 @@ NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
 
 
 def choose(examples, model, likelihood=NORMAL, chains=1, **given):
-    data = _data.read(np.zeros(examples), np.zeros(examples), None)
+    data = _data.read(np.zeros(examples), np.zeros(examples), None, None)
     asked = {"epochs": None, "batch_size": None, "temperature": None} | given
     return _recipe.choose([model] * chains, data, likelihood, **asked)
 
@@ -59,7 +60,9 @@ def test_the_draws_span_the_sampling_stage_and_are_bounded():
 
 def test_a_dataset_is_counted_and_a_fixed_order_gets_a_warning():
     with pytest.warns(bdl.BayesWarning, match="one order in every epoch"):
-        data = _data.read(tf.data.Dataset.range(50).map(lambda i: (i, i)).batch(16), None, None)
+        data = _data.read(
+            tf.data.Dataset.range(50).map(lambda i: (i, i)).batch(16), None, None, None
+        )
     assert (data.size, data.batch_size, data.steps_per_epoch(16)) == (50, 16, 4)
 
 
@@ -75,7 +78,7 @@ def test_a_dataset_is_counted_and_a_fixed_order_gets_a_warning():
 def test_units_far_from_one_are_noticed(first_layers, x_unit, y_unit, expected):
     x, y = np.random.default_rng(0).normal(size=(2, 20, 4))
     model = keras.Sequential([*first_layers, keras.layers.Dense(8)])
-    found = units.problems(model, NORMAL, x * x_unit, y * y_unit)
+    found = units.problems(model, NORMAL, Rows(x * x_unit, y * y_unit))
     assert [problem.split()[1] for problem, _ in found] == expected
 
 

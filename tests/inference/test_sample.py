@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
+from tfp_bdl._data.streams import Rows
 from tfp_bdl.inference import _chain, _compiled, _directory, _models
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
@@ -168,7 +169,7 @@ def test_models_whose_frozen_weights_differ_share_no_trace():
         return model
 
     first, same, other = map(adapted, (0, 0, 1))
-    batch, likelihood = (X, Y), bdl.likelihoods.Categorical()
+    batch, likelihood = Rows(X, Y), bdl.likelihoods.Categorical()
     assert [_models._are_alike(first, m, likelihood, batch) for m in (same, other)] == [True, False]
     assert _models.fingerprint(first, is_borrowed=False) != _models.fingerprint(
         other, is_borrowed=False

@@ -112,8 +112,8 @@ class Stepwise(keras.Model):
         self.step = layer
 
     def call(self, x):
-        first = self.step(x[:, 0])
-        return tf.map_fn(self.step, keras.ops.swapaxes(x, 0, 1)) - first, first
+        steps, first = tf.map_fn(self.step, keras.ops.swapaxes(x, 0, 1)), self.step(x[:, 0])
+        return steps - first, first
 
 
 def test_one_draw_serves_every_step_of_a_pass_and_each_pass_has_its_own():
@@ -181,8 +181,79 @@ def test_iblm_says_that_it_leaves_a_wrapped_layer_and_regresses_on_its_mean():
     np.testing.assert_allclose(last.kernel, 0.5, atol=1e-3)
 
 
-def test_what_cannot_be_wrapped():
-    with pytest.raises(TypeError, match="not variational already"):
-        MeanField(bdl.layers.MeanFieldDense(1, num_data=1), num_data=1)
-    with pytest.raises(ValueError, match="with trainable weights"):
-        MeanField(layers.ReLU(), num_data=1)(np.ones((1, 1)))
+def test_a_stateful_layer_keeps_its_state():
+    adder = layers.SimpleRNN(1, None, False, "ones", "ones", stateful=True)
+    model = keras.Sequential([keras.Input(batch_shape=(1, 2, 1)), adder])
+    copy = bdl.to_mean_field(model, num_data=1, layers="all", use_mean=True)
+    assert [copy.predict(np.ones((1, 2, 1)), verbose=0).item() for _ in range(3)] == [2, 4, 6]
+
+
+@keras.saving.register_keras_serializable("tests")
+class Lazy(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.inner = layers.Dense(3)
+
+    def call(self, x):
+        return self.inner(x)
+
+
+def test_a_block_that_builds_as_it_is_called_is_loaded(tmp_path):
+    copy = bdl.to_mean_field(
+        keras.Sequential([keras.Input((2,)), Lazy()]), num_data=1, layers="all"
+    )
+    copy.save(tmp_path / "lazy.keras")
+    loaded = keras.saving.load_model(tmp_path / "lazy.keras")
+    np.testing.assert_array_equal(loaded(np.ones((1, 2))), copy(np.ones((1, 2))))
+
+
+class Capturing(layers.Dense):
+    def build(self, shape):
+        super().build(shape)
+        variable = self.kernel.value
+        self.apply = lambda x: x @ variable
+
+    def call(self, x):
+        return self.apply(x)
+
+
+def with_lora():
+    layer = layers.Dense(1, lora_rank=1)
+    layer.build((None, 1))
+    return layer
+
+
+def rematerialized():
+    with keras.RematScope():
+        return layers.Dense(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: bdl.layers.MeanFieldDense(1, num_data=1), "not variational already"),
+        (layers.ReLU, "with trainable weights"),
+        (lambda: layers.SpectralNormalization(layers.Dense(1)), "assigns its own weights"),
+        (lambda: Capturing(1), "as they are now"),
+        (with_lora, "LoRA"),
+        (rematerialized, "RematScope"),
+    ],
+)
+def test_what_cannot_be_sampled_is_refused(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MeanField(make(), num_data=1)(np.ones((1, 1), "float32"), training=True)
+
+
+def test_a_copy_that_would_share_weights_with_the_model_is_not_wrapped():
+    class Holding(Lazy):
+        def __init__(self, inner, **kwargs):
+            super().__init__(**kwargs)
+            self.inner = inner
+
+        def get_config(self):
+            return {"inner": self.inner}
+
+    model = keras.Sequential([keras.Input((2,)), Holding(layers.Dense(1))])
+    with pytest.raises(ValueError, match="would change the model"), pytest.warns(bdl.BayesWarning):
+        bdl.to_mean_field(model, num_data=1, layers="all")
+    assert not model.losses

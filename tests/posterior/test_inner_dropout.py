@@ -102,5 +102,17 @@ def test_the_dropout_of_a_users_cell_is_named():
     class Cell(layers.GRUCell):
         pass
 
-    with pytest.raises(ValueError, match=r"\['mine'\] stays off"):
+    with pytest.raises(ValueError, match=r"\['mine', .*\] stays off"):
         bdl.Posterior.from_model(around(layers.RNN(Cell(2, **BOTH), name="mine")), num_draws=2)
+    alone = layers.GRUCell(4, dropout=0.5, name="alone")
+    model = around(lambda x: layers.Dropout(0.1)(alone(x[:, 0], [x[:, 1]])[0]))
+    with pytest.warns(bdl.BayesWarning, match=r"\['alone'\] stays off"):
+        bdl.Posterior.from_model(model, num_draws=2)
+
+
+def test_masks_that_are_forced_on_are_held_or_warned_of():
+    model = around(lambda x: layers.GRU(3, dropout=0.5)(x, training=True))
+    draws = bdl.Posterior.from_model(model, num_draws=2).predict_draws(X[[0, 0]])
+    np.testing.assert_allclose(draws[:, 0], draws[:, 1], atol=1e-6)
+    with pytest.warns(bdl.BayesWarning, match="each place in a batch"):
+        bdl.Posterior.from_model(model, num_draws=1).predict_draws(X)

@@ -132,7 +132,7 @@ def test_the_progress_bar_waits_until_it_is_needed(posterior, capsys, monkeypatc
         (lambda p: p.evaluate(X, Y[1:]), "equally many"),
         (lambda p: p.evaluate(X, Y + 5), r"range \[0, 7\)"),
         (lambda p: p.evaluate(Batches(), Y), "`y` must be None"),
-        (lambda p: p.evaluate(iter([(X, Y, Y)])), "sample weights"),
+        (lambda p: p.evaluate(iter([(X, Y, -Y)])), "`sample_weight` must"),
         (lambda p: p.reweight("cycle"), "training data"),
         (lambda p: p[:0], "at least one draw"),
     ],

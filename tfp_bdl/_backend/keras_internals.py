@@ -228,6 +228,10 @@ def replace_dropout_masks(
             vars(cell)[name] = make([old], rate)[0] if tf.is_tensor(old) else make(list(old), rate)
 
 
+def has_stock_scores(attention: keras.Layer) -> bool:
+    return type(attention)._apply_scores is keras.layers.Attention._apply_scores
+
+
 def drop_scores_with(
     attention: keras.Layer, drop: Callable[[keras.Layer, tf.Tensor, Any], tf.Tensor]
 ) -> None:

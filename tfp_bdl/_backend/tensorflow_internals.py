@@ -1,6 +1,7 @@
 """Every private part of TensorFlow and TFP that we use. Its tests say when one has moved."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -42,6 +43,19 @@ def of_one_replica(element_spec: Nest) -> Nest:
 
 def current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+@contextlib.contextmanager
+def outside_control_flow() -> Iterator[tf.Graph | None]:
+    """Operations go before the loops and branches being traced, into the graph that it yields."""
+    graph: Any = current_graph()
+    if not getattr(graph, "is_control_flow_graph", False):
+        yield graph
+        return
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    with graph.as_default():
+        yield graph
 
 
 def is_control_flow_in(inner: Any, outer: tf.Graph | None) -> bool:

@@ -45,6 +45,7 @@ def copy_model(
     for layer in originals:
         _copy_state(layer, copies[layer])
     if wrappers:
+        _require_own_weights(model, [copies[layer] for layer in wrappers])
         copy = _linked_as(
             model, copies | {old: wrap(copies[old]) for old, wrap in wrappers.items()}
         )
@@ -102,6 +103,16 @@ def _warn_of_changed_sharing(layers: Sequence[keras.Layer], copies: Sequence[ker
         warn(
             f"The copy uses the model's own layers {reused}, so training it changes the model. "
             "The `get_config` of the layer that holds them must serialise them."
+        )
+
+
+def _require_own_weights(model: keras.Layer, copies: Sequence[keras.Layer]) -> None:
+    """A wrapper changes the variables that it is given."""
+    originals = set(map(id, model.weights))
+    if names := [each.name for each in copies if not originals.isdisjoint(map(id, each.weights))]:
+        raise ValueError(
+            f"The copies of {names} use the model's own layers, so converting them would change "
+            "the model. Their `get_config` must serialise the layers that they hold."
         )
 
 

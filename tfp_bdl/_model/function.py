@@ -70,8 +70,8 @@ class ModelFunction:
         self.slots = [*self.variables, *(self.variables[i] for i in linearized)]
         self.structure: Nest = None
         self.is_squashed: list[bool] = []
-        self._running, self._inner = mc_dropout.substituted(self.model, dropout)
-        self._random = [*one_draw.random_layers(self._running), *self._inner]
+        self._running, inner = mc_dropout.substituted(self.model, dropout)
+        self._random = [*one_draw.random_layers(self._running), *inner]
         self._dropouts = [each for each in self._random if isinstance(each, HeldDropout)]
         if not dropout:  # Stored keys count only the variational layers then.
             self._random.sort(key=self._dropouts.__contains__)
@@ -202,13 +202,12 @@ class ModelFunction:
         def train() -> None:
             self._call(weights, x, key, [[] for _ in self._dropouts], training=True)
 
-        idle = [] if self.dropout == "all" else self._inner
         try:
             train() if tf.executing_eagerly() else tf.function(train).get_concrete_function()
         except Exception as error:  # It is the user's code, and may need more than inference does.
             warn(f"All Dropout layers act, since the model did not run in training mode: {error}")
-            return [[layer not in idle] for layer in self._dropouts]
-        return [[] if layer in idle else layer.calls.acted for layer in self._dropouts]
+            return [[True] for _ in self._dropouts]
+        return [layer.calls.acted for layer in self._dropouts]
 
     def _traced_for(self, specs: Nest, xla: bool) -> graphs.Program:
         traces, exact = self._traces[xla], specs

@@ -12,6 +12,7 @@ from keras import layers, ops
 
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base import noise
+from tfp_bdl._base.warning import warn
 from tfp_bdl._model.held_dropout import HeldDropout
 
 _RATES = ("dropout", "recurrent_dropout")
@@ -32,14 +33,21 @@ class _HeldScoreDropout(HeldDropout):
 def can_hold(layer: keras.Layer) -> bool:
     """Whether it drops something out, in a way that is known."""
     if isinstance(layer, layers.RNN):
-        return all(map(_is_stock, cells_of(layer))) and drops(layer)
-    return drops(layer)
+        return drops(layer) and all(map(_is_stock, cells_of(layer)))
+    return (
+        isinstance(layer, layers.Attention)
+        and drops(layer)
+        and keras_internals.has_stock_scores(layer)
+    )
 
 
 def drops(layer: keras.Layer) -> bool:
+    """Whether it is a recurrent layer, a cell or an `Attention` with a rate above zero."""
     if isinstance(layer, layers.RNN):
-        return any(getattr(cell, rate, 0) for cell in cells_of(layer) for rate in _RATES)
-    return isinstance(layer, layers.Attention) and layer.dropout > 0
+        return any(map(drops, cells_of(layer)))
+    rates = [getattr(layer, name, None) for name in _RATES]
+    has_own = isinstance(layer, layers.Attention) or hasattr(layer, "state_size")
+    return has_own and any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def attends_with_dropout(layer: keras.Layer) -> bool:
@@ -62,6 +70,12 @@ def hold(layer: keras.Layer) -> HeldDropout:
         keras_internals.drop_scores_with(layer, _drop_scores)
     vars(layer)["held_dropout"] = held
     return held
+
+
+def watch(layer: keras.Layer) -> None:
+    """Where its masks are not held, a recurrent layer warns if it is made to use Keras's."""
+    if isinstance(layer, layers.RNN):
+        vars(layer)["inner_loop"] = types.MethodType(_watched_loop, layer)
 
 
 def cells_of(layer: keras.Layer) -> list[keras.Layer]:
@@ -88,6 +102,15 @@ def _inner_loop(layer: keras.Layer, *args: Any, training: Any = False, **kwargs:
             keras_internals.replace_dropout_masks(cell, masks_like)
     with keras_internals.keeping_training_mode():
         return type(layer).inner_loop(layer, *args, training=acts, **kwargs)
+
+
+def _watched_loop(layer: keras.Layer, *args: Any, training: Any = False, **kwargs: Any) -> Any:
+    if training:
+        warn(
+            f"The layer {layer.name!r} is called with `training=True`, so its dropout gives each "
+            "place in a batch another mask. `from_model(..., dropout=True)` holds one per draw."
+        )
+    return type(layer).inner_loop(layer, *args, training=training, **kwargs)
 
 
 def _drop_scores(layer: keras.Layer, scores: tf.Tensor, training: Any) -> tf.Tensor:

@@ -28,15 +28,25 @@ def substituted(model: keras.Layer, scope: Scope) -> tuple[keras.Layer, list[Hel
         return inner_dropout.held_for_scores(old) if is_of_scores else HeldDropout(old)
 
     copy = keras_internals.shallow_copy(model, replacement)
-    layers = [each for each in keras_internals.all_layers(copy) if each.built]
-    return copy, [inner_dropout.hold(each) for each in layers if inner_dropout.can_hold(each)]
+    layers = [e for e in keras_internals.all_layers(copy) if e.built and inner_dropout.can_hold(e)]
+    for layer in layers if scope is False else ():
+        inner_dropout.watch(layer)
+    return copy, list(map(inner_dropout.hold, layers)) if scope == "all" else []
 
 
 def scope_of(model: keras.Layer) -> Scope:
     """Refuses a model with nothing to substitute, and warns of dropout that will stay off."""
     found = keras_internals.all_layers(model)
-    missed = [layer.name for layer in found if _drops_in_its_own_way(layer)]
-    stays_off = f"The dropout of {missed} stays off: only that of Keras's own classes is known."
+    held = {
+        e
+        for each in filter(inner_dropout.can_hold, found)
+        for e in keras_internals.all_layers(each)
+    }
+    missed = [layer.name for layer in found if layer not in held and _drops_in_its_own_way(layer)]
+    stays_off = (
+        f"The dropout of {missed} stays off: it acts only in Keras's own layers, and in a cell "
+        "only if a recurrent layer runs that directly."
+    )
     has_inner = any(
         inner_dropout.can_hold(e) or inner_dropout.attends_with_dropout(e) for e in found
     )
@@ -57,4 +67,4 @@ def _drops(layer: keras.Layer) -> bool:
 
 def _drops_in_its_own_way(layer: keras.Layer) -> bool:
     is_subclass = isinstance(layer, KNOWN) and type(layer) not in KNOWN
-    return is_subclass or (inner_dropout.drops(layer) and not inner_dropout.can_hold(layer))
+    return is_subclass or inner_dropout.drops(layer)

@@ -6,7 +6,7 @@ do; and a layer's own `tf.function` is traced anew, with the values in place of 
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -68,31 +68,6 @@ def training_pass(
     if scope.losses:
         warn(ADDED_LOSS)
     return outputs, losses, [scope.get_current_value(variable) for variable in model.variables]
-
-
-def call_in_place(
-    layer: keras.Layer,
-    variables: Sequence[keras.Variable],
-    values: Sequence[tf.Tensor],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> tuple[Nest, list[tf.Tensor]]:
-    """The outputs and added losses of a call that does change the layer's other variables.
-
-    It may itself run inside any of the calls above.
-    """
-    given = set(map(id, variables))
-    others = [v for v in (*layer.variables, *layer.metrics_variables) if id(v) not in given]
-    with keras_internals.without_autocast():
-        before = [tf.convert_to_tensor(variable) for variable in others]
-    pairs = zip([*variables, *others], [*values, *before], strict=True)
-    with keras.StatelessScope(list(pairs), collect_losses=True) as scope:
-        before = [scope.get_current_value(variable) for variable in others]
-        outputs = keras_internals.shallow_copy(layer)(*args, **kwargs)
-    for variable, old in zip(others, before, strict=True):
-        if (new := scope.get_current_value(variable)) is not old:
-            variable.assign(new)
-    return outputs, scope.losses
 
 
 def among(variables: Sequence[keras.Variable], read: Sequence[tf.Variable]) -> list[int]:

@@ -28,9 +28,10 @@ class LearnedOutputs(keras.Layer):
     """
 
     def __init__(self, count: int, initializer: Initializer = "zeros", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**kwargs | {"autocast": False})
         self.count = checks.integer("count", count)
         self.initializer = keras.initializers.get(initializer)
+        self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:

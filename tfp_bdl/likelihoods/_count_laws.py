@@ -154,8 +154,9 @@ class InflatedLaw(Law):
             (self, None) if warp is None else (InflatedLaw(rest, self._logit, _LOG_OF_ZERO), warp)
         )
 
-    def tempered(self, temperature: float) -> Self:
-        return type(self)(self._rest.tempered(temperature), self._logit)
+    def tempered(self, temperature: float) -> Self | None:
+        rest = self._rest.tempered(temperature)
+        return None if rest is None else type(self)(rest, self._logit)
 
     @property
     def _extra(self) -> tf.Tensor:

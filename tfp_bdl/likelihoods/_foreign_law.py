@@ -8,7 +8,7 @@ from tensorflow_probability import distributions as tfd
 
 from tfp_bdl.likelihoods import _foreign_cdf, _special
 from tfp_bdl.likelihoods._foreign_cdf import CONTINUOUS, DISCRETE, needing
-from tfp_bdl.likelihoods._laws import UNTEMPERABLE, Cdf, Law
+from tfp_bdl.likelihoods._laws import Cdf, Law
 
 
 class ForeignLaw(Law):
@@ -95,7 +95,7 @@ class ForeignLaw(Law):
     def just_below(self, value: tf.Tensor) -> tf.Tensor:
         return _special.just_below(value, self._precision)
 
-    def tempered(self, temperature: float) -> Self:
+    def tempered(self, temperature: float) -> Self | None:
         plain, kind = self._joint, type(self._joint)
         if kind in (tfd.Categorical, tfd.Bernoulli):
             return type(self)(kind(logits=plain.logits_parameter() / temperature))
@@ -106,7 +106,7 @@ class ForeignLaw(Law):
             return type(self)(kind(plain.loc, plain.scale * temperature**power))
         if kind is tfd.StudentT:
             return type(self)(kind(plain.df, plain.loc, plain.scale * temperature**0.5))
-        raise TypeError(f"{UNTEMPERABLE} Received: one of {kind.__name__}")
+        return None
 
     @functools.cached_property
     def _kinds(self) -> set[str]:

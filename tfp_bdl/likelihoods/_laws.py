@@ -11,12 +11,6 @@ from tensorflow_probability import distributions as tfd
 
 from tfp_bdl.likelihoods import _special
 
-UNTEMPERABLE = (
-    "To be tempered, `likelihood` must have logits, a scale or a dispersion: it is one of ours, or "
-    "its distribution is categorical, Bernoulli, normal, Laplace or Student's t. A Poisson has "
-    "none; use `likelihoods.NegativeBinomial`."
-)
-
 
 class Cdf(NamedTuple):
     """P(Y <= value) is `whole + rest`. Apart, they keep the precision of an upper tail."""
@@ -88,8 +82,9 @@ class Law(abc.ABC):
         """A law whose quantiles are easier to find, and the rising map from them to this one's."""
         return self, None
 
-    def tempered(self, temperature: float) -> "Law":
-        raise TypeError(UNTEMPERABLE)
+    def tempered(self, temperature: float) -> "Law | None":
+        """None if it has neither logits nor a noise to widen."""
+        return None
 
     def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
         """Each parameter that the outputs set, and its Fisher information; empty if unknown.

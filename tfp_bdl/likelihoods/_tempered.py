@@ -49,7 +49,13 @@ class Tempered(Wrapper):
         return [_Metric(self, name=name) for name in self.likelihood._metric_names]
 
     def _formulas(self, outputs: tf.Tensor) -> Law:
-        return self._inner_law(outputs).tempered(self.temperature)
+        if (law := self._inner_law(outputs).tempered(self.temperature)) is None:
+            rule = (
+                "one with a noise to widen, to be tempered: any of ours but a Poisson, or one that "
+                "is categorical, Bernoulli, normal, log-normal, Laplace or Student's t"
+            )
+            raise TypeError(checks.message("likelihood", rule, self.likelihood))
+        return law
 
     def _users_log_prob(self) -> LogProb | None:
         has_inner = self.likelihood._users_log_prob() is not None

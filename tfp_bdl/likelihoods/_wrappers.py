@@ -108,7 +108,7 @@ class Censored(_OfNumbers):
     >>> likelihood = bdl.likelihoods.Censored(bdl.likelihoods.LogNormal(0.5))
     >>> times = [[1.0, 1], [1.0, 0]]  # An event at time 1, and none by time 1.
     >>> likelihood.log_prob(times, [[0.0], [0.0]]).numpy().round(3).ravel()
-    array([-0.226, -0.693], dtype=float32)
+    array([-0.226, -0.693])
 
     Args:
         likelihood: Of real targets or counts, or its saved config. The outputs are as it takes

@@ -23,7 +23,7 @@ _AFFINE = {"Mul", "AddV2", "Sub", "ConcatV2"}  # With a constant, as for `Learne
 _PENDING_BYTES = 32 * 2**20
 
 
-class Rows(NamedTuple):
+class PlaceTerms(NamedTuple):
     """Each has a row for each place of each example."""
 
     patches: tf.Tensor
@@ -63,7 +63,7 @@ def heads_of(
     return [head for [head] in heads]
 
 
-def rows_of(tap: Tap, head: int, outputs: Outputs, fisher: Fisher) -> Rows:
+def rows_of(tap: Tap, head: int, outputs: Outputs, fisher: Fisher) -> PlaceTerms:
     law, mask = _scoring.law_of(fisher.likelihoods[head], outputs.values[head]), outputs.masks[head]
     patches = tap.map.patches(tap.inputs)
     if law.task == "categorical":
@@ -76,7 +76,7 @@ def rows_of(tap: Tap, head: int, outputs: Outputs, fisher: Fisher) -> Rows:
         is_data = tf.reduce_any(tf.reshape(d, [*tf.unstack(tf.shape(patches)[:2]), -1]) > 0, -1)
         patches = tf.where(is_data[..., tf.newaxis], patches, np.nan)
     d, p = (each if each is None else tf.reshape(each, [-1, tap.map.width]) for each in (d, p))
-    return Rows(tf.reshape(patches, [-1, tap.map.fan_in]), d, p)
+    return PlaceTerms(tf.reshape(patches, [-1, tap.map.fan_in]), d, p)
 
 
 class OutputCurvature:
@@ -90,7 +90,7 @@ class OutputCurvature:
         columns = linear.fan_in * linear.width if kind == "full" else linear.fan_in + linear.width
         self._most_pending = max(_PENDING_BYTES // (8 * columns), 1)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: PlaceTerms) -> None:
         self._pending.append([each.numpy() for each in rows if each is not None])
         self._pending_count += len(rows.d)
         if self._pending_count >= self._most_pending:

@@ -13,7 +13,7 @@ from tfp_bdl._backend import keras_internals
 from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.copying import copy_model, is_graph, leaves
-from tfp_bdl.layers._mean_field import conv, wrapper
+from tfp_bdl.layers._mean_field import conv, estimators, wrapper
 from tfp_bdl.layers._mean_field.dense import MeanFieldDense
 from tfp_bdl.layers._mean_field.factorised import check_prior
 from tfp_bdl.layers._variational import variational_layers
@@ -108,6 +108,9 @@ def to_mean_field(
         else:
             own = {k: v for k, v in own.items() if k not in kwargs or k == "trainable"}
             wrappers[layer] = functools.partial(wrapper.MeanField, name=layer.name, **own)
+    checks.one_of("estimator", estimator, estimators.BY_NAME)
+    if not counterparts and (unused := sorted(kwargs.keys() - {"trainable"})):
+        raise TypeError(f"No Dense or Conv layer is converted, to take the keywords {unused}.")
     copy = copy_model(model, counterparts, wrappers)
     for layer, counterpart in counterparts.items():
         for name, mean in _means(layer).items():
@@ -184,9 +187,8 @@ def _means(layer: keras.Layer) -> dict[str, Any]:
 
 def _priors_by_layer(prior: priors.PriorSpec, layers: list[keras.Layer]) -> dict[Any, Any]:
     linear = [layer for layer in layers if type(layer) in _COUNTERPARTS]
-    for layer in linear:
-        if getattr(layer, "lora_enabled", False) or layer.quantization_mode:
-            raise ValueError(f"`model` must not use LoRA or quantisation. Received: {layer.name!r}")
+    for layer in layers:
+        wrapper.require_plain_weights(layer)
     found = [mean.path for layer in linear for mean in _means(layer).values() if mean.regularizer]
     if prior is priors.DEFAULT and found:  # A `MeanField` warns for itself.
         warn(

@@ -13,7 +13,7 @@ from tfp_bdl._backend.variables import path_of, positions_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
-from tfp_bdl._model.substitution import call_in_place
+from tfp_bdl._model import overlay
 from tfp_bdl.layers._kl import carries_kl
 from tfp_bdl.layers._mean_field import estimators
 from tfp_bdl.layers._mean_field.base import is_intercepted
@@ -77,9 +77,7 @@ class MeanField(GaussianLayer):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(layer, keras.Layer) or not can_be_wrapped(layer):
-            rule = "a Keras layer that is not variational already, in whole or in part"
-            raise TypeError(checks.message("layer", rule, layer))
+        _require_plain(layer)
         defaults = {"dtype": layer.dtype_policy, "trainable": layer.trainable}
         super().__init__(
             num_data=num_data,
@@ -92,6 +90,7 @@ class MeanField(GaussianLayer):
         )
         self.layer = layer
         self._positions: tuple[int, ...] | None = None  # Of the means, in `layer.weights`.
+        self._num_weights = 0  # Until it is built. Keras calls it built once it has been loaded.
         keras_internals.take_arguments_as(self, layer)
 
     @property
@@ -112,22 +111,28 @@ class MeanField(GaussianLayer):
     def supports_masking(self, value: bool) -> None:
         self.layer.supports_masking = value
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
-        if not self.built:
+        if not self._num_weights:
             _build_by_calling(self.layer, args, kwargs)
             self.build()
         return super().__call__(*args, **kwargs)
 
     def build(self, *shapes: Any, **named_shapes: Any) -> None:
-        if self.built:
+        if self._num_weights:
             return
         if not self.layer.built:
             self.layer.build(*shapes, **named_shapes)
+        _require_plain(self.layer)
+        if any(map(keras_internals.is_rematerialized, keras_internals.all_layers(self))):
+            raise ValueError(
+                "A `MeanField` and its layer must not be made in a `keras.RematScope`, whose "
+                "backward pass would not see the sampled weights."
+            )
         weights = self.layer.weights
         if self._positions is None:
             self._positions = tuple(positions_of(self._choose(), weights))
-        self._num_weights = len(weights)
-        means = self._means()
+        means = [weights[position] for position in self._positions]
         for mean in means:
             mean.regularizer = None
         self._priors = priors.resolve(self.prior, means)
@@ -137,6 +142,7 @@ class MeanField(GaussianLayer):
             for name, mean in zip(self._names, means, strict=True)
         ]
         self._finish_building([*self._raw_scales, *means])
+        self._num_weights = len(weights)
         if not self.trainable:
             self.trainable = False  # It now reaches the layer inside.
 
@@ -144,7 +150,7 @@ class MeanField(GaussianLayer):
     def call(self, *args: Any, **kwargs: Any) -> Nest:
         with keras_internals.without_autocast():
             values = self._sample()
-        outputs, losses = call_in_place(self.layer, self._means(), values, args, kwargs)
+        outputs, losses = overlay.call(self.layer, self._means(), values, args, kwargs)
         for loss in losses:
             self.add_loss(loss)
         return outputs
@@ -221,22 +227,36 @@ class MeanField(GaussianLayer):
 
     def _key_of_pass(self) -> tf.Tensor:
         """The same in every call that one pass of the model makes, in loops too."""
-        notes, graph = keras_internals.notes_of_pass(), tensorflow_internals.current_graph()
-        if self._token in notes:
-            first, key = notes[self._token]
-            if first is graph or (first and tensorflow_internals.is_control_flow_in(graph, first)):
-                return key
-        notes[self._token] = graph, self._fresh_key()
-        return notes[self._token][1]
+        notes = keras_internals.notes_of_pass()
+        with tensorflow_internals.outside_control_flow() as graph:
+            if (self._token, graph) not in notes:
+                notes[self._token, graph] = self._fresh_key()
+        return notes[self._token, graph]
 
 
 def can_be_wrapped(layer: keras.Layer) -> bool:
     return not variational_layers(layer) and not any(map(carries_kl, layer.weights))
 
 
+def require_plain_weights(layer: keras.Layer) -> None:
+    """Keras merges LoRA's weights as it saves them."""
+    for each in keras_internals.all_layers(layer):
+        if getattr(each, "lora_enabled", False) or each.quantization_mode:
+            raise ValueError(
+                f"A mean-field layer must not use LoRA or quantisation. Received: {each.name!r}"
+            )
+
+
 def weights_to_sample(layer: keras.Layer) -> list[keras.Variable]:
     """A layer that is frozen as a whole may be unfrozen later."""
     return layer.trainable_weights if layer.trainable else keras_internals.made_trainable(layer)
+
+
+def _require_plain(layer: Any) -> None:
+    if not isinstance(layer, keras.Layer) or not can_be_wrapped(layer):
+        rule = "a Keras layer that is not variational already, in whole or in part"
+        raise TypeError(checks.message("layer", rule, layer))
+    require_plain_weights(layer)
 
 
 def _joined(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
