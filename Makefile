@@ -20,7 +20,8 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
 	$(addprefix tests/posterior/test_,from_model.py models.py store.py store_models.py) \
 	$(addprefix tests/posterior/test_,as_model.py lineup.py) tests/inference/test_laplace.py \
 	tests/layers/test_own_losses.py tests/optimizers/test_short_batches.py \
-	$(addprefix tests/test_,data.py likelihoods.py warning.py)
+	tests/layers/test_wrapper.py tests/posterior/test_inner_dropout.py \
+	$(addprefix tests/test_,data.py likelihoods.py sample_weights.py warning.py)
 
 .PHONY: test quick test-oldest lint docs api figures demo
 

@@ -165,11 +165,11 @@ def wrapped():
 
 
 CONVERTIBLE = [
-    *(other_families, wrapped),
+    other_families,
     *(regression, chains_on_a_backbone, convolutional),
     *(mean_field, dropout, weighted_ensemble, laplace_of_all),
 ]
-ALL = [*CONVERTIBLE, strings_and_heads, recurrent, sde, subclassed, swag]
+ALL = [*CONVERTIBLE, strings_and_heads, recurrent, sde, subclassed, swag, wrapped]
 
 
 def summaries(prediction, level=0.9):

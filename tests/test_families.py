@@ -231,7 +231,7 @@ def test_temperature_scaling_finds_the_wider_noise_and_is_saved(make, width, tmp
         (lambda: Censored(Normal(1)), [1, 0], [[0.0], [0]], "is_observed"),
         (lambda: Censored(Normal(1)), [[1, 2.5]], [[0.0]], "`is_observed` 0 or 1"),
         (lambda: Censored(Normal(1)), [[np.inf, 0]], [[0.0]], "finite"),
-        (lambda: Tempered(Poisson(), 2), [1], [[0.0]], "NegativeBinomial"),
+        (lambda: Tempered(Poisson(), 2), [1], [[0.0]], "but a Poisson"),
         (Ordinal, [3], [[0.0, 0, 0]], r"\[0, 3\)"),
         (Ordinal, [0], [[0.0]], "LearnedOutputs"),
         (lambda: Ordinal([1, 0]), [0], [[0.0]], "rising"),

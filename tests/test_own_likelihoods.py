@@ -66,6 +66,7 @@ TOP = (0.95 - 0.3) / 0.7
             lambda o: with_zeros(o, tfd.LogNormal(o[..., 0], 1.0)),
             (0, stats.lognorm.ppf(TOP, 1, scale=np.exp(3))),
         ),
+        (lambda o: tfd.Gamma(o / 60, 1.0), stats.gamma.interval(0.9, 0.05)),
         (lambda o: Unlisted(4 * o), stats.poisson.interval(0.9, 12)),
         (lambda o: tfb.Scale(-0.5)(tfd.Poisson(o)), -0.5 * stats.poisson.ppf([0.95, 0.05], 3)),
         (lambda o: tfd.FiniteDiscrete([0.1, 0.7, 2.5], logits=o * [0, 0, -3]), (0.1, 0.7)),
@@ -196,19 +197,79 @@ def test_an_override_is_tempered_through_its_distribution_or_refused():
         likelihoods.Tempered(Bare(), 4)(y, outputs)
 
 
-def test_an_override_may_build_on_ours_and_must_not_broadcast():
+def test_an_override_may_build_on_ours():
     class Halved(likelihoods.Categorical):
         def log_prob(self, y, outputs):
             return super().log_prob(y, outputs) / 2
 
-    class Careless(likelihoods.Likelihood):
-        def log_prob(self, y, outputs):
-            return -tf.square(y - outputs)
-
     y = [[0, 1], [np.nan, np.nan]]
     scores = passing_on(2, Halved()).evaluate([[0.0, 1e-9]] * 2, y, sample_weight=[1, 0])
     assert (scores["nll"], scores["accuracy"]) == pytest.approx((np.log(2) / 2, 1))
+
+
+def test_an_override_never_pairs_a_target_with_another_examples_output():
+    class Summed(likelihoods.Normal):
+        def call(self, y, outputs):
+            return -tf.reduce_sum(self.distribution(outputs).log_prob(y), -1)
+
+    class Indexed(likelihoods.Normal):
+        def log_prob(self, y, outputs):
+            return tf.reduce_mean(self.distribution(outputs[:, 0]).log_prob(y)[..., None], -1)
+
+    class Pairwise(likelihoods.Likelihood):
+        def log_prob(self, y, outputs):
+            return tf.reduce_sum(outputs - tf.transpose(outputs), -1)
+
+    x = np.float32([[0], [1], [5]])
+    expected = passing_on(1, likelihoods.Normal(1.0)).evaluate(x, x + 1)
+    for kind in (Summed, Indexed):
+        for y in (x + 1, x[:, 0] + 1):
+            assert passing_on(1, kind(1.0)).evaluate(x, y) == pytest.approx(expected)
+            assert float(tf.function(kind(1.0))(y, x)) == pytest.approx(expected["nll"])
     with pytest.raises(ValueError, match="not broadcast"):
-        Careless()(np.zeros(3), np.zeros((3, 1)))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="not broadcast"):
-        tf.function(Careless())(tf.zeros(3), tf.zeros((3, 1)))
+        Pairwise()(x, x)
+
+
+def test_targets_that_an_override_transforms_are_not_measured_against_its_distribution():
+    class OfLogs(likelihoods.Normal):
+        def log_prob(self, y, outputs):
+            return super().log_prob(tf.math.log(y), outputs) - tf.math.log(y)
+
+    class Tripled(likelihoods.Normal):
+        def __call__(self, *args):
+            return 3 * super().__call__(*args)
+
+    scores = passing_on(1, OfLogs(0.5)).evaluate([[3.0]], [[20.0]])
+    assert scores == {"nll": pytest.approx(-stats.lognorm.logpdf(20, 0.5, scale=np.exp(3)))}
+    with pytest.warns(bdl.BayesWarning, match="only as a loss"):
+        passing_on(1, Tripled(0.5)).evaluate([[3.0]], [[20.0]])
+
+
+@pytest.mark.parametrize(
+    ("make", "exact"),
+    [
+        (lambda s: tfd.Weibull(1.5, s), lambda s: stats.weibull_min(1.5, scale=s)),
+        (lambda s: tfd.Gamma(2.0, 1 / s), lambda s: stats.gamma(2, scale=s)),
+        (lambda s: tfd.LogLogistic(tf.math.log(s), 0.25), lambda s: stats.fisk(4, scale=s)),
+    ],
+)
+def test_a_users_distribution_may_be_censored_far_into_its_tail(make, exact):
+    values, outputs = np.float32([[0.0, 1.0, 4.0, 7.0, 40.0]]), tf.Variable([[0.0] * 5])
+    likelihood = likelihoods.Censored(own(lambda o: make(tf.exp(o))))
+    with tf.GradientTape() as tape:
+        found = likelihood.log_prob(np.stack([values, 0 * values], -1), outputs)
+    ahead, middle, behind = (exact(np.exp(h)).logsf(np.float64(values)) for h in (1e-5, 0, -1e-5))
+    np.testing.assert_allclose(found, middle, rtol=1e-4)
+    np.testing.assert_allclose(tape.gradient(found, outputs), (ahead - behind) / 2e-5, rtol=1e-3)
+
+
+def test_a_tail_that_is_rounded_away_names_the_method_that_would_keep_it():
+    counts = likelihoods.Censored(own(tfd.Poisson))
+    assert float(counts([[12.5, 0]], [[1.0]])) == pytest.approx(-stats.poisson.logsf(12, 1), 1e-5)
+    with pytest.raises(ValueError, match="_log_survival_function"):
+        counts([[500, 0]], np.float32([[1.0]]))
+
+
+def test_a_vector_of_unlike_parts_is_scored_without_intervals():
+    both = own(lambda o: tfd.Blockwise([tfd.Normal(o[..., 0], 1.0), tfd.Poisson(o[..., 0])]))
+    assert list(passing_on(1, both).evaluate(np.ones((3, 1)), np.ones((3, 2)))) == ["nll", "rmse"]

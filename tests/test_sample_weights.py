@@ -94,6 +94,36 @@ def test_one_of_a_users_independent_targets_may_be_missing():
     np.testing.assert_array_equal(tape.gradient(loss, outputs) == 0, np.isnan(y))
 
 
+class Bounded(likelihoods.Likelihood):
+    def distribution(self, outputs):
+        return tfd.GeneralizedExtremeValue(outputs, 1.0, 0.3)
+
+
+@pytest.mark.parametrize("likelihood", [Bounded(), likelihoods.Poisson()])
+def test_no_output_of_a_missing_target_can_spoil_the_gradient(likelihood):
+    outputs = tf.Variable([[0.5, 100.0]])
+    with tf.GradientTape() as tape:
+        loss = likelihood([[0, np.nan]], outputs, [[1, 0]])
+    [[seen, missing]] = tape.gradient(loss, outputs)
+    assert 0 < abs(seen) < 9 and missing == 0
+
+
+def test_weights_within_an_example_multiply_its_terms_as_in_the_loss():
+    prediction = bdl.Prediction(np.zeros((1, 1, 4)), likelihoods.Bernoulli())
+    found = metrics.nll(prediction, np.ones((1, 4)), sample_weight=[[1, 1, 1, 10]])
+    assert found == pytest.approx(13 * np.log(2))
+
+
+def test_a_kernel_takes_missing_targets():
+    model, rows = posteriors.mlp(keras.layers.Dense(1)), np.repeat(np.arange(12), COUNTS)
+    target = bdl.mcmc.ModelTarget(model, likelihood=likelihoods.Normal(1.0))
+    weighted = target.target_log_prob_fn(X, spoiled(X[:, 0], COUNTS, np.nan), COUNTS)
+    repeated = target.target_log_prob_fn(X[rows], X[rows, 0])
+    np.testing.assert_allclose(
+        weighted(*target.initial_state), repeated(*target.initial_state), 1e-6
+    )
+
+
 @pytest.mark.parametrize("outputs_as", [dict, list])
 def test_each_head_has_its_own_weights(outputs_as):
     inputs = keras.Input((4,))
@@ -129,7 +159,7 @@ def test_frames_with_gaps_keep_their_weights_when_columns_move():
     for weights in (y.notna(), swapped.notna(), swapped.notna().to_numpy()):
         assert posterior.evaluate(X, swapped, sample_weight=weights) == expected
     masked = np.ma.masked_array(X[:, :2], y.isna())
-    with pytest.raises(ValueError, match="needs a `sample_weight` of 0"):
+    with pytest.raises(ValueError, match="a `sample_weight` of 0"):
         posterior.evaluate(X, masked)
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfp_bdl._base.types import Nest
 from tfp_bdl._data import arrays, frames
 
-_HINT = "A missing target needs a `sample_weight` of 0."
+_HINT = "Leave a missing target out, or give it a `sample_weight` of 0."
 
 
 def as_targets(
@@ -39,9 +39,15 @@ def as_targets(
 
 
 def of_examples(sample_weight: Nest) -> np.ndarray | None:
-    """How many times each example counts: the largest of its targets' weights."""
-    largest = [each.reshape(len(each), -1).max(axis=1) for each in arrays.leaves(sample_weight)]
-    return np.max(largest, axis=0).astype(np.float64) if largest else None
+    """How many times each example counts, if there are weights.
+
+    One weight for each example repeats it. With more, it counts once if any of it is read.
+    """
+    distinct = {id(each): each for each in arrays.leaves(sample_weight)}.values()
+    if not distinct:
+        return None
+    columns = np.hstack([each.reshape(len(each), -1) for each in distinct])
+    return np.asarray(columns[:, 0] if columns.shape[1] == 1 else columns.any(axis=1), np.float64)
 
 
 def without_missing(y: Nest, sample_weight: Nest) -> Nest:

@@ -140,6 +140,9 @@ class InflatedLaw(Law):
         logit = ops.cast(ops.reshape(self._logit, shape) if shape else self._logit, dtype)
         return type(self)(self._rest.arranged(dtype, shape), logit, self._zero)
 
+    def gated(self, is_read: tf.Tensor) -> Self:
+        return type(self)(self._rest.gated(is_read), self._logit, self._zero)
+
     def gives_masses(self) -> bool:
         if not self._rest.gives_masses():
             raise TypeError("A likelihood that has extra zeros already cannot be given more.")

@@ -17,6 +17,7 @@ from tfp_bdl.likelihoods import _special
 Measure: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 DISCRETE, CONTINUOUS, UNDECLARED = "discrete", "continuous", "undeclared"
+COMPOSITES = (tfd.Mixture, tfd.MixtureSameFamily, tfd.Independent, tfd.TransformedDistribution)
 _SAMPLES = 4096  # In all, to see whether a distribution's values are whole.
 
 
@@ -42,9 +43,16 @@ def kinds_in(distribution: tfd.Distribution) -> set[str]:
         return kinds_in(distribution.distribution)
     try:
         onto = distribution.experimental_default_event_space_bijector()
-    except (NotImplementedError, TypeError):  # `Deterministic`'s fails on NumPy 2.
+    except (NotImplementedError, TypeError, AttributeError):  # As some of TFP's own do.
         return {UNDECLARED}
     return {DISCRETE if onto is None else CONTINUOUS}
+
+
+def map_onto(continuous: tfd.Distribution) -> Any:
+    """The bijector from the real line onto its support, if it has one."""
+    with contextlib.suppress(NotImplementedError):
+        return continuous.experimental_default_event_space_bijector()
+    return None
 
 
 def measure_of(distribution: tfd.Distribution) -> Measure:
@@ -55,8 +63,7 @@ def measure_of(distribution: tfd.Distribution) -> Measure:
     is_vector = bool(distribution.event_shape.rank)
     if is_vector and (marginals := _marginals(distribution)) is not None:
         return measure_of(marginals)
-    is_smooth = kinds_in(distribution) == {CONTINUOUS}
-    if is_smooth and not is_vector:
+    if not is_vector and kinds_in(distribution) == {CONTINUOUS} and map_onto(distribution):
         return _of_continuous(distribution)
     is_mapped = isinstance(distribution, tfd.TransformedDistribution)
     if is_mapped and not distribution.bijector.forward_min_event_ndims:
@@ -104,7 +111,7 @@ def _of_mixture(mixture: Any) -> Measure:
 
 
 def _of_continuous(distribution: tfd.Distribution) -> Measure:
-    onto = distribution.experimental_default_event_space_bijector()
+    onto = map_onto(distribution)
 
     def measure(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         inside = tf.stop_gradient(onto.forward(tf.zeros_like(value)))
@@ -135,19 +142,19 @@ def _of_mapped(distribution: tfd.TransformedDistribution) -> Measure:
 
 def _of_discrete(distribution: tfd.Distribution) -> Measure:
     """Or of one that does not say what it is."""
-    is_whole = _is_whole(distribution)
-    is_flat = is_whole | (kinds_in(distribution) == {DISCRETE})
+    is_lattice = is_whole(distribution)
+    is_flat = is_lattice | (kinds_in(distribution) == {DISCRETE})
 
     def measure(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         with needing(distribution, "CDF", "_cdf"):
-            at_most = distribution.cdf(tf.where(is_whole, tf.floor(value), value))
+            at_most = distribution.cdf(tf.where(is_lattice, tf.floor(value), value))
         slope = tf.where(is_flat, tf.zeros_like(at_most), distribution.prob(value))
         return tf.cast(at_most, value.dtype), tf.cast(slope, value.dtype)
 
     return measure
 
 
-def _is_whole(distribution: tfd.Distribution) -> tf.Tensor:
+def is_whole(distribution: tfd.Distribution) -> tf.Tensor:
     count = _SAMPLES // tf.maximum(tf.reduce_prod(distribution.batch_shape_tensor()), 1) + 1
     try:
         samples = tf.cast(distribution.sample(count, seed=tf.constant([0, 0])), tf.float64)

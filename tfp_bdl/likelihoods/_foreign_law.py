@@ -6,7 +6,7 @@ from typing import Self
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
-from tfp_bdl.likelihoods import _foreign_cdf, _special
+from tfp_bdl.likelihoods import _foreign_cdf, _foreign_tail, _special, _weighting
 from tfp_bdl.likelihoods._foreign_cdf import CONTINUOUS, DISCRETE, needing
 from tfp_bdl.likelihoods._laws import Cdf, Law
 
@@ -80,10 +80,24 @@ class ForeignLaw(Law):
         return Cdf(whole, at_most - whole, density)
 
     def log_survival(self, value: tf.Tensor) -> tf.Tensor:
-        if self.has_atoms:
-            return tf.math.log1p(-self._measure(value)[0])
-        with needing(self._marginal, "CDF", "_cdf"):
-            return self._marginal.log_survival_function(value)
+        return _foreign_tail.log_survival(self._joint, value)
+
+    def gated(self, is_read: tf.Tensor) -> Self:
+        """Only TFP's own classes are sure to be made again from their parameters."""
+        plain = self._joint
+        if (
+            self.is_joint
+            or plain.batch_shape.rank is None
+            or not type(plain).__module__.startswith("tensorflow_probability.")
+        ):
+            return self
+        changed = {
+            name: _weighting.gated_by_target(value, is_read)
+            for name, value in plain.parameters.items()
+            if tf.is_tensor(value) and value.dtype.is_floating and value.shape.rank
+            if value.shape.as_list() == plain.batch_shape.as_list() and _is_scalar(plain, name)
+        }
+        return type(self)(plain.copy(**changed)) if changed else self
 
     def gives_masses(self) -> bool:
         if self._kinds not in ({DISCRETE}, {CONTINUOUS}):
@@ -127,3 +141,11 @@ class ForeignLaw(Law):
     def _answer(self, values: tf.Tensor) -> tf.Tensor:
         values = tf.reshape(values, self._shape) if self._shape else values
         return tf.cast(values, self._dtype or values.dtype)
+
+
+def _is_scalar(distribution: tfd.Distribution, name: str) -> bool:
+    """Whether the parameter has one number for each member of the batch."""
+    try:
+        return bool(distribution.parameter_properties()[name].event_ndims == 0)
+    except (NotImplementedError, KeyError):
+        return False

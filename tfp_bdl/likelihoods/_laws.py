@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import ops
 from tensorflow_probability import distributions as tfd
 
-from tfp_bdl.likelihoods import _special
+from tfp_bdl.likelihoods import _special, _weighting
 
 
 class Cdf(NamedTuple):
@@ -70,6 +70,10 @@ class Law(abc.ABC):
         """Terms which, added up where `is_read`, are the log density of those targets alone."""
         return self.log_prob(y)
 
+    def gated(self, is_read: tf.Tensor) -> Self:
+        """The same law. No gradient reaches the parameters of a target that is not read."""
+        return self
+
     def gives_masses(self) -> bool:
         """Whether `log_prob` is of a probability, and not of a density."""
         return self.is_discrete
@@ -112,6 +116,12 @@ class Formula(Law):
 
         tensors = {name: arrange(v) for name, v in vars(self).items() if ops.is_tensor(v)}
         return dataclasses.replace(self, **tensors)
+
+    def gated(self, is_read: tf.Tensor) -> Self:
+        own = {name: v for name, v in vars(self).items() if ops.is_tensor(v) and self._is_whole(v)}
+        return dataclasses.replace(
+            self, **{name: _weighting.gated_by_target(v, is_read) for name, v in own.items()}
+        )
 
     def _is_whole(self, tensor: tf.Tensor) -> bool:
         return tuple(tensor.shape) == tuple(self.parameter.shape)

@@ -13,13 +13,13 @@ from tensorflow_probability import distributions as tfd
 from tfp_bdl._backend import keras_internals, probes
 from tfp_bdl._base import checks, configs
 from tfp_bdl._base.types import DType, TensorLike
-from tfp_bdl.likelihoods import _padding, _targets, _weighting
+from tfp_bdl.likelihoods import _overrides, _padding, _targets, _weighting
 from tfp_bdl.likelihoods._foreign_law import ForeignLaw
 from tfp_bdl.likelihoods._laws import Law
+from tfp_bdl.likelihoods._overrides import LogProb
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 
-LogProb: TypeAlias = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 LawOf: TypeAlias = Callable[[tf.Tensor], Law]
 
 
@@ -68,8 +68,9 @@ class Likelihood(keras.losses.Loss):
         So an example's value must not depend on the other examples.
 
         Args:
-            y: The targets, in the shape that they were given and the dtype of `outputs`. In place
-                of one that is padding or has weight 0, there is a copy of another.
+            y: The targets, in the dtype of `outputs`. They are shaped as given, but gain or lose a
+                last axis of length 1 if they would otherwise be broadcast. In place of one that is
+                padding or has weight 0, there is a copy of another.
             outputs: Those of one head, `[examples, ...]`.
 
         Returns:
@@ -131,11 +132,11 @@ class Likelihood(keras.losses.Loss):
 
     def _users_log_prob(self) -> LogProb | None:
         """An override of `call` or of `log_prob`, if there is one."""
-        if self._overrides("call", Likelihood):
+        if self._replaces("call", Likelihood):
             return lambda y, outputs: -_as_tensor(self.call(y, outputs))
-        return self.log_prob if self._overrides("log_prob", Likelihood) else None
+        return self.log_prob if self._replaces("log_prob", Likelihood) else None
 
-    def _overrides(self, name: str, base: type) -> bool:
+    def _replaces(self, name: str, base: type) -> bool:
         return name in vars(self) or getattr(type(self), name) is not getattr(base, name)
 
     def _takes_draws(self) -> bool:
@@ -154,10 +155,20 @@ class Likelihood(keras.losses.Loss):
         if (users := self._users_log_prob()) is None:
             terms = self._score(y, outputs, self._law, is_read)
         else:
-            y = _weighting.with_stand_ins(as_numbers(y, outputs.dtype), is_read)
+            y = as_numbers(y, outputs.dtype)
+            y = _weighting.with_stand_ins(self._reshaping(users, y, outputs)(y), is_read)
             terms = _as_tensor(users(y, _weighting.gated(outputs, is_read)))
-            terms = _targets.unless_broadcast(tf.cast(terms, outputs.dtype), y, outputs)
+            terms = _overrides.checked(tf.cast(terms, outputs.dtype), y, outputs)
         return _weighting.weighted(terms, weights)
+
+    def _reshaping(self, users: LogProb, y: tf.Tensor, outputs: tf.Tensor) -> _overrides.Reshaping:
+        known, key = (
+            self.__dict__.setdefault("_reshapings", {}),
+            str((y.shape[1:], outputs.shape[1:])),
+        )
+        if key not in known:
+            known[key] = _overrides.reshaping_for(users, y, outputs)
+        return known[key]
 
     def _score(
         self, y: TensorLike, outputs: tf.Tensor, law_of: LawOf, is_read: tf.Tensor | None
@@ -165,7 +176,9 @@ class Likelihood(keras.losses.Loss):
         """The log density of each target; any number where it is not read."""
         law = law_of(_weighting.gated(outputs, is_read))
         y, is_valid = self._read_targets(y, outputs, law, is_read)
-        terms = law.log_prob(y) if is_read is None else law.log_prob_of_part(y, is_read)
+        terms = (
+            law.log_prob(y) if is_read is None else law.gated(is_read).log_prob_of_part(y, is_read)
+        )
         return _targets.poisoned(terms, is_valid)
 
     def _read_targets(
@@ -211,11 +224,11 @@ class BuiltIn(Likelihood):
         raise NotImplementedError
 
     def _law(self, outputs: tf.Tensor) -> Law:
-        is_foreign = self._overrides("distribution", BuiltIn)
+        is_foreign = self._replaces("distribution", BuiltIn)
         return super()._law(outputs) if is_foreign else self._formulas(outputs)
 
     def _settings_of_formulas(self) -> str | None:
-        if self._overrides("distribution", BuiltIn) or not self.__module__.startswith("tfp_bdl."):
+        if self._replaces("distribution", BuiltIn) or not self.__module__.startswith("tfp_bdl."):
             return None
         settings = [v for name, v in vars(self).items() if name[0] != "_" and name != "name"]
         kinds = str | float | int | Likelihood | None

@@ -324,6 +324,14 @@ def real_targets(
     return _scoring.real_targets(prediction.likelihood, y, prediction.outputs[0], weights).numpy()
 
 
+def scores_as_draws(prediction: Prediction, y: TensorLike, sample_weight: TensorLike) -> bool:
+    """Whether the mean and the intervals are of these targets, as far as one draw shows."""
+    if _scoring.takes_draws(prediction.likelihood):
+        return True
+    y, weights = prediction._weigh(y, sample_weight)
+    return _scoring.scores_as_draws(prediction.likelihood, y, prediction.outputs[0], weights)
+
+
 def entropy_of(probabilities: np.ndarray, *, is_binary: bool) -> np.ndarray:
     probabilities = np.clip(probabilities, 0, 1, dtype=np.float64)
     if is_binary:

@@ -130,7 +130,6 @@ def _bisected(miss: _Measure, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
 
 def _newton(miss: _Measure, guess: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
     """It bisects where a step would leave the bracket, or is not half of the one before."""
-    resolution = 1e-20 * (high - low)
 
     def step(
         value: tf.Tensor, low: tf.Tensor, high: tf.Tensor, last: tf.Tensor, _: tf.Tensor
@@ -142,7 +141,7 @@ def _newton(miss: _Measure, guess: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -
         proposal, size = value - change, ops.abs(change)
         is_close = ops.abs(excess) <= _CLOSE[value.dtype.name] * tails
         is_taken = (low <= proposal) & (proposal <= high) & (is_close | (size < 0.5 * last))
-        has_room = _is_between(low, middle, high) & (high - low > resolution)
+        has_room = _is_between(low, middle, high)
         value = ops.where(is_taken, proposal, ops.where(has_room, middle, high))
         size = ops.where(is_taken, size, high - low)
         return value, low, high, size, has_room & ~(is_close & is_taken)

@@ -2,9 +2,11 @@
 
 # ruff: noqa: SLF001
 
+import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.warning import warn
 from tfp_bdl.likelihoods import _targets, _weighting
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import Likelihood
@@ -14,7 +16,26 @@ def log_probs(
     likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
 ) -> tf.Tensor:
     """Each target's log density times its weight, which may be a padding mask."""
+    if likelihood._replaces("__call__", Likelihood):
+        warn(
+            f"The `__call__` of {type(likelihood).__name__} counts only as a loss: the scores, the "
+            "kernels and the diagnostics go without it. Override `log_prob` instead."
+        )
     return likelihood._weighted_log_prob(y, outputs, weights)
+
+
+def scores_as_draws(
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None
+) -> bool:
+    """Whether these targets count as they would if they were plain draws of its distribution."""
+    outputs, is_read = likelihood._cast(outputs), _weighting.is_read(weights)
+    try:
+        plain = Likelihood._score(likelihood, y, outputs, likelihood._law, is_read)
+    except (ValueError, NotImplementedError):
+        return False
+    plain = _targets.sum_per_example(_weighting.weighted(plain, weights))
+    own = _targets.sum_per_example(likelihood._weighted_log_prob(y, outputs, weights))
+    return np.allclose(plain, own, rtol=1e-4, atol=1e-5)
 
 
 def read_targets(

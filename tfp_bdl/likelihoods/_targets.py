@@ -48,25 +48,6 @@ def poisoned(terms: tf.Tensor, is_valid: tf.Tensor) -> tf.Tensor:
     return terms + tf.where(is_valid, tf.zeros([], terms.dtype), np.nan)
 
 
-def unless_broadcast(terms: tf.Tensor, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    """A user's log densities. `[n]` against `[n, 1]` would pair every target with every output."""
-    message = (
-        "A likelihood's `log_prob` or `call` must give a value for each example, or for each of "
-        f"its targets, and not broadcast one against another. Received: shape {terms.shape}, "
-        f"from y.shape={y.shape} and outputs.shape={outputs.shape}"
-    )
-    if terms.shape.rank == 0:
-        raise ValueError(message)
-    has_rows = tf.shape(terms)[0] == tf.shape(outputs)[0]
-    fits = has_rows & (tf.size(terms) <= tf.maximum(tf.size(y), tf.size(outputs)))
-    if tf.executing_eagerly():
-        if not fits:
-            raise ValueError(message)
-    elif not compiling.is_in_xla():
-        tf.raw_ops.Assert(condition=fits, data=[message])
-    return poisoned(terms, fits)
-
-
 def align(values: TensorLike, reference: tf.Tensor) -> tf.Tensor:
     """Per-example or per-step `values`, with axes added or dropped to broadcast to `reference`."""
     values = tf.convert_to_tensor(values)

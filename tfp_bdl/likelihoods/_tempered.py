@@ -11,7 +11,8 @@ from tensorflow_probability import distributions as tfd
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
 from tfp_bdl.likelihoods._laws import Law
-from tfp_bdl.likelihoods._likelihood import LawOf, Likelihood, LogProb, _Metric, as_numbers
+from tfp_bdl.likelihoods._likelihood import LawOf, Likelihood, _Metric, as_numbers
+from tfp_bdl.likelihoods._overrides import LogProb
 from tfp_bdl.likelihoods._wrappers import Wrapper
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")

@@ -43,7 +43,8 @@ def spread(weights: TensorLike, terms: tf.Tensor) -> tf.Tensor:
     if any(own not in (1, None, size) and size is not None for own, size in pairs):
         raise ValueError(
             "`sample_weight` must have a weight for each example, or for each of the values that "
-            f"the likelihood scores apart: {terms.shape}. Received: shape {weights.shape}"
+            f"the likelihood scores apart, {terms.shape}; a one-hot row or a censored pair is one. "
+            f"Received: shape {weights.shape}"
         )
     return tf.ensure_shape(tf.broadcast_to(align(weights, terms), tf.shape(terms)), terms.shape)
 
@@ -74,5 +75,10 @@ def gated(outputs: tf.Tensor, is_read: tf.Tensor | None) -> tf.Tensor:
     if is_read is None or not is_read.shape.rank:
         return outputs
     counts = tf.reduce_any(is_read, list(range(1, is_read.shape.rank)))
-    found = tf.where(spread(counts, outputs), outputs, tf.stop_gradient(outputs))
-    return tf.ensure_shape(found, outputs.shape)
+    return gated_by_target(outputs, counts)
+
+
+def gated_by_target(parameter: tf.Tensor, is_read: tf.Tensor) -> tf.Tensor:
+    """As `gated`, for a parameter that has the targets' axes."""
+    found = tf.where(spread(is_read, parameter), parameter, tf.stop_gradient(parameter))
+    return tf.ensure_shape(found, parameter.shape)

@@ -5,6 +5,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base import checks
@@ -15,6 +16,11 @@ from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import BuiltIn, LawOf, Likelihood, as_numbers, deserialized
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
+
+_WITHIN_REACH = (
+    "censored where the distribution has some mass above. If that has only been rounded to 0, "
+    "return a subclass that defines `_log_survival_function`"
+)
 
 
 class Wrapper(BuiltIn):
@@ -63,7 +69,8 @@ class ZeroInflated(_OfNumbers):
     """Targets that are zero more often than a likelihood allows: sales, claims, rainfall.
 
     The last output is the logit of an extra zero, and the others are those of `likelihood`. Targets
-    that share a last axis share that probability, and each is an extra zero or not by itself.
+    that share a last axis share that probability, and each is an extra zero or not by itself. Among
+    real targets a 0 is always an extra one, though TFP's `distribution` adds the density there.
 
     >>> import math, tfp_bdl as bdl
     >>> likelihood = bdl.likelihoods.ZeroInflated(bdl.likelihoods.Poisson())
@@ -134,7 +141,10 @@ class Censored(_OfNumbers):
         is_censored = is_read & (flag == 0)
         bound = _weighting.with_stand_ins(value, is_censored)
         _targets.require(bound, is_finite := tf.math.is_finite(bound), "finite")
-        beyond = law_of(_weighting.gated(outputs, is_censored)).log_survival(bound)
+        law = law_of(_weighting.gated(outputs, is_censored)).gated(is_censored)
+        beyond = law.log_survival(bound)
+        if not law.has_moments:
+            _targets.require(bound, ~(is_censored & (beyond == -np.inf)), _WITHIN_REACH)
         exact = self.likelihood._score(value, outputs, law_of, is_read & (flag == 1))
         is_valid = tf.reduce_all(is_flag & is_finite)
         return _targets.poisoned(tf.where(is_censored, beyond, exact), is_valid)

@@ -137,7 +137,9 @@ class ModelTarget:
         batch = tf.nest.map_structure(tf.convert_to_tensor, tuple(batch))
         return self._for_each_chain(lambda w: self._density.log_likelihood(w, *batch), weights)
 
-    def target_log_prob_fn(self, x: Nest, y: Nest) -> Callable[..., tf.Tensor]:
+    def target_log_prob_fn(
+        self, x: Nest, y: Nest, sample_weight: Nest = None
+    ) -> Callable[..., tf.Tensor]:
         """The log posterior on all the data, for TFP's own kernels such as NUTS.
 
         It has the state's dtype. Past 100,000 rows float32 cannot resolve its changes: cast the
@@ -146,11 +148,12 @@ class ModelTarget:
         Args:
             x: The inputs: an array, or a nest of them. The model runs on all rows at once.
             y: Their targets.
+            sample_weight: What multiplies the log-likelihood of each example, or of each target.
 
         Returns:
             A function `(*weights) -> [*chains]`, the log posterior up to a constant.
         """
-        data = Table((x, y)).tensors
+        data = Table((x, y) if sample_weight is None else (x, y, sample_weight)).tensors
 
         @tf.autograph.experimental.do_not_convert
         def log_prob(*weights: TensorLike) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """The data as tensors, read by row."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, weighting
 
 _MOST_ROWS = 2**30
 
@@ -23,7 +24,7 @@ class Table:
             )
         if any(np.isscalar(leaf) for leaf in tf.nest.flatten(data)):
             data = arrays.as_arrays("data", data)  # Lists of numbers are arrays, not structure.
-        self.tensors = tf.nest.map_structure(_as_column, data)
+        self.tensors = _as_columns(data)
         lengths = [column.shape[0] for column in tf.nest.flatten(self.tensors)]
         if len(set(lengths)) > 1:
             raise ValueError(
@@ -49,6 +50,18 @@ class Table:
         """`count` row numbers, and which are real: past the end the last row stands in."""
         positions = (start + tf.range(count)) * stride
         return tf.minimum(positions, self.size - 1), positions < self.size
+
+
+def _as_columns(data: Nest) -> Nest:
+    """In `(x, y, sample_weight)`, the targets of weight 0 need not be finite."""
+    try:
+        return tf.nest.map_structure(_as_column, data)
+    except ValueError:
+        with contextlib.suppress(ValueError, TypeError), tf.init_scope():
+            if isinstance(data, tuple | list) and len(data) == 3:
+                targets = arrays.as_tensors(weighting.as_targets(data[1], data[2]))
+                return tf.nest.map_structure(_as_column, data[0]), *targets
+        raise
 
 
 def _as_column(values: Any) -> tf.Tensor:

@@ -38,7 +38,9 @@ def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str,
         for group, heads in _groups(passes, chunk, predict, weights):
             per_head = [mixtures[name].add(head, weights[group]) for name, head in heads.items()]
             sample_weight = [head.sample_weight for head in heads.values()]
-            joint.add(np.sum(per_head, axis=0), weights[group], sample_weight)
+            joint.add(
+                np.sum(per_head, axis=0), weights[group], weighting.of_examples(sample_weight)
+            )
         joint.score(joint_totals)
         for name, mixture in mixtures.items():
             mixture.score(totals[name])
@@ -105,8 +107,9 @@ class _LogMixture:
     def __init__(self) -> None:
         self._log_prob = np.array(-np.inf)
 
-    def add(self, log_likelihoods: np.ndarray, weights: np.ndarray, sample_weight: Any) -> None:
-        self._counts = weighting.of_examples(sample_weight)
+    def add(self, log_likelihoods: np.ndarray, weights: np.ndarray, counts: Any) -> None:
+        """`counts` is how many times each example counts, or None for once."""
+        self._counts = counts
         each = _scores.per_unit_weight(log_likelihoods, self._counts)
         group = special.logsumexp(each, axis=0, b=weights[:, np.newaxis])
         self._log_prob = np.logaddexp(self._log_prob, group)
@@ -120,36 +123,42 @@ class _HeadMixture:
     """What the scores need of one head's mixture on one chunk; each part is linear in the draws.
 
     A user's distribution may lack a mean or a CDF, and targets that are not draws of it, such as
-    censored ones, may not be comparable with those. Then the scores that need them are left out.
+    censored ones, are not to be measured against those. Then the scores that need them are left
+    out.
     """
 
     def __init__(self) -> None:
         self._density = _LogMixture()
         self._parts: dict[str, Any] = {}
+        self._head: _Scored
+        self._is_comparable: bool | None = None
 
     def add(self, head: _Scored, weights: np.ndarray) -> np.ndarray:
         self._head, prediction, share = head, head.prediction, weights.sum()
         log_likelihoods = _prediction.draw_log_likelihoods(*head)
-        self._density.add(log_likelihoods, weights, head.sample_weight)
-        with self._optional():
-            self._parts["mean"] = share * prediction.mean() + self._parts.get("mean", 0)
-        if prediction.task == "regression":
-            with self._optional():
+        self._density.add(log_likelihoods, weights, weighting.of_examples(head.sample_weight))
+        is_real = prediction.task == "regression"
+        if self._is_comparable is None:
+            self._is_comparable = not is_real or _prediction.scores_as_draws(*head)
+        if self._is_comparable:
+            with contextlib.suppress(NotImplementedError):
+                self._parts["mean"] = share * prediction.mean() + self._parts.get("mean", 0)
+        if self._is_comparable and is_real:
+            with contextlib.suppress(NotImplementedError):
                 tails = share * np.stack(_prediction.tail_probabilities(*head))
                 self._parts["tails"] = tails + self._parts.get("tails", 0)
         return log_likelihoods
 
     def score(self, totals: _Totals) -> None:
         self._density.score(totals)
-        is_real = self._head.prediction.task == "regression"
-        scorers = [self._score_errors, self._score_coverage] if is_real else [self._score_labels]
-        for scorer in scorers:
-            with self._optional():
-                scorer(totals)
-
-    def _optional(self) -> contextlib.suppress:
+        if self._head.prediction.task == "regression":
+            self._score_errors(totals)
+            self._score_coverage(totals)
+            return
+        # A user's `log_prob` may take what is no label, such as a probability.
         is_plain = _scoring.takes_draws(self._head.prediction.likelihood)
-        return contextlib.suppress(NotImplementedError, *[] if is_plain else [ValueError])
+        with contextlib.nullcontext() if is_plain else contextlib.suppress(ValueError):
+            self._score_labels(totals)
 
     def _score_labels(self, totals: _Totals) -> None:
         prediction, y, sample_weight = self._head
