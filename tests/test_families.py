@@ -119,6 +119,8 @@ def test_an_ordinal_is_a_classifier_with_cumulative_logits():
         for labels in ([3, 1, 2, 0], np.eye(4)[[3, 1, 2, 0]]):
             expected = [-202, np.log(exact[1, 1]), np.log(exact[2, 2]), -201]
             np.testing.assert_allclose(prediction.log_prob(labels), expected)
+    flatter, roots = Prediction([learned], Tempered(Ordinal(), 2.0)).mean(), np.sqrt(exact)
+    np.testing.assert_allclose(flatter, roots / roots.sum(1, keepdims=True), atol=1e-12)
     two = Prediction([[[0.5, 2.0]]], Ordinal()).mean()
     np.testing.assert_allclose(two, [special.expit([1.5, -1.5])])
 
@@ -200,7 +202,6 @@ def test_censored_targets_have_only_a_log_likelihood_but_uncensored_values_have_
         (lambda t: ZeroInflated(NegativeBinomial(0.2 * t)), 2),
         (lambda t: MultivariateNormal(t * np.array([[1, 0.5], [0.5, 1]])), 2),
         (lambda t: Censored(Normal(t**0.5)), 1),
-        (lambda t: Tempered(Ordinal(), t), 3),
     ],
 )
 def test_temperature_scaling_finds_the_wider_noise_and_is_saved(make, width, tmp_path):

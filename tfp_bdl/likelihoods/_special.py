@@ -173,10 +173,10 @@ def _area(drop: Callable[[tf.Tensor], tf.Tensor], span: tf.Tensor) -> tf.Tensor:
 
 def _exp_excess(v: tf.Tensor) -> tf.Tensor:
     """exp(v) - 1 - v, without its cancellation near zero."""
-    series, small = 1 / math.factorial(8), ops.clip(v, -1.0, 1.0)
+    series = 1 / math.factorial(8)
     for order in range(7, 1, -1):
-        series = series * small + 1 / math.factorial(order)
-    return ops.where(ops.abs(v) < 0.125, series * small * small, ops.exp(v) - 1 - v)
+        series = series * v + 1 / math.factorial(order)
+    return ops.where(ops.abs(v) < 0.125, series * v * v, ops.exp(v) - 1 - v)
 
 
 def _stirling_error(a: tf.Tensor) -> tf.Tensor:
