@@ -207,6 +207,22 @@ def test_an_override_may_build_on_ours():
     assert (scores["nll"], scores["accuracy"]) == pytest.approx((np.log(2) / 2, 1))
 
 
+def test_weights_for_each_step_need_an_override_with_a_value_for_each():
+    class HandingOn(likelihoods.Normal):
+        def call(self, y, outputs):
+            return super().call(y, outputs)
+
+    class Doubling(likelihoods.Normal):
+        def call(self, y, outputs):
+            return 2 * super().call(y, outputs)
+
+    arguments = np.float32([[1, 9]]), np.zeros((1, 2), "float32"), np.float32([[1, 0]])
+    for run in (HandingOn(1.0), tf.function(HandingOn(1.0))):
+        assert float(run(*arguments)) == pytest.approx(-stats.norm.logpdf(1))
+    with pytest.raises(ValueError, match="scores apart"):
+        Doubling(1.0)(*arguments)
+
+
 def test_an_override_never_pairs_a_target_with_another_examples_output():
     class Summed(likelihoods.Normal):
         def call(self, y, outputs):

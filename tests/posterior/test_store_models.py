@@ -111,9 +111,8 @@ def test_a_model_comes_back_whole(kind, tmp_path):
     posterior.save(tmp_path)
     for copy in (Posterior.load(tmp_path), pickle.loads(pickle.dumps(posterior))):
         np.testing.assert_allclose(copy.predict_draws(x)[0], expected, atol=1e-5)
-    np.testing.assert_allclose(
-        bdl.to_mean_field(model, num_data=9)(tf.constant(x)).shape, expected.shape
-    )
+    dense = bdl.to_mean_field(model, num_data=9, layers=lambda layer: layer.trainable)
+    assert dense(tf.constant(x)).shape == expected.shape
 
 
 def test_another_vocabulary_is_pointed_out(tmp_path):

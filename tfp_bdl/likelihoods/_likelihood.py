@@ -93,7 +93,7 @@ class Likelihood(keras.losses.Loss):
     def call(self, y_true: TensorLike, y_pred: TensorLike) -> tf.Tensor:
         """Each example's negative log-likelihood. An override takes the place of `log_prob`."""
         self._check_last_layer(is_squashed=_targets.are_probabilities(y_pred))
-        return -_targets.sum_per_example(self.log_prob(_as_tensor(y_true), _as_tensor(y_pred)))
+        return _overrides.as_losses(self.log_prob(_as_tensor(y_true), _as_tensor(y_pred)))
 
     @tf.autograph.experimental.do_not_convert
     def __call__(
@@ -133,7 +133,7 @@ class Likelihood(keras.losses.Loss):
     def _users_log_prob(self) -> LogProb | None:
         """An override of `call` or of `log_prob`, if there is one."""
         if self._replaces("call", Likelihood):
-            return lambda y, outputs: -_as_tensor(self.call(y, outputs))
+            return lambda y, outputs: _overrides.as_terms(_as_tensor(self.call(y, outputs)))
         return self.log_prob if self._replaces("log_prob", Likelihood) else None
 
     def _replaces(self, name: str, base: type) -> bool:
@@ -162,10 +162,8 @@ class Likelihood(keras.losses.Loss):
         return _weighting.weighted(terms, weights)
 
     def _reshaping(self, users: LogProb, y: tf.Tensor, outputs: tf.Tensor) -> _overrides.Reshaping:
-        known, key = (
-            self.__dict__.setdefault("_reshapings", {}),
-            str((y.shape[1:], outputs.shape[1:])),
-        )
+        known = self.__dict__.setdefault("_reshapings", {})
+        key = str((y.shape[1:], outputs.shape[1:]))
         if key not in known:
             known[key] = _overrides.reshaping_for(users, y, outputs)
         return known[key]
@@ -176,10 +174,9 @@ class Likelihood(keras.losses.Loss):
         """The log density of each target; any number where it is not read."""
         law = law_of(_weighting.gated(outputs, is_read))
         y, is_valid = self._read_targets(y, outputs, law, is_read)
-        terms = (
-            law.log_prob(y) if is_read is None else law.gated(is_read).log_prob_of_part(y, is_read)
-        )
-        return _targets.poisoned(terms, is_valid)
+        if is_read is None:
+            return _targets.poisoned(law.log_prob(y), is_valid)
+        return _targets.poisoned(law.gated(is_read).log_prob_of_part(y, is_read), is_valid)
 
     def _read_targets(
         self, y: TensorLike, outputs: tf.Tensor, law: Law, is_read: tf.Tensor | None

@@ -1,6 +1,7 @@
-"""Keeping a user's `log_prob` from broadcasting targets `[n]` against outputs `[n, 1]`.
+"""Reading a user's `log_prob` or `call`.
 
-That pairs every target with every output, and a sum over the last axis then hides it.
+The hazard is targets `[n]` against outputs `[n, 1]`. Broadcasting pairs every target with every
+output, and a sum over the last axis then hides it.
 """
 
 import contextlib
@@ -9,11 +10,23 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfp_bdl._base.warning import silenced
+from tfp_bdl.likelihoods import _targets
 
 _EXAMPLES = 1009  # No other axis is likely to be this long.
 
 LogProb = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Reshaping = Callable[[tf.Tensor], tf.Tensor]
+
+
+def as_losses(terms: tf.Tensor) -> tf.Tensor:
+    """One for each example. If an override hands them on, a mask can still reach their terms."""
+    losses = -_targets.sum_per_example(terms)
+    losses.tfp_bdl_terms = terms
+    return losses
+
+
+def as_terms(losses: tf.Tensor) -> tf.Tensor:
+    return losses.tfp_bdl_terms if hasattr(losses, "tfp_bdl_terms") else -losses
 
 
 def reshaping_for(log_prob: LogProb, y: tf.Tensor, outputs: tf.Tensor) -> Reshaping:
