@@ -67,7 +67,9 @@ def sequences():
 
 
 def images():
-    inner = keras.Sequential([layers.DepthwiseConv2D(2), layers.BatchNormalization()])
+    inner = keras.Sequential(
+        [layers.DepthwiseConv2D(2, use_bias=False), layers.BatchNormalization()]
+    )
     body = [inner, layers.SeparableConv2D(2, 2), layers.Conv2DTranspose(2, 2), layers.PReLU()]
     ending = [layers.Reshape((5, 10)), layers.TimeDistributed(layers.Dense(1)), layers.Flatten()]
     model = keras.Sequential([keras.Input((6, 6, 1)), *body, *ending, layers.Dense(2)])
@@ -142,8 +144,9 @@ def test_state_and_added_losses_pass_through_and_frozen_parts_stay_fixed(tmp_pat
     layer = MeanField(block, num_data=7)
     with pytest.warns(bdl.BayesWarning, match="takes the place of the regularizers"):
         model = keras.Sequential([keras.Input((4,)), layer])
-    outputs = model(posteriors.ROWS, training=True)
+    model(posteriors.ROWS, training=True)
     np.testing.assert_allclose(block.layers[0].moving_mean, posteriors.ROWS.mean(0), atol=1e-6)
+    outputs = model(posteriors.ROWS[:1])
     expected = layer.kl() / 7 + 0.01 * np.mean(outputs**2)
     np.testing.assert_allclose(sum(model.losses), expected, rtol=1e-6)
     model.trainable = False

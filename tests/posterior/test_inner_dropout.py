@@ -111,7 +111,11 @@ def test_the_dropout_of_a_users_cell_is_named():
 
 
 def test_masks_that_are_forced_on_are_held_or_warned_of():
-    model = around(lambda x: layers.GRU(3, dropout=0.5)(x, training=True))
+    class Forcing(Normalised):
+        def call(self, x):
+            return self.memory(x, training=True)
+
+    (model := Forcing())(X)
     draws = bdl.Posterior.from_model(model, num_draws=2).predict_draws(X[[0, 0]])
     np.testing.assert_allclose(draws[:, 0], draws[:, 1], atol=1e-6)
     with pytest.warns(bdl.BayesWarning, match="each place in a batch"):

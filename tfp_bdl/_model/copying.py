@@ -162,7 +162,7 @@ def _copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
     adapted.restore(copy, adapted.state_of(layer))
     set_weights(copy, layer.get_weights())
     for source, target in zip(*map(keras_internals.all_layers, (layer, copy)), strict=False):
-        if type(source) is type(target):
+        if type(source) is type(target) and target.supports_masking != source.supports_masking:
             target.supports_masking = source.supports_masking
     for source, target in zip(layer.weights, copy.weights, strict=True):
         target.trainable = source.trainable

@@ -79,9 +79,8 @@ def watch(layer: keras.Layer) -> None:
 
 
 def cells_of(layer: keras.Layer) -> list[keras.Layer]:
-    return list(
-        layer.cell.cells if isinstance(layer.cell, layers.StackedRNNCells) else [layer.cell]
-    )
+    cell = layer.cell
+    return list(cell.cells) if isinstance(cell, layers.StackedRNNCells) else [cell]
 
 
 def _is_stock(cell: keras.Layer) -> bool:

@@ -37,19 +37,14 @@ def substituted(model: keras.Layer, scope: Scope) -> tuple[keras.Layer, list[Hel
 def scope_of(model: keras.Layer) -> Scope:
     """Refuses a model with nothing to substitute, and warns of dropout that will stay off."""
     found = keras_internals.all_layers(model)
-    held = {
-        e
-        for each in filter(inner_dropout.can_hold, found)
-        for e in keras_internals.all_layers(each)
-    }
+    holders = list(filter(inner_dropout.can_hold, found))
+    held = {inner for each in holders for inner in keras_internals.all_layers(each)}
     missed = [layer.name for layer in found if layer not in held and _drops_in_its_own_way(layer)]
     stays_off = (
         f"The dropout of {missed} stays off: it acts only in Keras's own layers, and in a cell "
         "only if a recurrent layer runs that directly."
     )
-    has_inner = any(
-        inner_dropout.can_hold(e) or inner_dropout.attends_with_dropout(e) for e in found
-    )
+    has_inner = bool(holders) or any(map(inner_dropout.attends_with_dropout, found))
     if not has_inner and not any(map(_drops, found)):
         raise ValueError(
             "`model` must have a variational layer or Keras's dropout to draw from. For a member "
