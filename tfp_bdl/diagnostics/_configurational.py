@@ -23,8 +23,8 @@ from tfp_bdl._data import arrays
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model.log_density import LogDensity, NotFixedError, VariablePrior
 from tfp_bdl.diagnostics._kinetic import Reading
-from tfp_bdl.diagnostics._scaling import untempered
 from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl.likelihoods._tempered import untempered
 from tfp_bdl.posterior import Posterior, _per_draw
 from tfp_bdl.posterior._posterior import draws_of
 from tfp_bdl.posterior._predicting import require_likelihood

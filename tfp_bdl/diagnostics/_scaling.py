@@ -1,7 +1,6 @@
 """Temperature scaling (Guo et al. 2017) of a whole mixture."""
 
 import math
-from typing import Any
 
 import numpy as np
 from scipy import optimize
@@ -9,7 +8,7 @@ from scipy import optimize
 from tfp_bdl import metrics
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
-from tfp_bdl.likelihoods import Tempered
+from tfp_bdl.likelihoods._tempered import Tempered, untempered
 from tfp_bdl.posterior import Posterior, Prediction, _per_draw
 
 _LOG_RANGE = math.log(100)
@@ -56,22 +55,21 @@ def scale_temperature(
             it.
     """
     found = _per_draw.read(posterior, x, y, sample_weight, batch_size=batch_size, targets=True)
-    fitted = (head.prediction and _fit(head.prediction, head) for head in found.heads)
+    fitted = (
+        head.prediction and _fit(head.prediction, head.y, head.sample_weight)
+        for head in found.heads
+    )
     return posterior.with_likelihood(found.pack(fitted))
 
 
-def untempered(likelihood: Any) -> Any:
-    return likelihood.likelihood if isinstance(likelihood, Tempered) else likelihood
-
-
-def _fit(prediction: Prediction, head: _per_draw.HeadDraws) -> Tempered:
+def _fit(prediction: Prediction, y: Nest, sample_weight: Nest) -> Tempered:
     plain = untempered(prediction.likelihood)
     options = {"weights": prediction.weights, "mask": prediction.mask}
 
     def nll(log_temperature: float) -> float:
         likelihood = Tempered(plain, math.exp(log_temperature))
         tempered = Prediction(prediction.outputs, likelihood, **options)
-        return metrics.nll(tempered, head.y, sample_weight=head.sample_weight)
+        return metrics.nll(tempered, y, sample_weight=sample_weight)
 
     # A mixture's NLL is not convex in the temperature, so a grid brackets the minimum first.
     grid = np.linspace(-_LOG_RANGE, _LOG_RANGE, 9)

@@ -1,6 +1,5 @@
 """One chain of `sample` as it runs: its state, its draws and its health."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -95,8 +94,10 @@ class RunningChain:
         ]
         kinetic = [each for each in kinetic if each.size]
         temperature, seed = self.recipe.temperature, self.member.seed
-        record = Record(self.step, None, None, temperature, size, (size, size), kinetic, seed)
-        return dataclasses.replace(record, weighted=self.recipe.is_weighted)
+        weighted = self.recipe.is_weighted
+        return Record(
+            self.step, None, None, temperature, size, (size, size), kinetic, seed, weighted
+        )
 
 
 def chain_of(member: Member, settings: dict[str, Any]) -> Chain:

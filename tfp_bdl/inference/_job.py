@@ -117,9 +117,8 @@ class Job:
         def loss(pilot: RunningChain) -> float:
             assert self.held_out is not None
             x, y, weights = self.held_out
-            return self.posterior_of([pilot]).evaluate(x, y, sample_weight=weights, verbose=0)[
-                "nll"
-            ]
+            scores = self.posterior_of([pilot]).evaluate(x, y, sample_weight=weights, verbose=0)
+            return scores["nll"]
 
         finished = [pilot for pilot in pilots if pilot.is_finished] or _outcome.sound(pilots)
         return min(finished, key=loss).recipe.temperature

@@ -98,3 +98,7 @@ class Tempered(Wrapper):
 
     def _check_last_layer(self, *, is_squashed: bool) -> None:
         self.likelihood._check_last_layer(is_squashed=is_squashed)
+
+
+def untempered(likelihood: Any) -> Any:
+    return likelihood.likelihood if isinstance(likelihood, Tempered) else likelihood

@@ -30,9 +30,7 @@ _COPIES_TO_SUMMARISE = 2  # A summary has the shape of one draw's outputs, in fl
 class _Piece(NamedTuple):
     """A batch, or some of its rows. `cost` is in bytes."""
 
-    x: Nest
-    y: Nest
-    sample_weight: Nest
+    rows: Rows
     cost: int
     layout: list[Any]
     ends_batch: bool
@@ -42,12 +40,12 @@ class Chunk:
     """Consecutive batches whose examples have one shape."""
 
     def __init__(self, lineup: Lineup, pieces: list[_Piece], progress: Progress) -> None:
-        self._inputs = [(arrays.as_tensors(piece.x), piece.ends_batch) for piece in pieces]
+        self._inputs = [(arrays.as_tensors(piece.rows.x), piece.ends_batch) for piece in pieces]
         self._lineup, self._progress = lineup, progress
         self._features_of: Any = None
         self._features: list[list[tf.Tensor]] = []
-        self.size = sum(_num_examples(piece.x) for piece in pieces)
-        targets = ((piece.y, piece.sample_weight) for piece in pieces)
+        self.size = sum(_num_examples(piece.rows.x) for piece in pieces)
+        targets = ((piece.rows.y, piece.rows.sample_weight) for piece in pieces)
         self.y, self.sample_weight = tf.nest.map_structure(arrays.join, *targets)
 
     def run(self, chosen: range) -> Outputs:
@@ -168,14 +166,7 @@ class Passes:
         for start in range(0, size, rows):
             part = arrays.take(batch, slice(start, start + rows))
             is_last = start + rows >= size
-            yield _Piece(
-                part.x,
-                part.y,
-                part.sample_weight,
-                each * _num_examples(part.x),
-                _layout(part),
-                is_last,
-            )
+            yield _Piece(part, each * _num_examples(part.x), _layout(part), is_last)
 
 
 def _probe(lineup: Lineup, example: Nest) -> tuple[int, int]:

@@ -15,7 +15,8 @@ from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.inference._laplace import output_layers
 from tfp_bdl.inference._laplace.fisher import Fisher
 from tfp_bdl.inference._laplace.taps import LinearMap, Tap, TappedModel
-from tfp_bdl.likelihoods import Tempered, _targets
+from tfp_bdl.likelihoods import _targets
+from tfp_bdl.likelihoods._tempered import untempered
 
 _EXAMPLES = 7919  # A prime, so that the trace shows where the examples' axis has gone.
 # Whether a tap cannot give that curvature, after a backward pass.
@@ -82,7 +83,7 @@ class CurvaturePlan:
         with traced.traced.graph.as_default():
             heads = None if others else output_layers.heads_of(traced, outputs, taps, fisher)
         for likelihood, head in zip(fisher.likelihoods, outputs.values, strict=True):
-            plain = likelihood.likelihood if isinstance(likelihood, Tempered) else likelihood
+            plain = untempered(likelihood)
             if not (getattr(plain, "from_logits", True) or _targets.ending_of(head)):
                 raise ValueError(
                     "Probabilities cannot be linearised, so the model must give logits, or have "
