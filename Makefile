@@ -23,7 +23,17 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
 	tests/layers/test_wrapper.py tests/posterior/test_inner_dropout.py \
 	$(addprefix tests/test_,data.py likelihoods.py sample_weights.py warning.py)
 
-.PHONY: test quick test-oldest lint docs api figures demo
+WITHOUT_TENSORFLOW := 'keras<4' jax scipy fsspec
+# The exact answers, saving and resuming, on two CPU devices and with no TensorFlow installed.
+ON_JAX := tests/backend/test_jax.py tests/examples/test_check_device.py \
+	tests/releases/test_files.py tests/initializers/test_exact.py tests/layers/test_mean_field.py \
+	$(addprefix tests/optimizers/test_,exact_posteriors.py automatic.py sampler.py vsgd.py) \
+	$(addprefix tests/callbacks/test_,collector.py habits.py resume.py swag.py) \
+	$(addprefix tests/inference/test_,exact.py laplace.py) tests/optimizers/test_short_batches.py \
+	$(addprefix tests/posterior/test_,as_model.py prediction.py store.py) \
+	$(addprefix tests/test_,data.py families.py likelihoods.py noise.py priors.py)
+
+.PHONY: test quick test-oldest test-jax lint docs api figures demo
 
 test: .venv/with-dev
 	$(BIN)/python $(PYTEST)
@@ -33,6 +43,9 @@ quick: .venv/with-dev
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)
+
+test-jax: .venv-jax/ready
+	KERAS_BACKEND=jax .venv-jax/bin/python $(PYTEST) $(ON_JAX)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
@@ -65,5 +78,11 @@ $(BIN)/python:
 
 .venv-oldest/ready: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install -q -e '.[test]' $(foreach pin,$(OLDEST),'$(pin)')
+	.venv-oldest/bin/python -m pip install -q -e '.[test,jax]' $(foreach pin,$(OLDEST),'$(pin)')
+	touch $@
+
+.venv-jax/ready: setup.cfg
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python -m pip install -q $(WITHOUT_TENSORFLOW) pytest pytest-xdist hypothesis pandas
+	.venv-jax/bin/python -m pip install -q --no-deps -e .
 	touch $@

@@ -3,8 +3,8 @@
 import warnings
 
 import numpy as np
-import tensorflow as tf
-import tensorflow_probability as tfp
+
+from tests.backends import tf, tfp
 
 
 def run(kernel, state, steps, *, burn_in=0, thin=1, trace=None, seed=0, xla=True, results=None):

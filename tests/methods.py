@@ -4,10 +4,10 @@ import functools
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import ON_JAX, require_tensorflow, tf
 from tfp_bdl import optimizers
 
 SIZE = 24
@@ -40,6 +40,7 @@ def convolution():
 
 def sde(**options):
     """With a drift that is not zero, so that the KL has a gradient."""
+    require_tensorflow()
     dynamics = bdl.layers.dense_dynamics(4, units=())
     layer = bdl.layers.SDEBNN(dynamics, num_data=SIZE, num_steps=2, drift=(), **options)
     layer.build((None, 4))
@@ -70,6 +71,8 @@ def compiled(optimizer, layers=(), *, outputs=3, **options):
 @functools.cache
 def mirrored(replicas):
     """Several strategies in one process cannot all use collectives."""
+    if ON_JAX:
+        return keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:replicas])
     devices = [f"CPU:{index}" for index in range(replicas)]
     return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
 

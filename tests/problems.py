@@ -7,9 +7,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tfp_bdl as bdl
+from tests.backends import require_tensorflow
 
 ROOT = Path(__file__).parent.parent
 IS_OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
@@ -24,7 +24,7 @@ class Constant(keras.Model):
         self.built = True
 
     def call(self, x):
-        return tf.zeros_like(x, self.location.dtype) + self.location
+        return keras.ops.zeros_like(x, self.location.dtype) + self.location
 
 
 def classification(size=48, classes=3):
@@ -70,3 +70,20 @@ def run_python(code, *arguments, **environment):
         env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
         check=False,
     )
+
+
+def one_batch(x, y):
+    """A dataset that is this batch."""
+    return bdl.batches(np.float32(x), np.float32(y), batch_size=len(x))
+
+
+def sync(model):
+    """In an epoch on JAX a model's variables are empty, until a callback asks for it."""
+    reader = keras.callbacks.Callback()
+    reader.set_model(model)
+    return reader.model
+
+
+def of_unknown_length(batches):
+    require_tensorflow()  # A `PyDataset` knows its length, or has none.
+    return batches.filter(lambda *_: True)

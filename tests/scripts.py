@@ -8,10 +8,10 @@ import sys
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems, processes
+from tests.backends import tf
 from tests.methods import SIZE, X, Y
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import only_tensorflow, tf
 
 ROWS = np.arange(40)
 
@@ -19,7 +19,7 @@ def order(dataset):
 @given(st.integers(1, 30), st.integers(1, 40))
 def test_an_epoch_holds_each_pair_once(size, batch_size):
     dataset = bdl.batches(ROWS[:size], -ROWS[:size], batch_size=batch_size)
-    pairs = list(dataset.as_numpy_iterator())
+    pairs = [tuple(map(np.asarray, pair)) for pair in dataset]
     assert len(pairs) == len(dataset)
     assert sorted(np.concatenate([x for x, _ in pairs])) == list(range(size))
     assert all((x == -y).all() for x, y in pairs)
@@ -50,6 +50,7 @@ def test_fit_sees_those_orders(steps_per_execution):
     assert seen == order(bdl.batches(ROWS, ROWS, batch_size=8, seed=1).repeat(3))
 
 
+@only_tensorflow
 def test_dropping_the_remainder_makes_shapes_static():
     dataset = bdl.batches({"a": ROWS, "b": ROWS / 2}, batch_size=16, drop_remainder=True)
     assert len(dataset) == 2
@@ -65,7 +66,7 @@ def test_a_pipeline_built_on_it_runs_without_the_tuner_that_can_stall_fit():
 
 def test_pandas_with_mixed_columns_and_a_shuffled_index():
     frame = pd.DataFrame({"a": [1, 2], "b": [True, False], "y": [0.5, 1.5]}, index=[7, 3])
-    [(x, y)] = bdl.batches(frame[["a", "b"]], frame["y"], batch_size=2).as_numpy_iterator()
+    [(x, y)] = bdl.batches(frame[["a", "b"]], frame["y"], batch_size=2)
     assert sorted(np.column_stack([x, y]).tolist()) == [[1, 1, 0.5], [2, 0, 1.5]]
 
 

@@ -1,12 +1,15 @@
 """Counts, extra zeros, positive, ordered, correlated and censored targets, against SciPy."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import special, stats
 
 import tfp_bdl as bdl
+from tests import backends
+from tests.backends import ON_JAX, tf
 from tfp_bdl import Prediction, metrics
 from tfp_bdl.likelihoods import (
     Categorical,
@@ -41,6 +44,11 @@ def negative_binomial(mean, dispersion):
 
 
 def value_and_gradient(likelihood, y, outputs, *, xla=False):
+    if ON_JAX:
+        score = functools.partial(likelihood.log_prob, y)
+        value = np.asarray(score(keras.ops.convert_to_tensor(outputs)))
+        return value, backends.gradient(score, outputs)
+
     def run(outputs):
         with tf.GradientTape() as tape:
             tape.watch(outputs)
@@ -153,6 +161,29 @@ def test_the_multivariate_normal_is_joint_and_its_intervals_are_marginal():
     np.testing.assert_allclose(np.corrcoef(samples.T), correlations, atol=0.04)
 
 
+@pytest.mark.parametrize(
+    ("likelihood", "outputs"),
+    [
+        (Normal(2.0), [1.0]),
+        (Laplace(2.0), [1.0]),
+        (StudentT(2.0, df=9), [1.0]),
+        (LogNormal(0.4), [1.0]),
+        (Poisson(), [2.0]),
+        (NegativeBinomial(0.3), [2.0]),
+        (ZeroInflated(Poisson()), [2.0, -1.0]),
+        (MultivariateNormal([[4.0, -1.0], [-1.0, 0.5]]), [1.0, 3.0]),
+        (bdl.likelihoods.Bernoulli(), [1.0]),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_samples_have_the_predicted_mean_and_spread(likelihood, outputs):
+    prediction = Prediction([[outputs]], likelihood)
+    samples, mean = prediction.sample(40_000, seed=0), prediction.mean()
+    spread = np.sqrt(mean - mean**2) if samples.dtype.kind in "ib" else prediction.stddev()
+    np.testing.assert_allclose((samples.mean(axis=0) - mean) / spread, 0, atol=0.02)
+    np.testing.assert_allclose(samples.std(axis=0), spread, rtol=0.025)
+
+
 CENSORED = {
     "Normal": (Normal(2.0), lambda o: stats.norm(o, 2.0)),
     "Laplace": (Laplace(2.0), lambda o: stats.laplace(o, 2.0)),
@@ -170,7 +201,7 @@ def test_a_censored_target_counts_as_the_mass_above_it(family):
     outputs, value = grid([-2.0, 0.0, 1.5, 6.0], [-1.0, 0.0, 2.5, 7.0, 40.0])
     y, likelihood = np.hstack([value, 0 * value]), Censored(inner)
     ahead, exact, behind = (reference(outputs + h).logsf(value) for h in (1e-5, 0, -1e-5))
-    for dtype, tolerance in ((np.float64, 1e-6), (np.float32, 2e-4)):
+    for dtype, tolerance in ((np.float64, 1e-6), (np.float32, 2e-4))[ON_JAX:]:
         found, slope = value_and_gradient(likelihood, y, dtype(outputs), xla=dtype is np.float32)
         np.testing.assert_allclose(found, exact, tolerance, tolerance)
         np.testing.assert_allclose(slope, (ahead - behind) / 2e-5, 10 * tolerance, 10 * tolerance)

@@ -26,7 +26,9 @@ def test_no_private_module_lies_loose_at_the_top():
 
 
 def test_no_two_classes_have_one_name():
-    counts = collections.Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
+    counts = collections.Counter(
+        node.name.lstrip("_") for path, node in nodes(ast.ClassDef) if "on_jax" not in path.parts
+    )
     both_prior_and_likelihood = set(tfp_bdl.priors.__all__) & set(tfp_bdl.likelihoods.__all__)
     assert {name for name, count in counts.items() if count > 1} == both_prior_and_likelihood
 

@@ -1,12 +1,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import special, stats
-from tensorflow_probability import distributions as tfd
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf, tfd
 from tfp_bdl import likelihoods
 
 rng = np.random.default_rng(0)
@@ -159,3 +158,8 @@ def test_padding_is_not_scored_silently_after_a_layer_that_drops_its_mask(keeps_
         else:
             with pytest.warns(bdl.BayesWarning, match=r"padded steps.*\['recurrent'\]"):
                 score()
+
+
+def test_the_outputs_may_be_a_variable_of_tensorflows():
+    loss = likelihoods.Normal(1.0)([[1.0]], tf.Variable([[0.0]]))
+    assert float(loss) == pytest.approx(-stats.norm.logpdf(1))

@@ -1,15 +1,21 @@
+import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import special, stats
 
-from tfp_bdl._base import noise
+from tests import backends
+from tests.backends import tf
+from tfp_bdl._numerics import noise
 
-draw = tf.function(noise.normal, jit_compile=True, autograph=False)
+draw = (
+    backends.jax.jit(noise.normal, static_argnums=0)
+    if backends.ON_JAX
+    else tf.function(noise.normal, jit_compile=True, autograph=False)
+)
 
 
 def words(*values):
-    return tf.constant(values, tf.uint32)
+    return keras.ops.convert_to_tensor(np.uint32(values))
 
 
 def largest_z(count):
@@ -21,7 +27,9 @@ def largest_z(count):
 def table():
     """`[steps, elements]`."""
     key = noise.make_key(0, "test")
-    return np.stack([draw((2000,), key, tf.constant(step)) for step in range(2000)]).astype(float)
+    return np.stack([draw((2000,), key, keras.ops.array(step)) for step in range(2000)]).astype(
+        float
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,16 +78,22 @@ def test_no_two_elements_or_steps_are_correlated(table, axis, power):
 def test_seeds_variables_purposes_and_folds_are_independent():
     keys = [noise.make_key(s, p, i) for s in range(8) for p in ("a", "b") for i in range(8)]
     keys += [noise.fold_in(keys[0], number) for number in range(8)]
-    rows = np.stack([draw((2000,), key, tf.constant(0)) for key in keys])
+    rows = np.stack([draw((2000,), key, keras.ops.array(0)) for key in keys])
     z = np.corrcoef(rows)[np.triu_indices(len(keys), 1)] * np.sqrt(2000)
     assert np.abs(z).max() < largest_z(z.size)
 
 
 def test_the_same_in_every_mode_and_shape():
     key = noise.make_key(3, "test")
-    eager = noise.normal((24,), key, 5).numpy()
+    eager = np.array(noise.normal((24,), key, 5))
+    np.testing.assert_allclose(draw((2, 3, 4), key, 5), eager.reshape(2, 3, 4), atol=2e-6)
+    assert noise.normal((), key, 5) == eager[0]
     dynamic = tf.function(lambda x: noise.normal(tf.shape(x), key, 5))
     graph = dynamic.get_concrete_function(tf.TensorSpec([None, None]))(tf.zeros((4, 6)))
     np.testing.assert_allclose(graph, eager.reshape(4, 6), atol=2e-6)
-    np.testing.assert_allclose(draw((2, 3, 4), key, 5), eager.reshape(2, 3, 4), atol=2e-6)
-    assert noise.normal((), key, 5) == eager[0]
+
+
+def test_both_backends_draw_what_the_first_release_drew():
+    key = noise.fold_in(noise.make_key(2**32 - 1, "sampler", 3), 9)
+    recorded = [0.7127225, -0.3070207, -1.3024087, -0.1588643, -0.2831939, -0.0529925]
+    np.testing.assert_allclose(np.ravel(draw((2, 3), key, 2**31 - 1)), recorded, atol=2e-6)

@@ -44,7 +44,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*.keras"):
 
 
 def test_another_backend_gets_a_clear_error():
-    code = "import keras; keras.backend.backend = lambda: 'jax'; import tfp_bdl"
+    code = "import keras; keras.backend.backend = lambda: 'torch'; import tfp_bdl"
     assert "KERAS_BACKEND=tensorflow" in problems.run_python(code).stderr
 
 

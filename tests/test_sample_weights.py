@@ -4,13 +4,12 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensorflow_probability import distributions as tfd
 
 import tfp_bdl as bdl
 from tests import posteriors
+from tests.backends import tf, tfd
 from tfp_bdl import likelihoods, metrics
 
 rng = np.random.default_rng(0)

@@ -3,10 +3,10 @@
 import inspect
 
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods
+from tests.backends import tf
 from tests.methods import X, Y
 
 

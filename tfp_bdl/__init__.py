@@ -1,4 +1,4 @@
-"""Bayesian deep learning for Keras 3 and TensorFlow Probability.
+"""Bayesian deep learning for Keras 3, on TensorFlow or JAX.
 
 `sample` takes a model, data and a likelihood, and returns a `Posterior`, which predicts, and which
 `diagnostics` checks. To stay in `model.fit`, compile with a loss from `likelihoods`. Then either
@@ -9,14 +9,8 @@ The public API is what `__all__` lists, here and in the modules listed here.
 """
 
 import sys
-
-import keras
-
-if keras.backend.backend() != "tensorflow":
-    raise ImportError(
-        "tfp_bdl needs Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow before "
-        f"importing Keras. Received: backend={keras.backend.backend()!r}"
-    )
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from tfp_bdl import (
     callbacks,
@@ -25,16 +19,15 @@ from tfp_bdl import (
     initializers,
     layers,
     likelihoods,
-    mcmc,
     metrics,
     optimizers,
     plots,
     posterior,
     priors,
     schedules,
-    sde,
     sklearn,
 )
+from tfp_bdl._backend import late as _late
 from tfp_bdl._base.warning import BayesWarning
 from tfp_bdl._data.batching import batches
 from tfp_bdl.inference._conformal.calibration import Conformal, conformalize
@@ -43,7 +36,10 @@ from tfp_bdl.inference._sample import sample
 from tfp_bdl.layers._mean_field.convert import to_mean_field
 from tfp_bdl.posterior import Posterior, Prediction
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from tfp_bdl import mcmc, sde
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BayesWarning",
@@ -71,12 +67,23 @@ __all__ = [
     "to_mean_field",
 ]
 
+
+def __getattr__(name: str) -> ModuleType:
+    """`mcmc` and `sde` run on TensorFlow under either backend, so they are imported on demand."""
+    if name not in ("mcmc", "sde"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _late.imported(f"{__name__}.{name}", f"`{__name__}.{name}`")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 # A pickle names a class by its module. These are modules of version 0.1, and where to look now.
 sys.modules.update(
     (f"{package.__name__}.{old}", package)
     for package, modules in (
         (layers, ("_conv", "_dense")),
-        (mcmc, ("_design", "_pilot", "_proposals", "_sgmcmc")),
         (optimizers, ("_vsgd_base", "_vsgd_constant")),
         (posterior, ("_prediction",)),
     )

@@ -1,4 +1,4 @@
-"""Training on several hosts. On one host a strategy's scope is the only change."""
+"""Training on several hosts, on TensorFlow. On one host a strategy's scope is the only change."""
 
 import contextlib
 import functools
@@ -7,17 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._backend.workers import Workers
+from tfp_bdl._backend import Workers, fitting, late, ops, ordering, replicas
 from tfp_bdl._base import checks
-from tfp_bdl._data import ordering
 
 __all__ = ["is_chief", "prepare"]
 
 _Function = Callable[[Any], Any]
-_TPU = tf.distribute.TPUStrategy
 
 
 def prepare(model: keras.Model) -> keras.Model:
@@ -37,6 +33,7 @@ def prepare(model: keras.Model) -> keras.Model:
     Returns:
         The same model.
     """
+    late.require_tensorflow("`distribute.prepare`, which `keras.distribution` does not need,")
     if not isinstance(model, keras.Model):
         raise TypeError(checks.message("model", "a Keras model", model))
     workers = Workers(model)
@@ -44,9 +41,9 @@ def prepare(model: keras.Model) -> keras.Model:
     def build(dataset: Any) -> None:
         for order in ordering.orders_of(dataset):
             order.seed, order.position = workers.on_chief(order.read)
-        keras_internals.build_for(model, dataset.element_spec)
+        fitting.build_for(model, dataset.element_spec)
 
-    keras_internals.replace_peek(model, build)
+    fitting.replace_peek(model, build)
     for kind in ("train", "test"):
         make = functools.partial(_make_function, model, kind, workers.are_several)
         setattr(model, f"make_{kind}_function", make)
@@ -63,6 +60,7 @@ def is_chief(model: keras.Model) -> bool:
     Returns:
         True on the chief of several workers, and always on one host.
     """
+    late.require_tensorflow("`distribute.is_chief`")
     return Workers(model).is_chief
 
 
@@ -80,7 +78,7 @@ def _make_function(model: keras.Model, kind: str, has_workers: bool, force: bool
         setattr(model, function_name, None)  # Not `force=True`, which an override may not take.
         getattr(type(model), f"make_{function_name}")(model)
     strategy, steps = model.distribute_strategy, model.steps_per_execution
-    if steps > 1 and strategy.num_replicas_in_sync > 1 and not isinstance(strategy, _TPU):
+    if steps > 1 and strategy.num_replicas_in_sync > 1 and not replicas.is_tpu(strategy):
         setattr(model, function_name, _looping_in_python(getattr(model, function_name), steps))
     return getattr(model, function_name)
 
@@ -99,7 +97,7 @@ def _replaced(model: keras.Model, name: str, method: _Function) -> Iterator[None
 
 
 def _with_an_axis_for_logs(step: _Function) -> _Function:
-    return lambda data: keras.tree.map_structure(lambda log: tf.expand_dims(log, 0), step(data))
+    return lambda data: keras.tree.map_structure(lambda log: ops.expand_dims(log, 0), step(data))
 
 
 def _looping_in_python(function: _Function, steps: int) -> _Function:

@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import Tensor, TensorLike
 
 __all__ = ["Cyclical", "Polynomial"]
 
@@ -49,12 +49,12 @@ class Cyclical(keras.optimizers.schedules.LearningRateSchedule):
         # Rounding first keeps 0.07 * 100 = 7.000000000000001 from becoming 8.
         return math.ceil(round(self.exploration * self.steps_per_cycle, 6))
 
-    def __call__(self, step: TensorLike) -> tf.Tensor:
-        remaining = tf.cast(self.steps_per_cycle - self._position(step), keras.config.floatx())
+    def __call__(self, step: TensorLike) -> Tensor:
+        remaining = ops.cast(self.steps_per_cycle - self._position(step), keras.config.floatx())
         # Equal to the cosine form, which cancels to zero at the end of a long cycle in float32.
-        return self.peak * tf.square(tf.sin(remaining * (math.pi / 2 / self.steps_per_cycle)))
+        return self.peak * ops.square(ops.sin(remaining * (math.pi / 2 / self.steps_per_cycle)))
 
-    def is_sampling(self, step: TensorLike) -> tf.Tensor:
+    def is_sampling(self, step: TensorLike) -> Tensor:
         """Whether a step lies in a sampling stage.
 
         Args:
@@ -72,8 +72,8 @@ class Cyclical(keras.optimizers.schedules.LearningRateSchedule):
             "exploration": self.exploration,
         }
 
-    def _position(self, step: TensorLike) -> tf.Tensor:
-        return tf.cast(step, tf.int64) % self.steps_per_cycle
+    def _position(self, step: TensorLike) -> Tensor:
+        return ops.cast(step, "int64") % self.steps_per_cycle
 
 
 def cycles_of(step_size: object) -> Cyclical | None:
@@ -102,8 +102,8 @@ class Polynomial(keras.optimizers.schedules.LearningRateSchedule):
         self.offset = checks.positive("offset", offset)
         self.power = checks.fraction("power", power, zero=False)
 
-    def __call__(self, step: TensorLike) -> tf.Tensor:
-        step = tf.cast(step, keras.config.floatx())
+    def __call__(self, step: TensorLike) -> Tensor:
+        step = ops.cast(step, keras.config.floatx())
         return self.initial * (1 + step / self.offset) ** -self.power
 
     def get_config(self) -> dict[str, Any]:
@@ -124,4 +124,4 @@ def rates_at(
     if isinstance(schedule, Cyclical | Polynomial):
         return np.asarray(schedule(steps), np.float64)
     anchors = np.unique(anchors)
-    return np.interp(steps, anchors, [float(schedule(tf.constant(step))) for step in anchors])
+    return np.interp(steps, anchors, [float(schedule(ops.on_device(step))) for step in anchors])

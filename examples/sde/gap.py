@@ -10,7 +10,7 @@ from examples.mcmc import common
 
 NUM_DATA = 40
 NOISE = 0.1
-CENTRES = np.arange(-2, 11, dtype="float32")
+GRID = np.linspace(-1, 9, 201, dtype="float32")[:, np.newaxis]
 
 
 def observe(rng):
@@ -19,51 +19,45 @@ def observe(rng):
     return x.astype("float32")[:, np.newaxis], y.astype("float32")[:, np.newaxis]
 
 
-def bumps(state):
-    return tf.exp(-((state[:, :1] - CENTRES) ** 2) / 2)
+def regressor(**options):
+    return bdl.layers.sde_regressor(1, num_data=NUM_DATA, units=32, **options)
 
 
-def train(x, y, steps):
-    # The state is (x, 0). Both move, at rates that are sums of bumps along x; the second is read.
-    rates = keras.layers.Dense(2, use_bias=False, kernel_initializer="zeros")
-    dynamics = keras.Sequential([keras.layers.Lambda(bumps), rates])
-    block = bdl.layers.SDEBNN(dynamics, num_data=NUM_DATA, sigma=0.3, augment=1, drift=(64,))
-    # A head that was learned would shrink, and with it the prior's spread.
-    head = keras.layers.Lambda(lambda state: 5 * state[:, 1:])
-    model = keras.Sequential([keras.Input((1,)), block, head])
+def train(network, x, y, steps, verbose=2):
+    standardize = keras.layers.Normalization(mean=x.mean(), variance=x.var())
+    model = keras.Sequential([keras.Input((1,)), standardize, network])
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, steps))
     likelihood = bdl.likelihoods.Normal(NOISE)
     model.compile(optimizer, likelihood, jit_compile=True, steps_per_execution=100)
     data = tf.data.Dataset.from_tensors((x, y)).repeat()
-    model.fit(data, epochs=4, steps_per_epoch=steps // 4, shuffle=False, verbose=2)
+    model.fit(data, epochs=4, steps_per_epoch=steps // 4, shuffle=False, verbose=verbose)
     return model
+
+
+def draw(model):
+    return bdl.Posterior.from_model(model, num_draws=200).predict_draws(GRID, verbose=0)[..., 0]
+
+
+def spreads(draws, x):
+    """The draws' standard deviation at the data, and in the middle of the gap."""
+    spread = draws.std(axis=0)
+    return np.interp(x, GRID[:, 0], spread).mean(), np.interp(4, GRID[:, 0], spread)
 
 
 def main(arguments=None):
     args = common.parse(__doc__, "sde_gap", arguments)
     keras.utils.set_random_seed(0)
     x, y = observe(np.random.default_rng(0))
-    model = train(x, y, steps=2000 if args.quick else 20_000)
-    posterior = bdl.Posterior.from_model(model, num_draws=200)
-    grid = np.linspace(-1, 9, 201, dtype="float32")[:, np.newaxis]
-    draws = posterior.predict_draws(grid, verbose=0)[..., 0]
-    spread = draws.std(axis=0)
-    at_data, in_gap = np.interp(x, grid[:, 0], spread).mean(), np.interp(4, grid[:, 0], spread)
+    draws = draw(train(regressor(), x, y, steps=3000 if args.quick else 20_000))
+    at_data, in_gap = spreads(draws, x)
     print(f"The draws' standard deviation: {at_data:.3f} at the data, {in_gap:.3f} in the gap")
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=[2, 1])
-    left.fill_between(grid[:, 0], *np.quantile(draws, [0.05, 0.95], axis=0), alpha=0.25)
-    left.plot(grid, draws[:12].T, color="C0", linewidth=0.5)
-    left.plot(x, y, "k.")
-    left.set(title="Twelve draws, and the band that holds 90%", xlabel="x", ylabel="y")
-    weights = tf.function(lambda seed: model.layers[0].paths(x, seed=seed).weights[0])
-    paths = np.array([weights(seed) for seed in tf.range(12)])
-    for centre, colour in ((4, "C1"), (1, "C2")):
-        lines = right.plot(np.linspace(0, 1, 21), paths[:, :, centre + 2, 1].T, colour, lw=0.7)
-        lines[0].set_label(f"at x = {centre}")
-    right.set(title="The weights of two bumps", xlabel="depth")
-    right.legend()
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.fill_between(GRID[:, 0], *np.quantile(draws, [0.05, 0.95], axis=0), alpha=0.25)
+    axes.plot(GRID, draws[:12].T, color="C0", linewidth=0.5)
+    axes.plot(GRID, np.cos(GRID), "k--", x, y, "k.")
+    axes.set(title="Twelve draws, the band that holds 90%, and the truth", xlabel="x", ylabel="y")
     common.save(figure, args.figure)
     return at_data, in_gap
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
-from tfp_bdl._backend import compiling, keras_internals, tensorflow_internals
+from tfp_bdl._backend import compiling, datasets, fitting, keras_internals
 
 
 def test_the_compiled_loss_weights_and_the_learning_rates_source():
@@ -102,9 +102,9 @@ def test_the_peek_can_be_replaced():
         model.compile("sgd", "mse")
     source = tf.data.Dataset.from_tensors((np.ones((3, 4)), np.zeros(3)))
     data = methods.mirrored(2).experimental_distribute_dataset(source.unbatch().batch(3))
-    keras_internals.replace_peek(model, lambda d: keras_internals.build_for(model, d.element_spec))
+    fitting.replace_peek(model, lambda d: fitting.build_for(model, d.element_spec))
     assert problems.fit(model, data).history == {"loss": [0]}
-    assert len(tensorflow_internals.sources_of(data)) == 1
+    assert len(datasets.sources_of(data)) == 1
 
 
 def test_a_trace_can_tell_that_xla_will_compile_it():

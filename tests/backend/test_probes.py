@@ -12,7 +12,8 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from tests import methods, problems
 from tests.methods import SIZE, X, Y
-from tfp_bdl._backend import keras_internals, probes, tensorflow_internals
+from tfp_bdl._backend import datasets, fitting, keras_internals, probes
+from tfp_bdl._backend.on_tensorflow import internals
 from tfp_bdl.callbacks._run import Run
 
 
@@ -48,7 +49,7 @@ def test_what_a_callback_can_learn_of_the_fit():
     fit = seen["fit"]
     assert (fit.x is x, fit.y is y, fit.num_batches, seen["count"]) == (True, True, 3, 16)
     assert callback in fit.callbacks
-    assert fit.element_spec[0].shape[1] == 4
+    assert fitting._element_spec(fit)[0].shape[1] == 4
     assert (seen["ended"], fit.has_ended()) == (False, True)
     assert probes.running_fit() is None
 
@@ -90,13 +91,13 @@ def test_a_regularizer_sees_the_running_loss_and_the_fit_but_not_during_validati
 def test_a_dataset_sees_both_sides_of_the_peek_and_a_loss_sees_the_steps_inputs():
     sides, inputs = [], []
 
-    class Watched(tensorflow_internals.WrappedDataset):
+    class Watched(internals.WrappedDataset):
         def cardinality(self):
-            sides.append(probes.side_of_peek())
+            sides.append(fitting.side_of_peek())
             return super().cardinality()
 
     def loss(y, outputs):
-        inputs.append(probes.training_batch())
+        inputs.append(fitting.training_batch())
         return outputs
 
     model, source = problems.dense(), tf.data.Dataset.from_tensors((np.ones((2, 4)), np.ones(2)))
@@ -104,7 +105,7 @@ def test_a_dataset_sees_both_sides_of_the_peek_and_a_loss_sees_the_steps_inputs(
     problems.fit(model, Watched(source))
     assert [side for side in sides if side] == ["before", "after"]
     assert inputs[-1].shape == (2,)
-    assert tensorflow_internals.sources_of(Watched(source)) == [source]
+    assert datasets.sources_of(Watched(source)) == [source]
 
 
 def test_a_users_own_fit_is_a_hand_written_loop():

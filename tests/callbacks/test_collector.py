@@ -3,10 +3,10 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf
 from tfp_bdl.callbacks import SampleCollector
 from tfp_bdl.optimizers import PSGLD, SGLD
 
@@ -44,7 +44,7 @@ def run(model, collector, *, epochs=4, data=None, callbacks=(), **options):
 def test_samples_are_the_weights_at_the_planned_steps(optimizer, options, steps):
     model, collector, path = compiled(optimizer()), SampleCollector(**options), []
     recorder = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_, **__: path.append(model.get_weights()[0])
+        on_train_batch_end=lambda *_, **__: path.append(recorder.model.get_weights()[0])
     )
     run(model, collector, callbacks=[recorder])
     assert collector.posterior.steps == steps
@@ -83,7 +83,7 @@ def test_a_run_of_unknown_length_is_thinned_as_it_goes(tmp_path):
         compiled(),
         collector,
         epochs=10,
-        data=bdl.batches(X, Y, batch_size=4).filter(lambda *_: True),
+        data=problems.of_unknown_length(bdl.batches(X, Y, batch_size=4)),
     )
     steps = bdl.Posterior.load(tmp_path).steps
     assert steps == collector.posterior.steps
@@ -102,7 +102,7 @@ def test_a_run_that_stops_early_still_has_its_share_of_samples():
 
 
 def test_a_run_of_unknown_length_that_would_collect_nothing_stops_after_an_epoch():
-    model, data = compiled(), bdl.batches(X, Y, batch_size=4).filter(lambda *_: True)
+    model, data = compiled(), problems.of_unknown_length(bdl.batches(X, Y, batch_size=4))
     with pytest.raises(ValueError, match="no sample: it ends at step 40"):
         run(model, SampleCollector(burn_in=50), data=data)
     assert model.optimizer.iterations.numpy() == 10

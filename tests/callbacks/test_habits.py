@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras.callbacks import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
 
 import tfp_bdl as bdl
 from tests import methods, problems
+from tests.backends import tf
 from tests.methods import SIZE, X, Y
 from tfp_bdl.callbacks import SampleCollector
 

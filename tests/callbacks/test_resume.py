@@ -1,5 +1,6 @@
 """Running a script again carries its chain on exactly, and no two runs share a store."""
 
+import contextlib
 import errno
 import os
 import random
@@ -9,7 +10,6 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems, processes, scripts
@@ -43,7 +43,7 @@ def script(
     *extra,
     backup=BackupAndRestore,
     optimizer=lambda: keras.optimizers.SGD(methods.CYCLES, momentum=0.9),
-    strategy=None,
+    replicas=None,
     seed=0,
     data=lambda batches: batches,
     steps_per_epoch=None,
@@ -54,7 +54,7 @@ def script(
     A stock optimizer is the default, because it has nothing to compile.
     """
     keras.utils.set_random_seed(seed)
-    with (strategy or tf.distribute.get_strategy()).scope():
+    with methods.mirrored(replicas).scope() if replicas else contextlib.nullcontext():
         model = methods.compiled(optimizer())
     collector = SampleCollector(**{"every": 1, "directory": folder / "samples", **options})
     callbacks = [backup(str(folder / "backup")), *extra, collector]
@@ -92,7 +92,7 @@ def test_a_run_killed_at_ten_random_moments_ends_as_one_left_alone(tmp_path):
 @pytest.mark.parametrize(
     ("steps", "options"),
     [
-        pytest.param([8], {"backup": STOCK, "strategy": methods.mirrored(2)}, id="replicas"),
+        pytest.param([8], {"backup": STOCK, "replicas": 2}, id="replicas"),
         pytest.param(
             [2, 11],
             {"backup": STOCK, "optimizer": methods.OPTIMIZERS["VSGD"]},
@@ -110,7 +110,7 @@ def test_a_run_killed_at_ten_random_moments_ends_as_one_left_alone(tmp_path):
         ),
         pytest.param(
             [12],
-            {"data": lambda batches: batches.filter(lambda *_: True), "max_samples": 3},
+            {"data": problems.of_unknown_length, "max_samples": 3},
             id="thinning a run of unknown length",
             marks=pytest.mark.skipif(
                 problems.IS_OLD_KERAS, reason="its own optimizers count a step where data ends"
@@ -118,7 +118,7 @@ def test_a_run_killed_at_ten_random_moments_ends_as_one_left_alone(tmp_path):
         ),
         pytest.param(
             [12],
-            {"data": lambda batches: batches.filter(lambda *_: True), "optimizer": SAMPLER},
+            {"data": problems.of_unknown_length, "optimizer": SAMPLER},
             id="a sampler's run of unknown length",
         ),
     ],

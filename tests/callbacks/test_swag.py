@@ -65,6 +65,7 @@ def test_each_draw_has_its_own_batch_norm_statistics():
 def test_a_resumed_run_has_the_moments_of_an_unbroken_one(every, order, tmp_path):
     def run(folder, stop_at=None):
         def interrupt(batch, logs):
+            problems.sync(model)
             if model.optimizer.iterations.numpy() == stop_at:
                 raise InterruptError
 

@@ -4,10 +4,10 @@ import arviz
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems, synthetic
+from tests.backends import tf
 from tfp_bdl import diagnostics
 from tfp_bdl.posterior._sources.snapshot import in_memory
 from tfp_bdl.posterior._sources.source import Chain, Record

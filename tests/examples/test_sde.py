@@ -1,6 +1,6 @@
 """Each SDE-BNN example, at its quick setting, draws its figure and shows what it is meant to."""
 
-from examples.sde import gap, images, two_modes
+from examples.sde import gap, images, latent, two_modes
 
 
 def run(example, folder):
@@ -21,3 +21,9 @@ def test_the_posterior_has_two_modes(tmp_path):
 
 def test_the_classifier_learns(tmp_path):
     assert run(images, tmp_path)["accuracy"] > 0.7
+
+
+def test_the_latent_sde_finds_its_equation_and_covers_new_series(tmp_path):
+    coverage, errors = run(latent, tmp_path)
+    assert 0.85 < coverage < 0.95
+    assert errors["drift"] < 0.45 and errors["diffusion"] < 0.1  # They start at 0.53 and 0.22.

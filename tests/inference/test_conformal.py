@@ -3,7 +3,6 @@ import pickle
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from mapie.conformity_scores import AbsoluteConformityScore
 from mapie.regression import SplitConformalRegressor
 from scipy import special
@@ -11,6 +10,7 @@ from sklearn.dummy import DummyRegressor
 
 import tfp_bdl as bdl
 from tests import posteriors
+from tests.backends import tf
 from tfp_bdl import likelihoods
 
 SPLITS = 600

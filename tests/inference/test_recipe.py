@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import units
 from tfp_bdl.inference import _data, _recipe

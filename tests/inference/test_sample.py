@@ -7,7 +7,6 @@ import threading
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
@@ -20,8 +19,8 @@ X, Y = problems.classification(50)
 OPTIONS = {"chains": 2, "epochs": 20, "batch_size": 16, "seed": 3, "verbose": 0}
 
 
-def make():
-    return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, use_bias=False)])
+def make(width=4):
+    return keras.Sequential([keras.Input((width,)), keras.layers.Dense(3, use_bias=False)])
 
 
 def sample(model=make, x=X, y=Y, **options):
@@ -61,13 +60,16 @@ def test_a_dataset_on_two_replicas_gives_the_draws_of_arrays_on_one(plain):
     assert data.order.read() == (9, 0)
 
 
-def test_chains_are_independent_and_share_one_trace(plain):
+def test_chains_are_independent():
+    # With no data to pull both one way, only a shared start or noise could correlate them.
+    posterior = sample(lambda: make(200), x=np.zeros((len(Y), 200)))
+    first, second = np.split(methods.all_weights(posterior), 2)
+    assert abs(np.corrcoef(first[-1], second[-1])[0, 1]) < 0.15
+    assert abs(np.corrcoef(first[-1] - first[0], second[-1] - second[0])[0, 1]) < 0.15
+
+
+def test_chains_share_one_trace(plain):
     assert len(set(plain.chains)) == 2
-    first, second = np.split(methods.all_weights(plain), 2)
-    assert (
-        abs(np.corrcoef(np.diff(first, axis=0).ravel(), np.diff(second, axis=0).ravel())[0, 1])
-        < 0.5
-    )
     assert plain._draws[0].chain.function is plain._draws[-1].chain.function
     assert plain.evaluate(X, Y)["accuracy"] > 0.9
 
@@ -112,7 +114,7 @@ def test_ctrl_c_returns_the_chains_that_have_finished(plain, monkeypatch):
         original(loop, chain, stop)
 
     started, original, threads = [], _compiled.Loop.run, threading.active_count()
-    monkeypatch.setattr(_compiled, "_count_threads", lambda: 1)
+    monkeypatch.setattr(_compiled, "_count_threads", lambda loops: 1)
     monkeypatch.setattr(_compiled.Loop, "run", run)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.warns(bdl.BayesWarning, match="Chain 1 was stopped.*holds 1 of the 2 chains"):
@@ -154,7 +156,7 @@ def test_a_model_that_differs_from_the_first_keeps_its_own_function():
 
 
 def test_a_generator_that_runs_out_leaves_the_finished_chains():
-    batches = (batch for _ in range(25) for batch in DATASET.take(3).as_numpy_iterator())
+    batches = ((X[rows], Y[rows]) for _ in range(25) for rows in np.arange(48).reshape(3, 16))
     with pytest.warns(bdl.BayesWarning, match="has run out|holds 1 of the 3 chains"):
         posterior = sample(x=batches, y=None, num_data=48, chains=3)
     assert len(set(posterior.chains)) == 1
@@ -190,14 +192,14 @@ class Untraceable(keras.Model):
         self.dense = keras.layers.Dense(3)
 
     def call(self, x):
-        return self.dense(x) if tf.reduce_sum(x) > 0 else -self.dense(x)
+        return self.dense(x) if keras.ops.sum(x) > 0 else -self.dense(x)
 
 
 def regularized():
     return keras.Sequential([keras.layers.Dense(3, kernel_regularizer="l2")])
 
 
-DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(50).batch(16)
+DATASET = bdl.batches(X, Y, batch_size=16)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +221,7 @@ DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(50).batch(16)
         ({"x": DATASET}, ValueError, "`y` must be None"),
         ({"x": DATASET.repeat(), "y": None}, ValueError, "`num_data` must be the number"),
         ({"x": DATASET.repeat(10), "y": None}, ValueError, "since `x` repeats"),
-        ({"x": DATASET.unbatch(), "y": None, "num_data": 50}, ValueError, "must give batches"),
+        ({"x": zip(X, Y, strict=True), "y": None, "num_data": 50}, ValueError, "must give batches"),
         ({"x": DATASET, "y": None, "batch_size": 8}, ValueError, "own batches hold 16"),
         ({"validation_data": X}, TypeError, "`validation_data`"),
         ({"callbacks": [bdl.callbacks.SampleCollector()]}, TypeError, "no collector"),

@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems, variational
@@ -130,7 +129,7 @@ def test_a_noise_that_the_model_learns_starts_at_the_residuals(kind):
     elif kind == "two layers":
         outputs = keras.layers.Concatenate()([outputs, dense(2, 2000)(inputs)])
     iblm(model := keras.Model(inputs, outputs), x, y * [1, 3], likelihood=LIKELIHOODS.Normal())
-    np.testing.assert_allclose(tf.nn.softplus(model(x)[:9, 2:]), [[0.5, 1.5]] * 9, rtol=0.08)
+    np.testing.assert_allclose(keras.ops.softplus(model(x)[:9, 2:]), [[0.5, 1.5]] * 9, rtol=0.08)
     scales = variational.fitted(first)[1][:, :2]
     np.testing.assert_allclose(scales, optimum(x, y, np.square([0.5, 1.5]))[1], rtol=0.05)
 

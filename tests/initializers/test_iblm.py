@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems, variational
+from tests.backends import tf
 from tests.variational import assert_fitted, dense, optimum, regression, stack
 from tfp_bdl.initializers import _examples, iblm
 
@@ -20,7 +20,7 @@ def hidden(**options):
 
 
 def accuracy(model, x=X, **options):
-    mean = sum(tf.nn.softmax(model(x, **options)) for _ in range(4))
+    mean = sum(keras.ops.softmax(model(x, **options)) for _ in range(4))
     return np.mean(np.argmax(mean, axis=1) == LABELS)
 
 
@@ -31,7 +31,7 @@ class Residual(keras.Model):
         self.norm, self.dropout = keras.layers.LayerNormalization(), keras.layers.Dropout(0.5)
 
     def call(self, inputs):
-        h = self.first(tf.concat(inputs, axis=1))
+        h = self.first(keras.ops.concatenate(inputs, axis=1))
         return self.head(self.norm(h + self.shared(self.shared(self.dropout(h)))))
 
 

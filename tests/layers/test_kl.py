@@ -5,12 +5,11 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import stats
-from tensorflow_probability import distributions as tfd
 
 import tfp_bdl as bdl
 from tests import problems, variational
+from tests.backends import tf, tfd
 from tests.variational import dense, stack
 
 

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
-from tests import problems, variational
+from tests import backends, problems, variational
+from tests.backends import tf
 from tests.variational import dense, stack
 from tfp_bdl.layers import MeanFieldConv1D, MeanFieldConv2D, MeanFieldConv3D
 
@@ -29,8 +29,7 @@ def randomised(layer, shape):
 
 
 def draws_of(layer, x, count):
-    repeat = tf.function(lambda: tf.map_fn(lambda _: layer(x), tf.zeros(count)), autograph=False)
-    return repeat().numpy()
+    return backends.scan(lambda _: layer(x), layer.variables, keras.ops.zeros(count))
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
@@ -40,9 +39,7 @@ def test_outputs_have_the_exact_mean_and_variance(estimator, units):
     x = np.array([[1, -2, 0.5], [1, -2, 0.5], [0, 0, 0]], "float32")
     means, scales = variational.fitted(layer)
     features = np.column_stack([x, np.ones(3)])
-    z = (draws_of(layer, tf.constant(x), 2000) - features @ means) / np.sqrt(
-        features**2 @ scales**2
-    )
+    z = (draws_of(layer, np.float32(x), 2000) - features @ means) / np.sqrt(features**2 @ scales**2)
     assert np.abs(z.mean(axis=0)).max() < 0.1
     np.testing.assert_allclose(z.var(axis=0), 1, atol=0.14)
     # Only plain sampling gives two equal examples the same weights.
@@ -53,7 +50,7 @@ def test_outputs_have_the_exact_mean_and_variance(estimator, units):
 def test_a_convolution_has_the_exact_variance_and_its_estimators_correlation(estimator):
     layer = MeanFieldConv1D(2, 2, num_data=1, estimator=estimator)
     _, scales = variational.fitted(randomised(layer, (3, 1)))
-    draws = draws_of(layer, tf.fill((1, 3, 1), 2.0), 2000)[:, 0]
+    draws = draws_of(layer, np.full((1, 3, 1), 2, "float32"), 2000)[:, 0]
     np.testing.assert_allclose(draws.var(axis=0), [[4, 4, 1] @ scales**2] * 2, rtol=0.12)
     correlation = np.corrcoef(draws[:, 0, 0], draws[:, 1, 0])[0, 1]
     assert correlation == pytest.approx(float(estimator != "local"), abs=0.08)
@@ -100,16 +97,16 @@ def test_training_reaches_the_elbos_optimum_at_any_batch_size(batch_size, estima
 
 
 def test_a_seed_sets_the_means_and_the_noise():
-    x = tf.ones((2, 3))
+    x = keras.ops.ones((2, 3))
     first, same, other = (dense(2, seed=seed)(x) for seed in (2**32 - 1, 2**32 - 1, 0))
     np.testing.assert_array_equal(first, same)
-    assert (first.numpy() != other).numpy().all()
+    assert np.not_equal(first, other).all()
 
 
 def test_sampling_leaves_batch_norms_statistics_alone():
     model = stack((3,), dense(2), keras.layers.BatchNormalization())
     before = model.layers[1].get_weights()
-    assert (model(tf.ones((4, 3))).numpy().std(axis=0) > 0).all()
+    assert (np.array(model(np.ones((4, 3)))).std(axis=0) > 0).all()
     variational.assert_weights_equal(model.layers[1], before)
 
 

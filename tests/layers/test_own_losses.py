@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
+from tests.backends import tf
 from tests.methods import SIZE, X, Y
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")

@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import tfp_bdl as bdl
-from tests import posteriors
+from tests import posteriors, problems
+from tests.backends import tf
 from tfp_bdl.layers import MeanField
 
 rng = np.random.default_rng(0)
@@ -19,7 +19,7 @@ def train(model, x, y, likelihood, steps):
     model.compile(
         keras.optimizers.Adam(rate), likelihood, steps_per_execution=steps, jit_compile=True
     )
-    data = tf.data.Dataset.from_tensors((x, y)).repeat()
+    data = problems.one_batch(x, y).repeat()
     return model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0).history
 
 
@@ -188,7 +188,7 @@ def test_a_stateful_layer_keeps_its_state():
     adder = layers.SimpleRNN(1, None, False, "ones", "ones", stateful=True)
     model = keras.Sequential([keras.Input(batch_shape=(1, 2, 1)), adder])
     copy = bdl.to_mean_field(model, num_data=1, layers="all", use_mean=True)
-    assert [copy.predict(np.ones((1, 2, 1)), verbose=0).item() for _ in range(3)] == [2, 4, 6]
+    assert [float(copy(np.ones((1, 2, 1)))[0, 0]) for _ in range(3)] == [2, 4, 6]
 
 
 @keras.saving.register_keras_serializable("tests")

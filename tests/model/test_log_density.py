@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import stats
 
 import tfp_bdl as bdl
+from tests.backends import tf
 from tfp_bdl._model.log_density import LogDensity, VariablePrior
 
 WEIGHTS = np.float32([[0.5], [-2.0]])

@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import special, stats
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf
 from tfp_bdl.optimizers import SGHMC, AutoSGHMC
 
 UNITS = (1e-3, 1.0, 100.0)
@@ -23,11 +23,11 @@ class InUnits(keras.Model):
 
     def call(self, x):
         parts = [part / unit for part, unit in zip(self.parts, UNITS, strict=True)]
-        return tf.zeros_like(x) + tf.concat(parts, 0)
+        return keras.ops.zeros_like(x) + keras.ops.concatenate(parts, 0)
 
 
 def repeated(y):
-    return tf.data.Dataset.from_tensors((tf.zeros((1, 1)), tf.cast([y], tf.float32))).repeat()
+    return problems.one_batch([[0]], [y]).repeat()
 
 
 def sample(model, sampler, data, steps):
@@ -147,7 +147,7 @@ def test_a_saved_run_carries_on_as_if_it_had_not_stopped(tmp_path):
     model = problems.dense()
     sampler = AutoSGHMC(num_data=48, steps=400, cycles=2, prior=bdl.priors.Hierarchical(0.5, df=3))
     model.compile(sampler, bdl.likelihoods.Categorical())
-    data = tf.data.Dataset.from_tensors((x, y)).repeat(125)  # Long enough to adapt.
+    data = problems.one_batch(x, y).map(lambda *_: (x, y)).repeat(125)  # Long enough to adapt.
     problems.fit(model, data)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
@@ -217,7 +217,7 @@ def test_without_steps_the_length_is_that_of_fit_and_is_saved(tmp_path):
 def test_a_run_of_unknown_length_needs_steps(has_collector):
     model = problems.dense()
     model.compile(AutoSGHMC(num_data=48), bdl.likelihoods.Categorical())
-    data = bdl.batches(*problems.classification(), batch_size=2).filter(lambda x, y: True)
+    data = problems.of_unknown_length(bdl.batches(*problems.classification(), batch_size=2))
     with pytest.raises(ValueError, match="`steps` must be given, unless"):
         problems.fit(model, data, callbacks=[bdl.callbacks.SampleCollector()] * has_collector)
 

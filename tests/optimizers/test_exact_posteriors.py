@@ -3,16 +3,15 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import stats
-from tensorflow_probability import distributions as tfd
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import only_tensorflow, tfd
 from tfp_bdl.optimizers import PSGLD, SGHMC, SGLD
 
 
-def sample(model, optimizer, loss, data, *, steps, jit_compile=False, **collecting):
+def sample(model, optimizer, loss, data, *, steps, jit_compile="auto", **collecting):
     model.compile(optimizer, loss, steps_per_execution=50, jit_compile=jit_compile)
     collector = bdl.callbacks.SampleCollector(**collecting)
     problems.fit(model, data.repeat(), steps_per_epoch=steps, callbacks=[collector])
@@ -21,8 +20,7 @@ def sample(model, optimizer, loss, data, *, steps, jit_compile=False, **collecti
 
 def gaussian_draws(optimizer, *, batch_size=1, size=1000, steps=1500, **options):
     """Chains on N(0, 1 / num_data), whose gradient every batch gives exactly."""
-    batch = tf.zeros((batch_size, 1)), tf.zeros((batch_size, size))
-    data = tf.data.Dataset.from_tensors(batch)
+    data = problems.one_batch(np.zeros((batch_size, 1)), np.zeros((batch_size, size)))
     options = options or {"every": 50, "burn_in": 300}
     model, loss = problems.Constant(size), bdl.likelihoods.Normal(1.0)
     return problems.weight_draws(sample(model, optimizer, loss, data, steps=steps, **options))
@@ -62,7 +60,7 @@ def test_psgld_is_biased_only_while_it_adapts(adaptation_steps, low, high):
     model = problems.Constant(10_000)
     optimizer = PSGLD(0.01, num_data=1, prior=None, adaptation_steps=adaptation_steps)
     model.compile(optimizer, bdl.likelihoods.Normal(1.0), steps_per_execution=100)
-    data = tf.data.Dataset.from_tensors((tf.zeros((1, 1)), tf.zeros((1, 10_000))))
+    data = problems.one_batch([[0]], np.zeros((1, 10_000)))
     problems.fit(model, data.repeat(), steps_per_epoch=1600)
     assert low < np.mean(model.location.numpy() ** 2) < high
 
@@ -119,7 +117,7 @@ class TiedMeans(keras.Model):
         self.built = True
 
     def call(self, x):
-        return x[..., None] + tf.stack([self.first, self.first + self.second], axis=-1)
+        return x[..., None] + keras.ops.stack([self.first, self.first + self.second], axis=-1)
 
 
 class EvenMixture(bdl.likelihoods.Likelihood):
@@ -127,6 +125,7 @@ class EvenMixture(bdl.likelihoods.Likelihood):
         return tfd.MixtureSameFamily(tfd.Categorical([0.0, 0.0]), tfd.Normal(outputs, 2**0.5))
 
 
+@only_tensorflow
 def test_tied_means_against_quadrature():
     rng = np.random.default_rng(1)
     points = rng.integers(2, size=100) + 2**0.5 * rng.normal(size=100)
@@ -179,7 +178,7 @@ def test_embedding_rows_that_the_data_never_touches_follow_the_prior(prior, refe
 def test_a_regularizer_serves_as_the_prior():
     """A penalty c |w|^2 is a prior of precision 2 c N."""
     layer = keras.layers.Dense(5000, use_bias=False, kernel_regularizer=keras.regularizers.L2(0.25))
-    data = tf.data.Dataset.from_tensors((tf.zeros((1, 1)), tf.zeros((1, 5000))))
+    data = problems.one_batch([[0]], np.zeros((1, 5000)))
     model, optimizer = keras.Sequential([layer]), SGLD(0.04, num_data=8, prior=None)
     posterior = sample(model, optimizer, bdl.likelihoods.Normal(1), data, steps=400, every=400)
     assert np.var(posterior.get_weights(0)[0]) == pytest.approx(0.25, rel=0.07)

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf
 
 SIZE, NUM_DATA = 10_000, 50
 

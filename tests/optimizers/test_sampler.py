@@ -1,12 +1,14 @@
 """What every sampler does as a Keras optimizer."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import ON_JAX, tf
 from tfp_bdl.optimizers import PSGLD, SGHMC, SGLD
 
 X, Y = problems.classification()
@@ -28,7 +30,7 @@ def compiled(optimizer, **options):
 def trained_kernel(optimizer, **options):
     model = compiled(optimizer, **options)
     problems.fit(model, data(), epochs=2)
-    assert model.jit_compile == options.get("jit_compile", False)
+    assert model.jit_compile == options.get("jit_compile", ON_JAX)
     return model.get_weights()[0]
 
 
@@ -124,14 +126,13 @@ def test_a_class_weight_multiplies_the_log_likelihood():
 
 @each_sampler
 def test_five_steps_a_reload_and_five_more_equal_ten(sampler, tmp_path):
-    batches = data().repeat().take(10).cache()
-    list(batches)
+    batches = list(itertools.islice(data().repeat(), 10))
     whole, halted = (compiled(sampler(CYCLES, num_data=48, seed=9)) for _ in range(2))
-    problems.fit(whole, batches)
-    problems.fit(halted, batches.take(5))
+    problems.fit(whole, (batch for batch in batches))
+    problems.fit(halted, (batch for batch in batches[:5]))
     halted.save(tmp_path / "model.keras")
     resumed = keras.saving.load_model(tmp_path / "model.keras")
-    problems.fit(resumed, batches.skip(5))
+    problems.fit(resumed, (batch for batch in batches[5:]))
     np.testing.assert_array_equal(resumed.get_weights()[0], whole.get_weights()[0])
 
 

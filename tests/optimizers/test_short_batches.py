@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
-from tests import methods, problems
+from tests import backends, methods, problems
+from tests.backends import tf
 from tfp_bdl.optimizers import _sampler
 
 WIDTH = 400
@@ -39,13 +39,28 @@ class OwnStep(problems.Constant):
         return {"loss": loss}
 
 
+class OwnStatelessStep(problems.Constant):
+    def train_step(self, state, batch):
+        weights, others, slots, metrics = state
+
+        def loss_of(weights):
+            return self.loss(batch[1], self.stateless_call(weights, others, batch[0])[0])
+
+        loss, gradients = backends.jax.value_and_grad(loss_of)(weights)
+        weights, slots = self.optimizer.stateless_apply(slots, gradients, weights)
+        return {"loss": loss}, (weights, others, slots, metrics)
+
+
+OWN_STEP = OwnStatelessStep if backends.ON_JAX else OwnStep
+
+
 @pytest.mark.parametrize(
     ("make", "size", "as_data", "model_type"),
     [
         (lambda n: bdl.optimizers.SGHMC(0.005, num_data=n), 101, ours, problems.Constant),
         (lambda n: bdl.optimizers.SGLD(0.05, num_data=n), 150, tensorflows, problems.Constant),
-        (lambda n: bdl.optimizers.SGHMC(0.005, num_data=n), 201, tensorflows, OwnStep),
-        (lambda n: bdl.optimizers.AutoSGHMC(num_data=n, exploration=0.3), 201, ours, OwnStep),
+        (lambda n: bdl.optimizers.SGHMC(0.005, num_data=n), 201, tensorflows, OWN_STEP),
+        (lambda n: bdl.optimizers.AutoSGHMC(num_data=n, exploration=0.3), 201, ours, OWN_STEP),
     ],
     ids=["one row over", "half a batch", "own step", "automatic"],
 )
@@ -79,12 +94,21 @@ def test_a_run_that_resumes_at_the_short_batch_takes_the_same_path(tmp_path):
     np.testing.assert_array_equal(script(tmp_path, epochs=2), script(tmp_path / "alone", epochs=2))
 
 
+def test_with_no_collector_the_size_of_a_whole_batch_is_learned_from_the_first():
+    model, y = problems.Constant(1), np.ones((11, 1))
+    model.compile(bdl.optimizers.SGLD(0.01, num_data=10**9), bdl.likelihoods.Normal(1.0))
+    model.fit(y, y, batch_size=10, epochs=2, verbose=0)
+    assert model.location.numpy() == pytest.approx(1 - (0.99 * 0.999) ** 2, rel=2e-3)
+
+
 def test_smaller_batches_in_a_later_fit_are_whole():
     def second_fit(first_size):
         keras.utils.set_random_seed(0)
         model = methods.compiled(bdl.optimizers.SGLD(0.1, num_data=24))
         start = model.get_weights()
-        problems.fit(model, bdl.batches(methods.X, methods.Y, batch_size=first_size).take(1))
+        problems.fit(
+            model, bdl.batches(methods.X, methods.Y, batch_size=first_size), steps_per_epoch=1
+        )
         model.set_weights(start)
         problems.fit(model, bdl.batches(methods.X, methods.Y, batch_size=6, seed=0))
         return model.get_weights()

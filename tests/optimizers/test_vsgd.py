@@ -3,8 +3,9 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
+from tests import backends
+from tests.backends import tf
 from tfp_bdl.optimizers import VSGD, ConstantVSGD
 from tfp_bdl.updates import vsgd
 
@@ -13,17 +14,17 @@ each_optimizer = pytest.mark.parametrize("make", [VSGD, ConstantVSGD])
 
 def directions(optimizer, gradients, dtype="float32"):
     """Each step over the learning rate, and the weight that took them."""
-    gradients = tf.cast(np.asarray(gradients, "float64"), dtype)
+    gradients = keras.ops.convert_to_tensor(np.asarray(gradients, "float64"), dtype)
     weight = keras.Variable("zeros", gradients.shape[1:], dtype)
     optimizer.build([weight])
 
     def step(gradient):
-        weight.assign(tf.zeros_like(gradient))
+        weight.assign(keras.ops.zeros_like(gradient))
         optimizer.apply([gradient])
-        return tf.convert_to_tensor(weight)
+        return keras.ops.convert_to_tensor(weight)
 
-    steps = tf.function(lambda: tf.map_fn(step, gradients), autograph=False)()
-    return -steps.numpy().astype("float64") / float(optimizer.learning_rate), weight
+    steps = backends.scan(step, [weight, *optimizer.variables], gradients)
+    return -steps.astype("float64") / float(optimizer.learning_rate), weight
 
 
 @pytest.mark.parametrize(
@@ -142,7 +143,7 @@ def test_the_estimate_predicts_the_next_step(make):
     optimizer = make(1.0)
     _, weight = directions(optimizer, np.random.default_rng(0).normal(size=(20, 2, 3)))
     estimate, before = optimizer.gradient_estimate(weight), weight.numpy()
-    optimizer.apply([tf.ones((2, 3))])
+    optimizer.apply([keras.ops.ones((2, 3))])
     mean = estimate.noise_share * estimate.mean + (1 - estimate.noise_share)
     expected = mean / np.sqrt(mean**2 + estimate.posterior_variance)
     np.testing.assert_allclose(before - weight.numpy(), expected, atol=1e-4)
@@ -169,7 +170,7 @@ def test_an_estimate_needs_a_variable_that_is_trained():
         with pytest.raises(ValueError, match="train first"):
             optimizer.gradient_estimate(weight)
         optimizer.build([weight])
-    optimizer.apply([tf.ones(1)])
+    optimizer.apply([keras.ops.ones(1)])
     with pytest.raises(ValueError, match=r"one that this optimizer trains.*stranger"):
         optimizer.gradient_estimate(keras.Variable([1.0], name="stranger"))
     with pytest.raises(TypeError, match="must be a variable"):
@@ -177,7 +178,7 @@ def test_an_estimate_needs_a_variable_that_is_trained():
 
 
 INVALID = {
-    "learning_rate": [-0.1, float("nan"), "0.1", tf.Variable(0.1)],
+    "learning_rate": [-0.1, float("nan"), "0.1", keras.Variable(0.1)],
     "prior_strength": [0, -1, 1e-30, float("inf"), None],
     "variance_ratio": [0, -1, 1e20, True],
     "weight_decay": [-0.1, float("nan")],

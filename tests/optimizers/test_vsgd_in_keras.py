@@ -5,9 +5,9 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from tests import problems, processes
+from tests.backends import tf
 from tfp_bdl.optimizers import VSGD, ConstantVSGD
 
 X, Y = problems.classification()

@@ -3,12 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
-from tensorflow_probability import distributions as tfd
 
 import tfp_bdl as bdl
-from tests import posteriors
+from tests import backends, posteriors
+from tests.backends import only_tensorflow, tf, tfd
 from tests.posteriors import IMAGES, ROWS, assert_agree, perturbed, summaries
 from tfp_bdl import likelihoods
 from tfp_bdl._base import memory
@@ -30,10 +29,10 @@ def operations(served):
 def test_every_source_is_served_and_saved(source, tmp_path):
     posterior, x = source()
     expected, served = summaries(posterior.predict(x), 0.8), posterior.as_model(level=0.8)
-    assert_agree(served(tf.nest.map_structure(tf.constant, x)), expected)
+    assert_agree(served(keras.tree.map_structure(keras.ops.convert_to_tensor, x)), expected)
     served.save(tmp_path / "served.keras")
     loaded = keras.saving.load_model(tmp_path / "served.keras")
-    x = tf.nest.map_structure(tf.constant, x)
+    x = keras.tree.map_structure(keras.ops.convert_to_tensor, x)
     assert_agree(loaded.predict(x, batch_size=2, verbose=0), expected)
 
 
@@ -55,17 +54,21 @@ def test_every_source_is_served_and_saved(source, tmp_path):
     ids=repr,
 )
 def test_every_likelihood_agrees_with_prediction_and_finite_differences(likelihood):
+    if isinstance(likelihood, Skewed):
+        backends.require_tensorflow()
     posterior, _ = posteriors.regression(likelihood)
-    served, x, direction = posterior.as_model(), tf.Variable(ROWS), ROWS[::-1]
-    with tf.GradientTape(persistent=True) as tape:
-        found = served(x)
-        firsts = {name: tf.reshape(value, [len(ROWS), -1])[:, 0] for name, value in found.items()}
-    assert_agree(found, summaries(posterior.predict(ROWS)))
+    served, direction = posterior.as_model(), ROWS[::-1]
+    assert_agree(found := served(ROWS), summaries(posterior.predict(ROWS)))
     ahead, behind = (summaries(posterior.predict(ROWS + h * direction)) for h in (1e-3, -1e-3))
-    for name, value in firsts.items():
-        slope = np.sum(tape.gradient(value, x, unconnected_gradients="zero") * direction, 1)
+    for name in found:
+
+        def first(x, name=name):
+            return keras.ops.reshape(served(x)[name], [len(ROWS), -1])[:, 0]
+
+        slope = np.sum(backends.gradient(first, np.float32(ROWS)) * direction, 1)
         expected = (ahead[name] - behind[name]).reshape(len(ROWS), -1)[:, 0] / 2e-3
-        np.testing.assert_allclose(slope, expected, rtol=1e-2, atol=2e-3, err_msg=name)
+        is_smooth = np.abs(expected) < 400  # A count's quantile may step between the two points.
+        np.testing.assert_allclose(slope[is_smooth], expected[is_smooth], 1e-2, 2e-3, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -142,13 +145,15 @@ def test_what_cannot_be_served_is_refused(monkeypatch):
             large.as_model()
 
 
-@tf.custom_gradient
 def reversing(x):
-    return tf.identity(x), lambda upstream: -upstream
+    return tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: -upstream))(x)
 
 
-@pytest.mark.parametrize("function", [reversing, tf.function(reversing)])
-def test_a_custom_gradient_is_kept_and_tells_members_apart(function):
+@only_tensorflow
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_custom_gradient_is_kept_and_tells_members_apart(is_traced):
+    function = tf.function(reversing) if is_traced else reversing
+
     def member(function):
         body = [layers.Lambda(function), layers.Dense(1, kernel_initializer="ones")]
         model = keras.Sequential([keras.Input((1,)), *body])

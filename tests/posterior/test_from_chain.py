@@ -1,10 +1,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow_probability as tfp
 
 import tfp_bdl as bdl
 from tests import chains, problems
+from tests.backends import tfp
 
 
 def random_states(model, *leading):

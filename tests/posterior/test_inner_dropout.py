@@ -42,7 +42,7 @@ def test_each_draw_is_one_function_with_the_noise_of_training(name, tmp_path):
     model = around(BLOCKS[name])
     posterior = bdl.Posterior.from_model(model, num_draws=600, dropout=True, seed=0)
     draws = posterior.predict_draws(X)
-    trained = model(np.repeat(X[:1], 4000, axis=0), training=True).numpy()
+    trained = np.array(model(np.repeat(X[:1], 4000, axis=0), training=True))
     np.testing.assert_allclose(
         (draws[:, 0].mean(0) - trained.mean(0)) / trained.std(0), 0, atol=0.2
     )

@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import tfp_bdl as bdl
 from tests import posteriors
+from tests.backends import tf
 from tests.posteriors import ROWS, WORDS, perturbed
 from tfp_bdl.posterior import _lineup
 
@@ -29,7 +29,7 @@ class Counting(layers.Layer):
 
 def assert_each_is_its_own(models, x):
     merged = bdl.Posterior.merge([bdl.Posterior.from_model(m, num_draws=1) for m in models])
-    x = tf.nest.map_structure(tf.constant, x)
+    x = keras.tree.map_structure(keras.ops.convert_to_tensor, x)
     found = keras.tree.flatten(merged.predict_draws(x))[0]
     expected = [keras.tree.flatten(model(x))[0] for model in models]
     np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf
 from tfp_bdl import Posterior
 
 X, Y = problems.classification()

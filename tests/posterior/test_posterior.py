@@ -4,11 +4,11 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from scipy import special
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf
 from tfp_bdl import likelihoods, metrics
 from tfp_bdl._base import progress
 from tfp_bdl.posterior import _evaluation, _passes
@@ -127,7 +127,7 @@ def test_the_progress_bar_waits_until_it_is_needed(posterior, capsys, monkeypatc
         (lambda p: p.predict(np.where(X > 5, np.nan, X)), "`x` must be finite"),
         (lambda p: p.predict(X, batch_size=0), "batch_size=0"),
         (lambda p: p.predict(bdl.batches(X, batch_size=4).repeat()), "repeats forever"),
-        (lambda p: p.predict(bdl.batches(X, batch_size=4).take(0)), "must not be empty"),
+        (lambda p: p.predict(iter([])), "must not be empty"),
         (lambda p: p.evaluate(X), "`y` must be given"),
         (lambda p: p.evaluate(X, Y[1:]), "equally many"),
         (lambda p: p.evaluate(X, Y + 5), r"range \[0, 7\)"),

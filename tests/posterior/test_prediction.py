@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
-from tensorflow_probability import distributions as tfd
 
+from tests.backends import tf, tfd
 from tfp_bdl import Prediction, likelihoods
 
 rng = np.random.default_rng(0)

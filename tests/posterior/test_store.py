@@ -217,7 +217,7 @@ def test_a_newer_format_or_no_store(store):
         Posterior.load(store / "elsewhere")
 
 
-@pytest.mark.parametrize("address", ["gs://bucket/run", Path("gs://bucket/run"), Path("s3://b")])
+@pytest.mark.parametrize("address", [Path("memory://bucket/run"), Path("memory://b")])
 def test_a_remote_address_is_refused(posterior, address, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="local or mounted disk"):

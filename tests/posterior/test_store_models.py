@@ -5,11 +5,10 @@ import pickle
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
 import tfp_bdl as bdl
 from tests import problems
+from tests.backends import tf, tfd
 from tfp_bdl import Posterior
 
 X, Y = problems.classification()
@@ -63,7 +62,7 @@ class Projection(keras.Layer):
     """Its directions are neither in its config nor a weight, and it saves its weight by name."""
 
     def build(self, shape):
-        self.directions, self.gain = keras.random.normal((shape[-1], 3)).numpy(), 1.0
+        self.directions, self.gain = np.array(keras.random.normal((shape[-1], 3))), 1.0
         self.bias = self.add_weight((3,))
 
     def call(self, inputs):
@@ -178,7 +177,7 @@ class KnownNoise(bdl.likelihoods.Likelihood):
         return tfd.Normal(outputs, tf.cast(self.scales, outputs.dtype))
 
 
-@pytest.mark.parametrize("array", [np.array, tf.constant])
+@pytest.mark.parametrize("array", [np.array, keras.ops.convert_to_tensor])
 def test_arrays_and_objects_come_back_as_arguments(array, tmp_path):
     prior = Centred(array([[1.0, 2.0]]), bdl.priors.Normal(0.5))
     layer = bdl.layers.MeanFieldDense(2, num_data=9, use_bias=False, prior=prior)

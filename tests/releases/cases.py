@@ -55,6 +55,15 @@ def dropout():
     return [keras.layers.Dropout(0.3), keras.layers.Dense(4), keras.layers.GaussianDropout(0.2)]
 
 
+def recurrent(**options):
+    return [keras.layers.Reshape((2, 2)), keras.layers.SimpleRNN(3, **options)]
+
+
+def wrapped():
+    steps, layer = recurrent()
+    return [steps, layers.MeanField(layer, num_data=SIZE)]
+
+
 def learned_scale():
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1), layers.LearnedScale(0.5)])
     loss = likelihoods.StudentT(df=5)
@@ -95,12 +104,16 @@ SAVED_MODELS = {
     "MeanFieldConv3D": lambda: compiled("adam", convolution(layers.MeanFieldConv3D, 3)),
     "SDEBNN": lambda: compiled("adam", sde()),
     "LearnedScale": learned_scale,
+    "LearnedOutputs": lambda: compiled("adam", [layers.LearnedOutputs(2)], likelihoods.Ordinal()),
+    "MeanField": lambda: compiled("adam", wrapped()),
 }
 
 KEYED_DRAWS = {
     "mean-field": lambda: [*mean_field(), *mean_field(use_bias=False)],
     "sde": sde,
     "dropout": dropout,
+    "wrapped": wrapped,
+    "inner-dropout": lambda: recurrent(dropout=0.3, recurrent_dropout=0.2),
 }
 
 
@@ -124,14 +137,16 @@ class Killed(BaseException):
 def train(model, first_epoch):
     """Twelve steps."""
     data = bdl.batches(X, Y, batch_size=12, seed=1, initial_epoch=first_epoch).repeat(6)
-    optimizers.SGFS.prepare(model).fit(data, shuffle=False, verbose=0)
+    if type(model.optimizer).__name__ == "SGFS":
+        optimizers.SGFS.prepare(model)
+    model.fit(data, shuffle=False, verbose=0)
 
 
 def run_script(name, folder, *, seed, fatal_step=None):
     """A user's script: ten epochs of four steps, with a backup and a store."""
 
     def die(*_, **__):
-        if model.optimizer.iterations.numpy() == fatal_step:
+        if callbacks[-1].model.optimizer.iterations.numpy() == fatal_step:
             raise Killed
 
     keras.utils.set_random_seed(seed)
@@ -198,6 +213,9 @@ def freeze(folder):
     merged = merged.with_likelihood(likelihoods.Tempered(Categorical(), 2.0))
     merged.save(folder / "draws" / "merged")
     np.savez_compressed(folder / "draws" / "merged.npz", **describe(merged))
+    linearized = bdl.laplace(compiled("adam"), X, Y, layers="all", num_draws=3, seed=7)
+    linearized.save(folder / "draws" / "laplace")
+    np.savez_compressed(folder / "draws" / "laplace.npz", **describe(linearized))
     for name in BACKED_UP_RUNS:
         run, alone = folder / "runs" / name, folder / "runs" / "left-alone"
         with contextlib.suppress(Killed):

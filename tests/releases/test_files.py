@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
-from tests import problems
+from tests import backends, problems
 from tests.releases import cases
 
 # The cases are too short for their settings, and say so.
@@ -50,15 +50,25 @@ def test_the_newest_release_has_a_file_for_every_optimizer_and_layer():
 @reads_configs
 @stored("models/*.keras")
 def test_a_saved_model_predicts_and_trains_on(path):
+    if path.stem.startswith(("SGFS", "SDE")):
+        backends.require_tensorflow()
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)  # Keras only warns of an optimizer's misfit.
         model = keras.saving.load_model(path)
+    if backends.ON_JAX:  # Its batches come in another order; tests/backend/test_across.py has one.
+        found, recorded = cases.carry_on(model), np.load(path.with_suffix(".npz"))
+        assert found["optimizer"][0] == recorded["optimizer"][0] == 24
+        if not path.stem.startswith("MeanField"):
+            np.testing.assert_allclose(found["predictions"], recorded["predictions"], 2e-4, 2e-6)
+        return
     assert_as_recorded(cases.carry_on(model), path.with_suffix(".npz"))
 
 
 @reads_configs
 @stored("draws/*/")
 def test_keys_name_the_same_draws_also_once_saved_again(path, tmp_path):
+    if path.name == "sde":
+        backends.require_tensorflow()
     posterior = bdl.Posterior.load(path)
     posterior.save(tmp_path)
     for each in (posterior, bdl.Posterior.load(tmp_path)):
@@ -74,6 +84,7 @@ def test_the_store_of_a_killed_run_opens(path):
     assert_as_recorded(cases.describe(bdl.Posterior.load(path / "samples")), path / "killed.npz")
 
 
+@backends.only_tensorflow
 @stored("runs/*/")
 def test_a_killed_run_carries_on_as_if_left_alone(path, tmp_path):
     folder = shutil.copytree(path, tmp_path / "run")
@@ -83,16 +94,19 @@ def test_a_killed_run_carries_on_as_if_left_alone(path, tmp_path):
     )
 
 
+@backends.only_tensorflow
 @pytest.mark.parametrize(
     "path", sorted(cases.HERE.glob("*/classes.lst")), ids=lambda p: p.parent.name
 )
 def test_a_pickle_finds_each_class_where_the_release_had_it(path):
+    pytest.importorskip("sklearn")  # An extra, which two of the classes need.
     places = [line.split() for line in path.read_text().splitlines()]
     assert len(places) > 40
     for module, name in places:
         assert inspect.isclass(pickle.loads(f"c{module}\n{name}\n.".encode()))
 
 
+@backends.only_tensorflow
 def test_the_weights_file_of_an_older_sampler_brings_its_rule_along(tmp_path):
     path = cases.HERE / "0.1" / "models" / "AutoSGHMC.keras"
     model = cases.SAVED_MODELS["AutoSGHMC"]()

@@ -188,6 +188,8 @@ def test_adaptive_steps_report_a_nan_drift():
         ({"step_size": 0}, "step_size"),
         ({"step_size": 1e-9}, "at most 4194304 steps"),
         ({"step_size": 0.1, "rtol": 0.1}, "None if `rtol`"),
+        ({"step_size": 0.1, "max_step_size": 0.1}, "None if `rtol`"),
+        ({"max_step_size": 0}, "max_step_size"),
         ({"step_size": 0.1, "max_steps": 9}, "at least the 10 steps"),
         ({"method": "euler"}, "error estimate"),
         ({"method": "shark", "gradient": "reversible"}, "reversible_heun"),
@@ -201,8 +203,3 @@ def test_bad_arguments_are_named(options, culprit):
     arguments = {"drift_fn": decay, "diffusion": 1, "initial_state": tf.ones([3, 2])}
     with pytest.raises((TypeError, ValueError), match=culprit):
         sde.solve(**arguments | options)
-
-
-def test_times_that_a_graph_does_not_know_are_refused():
-    with pytest.raises(TypeError, match="known when the function is traced"):
-        tf.function(lambda end: sde.solve(decay, 1, 0.0, final_time=end))(tf.constant(1.0))

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg
 
+from tests.backends import tf
 from tfp_bdl.updates.rule import Step
 from tfp_bdl.updates.sghmc import Hamiltonian, Velocity
 

@@ -3,9 +3,9 @@
 import hypothesis
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import strategies as st
 
+from tests.backends import tf
 from tfp_bdl.updates import vsgd
 
 GRADIENTS = np.random.default_rng(0).normal(0.5, size=(12, 4)) * [1e-4, 1e-2, 1, 1e2]

@@ -11,11 +11,10 @@ from copy import copy as shallow
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend.probes import LostProbeError
-from tfp_bdl._backend.tensorflow_internals import of_one_replica, retraceable
-from tfp_bdl._base.types import LearningRate, Nest
+from tfp_bdl import _backend
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import LearningRate, Nest, Tensor
 
 
 def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
@@ -23,24 +22,14 @@ def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
-def build_for(model: keras.Model, element_spec: Nest) -> None:
-    """Builds the model, and its loss, metrics and optimizer, without reading a batch."""
-    with model.distribute_strategy.scope():
-        model._symbolic_build(data_batch=of_one_replica(element_spec))
-
-
-def replace_peek(model: keras.Model, build: Callable[[Any], None]) -> None:
-    """Under a strategy, `fit` and `evaluate` call `build(dataset)` and do not peek at a batch."""
-    if not hasattr(model, "_maybe_symbolic_build"):
-        raise LostProbeError("where `fit` peeks at the data")
-
-    def maybe_build(iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is None or model._distribute_strategy is None:
-            type(model)._maybe_symbolic_build(model, iterator, data_batch)
-        else:
-            build(iterator.data_adapter.get_tf_dataset())
-
-    model._maybe_symbolic_build = maybe_build
+@contextlib.contextmanager
+def in_step_with(callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
+    """Inside it, `on_train_batch_end` runs on the thread of `fit`, before its next step."""
+    was_async, callbacks._async_train = callbacks._async_train, False
+    try:
+        yield
+    finally:
+        callbacks._async_train |= was_async
 
 
 def loss_weights(model: keras.Model) -> Nest:
@@ -52,19 +41,32 @@ def learning_rate_source(optimizer: keras.Optimizer) -> LearningRate:
     return optimizer._learning_rate
 
 
-def mask_of(outputs: tf.Tensor) -> tf.Tensor | None:
+def mask_of(outputs: Tensor) -> Tensor | None:
     from keras.src.backend.common.masking import get_keras_mask
 
     return get_keras_mask(outputs)
 
 
-def masked_copy(outputs: tf.Tensor) -> tf.Tensor:
+def masked_copy(outputs: Tensor) -> Tensor:
     """A new tensor with the same values and mask, and no memory of logits before a softmax."""
     from keras.src.backend.common.masking import set_keras_mask
 
-    copy = tf.identity(outputs)
+    copy = ops.identity(outputs)
     set_keras_mask(copy, mask_of(outputs))
     return copy
+
+
+def leave_note(tensor: Tensor, name: str, value: Any) -> None:
+    """As Keras does a mask, on a tensor that may refuse attributes."""
+    from keras.src.backend.common.tensor_attributes import set_tensor_attr
+
+    set_tensor_attr(tensor, name, value)
+
+
+def note_on(tensor: Tensor, name: str) -> Any:
+    from keras.src.backend.common.tensor_attributes import get_tensor_attr
+
+    return get_tensor_attr(tensor, name)
 
 
 def is_squashed(outputs: Any) -> bool:
@@ -119,8 +121,8 @@ def shallow_copy(
             return copies[id(value)] if id(value) in copies else copy_layer(value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
             return types.MethodType(value.__func__, swap(value.__self__))
-        if isinstance(value, tf.types.experimental.PolymorphicFunction):
-            return retraceable(value, swap)
+        if callable(value) and (function := _backend.compiling.untraced(value, swap)) is not None:
+            return function
         if isinstance(value, list):
             return [swap(item) for item in value]
         if isinstance(value, set | frozenset):
@@ -147,13 +149,17 @@ def shallow_copy(
     return swap(model)
 
 
-def has_added_loss(model: keras.Layer) -> bool:
-    """Whether `add_loss` was called in the latest pass or trace, as activity regularizers do."""
-    return any(layer._losses for layer in all_layers(model))
-
-
 def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
     return all(map(operator.is_, first, second))
+
+
+def is_emptied(variable: keras.Variable) -> bool:
+    """Whether it has no value here, as in a step on JAX outside any stateless call."""
+    from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+    scope = get_stateless_scope()
+    is_given = scope is not None and scope.get_current_value(variable) is not None
+    return variable._value is None and variable._initializer is None and not is_given
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -219,13 +225,13 @@ def take_arguments_as(wrapper: keras.Layer, layer: keras.Layer) -> None:
 
 
 def replace_dropout_masks(
-    cell: keras.Layer, make: Callable[[list[tf.Tensor], float], list[tf.Tensor]]
+    cell: keras.Layer, make: Callable[[list[Tensor], float], list[Tensor]]
 ) -> None:
     """Puts `make(masks, rate)` in place of each kind of mask that a cell has just drawn."""
     for kind in ("dropout", "recurrent_dropout"):
         if (rate := getattr(cell, kind)) > 0:
             old = vars(cell)[name := f"_{kind}_mask"]
-            vars(cell)[name] = make([old], rate)[0] if tf.is_tensor(old) else make(list(old), rate)
+            vars(cell)[name] = make([old], rate)[0] if ops.is_tensor(old) else make(list(old), rate)
 
 
 def has_stock_scores(attention: keras.Layer) -> bool:
@@ -233,14 +239,14 @@ def has_stock_scores(attention: keras.Layer) -> bool:
 
 
 def drop_scores_with(
-    attention: keras.Layer, drop: Callable[[keras.Layer, tf.Tensor, Any], tf.Tensor]
+    attention: keras.Layer, drop: Callable[[keras.Layer, Tensor, Any], Tensor]
 ) -> None:
     """Makes a `keras.layers.Attention` use `drop(layer, scores, training)` for its dropout."""
     stock = type(attention)._apply_scores
 
     def apply(
         layer: keras.Layer, scores: Any, value: Any, scores_mask: Any = None, training: Any = False
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         weights = drop(layer, stock(layer, scores, value, scores_mask, False)[1], training)
         return keras.ops.matmul(weights, value), weights
 

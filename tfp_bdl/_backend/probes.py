@@ -16,14 +16,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend.tensorflow_internals import is_control_flow_in
-from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._backend import datasets, ops
+from tfp_bdl._backend.ordering import Ordered
+from tfp_bdl._base.types import Inputs, Nest, Targets, Tensor
 from tfp_bdl._base.warning import warn
 
 
@@ -71,8 +71,9 @@ class FitCall:
     @functools.cached_property
     def is_weighted(self) -> bool:
         """Whether examples have weights, as far as the arguments and a `tf.data` dataset show."""
-        spec = self.x.element_spec if isinstance(self.x, tf.data.Dataset) else ()
+        spec = self.x.element_spec if datasets.is_tf_dataset(self.x) else ()
         has_third_part = isinstance(spec, tuple) and len(spec) == 3 and spec[2] is not None
+        has_third_part |= isinstance(self.x, Ordered) and self.x.contents.is_weighted
         given = keras.tree.flatten([_read(self._frame, "sample_weight"), self.class_weight])
         return has_third_part or any(w is not None and np.any(np.asarray(w) != 1) for w in given)
 
@@ -87,25 +88,32 @@ class FitCall:
         return keras.tree.flatten(getattr(given, "callbacks", given))
 
     @property
-    def num_batches(self) -> int | None:
-        """In one pass over the data; None if it repeats or does not say."""
-        if not isinstance(self.x, tf.data.Dataset):
-            return self._ask_adapter(lambda adapter: adapter.num_batches)
-        count = int(self.x.cardinality())
-        return count if count >= 0 else None
+    def callback_list(self) -> keras.callbacks.CallbackList:
+        """Once `fit` has made it, which is before the first hook."""
+        return _read(self._frame, "callbacks")
 
     @property
-    def element_spec(self) -> Nest:
-        """Of a batch. For arrays, Keras builds a whole input pipeline to answer."""
-        if isinstance(self.x, tf.data.Dataset):
-            return self.x.element_spec
-        return self._ask_adapter(lambda adapter: adapter.get_tf_dataset().element_spec)
+    def num_batches(self) -> int | None:
+        """In one pass over the data; None if it repeats or does not say."""
+        if datasets.is_tf_dataset(self.x):
+            return datasets.count_batches(self.x)
+        return self.ask_adapter(lambda adapter: adapter.num_batches)
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether an error is on its way out of it, as its last hooks run."""
+        error = sys.exception()
+        return bool(error and error.__traceback__ and error.__traceback__.tb_frame is self._frame)
+
+    def local(self, name: str) -> Any:
+        """A private variable of `fit`; None until it has been set."""
+        return self._frame.f_locals.get(name)
 
     def has_ended(self) -> bool:
         """Keras calls no hook when `fit` raises."""
         return self._frame not in _frames(sys._current_frames().get(self._thread))
 
-    def _ask_adapter(self, question: Callable[[Any], Any]) -> Any:
+    def ask_adapter(self, question: Callable[[Any], Any]) -> Any:
         try:
             return question(_read(self._frame, "epoch_iterator").data_adapter)  # A private local.
         except AttributeError as error:
@@ -117,7 +125,7 @@ class LossCall(NamedTuple):
 
     model: keras.Model
     y_pred: Nest
-    compiled_loss: Callable[[], tf.Tensor | None]
+    compiled_loss: Callable[[], Tensor | None]
 
 
 def running_fit() -> FitCall | None:
@@ -131,7 +139,7 @@ def running_loss() -> LossCall | None:
     if (frame := _innermost("compute_loss")) is None:
         return None
 
-    def compiled_loss() -> tf.Tensor | None:
+    def compiled_loss() -> Tensor | None:
         return next(iter(_read(frame, "losses")), None)  # A private local, which it comes first in.
 
     return LossCall(_read(frame, "self"), _read(frame, "y_pred"), compiled_loss)
@@ -143,29 +151,54 @@ def scored_model() -> keras.Model | None:
     return None if frame is None else _read(frame, "self")
 
 
-def training_batch() -> tf.Tensor | None:
-    """A tensor with a row for each example in the batch of Keras's own `train_step`."""
-    frame = _innermost("train_step")
-    return None if frame is None else _rows_of(_read(frame, "data"))
+def require_method(name: str) -> None:
+    """For a probe whose silence would change a number, were Keras to rename what it looks for."""
+    if not hasattr(keras.Model, name):
+        raise LostProbeError(f"`Model.{name}`")
 
 
-def batch_of_any_step() -> tf.Tensor | None:
-    """As `training_batch`, but also of a user's `train_step`, if its graph can read it."""
-    if (inputs := training_batch()) is not None:
-        return inputs
-    frame = _caller_of_train_step()
-    inputs = frame and _rows_of(_read(frame, "data"))
-    if not isinstance(inputs, tf.Tensor) or not inputs.shape.rank:
-        return None
-    if tf.executing_eagerly():
-        return inputs
-    # A `tf.function` of the user's would keep this batch in its trace, for all later ones.
-    graph, outer = tf.compat.v1.get_default_graph(), getattr(inputs, "graph", None)
-    return inputs if graph is outer or is_control_flow_in(graph, outer) else None
+def is_building() -> bool:
+    """Whether Keras is reading or scoring a batch only to learn its shape."""
+    return _innermost("_symbolic_build", "_maybe_symbolic_build") is not None
 
 
-def is_in_train_step() -> bool:
-    return bool(_innermost("train_step") or _caller_of_train_step())
+def stop_shuffling() -> None:
+    """From a `PyDataset`'s hook, it makes Keras's adapter read the batches in their own order."""
+    for frame in _frames(inspect.currentframe()):
+        if frame.f_code.co_name == "on_epoch_begin" and _is_of_keras(frame):
+            _read(frame, "self").shuffle = False
+            return
+
+
+def locals_of(method: str, *names: str, thread: threading.Thread | None = None) -> list[Any] | None:
+    """Of the innermost call of a method of Keras's `Model`, on this thread or a paused one."""
+    frame = _innermost(method, thread=thread)
+    return None if frame is None else [_read(frame, name) for name in names]
+
+
+def step_data() -> Nest:
+    """The batch of the innermost `train_step` of a model, Keras's or a user's; or None."""
+    for frame in _frames(inspect.currentframe()):
+        code = frame.f_code
+        if code.co_name == "train_step" and isinstance(frame.f_locals.get("self"), keras.Model):
+            return frame.f_locals.get(code.co_varnames[code.co_argcount - 1], ())
+    return None
+
+
+def step_data_of_tensorflow() -> Nest:
+    """What a private function of Keras passes to any `train_step`; None on a replica's thread."""
+    for frame in _frames(inspect.currentframe()):
+        if frame.f_code.co_name == "one_step_on_data" and _is_of_keras(frame):
+            step = frame.f_locals.get("step_function")
+            return _read(frame, "data") if getattr(step, "__name__", "") == "train_step" else None
+    return None
+
+
+def rows_of(data: Nest) -> Tensor | None:
+    """A target if there is one, since an input's rows may be the nodes of a graph, say."""
+    parts = data[1::-1] if isinstance(data, tuple | list) else data
+    leaves = keras.tree.flatten(parts)
+    return next((e for e in leaves if ops.is_tensor(e) and ops.static_shape(e) != ()), None)
 
 
 def calling_object(kinds: tuple[type, ...]) -> Any:
@@ -174,47 +207,24 @@ def calling_object(kinds: tuple[type, ...]) -> Any:
     return next((each for each in objects if issubclass(type(each), kinds)), None)
 
 
-def side_of_peek() -> Literal["before", "after"] | None:
-    """Where `fit` is, for a dataset that it asks for its cardinality.
-
-    Under a strategy `fit` peeks at a batch, to build the model. It asks just before, as it makes
-    its private iterator, and just after, as it resets that.
-    """
+def callee_of_fit() -> tuple[keras.Model, str, set[str]] | None:
+    """The model of the innermost `fit`, what that is calling, and all the names in its code."""
     if (fit := _innermost("fit")) is None:
         return None
-    strategy = _read(fit, "self").distribute_strategy
-    may_peek = tf.distribute.has_strategy() or strategy is not tf.distribute.get_strategy()
-    if may_peek and not {"TFEpochIterator", "reset"} <= set(fit.f_code.co_names):
-        raise LostProbeError("where `fit` peeks at the data, which would shift its order,")
     callee = next(frame for frame in _frames(inspect.currentframe()) if frame.f_back is fit)
-    if callee.f_code.co_qualname == "TFEpochIterator.__init__":
-        return "before"
-    return "after" if callee.f_code.co_qualname.endswith("EpochIterator.reset") else None
-
-
-def _caller_of_train_step() -> FrameType | None:
-    """A private function of Keras. Replicas run on threads of their own, and do not see it."""
-    for frame in _frames(inspect.currentframe()):
-        if frame.f_code.co_name == "one_step_on_data" and _is_of_keras(frame):
-            step = frame.f_locals.get("step_function")
-            return frame if getattr(step, "__name__", "") == "train_step" else None
-    return None
-
-
-def _rows_of(data: Nest) -> tf.Tensor | None:
-    """A target if there is one, since an input's rows may be the nodes of a graph, say."""
-    parts = data[1::-1] if isinstance(data, tuple | list) else data
-    leaves = keras.tree.flatten(parts)
-    return next((leaf for leaf in leaves if tf.is_tensor(leaf) and leaf.shape.rank != 0), None)
+    return _read(fit, "self"), callee.f_code.co_qualname, set(fit.f_code.co_names)
 
 
 def _is_of_keras(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").startswith("keras.")
 
 
-def _innermost(*methods: str) -> FrameType | None:
+def _innermost(*methods: str, thread: threading.Thread | None = None) -> FrameType | None:
     """The innermost call of one of these methods of `keras.Model`, as Keras defines it."""
-    for frame in _frames(inspect.currentframe()):
+    frames = _frames(inspect.currentframe())
+    if thread and thread.ident and thread is not threading.current_thread():
+        frames = _frames(sys._current_frames().get(thread.ident))
+    for frame in frames:
         if (
             frame.f_code.co_name in methods
             and _is_of_keras(frame)

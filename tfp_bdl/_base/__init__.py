@@ -1,1 +1,1 @@
-"""What every room uses: checks, configs, the warning class, progress bars and noise."""
+"""What every room uses: checks, configs, the warning class and progress bars."""

@@ -9,6 +9,7 @@ from types import FrameType
 _NOT_THE_USERS = {
     "tfp_bdl",
     "keras",
+    "jax",
     "tensorflow",
     "tensorflow_probability",
     "contextlib",

@@ -6,16 +6,15 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import datasets, ops
+from tfp_bdl._backend.variables import is_variable
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest
 
-_STREAMS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)
-
 
 def is_stream(x: Inputs) -> bool:
-    return isinstance(x, _STREAMS)
+    return datasets.is_tf_dataset(x) or isinstance(x, keras.utils.PyDataset | Iterator)
 
 
 def as_arrays(name: str, data: Nest, *, hint: str = "") -> Nest:
@@ -52,20 +51,20 @@ def count_examples(**nests: Nest) -> int:
 
 def count_batches(x: Inputs, batch_size: int) -> int | None:
     """How many batches a pass has, where that is known beforehand."""
-    if isinstance(x, tf.data.Dataset):
-        return int(x.cardinality()) if x.cardinality() >= 0 else None
+    if datasets.is_tf_dataset(x):
+        return datasets.count_batches(x)
     if isinstance(x, keras.utils.PyDataset):
         return x.num_batches
     if is_stream(x):
         return None
     while isinstance(x, Mapping) or holds_several(x):
         x = next(iter(x.values() if isinstance(x, Mapping) else x))
-    return -(-(x.shape[0] if isinstance(x, tf.Variable) else len(x)) // batch_size)
+    return -(-(x.shape[0] if is_variable(x) else len(x)) // batch_size)
 
 
 def leaves(nest: Nest) -> list[Any]:
     """The arrays of a nest, in which None stands for one that is absent."""
-    return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+    return [leaf for leaf in keras.tree.flatten(nest) if leaf is not None]
 
 
 def digest(nest: Nest) -> str:
@@ -77,11 +76,11 @@ def digest(nest: Nest) -> str:
 
 
 def as_tensors(nest: Nest) -> Nest:
-    return tf.nest.map_structure(lambda a: a if a is None else tf.convert_to_tensor(a), nest)
+    return keras.tree.map_structure(lambda a: a if a is None else ops.on_device(a), nest)
 
 
 def take(nest: Nest, rows: Any) -> Nest:
-    return tf.nest.map_structure(lambda array: None if array is None else array[rows], nest)
+    return keras.tree.map_structure(lambda array: None if array is None else array[rows], nest)
 
 
 def join(*parts: Any) -> np.ndarray | None:
@@ -101,12 +100,12 @@ def holds_several(data: Any) -> bool:
 
 def as_array(name: str, data: Any) -> np.ndarray:
     """What is missing, in pandas or under a NumPy mask, becomes NaN."""
-    if isinstance(data, tf.RaggedTensor | tf.SparseTensor) or hasattr(data, "tocoo"):
+    if not ops.is_dense(data) or hasattr(data, "tocoo"):
         raise TypeError(f"`{name}` must be dense. Received: {type(data).__name__}")
-    if tf.is_symbolic_tensor(data):
+    if not ops.has_value(data):
         raise TypeError(
             f"`{name}` must hold values, since this call works in NumPy and cannot be traced. To "
-            "predict inside a `tf.function`, use `posterior.as_model()`."
+            "predict inside a compiled function, use `posterior.as_model()`."
         )
     try:
         array = np.asarray(data)

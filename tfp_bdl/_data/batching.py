@@ -2,12 +2,12 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import batching
+from tfp_bdl._backend.ordering import Contents
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest, TensorLike
+from tfp_bdl._base.types import Inputs, Nest
 from tfp_bdl._data import arrays, frames, streams
-from tfp_bdl._data.ordering import Contents, Order, OrderedDataset
 
 
 def batches(
@@ -19,7 +19,7 @@ def batches(
     drop_remainder: bool = False,
     initial_epoch: int = 0,
     seed: int | None = None,
-) -> tf.data.Dataset:
+) -> Inputs:
     """A dataset of `(x, y)` batches whose order is a function of the seed and the epoch.
 
     Samplers assume fresh random batches, which `model.fit(x, y)` on arrays does not give. Pass
@@ -27,12 +27,15 @@ def batches(
     memory.
 
     Each complete pass over this dataset is an epoch; a pass that is abandoned is repeated. So for
-    shorter epochs use `.repeat()` and `steps_per_epoch`, not `.take()`. tf.data's
-    autotuning is off; a costly `.map` after it should give `num_parallel_calls`.
+    shorter epochs use `.repeat()` and `steps_per_epoch`, not `.take()`.
+
+    On TensorFlow it is a `tf.data.Dataset` with autotuning off, so a costly `.map` after it should
+    give `num_parallel_calls`. On JAX it is a `keras.utils.PyDataset` of NumPy arrays, in another
+    order, which has `repeat`, `map` and `prefetch`.
 
     >>> import tfp_bdl as bdl
     >>> data = bdl.batches(list(range(100)), batch_size=40, seed=0)
-    >>> first, second = ([batch.numpy().tolist() for batch in data] for epoch in range(2))
+    >>> first, second = ([list(map(int, batch)) for batch in data] for epoch in range(2))
     >>> [len(batch) for batch in first], first == second
     ([40, 40, 20], False)
 
@@ -72,60 +75,20 @@ def batches(
         raise ValueError(checks.message("batch_size", rule, batch_size))
 
     position = checks.integer("initial_epoch", initial_epoch, minimum=0) * num_batches
-    with tf.device("CPU:0"):
-        tensors = as_batch(parts)
-        order = Order(seed, position, num_batches)
-
-    # A single function, since tf.data optimises each one anew for every iterator.
-    def next_batch(state: tuple[tf.Tensor, tf.Tensor], index: tf.Tensor) -> Nest:
-        position = tf.where(index == 0, order.position, state[0] + 1)
-        # With `steps_per_epoch`, a resumed run can start in the middle of an epoch.
-        epoch, start = position // num_batches, position % num_batches * batch_size
-        shuffled = tf.cond(
-            (index == 0) | (start == 0),
-            lambda: shuffled_rows(size, order.seed, epoch),
-            lambda: state[1],
-        )
-        rows = shuffled[start : start + batch_size]
-        rows = tf.ensure_shape(rows, [batch_size if drop_remainder else None])
-        # Keras may read a first batch only to learn its shape. So the position advances at a pass's
-        # last batch, and a pass that is abandoned leaves it as it was.
-        order.position += num_batches * tf.cast(index == num_batches - 1, tf.int64)
-        batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), tensors)
-        return (position, shuffled), batch[0] if y is None else batch
-
-    before_any = tf.constant(0, tf.int64), tf.range(size)
-    dataset = tf.data.Dataset.range(num_batches).scan(before_any, next_batch)
-    contents = Contents(size, min(batch_size, size), columns)
-    return OrderedDataset(dataset.with_options(_options()), order, contents)
-
-
-def shuffled_rows(size: int, seed: TensorLike, epoch: TensorLike) -> tf.Tensor:
-    """The order of the examples in an epoch."""
-    key = tf.stack([tf.cast(seed, tf.int64), tf.cast(epoch, tf.int64)])
-    return tf.random.experimental.stateless_shuffle(tf.range(size), key)
-
-
-def _options() -> tf.data.Options:
-    options = tf.data.Options()
-    # Prefetching could reach a pass's last batch, and so advance the order, when one batch is read.
-    options.experimental_optimization.inject_prefetch = False
-    # There is nothing here to tune, and the tuner's thread can miss its signal to stop. Freeing the
-    # iterator then waits out that thread's sleep, so `fit` stalls for up to a minute.
-    options.autotune.enabled = False
-    # Each worker takes its part of every batch, as each replica does on one host.
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    return options
+    contents = Contents(size, min(batch_size, size), columns, sample_weight is not None)
+    rows = keras.tree.map_structure(_as_fed, parts[0] if y is None else parts)
+    options = {"seed": seed, "position": position, "num_batches": num_batches}
+    return batching.dataset(rows, contents, is_even=drop_remainder, **options)
 
 
 def as_batch(nest: Nest) -> Nest:
     """Tensors for a training step."""
-    return tf.nest.map_structure(lambda array: None if array is None else _as_tensor(array), nest)
+    return arrays.as_tensors(keras.tree.map_structure(_as_fed, nest))
 
 
-def _as_tensor(array: np.ndarray) -> tf.Tensor:
-    # As `fit` does with arrays, unless the model may compute in float64.
+def _as_fed(array: np.ndarray | None) -> np.ndarray | None:
+    """As `fit` feeds arrays, unless the model may compute in float64."""
     keeps_float64 = "float64" in (keras.config.floatx(), keras.config.dtype_policy().compute_dtype)
-    if array.dtype == np.float64 and not keeps_float64:
-        array = array.astype(np.float32)
-    return tf.convert_to_tensor(array)
+    if array is None or array.dtype != np.float64 or keeps_float64:
+        return array
+    return array.astype(np.float32)

@@ -3,40 +3,36 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import tensorflow_internals
+from tfp_bdl._backend import datasets, ops
+from tfp_bdl._backend.ordering import Ordered
 from tfp_bdl._backend.probes import FitCall
 from tfp_bdl._base import checks
 from tfp_bdl._data import arrays, frames
-from tfp_bdl._data.ordering import OrderedDataset
 
 
 def are_arrays(x: Any) -> bool:
-    return all(
-        hasattr(leaf, "__array__") and not isinstance(leaf, tf.RaggedTensor)
-        for leaf in keras.tree.flatten(x)
-    )
+    return all(hasattr(leaf, "__array__") and ops.is_dense(leaf) for leaf in keras.tree.flatten(x))
 
 
 def count_examples(fit: FitCall) -> int | None:
     """The exact number, which leaves out those of `validation_split`."""
-    if isinstance(fit.x, OrderedDataset):
+    if isinstance(fit.x, Ordered):
         return fit.x.contents.examples
     return arrays.leaves(fit.x)[0].shape[0] if are_arrays(fit.x) else None
 
 
 def batches_in_one_pass(fit: FitCall) -> int | None:
     """None also for a dataset that goes over its examples several times."""
-    return None if tensorflow_internals.repeats(fit.x) else fit.num_batches
+    return None if datasets.repeats(fit.x) else fit.num_batches
 
 
 def batch_size(fit: FitCall) -> int | None:
-    return fit.x.contents.batch_size if isinstance(fit.x, OrderedDataset) else None
+    return fit.x.contents.batch_size if isinstance(fit.x, Ordered) else None
 
 
 def columns(fit: FitCall) -> frames.Columns:
-    if isinstance(fit.x, OrderedDataset):
+    if isinstance(fit.x, Ordered):
         return fit.x.contents.columns
     return frames.columns_of(x=fit.x, y=fit.y)
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
+from tfp_bdl._backend import datasets
+from tfp_bdl._backend.ordering import Ordered
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, weighting
 from tfp_bdl._data.frames import Columns, check_order, matched
-from tfp_bdl._data.ordering import OrderedDataset
 
 
 class Rows(NamedTuple):
@@ -40,7 +40,7 @@ def weighted(
     if not arrays.is_stream(x):
         return _slices(as_rows(x, y, sample_weight, columns), batch_size)
     require_alone(y, sample_weight)
-    if isinstance(x, OrderedDataset):
+    if isinstance(x, Ordered):
         check_order(x.contents.columns, columns or {})
     return _batches_of(x, columns)
 
@@ -99,7 +99,7 @@ def _batches_of(source: Inputs, columns: Columns | None) -> Iterator[Rows]:
 def _elements(source: Any) -> Iterator[Any]:
     is_py_dataset = isinstance(source, keras.utils.PyDataset)
     if (is_py_dataset and source.num_batches is None) or (
-        isinstance(source, tf.data.Dataset) and source.cardinality() == tf.data.INFINITE_CARDINALITY
+        datasets.is_tf_dataset(source) and datasets.is_endless(source)
     ):
         raise ValueError("`x` must be finite. Received: a dataset that repeats forever")
     return (source[i] for i in range(source.num_batches)) if is_py_dataset else iter(source)

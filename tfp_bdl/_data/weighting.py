@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl._base.types import Nest
 from tfp_bdl._data import arrays, frames
@@ -59,14 +59,14 @@ def without_missing(y: Nest, sample_weight: Nest) -> Nest:
         return np.ma.masked_array(targets, _laid_over(weights, targets, "y") == 0)
 
     if isinstance(sample_weight, np.ndarray):
-        return tf.nest.map_structure(lambda each: masked(each, sample_weight), y)
-    return y if sample_weight is None else tf.nest.map_structure(masked, y, sample_weight)
+        return keras.tree.map_structure(lambda each: masked(each, sample_weight), y)
+    return y if sample_weight is None else keras.tree.map_structure(masked, y, sample_weight)
 
 
 def _of_part(y: Nest, weights: Nest, columns: frames.Columns | None, name: str) -> Nest:
     y, found = as_targets(y, None if y is None else weights, columns, name)
     if found is None:  # Keras needs weights for all the heads, or for none.
-        found = tf.nest.map_structure(lambda a: a if a is None else np.ones(len(a)), y)
+        found = keras.tree.map_structure(lambda a: a if a is None else np.ones(len(a)), y)
     return y, found
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import keras_internals, ops
+from tfp_bdl._backend.variables import is_variable
 from tfp_bdl._base import configs
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
@@ -87,13 +87,18 @@ def _attributes(layer: keras.Layer) -> dict[str, Any]:
     found = {}
     for name in sorted(vars(layer).keys() - _attributes_of_keras()):
         value = vars(layer)[name]
-        is_tensor = isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value)
+        is_tensor = _is_constant(value)
         is_array = is_tensor or isinstance(value, np.ndarray | np.generic)
         if type(value) in (bool, int, float, str) and not name.startswith("_"):
             found[name] = value
         elif is_array and np.asarray(value).dtype.kind in "biufc":
             found[name] = _encoded(value) | {"is_tensor": is_tensor}
     return {"attributes": found} if found else {}
+
+
+def _is_constant(value: Any) -> bool:
+    is_tensor = ops.beside().is_tensor(value) and not is_variable(value)
+    return is_tensor and ops.is_dense(value) and ops.has_value(value)
 
 
 @functools.cache
@@ -109,7 +114,7 @@ def _decoded(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     array = configs.unpacked(value)
-    return tf.constant(array) if value.get("is_tensor") else array
+    return ops.on_device(array) if value.get("is_tensor") else array
 
 
 def _own_store(layer: keras.Layer) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import keras
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import compiling, keras_internals
 from tfp_bdl._base.warning import silenced
 from tfp_bdl._model import adapted
 
@@ -54,6 +54,8 @@ class Blueprint:
         """A new model, with weights as initialised. `safe_mode` refuses code in the config."""
         model = from_config(self.config, self.custom_objects, safe_mode=safe_mode)
         adapted.restore(model, self.state)
+        if self.execution.get("jit_compile") is False:  # Left unset, it is True on a GPU.
+            model.jit_compile = False
         if _layout(describe_variables(model)) != _layout(self.variables):
             raise ValueError(
                 f"Its {len(model.weights)} weights are not the original's {len(self.variables)}. "
@@ -79,7 +81,15 @@ class Blueprint:
 
 
 def describe_variables(model: keras.Layer) -> list[dict[str, Any]]:
-    return [{"path": v.path, "shape": list(v.shape), "dtype": v.dtype} for v in model.weights]
+    """The same on both backends, though JAX holds a layer's noise state in 32 bits."""
+    return [
+        {
+            "path": v.path,
+            "shape": list(v.shape),
+            "dtype": "int64" if v.name == "noise_state" and v.dtype == compiling.WORDS else v.dtype,
+        }
+        for v in model.weights
+    ]
 
 
 def config_of(value: Any) -> Any:

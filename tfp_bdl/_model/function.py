@@ -6,17 +6,24 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import keras
-import tensorflow as tf
+import numpy as np
 
-from tfp_bdl._backend import graphs, keras_internals, tensorflow_internals
-from tfp_bdl._base import noise
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import (
+    autodiff,
+    compiling,
+    graphs,
+    keras_internals,
+    linearizing,
+    ops,
+    programs,
+    replicas,
+)
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import warn
-from tfp_bdl._model import mc_dropout, one_draw, substitution
+from tfp_bdl._model import cudnn, mc_dropout, one_draw, substitution
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl._model.held_dropout import HeldDropout
-from tfp_bdl._model.linearizing import linearized_heads
-from tfp_bdl.likelihoods import _targets
+from tfp_bdl._numerics import noise
 
 # Keras's seed generators fold their number into the key from here on, clear of our own layers.
 _FIRST_GENERATOR = 2**31
@@ -43,6 +50,7 @@ class ModelFunction:
             it is called with `training=True`. The key determines the masks.
         linearized: The positions of the weights in which to linearise it. A deviation for each
             then follows `model.weights` among the arguments.
+        use_cudnn: Whether recurrent layers may take cuDNN. In a linearised model they never do.
 
     Attributes:
         model: A shallow copy, to be called or looked at. `blueprint` is what saves it.
@@ -58,13 +66,16 @@ class ModelFunction:
         *,
         dropout: mc_dropout.Scope = False,
         linearized: Sequence[int] = (),
+        use_cudnn: bool = True,
     ) -> None:
         self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
+        if linearized or not use_cudnn:
+            cudnn.turn_off(self.model)
         self.dropout, self.linearized = dropout, tuple(linearized)
         self.options = {"dropout": dropout} | (
             {"linearized": list(linearized)} if linearized else {}
         )
-        self.is_eager = bool(getattr(model, "run_eagerly", False)) and not linearized
+        self.is_eager = compiling.must_run_eagerly(model) and not linearized
         self.uses_xla = bool(getattr(model, "jit_compile", False))
         self.variables = list(model.weights)
         self.slots = [*self.variables, *(self.variables[i] for i in linearized)]
@@ -88,21 +99,21 @@ class ModelFunction:
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # It never changes.
 
-    def __call__(self, weights: Mapping[int, tf.Tensor], x: Nest, key: tf.Tensor) -> Outputs:
+    def __call__(self, weights: Mapping[int, Tensor], x: Nest, key: Tensor) -> Outputs:
         """One eager pass. `weights` are by position in `model.weights`, and `x` holds tensors.
 
         `key`, a `uint32[2]`, determines what the model's random layers draw.
         """
-        with tf.GradientTape() as tape:
+        with autodiff.noting_reads() as reads:
             outputs = self.forward([weights[i] for i in sorted(weights)], x, key)
-        self.refuse_live(tape.watched_variables(), weights)
+        self.refuse_live(reads(), weights)
         return outputs
 
     def program_for(self, x: Nest, *, xla: bool | None = None) -> graphs.Program:
         """The trace of `(weights, x, key)`, for inputs or specs like `x`."""
         xla = self.uses_xla and not self.strategy() if xla is None else xla
-        specs = tf.nest.map_structure(_batch_spec, x)
-        return self.kept((repr(specs), xla), lambda: self._traced_for(specs, xla))
+        specs = compiling.batch_specs(x)
+        return self.kept((compiling.key_of(specs), xla), lambda: self._traced_for(specs, xla))
 
     def as_arguments(self, own: dict[int, Any], shared: Mapping[int, Any]) -> dict[int, Any]:
         """A draw's own weights, by slot. A linearised function takes them as deviations."""
@@ -117,34 +128,42 @@ class ModelFunction:
                 self._kept[key] = make()
             return self._kept[key]
 
-    def refuse_live(self, read: Sequence[tf.Variable], weights: Mapping[int, Any]) -> None:
+    def refuse_live(self, read: Sequence[Any], weights: Mapping[int, Any]) -> None:
         """A variable that the model reads for itself does no harm while it has the draws' value."""
         live = substitution.among(self.variables, read) if read else []
-        if stale := [i for i in live if tf.reduce_any(self.variables[i].value != weights[i])]:
+        if stale := [
+            i for i in live if np.any(self.variables[i].numpy() != np.asarray(weights[i]))
+        ]:
             raise substitution.live_weights_error([self.variables[i] for i in stale])
 
-    def strategy(self) -> tf.distribute.Strategy | None:
-        """The one to spread batches over, if any: the current one, or else the model's."""
-        strategy = getattr(self.model, "distribute_strategy", None)
-        if strategy is None or tf.distribute.has_strategy():
-            strategy = tf.distribute.get_strategy()
-        if strategy.num_replicas_in_sync == 1:
-            return None
-        return strategy if len(strategy.extended.worker_devices) > 1 else None
+    def strategy(self) -> Any:
+        """What spreads batches over devices, if anything does."""
+        return replicas.strategy_for(self.model)
 
     @functools.cached_property
     def tables(self) -> list[Any]:
         """The lookup tables, and resources like them, that the layers hold."""
         layers = keras_internals.all_layers(self.model)
         held = keras.tree.flatten([list(vars(layer).values()) for layer in layers])
-        return tensorflow_internals.resources_in(v for v in held if not isinstance(v, keras.Layer))
+        return graphs.tables_in(v for v in held if not isinstance(v, keras.Layer))
 
-    def forward(self, weights: Sequence[tf.Tensor], x: Nest, key: tf.Tensor) -> Outputs:
+    def forward(self, weights: Sequence[Tensor], x: Nest, key: Tensor) -> Outputs:
         """The pass itself, for a caller that traces it and checks what it reads."""
-        weights, deviations = weights[: len(self.variables)], weights[len(self.variables) :]
+        weights, deviations = list(weights[: len(self.variables)]), weights[len(self.variables) :]
         if self._forced is None:
             self._forced = self._dropout_in_training(weights, x, key)
-        call = self._call(weights, x, key, self._forced, training=False)
+        run = functools.partial(self._heads_and_masks, x, key, self._forced)
+        if deviations:
+            moves = dict(zip(self.linearized, deviations, strict=True))
+            heads, masks = linearizing.linearized(run, weights, moves)
+        else:
+            heads, masks = run(weights)
+        return Outputs([ops.cast(h, "float32") if _is_half(h) else h for h in heads], masks)
+
+    def _heads_and_masks(
+        self, x: Nest, key: Tensor, forced: list[list[bool]], weights: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor | None]]:
+        call = self._call(weights, x, key, forced, training=False)
         if self.dropout and not any(any(layer.calls.acted) for layer in self._dropouts):
             raise ValueError(
                 "Every draw would be the same, because none of the model's Dropout layers both "
@@ -160,11 +179,8 @@ class ModelFunction:
         outputs = call.outputs
         heads = keras.tree.flatten(outputs)
         self.structure = keras.tree.map_structure(lambda _: 0, outputs)
-        self.is_squashed = [_targets.are_probabilities(head) for head in heads]
-        masks = [keras_internals.mask_of(head) for head in heads]
-        if deviations:
-            heads = linearized_heads(heads, [weights[i] for i in self.linearized], deviations)
-        return Outputs([tf.cast(h, tf.float32) if _is_half(h) else h for h in heads], masks)
+        self.is_squashed = list(map(keras_internals.is_squashed, heads))
+        return heads, [keras_internals.mask_of(head) for head in heads]
 
     @functools.cached_property
     def _idle_generators(self) -> set[str]:
@@ -175,9 +191,9 @@ class ModelFunction:
 
     def _call(
         self,
-        weights: Sequence[tf.Tensor],
+        weights: Sequence[Tensor],
         x: Nest,
-        key: tf.Tensor,
+        key: Tensor,
         forced: list[list[bool]],
         *,
         training: bool,
@@ -185,7 +201,7 @@ class ModelFunction:
         for layer, calls in zip(self._dropouts, forced, strict=True):
             layer.calls.start(calls)
         seeds = [
-            tf.cast(noise.fold_in(key, number) // 2, generator.dtype)
+            ops.cast(noise.fold_in(key, number) // 2, generator.dtype)
             for number, generator in enumerate(self._generators, _FIRST_GENERATOR)
         ]
         variables, values = [*self.variables, *self._generators], [*weights, *seeds]
@@ -195,7 +211,7 @@ class ModelFunction:
             )
 
     def _dropout_in_training(
-        self, weights: Sequence[tf.Tensor], x: Nest, key: tf.Tensor
+        self, weights: Sequence[Tensor], x: Nest, key: Tensor
     ) -> list[list[bool]]:
         """For each dropout layer, in which of its calls it acts."""
 
@@ -203,7 +219,7 @@ class ModelFunction:
             self._call(weights, x, key, [[] for _ in self._dropouts], training=True)
 
         try:
-            train() if tf.executing_eagerly() else tf.function(train).get_concrete_function()
+            train() if self.is_eager and ops.has_value(key) else compiling.rehearse(train)
         except Exception as error:  # It is the user's code, and may need more than inference does.
             warn(f"All Dropout layers act, since the model did not run in training mode: {error}")
             return [[True] for _ in self._dropouts]
@@ -212,16 +228,20 @@ class ModelFunction:
     def _traced_for(self, specs: Nest, xla: bool) -> graphs.Program:
         traces, exact = self._traces[xla], specs
         for traced_specs, program in traces:
-            widened = _widen(traced_specs, specs)
+            widened = compiling.widened(traced_specs, specs)
             if widened == traced_specs:
                 return program
             specs = specs if widened is None else widened  # Lengths vary: trace once for all.
-        weights = [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.slots]
-        function = tf.function(self.forward, jit_compile=xla)
+        weights = [compiling.spec(variable.shape, variable.dtype) for variable in self.slots]
 
         def trace(specs: Nest) -> graphs.Program:
-            traced = function.get_concrete_function(weights, specs, tf.TensorSpec([2], tf.uint32))
-            return graphs.Program(traced, self.tables)
+            arguments = weights, specs, compiling.spec([2], "uint32")
+            program = graphs.Program(
+                self.forward, arguments, xla=xla, autograph=True, tables=self.tables
+            )
+            seen = map(programs.is_squashed, program.outputs.values)
+            self.is_squashed = list(map(any, zip(self.is_squashed, seen, strict=True)))
+            return program
 
         try:
             traces.append((specs, trace(specs)))
@@ -239,31 +259,5 @@ def _unpickled(
     return ModelFunction(blueprint.unpickle(), dropout=dropout, linearized=linearized)
 
 
-def _is_half(tensor: tf.Tensor) -> bool:
-    return tensor.dtype in (tf.float16, tf.bfloat16)
-
-
-def for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
-    """Calls a `tf.function`, which is traced once for all numbers of examples in `batch`."""
-    specs = tf.nest.map_structure(_batch_spec, batch)
-    return function.get_concrete_function(specs, *others)(batch, *others)
-
-
-def _batch_spec(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
-    return None if tensor is None else tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
-
-
-def _widen(first: Any, second: Any) -> Any:
-    """Specs that cover both nests, or None if they differ in more than the lengths of axes."""
-
-    def cover(a: tf.TensorSpec | None, b: tf.TensorSpec | None) -> tf.TensorSpec | None:
-        if a == b:
-            return a
-        if a is None or b is None or a.dtype != b.dtype or a.shape.rank != b.shape.rank:
-            raise ValueError
-        return a.most_specific_common_supertype([b])
-
-    try:
-        return tf.nest.map_structure(cover, first, second)
-    except (TypeError, ValueError):
-        return None
+def _is_half(tensor: Tensor) -> bool:
+    return ops.dtype_of(tensor) in ("float16", "bfloat16")

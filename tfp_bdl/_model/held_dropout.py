@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import layers
 from scipy import special
 
-from tfp_bdl._base import noise
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl._model.one_draw import RandomLayer
+from tfp_bdl._numerics import noise
 
 _SPATIAL = (layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
 KNOWN = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout, *_SPATIAL)
@@ -53,35 +54,35 @@ class HeldDropout(RandomLayer):
         """A model's `call` may ask which of its layers are dropout."""
         return vars(self).get("_kind", HeldDropout)
 
-    @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, training: Any = None) -> tf.Tensor:
+    @compiling.as_written
+    def call(self, inputs: Tensor, training: Any = None) -> Tensor:
         key = self._held_key(per_call=True)
         acts = self.calls.acts(training=bool(training))
         return self._dropped(inputs, self.rate, key) if acts else inputs
 
-    def dropped(self, inputs: tf.Tensor, rate: float) -> tf.Tensor:
+    def dropped(self, inputs: Tensor, rate: float) -> Tensor:
         """With a mask of its own, whether or not the layer acts."""
         return self._dropped(inputs, rate, self._held_key(per_call=True))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
 
-    def _dropped(self, inputs: tf.Tensor, rate: float, key: tf.Tensor) -> tf.Tensor:
+    def _dropped(self, inputs: Tensor, rate: float, key: Tensor) -> Tensor:
         standard = self._standard(inputs, key)
         if self._kind is layers.GaussianDropout:
-            return inputs * tf.cast(1 + math.sqrt(rate / (1 - rate)) * standard, inputs.dtype)
+            return inputs * ops.cast(1 + math.sqrt(rate / (1 - rate)) * standard, inputs.dtype)
         is_kept = standard >= float(special.ndtri(rate))
         if self._kind is layers.AlphaDropout:
             gain = ((1 - rate) * (1 + rate * _SELU_FLOOR**2)) ** -0.5
-            return gain * (tf.where(is_kept, inputs, _SELU_FLOOR) - _SELU_FLOOR * rate)
-        return tf.where(is_kept, inputs / (1 - rate) if rate < 1 else inputs, 0)
+            return gain * (ops.where(is_kept, inputs, _SELU_FLOOR) - _SELU_FLOOR * rate)
+        return ops.where(is_kept, inputs / (1 - rate) if rate < 1 else inputs, 0)
 
-    def _standard(self, inputs: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+    def _standard(self, inputs: Tensor, key: Tensor) -> Tensor:
         return noise.normal(self._mask_shape(inputs), key)
 
-    def _mask_shape(self, inputs: tf.Tensor) -> list[Any]:
+    def _mask_shape(self, inputs: Tensor) -> list[Any]:
         """Without the examples' axis."""
-        rank, shape = inputs.shape.rank, keras.ops.shape(inputs)
+        rank, shape = inputs.ndim, ops.shape(inputs)
         if self._kind in _SPATIAL:
             channels = 1 if self._has_channels_first else rank - 1
             return [shape[axis] if axis == channels else 1 for axis in range(1, rank)]

@@ -7,13 +7,13 @@ import types
 from typing import Any
 
 import keras
-import tensorflow as tf
-from keras import layers, ops
+from keras import layers
 
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._base import noise
+from tfp_bdl._backend import keras_internals, ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.held_dropout import HeldDropout
+from tfp_bdl._numerics import noise
 
 _RATES = ("dropout", "recurrent_dropout")
 _MOST_KEYS = 2**20
@@ -22,12 +22,12 @@ _MOST_KEYS = 2**20
 class _HeldScoreDropout(HeldDropout):
     """For attention scores, `[examples, ..., queries, keys]`. Padding does not shift its mask."""
 
-    def _standard(self, inputs: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-        if inputs.shape.rank > 4:
+    def _standard(self, inputs: Tensor, key: Tensor) -> Tensor:
+        if inputs.ndim > 4:
             return super()._standard(inputs, key)
-        *heads, queries, keys = (tf.range(size) for size in ops.shape(inputs)[1:])
+        *heads, queries, keys = (ops.beside(inputs).arange(size) for size in ops.shape(inputs)[1:])
         places = keys + (_MOST_KEYS * heads[0][:, None, None] if heads else 0)
-        return noise.normal_at(tf.cast(places, tf.uint32), key, queries[:, None], tf.float32)
+        return noise.normal_at(ops.cast(places, "uint32"), key, queries[:, None], "float32")
 
 
 def can_hold(layer: keras.Layer) -> bool:
@@ -92,9 +92,9 @@ def _inner_loop(layer: keras.Layer, *args: Any, training: Any = False, **kwargs:
     """Each mask serves all the steps, as in training (Gal & Ghahramani 2016), and all examples."""
     held = layer.held_dropout
 
-    def masks_like(stock: list[tf.Tensor], rate: float) -> list[tf.Tensor]:
-        ones = tf.ones([1, len(stock), *ops.shape(stock[0])[1:]], stock[0].dtype)
-        return tf.unstack(held.dropped(ones, rate), len(stock), axis=1)
+    def masks_like(stock: list[Tensor], rate: float) -> list[Tensor]:
+        ones = ops.beside(stock).ones([1, len(stock), *ops.shape(stock[0])[1:]], stock[0].dtype)
+        return ops.unstack(held.dropped(ones, rate), len(stock), 1)
 
     if acts := held.calls.acts(training=bool(training)):
         for cell in cells_of(layer):
@@ -112,5 +112,5 @@ def _watched_loop(layer: keras.Layer, *args: Any, training: Any = False, **kwarg
     return type(layer).inner_loop(layer, *args, training=training, **kwargs)
 
 
-def _drop_scores(layer: keras.Layer, scores: tf.Tensor, training: Any) -> tf.Tensor:
+def _drop_scores(layer: keras.Layer, scores: Tensor, training: Any) -> Tensor:
     return layer.held_dropout.call(scores, training)

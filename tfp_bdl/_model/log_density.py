@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import keras
-import tensorflow as tf
 
 from tfp_bdl import priors
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._base.types import Nest, TensorLike
+from tfp_bdl._backend import autodiff, keras_internals, ops
+from tfp_bdl._base.types import Nest, Tensor, TensorLike
 from tfp_bdl._model.heads import scored_heads
 from tfp_bdl._model.substitution import Call, call_with
 from tfp_bdl.likelihoods import _scoring, _targets, _weighting
@@ -27,29 +26,28 @@ class VariablePrior:
     """
 
     prior: priors.Prior | None
-    regularizer: Callable[[tf.Tensor], tf.Tensor] | None
+    regularizer: Callable[[Tensor], Tensor] | None
     num_data: int
 
-    def log_prob(self, value: tf.Tensor, temperature: TensorLike = 1.0) -> tf.Tensor:
+    def log_prob(self, value: Tensor, temperature: TensorLike = 1.0) -> Tensor:
         """`temperature` is the sampler's, which a hierarchical prior cancels."""
-        total = tf.zeros([], value.dtype)
+        total = ops.zeros([], value.dtype)
         if self.prior is not None:
             factor = priors.factor_beside_loss(self.prior, temperature, num_data=1)
-            total += tf.cast(factor, total.dtype) * tf.cast(self.prior.log_prob(value), total.dtype)
+            total += ops.cast(factor, total.dtype) * ops.cast(
+                self.prior.log_prob(value), total.dtype
+            )
         if self.regularizer is not None:
-            penalty = tf.reduce_sum(self.regularizer(value))  # Keras sums one of any shape.
-            total -= self.num_data * tf.cast(penalty, total.dtype)
+            penalty = ops.sum(self.regularizer(value))  # Keras sums one of any shape.
+            total -= self.num_data * ops.cast(penalty, total.dtype)
         return total
 
-    def score(self, value: tf.Tensor) -> tf.Tensor:
+    def score(self, value: Tensor) -> Tensor:
         """The gradient of `log_prob` at temperature 1."""
-        total = tf.zeros_like(value) if self.prior is None else self.prior.score(value)
+        total = ops.zeros_like(value) if self.prior is None else self.prior.score(value)
         if self.regularizer is None:
             return total
-        with tf.GradientTape() as tape:
-            tape.watch(value)
-            penalty = self.regularizer(value)
-        return total - self.num_data * tape.gradient(penalty, value, unconnected_gradients="zero")
+        return total - self.num_data * autodiff.gradient(self.regularizer, value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +63,18 @@ class LogDensity:
     variables: Sequence[keras.Variable]
     variable_priors: Sequence[VariablePrior | None]
 
-    def log_prior(self, weights: Sequence[tf.Tensor], temperature: TensorLike = 1.0) -> tf.Tensor:
+    def log_prior(self, weights: Sequence[Tensor], temperature: TensorLike = 1.0) -> Tensor:
         pairs = zip(self.variable_priors, weights, strict=True)
         terms = [prior.log_prob(value, temperature) for prior, value in pairs if prior is not None]
-        return tf.add_n([tf.cast(term, terms[0].dtype) for term in terms])
+        return ops.add_n([ops.cast(term, terms[0].dtype) for term in terms])
 
     def log_likelihood(
-        self, weights: Sequence[tf.Tensor], x: Nest, y: Nest, sample_weight: Nest = None
-    ) -> tf.Tensor:
-        """Of each example, with the model in inference mode."""
-        call = _require_fixed(call_with(self.model, self.variables, weights, x, training=False))
+        self, weights: Sequence[Tensor], x: Nest, y: Nest, sample_weight: Nest = None
+    ) -> Tensor:
+        """Of each example, with the model in inference mode. It has a second derivative."""
+        call = _require_fixed(
+            call_with(self.model, self.variables, weights, x, training=False, use_cudnn=False)
+        )
         terms = []
         heads = scored_heads(self.model, self.likelihood, call.outputs, y, sample_weight)
         for likelihood, target, head, own in heads:
@@ -82,20 +82,20 @@ class LogDensity:
             terms.append(
                 _targets.sum_per_example(_scoring.log_probs(likelihood, target, head, own))
             )
-        return tf.add_n([tf.cast(term, terms[0].dtype) for term in terms])
+        return ops.add_n([ops.cast(term, terms[0].dtype) for term in terms])
 
     def require_fixed_function(self, x: Nest) -> None:
         """Refuses a model that trains on another function than it predicts with."""
-        _require_fixed(call_with(self.model, [], [], x, training=True))
+        _require_fixed(call_with(self.model, [], [], x, training=True, use_cudnn=False))
 
 
 def with_prior(
-    loss_gradient: tf.Tensor,
+    loss_gradient: Tensor,
     prior: priors.Prior | None,
-    weights: tf.Tensor,
-    temperature: tf.Tensor,
+    weights: Tensor,
+    temperature: Tensor,
     num_data: int,
-) -> tf.Tensor:
+) -> Tensor:
     """The gradient that a rule is given. `temperature` is the rule's `actual_temperature`."""
     if prior is None:
         return loss_gradient

@@ -2,7 +2,7 @@
 
 A draw is one function: the same weights, mask or path for every input, whatever the batch size.
 Inside `holding(layers, key)` each `RandomLayer` of a model has a key of its own, and takes all its
-randomness from that key, through `_base.noise`. So the caller need not know which kinds of random
+randomness from that key, through `noise`. So the caller need not know which kinds of random
 layer the model has.
 """
 
@@ -14,15 +14,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
-from tfp_bdl._base import noise
+from tfp_bdl._base.types import Tensor
+from tfp_bdl._numerics import noise
 
 
 @dataclasses.dataclass(frozen=True)
 class Hold:
-    key: tf.Tensor
+    key: Tensor
     positions: dict[object, int]  # By the layer's token.
     calls: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
@@ -37,7 +37,7 @@ class RandomLayer(keras.Layer):
         super().__init__(**kwargs)
         self._token = object()  # Its shallow copies share it.
 
-    def _held_key(self, *, per_call: bool = False) -> tf.Tensor | None:
+    def _held_key(self, *, per_call: bool = False) -> Tensor | None:
         """This layer's `noise` key in the draw being held, or None if it is to sample afresh.
 
         With a key, `call` must change no state, and no example's output may depend on the rest of
@@ -58,7 +58,7 @@ def random_layers(model: keras.Layer) -> list[RandomLayer]:
 
 
 @contextlib.contextmanager
-def holding(layers: Sequence[RandomLayer], key: tf.Tensor) -> Iterator[None]:
+def holding(layers: Sequence[RandomLayer], key: Tensor) -> Iterator[None]:
     """Holds the draw that `key`, a `uint32[2]`, determines. Enter it for each forward pass.
 
     It acts when a layer's Python code runs, so enter it inside the function that is traced.

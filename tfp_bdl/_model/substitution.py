@@ -6,16 +6,15 @@ do; and a layer's own `tf.function` is traced anew, with the values in place of 
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import autodiff, keras_internals
 from tfp_bdl._backend.variables import path_of
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import warn
-from tfp_bdl._model import adapted
+from tfp_bdl._model import adapted, cudnn
 from tfp_bdl.likelihoods import _padding
 
 ADDED_LOSS = (
@@ -42,15 +41,18 @@ class Call(NamedTuple):
 def call_with(
     model: keras.Layer,
     variables: Sequence[keras.Variable],
-    values: Sequence[tf.Tensor],
+    values: Sequence[Tensor],
     x: Nest,
     *,
     training: bool,
     may_read_live: bool = False,
+    use_cudnn: bool = True,
 ) -> Call:
     """With `may_read_live`, it is the caller who checks that the values were used."""
     state, watched = model.non_trainable_variables, () if may_read_live else variables
     with _substituted(model, variables, values, watched) as (copy, scope):
+        if not use_cudnn:
+            cudnn.turn_off(copy)
         before = [scope.get_current_value(variable) for variable in state]
         outputs = copy(x, training=training)
     _padding.warn_of_lost_mask(model, outputs)
@@ -60,8 +62,8 @@ def call_with(
 
 
 def training_pass(
-    model: keras.Layer, values: Sequence[tf.Tensor], x: Nest
-) -> tuple[Nest, list[tf.Tensor], list[tf.Tensor]]:
+    model: keras.Layer, values: Sequence[Tensor], x: Nest
+) -> tuple[Nest, list[Tensor], list[Tensor]]:
     """The outputs, `model.losses`, and the next `values`, which are those of `model.variables`."""
     with _substituted(model, model.variables, values, model.variables) as (copy, scope):
         outputs, losses = copy(x, training=True), copy.losses
@@ -70,17 +72,18 @@ def training_pass(
     return outputs, losses, [scope.get_current_value(variable) for variable in model.variables]
 
 
-def among(variables: Sequence[keras.Variable], read: Sequence[tf.Variable]) -> list[int]:
-    """The positions of the variables that TensorFlow says were read."""
+def among(variables: Sequence[keras.Variable], read: Sequence[Any]) -> list[int]:
+    """The positions of the variables whose own values were read."""
     identities = set(map(id, read))
-    return [i for i, variable in enumerate(variables) if id(variable.value) in identities]
+    return [i for i, variable in enumerate(variables) if read and id(variable.value) in identities]
 
 
 def live_weights_error(variables: Sequence[keras.Variable]) -> ValueError:
     return ValueError(
         f"The model reads {[path_of(v) for v in variables]} as they are now, whatever values it is "
-        "to run on, so every draw would be the same there. A `tf.function` outside its layers does "
-        "that, once it is traced: pass it the weights as arguments, or make it a layer's method."
+        "to run on, so every draw would be the same there. A `tf.function` or `jax.jit` outside "
+        "its layers does that, once it is traced: pass it the weights as arguments, or on "
+        "TensorFlow make it a layer's method."
     )
 
 
@@ -88,14 +91,14 @@ def live_weights_error(variables: Sequence[keras.Variable]) -> ValueError:
 def _substituted(
     model: keras.Layer,
     variables: Sequence[keras.Variable],
-    values: Sequence[tf.Tensor],
+    values: Sequence[Tensor],
     watched: Sequence[keras.Variable],
 ) -> Iterator[tuple[keras.Layer, keras.StatelessScope]]:
     watched = [variable for variable in watched if variable.trainable]  # A frozen one is as it is.
     copy = keras_internals.shallow_copy(model)
     scope = keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
-    with scope, tf.GradientTape(watch_accessed_variables=bool(watched)) as tape:
+    with scope, autodiff.noting_reads(is_on=bool(watched)) as reads:
         adapted.refresh_normalization(copy)
         yield copy, scope
-    if live := among(watched, tape.watched_variables()):
+    if live := among(watched, reads()):
         raise live_weights_error([watched[i] for i in live])

@@ -24,11 +24,13 @@ class DamagedFileError(ValueError):
     """A file of a store is cut short or corrupt."""
 
 
-def local_path(name: str, path: Any) -> Path:
+def local_path(name: str, path: Any, *, or_else: str = "") -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(checks.message(name, "a path", path))
     if _REMOTE.search(str(path)) or not str(path):
-        raise ValueError(checks.message(name, "a directory on a local or mounted disk", path))
+        raise ValueError(
+            checks.message(name, f"a directory on a local or mounted disk{or_else}", path)
+        )
     return Path(path).expanduser().absolute()
 
 

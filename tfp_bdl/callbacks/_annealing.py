@@ -1,13 +1,16 @@
 """A schedule for the weight of the KL."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import keras
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Logs, TensorLike
+from tfp_bdl.callbacks._pacing import Pacer
+from tfp_bdl.callbacks._run import Run
 from tfp_bdl.layers._variational import variational_layers
-from tfp_bdl.optimizers._sampling import sampling_of
 
 
 class KLAnnealing(keras.callbacks.Callback):
@@ -36,25 +39,36 @@ class KLAnnealing(keras.callbacks.Callback):
             self.schedule = lambda step: top * min(1.0, step / steps)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._layers = variational_layers(self.model)
+        self._run = Run(self)
+        self._pace, self._layers = Pacer(self._run), variational_layers(self.model)
         self._weight: float | None = None
         if not self._layers and self.model.built:
             raise ValueError(checks.message("model", "one with a variational layer", self.model))
 
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._pace.read()  # A backup may have been restored.
+
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._update()
+        self._update(self._pace.step_before_call())
+        self._pace.begin_call(math.inf)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._update()
+        self._update(self._pace.read())
         if logs is not None:
             logs["kl_weight"] = self._weight
 
-    def _update(self) -> None:
-        step = sampling_of(self.model.optimizer).step
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._run.fit = None  # It holds the training data.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_run", "_pace")}
+
+    def _update(self, step: int) -> None:
         weight = checks.non_negative(f"schedule({step})", self.schedule(step))
-        if step <= self.model.steps_per_execution:  # The first step may have built more layers.
+        if step <= self._run.batches_per_call:  # The first step may have built more layers.
             self._layers, self._weight = variational_layers(self.model), None
         if weight != self._weight:
+            self._run.sync()
             for layer in self._layers:
                 layer.kl_weight = weight
         self._weight = weight

@@ -7,13 +7,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._backend import keras_internals, probes
-from tfp_bdl._backend.workers import Workers
+from tfp_bdl._backend import Workers, fitting, keras_internals, probes
+from tfp_bdl._backend.variables import saved_variables, steps_taken
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Logs, PathLike
 from tfp_bdl._storage import files
 from tfp_bdl._storage.lock import Lock
 from tfp_bdl.callbacks._data_follower import DataFollower
+from tfp_bdl.callbacks._pacing import Paced
 from tfp_bdl.callbacks._run import Run
 
 _VERSION = 1
@@ -37,7 +38,7 @@ class BackedUp(keras.callbacks.Callback):
         raise NotImplementedError
 
 
-class BackupAndRestore(keras.callbacks.BackupAndRestore):
+class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
     """Lets the same script, run again after a kill at any moment, replay the interrupted epoch.
 
     The backup holds the weights, the optimizer's state, the layers' noise, the order of `batches`
@@ -93,7 +94,7 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         if saved := self._workers.on_chief(self._read_header):
             run.sampling.carry_on(saved["run"], saved["step"])
         self._settings = run.sampling.settings()
-        self._build(fit)
+        fitting.build(self.model, fit)  # The variables must exist before they can be restored.
         header = self._workers.on_chief(lambda: self._restore(fit))
         self._restored_epoch = header and header["epoch"]
         if header is None:
@@ -115,7 +116,7 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         self._batches_done = 0
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._batches_done = batch + 1
+        self._batches_done = max(self._batches_done, batch + 1)  # On JAX, in any order.
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         is_cut_short = self.model.stop_training and self._batches_done < (self.params["steps"] or 0)
@@ -131,17 +132,9 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
                 self._path.unlink()
             self._lock.release()
 
-    def _build(self, fit: probes.FitCall) -> None:
-        """The variables must exist before they can be restored."""
-        if not all(layer.built for layer in keras_internals.all_layers(self.model)):
-            keras_internals.build_for(self.model, fit.element_spec)
-        elif not self.model.optimizer.built:
-            with self.model.distribute_strategy.scope():
-                self.model.optimizer.build(self.model.trainable_variables)
-
     def _variables(self) -> list[keras.Variable]:
         """Unlike the weights, they include the states of seed generators."""
-        return [*self.model.variables, *self.model.optimizer.variables]
+        return [*self.model.variables, *saved_variables(self.model.optimizer)]
 
     def _save(self, epoch: int) -> None:
         values, states = self._variables(), []
@@ -151,7 +144,7 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
         header = {
             "version": _VERSION,
             "epoch": epoch,
-            "step": int(self.model.optimizer.iterations.numpy()),
+            "step": steps_taken(self.model.optimizer),
             "data_seeds": [int(order.seed) for order in self._data.orders],
             "run": self._describe_run(),
             "callbacks": states,
@@ -180,7 +173,7 @@ class BackupAndRestore(keras.callbacks.BackupAndRestore):
             raise ValueError(f"{self._path} is from a newer version. Upgrade tfp_bdl.")
         ours, theirs = self._describe_run(), header["run"]
         changed = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
-        if self.model.optimizer.iterations.numpy():  # An interrupted `fit` is being called again.
+        if steps_taken(self.model.optimizer):  # An interrupted `fit` is being called again.
             changed -= _SET_IN_TRAINING
         if changed:
             rule = f"new, or this run's own, but its backup differs in {sorted(changed)}"

@@ -1,6 +1,6 @@
 """Putting the data of a restored run back where it was."""
 
-from tfp_bdl._data import ordering
+from tfp_bdl._backend import ordering
 from tfp_bdl.callbacks._run import Run
 
 

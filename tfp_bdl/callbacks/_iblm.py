@@ -4,6 +4,7 @@ import dataclasses
 
 import keras
 
+from tfp_bdl._backend.variables import steps_taken
 from tfp_bdl._base.types import Inputs, Logs, Targets, Verbose
 from tfp_bdl._base.warning import warn
 from tfp_bdl.callbacks._run import Run
@@ -79,7 +80,7 @@ class IBLM(keras.callbacks.Callback):
     def _start(self) -> None:
         self._is_due = False
         optimizer = getattr(self.model, "optimizer", None)
-        if optimizer is not None and optimizer.iterations.numpy() > 0:
+        if optimizer is not None and steps_taken(optimizer) > 0:
             return
         layers = _assigning.trainable_layers(self.model)
         new = [layer for layer in layers if _assigning.is_new(layer)]

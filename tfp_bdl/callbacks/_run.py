@@ -22,6 +22,7 @@ class Run:
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self.model: keras.Model = callback.model
+        self._callback = callback
         self.fit = probes.running_fit()
         self._params = callback.params or {}
         others = self.fit.callbacks if self.fit else []
@@ -34,6 +35,10 @@ class Run:
         sampling = sampling_of(self.model.optimizer)
         sampling.plan(lambda: self._count_steps(sampling.step))
         return sampling
+
+    def sync(self) -> None:
+        """In an epoch on JAX the variables are empty, until a callback asks for its model."""
+        self.model = self._callback.model
 
     def describe(self) -> dict[str, Any]:
         """For `Posterior.settings`."""

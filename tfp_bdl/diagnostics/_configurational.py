@@ -12,12 +12,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl import priors
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import autodiff, compiling, keras_internals, ops, precision, randomness
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._base.types import Inputs, Nest, Targets, Tensor
 from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays
 from tfp_bdl._data.streams import Rows
@@ -91,6 +90,7 @@ def spread_evenly(draws: Sequence[Draw], count: int) -> tuple[Draw, ...]:
     return tuple(draws[position] for position in positions[::-1])
 
 
+@precision.full("The configurational temperature")
 def measure(
     posterior: Posterior, draws: Sequence[Draw], batches: _per_draw.Batches, seed: int
 ) -> tuple[Reading, float]:
@@ -129,10 +129,10 @@ class _Energy:
         self._density = _log_density(chain, likelihood, num_data)
         _require_measurable(self._density, example)
         self._gradient_sizes: np.ndarray | None = None  # Per variable, at the latest draw.
-        self._from_prior = tf.function(self._differentiate_prior, autograph=False)
+        self._from_prior = compiling.jit(self._differentiate_prior)
         self._from_batch: Any = self._differentiate_batch
-        if not getattr(chain.function.model, "run_eagerly", False):
-            self._from_batch = tf.function(self._from_batch, reduce_retracing=True, autograph=False)
+        if not compiling.must_run_eagerly(chain.function.model):
+            self._from_batch = compiling.jit(self._from_batch, loose=True)
 
     def derivatives(
         self, draw: Draw, batches: _per_draw.Batches, rng: np.random.Generator
@@ -146,27 +146,29 @@ class _Energy:
         weights, record = draw.tensors(), draw.record
         num_data = record.num_data or 1
         temperature = (record.temperature or 0.0) / num_data  # On the scale of the mean loss.
-        sampled = [weights[position].numpy() for position in self._positions]
+        sampled = [np.asarray(weights[position]) for position in self._positions]
         # The step is a tenth of the posterior's width. It must not be infinitesimal, or it would
         # miss the curvature that ReLUs have at their kinks.
         widths = (record.temperature or 0.0) / (self._gradient_sizes + 1e-30)
         floors = _SMALLEST_DELTA * _sizes(sampled) + 1e-12
         delta = np.maximum(0.1 * np.minimum(widths, math.sqrt(temperature)), floors)
 
-        def perturbation() -> tuple[tf.Tensor, tf.Tensor]:
-            return tf.constant(delta), tf.constant(rng.integers(2**31), tf.int32)
+        def perturbation() -> tuple[Tensor, Tensor]:
+            return ops.convert(delta), ops.cast(rng.integers(2**31), "int32")
 
-        asked = tf.constant(record.temperature or 0.0)
+        asked = ops.cast(record.temperature or 0.0, "float32")
         gradient, laplacian = self._from_prior(weights, asked, *perturbation())
+        gradient, laplacian = np.array(gradient, np.float64), float(laplacian)
         for rows in batches():
             part, curvature = self._from_batch(weights, rows, *perturbation())
-            gradient, laplacian = gradient + part, laplacian + curvature
+            gradient += np.asarray(part)
+            laplacian += float(curvature)
         ends = np.cumsum([value.size for value in sampled])
-        self._gradient_sizes = _sizes(np.split(gradient.numpy(), ends[:-1]))
-        return gradient.numpy(), float(laplacian)
+        self._gradient_sizes = _sizes(np.split(gradient, ends[:-1]))
+        return gradient, laplacian
 
-    def _differentiate_prior(self, weights: Any, temperature: tf.Tensor, *perturbation: Any) -> Any:
-        def energy(weights: Any) -> tf.Tensor:
+    def _differentiate_prior(self, weights: Any, temperature: Tensor, *perturbation: Any) -> Any:
+        def energy(weights: Any) -> Tensor:
             return -self._density.log_prior(weights, temperature)
 
         return self._differentiate(energy, weights, *perturbation)
@@ -174,31 +176,31 @@ class _Energy:
     def _differentiate_batch(self, weights: Any, rows: Rows, *perturbation: Any) -> Any:
         rows = arrays.as_tensors(rows)
 
-        def energy(weights: Any) -> tf.Tensor:
-            return -tf.reduce_sum(self._density.log_likelihood(weights, *rows))
+        def energy(weights: Any) -> Tensor:
+            return -ops.sum(self._density.log_likelihood(weights, *rows))
 
         return self._differentiate(energy, weights, *perturbation)
 
     def _differentiate(
-        self, energy: Callable[..., tf.Tensor], weights: Any, delta: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+        self, energy: Callable[..., Tensor], weights: Any, delta: Tensor, key: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The gradient, and its change along random signs, whose mean is the Hessian's trace."""
         shifted, signs_over_delta = list(weights), []
-        for position, size in zip(self._positions, tf.unstack(delta), strict=True):
+        for position, size in zip(self._positions, ops.unstack(delta), strict=True):
             value = weights[position]
-            signs = tf.sign(tf.random.stateless_normal(value.shape, [key, position]))
-            shifted[position] = value + tf.cast(size, value.dtype) * tf.cast(signs, value.dtype)
-            signs_over_delta.append(tf.cast(signs, tf.float64) / size)
+            signs = randomness.signs(value.shape, [key, position])
+            shifted[position] = value + ops.cast(size, value.dtype) * ops.cast(signs, value.dtype)
+            signs_over_delta.append(ops.cast(signs, "float64") / size)
         gradient = self._gradient(energy, weights)
         change = self._gradient(energy, shifted) - gradient
-        return gradient, tf.reduce_sum(change * _flat(signs_over_delta))
+        return gradient, ops.sum(change * _flat(signs_over_delta))
 
-    def _gradient(self, energy: Callable[..., tf.Tensor], weights: Any) -> tf.Tensor:
-        sampled = [weights[position] for position in self._positions]
-        with tf.GradientTape() as tape:
-            tape.watch(sampled)
-            value = energy(weights)
-        return _flat(tape.gradient(value, sampled, unconnected_gradients="zero"))
+    def _gradient(self, energy: Callable[..., Tensor], weights: Any) -> Tensor:
+        def of_sampled(sampled: list[Tensor]) -> Tensor:
+            by_position = dict(zip(self._positions, sampled, strict=True))
+            return energy([by_position.get(i, value) for i, value in enumerate(weights)])
+
+        return _flat(autodiff.gradient(of_sampled, [weights[i] for i in self._positions]))
 
 
 def _sizes(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -239,6 +241,6 @@ def _rebuild(config: Any) -> priors.Prior | None:
         ) from error
 
 
-def _flat(parts: Sequence[Any]) -> tf.Tensor:
-    dense = map(tf.convert_to_tensor, parts)
-    return tf.concat([tf.reshape(tf.cast(part, tf.float64), [-1]) for part in dense], 0)
+def _flat(parts: Sequence[Any]) -> Tensor:
+    dense = map(ops.convert, parts)
+    return ops.concatenate([ops.reshape(ops.cast(part, "float64"), [-1]) for part in dense], 0)

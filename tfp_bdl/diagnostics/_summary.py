@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tfp_bdl._backend import ordering
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays, ordering, streams
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._model import one_draw, units
 from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary

@@ -11,11 +11,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base import noise
-from tfp_bdl._base.flattening import Layout
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import DType, Tensor
 from tfp_bdl._model.log_density import with_prior
+from tfp_bdl._numerics import noise
+from tfp_bdl._numerics.flattening import Layout
 from tfp_bdl.priors import Prior
 from tfp_bdl.updates.rule import Rule, Step
 
@@ -36,33 +37,36 @@ class Bundle:
     def join(self, everything: Sequence[Any]) -> Any:
         """From a tensor, or a nest of tensors, for each of all the variables."""
         own = [everything[number] for number in self.numbers]
-        return tf.nest.map_structure(lambda *parts: self._layout.flatten(parts), *own)
+        return keras.tree.map_structure(lambda *parts: self._layout.flatten(parts), *own)
 
     def split(self, joined: Any) -> dict[int, Any]:
         """The inverse of `join`, by number."""
-        columns = zip(*map(self._layout.split, tf.nest.flatten(joined)), strict=True)
-        parts = [tf.nest.pack_sequence_as(joined, list(column)) for column in columns]
+        columns = zip(*map(self._layout.split, keras.tree.flatten(joined)), strict=True)
+        parts = [keras.tree.pack_sequence_as(joined, list(column)) for column in columns]
         return dict(zip(self.numbers, parts, strict=True))
 
     def update(
         self,
         rule: Rule[Any],
         state: Any,
-        weights: Sequence[tf.Tensor],
-        loss_gradients: Sequence[tf.Tensor],
+        weights: Sequence[Tensor],
+        loss_gradients: Sequence[Tensor],
         priors: Sequence[Prior | None],
         *,
-        index: tf.Tensor,
-        seed: tf.Tensor,
-        temperature: tf.Tensor,
+        index: Tensor,
+        seed: Tensor,
+        temperature: Tensor,
         num_data: int,
-    ) -> tuple[dict[int, tf.Tensor], Any]:
+    ) -> tuple[dict[int, Tensor], Any]:
         """The next weights, by number, and the next state. Only `state` is joined already."""
         vector = self.join(weights)
         step = Step(
-            index, None, tf.cast(temperature, vector.dtype) / num_data, segments=self._layout.shapes
+            index,
+            None,
+            ops.cast(temperature, vector.dtype) / num_data,
+            segments=self._layout.shapes,
         )
-        actual = self.split(tf.broadcast_to(rule.actual_temperature(state, step), vector.shape))
+        actual = self.split(ops.broadcast_to(rule.actual_temperature(state, step), vector.shape))
         gradients = [
             with_prior(loss_gradients[i], priors[i], weights[i], actual[i], num_data)
             for i in self.numbers
@@ -73,14 +77,14 @@ class Bundle:
         )
         return self.split(vector + displacement), state
 
-    def _draw_noise(self, seed: tf.Tensor, index: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    def _draw_noise(self, seed: Tensor, index: Tensor, dtype: DType) -> Tensor:
         if len(self.numbers) == 1:
             key = noise.make_key(seed, "sampler", self.numbers[0])
             return noise.normal(self._sizes, key, index, dtype)
         numbers = np.repeat(self.numbers, self._sizes)
-        keys = noise.make_key(tf.fill(numbers.shape, seed), "sampler", numbers)
+        keys = noise.make_key(ops.full(numbers.shape, seed), "sampler", numbers)
         positions = np.concatenate([np.arange(size, dtype=np.uint32) for size in self._sizes])
-        return noise.normal_at(tf.constant(positions), keys, index, dtype)
+        return noise.normal_at(ops.on_device(positions), keys, index, dtype)
 
 
 def bundle(variables: Sequence[keras.Variable]) -> list[Bundle]:

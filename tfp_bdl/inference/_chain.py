@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import ops
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl.callbacks._collector import records
 from tfp_bdl.inference._models import Member
@@ -54,7 +54,7 @@ class RunningChain:
     def position(self) -> Position:
         """Where to start, or to carry on from."""
         rule, variables = self.recipe.sampler.rule([]), self.member.model.trainable_weights
-        states = [rule.init(tf.zeros(variable.shape, variable.dtype)) for variable in variables]
+        states = [rule.init(ops.zeros(variable.shape, variable.dtype)) for variable in variables]
         return Position(list(self.member.values), states)
 
     def advance(self, steps: int, position: Position, loss: float) -> None:
@@ -89,7 +89,7 @@ class RunningChain:
     def _record(self, position: Position) -> Record:
         size, variables = self.recipe.num_data, self.member.model.trainable_weights
         kinetic = [
-            _velocity.energy(variable, state.momenta.numpy(), 1 / size)
+            _velocity.energy(variable, np.asarray(state.momenta), 1 / size)
             for variable, state in zip(variables, position.states, strict=True)
         ]
         kinetic = [each for each in kinetic if each.size]
@@ -112,7 +112,7 @@ def chain_of(member: Member, settings: dict[str, Any]) -> Chain:
 
 def _changed_weights(model: keras.Model, values: list[Any], shared: Values) -> Values:
     """By position in `model.weights`, a copy of those of `values` that differ from `shared`."""
-    weights = [np.array(values[i].numpy()) for i in positions_of(model.weights, model.variables)]
+    weights = [np.array(values[i]) for i in positions_of(model.weights, model.variables)]
     return {
         i: w for i, w in enumerate(weights) if i not in shared or not np.array_equal(w, shared[i])
     }

@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import compiling, keras_internals
+from tfp_bdl._backend import autodiff, batching, compiling, keras_internals, ops, replicas
 from tfp_bdl._backend.variables import positions_of
-from tfp_bdl._base.types import Nest
-from tfp_bdl._data.batching import as_batch, shuffled_rows
+from tfp_bdl._base.types import Nest, Tensor
+from tfp_bdl._data.batching import as_batch
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.inference._bundles import Bundle, bundle
 from tfp_bdl.inference._chain import Position, RunningChain
@@ -40,8 +39,10 @@ class Loop:
         self._epochs_ahead = min(max(_ROWS_AT_A_TIME // data.size, 1), self._recipe.epochs)
         self._trained = positions_of(self._model.trainable_weights, self._model.variables)
         self._bundles = bundle(self._model.trainable_weights)
-        self._order = tf.function(self._rows_from, autograph=False)
-        self._move = tf.function(self._update, jit_compile=compiling.has_xla(), autograph=False)
+        used = self._recipe.steps_per_epoch * self._recipe.batch_size
+        self._order = batching.shuffler(data.size, self._epochs_ahead, used)
+        self.strategy = replicas.strategy_for(self._model)
+        self._move = compiling.jit(self._update, xla=compiling.has_xla())
         self._compile(chain, uses_xla=_suits_xla(self._model))
 
     def run(self, chain: RunningChain, stop: threading.Event) -> None:
@@ -61,81 +62,75 @@ class Loop:
 
     def _compile(self, chain: RunningChain, *, uses_xla: bool) -> None:
         arguments = self._arguments(chain, chain.position(), self._rows(chain, 0), count=0)
-        self._advance = tf.function(self._steps, jit_compile=uses_xla, autograph=False)
+        self._advance = compiling.jit(self._steps, xla=uses_xla)
         try:
             self._advance(*arguments)
-        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+        except compiling.UNSUPPORTED:
             if not uses_xla:
                 raise
             self._compile(chain, uses_xla=False)  # A layer has an operation that XLA lacks.
 
     def _arguments(
-        self, chain: RunningChain, position: Position, rows: tf.Tensor, count: int
+        self, chain: RunningChain, position: Position, rows: Tensor, count: int
     ) -> tuple[Nest, ...]:
-        integers = tf.constant([chain.step, count, chain.member.seed], tf.int64)
-        return position, self._data, rows, integers
+        steps, seed = ops.cast([chain.step, count], "int64"), chain.member.seed
+        return position, self._data, rows, steps, ops.cast(seed, compiling.WORDS)
 
-    def _rows(self, chain: RunningChain, first_step: int) -> tf.Tensor:
+    def _rows(self, chain: RunningChain, first_step: int) -> Tensor:
         """The batches of the next few epochs, `[steps, batch_size]`, as `batches` orders them."""
         if self._is_full_batch:
-            return tf.zeros([0], tf.int32)
+            return ops.zeros([0], "int32")
         epoch = first_step // self._recipe.steps_per_epoch
-        return self._order(*tf.unstack(tf.constant([chain.member.seed, epoch], tf.int64)))
-
-    def _rows_from(self, seed: tf.Tensor, first_epoch: tf.Tensor) -> tf.Tensor:
-        used = self._recipe.steps_per_epoch * self._recipe.batch_size
-        epochs = first_epoch + tf.range(self._epochs_ahead, dtype=tf.int64)
-        rows = tf.map_fn(
-            lambda epoch: shuffled_rows(self._size, seed, epoch)[:used],
-            epochs,
-            fn_output_signature=tf.int32,
-        )
-        return tf.reshape(rows, [-1, self._recipe.batch_size])
+        return ops.reshape(self._order(chain.member.seed, epoch), [-1, self._recipe.batch_size])
 
     def _steps(
         self,
         position: Position,
         data: Nest,
-        rows: tf.Tensor,
-        integers: tf.Tensor,
-    ) -> tuple[Position, tf.Tensor]:
+        rows: Tensor,
+        steps: Tensor,
+        seed: Tensor,
+    ) -> tuple[Position, Tensor]:
         """The position after some steps, and their mean loss."""
-        first, count, seed = tf.unstack(integers)
+        first, count = ops.unstack(steps)
 
-        def body(index: tf.Tensor, position: Position, total: tf.Tensor) -> Nest:
+        def body(index: Tensor, position: Position, total: Tensor) -> Nest:
             batch = data
             if not self._is_full_batch:
-                chosen = tf.gather(rows, index % rows.shape[0])
-                batch = tf.nest.map_structure(
-                    lambda t: t if t is None else tf.gather(t, chosen), data
+                chosen = ops.take(rows, index % rows.shape[0])
+                batch = keras.tree.map_structure(
+                    lambda t: t if t is None else ops.take(t, chosen), data
                 )
+            batch = replicas.spread(self.strategy, batch)
+
+            def scored(weights: list[Tensor]) -> Nest:
+                by_position = dict(zip(self._trained, weights, strict=True))
+                values = [by_position.get(i, value) for i, value in enumerate(position.values)]
+                loss, values = training_loss(self._model, self._likelihood, values, batch)
+                return loss, (loss, values)
+
             weights = [position.values[i] for i in self._trained]
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(weights)
-                loss, values = training_loss(self._model, self._likelihood, position.values, batch)
-            gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-            gradients = list(map(tf.convert_to_tensor, gradients))
+            gradients, (loss, values) = autodiff.with_extra(scored, weights)
             move = self._update if compiling.is_in_xla() else self._move
             weights, states = move(weights, position.states, gradients, index, seed)
             for i, weight in zip(self._trained, weights, strict=True):
                 values[i] = weight
-            return index + 1, Position(values, states), total + tf.cast(loss, total.dtype)
+            return index + 1, Position(values, states), total + ops.cast(loss, total.dtype)
 
         joined = position._replace(states=[each.join(position.states) for each in self._bundles])
-        _, (values, states), total = tf.while_loop(
+        _, (values, states), total = ops.while_loop(
             lambda index, *_: index < first + count,
             body,
-            (first, joined, tf.zeros([], tf.float64)),
-            parallel_iterations=1,
+            (first, joined, ops.beside().zeros([], "float64")),
         )
         states = ChainMap(*map(Bundle.split, self._bundles, states))
         position = Position(values, [states[number] for number in range(len(states))])
-        return position, total / tf.cast(count, total.dtype)
+        return position, total / ops.cast(count, total.dtype)
 
     def _update(
-        self, weights: Nest, states: Nest, gradients: Nest, index: tf.Tensor, seed: tf.Tensor
-    ) -> tuple[list[tf.Tensor], Nest]:
-        temperature = tf.constant(self._recipe.temperature, keras.config.floatx())
+        self, weights: Nest, states: Nest, gradients: Nest, index: Tensor, seed: Tensor
+    ) -> tuple[list[Tensor], Nest]:
+        temperature = ops.cast(self._recipe.temperature, keras.config.floatx())
         step = {"index": index, "seed": seed, "temperature": temperature, "num_data": self._size}
         moves = [
             each.update(self._rule, state, weights, gradients, self._priors, **step)
@@ -155,7 +150,7 @@ class SideBySide:
     def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
         """It calls `report` now and then. After an error, such as Ctrl-C, no thread is left."""
         stop, jobs = threading.Event(), [(self._loop_for(chain), chain) for chain in chains]
-        with futures.ThreadPoolExecutor(_count_threads()) as pool:
+        with futures.ThreadPoolExecutor(_count_threads([loop for loop, _ in jobs])) as pool:
             try:
                 pending = {pool.submit(loop.run, chain, stop) for loop, chain in jobs}
                 while pending:
@@ -183,10 +178,8 @@ def can_run(model: keras.Model) -> bool:
     needs_loss_scaling = any(
         layer.compute_dtype == "float16" for layer in keras_internals.all_layers(model)
     )
-    is_local = not tf.distribute.has_strategy() and (
-        model.distribute_strategy is tf.distribute.get_strategy()
-    )
-    return is_stock and is_local and not needs_loss_scaling and not model.run_eagerly
+    is_plain = not replicas.is_mirrored(model) and not compiling.must_run_eagerly(model)
+    return is_stock and is_plain and not needs_loss_scaling
 
 
 def _suits_xla(model: keras.Model) -> bool:
@@ -194,10 +187,10 @@ def _suits_xla(model: keras.Model) -> bool:
     layers = keras_internals.all_layers(model)
     convolves = any(hasattr(layer, "kernel_size") for layer in layers)
     is_supported = compiling.has_xla() and all(layer.supports_jit for layer in layers)
-    return is_supported and (not convolves or bool(tf.config.list_logical_devices("GPU")))
+    return is_supported and (not convolves or compiling.has_accelerator())
 
 
-def _count_threads() -> int:
-    if tf.config.list_logical_devices("GPU"):
-        return 1  # Chains would only queue for it, and each would hold its memory.
+def _count_threads(loops: Sequence[Loop]) -> int:
+    if compiling.has_accelerator() or any(loop.strategy for loop in loops):
+        return 1  # Chains would only queue for the devices, and each would hold its memory.
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -8,13 +8,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import tensorflow_internals
+from tfp_bdl._backend import datasets, ordering
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays, frames, ordering, streams, weighting
+from tfp_bdl._data import arrays, frames, streams, weighting
 from tfp_bdl._data.batching import batches
 from tfp_bdl._data.streams import Rows
 
@@ -88,10 +87,8 @@ class Stream(TrainingData):
 
     def __init__(self, source: Inputs, num_data: int | None) -> None:
         # The length of a dataset that repeats is not that of the data.
-        is_one_pass = not tensorflow_internals.repeats(source)
-        self.columns = (
-            source.contents.columns if isinstance(source, ordering.OrderedDataset) else {}
-        )
+        is_one_pass = not datasets.repeats(source)
+        self.columns = source.contents.columns if isinstance(source, ordering.Ordered) else {}
         self._source, self._lock = source, threading.Lock()
         self._num_batches = arrays.count_batches(source, 1) if is_one_pass else None
         if self._num_batches is None and num_data is None:
@@ -120,7 +117,7 @@ class Stream(TrainingData):
         return self.some if self._num_batches is None else Rows(self._source)
 
     def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
-        if isinstance(self._source, tf.data.Dataset):
+        if datasets.is_tf_dataset(self._source) or isinstance(self._source, ordering.Ordered):
             return _repeated(self._source, seed, first_step)
         if isinstance(self._source, keras.utils.PyDataset):
             return self._shuffled_epochs(np.random.default_rng([seed, first_step]))
@@ -156,7 +153,7 @@ class Stream(TrainingData):
 
     def _warn_of_a_fixed_order(self) -> None:
         # A pass over `batches` that is abandoned is repeated, but its epochs differ.
-        if not isinstance(self._source, tf.data.Dataset) or ordering.orders_of(self._source):
+        if not datasets.is_tf_dataset(self._source) or ordering.orders_of(self._source):
             return
         if arrays.digest(self.some) == arrays.digest(self._first_batch()):
             warn(
@@ -198,7 +195,7 @@ def _require_some(total_weight: float) -> float:
     return total_weight
 
 
-def _repeated(dataset: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
+def _repeated(dataset: Inputs, seed: int, first_step: int) -> Inputs:
     for order in ordering.orders_of(dataset):
         order.seed, order.position = seed, first_step
     return dataset.repeat()

@@ -4,8 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
+import keras
 
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
 from tfp_bdl._storage import files
 from tfp_bdl.inference._chain import Position, RunningChain
@@ -42,12 +43,14 @@ class StoredChain(RunningChain):
         if not self.step:
             return first
         saved = files.read_arrays(self._path)
-        values = [tf.cast(saved[i], like.dtype) for i, like in enumerate(tf.nest.flatten(first))]
-        return tf.nest.pack_sequence_as(first, values)
+        values = [
+            ops.cast(saved[i], like.dtype) for i, like in enumerate(keras.tree.flatten(first))
+        ]
+        return keras.tree.pack_sequence_as(first, values)
 
     def back_up(self, position: Position, *, is_last: bool = False) -> None:
         if is_last or time.monotonic() > self._backed_up_at + _SECONDS_BETWEEN_BACKUPS:
-            values = {} if self.has_ended else dict(enumerate(tf.nest.flatten(position)))
+            values = {} if self.has_ended else dict(enumerate(keras.tree.flatten(position)))
             header = {"step": self.step, "losses": self.losses, "fault": self.fault}
             files.write_arrays(self._path, values, header)
             self._remove_unwanted_draws()

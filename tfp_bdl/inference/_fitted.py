@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 import keras
-import tensorflow as tf
+import numpy as np
 
 from tfp_bdl import distribute, priors
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import datasets, fitting, ordering, replicas
 from tfp_bdl._base.types import Inputs, Logs, Nest
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.copying import copy_model
@@ -50,16 +50,14 @@ class ThroughFit:
 
     def _compile(self, chain: RunningChain) -> keras.Model:
         original = chain.member.model
-        strategy = original.distribute_strategy
-        is_current = strategy is tf.distribute.get_strategy()
-        with contextlib.nullcontext() if is_current else strategy.scope():
+        with replicas.scope_of(original):
             model = copy_model(original) if self._copies else original
             prior = priors.by_path(model.trainable_weights, chain.member.priors)
             settings, temperature = chain.recipe.sampler._asdict(), chain.recipe.temperature
             sampler = AutoSGHMC(**settings, prior=prior, temperature=temperature, seed=0)
             model.compile(sampler, self._likelihood, run_eagerly=original.run_eagerly)
             model.optimizer.build(model.trainable_weights)
-        return distribute.prepare(model)
+        return distribute.prepare(model) if replicas.is_mirrored(model) else model
 
     def _fit(self, model: keras.Model, chain: RunningChain, report: Callable[[], None]) -> None:
         recipe, sampling = chain.recipe, sampling_of(model.optimizer)
@@ -67,9 +65,9 @@ class ThroughFit:
         states = [AdaptiveState(*slots) for slots in sampling.states()]
         position = Position(list(model.variables), states)
         for variable, value in zip(
-            *map(tf.nest.flatten, (position, chain.position())), strict=True
+            *map(keras.tree.flatten, (position, chain.position())), strict=True
         ):
-            variable.assign(value)
+            variable.assign(np.array(value))  # A copy, since a step on JAX uses up its own.
         if (data := self._data.endless(recipe.batch_size, chain.member.seed, chain.step)) is None:
             return
         # Only callbacks see epochs, which on small data cost more than their steps.
@@ -92,17 +90,25 @@ class ThroughFit:
 def _with_weights_in_order(data: Inputs, function: ModelFunction) -> Inputs:
     """Keras finds the targets of a list of outputs by their names, but not their weights."""
 
-    def in_order(x: Nest, y: Nest, weights: Nest) -> tuple[Nest, Nest, Nest]:
-        names = head_names(function.model, function.structure)
+    def in_order(*parts: Nest) -> tuple[Nest, ...]:
+        if not _has_named_weights(parts):
+            return parts
+        (x, y, weights), names = parts, head_names(function.model, function.structure)
         flat = head_targets(y, names, [False] * len(names)), head_weights(weights, names)
         nests = [keras.tree.pack_sequence_as(function.structure, each) for each in flat]
         return x, *keras.tree.lists_to_tuples(nests)  # tf.data would stack a list.
 
-    parts = data.element_spec if isinstance(data, tf.data.Dataset) else data
-    is_named = isinstance(parts, tuple) and len(parts) == 3 and isinstance(parts[2], Mapping)
-    if not is_named or function.structure is None:
+    if function.structure is None:
         return data
-    return data.map(in_order) if isinstance(data, tf.data.Dataset) else in_order(*data)
+    if datasets.is_tf_dataset(data):
+        return data.map(in_order) if _has_named_weights(data.element_spec) else data
+    if isinstance(data, ordering.Ordered):
+        return data.map(in_order)  # type: ignore[attr-defined]
+    return in_order(*data) if isinstance(data, tuple) else data
+
+
+def _has_named_weights(parts: Nest) -> bool:
+    return isinstance(parts, tuple) and len(parts) == 3 and isinstance(parts[2], Mapping)
 
 
 class _DivergedError(Exception):
@@ -118,7 +124,8 @@ class _Follower(keras.callbacks.Callback):
         self._mean_loss = 0.0
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if batch == 0 and keras_internals.has_added_loss(self.model):
+        model = self.model  # On JAX, reading it brings the variables up to date.
+        if batch == 0 and fitting.has_added_loss(model):
             warn(ADDED_LOSS)
         before, self._mean_loss = self._mean_loss, float((logs or {})["loss"])
         loss = (batch + 1) * self._mean_loss - batch * before  # Keras logs the epoch's mean so far.

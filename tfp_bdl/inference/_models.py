@@ -5,13 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import compiling, keras_internals, ops, ordering
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, seeding
-from tfp_bdl._base.types import Nest
-from tfp_bdl._data import arrays, ordering
+from tfp_bdl._base.types import Nest, Tensor
+from tfp_bdl._data import arrays
 from tfp_bdl._data.batching import as_batch
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import compiled_loss
@@ -29,6 +28,11 @@ from tfp_bdl.priors import Prior
 ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
 PriorsOf: TypeAlias = Callable[[keras.Model], list[Prior | None]]
 
+_UNTRACEABLE: tuple[type[Exception], ...] = (
+    *compiling.UNTRACEABLE,
+    NotImplementedError,
+    AttributeError,
+)
 _RULE = "a Keras model, or a function without arguments that returns one"
 
 
@@ -37,7 +41,7 @@ class Member(NamedTuple):
 
     model: keras.Model
     function: ModelFunction
-    values: list[tf.Tensor]  # Of `model.variables`.
+    values: list[Tensor]  # Of `model.variables`.
     priors: list[Prior | None]  # For each of `model.trainable_weights`.
     seed: int
 
@@ -61,7 +65,7 @@ def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
 
 
 def as_member(model: keras.Model, priors_of: PriorsOf, seed: int) -> Member:
-    values = [tf.convert_to_tensor(variable) for variable in model.variables]
+    values = _values_of(model)
     return Member(model, ModelFunction(model), values, priors_of(model), seed)
 
 
@@ -77,7 +81,7 @@ def with_others(
     members = [first]
     for model, seed in zip(models, seeds, strict=True):
         if _are_alike(first.model, model, likelihood, batch):
-            values = [tf.convert_to_tensor(variable) for variable in model.variables]
+            values = _values_of(model)
             members.append(first._replace(values=values, seed=seed))
         else:
             members.append(as_member(model, priors_of, seed))
@@ -99,14 +103,14 @@ def fingerprint(model: keras.Model, *, is_borrowed: bool) -> list[Any]:
 
 
 def training_loss(
-    model: keras.Model, likelihood: Likelihoods, values: Sequence[tf.Tensor], batch: Rows
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    model: keras.Model, likelihood: Likelihoods, values: Sequence[Tensor], batch: Rows
+) -> tuple[Tensor, list[Tensor]]:
     """The loss of Keras's `train_step`, and the next `values` of `model.variables`."""
     outputs, penalties, values = training_pass(model, values, batch.x)
     heads = scored_heads(model, likelihood, outputs, batch.y, batch.sample_weight)
     terms = [of_head(*arguments) for of_head, *arguments in heads]
-    terms += map(tf.reduce_sum, penalties)
-    return sum(tf.cast(term, terms[0].dtype) for term in terms), values
+    terms += map(ops.sum, penalties)
+    return sum(ops.cast(term, terms[0].dtype) for term in terms), values
 
 
 def likelihood_of(model: keras.Model, given: Likelihoods) -> Likelihoods:
@@ -126,7 +130,7 @@ def score_start(member: Member, likelihood: Likelihoods, data: Rows) -> float:
     try:
         with ordering.unmoved(data.x):
             [total], count = log_likelihoods(start, *data)
-    except (tf.errors.OperatorNotAllowedInGraphError, NotImplementedError, AttributeError) as error:
+    except _UNTRACEABLE as error:
         raise ValueError(
             "`model` could not be compiled to a graph. Write its layers with `keras.ops`, or "
             f"compile it with `run_eagerly=True`. Received: a model that raised: {error}"
@@ -147,12 +151,17 @@ def _are_alike(
     # Some layers, such as `Normalization`, bake their frozen weights into a traced step.
     if kinds[0] != kinds[1] or _hash_frozen(first) != _hash_frozen(second):
         return False
-    rng, values = np.random.default_rng(0), list(map(tf.convert_to_tensor, second.variables))
+    rng, values = np.random.default_rng(0), list(map(ops.convert, second.variables))
     for index in positions_of(second.trainable_weights, second.variables):
         values[index] += rng.normal(0, 0.1, values[index].shape)  # Zeros would hide some layers.
     batch = as_batch(batch)
     losses = [training_loss(model, likelihood, values, batch)[0] for model in (first, second)]
     return bool(losses[0] == losses[1])
+
+
+def _values_of(model: keras.Model) -> list[Tensor]:
+    """A copy, which outlasts a `fit` of the model."""
+    return [ops.convert(variable.numpy()) for variable in model.variables]
 
 
 def _hash_frozen(model: keras.Model) -> str:

@@ -7,11 +7,10 @@ from typing import Any, Literal
 import keras
 
 from tfp_bdl import priors
-from tfp_bdl._backend.workers import Workers
+from tfp_bdl._backend import Workers, ordering
 from tfp_bdl._base import checks
 from tfp_bdl._base.progress import check_verbose
 from tfp_bdl._base.types import Inputs, Nest, PathLike, Targets, Verbose
-from tfp_bdl._data import ordering
 from tfp_bdl._storage import files
 from tfp_bdl.callbacks import SampleCollector
 from tfp_bdl.inference import _data, _outcome

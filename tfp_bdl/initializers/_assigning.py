@@ -6,10 +6,8 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._backend.workers import Workers
+from tfp_bdl._backend import Workers, keras_internals, ops
 from tfp_bdl._base.warning import warn
 from tfp_bdl.layers._mean_field import gaussian
 from tfp_bdl.layers._mean_field.access import gaussians_of
@@ -79,7 +77,7 @@ def assign(layer: MeanFieldLayer, name: str, mean: Any, variance: Any) -> None:
 @contextlib.contextmanager
 def all_or_nothing(model: keras.Model) -> Iterator[None]:
     """Restores the weights after an error or interrupt. On success, all workers get the chief's."""
-    before = [(variable, tf.convert_to_tensor(variable.value)) for variable in model.weights]
+    before = [(variable, ops.convert(variable.value)) for variable in model.weights]
     try:
         yield
     except BaseException:

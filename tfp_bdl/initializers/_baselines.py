@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs
+from tfp_bdl._base.types import Inputs, Tensor
 from tfp_bdl.initializers import _assigning, _examples, _flow
 from tfp_bdl.initializers._iblm import design_rows
 from tfp_bdl.layers._mean_field.access import outputs_at_mean
@@ -62,7 +62,9 @@ def orthogonal(model: keras.Model, *, seed: int | None = None) -> None:
 
     def start(layer: MeanFieldLayer) -> tuple[np.ndarray, float]:
         draw = keras.initializers.Orthogonal(seed=int(rng.integers(2**31 - 1)))
-        return draw(layer.kernel.shape, layer.kernel.dtype).numpy(), 2 / design_rows.fan_in(layer)
+        return np.asarray(draw(layer.kernel.shape, layer.kernel.dtype)), 2 / design_rows.fan_in(
+            layer
+        )
 
     _start(model, start)
 
@@ -88,7 +90,7 @@ def lsuv(model: keras.Model, x: Inputs, *, batch_size: int = 512, seed: int | No
         orthogonal(model, seed=seed)
         for layer in flow.in_order(layers):
             moments = [
-                _moments(outputs_at_mean(layer, tf.constant(flow.inputs_of(layer, batch))))
+                _moments(outputs_at_mean(layer, ops.on_device(flow.inputs_of(layer, batch))))
                 for batch in flow.batches(size)
             ]
             count, total, squares = np.sum(moments, axis=0)
@@ -96,7 +98,7 @@ def lsuv(model: keras.Model, x: Inputs, *, batch_size: int = 512, seed: int | No
                 layer.kernel.assign(layer.kernel / math.sqrt(variance))
 
 
-def _moments(outputs: tf.Tensor) -> tuple[float, float, float]:
+def _moments(outputs: Tensor) -> tuple[float, float, float]:
     values = np.asarray(outputs, np.float64)
     return values.size, values.sum(), np.square(values).sum()
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import ordering
 from tfp_bdl._base.types import Inputs, Nest, Targets
-from tfp_bdl._data import arrays, ordering, streams
+from tfp_bdl._data import arrays, streams
 
 _MOST_BYTES = 2**29  # Of the sample of a dataset. Arrays are not copied, and need no limit.
 
@@ -78,7 +78,7 @@ def _reservoir(batches: Iterator[Any], limit: int | None, rng: np.random.Generat
 
 
 def _lowest(parts: list[tuple[Any, np.ndarray]], count: int) -> tuple[Any, np.ndarray]:
-    joined, ranks = tf.nest.map_structure(arrays.join, *parts)
+    joined, ranks = keras.tree.map_structure(arrays.join, *parts)
     kept = np.sort(np.argsort(ranks)[:count])
     return arrays.take(joined, kept), ranks[kept]
 

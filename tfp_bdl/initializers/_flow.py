@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import keras_internals, ops, replicas
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._data.arrays import as_tensors
 from tfp_bdl.initializers._examples import Examples
 from tfp_bdl.layers._mean_field.access import outputs_at_mean, sampled_outputs
@@ -38,7 +37,7 @@ class _Capture(NamedTuple):
 
     layer: MeanFieldLayer | None
     rows: range
-    captured: list[tf.Tensor]
+    captured: list[Tensor]
     stops: bool
 
 
@@ -64,14 +63,14 @@ class Flow:
         """With `rng` the layers sample; without, they use their means."""
         self.model, self.examples, self._rng = model, examples, rng
         self._probe = examples.take(np.arange(self.probe_size) % len(examples))[0]
-        self._cache: dict[Any, tf.Tensor] = {}
+        self._cache: dict[Any, Tensor] = {}
         self._cache_space = _MOST_ACTIVATIONS
         self.shapes: dict[MeanFieldLayer, list[tuple[int, ...]]] = {}
-        with model.distribute_strategy.scope(), intercepting(self._measure):
+        with replicas.scope_of(model), intercepting(self._measure):
             # This also builds the model.
             self.probe_outputs = model(as_tensors(self._probe), training=False)
         counted = sum(math.prod(shape) for calls in self.shapes.values() for shape in calls)
-        inputs = sum(np.size(leaf) for leaf in tf.nest.flatten(self._probe)) // self.probe_size
+        inputs = sum(np.size(leaf) for leaf in keras.tree.flatten(self._probe)) // self.probe_size
         size = max(3 * counted, _ACTIVATIONS_PER_INPUT * inputs)
         self.batch_size = 2 ** int(np.log2(np.clip(_MOST_ACTIVATIONS // size, 1, _LARGEST_BATCH)))
 
@@ -79,7 +78,7 @@ class Flow:
         if missed := [layer.name for layer in layers if layer not in self.shapes]:
             raise ValueError(
                 f"The data must reach every trainable mean-field layer, but not {missed}. Freeze "
-                "those that inference does not use, and call none inside a `tf.function`."
+                "those that inference does not use, and call none inside a compiled function."
             )
         return [layer for layer in self.shapes if layer in layers]
 
@@ -92,7 +91,7 @@ class Flow:
 
     def inputs_of(self, layer: MeanFieldLayer, batch: Batch) -> np.ndarray:
         """What the layer receives. Earlier layers' outputs are cached, so they must be final."""
-        captured: list[tf.Tensor] = []
+        captured: list[Tensor] = []
         with contextlib.suppress(_Reached):
             self._run(batch.x, lambda *_: None, _Capture(layer, batch.rows, captured, stops=True))
         return _join(layer, captured, len(batch.rows))
@@ -101,7 +100,7 @@ class Flow:
         self, layer: MeanFieldLayer, batch: Batch, override: Override
     ) -> tuple[np.ndarray, Nest]:
         """As `inputs_of`, and the model's outputs."""
-        captured: list[tf.Tensor] = []
+        captured: list[Tensor] = []
         outputs = self._run(batch.x, override, _Capture(layer, batch.rows, captured, stops=False))
         return _join(layer, captured, len(batch.rows)), outputs
 
@@ -116,7 +115,7 @@ class Flow:
         ):
             return self.inputs_and_outputs(layer, batch, lambda *_: None)
         return self.inputs_of(layer, batch), keras.tree.map_structure(
-            lambda head: tf.repeat(head[:1], len(batch.rows), axis=0), self.probe_outputs
+            lambda head: ops.repeat(head[:1], len(batch.rows), 0), self.probe_outputs
         )
 
     def calibrate(self, norms: list[keras.Layer]) -> None:
@@ -140,7 +139,7 @@ class Flow:
     def _run(self, x: Nest, override: Override, capture: _Capture) -> Nest:
         calls = dict.fromkeys(self.shapes, 0)
 
-        def intercept(layer: MeanFieldLayer, inputs: tf.Tensor) -> tf.Tensor:
+        def intercept(layer: MeanFieldLayer, inputs: Tensor) -> Tensor:
             index, calls[layer] = calls[layer], calls[layer] + 1
             if layer is capture.layer:
                 capture.captured.append(inputs)
@@ -148,8 +147,8 @@ class Flow:
                     raise _Reached
             if (outputs := override(layer, index)) is not None:
                 shape = (len(capture.rows), *self.shapes[layer][index])
-                outputs = tf.broadcast_to(tf.cast(outputs, inputs.dtype), shape)
-                return tf.reshape(outputs, (len(inputs), *shape[1 - inputs.shape.rank :]))
+                outputs = ops.broadcast_to(ops.beside().cast(outputs, inputs.dtype), shape)
+                return ops.reshape(outputs, (len(inputs), *shape[1 - inputs.ndim :]))
             if capture.layer is None or capture.captured:
                 return self._propagate(layer, inputs)
             return self._cached((layer, index, capture.rows), inputs)
@@ -157,7 +156,7 @@ class Flow:
         with intercepting(intercept):
             return self.model(as_tensors(x), training=False)
 
-    def _cached(self, key: tuple[MeanFieldLayer, int, range], inputs: tf.Tensor) -> tf.Tensor:
+    def _cached(self, key: tuple[MeanFieldLayer, int, range], inputs: Tensor) -> Tensor:
         """The outputs of a layer that is already initialised, cached while there is space.
 
         The pass for each later layer then need not compute them again.
@@ -165,21 +164,21 @@ class Flow:
         if key in self._cache:
             return self._cache[key]
         outputs = self._propagate(key[0], inputs)
-        if outputs.shape.num_elements() <= self._cache_space:
+        if math.prod(outputs.shape) <= self._cache_space:
             self._cache[key] = outputs
-            self._cache_space -= outputs.shape.num_elements()
+            self._cache_space -= math.prod(outputs.shape)
         return outputs
 
-    def _propagate(self, layer: MeanFieldLayer, inputs: tf.Tensor) -> tf.Tensor:
+    def _propagate(self, layer: MeanFieldLayer, inputs: Tensor) -> Tensor:
         if self._rng is None:
             return outputs_at_mean(layer, inputs)
-        key = tf.constant(self._rng.integers(2**32, size=2, dtype=np.uint32))
+        key = ops.on_device(self._rng.integers(2**32, size=2, dtype=np.uint32))
         return sampled_outputs(layer, inputs, key)
 
-    def _measure(self, layer: MeanFieldLayer, inputs: tf.Tensor) -> tf.Tensor:
+    def _measure(self, layer: MeanFieldLayer, inputs: Tensor) -> Tensor:
         outputs = outputs_at_mean(layer, inputs)
-        if tf.is_symbolic_tensor(outputs):
-            return outputs  # Keras is working out shapes, or this is a user's `tf.function`.
+        if not ops.has_value(outputs):
+            return outputs  # Keras is working out shapes, or this is a user's compiled function.
         folded, rest = divmod(len(outputs), self.probe_size)
         if rest or (folded > 1 and layer.kernel.ndim > 2):
             raise ValueError(
@@ -191,13 +190,13 @@ class Flow:
         return outputs
 
 
-def _join(layer: MeanFieldLayer, captured: list[tf.Tensor], size: int) -> np.ndarray:
+def _join(layer: MeanFieldLayer, captured: list[Tensor], size: int) -> np.ndarray:
     """The inputs of all the layer's calls in a pass of `size` examples, as one array.
 
     A dense layer's calls are stacked as positions. A convolution's may differ in size, so only the
     first is used.
     """
-    arrays = [tf.cast(inputs, layer.variable_dtype).numpy() for inputs in captured]
+    arrays = [np.array(ops.cast(inputs, layer.variable_dtype)) for inputs in captured]
     if layer.kernel.ndim > 2 or (len(arrays) == 1 and len(arrays[0]) == size):
         return arrays[0]
     return np.concatenate([array.reshape(size, -1, array.shape[-1]) for array in arrays], axis=1)

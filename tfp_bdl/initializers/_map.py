@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import autodiff, ops
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._base.types import Inputs, Nest, Targets, Tensor
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import check_likelihood, scored_heads
 from tfp_bdl._model.log_density import VariablePrior
@@ -107,22 +107,13 @@ def _stepper(
         if variable.regularizer and not carries_kl(variable)
     ]
 
-    def loss(x: Nest, y: Nest) -> tf.Tensor:
+    def loss(x: Nest, y: Nest) -> Tensor:
         with intercepting(outputs_at_mean):
             outputs = model(x, training=True)
         # Called as losses, so that this minimises what `fit` will.
         heads = scored_heads(model, likelihood, outputs, y)
         terms = [scorer(*arguments) for scorer, *arguments in heads]
-        terms += [
-            -prior.log_prob(tf.convert_to_tensor(v)) / prior.num_data
-            for v, prior in variable_priors
-        ]
-        return sum(tf.cast(term, terms[0].dtype) for term in terms)
+        terms += [-prior.log_prob(ops.convert(v)) / prior.num_data for v, prior in variable_priors]
+        return sum(ops.cast(term, terms[0].dtype) for term in terms)
 
-    @tf.function(autograph=False)
-    def step(x: Nest, y: Nest) -> None:
-        with tf.GradientTape() as tape:
-            value = loss(x, y)
-        optimizer.apply(tape.gradient(value, variables), variables)
-
-    return step
+    return autodiff.minimizer(loss, model, variables, optimizer)

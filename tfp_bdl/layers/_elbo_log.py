@@ -3,10 +3,10 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import probes
+from tfp_bdl._backend import autodiff, fitting, ops, probes, replicas
 from tfp_bdl._base import checks
+from tfp_bdl._base.types import Tensor
 from tfp_bdl._base.warning import warn
 from tfp_bdl._data import fitted
 from tfp_bdl._model import compiled_loss
@@ -36,43 +36,48 @@ class ElboLog(keras.Metric):
 
     def note_forward_pass(self) -> None:
         """Called by a layer with weights to train."""
-        self._owes_kl = self._owes_kl or probes.is_in_train_step()
+        self._owes_kl = self._owes_kl or fitting.is_in_train_step()
 
-    def note_kl(self) -> None:
-        self._has_given_kl = self._has_given_kl or probes.is_in_train_step()
+    def noting(self, kl: Tensor) -> Tensor:
+        """The KL, which is noted as given if it reaches the loss of a training step."""
+        if not fitting.is_in_train_step():
+            return kl
+        return autodiff.noting_use(kl, lambda: setattr(self, "_has_given_kl", True))
 
-    def record(self, kl: tf.Tensor, variable: keras.Variable) -> None:
+    def record(self, kl: Tensor, variable: keras.Variable) -> None:
         """Called by the regularizer of `variable`. It does nothing outside `compute_loss`."""
+        fitting.while_scoring(lambda: self._record(kl, variable))
+
+    def _record(self, kl: Tensor, variable: keras.Variable) -> None:
         call = probes.running_loss()
         if call is None:
             return
         logs = [metric for metric in call.model.metrics if isinstance(metric, ElboLog)]
-        outputs = [part for part in keras.tree.flatten(call.y_pred) if tf.is_tensor(part)]
-        if not logs or not outputs or outputs[0].shape.rank == 0:
+        outputs = [part for part in keras.tree.flatten(call.y_pred) if ops.is_tensor(part)]
+        if not logs or not outputs or outputs[0].ndim == 0:
             return
-        size = tf.cast(tf.shape(outputs[0])[0], self.dtype)
-        logs[-1].add(kl=size * tf.cast(kl, self.dtype))
+        size = ops.cast(ops.dynamic_shape(outputs[0])[0], self.dtype)
+        logs[-1].add(kl=size * ops.cast(kl, self.dtype))
         # Every layer gets here once a step. Only the first counts the examples and the NLL.
         if variable is next(filter(carries_kl, call.model.trainable_weights)):
             logs[-1].record_step(call, size)
 
-    def result(self) -> dict[str, tf.Tensor]:
+    def result(self) -> dict[str, Tensor]:
         if self._owes_kl and not self._has_given_kl:
             warn(
                 "The training loss leaves out the KL of the variational layers, so their posterior "
                 "will shrink to a point. In your `compute_loss` or `train_step`, add "
                 "`sum(self.losses)`."
             )
-        if self._logged and tf.executing_eagerly():
+        if self._logged and ops.has_value(self._totals["steps"].value + 0):
             self._check_num_data()
         examples = self._totals["examples"]
         return {
             name: keras.ops.divide_no_nan(self._totals[name], examples) for name in self._logged
         }
 
-    def record_step(self, call: probes.LossCall, size: tf.Tensor) -> None:
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
-        self.add(examples=size, steps=1 / replicas)
+    def record_step(self, call: probes.LossCall, size: Tensor) -> None:
+        self.add(examples=size, steps=1 / replicas.in_sync())
         if not self._logged:
             _warn_of_stock_loss(call.model)
             _warn_of_misuse(call.model)
@@ -80,7 +85,7 @@ class ElboLog(keras.Metric):
         self._logged = ("kl",)
         with probes.skipping("Logging `nll`"):
             if None not in likelihoods and (loss := call.compiled_loss()) is not None:
-                self.add(nll=size * replicas * tf.cast(loss, self.dtype))
+                self.add(nll=size * replicas.in_sync() * ops.cast(loss, self.dtype))
                 self._logged = ("kl", "nll")
 
     def add(self, **amounts: Any) -> None:

@@ -7,7 +7,9 @@ calls a regularizer once per step, and only while its weight is trainable.
 from collections.abc import Callable, Sequence
 
 import keras
-import tensorflow as tf
+
+from tfp_bdl._backend import compiling, keras_internals, ops
+from tfp_bdl._base.types import Tensor
 
 
 class KLRegularizer(keras.regularizers.Regularizer):
@@ -22,18 +24,24 @@ class KLRegularizer(keras.regularizers.Regularizer):
         self,
         variable: keras.Variable,
         carriers: Sequence[keras.Variable],
-        penalty: Callable[[keras.Variable], tf.Tensor],
+        penalty: Callable[[keras.Variable], Tensor],
     ) -> None:
         self._variable, self._carriers, self._penalty = variable, carriers, penalty
         self._users_own = variable.regularizer
 
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, value: tf.Tensor) -> tf.Tensor:
+    @compiling.as_written
+    def __call__(self, value: Tensor) -> Tensor:
+        if keras_internals.is_emptied(self._variable):
+            raise ValueError(
+                "In a `train_step` of your own on JAX, the KL can be had only inside the forward "
+                "pass. Call `stateless_call(..., return_losses=True)` and add its losses to "
+                "`self.loss(y, y_pred)`; or call `compute_loss_and_updates`."
+            )
         floatx = keras.config.floatx()
-        own = tf.cast(self._users_own(value), floatx) if self._users_own else tf.zeros([], floatx)
+        own = ops.cast(self._users_own(value), floatx) if self._users_own else ops.zeros([], floatx)
         if self._variable is not next(each for each in self._carriers if each.trainable):
             return own
-        return own + tf.cast(self._penalty(self._variable), floatx)
+        return own + ops.cast(self._penalty(self._variable), floatx)
 
 
 def carries_kl(variable: keras.Variable) -> bool:

@@ -3,11 +3,10 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops
 
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Shape
+from tfp_bdl._base.types import Shape, Tensor
 from tfp_bdl.layers._types import Initializer
 
 
@@ -39,7 +38,7 @@ class LearnedOutputs(keras.Layer):
             name="shared", shape=(self.count,), initializer=self.initializer, autocast=False
         )
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+    def call(self, inputs: Tensor) -> Tensor:
         inputs = ops.cast(inputs, self.variable_dtype)  # Half precision would round them.
         shared = ops.broadcast_to(self.shared, (*ops.shape(inputs)[:-1], self.count))
         return ops.concatenate([inputs, shared], axis=-1)

@@ -3,10 +3,10 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Shape
+from tfp_bdl._base.types import Shape, Tensor
 from tfp_bdl.layers._mean_field import gaussian
 
 
@@ -41,14 +41,16 @@ class LearnedScale(keras.Layer):
         )
 
     @property
-    def scale(self) -> tf.Tensor:
+    def scale(self) -> Tensor:
         """The current noise level of each output."""
-        return tf.nn.softplus(self.raw_scale.value)
+        return ops.softplus(self.raw_scale.value)
 
-    def call(self, means: tf.Tensor) -> tf.Tensor:
+    def call(self, means: Tensor) -> Tensor:
         # Half precision would round the scale, so the outputs take the weights' type.
-        means = tf.cast(means, self.variable_dtype)
-        return tf.concat([means, tf.broadcast_to(self.raw_scale, tf.shape(means))], axis=-1)
+        means = ops.cast(means, self.variable_dtype)
+        return ops.concatenate(
+            [means, ops.broadcast_to(ops.convert(self.raw_scale), ops.dynamic_shape(means))], -1
+        )
 
     def compute_output_spec(self, means: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(means.shape), self.variable_dtype)

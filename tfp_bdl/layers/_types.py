@@ -3,13 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import tensorflow as tf
-
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import Tensor, TensorLike
 
 # A name, a config or a function, as the `get` of `keras.activations` and the others reads them.
-Activation: TypeAlias = str | dict[str, Any] | Callable[[tf.Tensor], tf.Tensor] | None
+Activation: TypeAlias = str | dict[str, Any] | Callable[[Tensor], Tensor] | None
 Initializer: TypeAlias = str | dict[str, Any] | Callable[..., TensorLike]
-Constraint: TypeAlias = str | dict[str, Any] | Callable[[tf.Tensor], tf.Tensor]
+Constraint: TypeAlias = str | dict[str, Any] | Callable[[Tensor], Tensor]
 # One number for every spatial axis of a convolution, or one for each.
 PerAxis: TypeAlias = int | Sequence[int]

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import compiling, keras_internals, ops, replicas
 from tfp_bdl._base import checks
+from tfp_bdl._base.types import Tensor
 from tfp_bdl._model.one_draw import RandomLayer
 from tfp_bdl.layers._kl import KLRegularizer
 
 # Replica r adds r times this to the seed. Layers often have consecutive seeds, so adding r alone
 # would give one layer's second replica the noise of the next layer's first.
 _REPLICA_STRIDE = 0x9E3779B9
+_ONE_DRAW = np.array([0, 1], compiling.WORDS)
 
 
 class VariationalLayer(RandomLayer):
@@ -45,7 +47,7 @@ class VariationalLayer(RandomLayer):
         own = {"num_data": self.num_data, "kl_weight": self._first_kl_weight, "seed": self.seed}
         return super().get_config() | own
 
-    def _kl_of_step(self) -> tf.Tensor:
+    def _kl_of_step(self) -> Tensor:
         """The KL in nats that goes with the forward pass just made."""
         raise NotImplementedError
 
@@ -54,11 +56,10 @@ class VariationalLayer(RandomLayer):
         for variable in variables:
             variable.regularizer = KLRegularizer(variable, variables, self._penalty)
 
-    def _penalty(self, carrier: keras.Variable) -> tf.Tensor:
-        self._log.note_kl()
-        per_example = self._kl_of_step() / self.num_data
+    def _penalty(self, carrier: keras.Variable) -> Tensor:
+        per_example = self._log.noting(self._kl_of_step()) / self.num_data
         self._log.record(per_example, carrier)
-        return per_example * tf.cast(self._kl_weight.value, per_example.dtype)
+        return per_example * ops.cast(self._kl_weight.value, per_example.dtype)
 
     def _build_state(self) -> None:
         self._kl_weight = self._add_setting("kl_weight", self._first_kl_weight)
@@ -66,8 +67,8 @@ class VariationalLayer(RandomLayer):
         self._noise_state = self.add_weight(
             name="noise_state",
             shape=(2,),
-            dtype="int64",
-            initializer=lambda shape, dtype: tf.constant([self.seed, 0], tf.int64),
+            dtype=compiling.WORDS,
+            initializer=lambda shape, dtype: ops.beside().cast([self.seed, 0], compiling.WORDS),
             trainable=False,
         )
 
@@ -81,25 +82,23 @@ class VariationalLayer(RandomLayer):
             autocast=False,
         )
 
-    def _fresh_key(self) -> tf.Tensor:
+    def _fresh_key(self) -> Tensor:
         """A `uint32[2]` key that is new in each call, and differs between replicas."""
         if self.trainable_weights:
             self._log.note_forward_pass()
-        state = tf.convert_to_tensor(self._noise_state)
-        self._noise_state.assign(state + tf.constant([0, 1], tf.int64))
+        state = ops.convert(self._noise_state)
+        self._noise_state.assign(state + _ONE_DRAW)
         return _replica_key(state)
 
-    def _last_key(self) -> tf.Tensor:
+    def _last_key(self) -> Tensor:
         """What `_fresh_key` last returned."""
-        return _replica_key(tf.convert_to_tensor(self._noise_state) - tf.constant([0, 1], tf.int64))
+        return _replica_key(ops.convert(self._noise_state) - _ONE_DRAW)
 
 
-def _replica_key(state: tf.Tensor) -> tf.Tensor:
-    context = tf.distribute.get_replica_context()
-    if context is not None and context.num_replicas_in_sync > 1:
-        replica = tf.cast(context.replica_id_in_sync_group, tf.int64)
-        state += replica * tf.constant([_REPLICA_STRIDE, 0], tf.int64)
-    return tf.cast(state, tf.uint32)
+def _replica_key(state: Tensor) -> Tensor:
+    if (replica := replicas.number()) is not None:
+        state += ops.cast(replica, state.dtype) * np.array([_REPLICA_STRIDE, 0])
+    return ops.cast(state, "uint32")
 
 
 def variational_layers(model: keras.Layer) -> list[VariationalLayer]:

@@ -4,12 +4,11 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-import tensorflow as tf
-from keras import ops
-from tensorflow_probability import distributions as tfd
-
+from tfp_bdl._backend import ops
+from tfp_bdl._backend.late import tfd
+from tfp_bdl._base.types import Distribution, Shape, Tensor
 from tfp_bdl.likelihoods import _special
 from tfp_bdl.likelihoods._laws import Cdf, Formula, Law
 
@@ -21,71 +20,78 @@ class _CountLaw(Formula):
 
     is_discrete = True
 
-    def mean(self) -> tf.Tensor:
+    def mean(self) -> Tensor:
         return ops.exp(self.parameter)
 
-    def cdf(self, value: tf.Tensor) -> Cdf:
+    def cdf(self, value: Tensor) -> Cdf:
         is_lower, log_tail = self._log_tail(ops.maximum(value, 0.0))
         is_count = ops.cast(value >= 0, log_tail.dtype)
         whole = is_count * (1 - ops.cast(is_lower, log_tail.dtype))
         return Cdf(whole, (is_count - 2 * whole) * ops.exp(log_tail))
 
-    def log_survival(self, value: tf.Tensor) -> tf.Tensor:
+    def log_survival(self, value: Tensor) -> Tensor:
         is_lower, log_tail = self._log_tail(ops.maximum(ops.floor(value), 0.0))
         complement = _special.log_complement(ops.minimum(log_tail, -1e-7))
         return ops.where(value < 0, 0.0, ops.where(is_lower, complement, log_tail))
 
     @abc.abstractmethod
-    def _log_tail(self, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _log_tail(self, count: Tensor) -> tuple[Tensor, Tensor]:
         """Whether the tail is P(Y <= count) and not P(Y > count), and its logarithm."""
 
     @property
-    def _log_mean(self) -> tf.Tensor:
+    def _log_mean(self) -> Tensor:
         return ops.maximum(self.parameter, -1000.0)
 
 
 class PoissonLaw(_CountLaw):
-    def distribution(self) -> tfd.Distribution:
+    def distribution(self) -> Distribution:
         return tfd.Poisson(log_rate=self.parameter, force_probs_to_zero_outside_support=True)
 
-    def log_prob(self, y: tf.Tensor) -> tf.Tensor:
+    def log_prob(self, y: Tensor) -> Tensor:
         log_rate = ops.where(y > 0, self.parameter, 0.0)  # A rate of 0 is sure to give 0.
         return y * log_rate - self.mean() - _special.log_factorial(y)
 
-    def variance(self) -> tf.Tensor:
+    def draw(self, generator: Any) -> Tensor:
+        return ops.cast(generator.poisson(self.mean()), self.parameter.dtype)
+
+    def variance(self) -> Tensor:
         return self.mean()
 
-    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    def information(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.parameter, self.mean())]
 
-    def _log_tail(self, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _log_tail(self, count: Tensor) -> tuple[Tensor, Tensor]:
         # At most k events happen by a time if the next one, which is Gamma(k + 1), comes later.
         return _special.gamma_log_tail(count + 1, self._log_mean)
 
 
 @dataclasses.dataclass(frozen=True)
 class NegativeBinomialLaw(_CountLaw):
-    log_dispersion: tf.Tensor
+    log_dispersion: Tensor
 
-    def distribution(self) -> tfd.Distribution:
+    def distribution(self) -> Distribution:
         logits = self.parameter + self.log_dispersion
         return tfd.NegativeBinomial(ops.exp(-self.log_dispersion), logits=logits)
 
-    def log_prob(self, y: tf.Tensor) -> tf.Tensor:
+    def log_prob(self, y: Tensor) -> Tensor:
         return _special.negative_binomial_log_prob(y, self._log_mean, self.log_dispersion)
 
-    def variance(self) -> tf.Tensor:
+    def draw(self, generator: Any) -> Tensor:
+        log_gamma = generator.loggamma(ops.exp(-self.log_dispersion), self.parameter.shape)
+        return PoissonLaw(self.parameter + self.log_dispersion + log_gamma).draw(generator)
+
+    def variance(self) -> Tensor:
         return self.mean() + ops.exp(2 * self.parameter + self.log_dispersion)
 
     def tempered(self, temperature: float) -> Self:
         return dataclasses.replace(self, log_dispersion=self.log_dispersion + math.log(temperature))
 
-    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    def information(self) -> list[tuple[Tensor, Tensor]]:
         if self.log_dispersion.ndim:  # That about the dispersion has no closed form.
             return []
         return [(self.parameter, 1 / (ops.exp(-self.parameter) + ops.exp(self.log_dispersion)))]
 
-    def _log_tail(self, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _log_tail(self, count: Tensor) -> tuple[Tensor, Tensor]:
         return _special.negative_binomial_log_tail(count, self._log_mean, self.log_dispersion)
 
 
@@ -97,17 +103,17 @@ class InflatedLaw(Law):
 
     has_atoms = True
 
-    def __init__(self, rest: Law, logit: tf.Tensor, zero: float = 0.0) -> None:
+    def __init__(self, rest: Law, logit: Tensor, zero: float = 0.0) -> None:
         self._rest, self._logit, self._zero = rest, logit, zero
         self.is_discrete, self.has_moments = rest.is_discrete, rest.has_moments
 
-    def distribution(self) -> tfd.Distribution:
+    def distribution(self) -> Distribution:
         # TFP's `Inflated` would double the logit.
-        zeros = tf.zeros_like(self._logit)
-        which = tfd.Categorical(logits=tf.stack([self._logit, zeros], -1))
+        zeros = ops.zeros_like(self._logit)
+        which = tfd.Categorical(logits=ops.stack([self._logit, zeros], -1))
         return tfd.Mixture(which, [tfd.Deterministic(zeros), self._rest.distribution()])
 
-    def log_prob(self, y: tf.Tensor) -> tf.Tensor:
+    def log_prob(self, y: Tensor) -> Tensor:
         log_extra, log_rest = -ops.softplus(-self._logit), -ops.softplus(self._logit)
         if self._rest.gives_masses():
             of_rest = log_rest + self._rest.log_prob(y)
@@ -115,32 +121,35 @@ class InflatedLaw(Law):
         of_rest = log_rest + self._rest.log_prob(ops.where(y == 0, 0.5, y))
         return ops.where(y == 0, log_extra, of_rest)
 
-    def mean(self) -> tf.Tensor:
+    def draw(self, generator: Any) -> Tensor:
+        return ops.where(generator.bernoulli(self._extra), self._zero, self._rest.draw(generator))
+
+    def mean(self) -> Tensor:
         return self._extra * self._zero + self._share * self._rest.mean()
 
-    def variance(self) -> tf.Tensor:
+    def variance(self) -> Tensor:
         between = self._extra * ops.square(self._rest.mean() - self._zero)
         return self._share * (self._rest.variance() + between)
 
-    def cdf(self, value: tf.Tensor) -> Cdf:
+    def cdf(self, value: Tensor) -> Cdf:
         whole, rest, density = self._rest.cdf(value)
         step = ops.cast(value >= self._zero, whole.dtype) - whole
         density = None if density is None else self._share * density
         return Cdf(whole, self._share * rest + self._extra * step, density)
 
-    def log_survival(self, value: tf.Tensor) -> tf.Tensor:
+    def log_survival(self, value: Tensor) -> Tensor:
         of_rest = self._rest.log_survival(value) - ops.softplus(self._logit)
         log_extra = -ops.softplus(-self._logit)
         return ops.where(value < 0, log_extra + ops.softplus(of_rest - log_extra), of_rest)
 
-    def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
+    def target_shape(self) -> tuple[Shape, Tensor]:
         return self._rest.target_shape()
 
     def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Self:
         logit = ops.cast(ops.reshape(self._logit, shape) if shape else self._logit, dtype)
         return type(self)(self._rest.arranged(dtype, shape), logit, self._zero)
 
-    def gated(self, is_read: tf.Tensor) -> Self:
+    def gated(self, is_read: Tensor) -> Self:
         return type(self)(self._rest.gated(is_read), self._logit, self._zero)
 
     def gives_masses(self) -> bool:
@@ -148,10 +157,10 @@ class InflatedLaw(Law):
             raise TypeError("A likelihood that has extra zeros already cannot be given more.")
         return True
 
-    def just_below(self, value: tf.Tensor) -> tf.Tensor:
+    def just_below(self, value: Tensor) -> Tensor:
         return self._rest.just_below(value)
 
-    def unwarped(self) -> tuple[Law, Callable[[tf.Tensor], tf.Tensor] | None]:
+    def unwarped(self) -> tuple[Law, Callable[[Tensor], Tensor] | None]:
         rest, warp = self._rest.unwarped()
         return (
             (self, None) if warp is None else (InflatedLaw(rest, self._logit, _LOG_OF_ZERO), warp)
@@ -162,9 +171,9 @@ class InflatedLaw(Law):
         return None if rest is None else type(self)(rest, self._logit)
 
     @property
-    def _extra(self) -> tf.Tensor:
+    def _extra(self) -> Tensor:
         return ops.sigmoid(self._logit)
 
     @property
-    def _share(self) -> tf.Tensor:
+    def _share(self) -> Tensor:
         return ops.sigmoid(-self._logit)

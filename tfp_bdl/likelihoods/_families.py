@@ -4,11 +4,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import ops
 
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import Tensor, TensorLike
 from tfp_bdl.likelihoods import _count_laws, _laws, _real_laws, _special
 from tfp_bdl.likelihoods._likelihood import BuiltIn
 
@@ -38,14 +37,14 @@ class _Classifier(BuiltIn):
                 f"outputs from {np.min(outputs)} to {np.max(outputs)}"
             )
 
-    def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
+    def _logits(self, outputs: Tensor) -> Tensor:
         if self.from_logits:
             return outputs
-        if tf.executing_eagerly():
+        if ops.has_value(outputs):
             self._check_outputs(outputs)
         return self._link(outputs)
 
-    def _link(self, probabilities: tf.Tensor) -> tf.Tensor:
+    def _link(self, probabilities: Tensor) -> Tensor:
         """Finite logits, also where a probability has rounded to zero."""
         return ops.log(ops.maximum(probabilities, 1e-30))
 
@@ -55,22 +54,22 @@ class OneOfClasses(BuiltIn):
 
     _metric_names = ("accuracy",)
 
-    def _count_classes(self, outputs: tf.Tensor) -> Any:
+    def _count_classes(self, outputs: Tensor) -> Any:
         return ops.shape(outputs)[-1]
 
-    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: _laws.Law) -> tf.Tensor:
-        classes = tf.get_static_value(self._count_classes(outputs))
-        if y.shape.rank == outputs.shape.rank and y.shape[-1] == classes:
-            is_binary = tf.reduce_all(tf.equal(y, 0) | tf.equal(y, 1), -1)
-            is_one_hot = is_binary & tf.equal(tf.reduce_sum(y, -1), 1)
-            y = tf.where(is_one_hot, tf.cast(tf.argmax(y, -1), y.dtype), np.nan)
+    def _shape_targets(self, y: Tensor, outputs: Tensor, law: _laws.Law) -> Tensor:
+        classes = ops.static_value(self._count_classes(outputs))
+        if y.ndim == outputs.ndim and y.shape[-1] == classes:
+            is_binary = ops.all(ops.equal(y, 0) | ops.equal(y, 1), -1)
+            is_one_hot = is_binary & ops.equal(ops.sum(y, -1), 1)
+            y = ops.where(is_one_hot, ops.cast(ops.argmax(y, -1), y.dtype), np.nan)
         return super()._shape_targets(y, outputs, law)
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return _is_count(y) & (y < tf.cast(self._count_classes(outputs), y.dtype))
+    def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
+        return _is_count(y) & (y < ops.cast(self._count_classes(outputs), y.dtype))
 
-    def _describe_targets(self, outputs: tf.Tensor) -> str:
-        classes = tf.get_static_value(self._count_classes(outputs))
+    def _describe_targets(self, outputs: Tensor) -> str:
+        classes = ops.static_value(self._count_classes(outputs))
         return f"integer labels in the range [0, {classes}), or one-hot rows"
 
 
@@ -85,10 +84,10 @@ class Categorical(_Classifier, OneOfClasses):
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         return _laws.CategoricalLaw(self._logits(outputs))
 
-    def _logits(self, outputs: tf.Tensor) -> tf.Tensor:
+    def _logits(self, outputs: Tensor) -> Tensor:
         if outputs.shape[-1] == 1:
             raise ValueError(
                 "`likelihoods.Categorical` needs an output per class, at least 2; for one logit "
@@ -117,16 +116,16 @@ class Bernoulli(_Classifier):
 
     _target_rule = "labels 0 or 1"
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         return _laws.BernoulliLaw(self._logits(outputs))
 
-    def _link(self, probabilities: tf.Tensor) -> tf.Tensor:
+    def _link(self, probabilities: Tensor) -> Tensor:
         # In float32 a sigmoid rounds to 1 from a logit of about 17. The floor gives back that
         # logit, where there would be an infinite one.
         return super()._link(probabilities) - ops.log(ops.maximum(1 - probabilities, 2.0**-25))
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.equal(y, 0) | tf.equal(y, 1)
+    def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
+        return ops.equal(y, 0) | ops.equal(y, 1)
 
 
 class _LocationScale(BuiltIn):
@@ -134,7 +133,7 @@ class _LocationScale(BuiltIn):
         super().__init__(**kwargs)
         self.scale = None if scale is None else checks.positive("scale", scale)
 
-    def _location_and_scale(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _location_and_scale(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         return _with_spread(outputs, self.scale, "scale")
 
 
@@ -149,7 +148,7 @@ class Normal(_LocationScale):
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         return _real_laws.NormalLaw(*self._location_and_scale(outputs))
 
 
@@ -164,7 +163,7 @@ class Laplace(_LocationScale):
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         return _real_laws.LaplaceLaw(*self._location_and_scale(outputs))
 
 
@@ -186,7 +185,7 @@ class StudentT(_LocationScale):
             raise ValueError(checks.message("df", "above 2, for a finite variance", df))
         self.df = float(df)
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         return _real_laws.StudentLaw(*self._location_and_scale(outputs), self.df)
 
 
@@ -210,17 +209,17 @@ class LogNormal(_LocationScale):
 
     _target_rule = "positive; `ZeroInflated` admits zeros"
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         return _real_laws.LogNormalLaw(*self._location_and_scale(outputs))
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.math.is_finite(y) & (y > 0)
+    def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
+        return ops.isfinite(y) & (y > 0)
 
 
 class _Counts(BuiltIn):
     _target_rule = "counts: integers >= 0"
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return _is_count(y)
 
 
@@ -233,7 +232,7 @@ class Poisson(_Counts):
         dtype: To compute in; by default Keras's `floatx`. float64 outputs stay float64.
     """
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         return _count_laws.PoissonLaw(outputs)
 
 
@@ -257,25 +256,25 @@ class NegativeBinomial(_Counts):
         super().__init__(**kwargs)
         self.dispersion = None if dispersion is None else checks.positive("dispersion", dispersion)
 
-    def _formulas(self, outputs: tf.Tensor) -> _laws.Law:
+    def _formulas(self, outputs: Tensor) -> _laws.Law:
         log_mean, dispersion = _with_spread(outputs, self.dispersion, "dispersion")
         log_dispersion = ops.log(ops.maximum(dispersion, _LEAST_DISPERSION))
         return _count_laws.NegativeBinomialLaw(log_mean, log_dispersion)
 
 
-def _with_spread(outputs: tf.Tensor, fixed: float | None, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+def _with_spread(outputs: Tensor, fixed: float | None, name: str) -> tuple[Tensor, Tensor]:
     """The locations, and the scales or dispersions."""
     if fixed is not None:
-        return outputs, tf.convert_to_tensor(ops.convert_to_tensor(fixed, outputs.dtype))
+        return outputs, ops.cast(fixed, outputs.dtype)
     if outputs.shape[-1] is not None and outputs.shape[-1] % 2:
         raise ValueError(
             f"With `{name}=None` the outputs' last axis must hold the means and then as many "
             f"raw {name}s. End the model in `layers.LearnedScale()`, or pass a `{name}`. "
             f"Received: outputs.shape={outputs.shape}"
         )
-    location, raw = ops.split(outputs, 2, axis=-1)
+    location, raw = ops.split(outputs, 2, -1)
     return location, _special.softplus(raw)
 
 
-def _is_count(y: tf.Tensor) -> tf.Tensor:
-    return tf.math.is_finite(y) & (y >= 0) & tf.equal(y, tf.floor(y))
+def _is_count(y: Tensor) -> Tensor:
+    return ops.isfinite(y) & (y >= 0) & ops.equal(y, ops.floor(y))

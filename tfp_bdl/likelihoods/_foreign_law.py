@@ -1,7 +1,7 @@
 """A user's own TFP distribution, behind the interface of the built-in formulas."""
 
 import functools
-from typing import Self
+from typing import Any, Self
 
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
@@ -54,6 +54,15 @@ class ForeignLaw(Law):
             return self._answer(self._marginal.probs_parameter())
         with needing(self._marginal, "mean", "_mean"):
             return self._answer(self._marginal.mean())
+
+    def draw(self, generator: Any) -> tf.Tensor:
+        return self._joint.sample(seed=tf.constant(generator.seed, tf.int32))
+
+    def mode(self) -> tf.Tensor:
+        return self._joint.mode()
+
+    def location(self) -> tf.Tensor:
+        return self._joint.loc if self.task == "regression" else self._joint.logits
 
     def variance(self) -> tf.Tensor:
         with needing(self._marginal, "variance", "_variance"):

@@ -3,21 +3,20 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import tensorflow as tf
-from keras import ops
-from tensorflow_probability import distributions as tfd
-
+from tfp_bdl._backend import ops
+from tfp_bdl._backend.late import tfd
+from tfp_bdl._base.types import Distribution, Shape, Tensor
 from tfp_bdl.likelihoods import _special, _weighting
 
 
 class Cdf(NamedTuple):
     """P(Y <= value) is `whole + rest`. Apart, they keep the precision of an upper tail."""
 
-    whole: tf.Tensor  # 0 or 1.
-    rest: tf.Tensor
-    density: tf.Tensor | None = None  # Of a continuous law.
+    whole: Tensor  # 0 or 1.
+    rest: Tensor
+    density: Tensor | None = None  # Of a continuous law.
 
 
 class Law(abc.ABC):
@@ -38,39 +37,51 @@ class Law(abc.ABC):
     has_moments = True
 
     @abc.abstractmethod
-    def distribution(self) -> tfd.Distribution: ...
+    def distribution(self) -> Distribution: ...
 
     @abc.abstractmethod
-    def log_prob(self, y: tf.Tensor) -> tf.Tensor: ...
+    def log_prob(self, y: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
-    def mean(self) -> tf.Tensor:
+    def mean(self) -> Tensor:
         """For a classifier, the class probabilities."""
 
     @abc.abstractmethod
-    def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
+    def target_shape(self) -> tuple[Shape, Tensor]:
         """As far as it is known while tracing, and as a tensor."""
 
     @abc.abstractmethod
     def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> "Law":
         """Each target's own law, in another dtype, and a regression's in another shape."""
 
-    def variance(self) -> tf.Tensor:
+    @abc.abstractmethod
+    def draw(self, generator: Any) -> Tensor:
+        """Each target, without TFP. `generator` has the functions of `jax.random`, less the key."""
+
+    def variance(self) -> Tensor:
         raise NotImplementedError
 
-    def cdf(self, value: tf.Tensor) -> Cdf:
+    def mode(self) -> Tensor:
+        """A classifier's likeliest labels."""
+        raise NotImplementedError
+
+    def location(self) -> Tensor:
+        """The logits, or the means."""
+        raise NotImplementedError
+
+    def cdf(self, value: Tensor) -> Cdf:
         """`value` may have more leading axes than the law."""
         raise NotImplementedError
 
-    def log_survival(self, value: tf.Tensor) -> tf.Tensor:
+    def log_survival(self, value: Tensor) -> Tensor:
         """log P(Y > value)."""
         raise NotImplementedError
 
-    def log_prob_of_part(self, y: tf.Tensor, is_read: tf.Tensor) -> tf.Tensor:
+    def log_prob_of_part(self, y: Tensor, is_read: Tensor) -> Tensor:
         """Terms which, added up where `is_read`, are the log density of those targets alone."""
         return self.log_prob(y)
 
-    def gated(self, is_read: tf.Tensor) -> Self:
+    def gated(self, is_read: Tensor) -> Self:
         """The same law. No gradient reaches the parameters of a target that is not read."""
         return self
 
@@ -78,11 +89,11 @@ class Law(abc.ABC):
         """Whether `log_prob` is of a probability, and not of a density."""
         return self.is_discrete
 
-    def just_below(self, value: tf.Tensor) -> tf.Tensor:
+    def just_below(self, value: Tensor) -> Tensor:
         """Where the CDF is P(Y < value)."""
         return value - 1 if self.is_discrete else _special.just_below(value, value.dtype)
 
-    def unwarped(self) -> tuple["Law", Callable[[tf.Tensor], tf.Tensor] | None]:
+    def unwarped(self) -> tuple["Law", Callable[[Tensor], Tensor] | None]:
         """A law whose quantiles are easier to find, and the rising map from them to this one's."""
         return self, None
 
@@ -90,7 +101,7 @@ class Law(abc.ABC):
         """None if it has neither logits nor a noise to widen."""
         return None
 
-    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    def information(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter that the outputs set, and its Fisher information; empty if unknown.
 
         The Fisher matrix is diagonal, but for a categorical's: diag(p) - p p'. That gives p.
@@ -102,13 +113,16 @@ class Law(abc.ABC):
 class Formula(Law):
     """`parameter` has the shape of the mean. Any other tensor broadcasts to it."""
 
-    parameter: tf.Tensor
+    parameter: Tensor
 
-    def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
-        return self.parameter.shape, tf.shape(self.parameter)
+    def target_shape(self) -> tuple[Shape, Tensor]:
+        return self.parameter.shape, ops.dynamic_shape(self.parameter)
+
+    def location(self) -> Tensor:
+        return self.parameter
 
     def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Self:
-        def arrange(tensor: tf.Tensor) -> tf.Tensor:
+        def arrange(tensor: Tensor) -> Tensor:
             is_reshaped = shape and tensor.ndim
             return ops.cast(
                 ops.reshape(self._spread(tensor), shape) if is_reshaped else tensor, dtype
@@ -117,16 +131,16 @@ class Formula(Law):
         tensors = {name: arrange(v) for name, v in vars(self).items() if ops.is_tensor(v)}
         return dataclasses.replace(self, **tensors)
 
-    def gated(self, is_read: tf.Tensor) -> Self:
+    def gated(self, is_read: Tensor) -> Self:
         own = {name: v for name, v in vars(self).items() if ops.is_tensor(v) and self._is_whole(v)}
         return dataclasses.replace(
             self, **{name: _weighting.gated_by_target(v, is_read) for name, v in own.items()}
         )
 
-    def _is_whole(self, tensor: tf.Tensor) -> bool:
+    def _is_whole(self, tensor: Tensor) -> bool:
         return tuple(tensor.shape) == tuple(self.parameter.shape)
 
-    def _spread(self, tensor: tf.Tensor) -> tf.Tensor:
+    def _spread(self, tensor: Tensor) -> Tensor:
         return tensor if self._is_whole(tensor) else tensor + ops.zeros_like(self.parameter)
 
 
@@ -138,33 +152,45 @@ class _LogitLaw(Formula):
 class CategoricalLaw(_LogitLaw):
     task = "categorical"
 
-    def distribution(self) -> tfd.Distribution:
+    def distribution(self) -> Distribution:
         return tfd.Categorical(logits=self.parameter)
 
-    def log_prob(self, y: tf.Tensor) -> tf.Tensor:
-        return -ops.sparse_categorical_crossentropy(y, self.parameter, from_logits=True)
+    def log_prob(self, y: Tensor) -> Tensor:
+        return -ops.cross_entropy(y, self.parameter)
 
-    def mean(self) -> tf.Tensor:
+    def draw(self, generator: Any) -> Tensor:
+        return generator.categorical(self.parameter)
+
+    def mode(self) -> Tensor:
+        return ops.argmax(self.parameter, -1)
+
+    def mean(self) -> Tensor:
         return ops.softmax(self.parameter)
 
-    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    def information(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.parameter, self.mean())]
 
-    def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
-        return self.parameter.shape[:-1], tf.shape(self.parameter)[:-1]
+    def target_shape(self) -> tuple[Shape, Tensor]:
+        return self.parameter.shape[:-1], ops.dynamic_shape(self.parameter)[:-1]
 
 
 class BernoulliLaw(_LogitLaw):
     task = "binary"
 
-    def distribution(self) -> tfd.Distribution:
+    def distribution(self) -> Distribution:
         return tfd.Bernoulli(logits=self.parameter)
 
-    def log_prob(self, y: tf.Tensor) -> tf.Tensor:
+    def log_prob(self, y: Tensor) -> Tensor:
         return -ops.softplus((1 - 2 * y) * self.parameter)
 
-    def mean(self) -> tf.Tensor:
+    def draw(self, generator: Any) -> Tensor:
+        return ops.cast(generator.bernoulli(self.mean()), "int32")
+
+    def mode(self) -> Tensor:
+        return self.parameter > 0
+
+    def mean(self) -> Tensor:
         return ops.sigmoid(self.parameter)
 
-    def information(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    def information(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.parameter, self.mean() * ops.sigmoid(-self.parameter))]

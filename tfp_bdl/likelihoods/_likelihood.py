@@ -2,25 +2,23 @@
 
 # ruff: noqa: SLF001
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import keras
 import numpy as np
-import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
-from tfp_bdl._backend import keras_internals, probes
+from tfp_bdl._backend import compiling, fitting, keras_internals, ops, probes, replicas
 from tfp_bdl._base import checks, configs
-from tfp_bdl._base.types import DType, TensorLike
+from tfp_bdl._base.types import Distribution, DType, Tensor, TensorLike
 from tfp_bdl.likelihoods import _overrides, _padding, _targets, _weighting
-from tfp_bdl.likelihoods._foreign_law import ForeignLaw
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._overrides import LogProb
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 
-LawOf: TypeAlias = Callable[[tf.Tensor], Law]
+LawOf: TypeAlias = Callable[[Tensor], Law]
 
 
 class Likelihood(keras.losses.Loss):
@@ -49,7 +47,7 @@ class Likelihood(keras.losses.Loss):
     def __init__(self, *, name: str | None = None, dtype: DType = None) -> None:
         super().__init__(name=name, dtype=dtype)
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
+    def distribution(self, outputs: Tensor) -> Distribution:
         """The distribution of the targets, given a model's outputs.
 
         Args:
@@ -61,7 +59,7 @@ class Likelihood(keras.losses.Loss):
         """
         raise NotImplementedError(f"{type(self).__name__} must define `distribution(outputs)`.")
 
-    def log_prob(self, y: TensorLike, outputs: TensorLike) -> tf.Tensor:
+    def log_prob(self, y: TensorLike, outputs: TensorLike) -> Tensor:
         """The log-likelihood of each target. Override it if they are not draws of `distribution`.
 
         The loss, the scores, the kernels and the diagnostics all call it, on batches of any size.
@@ -77,7 +75,8 @@ class Likelihood(keras.losses.Loss):
             `[examples, ...]`, in nats. An example's values are added up. Masks and sample weights
                 can leave out only what has a value of its own.
         """
-        return self._score(y, self._cast(outputs), self._law, None)
+        with _quietly():
+            return self._score(y, self._cast(outputs), self._law, None)
 
     def metrics(self) -> list[keras.Metric]:
         """Metrics for `compile`. Keras's own would misread logits and raw scales.
@@ -89,26 +88,29 @@ class Likelihood(keras.losses.Loss):
         """
         return [_Metric(self, name=name) for name in self._metric_names]
 
-    @tf.autograph.experimental.do_not_convert
-    def call(self, y_true: TensorLike, y_pred: TensorLike) -> tf.Tensor:
+    @compiling.as_written
+    def call(self, y_true: TensorLike, y_pred: TensorLike) -> Tensor:
         """Each example's negative log-likelihood. An override takes the place of `log_prob`."""
-        self._check_last_layer(is_squashed=_targets.are_probabilities(y_pred))
+        self._check_source(y_pred)
         return _overrides.as_losses(self.log_prob(_as_tensor(y_true), _as_tensor(y_pred)))
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.as_written
     def __call__(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
-    ) -> tf.Tensor:
+    ) -> Tensor:
         # Keras would average over masked or weighted steps, where a likelihood must add them up.
         weights = _weighting.combined(keras_internals.mask_of(y_pred), sample_weight)
         log_prob = self._weighted_log_prob(y_true, y_pred, weights)
-        if weights is None and _padding.lacks_mask(y_pred) and (model := probes.scored_model()):
+        # Keras leaves the masks out of the pass that builds a model.
+        is_unmasked = weights is None and _padding.lacks_mask(y_pred) and not probes.is_building()
+        if is_unmasked and (model := probes.scored_model()):
             _padding.warn_of_lost_mask(model, y_pred)
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
-        mean = tf.reduce_mean(_targets.sum_per_example(log_prob))
-        if replicas > 1:  # A short last batch can leave a replica with no example.
-            mean = tf.where(tf.size(log_prob) > 0, mean, 0)
-        return -mean / replicas
+        mean = ops.mean(_targets.sum_per_example(log_prob))
+        if (
+            count := replicas.in_sync()
+        ) > 1:  # A short last batch can leave a replica with no example.
+            mean = ops.where(ops.size(log_prob) > 0, mean, 0)
+        return -mean / count
 
     def get_config(self) -> dict[str, Any]:
         return configs.from_attributes(self, name=self.name, dtype=self.dtype)
@@ -122,9 +124,13 @@ class Likelihood(keras.losses.Loss):
         shown = {k: v for k, v in vars(self).items() if k[0] != "_" and k not in hidden}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
-    def _law(self, outputs: tf.Tensor) -> Law:
+    def _law(self, outputs: Tensor) -> Law:
         """The formulas that go with `distribution`, for outputs that have been cast."""
-        return ForeignLaw(self.distribution(outputs))
+        is_defined = self._replaces("distribution", Likelihood)
+        distribution = self.distribution(ops.for_tfp(outputs) if is_defined else outputs)
+        from tfp_bdl.likelihoods._foreign_law import ForeignLaw  # It imports TFP.
+
+        return ForeignLaw(distribution)
 
     def _settings_of_formulas(self) -> str | None:
         """Equal where two compute the same; None if it has a user's code or tensors."""
@@ -148,20 +154,21 @@ class Likelihood(keras.losses.Loss):
 
     def _weighted_log_prob(
         self, y: TensorLike, outputs: TensorLike, weights: TensorLike | None
-    ) -> tf.Tensor:
+    ) -> Tensor:
         """Each target's log density times its weight; NaN where one that is read is invalid."""
-        self._check_last_layer(is_squashed=_targets.are_probabilities(outputs))
+        self._check_source(outputs)
         outputs, is_read = self._cast(outputs), _weighting.is_read(weights)
         if (users := self._users_log_prob()) is None:
-            terms = self._score(y, outputs, self._law, is_read)
+            with _quietly():
+                terms = self._score(y, outputs, self._law, is_read)
         else:
             y = as_numbers(y, outputs.dtype)
             y = _weighting.with_stand_ins(self._reshaping(users, y, outputs)(y), is_read)
             terms = _as_tensor(users(y, _weighting.gated(outputs, is_read)))
-            terms = _overrides.checked(tf.cast(terms, outputs.dtype), y, outputs)
+            terms = _overrides.checked(ops.cast(terms, outputs.dtype), y, outputs)
         return _weighting.weighted(terms, weights)
 
-    def _reshaping(self, users: LogProb, y: tf.Tensor, outputs: tf.Tensor) -> _overrides.Reshaping:
+    def _reshaping(self, users: LogProb, y: Tensor, outputs: Tensor) -> _overrides.Reshaping:
         known = self.__dict__.setdefault("_reshapings", {})
         key = str((y.shape[1:], outputs.shape[1:]))
         if key not in known:
@@ -169,8 +176,8 @@ class Likelihood(keras.losses.Loss):
         return known[key]
 
     def _score(
-        self, y: TensorLike, outputs: tf.Tensor, law_of: LawOf, is_read: tf.Tensor | None
-    ) -> tf.Tensor:
+        self, y: TensorLike, outputs: Tensor, law_of: LawOf, is_read: Tensor | None
+    ) -> Tensor:
         """The log density of each target; any number where it is not read."""
         law = law_of(_weighting.gated(outputs, is_read))
         y, is_valid = self._read_targets(y, outputs, law, is_read)
@@ -179,48 +186,54 @@ class Likelihood(keras.losses.Loss):
         return _targets.poisoned(law.gated(is_read).log_prob_of_part(y, is_read), is_valid)
 
     def _read_targets(
-        self, y: TensorLike, outputs: tf.Tensor, law: Law, is_read: tf.Tensor | None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+        self, y: TensorLike, outputs: Tensor, law: Law, is_read: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The targets as `law` takes them, and whether all that are read are valid."""
         y = self._shape_targets(self._draws_in(y, outputs.dtype, law, is_read), outputs, law)
         y = _weighting.with_stand_ins(y, is_read)
         is_valid = self._is_valid(y, outputs)
         _targets.require(y, is_valid, self._describe_targets(outputs))
-        return tf.where(is_valid, y, tf.ones_like(y)), tf.reduce_all(is_valid)
+        return ops.where(is_valid, y, ops.ones_like(y)), ops.all(is_valid)
 
-    def _draws_in(
-        self, y: TensorLike, dtype: tf.DType, law: Law, is_read: tf.Tensor | None
-    ) -> tf.Tensor:
+    def _draws_in(self, y: TensorLike, dtype: DType, law: Law, is_read: Tensor | None) -> Tensor:
         """The values of `law`'s variable that the targets state."""
         return as_numbers(y, dtype)
 
-    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: Law) -> tf.Tensor:
+    def _shape_targets(self, y: Tensor, outputs: Tensor, law: Law) -> Tensor:
         return _targets.reshape(y, *law.target_shape())
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.math.is_finite(y)
+    def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
+        return ops.isfinite(y)
 
-    def _describe_targets(self, outputs: tf.Tensor) -> str:
+    def _describe_targets(self, outputs: Tensor) -> str:
         return self._target_rule
 
     def _check_last_layer(self, *, is_squashed: bool) -> None:
         """Refuses a model whose last layer does not suit this likelihood."""
 
-    def _cast(self, outputs: TensorLike) -> tf.Tensor:
+    def _check_source(self, outputs: TensorLike) -> None:
+        """Asks where the outputs came from only if that matters: on JAX it takes a trace."""
+        try:
+            self._check_last_layer(is_squashed=True)
+        except ValueError:
+            if fitting.is_squashed(outputs):
+                raise
+
+    def _cast(self, outputs: TensorLike) -> Tensor:
         outputs = _as_tensor(outputs)
-        return outputs if outputs.dtype == tf.float64 else tf.cast(outputs, self.dtype)
+        return outputs if outputs.dtype == "float64" else ops.cast(outputs, self.dtype)
 
 
 class BuiltIn(Likelihood):
     """A likelihood with formulas of its own, unless a subclass has another `distribution`."""
 
-    def distribution(self, outputs: tf.Tensor) -> tfd.Distribution:
-        return self._formulas(self._cast(outputs)).distribution()
+    def distribution(self, outputs: Tensor) -> Distribution:
+        return self._formulas(ops.for_tfp(self._cast(outputs))).distribution()
 
-    def _formulas(self, outputs: tf.Tensor) -> Law:
+    def _formulas(self, outputs: Tensor) -> Law:
         raise NotImplementedError
 
-    def _law(self, outputs: tf.Tensor) -> Law:
+    def _law(self, outputs: Tensor) -> Law:
         is_foreign = self._replaces("distribution", BuiltIn)
         return super()._law(outputs) if is_foreign else self._formulas(outputs)
 
@@ -249,7 +262,7 @@ class _Metric(keras.metrics.Mean):
         self._kind = name  # Keras prefixes `name` with the head's.
         self._direction = "up" if name == "accuracy" else "down"
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.as_written
     def update_state(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
     ) -> None:
@@ -257,18 +270,18 @@ class _Metric(keras.metrics.Mean):
         law = likelihood._law(outputs)
         y = likelihood._shape_targets(as_numbers(y_true, outputs.dtype), outputs, law)
         if self._kind == "accuracy":
-            values = tf.cast(tf.equal(y, tf.cast(law.distribution().mode(), y.dtype)), y.dtype)
+            values = ops.cast(ops.equal(y, ops.cast(law.mode(), y.dtype)), y.dtype)
         else:
             mean = law.mean() if law.task == "regression" else law.distribution().mean()
-            values = tf.abs(y - mean) ** (2 if self._kind == "rmse" else 1)
+            values = ops.abs(y - mean) ** (2 if self._kind == "rmse" else 1)
         is_valid = likelihood._is_valid(y, outputs)
-        weights = _weighting.combined(keras_internals.mask_of(y_pred), sample_weight)
-        weights = _weighting.weighted(tf.cast(is_valid, values.dtype), weights)
-        values = tf.where(weights == 0, tf.zeros_like(values), values)
-        super().update_state(tf.reshape(values, [-1]), tf.reshape(weights, [-1]))
+        weights = _weighting.combined(fitting.mask_in_metric(y_pred), sample_weight)
+        weights = _weighting.weighted(ops.cast(is_valid, values.dtype), weights)
+        values = ops.where(weights == 0, ops.zeros_like(values), values)
+        super().update_state(ops.reshape(values, [-1]), ops.reshape(weights, [-1]))
 
-    def result(self) -> tf.Tensor:
-        return tf.sqrt(super().result()) if self._kind == "rmse" else super().result()
+    def result(self) -> Tensor:
+        return ops.sqrt(super().result()) if self._kind == "rmse" else super().result()
 
     def get_config(self) -> dict[str, Any]:
         likelihood = keras.saving.serialize_keras_object(self.likelihood)
@@ -284,12 +297,17 @@ def deserialized(value: Any) -> Likelihood:
     return value
 
 
-def as_numbers(y: TensorLike, dtype: tf.DType) -> tf.Tensor:
+def as_numbers(y: TensorLike, dtype: DType) -> Tensor:
     y = _as_tensor(y)
-    if y.dtype == tf.string:
+    if ops.dtype_of(y).startswith(("str", "bytes", "object")):
         raise TypeError("The targets `y` must be numbers; encode the labels. Received: strings")
-    return tf.cast(y, dtype)
+    return ops.cast(y, dtype)
 
 
-def _as_tensor(values: TensorLike) -> tf.Tensor:
-    return tf.convert_to_tensor(values if tf.is_tensor(values) else np.asarray(values))
+def _quietly() -> contextlib.AbstractContextManager[Any]:
+    """NumPy would warn of the branch that a `where` leaves out."""
+    return np.errstate(all="ignore")
+
+
+def _as_tensor(values: TensorLike) -> Tensor:
+    return ops.convert(values if ops.is_tensor(values) else np.asarray(values))

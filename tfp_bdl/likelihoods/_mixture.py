@@ -2,9 +2,8 @@
 
 import functools
 
-import tensorflow as tf
-from keras import ops
-
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.likelihoods import _quantiles
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._special import tiny
@@ -19,31 +18,31 @@ class Mixture:
         weights: The draws' shares, in the dtype to compute in.
     """
 
-    def __init__(self, law: Law, weights: tf.Tensor) -> None:
+    def __init__(self, law: Law, weights: Tensor) -> None:
         self._law, self._weights = law, ops.expand_dims(weights, -1)
         self._dtype, self._num_draws = weights.dtype.name, ops.shape(weights)[0]
         self.is_regression = law.task == "regression"
 
-    def mean(self) -> tf.Tensor:
+    def mean(self) -> Tensor:
         return self._by_example(self._mean)
 
-    def draw_means(self) -> tf.Tensor:
+    def draw_means(self) -> Tensor:
         """`[examples, draws, ...]`."""
         means = ops.reshape(self._means, (self._num_draws, -1, *self._shape))
         return ops.swapaxes(means, 0, 1)
 
-    def stddev(self) -> tf.Tensor:
+    def stddev(self) -> Tensor:
         return self._by_example(self._stddev)
 
-    def epistemic(self) -> tf.Tensor:
+    def epistemic(self) -> Tensor:
         if self.is_regression:
             return self._by_example(self._variance_of_means)
         return ops.maximum(self._per_label(self._entropy(self._mean) - self._noise), 0.0)
 
-    def aleatoric(self) -> tf.Tensor:
+    def aleatoric(self) -> Tensor:
         return (self._by_example if self.is_regression else self._per_label)(self._noise)
 
-    def tail_probabilities(self, y: tf.Tensor) -> tf.Tensor:
+    def tail_probabilities(self, y: Tensor) -> Tensor:
         """P(Y <= y) and P(Y < y), `[examples, 2, ...]`."""
         y = ops.reshape(ops.cast(y, self._dtype), (1, 1, -1))
         has_jumps = self._law.is_discrete or self._law.has_atoms
@@ -53,7 +52,7 @@ class Mixture:
         tails = self._average(cdf.whole + cdf.rest)
         return self._each_by_example(tails if has_jumps else ops.tile(tails, (2, 1)))
 
-    def quantiles(self, levels: _quantiles.Levels) -> tf.Tensor:
+    def quantiles(self, levels: _quantiles.Levels) -> Tensor:
         """A regression's, `[examples, levels, ...]`."""
         law, warp = self._law.unwarped()
         if warp is not None:
@@ -61,7 +60,7 @@ class Mixture:
         try:
             centre, width = self._mean, self._stddev
         except NotImplementedError:
-            centre = width = ops.zeros(ops.prod(self._law.target_shape()[1]) // self._num_draws)
+            centre = width = ops.zeros([ops.prod(self._law.target_shape()[1]) // self._num_draws])
         centre, width = ops.cast(centre, self._dtype), ops.cast(width, self._dtype)
         found = _quantiles.solve(self._columns, self._weights, levels, centre, width)
         return self._each_by_example(found)
@@ -73,7 +72,7 @@ class Mixture:
         return self._law.arranged(self._dtype, (self._num_draws, -1))
 
     @functools.cached_property
-    def _probabilities(self) -> tf.Tensor:
+    def _probabilities(self) -> Tensor:
         return self._law.arranged(self._dtype).mean()
 
     @functools.cached_property
@@ -85,45 +84,45 @@ class Mixture:
         return tuple(size or shape[axis] for axis, size in enumerate(known))[1:]
 
     @functools.cached_property
-    def _means(self) -> tf.Tensor:
+    def _means(self) -> Tensor:
         if self.is_regression:
             return self._columns.mean()
         return ops.reshape(self._probabilities, (self._num_draws, -1))
 
     @functools.cached_property
-    def _mean(self) -> tf.Tensor:
+    def _mean(self) -> Tensor:
         return self._average(self._means)
 
     @functools.cached_property
-    def _variance_of_means(self) -> tf.Tensor:
+    def _variance_of_means(self) -> Tensor:
         return self._average(ops.square(self._means - self._mean))
 
     @functools.cached_property
-    def _noise(self) -> tf.Tensor:
+    def _noise(self) -> Tensor:
         is_real = self.is_regression
         return self._average(self._columns.variance() if is_real else self._entropy(self._means))
 
     @functools.cached_property
-    def _stddev(self) -> tf.Tensor:
+    def _stddev(self) -> Tensor:
         variance = self._variance_of_means + (self._noise if self.is_regression else 0)
         return ops.sqrt(variance + tiny(variance))  # At zero the gradient would be NaN.
 
-    def _average(self, per_draw: tf.Tensor) -> tf.Tensor:
+    def _average(self, per_draw: Tensor) -> Tensor:
         return ops.sum(self._weights * per_draw, -2)
 
-    def _entropy(self, probabilities: tf.Tensor) -> tf.Tensor:
+    def _entropy(self, probabilities: Tensor) -> Tensor:
         """Each class's term of it, or the whole of a binary label's."""
         sides = (
             [probabilities, 1 - probabilities] if self._law.task == "binary" else [probabilities]
         )
         return -sum(each * ops.log(ops.maximum(each, tiny(each))) for each in sides)
 
-    def _per_label(self, terms: tf.Tensor) -> tf.Tensor:
+    def _per_label(self, terms: Tensor) -> Tensor:
         terms = self._by_example(terms)
         return terms if self._law.task == "binary" else ops.sum(terms, -1)
 
-    def _by_example(self, columns: tf.Tensor) -> tf.Tensor:
+    def _by_example(self, columns: Tensor) -> Tensor:
         return ops.reshape(columns, (-1, *self._shape))
 
-    def _each_by_example(self, rows: tf.Tensor) -> tf.Tensor:
+    def _each_by_example(self, rows: Tensor) -> Tensor:
         return ops.swapaxes(ops.reshape(rows, (ops.shape(rows)[0], -1, *self._shape)), 0, 1)

@@ -6,12 +6,11 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import ops
-from tensorflow_probability import distributions as tfd
 
+from tfp_bdl._backend import ops
+from tfp_bdl._backend.late import tfd
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import Distribution, Shape, Tensor, TensorLike
 from tfp_bdl.likelihoods import _special, _weighting
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import BuiltIn
@@ -43,19 +42,19 @@ class MultivariateNormal(BuiltIn):
         super().__init__(**kwargs)
         self.covariance = None if covariance is None else _checked(covariance)
 
-    def _formulas(self, outputs: tf.Tensor) -> Law:
+    def _formulas(self, outputs: Tensor) -> Law:
         size = self._count_targets(outputs)
         if self.covariance is not None:
-            factor = ops.convert_to_tensor(np.linalg.cholesky(self.covariance), outputs.dtype)
+            factor = ops.cast(np.linalg.cholesky(self.covariance), outputs.dtype)
             return CorrelatedLaw(outputs, factor)
         means, diagonal = outputs[..., :size], _special.softplus(outputs[..., size : 2 * size])
         below = [outputs[..., 2 * size :]] if size > 1 else []
         entries = ops.concatenate([ops.zeros_like(outputs[..., :1]), diagonal, *below], -1)
         places = np.diag(np.arange(1, size + 1))
         places[np.tril_indices(size, -1)] = np.arange(size + 1, entries.shape[-1])
-        return CorrelatedLaw(means, tf.gather(entries, places.astype(np.int32), axis=-1))
+        return CorrelatedLaw(means, ops.take(entries, places.astype(np.int32), -1))
 
-    def _count_targets(self, outputs: tf.Tensor) -> int:
+    def _count_targets(self, outputs: Tensor) -> int:
         width = outputs.shape[-1] or 0
         if self.covariance is not None:
             size, wanted = len(self.covariance), "one for each row of `covariance`"
@@ -76,31 +75,35 @@ class MultivariateNormal(BuiltIn):
 class CorrelatedLaw(Law):
     """`factor` is the lower Cholesky factor of the covariance, for each vector or for all."""
 
-    means: tf.Tensor
-    factor: tf.Tensor
+    means: Tensor
+    factor: Tensor
     is_joint = True
 
-    def distribution(self) -> tfd.Distribution:
+    def distribution(self) -> Distribution:
         return tfd.MultivariateNormalTriL(self.means, self.factor)
 
-    def log_prob(self, y: tf.Tensor) -> tf.Tensor:
+    def log_prob(self, y: Tensor) -> Tensor:
         return ops.sum(_conditionals(y - self.means, self.factor), -1)
 
-    def log_prob_of_part(self, y: tf.Tensor, is_read: tf.Tensor) -> tf.Tensor:
-        if is_read.shape.rank < y.shape.rank or is_read.shape[y.shape.rank - 1] == 1:
+    def log_prob_of_part(self, y: Tensor, is_read: Tensor) -> Tensor:
+        if is_read.ndim < y.ndim or is_read.shape[y.ndim - 1] == 1:
             return self.log_prob(y)
         # The part's covariance, with an identity in the other rows, is the square of this. Its QR
         # gives a factor without forming that square, which would lose half of the digits.
         counts = ops.cast(_weighting.spread(is_read, y), y.dtype)
-        rows = ops.concatenate([counts[..., None] * self.factor, tf.linalg.diag(1 - counts)], -1)
-        factor = tf.linalg.matrix_transpose(tf.linalg.qr(tf.linalg.matrix_transpose(rows)).r)
+        rows = ops.concatenate([counts[..., None] * self.factor, ops.diag(1 - counts)], -1)
+        factor = ops.swapaxes(ops.triangular_factor(ops.swapaxes(rows, -1, -2)), -1, -2)
         return _conditionals(counts * (y - self.means), factor)
 
-    def mean(self) -> tf.Tensor:
+    def draw(self, generator: Any) -> Tensor:
+        standard = generator.normal(self.means.shape)
+        return self.means + ops.sum(self.factor * standard[..., None, :], -1)
+
+    def mean(self) -> Tensor:
         return self.means
 
-    def target_shape(self) -> tuple[tf.TensorShape, tf.Tensor]:
-        return self.means.shape, tf.shape(self.means)
+    def target_shape(self) -> tuple[Shape, Tensor]:
+        return self.means.shape, ops.dynamic_shape(self.means)
 
     def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Law:
         scales = ops.sqrt(ops.sum(ops.square(ops.cast(self.factor, dtype)), -1))
@@ -110,10 +113,10 @@ class CorrelatedLaw(Law):
         return dataclasses.replace(self, factor=self.factor * temperature**0.5)
 
 
-def _conditionals(errors: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+def _conditionals(errors: Tensor, factor: Tensor) -> Tensor:
     """The log density of each target, given those before it."""
-    z = tf.linalg.triangular_solve(factor, errors[..., None])[..., 0]
-    log_scales = ops.log(ops.abs(tf.linalg.diag_part(factor)))
+    z = ops.solve_lower(factor, errors[..., None])[..., 0]
+    log_scales = ops.log(ops.abs(ops.diagonal(factor)))
     return -0.5 * ops.square(z) - log_scales - _special.HALF_LOG_TWO_PI
 
 

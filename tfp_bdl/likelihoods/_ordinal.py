@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import ops
 
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.likelihoods import _special
 from tfp_bdl.likelihoods._families import OneOfClasses
 from tfp_bdl.likelihoods._laws import CategoricalLaw, Law
@@ -37,7 +37,7 @@ class Ordinal(OneOfClasses):
         super().__init__(**kwargs)
         self.cutpoints = None if cutpoints is None else _checked(cutpoints)
 
-    def _formulas(self, outputs: tf.Tensor) -> Law:
+    def _formulas(self, outputs: Tensor) -> Law:
         score, (cutpoints, log_gaps) = outputs[..., :1], self._cutpoints(outputs)
         # sigmoid(b) - sigmoid(a) is sigmoid(b) sigmoid(-a) (1 - exp(a - b)), where nothing cancels.
         below, above = (
@@ -47,7 +47,7 @@ class Ordinal(OneOfClasses):
         between = [] if log_gaps is None else [below[..., 1:] + above[..., :-1] + log_gaps]
         return CategoricalLaw(ops.concatenate([below[..., :1], *between, above[..., -1:]], -1))
 
-    def _cutpoints(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    def _cutpoints(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """With log(1 - exp(-gap)) for each gap between two, if there is one."""
         if (outputs.shape[-1] == 1) != (self.cutpoints is not None):
             raise ValueError(
@@ -57,7 +57,7 @@ class Ordinal(OneOfClasses):
             )
         if self.cutpoints is not None:
             log_gaps = np.log(-np.expm1(-np.diff(self.cutpoints)))
-            fixed = [ops.convert_to_tensor(e, outputs.dtype) for e in (self.cutpoints, log_gaps)]
+            fixed = [ops.cast(e, outputs.dtype) for e in (self.cutpoints, log_gaps)]
             return fixed[0], fixed[1] if log_gaps.size else None
         if outputs.shape[-1] == 2:
             return outputs[..., 1:], None
@@ -65,7 +65,7 @@ class Ordinal(OneOfClasses):
         steps = ops.concatenate([outputs[..., 1:2], _special.log1p_exp(raw)], -1)
         return ops.cumsum(steps, -1), -_special.log1p_exp(-raw)
 
-    def _count_classes(self, outputs: tf.Tensor) -> Any:
+    def _count_classes(self, outputs: Tensor) -> Any:
         fixed = self.cutpoints
         return super()._count_classes(outputs) if fixed is None else len(fixed) + 1
 

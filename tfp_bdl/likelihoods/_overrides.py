@@ -7,74 +7,78 @@ output, and a sum over the last axis then hides it.
 import contextlib
 from collections.abc import Callable
 
-import tensorflow as tf
-
+from tfp_bdl._backend import compiling, graphs, keras_internals
+from tfp_bdl._base.types import Tensor
 from tfp_bdl._base.warning import silenced
 from tfp_bdl.likelihoods import _targets
 
 _EXAMPLES = 1009  # No other axis is likely to be this long.
 
-LogProb = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-Reshaping = Callable[[tf.Tensor], tf.Tensor]
+LogProb = Callable[[Tensor, Tensor], Tensor]
+Reshaping = Callable[[Tensor], Tensor]
 
 
-def as_losses(terms: tf.Tensor) -> tf.Tensor:
+def as_losses(terms: Tensor) -> Tensor:
     """One for each example. If an override hands them on, a mask can still reach their terms."""
     losses = -_targets.sum_per_example(terms)
-    losses.tfp_bdl_terms = terms
+    keras_internals.leave_note(losses, "tfp_bdl_terms", terms)
     return losses
 
 
-def as_terms(losses: tf.Tensor) -> tf.Tensor:
-    return losses.tfp_bdl_terms if hasattr(losses, "tfp_bdl_terms") else -losses
+def as_terms(losses: Tensor) -> Tensor:
+    terms = keras_internals.note_on(losses, "tfp_bdl_terms")
+    return -losses if terms is None else terms
 
 
-def reshaping_for(log_prob: LogProb, y: tf.Tensor, outputs: tf.Tensor) -> Reshaping:
+def reshaping_for(log_prob: LogProb, y: Tensor, outputs: Tensor) -> Reshaping:
     """Targets stay as they were given, unless a last axis of length 1 is all that is amiss."""
-    options: list[Reshaping] = [tf.identity]
-    if y.shape[1:].is_compatible_with(outputs.shape[1:-1]):
+    options: list[Reshaping] = [_unchanged]
+    if _targets.are_compatible(y.shape[1:], outputs.shape[1:-1]):
         options.append(_with_unit_axis)
-    if y.shape[1:][-1:] == [1]:
+    if list(y.shape[1:][-1:]) == [1]:
         options.append(_without_unit_axis)
     for option in options:
         is_sound = _keeps_examples_apart(log_prob, option, y, outputs)
-        if is_sound or (is_sound is None and option is tf.identity):
+        if is_sound or (is_sound is None and option is _unchanged):
             return option
     raise ValueError(_message(y, outputs))
 
 
-def checked(terms: tf.Tensor, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+def checked(terms: Tensor, y: Tensor, outputs: Tensor) -> Tensor:
     """All that can be seen of code that cannot be traced."""
-    most = [each.shape.num_elements() for each in (y, outputs)]
-    is_larger = None not in most and (terms.shape.num_elements() or 0) > max(most)
-    if is_larger or not terms.shape[:1].is_compatible_with(outputs.shape[:1]):
+    size, *most = (_targets.count_elements(each.shape) for each in (terms, y, outputs))
+    is_larger = None not in most and (size or 0) > max(each or 0 for each in most)
+    if is_larger or not _targets.are_compatible(terms.shape[:1], outputs.shape[:1]):
         raise ValueError(f"{_message(y, outputs)}, which gave the shape {terms.shape}")
     return terms
 
 
 def _keeps_examples_apart(
-    log_prob: LogProb, reshape: Reshaping, y: tf.Tensor, outputs: tf.Tensor
+    log_prob: LogProb, reshape: Reshaping, y: Tensor, outputs: Tensor
 ) -> bool | None:
     """Whether no tensor in its trace has two axes of examples; None if it cannot be traced."""
-    specs = [tf.TensorSpec([_EXAMPLES, *each.shape[1:]], each.dtype) for each in (y, outputs)]
-    function = tf.function(lambda y, outputs: log_prob(reshape(y), outputs), autograph=False)
-    with contextlib.suppress(Exception), silenced(), tf.init_scope():
-        operations = function.get_concrete_function(*specs).graph.get_operations()
-        shapes = [tensor.shape for each in operations for tensor in each.outputs]
+    with contextlib.suppress(Exception), silenced(), compiling.outside_trace():
+        specs = [compiling.spec([_EXAMPLES, *each.shape[1:]], each.dtype) for each in (y, outputs)]
+        program = graphs.Program(lambda y, outputs: log_prob(reshape(y), outputs), specs)
+        shapes = [tensor.shape for each in program.operations for tensor in each.outputs]
         is_ambiguous = any(_EXAMPLES in spec.shape[1:] for spec in specs)
-        return is_ambiguous or all(list(s).count(_EXAMPLES) < 2 for s in shapes if s.rank)
+        return is_ambiguous or all(list(s).count(_EXAMPLES) < 2 for s in shapes if s)
     return None
 
 
-def _with_unit_axis(y: tf.Tensor) -> tf.Tensor:
-    return y[..., tf.newaxis]
+def _unchanged(y: Tensor) -> Tensor:
+    return y
 
 
-def _without_unit_axis(y: tf.Tensor) -> tf.Tensor:
+def _with_unit_axis(y: Tensor) -> Tensor:
+    return y[..., None]
+
+
+def _without_unit_axis(y: Tensor) -> Tensor:
     return y[..., 0]
 
 
-def _message(y: tf.Tensor, outputs: tf.Tensor) -> str:
+def _message(y: Tensor, outputs: Tensor) -> str:
     return (
         "A likelihood's `log_prob` or `call` must give a value for each example, or for each of "
         "its targets, and not broadcast one example against another. Received: "

@@ -1,16 +1,16 @@
 """Noticing that a model masks its padding, and that the mask does not reach its outputs."""
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import keras_internals, ops
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import warn
 
 
-def lacks_mask(head: tf.Tensor) -> bool:
+def lacks_mask(head: Tensor) -> bool:
     """Whether it is `[examples, steps, outputs]`, and every step would be scored."""
-    return tf.is_tensor(head) and head.shape.rank == 3 and keras_internals.mask_of(head) is None
+    has_steps = ops.is_tensor(head) and len(ops.static_shape(head) or ()) == 3
+    return has_steps and keras_internals.mask_of(head) is None
 
 
 def warn_of_lost_mask(model: keras.Layer, outputs: Nest) -> None:

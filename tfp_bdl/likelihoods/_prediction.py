@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from scipy import special
-from tensorflow_probability import distributions as tfd
 
+from tfp_bdl._backend import ops, randomness
+from tfp_bdl._backend.late import tfd
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest, TensorLike
+from tfp_bdl._base.types import Distribution, Nest, Tensor, TensorLike
 from tfp_bdl._data import weighting
 from tfp_bdl.likelihoods import _scoring, _summarising, _targets, _weighting
 from tfp_bdl.likelihoods._likelihood import Likelihood
@@ -77,22 +77,22 @@ class Prediction:
             return "regression"
 
     @property
-    def distribution(self) -> tfd.MixtureSameFamily:
+    def distribution(self) -> Distribution:
         """The TFP mixture, with a batch axis of examples and all of an example's outputs joint.
 
         As any TFP distribution, it broadcasts targets and knows no mask; `log_prob` does neither.
         Its samples pick a draw for each example; those of `sample` are joint.
         """
         outputs = _scoring.cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1))
-        components = self.likelihood.distribution(outputs)
+        components = self.likelihood.distribution(outputs := ops.for_tfp(outputs))
         if components.batch_shape[:2] != outputs.shape[:2]:
             raise ValueError(
                 "The likelihood's `distribution` must keep any leading axes, as `outputs[..., 0]` "
                 f"does. Received: batch shape {components.batch_shape} from {outputs.shape}"
             )
-        if components.batch_shape.rank > 2:
-            components = tfd.Independent(components, components.batch_shape.rank - 2)
-        mixing = tfd.Categorical(probs=tf.cast(self.weights, outputs.dtype))
+        if len(components.batch_shape) > 2:
+            components = tfd.Independent(components, len(components.batch_shape) - 2)
+        mixing = tfd.Categorical(probs=ops.cast(self.weights, outputs.dtype))
         return tfd.MixtureSameFamily(mixing, components)
 
     def log_prob(self, y: TensorLike) -> np.ndarray:
@@ -196,9 +196,11 @@ class Prediction:
         size = max(BLOCK_BYTES // self.outputs[0].nbytes, 1)
         for start in range(0, count, size):
             outputs = self.outputs[draws[start : start + size]]
-            distribution = self.likelihood.distribution(self._flattened(outputs))
-            flat = distribution.sample(seed=tf.constant(rng.integers(2**31, size=2), tf.int32))
-            parts.append(flat.numpy().reshape(*outputs.shape[:2], *flat.shape[1:]))
+            law = _scoring.law_of(self.likelihood, self._flattened(outputs))
+            flat = np.asarray(
+                randomness.sample(law, ops.cast(rng.integers(2**31, size=2), "int32"))
+            )
+            parts.append(flat.reshape(*outputs.shape[:2], *flat.shape[1:]))
         return np.concatenate(parts)
 
     def _by_block(self, summary: Callable[[slice], np.ndarray], finer: int = 1) -> np.ndarray:
@@ -214,14 +216,14 @@ class Prediction:
             whole[start : start + size] = summary(slice(start, start + size))
         return whole
 
-    def _summary(self, method: Callable[..., tf.Tensor]) -> np.ndarray:
+    def _summary(self, method: Callable[..., Tensor]) -> np.ndarray:
         return self._by_block(lambda rows: self._of_rows(method, rows))
 
-    def _of_rows(self, method: Callable[..., tf.Tensor], rows: slice, *args: Nest) -> np.ndarray:
+    def _of_rows(self, method: Callable[..., Tensor], rows: slice, *args: Nest) -> np.ndarray:
         outputs = self.outputs[:, rows]
         return _summarising.summarise(method, self.likelihood, outputs, self.weights, *args)
 
-    def _flattened(self, outputs: np.ndarray) -> tf.Tensor:
+    def _flattened(self, outputs: np.ndarray) -> Tensor:
         # Draws and examples share an axis, so the likelihood sees the rank that it trained with.
         return _scoring.cast_outputs(self.likelihood, outputs.reshape(-1, *outputs.shape[2:]))
 
@@ -232,7 +234,7 @@ class Prediction:
             raise TypeError(checks.message("y", "the targets of one head", type(y)))
         return y, _weighting.combined(self.mask, sample_weight)
 
-    def _read_targets(self, y: TensorLike, sample_weight: TensorLike = None) -> tf.Tensor:
+    def _read_targets(self, y: TensorLike, sample_weight: TensorLike = None) -> Tensor:
         y, weights = self._weigh(y, sample_weight)
         return _scoring.read_targets(self.likelihood, y, self.outputs[0], weights)
 
@@ -240,8 +242,8 @@ class Prediction:
         """`[draws, examples]`."""
         (y, weights), (draws, examples) = self._weigh(y, sample_weight), self.outputs.shape[:2]
 
-        def for_each_draw(values: TensorLike) -> tf.Tensor:
-            return tf.tile(values, [draws] + [1] * (len(values.shape) - 1))
+        def for_each_draw(values: TensorLike) -> Tensor:
+            return ops.tile(values, [draws] + [1] * (len(values.shape) - 1))
 
         def of_rows(rows: slice) -> np.ndarray:
             own = None if weights is None else for_each_draw(weights[rows])
@@ -313,7 +315,7 @@ def checked_targets(
     prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
 ) -> np.ndarray:
     """Labels, or real targets in the shape of the mean."""
-    return prediction._read_targets(y, sample_weight).numpy()
+    return np.array(prediction._read_targets(y, sample_weight))
 
 
 def real_targets(
@@ -321,7 +323,7 @@ def real_targets(
 ) -> np.ndarray:
     """To measure the mean against: in its shape, and in float64."""
     y, weights = prediction._weigh(y, sample_weight)
-    return _scoring.real_targets(prediction.likelihood, y, prediction.outputs[0], weights).numpy()
+    return np.array(_scoring.real_targets(prediction.likelihood, y, prediction.outputs[0], weights))
 
 
 def scores_as_draws(prediction: Prediction, y: TensorLike, sample_weight: TensorLike) -> bool:

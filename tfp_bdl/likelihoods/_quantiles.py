@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-import tensorflow as tf
-from keras import ops
 from scipy import special
 
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.likelihoods._laws import Law
 
 _MOST_STEPS = 200
@@ -23,39 +23,37 @@ _ROUNDING = {"float32": 1e-5, "float64": 1e-12}
 class Levels(NamedTuple):
     """Probabilities, `[levels, 1]`, as `whole + rest`; and their quantiles of N(0, 1)."""
 
-    whole: tf.Tensor
-    rest: tf.Tensor
-    normal: tf.Tensor
+    whole: Tensor
+    rest: Tensor
+    normal: Tensor
 
     @classmethod
     def of(cls, probabilities: Sequence[float], dtype: str) -> Self:
         column = np.reshape(probabilities, (-1, 1))
         parts = column > 0.5, column - (column > 0.5), special.ndtri(column)
-        return cls(*(tf.constant(part.astype(dtype)) for part in parts))
+        return cls(*(ops.convert(part.astype(dtype)) for part in parts))
 
 
 class _Miss(NamedTuple):
     """`excess` is the mixture's CDF less the level; `tails` is what to measure that against."""
 
-    excess: tf.Tensor
-    tails: tf.Tensor
-    density: tf.Tensor
+    excess: Tensor
+    tails: Tensor
+    density: Tensor
 
 
-_Measure = Callable[[tf.Tensor], _Miss]
+_Measure = Callable[[Tensor], _Miss]
 
 
-def solve(
-    law: Law, weights: tf.Tensor, levels: Levels, centre: tf.Tensor, width: tf.Tensor
-) -> tf.Tensor:
+def solve(law: Law, weights: Tensor, levels: Levels, centre: Tensor, width: Tensor) -> Tensor:
     """The least values where the CDF reaches the levels, `[levels, targets]`.
 
     `law` is `[draws, targets]`, and `centre` and `width` are the mixture's mean and deviation.
     """
     mass = ops.abs(levels.rest)
 
-    def miss(value: tf.Tensor) -> _Miss:
-        def average(per_draw: tf.Tensor) -> tf.Tensor:
+    def miss(value: Tensor) -> _Miss:
+        def average(per_draw: Tensor) -> Tensor:
             return ops.sum(weights * per_draw, -2)
 
         cdf = law.cdf(ops.expand_dims(value, 1))
@@ -102,24 +100,24 @@ def is_covered(at_most: np.ndarray, below: np.ndarray, level: float) -> np.ndarr
     return (at_most >= mass * (1 - _LEEWAY)) & (below < 1 - mass * (1 + _LEEWAY))
 
 
-def _widened(miss: _Measure, centre: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
+def _widened(miss: _Measure, centre: Tensor, reach: Tensor) -> Tensor:
     """`reach`, doubled until the quantile lies within it."""
 
-    def is_short(reach: tf.Tensor) -> tf.Tensor:
+    def is_short(reach: Tensor) -> Tensor:
         return (miss(centre - reach).excess >= 0) | (miss(centre + reach).excess < 0)
 
-    def step(reach: tf.Tensor, short: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def step(reach: Tensor, short: Tensor) -> tuple[Tensor, Tensor]:
         reach = ops.where(short, 2 * reach, reach)
         return reach, is_short(reach)
 
     return _while_any(step, reach, is_short(reach))[0]
 
 
-def _bisected(miss: _Measure, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
-    def middle_of(low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+def _bisected(miss: _Measure, low: Tensor, high: Tensor) -> Tensor:
+    def middle_of(low: Tensor, high: Tensor) -> Tensor:
         return ops.floor(0.5 * (low + high))
 
-    def step(low: tf.Tensor, high: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def step(low: Tensor, high: Tensor, _: Tensor) -> tuple[Tensor, ...]:
         middle = middle_of(low, high)
         is_below = miss(middle).excess < 0
         low, high = ops.where(is_below, middle, low), ops.where(is_below, high, middle)
@@ -128,12 +126,12 @@ def _bisected(miss: _Measure, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
     return ops.stop_gradient(_while_any(step, low, high, low < high)[1])
 
 
-def _newton(miss: _Measure, guess: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+def _newton(miss: _Measure, guess: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """It bisects where a step would leave the bracket, or is not half of the one before."""
 
     def step(
-        value: tf.Tensor, low: tf.Tensor, high: tf.Tensor, last: tf.Tensor, _: tf.Tensor
-    ) -> tuple[tf.Tensor, ...]:
+        value: Tensor, low: Tensor, high: Tensor, last: Tensor, _: Tensor
+    ) -> tuple[Tensor, ...]:
         excess, tails, density = miss(value)
         is_below = excess < 0
         low, high = ops.where(is_below, value, low), ops.where(is_below, high, value)
@@ -149,16 +147,15 @@ def _newton(miss: _Measure, guess: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -
     return _while_any(step, guess, low, high, high - low, low < high)[0]
 
 
-def _is_between(low: tf.Tensor, value: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+def _is_between(low: Tensor, value: Tensor, high: Tensor) -> Tensor:
     return (low < value) & (value < high)
 
 
-def _while_any(
-    step: Callable[..., tuple[tf.Tensor, ...]], *state: tf.Tensor
-) -> Sequence[tf.Tensor]:
+def _while_any(step: Callable[..., tuple[Tensor, ...]], *state: Tensor) -> Sequence[Tensor]:
     """The last part of the state says which elements need another step."""
 
-    def keeping_shapes(*old: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.ensure_shape(new, each.shape) for new, each in zip(step(*old), old, strict=True)]
+    def keeping_shapes(*old: Tensor) -> tuple[Tensor, ...]:
+        pairs = zip(step(*old), old, strict=True)
+        return tuple(ops.ensure_shape(new, each.shape) for new, each in pairs)
 
     return ops.while_loop(lambda *s: ops.any(s[-1]), keeping_shapes, state, _MOST_STEPS)

@@ -3,9 +3,8 @@
 # ruff: noqa: SLF001
 
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import Tensor, TensorLike
 from tfp_bdl._base.warning import warn
 from tfp_bdl.likelihoods import _targets, _weighting
 from tfp_bdl.likelihoods._laws import Law
@@ -14,7 +13,7 @@ from tfp_bdl.likelihoods._likelihood import Likelihood
 
 def log_probs(
     likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
-) -> tf.Tensor:
+) -> Tensor:
     """Each target's log density times its weight, which may be a padding mask."""
     if likelihood._replaces("__call__", Likelihood):
         warn(
@@ -40,7 +39,7 @@ def scores_as_draws(
 
 def read_targets(
     likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
-) -> tf.Tensor:
+) -> Tensor:
     """The targets, checked, and as the likelihood's distribution takes them."""
     outputs, is_read = likelihood._cast(outputs), _weighting.is_read(weights)
     return likelihood._read_targets(y, outputs, likelihood._law(outputs), is_read)[0]
@@ -48,10 +47,10 @@ def read_targets(
 
 def real_targets(
     likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
-) -> tf.Tensor:
+) -> Tensor:
     """In float64 and the shape of the mean. They need not be ones that the likelihood can give."""
     law = law_of(likelihood, outputs)
-    y = likelihood._draws_in(y, tf.float64, law, _weighting.is_read(weights))
+    y = likelihood._draws_in(y, "float64", law, _weighting.is_read(weights))
     return _targets.reshape(y, *law.target_shape())
 
 
@@ -64,7 +63,7 @@ def law_of(likelihood: Likelihood, outputs: TensorLike) -> Law:
     return likelihood._law(likelihood._cast(outputs))
 
 
-def cast_outputs(likelihood: Likelihood, outputs: TensorLike) -> tf.Tensor:
+def cast_outputs(likelihood: Likelihood, outputs: TensorLike) -> Tensor:
     """In the dtype that the likelihood computes in."""
     return likelihood._cast(outputs)
 

@@ -6,12 +6,14 @@ precision however small it is.
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
-from keras import ops
 from scipy import special, stats
+
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import DType, Tensor
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -23,38 +25,38 @@ _TABULATED = 16
 _SHIFT = 8  # From here up, Stirling's series is exact to 13 digits.
 
 
-def tiny(like: tf.Tensor) -> float:
+def tiny(like: Tensor) -> float:
     """A floor just above where its dtype underflows."""
     return 1e-300 if like.dtype == "float64" else 1e-37
 
 
-def just_below(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+def just_below(value: Tensor, dtype: DType) -> Tensor:
     """Past what TFP takes for equal in that dtype, but above the whole number before."""
-    step = float(np.finfo(dtype.as_numpy_dtype).eps) * ops.abs(value)
+    step = float(np.finfo(dtype.name).eps) * ops.abs(value)
     return value - ops.maximum(ops.minimum(32 * step, 0.5), step + 1e-30)
 
 
-def softplus(raw: tf.Tensor) -> tf.Tensor:
+def softplus(raw: Tensor) -> Tensor:
     """LiteRT computes log(1 + exp(raw)) as it is written, which overflows or gives zero."""
     return ops.maximum(ops.softplus(ops.minimum(raw, 40.0)), ops.maximum(raw, tiny(raw)))
 
 
-def log1p(x: tf.Tensor) -> tf.Tensor:
+def log1p(x: Tensor) -> Tensor:
     rounded = ops.maximum(1 + x, tiny(x))  # A compiler would also cancel (1 + x) - 1.
     return ops.log(rounded) + (x - (rounded - 1)) / rounded
 
 
-def expm1(x: tf.Tensor) -> tf.Tensor:
+def expm1(x: Tensor) -> Tensor:
     return ops.tanh(0.5 * x) * (ops.exp(x) + 1)
 
 
-def log1p_exp(x: tf.Tensor) -> tf.Tensor:
+def log1p_exp(x: Tensor) -> Tensor:
     """The softplus, to its last digits however small it is."""
     is_positive = x > 0
     return ops.where(is_positive, x, 0.0) + log1p(ops.exp(ops.where(is_positive, -x, x)))
 
 
-def log_complement(log_p: tf.Tensor) -> tf.Tensor:
+def log_complement(log_p: Tensor) -> Tensor:
     """log(1 - p), for a p that is not near 1."""
     return log1p(-ops.exp(log_p))
 
@@ -64,7 +66,7 @@ def student_constant(df: float) -> float:
     return float(stats.t.logpdf(0, df))
 
 
-def student_tail(z: tf.Tensor, df: float) -> tuple[tf.Tensor, tf.Tensor]:
+def student_tail(z: Tensor, df: float) -> tuple[Tensor, Tensor]:
     """P(T > z) and the density, for z >= 0. With infinite `df` they are the normal's."""
     log_decay, ratio = _student_factors(z, df)
     decay = ops.exp(log_decay)
@@ -72,17 +74,17 @@ def student_tail(z: tf.Tensor, df: float) -> tuple[tf.Tensor, tf.Tensor]:
     return decay * ratio, math.exp(student_constant(df)) * shape
 
 
-def student_log_tail(z: tf.Tensor, df: float) -> tf.Tensor:
+def student_log_tail(z: Tensor, df: float) -> Tensor:
     log_decay, ratio = _student_factors(z, df)
     return log_decay + ops.log(ratio)
 
 
-def log_factorial(count: tf.Tensor) -> tf.Tensor:
+def log_factorial(count: Tensor) -> Tensor:
     a = count + 1
     return (a - 0.5) * ops.log(a) - a + HALF_LOG_TWO_PI + _whole_stirling_error(a)
 
 
-def gamma_log_tail(a: tf.Tensor, log_x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def gamma_log_tail(a: Tensor, log_x: Tensor) -> tuple[Tensor, Tensor]:
     """Whether x > a, and the log mass of Gamma(a) beyond x, on the side away from a. `a` is whole.
 
     The variable's logarithm has a log-concave density, which Gauss-Legendre integrates well.
@@ -100,9 +102,7 @@ def gamma_log_tail(a: tf.Tensor, log_x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor
     return is_above, log_peak - a * _exp_excess(start) + ops.log(area)
 
 
-def negative_binomial_log_prob(
-    count: tf.Tensor, log_mean: tf.Tensor, log_dispersion: tf.Tensor
-) -> tf.Tensor:
+def negative_binomial_log_prob(count: Tensor, log_mean: Tensor, log_dispersion: Tensor) -> Tensor:
     """In the saddle-point form (Loader 2000), where no two large log-gammas cancel."""
     size, y = ops.exp(-log_dispersion), ops.maximum(count, 1.0)
     seen, expected = ops.log(y) + log_dispersion, log_mean + log_dispersion
@@ -114,8 +114,8 @@ def negative_binomial_log_prob(
 
 
 def negative_binomial_log_tail(
-    count: tf.Tensor, log_mean: tf.Tensor, log_dispersion: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
+    count: Tensor, log_mean: Tensor, log_dispersion: Tensor
+) -> tuple[Tensor, Tensor]:
     """Whether the tail is P(Y <= count) and not P(Y > count), and its logarithm.
 
     P(Y > k) is the mass of Beta(k + 1, size) below q = mean / (mean + size). Above q the density
@@ -130,7 +130,7 @@ def negative_binomial_log_tail(
     return is_lower, log_height + ops.where(is_lower, recurred, ops.log(area))
 
 
-def _student_factors(z: tf.Tensor, df: float) -> tuple[tf.Tensor, tf.Tensor]:
+def _student_factors(z: Tensor, df: float) -> tuple[Tensor, Tensor]:
     """The log of a known decay, and the tail's ratio to it, interpolated from SciPy's values."""
     squeezed = 1 / (1 + _SQUEEZE * z)
     centred, (ratio, *coefficients) = squeezed - 0.5, _ratio_polynomial(df, _precision(z))
@@ -141,14 +141,14 @@ def _student_factors(z: tf.Tensor, df: float) -> tuple[tf.Tensor, tf.Tensor]:
     return (1 - df) / 2 * log1p(ops.square(ops.minimum(z, 1e18)) / df), squeezed * ratio
 
 
-def _beta_area(a: tf.Tensor, b: tf.Tensor, logit: tf.Tensor, is_up: tf.Tensor) -> tf.Tensor:
+def _beta_area(a: Tensor, b: Tensor, logit: Tensor, is_up: Tensor) -> Tensor:
     """The mass of Beta(a, b)'s logit on one side of `logit`, over its density there."""
     is_mirrored, total = logit > 0, a + b  # So that `share` is the small one, which is exact.
     share = ops.sigmoid(ops.where(is_mirrored, -logit, logit))
     own, nats = ops.where(is_mirrored, b, a), _NATS[_precision(logit)]
     sign = 2 * ops.cast(ops.not_equal(is_up, is_mirrored), logit.dtype) - 1
 
-    def drop(v: tf.Tensor, total: tf.Tensor, share: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
+    def drop(v: Tensor, total: Tensor, share: Tensor, own: Tensor) -> Tensor:
         return total * log1p(share * expm1(v)) - own * v
 
     # The drop is convex, so Newton's method does not fall short of where it reaches `nats`.
@@ -161,17 +161,16 @@ def _beta_area(a: tf.Tensor, b: tf.Tensor, logit: tf.Tensor, is_up: tf.Tensor) -
     return _area(lambda v: drop(v, *by_node), span)
 
 
-def _area(drop: Callable[[tf.Tensor], tf.Tensor], span: tf.Tensor) -> tf.Tensor:
+def _area(drop: Callable[[Tensor], Tensor], span: Tensor) -> Tensor:
     """The area under exp(-drop) between 0 and `span`, past which there is none to speak of."""
     nodes, weights = (
-        ops.convert_to_tensor(each, _precision(span))
-        for each in special.roots_sh_legendre(_NODES[_precision(span)])
+        ops.cast(each, span.dtype) for each in special.roots_sh_legendre(_NODES[_precision(span)])
     )
     span = ops.stop_gradient(span)
     return ops.abs(span) * ops.sum(weights * ops.exp(-drop(ops.expand_dims(span, -1) * nodes)), -1)
 
 
-def _exp_excess(v: tf.Tensor) -> tf.Tensor:
+def _exp_excess(v: Tensor) -> Tensor:
     """exp(v) - 1 - v, without its cancellation near zero."""
     series = 1 / math.factorial(8)
     for order in range(7, 1, -1):
@@ -179,26 +178,26 @@ def _exp_excess(v: tf.Tensor) -> tf.Tensor:
     return ops.where(ops.abs(v) < 0.125, series * v * v, ops.exp(v) - 1 - v)
 
 
-def _stirling_error(a: tf.Tensor) -> tf.Tensor:
+def _stirling_error(a: Tensor) -> Tensor:
     """log Gamma(a) less Stirling's formula."""
     small = ops.minimum(a, float(_SHIFT))
-    rising = functools.reduce(ops.multiply, (small + step for step in range(1, _SHIFT)))
+    rising = functools.reduce(operator.mul, (small + step for step in range(1, _SHIFT)))
     shift = (small + (_SHIFT - 0.5)) * ops.log(small + _SHIFT) - (small + 0.5) * ops.log(small)
     is_small = a < _SHIFT
     series = _stirling_series(ops.where(is_small, a + _SHIFT, a))
     return series + ops.where(is_small, shift - _SHIFT - ops.log(rising), 0.0)
 
 
-def _whole_stirling_error(a: tf.Tensor) -> tf.Tensor:
+def _whole_stirling_error(a: Tensor) -> Tensor:
     """The same, faster, for whole a >= 1."""
     first = np.arange(1.0, _TABULATED + 1)
     exact = special.gammaln(first) - (first - 0.5) * np.log(first) + first - HALF_LOG_TWO_PI
     index = ops.cast(ops.minimum(a, float(_TABULATED)), "int32") - 1
-    known = tf.gather(tf.cast(exact, a.dtype), index)
+    known = ops.take(ops.cast(exact, a.dtype), index)
     return ops.where(a > _TABULATED, _stirling_series(a), known)
 
 
-def _stirling_series(a: tf.Tensor) -> tf.Tensor:
+def _stirling_series(a: Tensor) -> Tensor:
     r = ops.square(1 / a)
     return (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / a
 
@@ -218,5 +217,5 @@ def _ratio_polynomial(df: float, precision: str) -> list[float]:
     return fitted.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
 
 
-def _precision(tensor: tf.Tensor) -> str:
+def _precision(tensor: Tensor) -> str:
     return "float64" if tensor.dtype == "float64" else "float32"

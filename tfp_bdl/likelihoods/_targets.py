@@ -1,97 +1,56 @@
 """Fitting targets to a model's outputs: no broadcasting, and no invalid value goes unnoticed."""
 
+import math
+from typing import Any
+
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import compiling, keras_internals
-from tfp_bdl._base.types import TensorLike
-
-# Ops that only rearrange values, so that probabilities stay probabilities.
-_TRANSPARENT_OPS = {
-    "Cast",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "ExpandDims",
-    "Transpose",
-    "StridedSlice",
-    "Pack",
-}
-_SQUASHING_OPS = ("Softmax", "Sigmoid")
-_LINKS = (*_SQUASHING_OPS, "Exp", "Softplus")
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Shape, Tensor, TensorLike
 
 
-def reshape(y: tf.Tensor, static_shape: tf.TensorShape, shape: tf.Tensor) -> tf.Tensor:
+def reshape(y: Tensor, static_shape: Shape, shape: Any) -> Tensor:
     """`y` in the given shape, from which it may differ only by a last axis of length 1."""
-    if y.shape.rank is not None and not differs_by_unit_axis(y.shape, static_shape):
+    if not differs_by_unit_axis(y.shape, static_shape):
         raise ValueError(
             f"The targets `y` must have the shape {static_shape} that the likelihood reads from "
             f"the model's outputs. Received: y.shape={y.shape}"
         )
-    return tf.ensure_shape(tf.reshape(y, shape), static_shape)
+    return ops.ensure_shape(ops.reshape(y, shape), static_shape)
 
 
-def require(y: tf.Tensor, is_valid: tf.Tensor, rule: str) -> None:
+def require(y: Tensor, is_valid: Tensor, rule: str) -> None:
     """Raises on an invalid target. XLA cannot raise: there the caller has the loss `poisoned`."""
     message = f"The targets `y` must be {rule}. Received:"
     hint = "(One that is missing needs a sample weight of 0.)"
-    if tf.executing_eagerly():
-        if not tf.reduce_all(is_valid):
-            raise ValueError(f"{message} {y[~is_valid][0].numpy()} {hint}")
-    elif not compiling.is_in_xla():
-        # Cheaper than picking out every invalid value, which would be done at each step.
-        culprit = tf.reduce_max(tf.where(is_valid, y.dtype.min, y))
-        tf.raw_ops.Assert(condition=tf.reduce_all(is_valid), data=[message, culprit, hint])
+    if not ops.has_value(is_valid):
+        ops.assert_all(is_valid, y, message, hint)
+    elif not np.all(is_valid := np.asarray(is_valid)):
+        culprit = np.asarray(ops.stop_gradient(y))[~is_valid][0]
+        raise ValueError(f"{message} {culprit} {hint}")
 
 
-def poisoned(terms: tf.Tensor, is_valid: tf.Tensor) -> tf.Tensor:
-    return terms + tf.where(is_valid, tf.zeros([], terms.dtype), np.nan)
+def poisoned(terms: Tensor, is_valid: Tensor) -> Tensor:
+    return terms + ops.where(is_valid, ops.zeros([], terms.dtype), np.nan)
 
 
-def align(values: TensorLike, reference: tf.Tensor) -> tf.Tensor:
+def align(values: TensorLike, reference: Tensor) -> Tensor:
     """Per-example or per-step `values`, with axes added or dropped to broadcast to `reference`."""
-    values = tf.convert_to_tensor(values)
-    while values.shape.rank > reference.shape.rank:
-        values = tf.squeeze(values, -1)
-    while values.shape.rank < reference.shape.rank:
-        values = values[..., tf.newaxis]
+    values = ops.convert(values)
+    while values.ndim > reference.ndim:
+        values = ops.squeeze(values, -1)
+    while values.ndim < reference.ndim:
+        values = values[..., None]
     return values
 
 
-def unpadded(values: tf.Tensor, mask: TensorLike | None) -> tf.Tensor:
+def unpadded(values: Tensor, mask: TensorLike | None) -> Tensor:
     """Zero at masked steps."""
-    return values if mask is None else tf.where(align(mask, values), values, 0)
+    return values if mask is None else ops.where(align(mask, values), values, 0)
 
 
-def sum_per_example(values: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(values, axis=list(range(1, values.shape.rank)))
-
-
-def are_probabilities(outputs: TensorLike) -> bool:
-    """Whether `outputs` came from a softmax or a sigmoid, as far as the tensor shows."""
-    while not keras_internals.is_squashed(outputs):
-        if not tf.is_symbolic_tensor(outputs) or outputs.op.type not in _TRANSPARENT_OPS:
-            return tf.is_symbolic_tensor(outputs) and outputs.op.type in _SQUASHING_OPS
-        outputs = outputs.op.inputs[0]
-    return True
-
-
-def ending_of(outputs: tf.Tensor) -> list[tf.Operation]:
-    """The activation that keeps a traced head in its range, and what follows it; or nothing.
-
-    Where steps are stacked there is one for each. They are in an order in which they can run.
-    """
-    operation = outputs.op
-    if operation.type in _LINKS:
-        return [operation]
-    if operation.type not in _TRANSPARENT_OPS:
-        return []
-    parts = list(map(ending_of, operation.inputs[: None if operation.type == "Pack" else 1]))
-    return [*(each for part in parts for each in part), operation] if all(parts) else []
-
-
-def is_link(operation: tf.Operation) -> bool:
-    return operation.type in _LINKS
+def sum_per_example(values: Tensor) -> Tensor:
+    return ops.sum(values, list(range(1, values.ndim)))
 
 
 def look_like_probabilities(outputs: np.ndarray) -> bool:
@@ -103,9 +62,23 @@ def look_like_probabilities(outputs: np.ndarray) -> bool:
     return bool(is_soft and np.allclose(rows.sum(axis=1), 1, atol=1e-3) and (rows != rows[0]).any())
 
 
-def differs_by_unit_axis(given: tf.TensorShape, wanted: tf.TensorShape) -> bool:
+def differs_by_unit_axis(given: Shape, wanted: Shape) -> bool:
     return (
-        given.is_compatible_with(wanted)
-        or given.is_compatible_with(wanted.concatenate([1]))
-        or given.concatenate([1]).is_compatible_with(wanted)
+        are_compatible(given, wanted)
+        or are_compatible(given, (*wanted, 1))
+        or are_compatible((*given, 1), wanted)
     )
+
+
+def are_compatible(first: Shape, second: Shape) -> bool:
+    """Whether two shapes are equal as far as they are known while tracing."""
+    if None in (getattr(first, "rank", 0), getattr(second, "rank", 0)):
+        return True
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a is None or b is None or a == b for a, b in pairs)
+
+
+def count_elements(shape: Shape) -> int | None:
+    """None if that is not known while tracing."""
+    is_known = getattr(shape, "rank", 0) is not None and all(size is not None for size in shape)
+    return math.prod(size or 0 for size in shape) if is_known else None

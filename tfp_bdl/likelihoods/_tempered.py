@@ -5,11 +5,9 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import Distribution, DType, Tensor, TensorLike
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import LawOf, Likelihood, _Metric, as_numbers
 from tfp_bdl.likelihoods._overrides import LogProb
@@ -49,7 +47,7 @@ class Tempered(Wrapper):
     def metrics(self) -> list[keras.Metric]:
         return [_Metric(self, name=name) for name in self.likelihood._metric_names]
 
-    def _formulas(self, outputs: tf.Tensor) -> Law:
+    def _formulas(self, outputs: Tensor) -> Law:
         if (law := self._inner_law(outputs).tempered(self.temperature)) is None:
             rule = (
                 "one with a noise to widen, to be tempered: any of ours but a Poisson, or one that "
@@ -62,12 +60,12 @@ class Tempered(Wrapper):
         has_inner = self.likelihood._users_log_prob() is not None
         return super()._users_log_prob() or (self._inner_log_prob if has_inner else None)
 
-    def _inner_log_prob(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def _inner_log_prob(self, y: Tensor, outputs: Tensor) -> Tensor:
         """A user's `log_prob`, in which `self.distribution` is the tempered one."""
         inner: Any = object.__new__(type(self.likelihood))  # `copy` would go through its config.
         asked = []
 
-        def distribution(outputs: tf.Tensor) -> tfd.Distribution:
+        def distribution(outputs: Tensor) -> Distribution:
             asked.append(True)
             return self.distribution(outputs)
 
@@ -82,15 +80,13 @@ class Tempered(Wrapper):
         return super()._takes_draws() and self.likelihood._takes_draws()
 
     def _score(
-        self, y: TensorLike, outputs: tf.Tensor, law_of: LawOf, is_read: tf.Tensor | None
-    ) -> tf.Tensor:
+        self, y: TensorLike, outputs: Tensor, law_of: LawOf, is_read: Tensor | None
+    ) -> Tensor:
         if self.likelihood._users_log_prob() is not None:
             return self._inner_log_prob(as_numbers(y, outputs.dtype), outputs)
         return self.likelihood._score(y, outputs, law_of, is_read)
 
-    def _draws_in(
-        self, y: TensorLike, dtype: tf.DType, law: Law, is_read: tf.Tensor | None
-    ) -> tf.Tensor:
+    def _draws_in(self, y: TensorLike, dtype: DType, law: Law, is_read: Tensor | None) -> Tensor:
         return self.likelihood._draws_in(y, dtype, law, is_read)
 
     def _check_outputs(self, outputs: TensorLike) -> None:

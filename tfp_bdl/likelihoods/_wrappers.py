@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._base.types import DType, Tensor, TensorLike
 from tfp_bdl.likelihoods import _targets, _weighting
 from tfp_bdl.likelihoods._count_laws import InflatedLaw
 from tfp_bdl.likelihoods._laws import Law
@@ -30,20 +30,20 @@ class Wrapper(BuiltIn):
         self.likelihood = deserialized(likelihood)
         super().__init__(**{"dtype": self.likelihood.dtype, **kwargs})
 
-    def _inner_law(self, outputs: tf.Tensor) -> Law:
+    def _inner_law(self, outputs: Tensor) -> Law:
         return self.likelihood._law(self.likelihood._cast(outputs))
 
     def _settings_of_formulas(self) -> str | None:
         inner = self.likelihood._settings_of_formulas()
         return inner and (own := super()._settings_of_formulas()) and f"{own} of {inner}"
 
-    def _shape_targets(self, y: tf.Tensor, outputs: tf.Tensor, law: Law) -> tf.Tensor:
+    def _shape_targets(self, y: Tensor, outputs: Tensor, law: Law) -> Tensor:
         return self.likelihood._shape_targets(y, outputs, law)
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return self.likelihood._is_valid(y, outputs)
 
-    def _describe_targets(self, outputs: tf.Tensor) -> str:
+    def _describe_targets(self, outputs: Tensor) -> str:
         return self.likelihood._describe_targets(outputs)
 
 
@@ -56,7 +56,7 @@ class _OfNumbers(Wrapper):
             rule = "neither censored nor one with a `log_prob` of its own"
             raise TypeError(checks.message("likelihood", rule, self.likelihood))
 
-    def _inner_law(self, outputs: tf.Tensor) -> Law:
+    def _inner_law(self, outputs: Tensor) -> Law:
         law = super()._inner_law(outputs)
         if law.task != "regression" or law.is_joint:
             rule = f"of real numbers or counts, each scored alone, for `{type(self).__name__}`"
@@ -83,7 +83,7 @@ class ZeroInflated(_OfNumbers):
         **kwargs: `name`, and the `dtype` to compute in, by default that of `likelihood`.
     """
 
-    def _formulas(self, outputs: tf.Tensor) -> Law:
+    def _formulas(self, outputs: Tensor) -> Law:
         if outputs.shape[-1] == 1:
             raise ValueError(
                 "`likelihoods.ZeroInflated` needs the outputs of its likelihood, and then the "
@@ -95,11 +95,11 @@ class ZeroInflated(_OfNumbers):
             error.add_note("`ZeroInflated` had taken the last output, as the logit of a zero.")
             raise
         known, shape = rest.target_shape()
-        logit = outputs[..., -1:] if known.rank == outputs.shape.rank else outputs[..., -1]
-        logit = tf.ensure_shape(logit + tf.zeros(shape, logit.dtype), known)
+        logit = outputs[..., -1:] if len(known) == outputs.ndim else outputs[..., -1]
+        logit = ops.ensure_shape(logit + ops.zeros(shape, logit.dtype), known)
         return InflatedLaw(rest, logit)
 
-    def _is_valid(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return (y == 0) | super()._is_valid(y, outputs[..., :-1])
 
 
@@ -125,38 +125,36 @@ class Censored(_OfNumbers):
 
     _metric_names = ()
 
-    def _formulas(self, outputs: tf.Tensor) -> Law:
+    def _formulas(self, outputs: Tensor) -> Law:
         return self._inner_law(outputs)
 
     def _takes_draws(self) -> bool:
         return False
 
     def _score(
-        self, y: TensorLike, outputs: tf.Tensor, law_of: LawOf, is_read: tf.Tensor | None
-    ) -> tf.Tensor:
+        self, y: TensorLike, outputs: Tensor, law_of: LawOf, is_read: Tensor | None
+    ) -> Tensor:
         value, flag = _split(as_numbers(y, outputs.dtype), law_of(outputs))
         is_read = _weighting.spread(True if is_read is None else is_read, value)
         is_flag = (flag == 0) | (flag == 1) | ~is_read
         _targets.require(flag, is_flag, "`(value, is_observed)`, with `is_observed` 0 or 1")
         is_censored = is_read & (flag == 0)
         bound = _weighting.with_stand_ins(value, is_censored)
-        _targets.require(bound, is_finite := tf.math.is_finite(bound), "finite")
+        _targets.require(bound, is_finite := ops.isfinite(bound), "finite")
         law = law_of(_weighting.gated(outputs, is_censored)).gated(is_censored)
         beyond = law.log_survival(bound)
         if not law.has_moments:
             _targets.require(bound, ~(is_censored & (beyond == -np.inf)), _WITHIN_REACH)
         exact = self.likelihood._score(value, outputs, law_of, is_read & (flag == 1))
-        is_valid = tf.reduce_all(is_flag & is_finite)
-        return _targets.poisoned(tf.where(is_censored, beyond, exact), is_valid)
+        is_valid = ops.all(is_flag & is_finite)
+        return _targets.poisoned(ops.where(is_censored, beyond, exact), is_valid)
 
-    def _draws_in(
-        self, y: TensorLike, dtype: tf.DType, law: Law, is_read: tf.Tensor | None
-    ) -> tf.Tensor:
+    def _draws_in(self, y: TensorLike, dtype: DType, law: Law, is_read: Tensor | None) -> Tensor:
         y = as_numbers(y, dtype)
         if _targets.differs_by_unit_axis(y.shape, law.target_shape()[0]):
             return y
         value, flag = _split(y, law)
-        if tf.reduce_any(_weighting.with_stand_ins(flag, is_read) != 1):
+        if ops.any(_weighting.with_stand_ins(flag, is_read) != 1):
             raise ValueError(
                 "Only the log-likelihood can be had of censored targets, and the observed ones "
                 "alone are a biased sample. Give this score the uncensored values, if known."
@@ -164,12 +162,12 @@ class Censored(_OfNumbers):
         return value
 
 
-def _split(y: tf.Tensor, law: Law) -> tuple[tf.Tensor, tf.Tensor]:
+def _split(y: Tensor, law: Law) -> tuple[Tensor, Tensor]:
     known, shape = law.target_shape()
     if y.shape[-1] not in (2, None) or not _targets.differs_by_unit_axis(y.shape[:-1], known):
         raise ValueError(
             f"The targets `y` must have the shape {known}, and then a last axis of "
             f"`(value, is_observed)`. Received: y.shape={y.shape}"
         )
-    value, flag = (_targets.reshape(each, known, shape) for each in tf.unstack(y, 2, axis=-1))
+    value, flag = (_targets.reshape(each, known, shape) for each in ops.unstack(y, 2, -1))
     return value, flag

@@ -14,6 +14,8 @@ which is true of all but austerity at tolerance 0. Run eagerly, a chain is many 
 a `tf.function`.
 """
 
+import sys
+
 from tfp_bdl.mcmc._austerity.metropolis import AusterityMetropolisHastings, AusterityResults
 from tfp_bdl.mcmc._austerity.pilot import Pilot, measure_pilot
 from tfp_bdl.mcmc._austerity.planning import (
@@ -58,3 +60,7 @@ __all__ = [
     "forecast_test",
     "measure_pilot",
 ]
+
+# A pickle names a class by its module. These are modules of version 0.1.
+for _old in ("_design", "_pilot", "_proposals", "_sgmcmc"):
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[__name__]

@@ -4,14 +4,15 @@ Its sum over all the data needs only the gradient and Hessian there, computed on
 has to estimate only what the expansion misses, which near that point is almost nothing.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tfp_bdl._base import checks
-from tfp_bdl._base.flattening import Layout
 from tfp_bdl._base.types import Nest
+from tfp_bdl._numerics.flattening import Layout
 from tfp_bdl.mcmc import _parts
 from tfp_bdl.mcmc._aliases import ChainState
 from tfp_bdl.mcmc._density import Target, gradient
@@ -33,7 +34,7 @@ def check_order(name: str, order: Any, dimension: int) -> int:
 
 def derivatives(function: Callable[[tf.Tensor], tf.Tensor], point: tf.Tensor, order: int) -> Parts:
     """The value at `point` `[*chains, size]`, the gradient and, at order 2, the Hessian."""
-    with tf.GradientTape(watch_accessed_variables=False) as outer:
+    with tf.GradientTape(persistent=order == 2, watch_accessed_variables=False) as outer:
         outer.watch(point)
         with tf.GradientTape(watch_accessed_variables=False) as inner:
             inner.watch(point)
@@ -42,7 +43,11 @@ def derivatives(function: Callable[[tf.Tensor], tf.Tensor], point: tf.Tensor, or
         slope_of_all_chains = tf.reduce_sum(slope, list(range(point.shape.rank - 1)))
     if order == 1:
         return _parts.to_float64([value, slope])
-    rows = outer.jacobian(slope_of_all_chains, point, unconnected_gradients="zero")
+    jacobian = functools.partial(outer.jacobian, slope_of_all_chains, point, "zero")
+    try:
+        rows = jacobian()
+    except ValueError:  # The gradient of a recurrent layer's loop cannot be vectorised.
+        rows = jacobian(experimental_use_pfor=False)
     rows = tf.broadcast_to(rows, [point.shape[-1], *point.shape])
     return _parts.to_float64([value, slope, tf.experimental.numpy.moveaxis(rows, 0, -2)])
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfp_bdl._backend import vectorizing
+from tfp_bdl._backend.on_tensorflow import vectorizing
 from tfp_bdl._base import checks
-from tfp_bdl._base.flattening import Layout
 from tfp_bdl._base.types import Nest
+from tfp_bdl._numerics.flattening import Layout
 from tfp_bdl.mcmc import _parts
 from tfp_bdl.mcmc._aliases import Bijectors, KernelResults, LogLikelihoodFn, LogPriorFn
 from tfp_bdl.mcmc._density import gradient

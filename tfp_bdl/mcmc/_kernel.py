@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfp_bdl._backend import compiling, probes
+from tfp_bdl._backend import probes
+from tfp_bdl._backend.on_tensorflow import compiling, precision
 from tfp_bdl._base import checks
 from tfp_bdl._base.configs import arguments_in
 from tfp_bdl._base.types import Nest, TensorLike
@@ -17,6 +18,7 @@ from tfp_bdl.mcmc._expansion import Expansion
 from tfp_bdl.mcmc._parts import Parts
 from tfp_bdl.mcmc._randomness import Randomness
 
+_FEATURE = "A kernel of `mcmc`"
 _STEPS_BEFORE_REPORT = 200
 _NON_FINITE_BEFORE_REPORT = 100
 _ADAPTERS = (tfp.mcmc.SimpleStepSizeAdaptation, tfp.mcmc.DualAveragingStepSizeAdaptation)
@@ -87,19 +89,20 @@ class Kernel(tfp.mcmc.TransitionKernel):
                 "acceptance probabilities, which batches of the data do not give. "
                 "`AutomaticHamiltonianMonteCarlo` finds its own step sizes."
             )
-        position = self._target.unconstrain(_parts.from_state(init_state))
-        chains = self._target.find_chains(position, self._batch_size)
-        if self._expansion is not None:
-            self._expansion.check_fits(position, chains)
-        return self._first_results(
-            position,
-            chains,
-            step=tf.constant(0, tf.int64),
-            is_accepted=tf.ones(chains, tf.bool),
-            num_accepted=tf.zeros(chains, tf.int64),
-            num_non_finite=tf.zeros(chains, tf.int64),
-            unconstrained_state=position if self._target.has_bijector else [],
-        )
+        with precision.full(_FEATURE):
+            position = self._target.unconstrain(_parts.from_state(init_state))
+            chains = self._target.find_chains(position, self._batch_size)
+            if self._expansion is not None:
+                self._expansion.check_fits(position, chains)
+            return self._first_results(
+                position,
+                chains,
+                step=tf.constant(0, tf.int64),
+                is_accepted=tf.ones(chains, tf.bool),
+                num_accepted=tf.zeros(chains, tf.int64),
+                num_non_finite=tf.zeros(chains, tf.int64),
+                unconstrained_state=position if self._target.has_bijector else [],
+            )
 
     @tf.autograph.experimental.do_not_convert
     def one_step(
@@ -121,7 +124,7 @@ class Kernel(tfp.mcmc.TransitionKernel):
         """
         if seed is not None and self._seed is not None:
             warn("The kernel has a `seed` of its own, so this one is ignored.")
-        with tf.name_scope(self.name or type(self).__name__):
+        with tf.name_scope(self.name or type(self).__name__), precision.full(_FEATURE):
             previous, parts = previous_kernel_results, _parts.from_state(current_state)
             chains = previous.is_accepted.shape
             position = self._position(parts, previous.unconstrained_state, chains)
@@ -158,7 +161,8 @@ class Kernel(tfp.mcmc.TransitionKernel):
         """Sets up the control variates, if any. It reads all the data, so it comes last."""
         state = self._parameters["control_variate_state"]
         if state is not None:
-            self._expansion = Expansion(self._target, state, order)
+            with precision.full(_FEATURE):
+                self._expansion = Expansion(self._target, state, order)
 
     def _draw_batch(self, randomness: Randomness) -> Any:
         if not self._target.has_data:

@@ -10,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 from scipy import linalg, optimize
 
-from tfp_bdl._base import checks, noise
-from tfp_bdl._base.flattening import Layout
+from tfp_bdl._backend.on_tensorflow import precision
+from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest, TensorLike
 from tfp_bdl._base.warning import warn
+from tfp_bdl._numerics import noise
+from tfp_bdl._numerics.flattening import Layout
 from tfp_bdl.mcmc import _expansion, _parts, _randomness
 from tfp_bdl.mcmc._aliases import Bijectors, ChainState, LogLikelihoodFn, LogPriorFn, NewStateFn
 from tfp_bdl.mcmc._density import Target
@@ -70,6 +72,7 @@ class Mode:
         return random_walk
 
 
+@precision.full("`find_mode`")
 def find_mode(
     log_prior_fn: LogPriorFn,
     log_likelihood_fn: LogLikelihoodFn,

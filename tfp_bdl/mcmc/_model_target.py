@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl import priors
+from tfp_bdl._backend import late, precision
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest, TensorLike
@@ -25,7 +26,8 @@ class ModelTarget:
     The state is the list of its trainable weights, with any leading axes as chains, and the data
     is `(x, y)` or `(x, y, sample_weight)`. The model runs with `training=False`, and is refused if
     it is random then, or calls `add_loss`. Each chain is a separate call in the graph, so keep to a
-    few. `Posterior.from_chain(target, states)` turns the samples back into predictions.
+    few. `Posterior.from_chain(target, states)` turns the samples back into predictions. An LSTM or
+    a GRU runs without cuDNN, which has no second derivative.
 
     The posterior of a line's slope:
 
@@ -63,6 +65,7 @@ class ModelTarget:
         prior: priors.PriorSpec = priors.DEFAULT,
         num_data: int | None = None,
     ) -> None:
+        late.require_tensorflow("`mcmc.ModelTarget`")
         if not isinstance(model, keras.Model):
             raise TypeError(checks.message("model", "a Keras model", model))
         if not model.built or not model.trainable_weights:
@@ -157,7 +160,9 @@ class ModelTarget:
 
         @tf.autograph.experimental.do_not_convert
         def log_prob(*weights: TensorLike) -> tf.Tensor:
-            total = tf.reduce_sum(tf.cast(self.log_likelihood_fn(*weights, data), tf.float64), -1)
+            with precision.full("`target_log_prob_fn`"):
+                each = self.log_likelihood_fn(*weights, data)
+            total = tf.reduce_sum(tf.cast(each, tf.float64), -1)
             total += tf.cast(self.log_prior_fn(*weights), tf.float64)
             return tf.cast(total, tf.convert_to_tensor(weights[0]).dtype)
 

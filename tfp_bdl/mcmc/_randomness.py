@@ -9,7 +9,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow import bitwise
 
-from tfp_bdl._base import checks, noise
+from tfp_bdl._base import checks
+from tfp_bdl._numerics import noise
 
 _ROUNDS = 3
 _WORDS_PER_ORDER = 3 * _ROUNDS
@@ -18,7 +19,7 @@ _WORDS_PER_ORDER = 3 * _ROUNDS
 def key_from(seed: Any) -> tf.Tensor:
     """A key for `noise` from any of TFP's seeds. Unlike there, an integer is stateless."""
     if isinstance(seed, numbers.Integral):
-        return noise.make_key(checks.seed(seed), "kernel")
+        return noise.make_key(tf.constant(checks.seed(seed), tf.uint32), "kernel")
     return tf.bitcast(tfp.random.sanitize_seed(seed), tf.uint32)
 
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl import likelihoods
+from tfp_bdl._backend import ops
 from tfp_bdl._base.types import TensorLike
 from tfp_bdl._data import weighting
 from tfp_bdl.likelihoods import _scoring, _weighting
@@ -59,7 +59,7 @@ def classify(
     is_binary: bool,
 ) -> Classified:
     reader = (likelihoods.Bernoulli if is_binary else likelihoods.Categorical)(from_logits=False)
-    outputs = tf.constant(probabilities, tf.float64)
+    outputs = ops.cast(probabilities, "float64")
     y, sample_weight = weighting.as_targets(y, sample_weight)
     labels = _scoring.read_targets(reader, y, outputs, _weighting.combined(mask, sample_weight))
     if is_binary:
@@ -67,7 +67,7 @@ def classify(
     weights = of_targets(mask, sample_weight, labels.shape)
     counts = weights > 0
     return Classified(
-        probabilities[counts], labels.numpy()[counts].astype(int), weights[counts], is_binary
+        probabilities[counts], np.asarray(labels)[counts].astype(int), weights[counts], is_binary
     )
 
 
@@ -77,7 +77,7 @@ def of_targets(
     """The weight of each entry of an array of this shape; 0 at padding."""
     if (weights := _weighting.combined(mask, sample_weight)) is None:
         return np.ones(shape)
-    return _weighting.spread(tf.cast(weights, tf.float64), tf.zeros(shape, tf.bool)).numpy()
+    return np.array(_weighting.spread(ops.cast(weights, "float64"), ops.zeros(shape, "bool")))
 
 
 def unmasked(mask: TensorLike | None, shape: tuple[int, ...]) -> np.ndarray:

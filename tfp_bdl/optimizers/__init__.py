@@ -4,13 +4,18 @@ A `Sampler` needs a loss from `tfp_bdl.likelihoods`, and `callbacks.SampleCollec
 samples. Start with `AutoSGHMC`. `VSGD` and `ConstantVSGD` find one set of weights, as Adam does.
 """
 
+from tfp_bdl._backend import late
 from tfp_bdl.optimizers._automatic import AutoSGHMC
 from tfp_bdl.optimizers._sampler import Sampler
-from tfp_bdl.optimizers._sgfs.optimizer import SGFS
 from tfp_bdl.optimizers._sgmcmc import PSGLD, SGHMC, SGLD
 from tfp_bdl.optimizers._vsgd.constant import ConstantVSGD
 from tfp_bdl.optimizers._vsgd.full import VSGD
 from tfp_bdl.optimizers._vsgd.gradient_filter import GradientEstimate
+
+if late.ON_TENSORFLOW:
+    from tfp_bdl.optimizers._sgfs.optimizer import SGFS
+else:
+    globals()["SGFS"] = late.stand_in(__name__, "SGFS")
 
 __all__ = [
     "PSGLD",

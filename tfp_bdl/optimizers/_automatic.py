@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl import priors
-from tfp_bdl._backend.variables import path_of
+from tfp_bdl._backend import ops
+from tfp_bdl._backend.variables import path_of, saved_variables
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import LearningRate, TensorLike
+from tfp_bdl._base.types import LearningRate, Tensor, TensorLike
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.automatic import FIRST_STEP_SIZE, Automatic
 from tfp_bdl.optimizers import _velocity
@@ -141,16 +141,16 @@ class AutoSGHMC(Sampler):
     @property
     def step_sizes(self) -> dict[str, float]:
         """By path, the geometric mean of each variable's latest step sizes, on SGD's scale."""
-        sizes = self._latest_step_sizes().numpy().tolist() if self.built else []
+        sizes = np.asarray(self._latest_step_sizes()).tolist() if self.built else []
         return dict(zip(map(path_of, self._trainable_variables), sizes, strict=True))
 
     @property
-    def learning_rate(self) -> tf.Tensor:
+    def learning_rate(self) -> Tensor:
         """The geometric mean of `step_sizes` over the weights. It cannot be set."""
         if not self.built:
-            return tf.constant(FIRST_STEP_SIZE)
+            return ops.cast(FIRST_STEP_SIZE, "float32")
         shares = np.divide(self._rule.sizes, sum(self._rule.sizes))
-        return tf.exp(tf.reduce_sum(tf.math.log(self._latest_step_sizes()) * shares))
+        return ops.exp(ops.sum(ops.log(self._latest_step_sizes()) * shares))
 
     @learning_rate.setter
     def learning_rate(self, value: LearningRate) -> None:
@@ -162,7 +162,7 @@ class AutoSGHMC(Sampler):
             super().build(variables)
 
     def load_own_variables(self, store: Mapping[str, TensorLike]) -> None:
-        if self.built and len(store.keys()) == len(self.variables) + len(self._slots):
+        if self.built and len(store.keys()) == len(saved_variables(self)) + len(self._slots):
             if self.iterations.numpy():
                 warn(
                     "These weights bring the sampler of version 0.1, but the step is traced. To "
@@ -213,7 +213,7 @@ class AutoSGHMC(Sampler):
     def _rule_for(self, variables: Sequence[keras.Variable]) -> CyclicalHamiltonian[Any]:
         # Keras may build the optimizer before a collector has said how long the run is. The slots
         # do not depend on that, and no step is taken without it.
-        settings = self._settings._replace(steps=self._settings.steps or 2**31).checked()
+        settings = self._settings._replace(steps=self._settings.steps or 2**31 - 1).checked()
         sizes = [math.prod(variable.shape) for variable in variables]
         return settings.rule(sizes, self._rule_type)
 
@@ -240,13 +240,13 @@ class AutoSGHMC(Sampler):
     def _check_batch_size(self, batch_size: float) -> None:
         self._settings.check_batch_size(batch_size, self.temperature)
 
-    def _latest_step_sizes(self) -> tf.Tensor:
-        index, sizes = tf.maximum(self.iterations - 1, 0), []
+    def _latest_step_sizes(self) -> Tensor:
+        index, sizes = ops.maximum(self.iterations - 1, 0), []
         for state in map(self._read, self._slots):
-            temperature = tf.cast(self._temperature, state.momenta.dtype) / self.num_data
+            temperature = ops.cast(self._temperature, state.momenta.dtype) / self.num_data
             size = self._rule.step_size(state, Step(index, None, temperature))
-            sizes.append(tf.cast(size, keras.config.floatx()))
-        return tf.where(self.iterations > 0, tf.stack(sizes), FIRST_STEP_SIZE)
+            sizes.append(ops.cast(size, keras.config.floatx()))
+        return ops.where(self.iterations > 0, ops.stack(sizes), FIRST_STEP_SIZE)
 
     def _kinetic_energies(self) -> list[_velocity.KineticEnergy]:
         return [

@@ -4,14 +4,15 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import keras
-import tensorflow as tf
+import numpy as np
 
-from tfp_bdl._backend import compiling
+from tfp_bdl._backend import compiling, ops, updating
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.optimizers import _shares
 from tfp_bdl.updates.rule import Rule
 
-# None stands for a variable that the loss does not touch.
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+# It may be sparse. None stands for a variable that the loss does not touch.
+Gradient: TypeAlias = Tensor | None
 Gradients: TypeAlias = Sequence[Gradient]
 # None stands for all that the optimizer was built with.
 Variables: TypeAlias = Iterable[keras.Variable] | None
@@ -28,22 +29,17 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         super().build(variables)
         self._build_for_rule(variables)
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.as_written
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
-        # Keras 3.13 reads the batch inside the step's graph. Where data of unknown length ends,
-        # that fails, but whatever does not wait for the batch runs, such as counting the step.
-        # The last layer's gradient is the first to be ready, so waiting for it delays nothing.
-        with tf.control_dependencies([g for g in grads if tf.is_symbolic_tensor(g)][-1:]):
+        with updating.after(grads):
             super().apply(self._weighted(grads), trainable_variables)
 
-    @tf.autograph.experimental.do_not_convert
-    def update_step(
-        self, gradient: Gradient, variable: tf.Variable, learning_rate: tf.Tensor
-    ) -> None:
+    @compiling.as_written
+    def update_step(self, gradient: Gradient, variable: Any, learning_rate: Tensor) -> None:
         position = self._get_variable_index(variable)
         tag, extras = self._inputs_of_update(position)
         # Converting a sparse gradient sums its repeated rows, and lets noise reach every row.
-        tensors = map(tf.convert_to_tensor, (gradient, self.iterations, learning_rate, *extras))
+        tensors = map(ops.convert, (gradient, self.iterations, learning_rate, *extras))
         self._fused_update(tag, variable, self._slots[position], *tensors)
 
     def _change_rule(self, rule: Rule[Any]) -> None:
@@ -51,13 +47,13 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         for slot in keras.tree.flatten(self._slots):
             self._tracker.untrack(slot)
         self._rule = rule
-        with self._distribution_strategy.scope():
+        with updating.scope_of(self):
             self._build_for_rule(self._trainable_variables)
 
     def _build_for_rule(self, variables: Sequence[keras.Variable]) -> None:
-        self._fused_update = compiling.FusedUpdates(self._update)
-        with tf.init_scope():  # `apply` may be building it, inside a traced step.
-            first = self._rule.init(tf.zeros([1], tf.float64))
+        self._fused_update = updating.FusedUpdates(self._update)
+        with compiling.outside_trace():  # `apply` may be building it, inside a traced step.
+            first = self._rule.init(ops.zeros([1], "float64"))
             self._state_type, self._slots = type(first), self._add_slots(variables, first)
 
     def _inputs_of_update(self, position: int) -> tuple[Hashable, Sequence[Any]]:
@@ -81,12 +77,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         return _shares.weighted(grads)
 
     def _read(self, slots: Sequence[Any]) -> Any:
-        return self._state_type(*map(tf.convert_to_tensor, slots))
-
-    def _write(self, variable: Any, slots: Sequence[Any], displacement: Any, state: Any) -> None:
-        for slot, value in zip(slots, state, strict=True):
-            slot.assign(value)
-        variable.assign_add(tf.cast(displacement, variable.dtype))
+        return self._state_type(*map(ops.convert, slots))
 
     def _has_slots(self, variable: keras.Variable) -> bool:
         return True
@@ -96,7 +87,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         slots: list[dict[str, keras.Variable]] = [{} for _ in variables]
         # Optimizers are saved by position: all slots of the weights' shapes, then all scalars.
         for rank in (1, 0):
-            fields = {k: v.numpy().item() for k, v in first._asdict().items() if v.ndim == rank}
+            fields = {k: np.asarray(v).item() for k, v in first._asdict().items() if v.ndim == rank}
             for variable, own in zip(variables, slots, strict=True):
                 if self._has_slots(variable):
                     own |= {k: self._add_slot(variable, k, v, rank) for k, v in fields.items()}
@@ -104,7 +95,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
     def _add_slot(self, variable: keras.Variable, name: str, value: float, rank: int) -> Any:
         initializer = keras.initializers.Constant(value) if value else "zeros"
-        is_wide = tf.as_dtype(variable.dtype) in (tf.float32, tf.float64)
+        is_wide = ops.dtype_of(variable) in ("float32", "float64")
         if rank and is_wide:
             return self.add_variable_from_reference(variable, name, initializer)
         # In 16 bits a running variance would underflow, or stop moving after a few hundred steps.

@@ -1,19 +1,20 @@
 """What every sampling optimizer has: the prior, the temperature, the noise and saving."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl import priors, schedules
-from tfp_bdl._backend import compiling
-from tfp_bdl._backend.variables import path_of
-from tfp_bdl._base import checks, noise
-from tfp_bdl._base.types import LearningRate, TensorLike
+from tfp_bdl._backend import compiling, fitting, ops, probes, updating
+from tfp_bdl._backend.variables import path_of, saved_variables
+from tfp_bdl._base import checks
+from tfp_bdl._base.types import LearningRate, Tensor, TensorLike
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.log_density import with_prior
+from tfp_bdl._numerics import noise
 from tfp_bdl.optimizers._rule_optimizer import Gradients, RuleOptimizer, Variables
 from tfp_bdl.optimizers._short_batches import BatchShare, part_of_step
 from tfp_bdl.optimizers._velocity import KineticEnergy
@@ -80,7 +81,7 @@ class Sampler(RuleOptimizer):
             "temperature", checks.non_negative("temperature", temperature), keras.config.floatx()
         )
         self._has_given_seed = seed is not None
-        self._seed = self._add_setting("seed", checks.seed(seed), "int64")
+        self._seed = self._add_setting("seed", checks.seed(seed), compiling.WORDS)
         self._batch_share = BatchShare()
 
     @property
@@ -107,6 +108,10 @@ class Sampler(RuleOptimizer):
     def temperature(self, value: float) -> None:
         self._temperature.assign(checks.non_negative("temperature", value))
 
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*super().variables, *self._batch_share.carried]
+
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
@@ -118,7 +123,7 @@ class Sampler(RuleOptimizer):
         self._shapes = [list(variable.shape) for variable in variables]
         super().build(variables)
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.as_written
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
         # Keras skips a variable that the loss does not touch, but it must follow its prior.
         if any(g is None for g in grads) and any(g is not None for g in grads):
@@ -127,14 +132,19 @@ class Sampler(RuleOptimizer):
             else:
                 variables = trainable_variables = list(trainable_variables)
             grads = [
-                tf.zeros(variable.shape, variable.dtype) if gradient is None else gradient
+                ops.zeros(variable.shape, variable.dtype) if gradient is None else gradient
                 for gradient, variable in zip(grads, variables, strict=True)
             ]
+        fitting.note_step()
         self._batch_share.observe()
         super().apply(grads, trainable_variables)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """Raises `FloatingPointError` if the chain has diverged. Keras calls it as `fit` ends."""
+        if (fit := probes.running_fit()) and fit.is_failing:  # On JAX it is called even then.
+            fitting.recover(fit)
+            self._batch_share.reset(None)
+            return
         self._batch_share.reset(None)
         if not all(np.isfinite(variable.numpy()).all() for variable in var_list):
             raise FloatingPointError(
@@ -142,9 +152,17 @@ class Sampler(RuleOptimizer):
                 f"data for NaN, and {self._advice}."
             )
 
+    def save_own_variables(self, store: MutableMapping[str, TensorLike]) -> None:
+        for number, variable in enumerate(saved_variables(self)):
+            store[str(number)] = variable.numpy()
+
     def load_own_variables(self, store: Mapping[str, TensorLike]) -> None:
         temperature, seed = self.temperature, self.seed
-        super().load_own_variables(store)
+        if len(store.keys()) == len(saved := saved_variables(self)):
+            for number, variable in enumerate(saved):
+                variable.assign(store[str(number)])
+        else:
+            super().load_own_variables(store)  # It warns that they do not fit.
         if self.temperature != temperature or (self._has_given_seed and self.seed != seed):
             warn(
                 f"Loading the weights also restored the saved sampler: {temperature=} and {seed=} "
@@ -220,43 +238,50 @@ class Sampler(RuleOptimizer):
     def _update(
         self,
         tag: tuple[int, Cycles | None],
-        variable: tf.Variable,
-        slots: list[tf.Variable],
-        loss_gradient: tf.Tensor,
-        iterations: tf.Tensor,
-        learning_rate: tf.Tensor,
-        position: tf.Tensor,
-        seed: tf.Tensor,
-        temperature: tf.Tensor,
-        share: tf.Tensor,
+        variable: Any,
+        slots: list[Any],
+        loss_gradient: Tensor,
+        iterations: Tensor,
+        learning_rate: Tensor,
+        position: Tensor,
+        seed: Tensor,
+        temperature: Tensor,
+        share: Tensor,
     ) -> None:
         prior, cycles, dtype = self._priors[tag[0]], tag[1], variable.dtype
-        share = tf.cast(tf.where(temperature > 0, share, 1), dtype)  # At 0 it is Keras's optimizer.
-        temperature = tf.cast(temperature, dtype) / self.num_data
-        step = Step(iterations, tf.cast(learning_rate, dtype), temperature, cycles)
+        share = ops.cast(
+            ops.where(temperature > 0, share, 1), dtype
+        )  # At 0 it is Keras's optimizer.
+        temperature = ops.cast(temperature, dtype) / self.num_data
+        step = Step(iterations, ops.cast(learning_rate, dtype), temperature, cycles)
         step, key = step.cold_while_exploring(), noise.make_key(seed, "sampler", position)
 
-        def move(*, has_noise: bool = True, is_whole: bool = True) -> None:
-            weights, state = tf.convert_to_tensor(variable), self._read(slots)
+        def move(*, has_noise: bool = True, is_whole: bool = True) -> Any:
+            weights, state = ops.convert(variable), self._read(slots)
             actual = self._rule.actual_temperature(state, step)
             gradient = with_prior(loss_gradient, prior, weights, actual, self.num_data)
             draw = noise.normal(variable.shape, key, step.index, dtype) if has_noise else None
 
-            def update(draw: tf.Tensor | None) -> Any:
+            def update(draw: Tensor | None) -> Any:
                 return self._rule.update(state, weights, gradient, draw, step)
 
-            moved = update(draw) if is_whole else part_of_step(share, state, draw, update)
-            self._write(variable, slots, *moved)
+            return update(draw) if is_whole else part_of_step(share, state, draw, update)
 
-        if variable.shape.num_elements() < _SIZE_WORTH_SKIPPING:
-            move(is_whole=False)
+        def partly() -> Any:
+            return move(is_whole=False)
+
+        # An accelerator would stop at each branch, and wait for the host to choose.
+        if math.prod(variable.shape) < _SIZE_WORTH_SKIPPING or compiling.has_accelerator():
+            updating.write(variable, slots, partly)
             return
-        compiling.run_if(share < 1, lambda: move(is_whole=False))
+        is_short, is_cold = share < 1, step.temperature <= 0
+        whole: list[tuple[Any, Any]] = [(~is_short, move)]
         if self._rule.can_skip_noise:
-            compiling.run_if((share >= 1) & (step.temperature > 0), move)
-            compiling.run_if((share >= 1) & (step.temperature <= 0), lambda: move(has_noise=False))
-        else:
-            compiling.run_if(share >= 1, move)
+            whole = [
+                (~is_short & ~is_cold, move),
+                (~is_short & is_cold, lambda: move(has_noise=False)),
+            ]
+        updating.write_one_of(variable, slots, [(is_short, partly), *whole])
 
     def _resolve_priors(self, variables: Sequence[keras.Variable]) -> list[priors.Prior | None]:
         saved = self._saved_priors or []
@@ -284,7 +309,7 @@ def check_can_sample(variable: keras.Variable) -> None:
             f"A sampled variable must have no constraint, which would change the target: {name!r} "
             "has one. Express it through an activation, such as a softplus, instead."
         )
-    if tf.as_dtype(variable.dtype) not in (tf.float32, tf.float64):
+    if ops.dtype_of(variable) not in ("float32", "float64"):
         raise ValueError(
             "A sampled variable must be float32 or float64, or rounding swallows the noise; use a "
             f"'mixed_' policy. Received: {name!r} of dtype {variable.dtype}"

@@ -14,6 +14,7 @@ import keras
 
 from tfp_bdl import priors, schedules
 from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend.variables import steps_taken
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import LearningRate
 from tfp_bdl.optimizers._sampler import Sampler
@@ -45,18 +46,23 @@ class Sampling:
     """
 
     def __init__(self, optimizer: keras.Optimizer) -> None:
-        self.optimizer = unwrapped(optimizer)
+        self.optimizer, self._outermost = unwrapped(optimizer), optimizer
         self.num_data: int | None = None
         self.advice = Sampler._advice
 
     @property
     def step(self) -> int:
         """How many updates have been made."""
-        return int(self.optimizer.iterations.numpy())
+        return steps_taken(self.optimizer)
 
     @property
     def batches_per_step(self) -> int:
         return self.optimizer.gradient_accumulation_steps or 1
+
+    @property
+    def steps_at_every_batch(self) -> bool:
+        """Under `mixed_float16` it skips one that overflows."""
+        return self._outermost is self.optimizer and self.batches_per_step == 1
 
     @property
     def schedule(self) -> LearningRate | None:
@@ -136,7 +142,6 @@ class Sampling:
 class _OfSampler(Sampling):
     def __init__(self, optimizer: keras.Optimizer) -> None:
         super().__init__(optimizer)
-        self._outermost = optimizer
         self.num_data, self.advice = self.optimizer.num_data, self.optimizer._advice
 
     @property

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from tfp_bdl._backend import compiling, probes, replicas
+from tfp_bdl._backend import compiling, fitting, ops, replicas, updating
 
 
 def weighted(gradients: Sequence[Any]) -> Sequence[Any]:
@@ -14,10 +12,10 @@ def weighted(gradients: Sequence[Any]) -> Sequence[Any]:
     Keras averages the replicas' means, which is off where a batch does not split evenly. Only
     Keras's own `train_step` shows the batch; in any other the gradients are left as they are.
     """
-    inputs = probes.training_batch() if replicas.count() > 1 else None
+    inputs = fitting.training_batch() if replicas.count() > 1 else None
     # A TPU runs one program, on equal shares, for all replicas.
     if inputs is None or compiling.is_in_xla():
         return gradients
-    size = tf.cast(tf.shape(inputs)[0], tf.float32)
+    size = ops.cast(ops.dynamic_shape(inputs)[0], "float32")
     weight = size * replicas.count() / replicas.total(size)
-    return [None if g is None else tf.scalar_mul(tf.cast(weight, g.dtype), g) for g in gradients]
+    return [None if g is None else updating.scaled(g, weight) for g in gradients]

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import compiling, probes, replicas
+from tfp_bdl._backend import compiling, fitting, ops, replicas, updating
+from tfp_bdl._base.types import Tensor
 
 _RUN_OF_A_NEW_SIZE = 5  # After so many batches of one size, that is the size of a whole one.
 
@@ -21,11 +21,13 @@ class BatchShare:
 
     Attributes:
         latest: The latest batch's rows, as a share of the most that a batch has had.
+        carried: Its variables that the optimizer must list among its own.
     """
 
     def __init__(self) -> None:
         self.latest, self._most_rows = _scalar(1, "batch_share"), _scalar(0, "most_rows")
         self._last_rows, self._run = _scalar(0, "last_rows"), _scalar(0, "run")
+        self.carried = updating.to_carry([self.latest, self._most_rows, self._last_rows, self._run])
 
     @property
     def batch_size(self) -> int | None:
@@ -37,32 +39,36 @@ class BatchShare:
 
     def observe(self) -> None:
         """Called in a step. Where the batch cannot be seen, as in a user's loop, it is whole."""
-        share = tf.ones([])
-        if (inputs := probes.batch_of_any_step()) is not None:
-            rows = tf.cast(tf.shape(inputs)[0], tf.float32)
+        share = ops.ones([])
+        if (inputs := fitting.batch_of_any_step()) is not None:
+            rows = ops.cast(ops.dynamic_shape(inputs)[0], "float32")
             # A TPU runs one program, on equal shares, for all replicas.
             rows = rows * replicas.count() if compiling.is_in_xla() else replicas.total(rows)
-            run = tf.where(rows == self._last_rows.value, self._run.value + 1, 1)
-            most = tf.where(run < _RUN_OF_A_NEW_SIZE, tf.maximum(rows, self._most_rows.value), rows)
+            run = ops.where(ops.equal(rows, self._last_rows.value), self._run.value + 1, 1)
+            most = ops.where(
+                run < _RUN_OF_A_NEW_SIZE, ops.maximum(rows, self._most_rows.value), rows
+            )
             self._most_rows.assign(most)
             self._last_rows.assign(rows)
             self._run.assign(run)
-            share = tf.where(rows > 0, rows / most, share)
+            share = ops.where(rows > 0, rows / most, share)
         self.latest.assign(share)
 
 
 def part_of_step(
-    share: tf.Tensor, before: Any, draw: tf.Tensor, update: Callable[[tf.Tensor], Any]
-) -> tuple[tf.Tensor, Any]:
+    share: Tensor, before: Any, draw: Tensor, update: Callable[[Tensor], Any]
+) -> tuple[Tensor, Any]:
     """The displacement and the state after `share` of the step that `update(draw)` takes."""
-    displacement, after = update(draw / tf.sqrt(share))  # Noise grows as the root of the time.
+    displacement, after = update(draw / ops.sqrt(share))  # Noise grows as the root of the time.
 
-    def blend(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        return tf.where((share < 1) & (old != new), old + share * (new - old), new)
+    def blend(old: Tensor, new: Tensor) -> Tensor:
+        return ops.where((share < 1) & (old != new), old + share * (new - old), new)
 
     return share * displacement, type(after)(*map(blend, before, after))
 
 
 def _scalar(value: float, name: str) -> keras.Variable:
     options = {"trainable": False, "autocast": False, "aggregation": "only_first_replica"}
-    return keras.Variable(keras.initializers.Constant(value), (), "float32", name=name, **options)
+    scalar = keras.Variable(keras.initializers.Constant(value), (), "float32", name=name, **options)
+    scalar.is_transient = True
+    return scalar

@@ -4,14 +4,10 @@ A network's weights have symmetries, so chains that agree on every prediction ca
 weight. Both statistics are taken on ranks (Vehtari et al. 2021): probabilities have heavy tails.
 """
 
-import contextlib
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 from scipy import special, stats
-from tensorflow_probability import mcmc
 
 from tfp_bdl.posterior._per_draw import HeadDraws
 
@@ -42,18 +38,15 @@ def split_r_hat(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
 
 def _bulk_r_hat(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
     scores = _normal_scores(values, chains)
-    length, count = scores.shape[:2]
-    corrected = mcmc.potential_scale_reduction(scores).numpy()
-    # TFP gives the square, with a correction for few chains. Stan and ArviZ report neither.
-    return np.sqrt((corrected + (length - 1) / (count * length)) * count / (count + 1))
+    within = scores.var(axis=0, ddof=1).mean(axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):  # Of a prediction that never changes.
+        return np.sqrt(_pooled_variance(scores) / within)
 
 
 def bulk_size(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
     scores = _normal_scores(values, chains)
-    with _ignoring_complex_casts():
-        sizes = mcmc.effective_sample_size(
-            scores, filter_beyond_positive_pairs=True, cross_chain_dims=1
-        ).numpy()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        sizes = scores.shape[0] * scores.shape[1] / _autocorrelation_time(scores)
     # A short chain's estimate of its autocorrelation time can be near zero, or below it.
     count = scores.shape[0] * scores.shape[1]
     most = count * max(np.log10(count), 1)
@@ -61,18 +54,24 @@ def bulk_size(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
     return np.where(np.ptp(scores, axis=(0, 1)) > 0, sizes, np.nan)
 
 
-@contextlib.contextmanager
-def _ignoring_complex_casts() -> Iterator[None]:
-    """TensorFlow logs a warning each time that TFP takes the real part of an autocorrelation."""
+def _pooled_variance(scores: np.ndarray) -> np.ndarray:
+    """Within the chains and between them, which overstates the posterior's until they mix."""
+    return scores.var(axis=0).mean(axis=0) + scores.mean(axis=0).var(axis=0, ddof=1)
 
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return "casting an input of type complex" not in str(record.msg)
 
-    tf.get_logger().addFilter(is_wanted)
-    try:
-        yield
-    finally:
-        tf.get_logger().removeFilter(is_wanted)
+def _autocorrelation_time(scores: np.ndarray) -> np.ndarray:
+    """Summed over pairs of lags, until a pair's is negative (Geyer 1992)."""
+    length = len(scores)
+    spectrum = np.abs(np.fft.rfft(scores - scores.mean(axis=0), 2 * length, axis=0)) ** 2
+    products = np.fft.irfft(spectrum, axis=0)[:length].mean(axis=1)
+    terms = np.arange(length, 0, -1).reshape(-1, *[1] * (products.ndim - 1))
+    correlations = 1 - (products[0] / length - products / terms) / _pooled_variance(scores)
+
+    def pairs(each: np.ndarray) -> np.ndarray:
+        return each[0 : length - 1 : 2] + each[1::2]
+
+    counts = np.cumsum(pairs(correlations) < 0, axis=0) == 0
+    return 2 * np.sum(pairs(correlations * terms / length) * counts, axis=0) - 1
 
 
 def _halves(chains: Sequence[np.ndarray]) -> np.ndarray:

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.many_draws import Stack
 from tfp_bdl.posterior._sources.source import Chain, Draw, Values
@@ -29,7 +30,7 @@ class Cohort:
 
     def bytes_held(self) -> int:
         """By the weights of all its draws, with the common ones held once."""
-        sizes = [math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in self.function.slots]
+        sizes = [math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in self.function.slots]
         return sum(
             n * (1 if i in self.common else len(self.positions)) for i, n in enumerate(sizes)
         )
@@ -57,14 +58,14 @@ class Cohort:
             rows = [each.pop(i) if i in each else self.common[i] for each in values]
             own[i] = self._tensor(i, np.stack(rows) if rows[1:] else np.expand_dims(rows[0], 0))
         shared = {i: tensor for i, tensor in self._common_tensors.items() if i not in own}
-        return Stack(shared, own, tf.constant([draw.key() for draw in draws], tf.uint32))
+        return Stack(shared, own, ops.beside().cast([draw.key() for draw in draws], "uint32"))
 
     @functools.cached_property
-    def _common_tensors(self) -> dict[int, tf.Tensor]:
+    def _common_tensors(self) -> dict[int, Tensor]:
         return {i: self._tensor(i, self.common[i]) for i in sorted(self.common)}
 
-    def _tensor(self, position: int, value: np.ndarray) -> tf.Tensor:
-        return tf.cast(value, self.function.slots[position].dtype)
+    def _tensor(self, position: int, value: np.ndarray) -> Tensor:
+        return ops.beside().cast(value, self.function.slots[position].dtype)
 
 
 class Squad(NamedTuple):
@@ -91,6 +92,8 @@ class Lineup:
     def cohorts(self, x: Nest) -> list[Cohort]:
         """Models are alike if their graphs are, for inputs like `x`. With None, if they are one."""
         is_compared = x is not None and len(self.functions) > 1
+        if is_compared:  # On JAX each length of batch has a graph of its own.
+            x = keras.tree.map_structure(_of_any_batch, x)
         kinds = {
             each: (each.program_for(x).fingerprint, each.linearized)
             if is_compared and not each.is_eager
@@ -133,3 +136,7 @@ class Lineup:
             start, size, values = stop, 0, []
             yield squad
             del squad  # Before the next is read.
+
+
+def _of_any_batch(part: Any) -> Any:
+    return None if part is None else compiling.spec([None, *part.shape[1:]], part.dtype)

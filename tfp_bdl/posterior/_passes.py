@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl._base import memory
 from tfp_bdl._base.progress import Progress
-from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
+from tfp_bdl._base.types import Inputs, Nest, Targets, Tensor, Verbose
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model.function import Outputs
@@ -43,10 +43,10 @@ class Chunk:
         self._inputs = [(arrays.as_tensors(piece.rows.x), piece.ends_batch) for piece in pieces]
         self._lineup, self._progress = lineup, progress
         self._features_of: Any = None
-        self._features: list[list[tf.Tensor]] = []
+        self._features: list[list[Tensor]] = []
         self.size = sum(_num_examples(piece.rows.x) for piece in pieces)
         targets = ((piece.rows.y, piece.rows.sample_weight) for piece in pieces)
-        self.y, self.sample_weight = tf.nest.map_structure(arrays.join, *targets)
+        self.y, self.sample_weight = keras.tree.map_structure(arrays.join, *targets)
 
     def run(self, chosen: range) -> Outputs:
         """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`."""
@@ -67,11 +67,15 @@ class Chunk:
         return Outputs(stacked, masks)
 
     def _run_squad(self, squad: Squad) -> Outputs:
-        runner = Runner.of(squad.cohort.function, squad.stack, self._inputs[0][0])
-        if self._features_of != (squad.cohort, runner):
-            self._features_of, self._features = (squad.cohort, runner), []
+        runners: dict[int, Any] = {}  # On JAX each length of batch has its own.
+        for x, _ in self._inputs:
+            if (size := _num_examples(x)) not in runners:
+                runners[size] = Runner.of(squad.cohort.function, squad.stack, x)
+        if self._features_of != (squad.cohort, runners):
+            self._features_of, self._features = (squad.cohort, runners), []
         results = []
         for index, (x, ends_batch) in enumerate(self._inputs):
+            runner = runners[_num_examples(x)]
             if index == len(self._features):
                 self._features.append(runner.features(squad.stack, x))
             results.append(runner(squad.stack, x, self._features[index]))

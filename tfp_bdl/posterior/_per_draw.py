@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import arrays, streams
@@ -78,7 +77,7 @@ def read(
     outputs = passes.run_all()
     predictions = predict(outputs, posterior.weights)
     is_scored = [targets and prediction is not None for prediction in predictions]
-    y, weights = tf.nest.map_structure(arrays.join, *passes.targets) if targets else (None, None)
+    y, weights = keras.tree.map_structure(arrays.join, *passes.targets) if targets else (None, None)
     names, values = passes.head_names, map(_per_draw, predictions, *outputs)
     observed = head_targets(y, names, is_scored), head_weights(weights, names)
     return ModelDraws(list(map(HeadDraws, names, values, predictions, *observed)), passes.structure)

@@ -15,7 +15,6 @@ from tfp_bdl._base.types import Inputs, Nest, PathLike, Targets, TensorLike, Ver
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import PerHead, check_likelihood, check_same_order
-from tfp_bdl._storage import files
 from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._prediction import normalize_weights
@@ -28,7 +27,7 @@ from tfp_bdl.posterior._sources import kernel_states
 from tfp_bdl.posterior._sources.random_layers import RandomLayerDraws
 from tfp_bdl.posterior._sources.snapshot import in_memory
 from tfp_bdl.posterior._sources.source import Draw
-from tfp_bdl.posterior._store.directory import Store
+from tfp_bdl.posterior._store import places
 
 _BATCH_SIZE = 256
 
@@ -442,7 +441,9 @@ class Posterior:
         The weights are always stored, and the architecture when Keras can serialise it.
 
         Args:
-            path: A directory on a local or mounted disk. It is made if need be.
+            path: A directory on a local or mounted disk. It is made if need be. Or a bucket's
+                address as a string, such as `"gs://bucket/run"`, which needs the extra `remote`.
+                A bucket has no lock, so let one process at a time save to an address.
             overwrite: Whether to replace a posterior that is stored there.
 
         Raises:
@@ -450,8 +451,7 @@ class Posterior:
                 writing there.
             ValueError: If this posterior reads its own draws from `path`.
         """
-        store = Store(files.local_path("path", path))
-        store.write(self._draws, self._likelihood, overwrite=overwrite)
+        places.write(path, self._draws, self._likelihood, overwrite=overwrite)
 
     @classmethod
     def load(
@@ -465,29 +465,30 @@ class Posterior:
     ) -> Self:
         """Opens a saved posterior, or a collector's directory, live or killed.
 
-        The draws stay on disk, and are read a few at a time.
+        The draws stay on disk, and are read a few at a time. Those in a bucket are first copied to
+        a temporary directory, which lasts as long as they do.
 
         Args:
-            path: The directory.
+            path: The directory, or a bucket's address as a string.
             model: A built model to use in place of the stored architecture, or one per chain.
             likelihood: One to use in place of the stored one.
             custom_objects: Classes that the stored ones need, as in `keras.saving.load_model`.
             skip_damaged: Whether to warn of damaged or missing draws, instead of raising.
 
         Returns:
-            A posterior of the draws that are there now. It needs the directory to stay.
+            A posterior of the draws that are there now. It needs a local directory to stay.
 
         Raises:
             FileNotFoundError: If `path` holds no posterior.
             ValueError: If a file is damaged or from a newer version; or if Keras cannot rebuild the
                 model or the likelihood, which must then be given.
         """
-        store = Store(files.local_path("path", path))
-        if likelihood is None:
-            likelihood = store.read_likelihood(custom_objects)
-        draws = store.read_draws(model, custom_objects, skip_damaged=skip_damaged)
-        if not draws:
-            raise ValueError(f"{store.path} holds no samples yet.")
+        with places.opened(path) as store:
+            if likelihood is None:
+                likelihood = store.read_likelihood(custom_objects)
+            draws = store.read_draws(model, custom_objects, skip_damaged=skip_damaged)
+            if not draws:
+                raise ValueError(f"{store.path} holds no samples yet.")
         return cls(draws, likelihood)
 
     @functools.cached_property

@@ -1,18 +1,20 @@
 """The priors on one variable."""
 
 import abc
+import contextlib
 import math
 import zlib
 from typing import Any, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
-from tensorflow_probability import distributions as tfd
+from scipy import stats
 
+from tfp_bdl._backend import autodiff, ops
+from tfp_bdl._backend.late import tfd
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks, configs
-from tfp_bdl._base.types import DType, TensorLike
+from tfp_bdl._base.types import Distribution, DType, Tensor, TensorLike
 
 
 class Prior(abc.ABC):
@@ -29,7 +31,7 @@ class Prior(abc.ABC):
     """
 
     @abc.abstractmethod
-    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+    def distribution(self, dtype: DType = "float32") -> Distribution:
         """The distribution of one weight. The weights are independent under it.
 
         Args:
@@ -40,7 +42,7 @@ class Prior(abc.ABC):
                 variable.
         """
 
-    def log_prob(self, weights: TensorLike) -> tf.Tensor:
+    def log_prob(self, weights: TensorLike) -> Tensor:
         """The joint log density of a variable's weights.
 
         Args:
@@ -49,10 +51,10 @@ class Prior(abc.ABC):
         Returns:
             A scalar tensor.
         """
-        weights = tf.convert_to_tensor(weights)
-        return tf.reduce_sum(self.distribution(weights.dtype).log_prob(weights))
+        weights = ops.convert(weights)
+        return ops.sum(self._log_densities(weights))
 
-    def score(self, weights: TensorLike) -> tf.Tensor:
+    def score(self, weights: TensorLike) -> Tensor:
         """The gradient of `log_prob`.
 
         Args:
@@ -61,11 +63,7 @@ class Prior(abc.ABC):
         Returns:
             A tensor of the same shape.
         """
-        weights = tf.convert_to_tensor(weights)
-        with tf.GradientTape() as tape:
-            tape.watch(weights)
-            log_prob = self.log_prob(weights)
-        return tape.gradient(log_prob, weights, unconnected_gradients="zero")
+        return autodiff.gradient(self.log_prob, ops.convert(weights))
 
     def get_config(self) -> dict[str, Any]:
         """What Keras saves of the prior.
@@ -94,6 +92,10 @@ class Prior(abc.ABC):
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
         return f"{type(self).__name__}({arguments})"
 
+    def _log_densities(self, weights: Tensor) -> Tensor:
+        weights = ops.for_tfp(weights)
+        return self.distribution(weights.dtype).log_prob(weights)
+
 
 class _ScaledPrior(Prior):
     loc: Any = 0.0  # For the pickles of priors that had none.
@@ -116,16 +118,41 @@ class _ScaledPrior(Prior):
             del arguments["loc"]
         return arguments
 
-    def _parameters(self, dtype: DType) -> tuple[tf.Tensor, tf.Tensor]:
-        return _tensor(self.loc, dtype), _tensor(self.scale, dtype)
+    def _parameters(self, dtype: DType) -> tuple[Tensor, Tensor]:
+        return ops.for_tfp(_tensor(self.loc, dtype)), ops.for_tfp(_tensor(self.scale, dtype))
 
-    def _centred(self, weights: TensorLike) -> tf.Tensor:
-        weights = tf.convert_to_tensor(weights)
+    def _centred(self, weights: TensorLike) -> Tensor:
+        weights = ops.convert(weights)
         return weights - _tensor(self.loc, weights.dtype) if np.any(self.loc) else weights
 
 
+class _Standardised(_ScaledPrior):
+    """It has formulas in `(w - loc) / scale`, which stand for its `distribution`."""
+
+    def score(self, weights: TensorLike) -> Tensor:
+        if not has_formulas(self) or type(self).log_prob is not Prior.log_prob:
+            return super().score(weights)
+        scale = _tensor(self.scale, (centred := self._centred(weights)).dtype)
+        return self._standard_score(centred / scale) / scale
+
+    def _log_densities(self, weights: Tensor) -> Tensor:
+        if not has_formulas(self):
+            return super()._log_densities(weights)
+        scale = _tensor(self.scale, weights.dtype)
+        return self._standard_log_density(self._centred(weights) / scale) - ops.log(scale)
+
+    @abc.abstractmethod
+    def _standard_log_density(self, z: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _standard_score(self, z: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _standard_variance(self) -> float: ...
+
+
 @keras.saving.register_keras_serializable("tfp_bdl.priors")
-class Normal(_ScaledPrior):
+class Normal(_Standardised):
     """N(loc, scale^2). It pulls as a weight decay of `1 / (scale^2 * num_data)` does.
 
     Args:
@@ -133,16 +160,25 @@ class Normal(_ScaledPrior):
         loc: The centre. It and `scale` may be arrays that broadcast to the variable.
     """
 
-    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+    def distribution(self, dtype: DType = "float32") -> Distribution:
         return tfd.Normal(*self._parameters(dtype))
 
-    def score(self, weights: TensorLike) -> tf.Tensor:
+    def score(self, weights: TensorLike) -> Tensor:
         centred = self._centred(weights)
         return centred * _tensor(-(self.scale**-2), centred.dtype)
 
+    def _standard_log_density(self, z: Tensor) -> Tensor:
+        return -0.5 * (ops.square(z) + math.log(2 * math.pi))
+
+    def _standard_score(self, z: Tensor) -> Tensor:
+        return -z
+
+    def _standard_variance(self) -> float:
+        return 1.0
+
 
 @keras.saving.register_keras_serializable("tfp_bdl.priors")
-class Laplace(_ScaledPrior):
+class Laplace(_Standardised):
     """Density proportional to exp(-|w - loc| / scale), which favours sparse weights.
 
     Args:
@@ -150,12 +186,21 @@ class Laplace(_ScaledPrior):
         loc: The centre. It and `scale` may be arrays that broadcast to the variable.
     """
 
-    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+    def distribution(self, dtype: DType = "float32") -> Distribution:
         return tfd.Laplace(*self._parameters(dtype))
+
+    def _standard_log_density(self, z: Tensor) -> Tensor:
+        return -ops.abs(z) - math.log(2)
+
+    def _standard_score(self, z: Tensor) -> Tensor:
+        return -ops.sign(z)
+
+    def _standard_variance(self) -> float:
+        return 2.0
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.priors")
-class StudentT(_ScaledPrior):
+class StudentT(_Standardised):
     """Student's t: heavy tails, which let a few weights be large.
 
     Args:
@@ -168,8 +213,18 @@ class StudentT(_ScaledPrior):
         super().__init__(scale, loc=loc)
         self.df = checks.positive("df", df)
 
-    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+    def distribution(self, dtype: DType = "float32") -> Distribution:
         return tfd.StudentT(self.df, *self._parameters(dtype))
+
+    def _standard_log_density(self, z: Tensor) -> Tensor:
+        peak = float(stats.t.logpdf(0, self.df))
+        return peak - (self.df + 1) / 2 * ops.log1p(ops.square(z) / self.df)
+
+    def _standard_score(self, z: Tensor) -> Tensor:
+        return -(self.df + 1) * z / (self.df + ops.square(z))
+
+    def _standard_variance(self) -> float:
+        return self.df / (self.df - 2) if self.df > 2 else math.inf
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.priors")
@@ -196,7 +251,7 @@ class Hierarchical(_ScaledPrior):
         super().__init__(scale, loc=loc)
         self.df = checks.positive("df", df)
 
-    def distribution(self, dtype: DType = "float32") -> tfd.Distribution:
+    def distribution(self, dtype: DType = "float32") -> Distribution:
         """Refuses, since a variable's weights share a scale, and so are not independent.
 
         Args:
@@ -213,7 +268,7 @@ class Hierarchical(_ScaledPrior):
             f"hierarchical one is for optimizers. Received: prior={self!r}"
         )
 
-    def inferred_scale(self, weights: TensorLike) -> tf.Tensor:
+    def inferred_scale(self, weights: TensorLike) -> Tensor:
         """The scale that a variable's weights imply.
 
         Args:
@@ -223,23 +278,23 @@ class Hierarchical(_ScaledPrior):
             The precision's mean given those weights, to the power -1/2, in the shape of `scale`.
         """
         size, squares, scale = self._standardized(weights)
-        return scale * tf.sqrt((self.df + squares) / (self.df + size))
+        return scale * ops.sqrt((self.df + squares) / (self.df + size))
 
-    def log_prob(self, weights: TensorLike) -> tf.Tensor:
+    def log_prob(self, weights: TensorLike) -> Tensor:
         size, squares, _ = self._standardized(weights)
-        constant = tf.math.lgamma((self.df + size) / 2) - math.lgamma(self.df / 2)
+        constant = ops.lgamma((self.df + size) / 2) - math.lgamma(self.df / 2)
         constant -= size * float(np.mean(np.log(self.scale)) + math.log(math.pi * self.df) / 2)
-        return constant - (self.df + size) / 2 * tf.math.log1p(squares / self.df)
+        return constant - (self.df + size) / 2 * ops.log1p(squares / self.df)
 
-    def score(self, weights: TensorLike) -> tf.Tensor:
+    def score(self, weights: TensorLike) -> Tensor:
         return self._centred(weights) * -(self.inferred_scale(weights) ** -2)
 
-    def _standardized(self, weights: TensorLike) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def _standardized(self, weights: TensorLike) -> tuple[Tensor, Tensor, Tensor]:
         """The number of weights, their sum of squares in units of `scale`, and that."""
         centred = self._centred(weights)
         scale = _tensor(self.scale, centred.dtype)
-        squares = tf.reduce_sum(tf.square(centred / scale))
-        return tf.cast(tf.size(centred), centred.dtype), squares, scale
+        squares = ops.sum(ops.square(centred / scale))
+        return ops.cast(ops.size(centred), centred.dtype), squares, scale
 
 
 def check_fit(prior: Prior | None, variable: keras.Variable) -> None:
@@ -252,6 +307,45 @@ def check_fit(prior: Prior | None, variable: keras.Variable) -> None:
                 f"The prior's `{name}` must broadcast to {path_of(variable)}, of shape {own}; a "
                 f"dict gives each variable a prior of its own. Received: {name}.shape={shape}"
             )
+
+
+def has_formulas(prior: Prior) -> bool:
+    """Whether it is a built-in prior of independent weights, with its own `distribution`."""
+    return isinstance(prior, _Standardised) and prior.distribution.__module__ == __name__
+
+
+def require_independent(prior: Prior) -> None:
+    """Raises for a prior that does not factorise, such as `Hierarchical`."""
+    if not has_formulas(prior):
+        prior.distribution()
+
+
+def log_densities(prior: Prior, weights: Tensor) -> Tensor:
+    """Of each weight."""
+    return prior._log_densities(weights)  # noqa: SLF001
+
+
+def stddev_of(prior: Prior) -> float:
+    """Its mean over the weights; not finite if there is none."""
+    if isinstance(prior, _Standardised) and has_formulas(prior):
+        return float(np.mean(prior.scale)) * prior._standard_variance() ** 0.5  # noqa: SLF001
+    try:
+        return float(np.mean(prior.distribution("float64").stddev()))
+    except NotImplementedError:
+        return math.inf
+
+
+def kl_from_normal(prior: Prior, mean: Tensor, scale: Tensor) -> Tensor | None:
+    """KL(N(mean, scale^2) || prior) for each weight; None if it has no closed form."""
+    if not has_formulas(prior):
+        posterior = tfd.Normal(ops.for_tfp(mean), ops.for_tfp(scale))
+        with contextlib.suppress(NotImplementedError):
+            return tfd.kl_divergence(posterior, prior.distribution(posterior.dtype))
+    elif isinstance(prior, Normal):
+        loc, width = _tensor(prior.loc, mean.dtype), _tensor(prior.scale, mean.dtype)
+        spread = ops.square((mean - loc) / width) + ops.square(scale / width)
+        return 0.5 * (spread - 1) - ops.log(scale / width)
+    return None
 
 
 def is_plain_normal(prior: Prior | None) -> bool:
@@ -272,8 +366,8 @@ def _number_or_array(name: str, value: TensorLike, *, is_positive: bool) -> Any:
     return array
 
 
-def _tensor(value: Any, dtype: DType) -> tf.Tensor:
-    return tf.constant(np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype))
+def _tensor(value: Any, dtype: DType) -> Tensor:
+    return ops.cast(value, dtype)
 
 
 def _shown(value: Any) -> str:

@@ -1,7 +1,8 @@
-"""Stochastic differential equations with additive noise, in the manner of `tfp.math.ode`."""
+"""Stochastic differential equations, in the manner of `tfp.math.ode`."""
 
 from tfp_bdl.sde._brownian import BrownianTree, Increment
+from tfp_bdl.sde._kl import solve_with_kl
 from tfp_bdl.sde._results import Results, Status
 from tfp_bdl.sde._solve import solve
 
-__all__ = ["BrownianTree", "Increment", "Results", "Status", "solve"]
+__all__ = ["BrownianTree", "Increment", "Results", "Status", "solve", "solve_with_kl"]

@@ -6,20 +6,28 @@ them, so the shorter retry of a rejected step follows exactly the same path.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl.sde import _grid, _results, _state
+from tfp_bdl.sde import _grid, _results, _stability, _state
 from tfp_bdl.sde._brownian import BrownianTree, Span
-from tfp_bdl.sde._methods import Carry
+from tfp_bdl.sde._error import Judge
+from tfp_bdl.sde._options import Options
 from tfp_bdl.sde._results import Status
-from tfp_bdl.sde._state import Parts
-from tfp_bdl.sde._stepper import Advance, Stepper
+from tfp_bdl.sde._stepper import Carry, Stepper
+from tfp_bdl.sde._times import Times
 
-_FIRST_STEP = 1 / 16  # Of the interval.
-_SMALLEST_ERROR = 1e-10
+
+class _Pace(NamedTuple):
+    first_step: float  # As a share of the interval.
+    fastest_growth: float
+
+
+_BOLD = _Pace(1 / 16, 10.0)
+# The signs of a rehearsal can cancel and hide its error, but seldom many times in a row.
+_WARY = _Pace(2**-10, 1.25)
 
 
 class _LoopState(NamedTuple):
@@ -37,56 +45,78 @@ class _LoopState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Controller:
-    """Solves from the tick `start` through the ticks `stops`."""
+    """Solves from the tick `start` through the ticks `stops`, in steps up to `longest` ticks."""
 
     stepper: Stepper
+    judge: Judge
     tree: BrownianTree
-    start: int
-    stops: np.ndarray
-    rtol: float
-    atol: float
+    start: Any
+    stops: Any
+    rows: Any
+    longest: tf.Tensor
     max_steps: int
+    is_valid: Any
+
+    @classmethod
+    def planned(cls, stepper: Stepper, options: Options, times: Times) -> Self:
+        tree = stepper.path
+        assert isinstance(tree, BrownianTree)
+        first, last, wanted = map(tree._ticks, times[:3])  # noqa: SLF001
+        stops, rows = _grid.stops_and_rows(first, last, wanted)
+        longest = _state.as_type(options.longest_step(times) / tree._leaf, tf.float32)  # noqa: SLF001
+        judge, limit = Judge(stepper, options.rtol, options.atol), options.step_limit(times)
+        first, stops = tf.convert_to_tensor(first), tf.convert_to_tensor(stops)
+        return cls(stepper, judge, tree, first, stops, rows, longest, limit, times.is_valid)
 
     def run(self) -> _grid.Integration:
         (done,) = tf.while_loop(self._is_running, lambda p: [self._attempt(p)], [self._begin()])
-        is_cut_short = (done.slot < len(self.stops)) & tf.equal(done.status, int(Status.SUCCESS))
-        status = tf.where(is_cut_short, int(Status.MAX_STEPS), done.status)
-        is_reached = tf.range(len(self.stops)) < done.slot
+        is_cut_short = done.tick < self.stops[-1]
+        status = _results.first_failure(done.status, _results.when(is_cut_short, Status.MAX_STEPS))
+        is_reached = tf.range(_grid.length(self.stops)) < done.slot
         saved = [
             _results.nan_unless(
                 tf.reshape(is_reached, [-1] + [1] * part.shape.rank), buffer.stack()
             )
-            for buffer, part in zip(done.buffers, done.carry[0], strict=True)
+            for buffer, part in zip(done.buffers, done.carry.state, strict=True)
         ]
+        if self.stepper.is_guarded and self.stepper.method.is_reversible:
+            status = _results.first_failure(status, self._stability(done))
+            saved = _results.void_if(tf.equal(status, int(Status.UNSTABLE)), saved)
         no_sum = tf.zeros([], self.stepper.equation.dtype)
         return _grid.Integration(saved, no_sum, done.carry, self._grid(done), done.rejected, status)
 
+    @property
+    def _pace(self) -> _Pace:
+        return _WARY if self.judge.rehearses else _BOLD
+
     def _begin(self) -> _LoopState:
-        initial, start = self.stepper.equation.initial, tf.constant(self.start)
+        initial, start = self.stepper.equation.initial, self.start
         return _LoopState(
             carry=self.stepper.start(self._span(start, start).time, initial),
             tick=start,
-            wanted=tf.constant(_FIRST_STEP * (self.stops[-1] - self.start), tf.float32),
+            wanted=self._pace.first_step * tf.cast(self.stops[-1] - start, tf.float32),
             last_error=tf.constant(1.0),
             accepted=tf.constant(0),
             rejected=tf.constant(0),
             slot=tf.constant(0),
-            status=tf.constant(int(Status.SUCCESS)),
+            status=_results.when(tf.logical_not(self.is_valid), Status.BAD_TIMES),
             path_indices=tf.fill([self.max_steps + 1], start),
-            buffers=_grid.new_buffers(initial, len(self.stops)),
+            buffers=_grid.new_buffers(initial, _grid.length(self.stops)),
         )
 
     def _is_running(self, now: _LoopState) -> tf.Tensor:
         has_steps = now.accepted + now.rejected < self.max_steps
-        return has_steps & (now.slot < len(self.stops)) & tf.equal(now.status, int(Status.SUCCESS))
+        return has_steps & (now.tick < self.stops[-1]) & tf.equal(now.status, int(Status.SUCCESS))
 
     def _attempt(self, now: _LoopState) -> _LoopState:
-        stop = tf.gather(tf.constant(self.stops), now.slot)
-        end = tf.minimum(_round_end(now.tick, now.wanted), stop)
+        stop, state = tf.gather(self.stops, now.slot), now.carry.state
+        end = tf.minimum(_round_end(now.tick, tf.minimum(now.wanted, self.longest)), stop)
         span = self._span(now.tick, end)
-        trial = self.stepper.advance(now.carry, span, self.stepper.draw(span, now.carry[0]))
-        is_finite = _state.all_finite(trial.carry[0])
-        error = tf.where(is_finite, self._error(now.carry[0], trial), np.inf)
+        trial = self.stepper.advance(now.carry, span, self.stepper.draw(span, state))
+        is_finite = _state.all_finite(trial.carry.state)
+        attempt, is_last = now.accepted + now.rejected, tf.equal(end, self.stops[-1])
+        error = self.judge.error(state, span, trial, attempt, is_last)
+        error = tf.where(is_finite, error, np.inf)
         accept = error <= 1
         choose, taken = functools.partial(tf.where, accept), tf.cast(accept, tf.int32)
         carry = tf.nest.map_structure(choose, trial.carry, now.carry)
@@ -102,46 +132,33 @@ class Controller:
             slot=now.slot + taken * tf.cast(tf.equal(end, stop), tf.int32),
             status=tf.where(accept | (end - now.tick > 1), now.status, failure),
             path_indices=tf.tensor_scatter_nd_update(now.path_indices, [[now.accepted + 1]], [end]),
-            buffers=_grid.write_parts(now.buffers, now.slot, carry[0]),
+            buffers=_grid.write_parts(now.buffers, now.slot, carry.state),
         )
-
-    def _error(self, before: Parts, trial: Advance) -> tf.Tensor:
-        """The root mean square over all elements, in units of the tolerance."""
-        assert trial.estimate is not None
-        factor, later, earlier = trial.estimate
-        squares, count = 0.0, 0.0
-        for old, new, high, low in zip(before, trial.carry[0], later, earlier, strict=True):
-            allowed = self.atol + self.rtol * tf.maximum(tf.abs(old), tf.abs(new))
-            squares += tf.reduce_sum(tf.square(factor * (high - low) / allowed))
-            count += tf.cast(tf.size(old), tf.float32)
-        error = tf.sqrt(tf.cast(squares, tf.float32) / tf.maximum(count, 1.0))
-        return tf.where(tf.math.is_nan(error), np.inf, tf.maximum(error, _SMALLEST_ERROR))
 
     def _growth(self, error: tf.Tensor, last_error: tf.Tensor) -> tf.Tensor:
         """The next step's length over this one's. Below 0.9 if error > 1, as last_error <= 1."""
-        q = self.stepper.method.strong_order + 0.5
-        return tf.clip_by_value(0.9 * error ** (-0.4 / q) * last_error ** (0.1 / q), 0.2, 10.0)
+        q = self.stepper.method.additive_order + 0.5
+        growth = 0.9 * error ** (-0.4 / q) * last_error ** (0.1 / q)
+        return tf.clip_by_value(growth, 0.2, self._pace.fastest_growth)
 
     def _span(self, first: tf.Tensor, last: tf.Tensor) -> Span:
-        dtype, leaf = self.stepper.equation.dtype, self.tree._leaf  # noqa: SLF001
-        time = self.tree.initial_time + leaf * tf.cast(first, dtype)
+        dtype, tree = self.stepper.equation.dtype, self.tree
+        origin, leaf = (_state.as_type(t, dtype) for t in (tree.initial_time, tree._leaf))  # noqa: SLF001
+        time = origin + leaf * tf.cast(first, dtype)
         return Span(time, leaf * tf.cast(last - first, dtype), first, last)
+
+    def _stability(self, done: _LoopState) -> tf.Tensor:
+        """Shorter steps do not bring reversible Heun's two estimates of the state together."""
+        whole = self._span(self.start, done.tick)
+        mean_size = whole.size / tf.cast(done.accepted, whole.size.dtype)
+        last = _stability.Suspect.at(done.carry, whole.time + whole.size, mean_size)
+        is_unstable = _stability.is_unstable(self.stepper, last, done.carry.state, whole)
+        return _results.when(is_unstable, Status.UNSTABLE)
 
     def _grid(self, done: _LoopState) -> _grid.Grid:
         """The accepted steps, for a backward pass, which takes their lengths as given."""
-        ends, stops = done.path_indices[1:], tf.constant(self.stops)
-        spans = self._span(done.path_indices[:-1], ends)
-        slots = tf.minimum(tf.searchsorted(stops, ends), len(self.stops) - 1)
-        is_stop = tf.equal(tf.gather(stops, slots), ends)
-        return _grid.Grid(
-            spans.time,
-            spans.size,
-            done.path_indices,
-            slots,
-            is_stop,
-            done.accepted,
-            len(self.stops),
-        )
+        steps = self._span(done.path_indices[:-1], done.path_indices[1:])
+        return _grid.Grid.of(steps, steps.last, self.stops, done.accepted)
 
 
 def _round_end(tick: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:

@@ -2,8 +2,8 @@
 
 Each step's start is recovered, and the step is differentiated there. Solving the SDE backwards
 recovers it in constant memory: that is the stochastic adjoint (Li et al. 2020), which is exact for
-a reversible method and otherwise converges as the steps shrink. Backpropagation through adaptive
-steps takes the accepted ones again instead, and keeps their starts.
+a reversible method and otherwise converges as the steps shrink. Backpropagation through an unknown
+number of steps takes the accepted ones again instead, and keeps their starts.
 """
 
 import contextlib
@@ -12,13 +12,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfp_bdl.sde import _grid, _results
+from tfp_bdl.sde import _grid, _results, _state
 from tfp_bdl.sde._brownian import Increment, Span
 from tfp_bdl.sde._grid import Grid, Integration
-from tfp_bdl.sde._methods import Carry
 from tfp_bdl.sde._results import Status
 from tfp_bdl.sde._state import Parts
-from tfp_bdl.sde._stepper import Stepper
+from tfp_bdl.sde._stepper import Carry, Stepper
 
 # From a step's index, the carry at its end, its span and its noise, to the carry at its start.
 Recall = Callable[[tf.Tensor, Carry, Span, Increment], Carry]
@@ -26,7 +25,10 @@ Recall = Callable[[tf.Tensor, Carry, Span, Increment], Carry]
 # How far the way back may miss the initial state, relative to the size of the solution.
 _REVERSIBLE_MISS = 0.01
 _ADJOINT_MISS = 1.0
-_FIRST_ORDER = "Second derivatives of an SDE need fixed steps, and `gradient` set to backprop."
+_FIRST_ORDER = (
+    "Second derivatives of an SDE need fixed steps between ends that the trace knows, and "
+    "`gradient` set to backprop."
+)
 _NOT_RECOVERED = (
     "Solving the SDE backwards did not lead back to its initial state, so the gradient would be "
     "wrong. The problem is too long or too stiff for this; set `gradient` to backprop."
@@ -72,12 +74,15 @@ def _gradients(
     )
     initial = stepper.equation.initial
     (of_state,), more = _pull_back(
-        lambda state: stepper.start(run.grid.times[0], state[0]), [initial], parameters, adjoint
+        lambda state: stepper.start(run.grid.times[0], state[0]).differentiable(),
+        [initial],
+        parameters,
+        adjoint,
     )
     is_sound, checks = tf.equal(run.status, int(Status.SUCCESS)), []
     if not keep_states:
         is_recovered = _is_recovered(
-            stepper, tf.maximum(miss, _distance(carry[0], initial)), run.carry[0]
+            stepper, tf.maximum(miss, _distance(stepper, carry.state, initial)), run.carry.state
         )
         is_sound, checks = (
             is_sound & is_recovered,
@@ -102,21 +107,22 @@ def _sweep(
     grid = run.grid
 
     def step(index: Any, carry: Carry, adjoint: Carry, totals: Parts, miss: Any) -> Any:
-        if grid.num_stops > 1:
-            miss = tf.maximum(miss, _distance(carry[0], _kept_or(run, index, carry[0])))
+        if grid.has_early_stops:
+            kept = _kept_or(run, index, carry.state)
+            miss = tf.maximum(miss, _distance(stepper, carry.state, kept))
         span = grid.span(index)
-        noise = stepper.draw(span, carry[0])
+        noise = stepper.draw(span, carry.state)
         carry = recall(index, carry, span, noise)
-        of_state = _at_stop(grid, index, cotangents, adjoint[0], tf.add)
+        of_state = _at_stop(grid, index, cotangents, adjoint.state, tf.add)
         adjoint, gradients = _pull_back(
             lambda start: stepper.advance(start, span, noise)[:2],
-            carry,
+            carry.differentiable(),
             parameters,
-            ([of_state, *adjoint[1:]], ito_cotangent),
+            (adjoint._replace(state=of_state), ito_cotangent),
         )
         return index - 1, carry, adjoint, _added(totals, gradients), miss
 
-    zeros = tf.nest.map_structure(tf.zeros_like, (run.carry, parameters))
+    zeros = tf.nest.map_structure(tf.zeros_like, (run.carry.differentiable(), parameters))
     start = (grid.num_steps - 1, run.carry, *zeros, tf.zeros([], stepper.equation.dtype))
     # One iteration at a time: solving backwards could run ahead, and pile up its states.
     return tf.while_loop(lambda index, *_: index >= 0, step, start, parallel_iterations=1)[1:]
@@ -124,9 +130,9 @@ def _sweep(
 
 def _solved_backwards(stepper: Stepper, run: Integration) -> Recall:
     def recall(index: tf.Tensor, carry: Carry, span: Span, noise: Increment) -> Carry:
-        if run.grid.num_stops > 1 and not stepper.method.is_reversible:
+        if run.grid.has_early_stops and not stepper.method.is_reversible:
             # Where the forward state was kept, the error made so far can be dropped.
-            carry = [_kept_or(run, index, carry[0])]
+            carry = carry._replace(state=_kept_or(run, index, carry.state))
         return stepper.retreat(carry, span, noise)
 
     return recall
@@ -134,13 +140,20 @@ def _solved_backwards(stepper: Stepper, run: Integration) -> Recall:
 
 def _replayed(stepper: Stepper, grid: Grid) -> Recall:
     def step(index: Any, carry: Carry, buffers: list[Any]) -> tuple[Any, ...]:
-        span, buffers = grid.span(index), _grid.write_parts(buffers, index, tf.nest.flatten(carry))
-        return index + 1, stepper.advance(carry, span, stepper.draw(span, carry[0])).carry, buffers
+        span, kept = grid.span(index), tf.nest.flatten(carry.differentiable())
+        after = stepper.advance(carry, span, stepper.draw(span, carry.state)).carry
+        return index + 1, after, _grid.write_parts(buffers, index, kept)
 
     first = stepper.start(grid.times[0], stepper.equation.initial)
-    buffers = _grid.new_buffers(tf.nest.flatten(first), grid.sizes.shape[0])
+    like = first.differentiable()
+    buffers = _grid.new_buffers(tf.nest.flatten(like), _grid.length(grid.sizes))
     _, _, buffers = tf.while_loop(lambda i, *_: i < grid.num_steps, step, (0, first, buffers))
-    return lambda index, *_: tf.nest.pack_sequence_as(first, [s.read(index) for s in buffers])
+
+    def recall(index: tf.Tensor, carry: Carry, *_: Any) -> Carry:
+        start = tf.nest.pack_sequence_as(like, [buffer.read(index) for buffer in buffers])
+        return start._replace(lost=carry.lost)
+
+    return recall
 
 
 def _kept_or(run: Integration, index: Any, parts: Parts) -> Parts:
@@ -156,9 +169,7 @@ def _at_stop(grid: Grid, index: Any, by_stop: Parts, parts: Parts, merge: Any) -
     ]
 
 
-def _pull_back(
-    function: Any, carry: Carry, parameters: Parts, cotangents: Any
-) -> tuple[Carry, Parts]:
+def _pull_back(function: Any, carry: Any, parameters: Parts, cotangents: Any) -> tuple[Any, Parts]:
     """The gradients of `cotangents . function(carry)`: for the carry, and for the parameters."""
     # Copies, because one tensor may stand in several places, and each has a gradient of its own.
     carry = tf.nest.map_structure(lambda part: part + 0, carry)
@@ -180,13 +191,13 @@ def _added(first: Parts, second: Parts) -> Parts:
     return [a + b for a, b in zip(first, second, strict=True)]
 
 
-def _distance(first: Parts, second: Parts) -> tf.Tensor:
-    return tf.linalg.global_norm([a - b for a, b in zip(first, second, strict=True)])
+def _distance(stepper: Stepper, first: Parts, second: Parts) -> tf.Tensor:
+    return tf.linalg.global_norm(stepper.equation.without_totals(_state.minus(first, second)))
 
 
 def _is_recovered(stepper: Stepper, miss: tf.Tensor, final: Parts) -> tf.Tensor:
     """Whether solving backwards came near enough to the forward states to trust its gradient."""
-    initial = stepper.equation.initial
+    initial, final = map(stepper.equation.without_totals, (stepper.equation.initial, final))
     limit = _REVERSIBLE_MISS if stepper.method.is_reversible else _ADJOINT_MISS
     # The 1 covers a solution that starts at zero, and happens to end near it.
     return miss <= limit * (1 + tf.linalg.global_norm([*initial, *final]))

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._backend import compiling
-from tfp_bdl._base import checks, noise
-from tfp_bdl._base.types import Nest
-from tfp_bdl.sde import _state
+from tfp_bdl._backend.on_tensorflow import compiling
+from tfp_bdl._base import checks
+from tfp_bdl._base.types import Nest, TensorLike
+from tfp_bdl._numerics import noise
+from tfp_bdl.sde import _results, _state, _times
 
 # An integer or a pair of them. None draws a new one in every call.
 Seed: TypeAlias = int | Sequence[int] | np.ndarray | tf.Tensor | None
@@ -82,42 +83,46 @@ class BrownianTree:
     True
 
     Args:
-        initial_time: Where the path starts.
+        initial_time: Where the path starts. Like every time, it may be a tensor.
         final_time: Where it ends.
         seed: Sets the path: an integer or a pair of them, which may be a tensor. None draws one.
     """
 
     def __init__(
-        self, initial_time: float = 0.0, final_time: float = 1.0, *, seed: Seed = None
+        self, initial_time: TensorLike = 0.0, final_time: TensorLike = 1.0, *, seed: Seed = None
     ) -> None:
-        self.initial_time, self.final_time = _state.interval(initial_time, final_time)
+        self.initial_time, self.final_time = _times.interval(initial_time, final_time)
         self._leaf = (self.final_time - self.initial_time) / LEAVES
         self._key = key_of(seed)
 
-    def increment(self, start: float, end: float, *, like: Nest) -> Increment:
+    def increment(self, start: TensorLike, end: TensorLike, *, like: Nest) -> Increment:
         """Reads the path between two times, as `solve` would.
 
         Args:
-            start: A time within the tree's interval, known when a graph is traced.
+            start: A time within the tree's interval.
             end: Another, not before `start`.
             like: A state: a tensor or a nest of them. Each element has a path of its own.
 
         Returns:
-            An `Increment`, whose fields have the structure, shapes and dtype of `like`.
+            An `Increment`, whose fields have the structure, shapes and dtype of `like`. They
+                are NaN if times that a trace did not know turn out to be wrong.
         """
-        ends = [_state.known("start", start), _state.known("end", end)]
-        times = _state.times_within("(start, end)", ends, self.initial_time, self.final_time)
-        span = Span(None, None, *tf.unstack(self._ticks(times)))
+        times = _times.Times.checked(
+            self.initial_time, self.final_time, [start, end], "(start, end)"
+        )
+        span = Span(None, None, *tf.unstack(self._ticks(times.wanted)))
         parts = _state.to_parts("like", like)
         draws = [self._draw(span, part, stream, True) for stream, part in enumerate(parts)]
+        draws = tf.nest.map_structure(functools.partial(_results.nan_unless, times.is_valid), draws)
         return Increment(*(tf.nest.pack_sequence_as(like, d) for d in zip(*draws, strict=True)))
 
-    def _ticks(self, times: Any) -> np.ndarray:
-        return np.rint((np.asarray(times) - self.initial_time) / self._leaf).astype(np.int32)
+    def _ticks(self, times: Any) -> Any:
+        xp, (times, origin, leaf) = _times.in_one_library(times, self.initial_time, self._leaf)
+        return xp.clip(xp.asarray(xp.rint((times - origin) / leaf), np.int32), 0, LEAVES)
 
     def _draw(self, span: Span, like: tf.Tensor, stream: int, with_area: bool) -> Increment:
         unit = _tree_reader(like.dtype)(_size(like), self._key, stream, span.first, span.last)
-        scale = (self.final_time - self.initial_time) ** 0.5
+        scale = _state.as_type((self.final_time - self.initial_time) ** 0.5, like.dtype)
         return Increment(*(scale * _shaped(draws, like) for draws in unit))
 
 
@@ -129,7 +134,7 @@ def key_of(seed: Seed) -> tf.Tensor:
         # An op, so that a traced function follows a new path in every call.
         seed = tf.random.uniform([2], maxval=2**31 - 1, dtype=tf.int32)
     if not tf.is_tensor(seed) and np.ndim(seed) == 0:
-        return noise.make_key(checks.seed(seed), "brownian")
+        return noise.make_key(tf.constant(checks.seed(seed), tf.uint32), "brownian")
     words = tf.convert_to_tensor(seed)
     if not words.dtype.is_integer or words.shape not in ([], [2]):
         raise TypeError(checks.message("seed", "an integer or a pair of integers", seed))

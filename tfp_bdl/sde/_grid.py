@@ -1,28 +1,26 @@
-"""A known sequence of steps, and the loop that takes them."""
+"""The steps of a solve, and which of them end where a state is kept.
+
+A node is a time at which a step starts or ends. A stop is a node whose state is kept, as the last
+always is, and its slot is its position among the stops.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base import checks
-from tfp_bdl.sde import _state
-from tfp_bdl.sde._brownian import BrownianTree, Path, Span
-from tfp_bdl.sde._methods import Carry
-from tfp_bdl.sde._results import Status
+from tfp_bdl.sde import _times
+from tfp_bdl.sde._brownian import Span
 from tfp_bdl.sde._state import Parts
-from tfp_bdl.sde._stepper import Stepper
+from tfp_bdl.sde._stepper import Carry
 
 MOST_STEPS = 2**22
 
 
 class Grid(NamedTuple):
-    """The steps of a solve, as tables with a row per step.
-
-    A node is a time at which a step starts or ends. A stop is a node whose state is kept, as the
-    last always is, and its slot is its position among the stops.
-    """
+    """Tables with a row per step. Past `num_steps` they hold padding."""
 
     times: tf.Tensor
     sizes: tf.Tensor
@@ -30,7 +28,16 @@ class Grid(NamedTuple):
     slots: tf.Tensor  # The first stop at or after the step's end.
     is_stop: tf.Tensor  # Whether the step ends there.
     num_steps: Any
-    num_stops: int
+    has_early_stops: bool  # Whether there may be one before the last node.
+
+    @classmethod
+    def of(cls, steps: Span, ends: Any, stops: Any, num_steps: Any) -> Self:
+        """`ends` name the node at which each step ends, as `stops` do."""
+        xp = _times.library_of(ends, stops)
+        slots = xp.minimum(xp.asarray(xp.searchsorted(stops, ends), np.int32), xp.size(stops) - 1)
+        path_indices = xp.concatenate([steps.first[:1], steps.last])
+        tables = steps.time, steps.size, path_indices, slots, xp.take(stops, slots) == ends
+        return cls._make([*map(tf.convert_to_tensor, tables), num_steps, stops.shape[0] != 1])
 
     def span(self, index: tf.Tensor) -> Span:
         time, size, first = (
@@ -50,65 +57,48 @@ class Integration(NamedTuple):
     status: tf.Tensor
 
 
-def fixed_nodes(start: float, end: float, step_size: float, times: np.ndarray) -> np.ndarray:
-    """Nodes `step_size` apart, with no sliver at the end, and one more for each time off them."""
-    count = (end - start) / step_size
-    if count > MOST_STEPS:
-        rule = f"large enough for at most {MOST_STEPS} steps"
-        raise ValueError(checks.message("step_size", rule, step_size))
-    slack = min(_state.rounding(start, end), step_size / 2)
-    if round(count) >= 1 and abs(count - round(count)) * step_size <= 2 * slack:
-        nodes = np.linspace(start, end, round(count) + 1)
-    else:
-        nodes = np.append(start + step_size * np.arange(math.ceil(count)), end)
-    is_off = np.abs(nodes[nearest(nodes, times)] - times) > min(slack, step_size / 100)
-    return np.union1d(nodes, times[is_off])
+def fixed_nodes(start: Any, end: Any, step_size: Any, times: Any, most: int = MOST_STEPS) -> Any:
+    """Nodes `step_size` apart, with no sliver at the end, and one more for each time off them.
+
+    A tensor is padded with `end`, and has room for `most` steps if their number is not known.
+    """
+    if _times.are_known(start, end, step_size):
+        if (end - start) / step_size > MOST_STEPS:
+            rule = f"large enough for at most {MOST_STEPS} steps"
+            raise ValueError(checks.message("step_size", rule, step_size))
+        most = math.ceil((end - start) / step_size)
+    xp, (start, end, step_size, times) = _times.in_one_library(start, end, step_size, times)
+    count, slack = (end - start) / step_size, xp.minimum(_times.rounding(start, end), step_size / 2)
+    is_even = (xp.rint(count) >= 1) & (abs(count - xp.rint(count)) * step_size <= 2 * slack)
+    count = xp.where(is_even, xp.rint(count), xp.ceil(count))
+    spacing = xp.where(is_even, (end - start) / count, step_size)
+    # With one node too many, a solve that needs more than `most` steps is seen to.
+    positions = xp.arange(most + 2, dtype=np.float64)
+    nodes = xp.where(positions < count, start + spacing * positions, end)
+    is_off = abs(xp.take(nodes, nearest(nodes, times)) - times) > xp.minimum(slack, step_size / 100)
+    return _times.distinct(xp.concatenate([nodes, xp.where(is_off, times, end)]), end)
 
 
-def nearest(nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return np.searchsorted((nodes[1:] + nodes[:-1]) / 2, times)
+def nearest(nodes: Any, times: Any) -> Any:
+    xp, (nodes, times) = _times.in_one_library(nodes, times)
+    return xp.asarray(xp.searchsorted((nodes[1:] + nodes[:-1]) / 2, times), np.int32)
 
 
-def fixed_grid(nodes: np.ndarray, stops: np.ndarray, path: Path, dtype: tf.DType) -> Grid:
-    """`stops` are positions in `nodes`."""
-    positions = np.arange(len(nodes), dtype=np.int32)
-    path_indices = path._ticks(nodes) if isinstance(path, BrownianTree) else positions  # noqa: SLF001
-    return Grid(
-        times=tf.constant(nodes, dtype),
-        sizes=tf.constant(np.diff(nodes), dtype),
-        path_indices=tf.constant(path_indices),
-        slots=tf.constant(np.searchsorted(stops, positions[1:]), tf.int32),
-        is_stop=tf.constant(np.isin(positions[1:], stops)),
-        num_steps=len(nodes) - 1,
-        num_stops=len(stops),
-    )
+def stops_and_rows(first: Any, last: Any, wanted: Any) -> tuple[Any, Any]:
+    """The stops, and where each wanted node lies among the initial state and them."""
+    xp = _times.library_of(first, last, wanted)
+    first, last, wanted = (xp.asarray(nodes, np.int32) for nodes in (first, last, wanted))
+    is_first = wanted == first
+    stops = _times.distinct(xp.concatenate([xp.where(is_first, last, wanted), last[None]]), last)
+    slots = xp.minimum(xp.searchsorted(stops, wanted), xp.size(stops) - 1)
+    return stops, xp.where(is_first, 0, slots + 1)
 
 
-def march(stepper: Stepper, grid: Grid) -> Integration:
-    """Takes the grid's steps, in a loop that TensorFlow can differentiate."""
-    initial = stepper.equation.initial
-
-    def step(index: Any, carry: Carry, ito_sum: Any, buffers: list[Any]) -> tuple[Any, ...]:
-        span = grid.span(index)
-        carry, ito_term, _ = stepper.advance(carry, span, stepper.draw(span, carry[0]))
-        if buffers:  # Each step overwrites the next stop's entry, until it gets there.
-            buffers = write_parts(buffers, tf.gather(grid.slots, index), carry[0])
-        return index + 1, carry, ito_sum + ito_term, buffers
-
-    buffers = new_buffers(initial, grid.num_stops) if grid.num_stops > 1 else []
-    _, carry, ito_sum, buffers = tf.while_loop(
-        lambda index, *_: index < grid.num_steps,
-        step,
-        (0, stepper.start(grid.times[0], initial), tf.zeros([], initial[0].dtype), buffers),
-        maximum_iterations=grid.num_steps,  # XLA's gradient needs it.
-    )
-    saved = [buffer.stack() for buffer in buffers] or [part[tf.newaxis] for part in carry[0]]
-    # Every method adds to the state, so once it is not finite it stays so.
-    status = tf.where(_state.all_finite(carry[0]), int(Status.SUCCESS), int(Status.NON_FINITE))
-    return Integration(saved, ito_sum, carry, grid, 0, status)
+def length(table: Any) -> Any:
+    return table.shape[0] or tf.size(table)
 
 
-def new_buffers(parts: Parts, size: int) -> list[tf.TensorArray]:
+def new_buffers(parts: Parts, size: Any) -> list[tf.TensorArray]:
     """A `TensorArray` of `size` per part. The first entry is filled, which tells XLA its shape."""
     buffers = [
         tf.TensorArray(part.dtype, size, element_shape=part.shape, clear_after_read=False)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfp_bdl._backend import compiling
+from tfp_bdl._backend.on_tensorflow import compiling
 from tfp_bdl._base.types import Nest
 
 
@@ -14,16 +14,21 @@ class Status(enum.IntEnum):
 
     Attributes:
         SUCCESS: It reached `final_time`.
-        MAX_STEPS: It ran out of adaptive steps. Raise `max_steps`, `rtol` or `atol`.
-        NON_FINITE: The state overflowed, or met a NaN.
+        MAX_STEPS: It ran out of steps. Raise `max_steps`, `rtol` or `atol`.
+        NON_FINITE: The state overflowed or met a NaN, or a KL is infinite.
         STEP_TOO_SMALL: Even the shortest step, 2**-24 of the Brownian tree's interval, missed the
             tolerance.
+        UNSTABLE: The steps amplified an error that the equation damps: fixed steps were too long
+            for the drift, or reversible Heun ran too long on a drift that contracts.
+        BAD_TIMES: Times that a trace did not know turned out to be out of order or out of range.
     """
 
     SUCCESS = 0
     MAX_STEPS = 1
     NON_FINITE = 2
     STEP_TOO_SMALL = 3
+    UNSTABLE = 4
+    BAD_TIMES = 5
 
 
 class Results(NamedTuple):
@@ -49,13 +54,31 @@ _ADVICE = {
     Status.MAX_STEPS: "The SDE solver ran out of steps. Raise `max_steps`, `rtol` or `atol`.",
     Status.NON_FINITE: (
         "The SDE's state is not finite. Look for NaN in the initial state or the drift, take "
-        "shorter steps or, in training, lower the learning rate."
+        "shorter steps or, in training, lower the learning rate. A KL is infinite if the drifts "
+        "differ where there is no noise."
     ),
     Status.STEP_TOO_SMALL: (
         "The SDE solver missed its tolerance even with its shortest step, 2**-24 of the interval. "
         "The solution may blow up; otherwise raise `rtol` or `atol`, or use float64."
     ),
+    Status.UNSTABLE: (
+        "The SDE solver's steps were unstable, so the states are wrong. Take shorter or adaptive "
+        "steps. Reversible Heun is unstable at any step size on a drift that contracts for long: "
+        "use another `method`, with `gradient` set to backprop."
+    ),
+    Status.BAD_TIMES: (
+        "The SDE's times are wrong: `solution_times` must rise from `initial_time` to a later "
+        "`final_time`, within any `brownian` tree, and `step_size` must be positive and finite."
+    ),
 }
+
+
+def when(condition: Any, failure: Status) -> tf.Tensor:
+    return tf.where(condition, int(failure), int(Status.SUCCESS))
+
+
+def first_failure(first: Any, second: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.equal(first, int(Status.SUCCESS)), second, tf.cast(first, tf.int32))
 
 
 def checks(status: tf.Tensor) -> list[Any]:
@@ -76,3 +99,8 @@ def require(condition: tf.Tensor, advice: str) -> list[Any]:
 def nan_unless(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     """`value`, or NaN. It multiplies, so the gradient is NaN too; `tf.where`'s would be zero."""
     return value * tf.cast(tf.where(condition, 1.0, float("nan")), value.dtype)
+
+
+def void_if(condition: tf.Tensor, states: list[tf.Tensor]) -> list[tf.Tensor]:
+    """For a failure that cannot be placed in time."""
+    return [nan_unless(~condition, part) for part in states]

@@ -1,14 +1,34 @@
-"""States as flat lists of tensors of one type, and the checks of times."""
+"""States as flat lists of tensors of one type, and their arithmetic."""
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base import checks
 
 # A state's tensors. In a list of noises, None stands for a part that has none.
 Parts = list[Any]
+
+
+class Structure:
+    """The nest that a user's state comes in, and its first value."""
+
+    def __init__(self, initial_state: Any) -> None:
+        self.initial = to_parts("initial_state", initial_state)
+        self.dtype = self.initial[0].dtype
+        self.is_nested = tf.nest.is_nested(initial_state)
+        self._nest = tf.nest.map_structure(lambda _: 0, initial_state)
+
+    def pack(self, parts: Parts) -> Any:
+        return tf.nest.pack_sequence_as(self._nest, parts)
+
+    def flatten(self, name: str, nest: Any) -> Parts:
+        try:
+            tf.nest.assert_same_structure(self._nest, nest, check_types=False)
+        except (TypeError, ValueError):
+            rule = f"a nest like the state, {self.pack([part.shape for part in self.initial])}"
+            raise ValueError(checks.message(name, rule, nest)) from None
+        return tf.nest.flatten(nest)
 
 
 def to_parts(name: str, state: Any) -> Parts:
@@ -30,6 +50,10 @@ def as_type(value: Any, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
 
 
+def times(factor: Any, parts: Parts) -> Parts:
+    return [part if part is None else factor * part for part in parts]
+
+
 def plus(parts: Parts, *terms: tuple[Any, Parts]) -> Parts:
     """`parts` plus each `(factor, parts)`."""
     for factor, others in terms:
@@ -41,36 +65,21 @@ def plus(parts: Parts, *terms: tuple[Any, Parts]) -> Parts:
     return parts
 
 
+def minus(first: Parts, second: Parts) -> Parts:
+    return [a if b is None else a - b for a, b in zip(first, second, strict=True)]
+
+
+def compensated_sum(parts: Parts, change: Parts, lost: Parts) -> tuple[Parts, Parts]:
+    """Kahan's summation: `parts + change + lost`, and what rounding has left out of that."""
+    change = plus(change, (1, lost))
+    total = plus(parts, (1, change))
+    return total, [tf.stop_gradient(part) for part in minus(change, minus(total, parts))]
+
+
+def largest(parts: Parts) -> tf.Tensor:
+    """The largest absolute value."""
+    return tf.reduce_max([tf.reduce_max(tf.abs(part)) for part in parts])
+
+
 def all_finite(parts: Parts) -> tf.Tensor:
     return tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in parts])
-
-
-def known(name: str, value: Any) -> Any:
-    """Times decide the loop's length, so a graph must know them when it is traced."""
-    static = tf.get_static_value(value) if tf.is_tensor(value) else value
-    if static is None and value is not None:
-        rule = "known when the function is traced: pass Python or NumPy numbers"
-        raise TypeError(checks.message(name, rule, value))
-    return static
-
-
-def interval(initial_time: Any, final_time: Any) -> tuple[float, float]:
-    start = checks.number("initial_time", known("initial_time", initial_time))
-    end = checks.number("final_time", known("final_time", final_time))
-    if end <= start:
-        raise ValueError(checks.message("final_time", f"after `initial_time`, {start}", end))
-    return start, end
-
-
-def rounding(start: float, end: float) -> float:
-    """How far float32 may have moved a time in this interval."""
-    return 4 * float(np.finfo(np.float32).eps) * max(abs(start), abs(end))
-
-
-def times_within(name: str, value: Any, start: float, end: float) -> np.ndarray:
-    times, slack = np.asarray(known(name, value), np.float64), rounding(start, end)
-    is_inside = (times >= start - slack) & (times <= end + slack)
-    if times.ndim != 1 or not times.size or not is_inside.all() or (np.diff(times) < 0).any():
-        rule = f"a rising sequence of times from `initial_time`, {start}, to `final_time`, {end}"
-        raise ValueError(checks.message(name, rule, value))
-    return np.clip(times, start, end)

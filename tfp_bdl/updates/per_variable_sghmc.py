@@ -3,8 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
-import tensorflow as tf
-
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.updates.auto_sghmc import CyclicalHamiltonian
 from tfp_bdl.updates.rule import Step
 from tfp_bdl.updates.sghmc import leapfrog_middle
@@ -17,11 +17,11 @@ _MARGIN = 2.0
 
 
 class PerVariableState(NamedTuple):
-    momenta: tf.Tensor
-    last_gradient: tf.Tensor
-    origin: tf.Tensor
-    roughness: tf.Tensor  # The running mean of d^2, over the variable.
-    step_size: tf.Tensor  # As adapted. Sampling steps are `_MARGIN` times smaller.
+    momenta: Tensor
+    last_gradient: Tensor
+    origin: Tensor
+    roughness: Tensor  # The running mean of d^2, over the variable.
+    step_size: Tensor  # As adapted. Sampling steps are `_MARGIN` times smaller.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,28 +30,28 @@ class PerVariableHamiltonian(CyclicalHamiltonian[PerVariableState]):
 
     _largest_share = 0.25
 
-    def init(self, weights: tf.Tensor) -> PerVariableState:
-        zeros, zero = tf.zeros_like(weights), tf.zeros([], weights.dtype)
+    def init(self, weights: Tensor) -> PerVariableState:
+        zeros, zero = ops.zeros_like(weights), ops.zeros([], weights.dtype)
         return PerVariableState(zeros, zeros, zeros, zero, zero + _INITIAL_STEP_SIZE)
 
     def update(
         self,
         state: PerVariableState,
-        weights: tf.Tensor,
-        gradient: tf.Tensor,
-        noise: tf.Tensor,
+        weights: Tensor,
+        gradient: Tensor,
+        noise: Tensor,
         step: Step,
-    ) -> tuple[tf.Tensor, PerVariableState]:
-        share = 1 / tf.cast(tf.minimum(step.index + 1, _MEMORY), weights.dtype)
-        squared_change = step.mean(tf.square(gradient - state.last_gradient))
+    ) -> tuple[Tensor, PerVariableState]:
+        share = 1 / ops.cast(ops.minimum(step.index + 1, _MEMORY), weights.dtype)
+        squared_change = step.mean(ops.square(gradient - state.last_gradient))
         roughness = state.roughness + share * (squared_change - state.roughness)
 
         first, last = self._excess_temperatures(step, weights)
         excess = self._anneal(first, _MARGIN * last, step, self.cycles.exploration_steps)
         wanted = 2 * (1 - self.momentum**2) * excess / (roughness + 1e-30)
-        adapted = tf.minimum(wanted, _GROWTH * state.step_size)
-        adapted = tf.clip_by_value(adapted, 1e-30, self.largest_step_size)
-        size = tf.where(self.cycles.is_sampling(step.index), state.step_size, adapted)
+        adapted = ops.minimum(wanted, _GROWTH * state.step_size)
+        adapted = ops.clip(adapted, 1e-30, self.largest_step_size)
+        size = ops.where(self.cycles.is_sampling(step.index), state.step_size, adapted)
         state = state._replace(last_gradient=gradient, roughness=roughness, step_size=size)
 
         displacement, momenta = leapfrog_middle(
@@ -65,6 +65,6 @@ class PerVariableHamiltonian(CyclicalHamiltonian[PerVariableState]):
         restart, origin = self._restart(state.origin, weights, step)
         return displacement + restart, state._replace(momenta=momenta, origin=origin)
 
-    def step_size(self, state: PerVariableState, step: Step) -> tf.Tensor:
+    def step_size(self, state: PerVariableState, step: Step) -> Tensor:
         is_sampling = self.cycles.is_sampling(step.index)
-        return tf.where(is_sampling, state.step_size / _MARGIN, state.step_size)
+        return ops.where(is_sampling, state.step_size / _MARGIN, state.step_size)

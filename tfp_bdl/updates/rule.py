@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor, TensorLike
 
 # A named tuple of tensors. Its fields' order is part of the format of saved optimizers.
 State = TypeVar("State", bound=tuple[Any, ...])
@@ -29,7 +29,7 @@ class Cycles(Protocol):
     @property
     def exploration_steps(self) -> int: ...
 
-    def is_sampling(self, step: TensorLike) -> tf.Tensor: ...
+    def is_sampling(self, step: TensorLike) -> Tensor: ...
 
 
 class Stages(NamedTuple):
@@ -63,9 +63,9 @@ class Step(NamedTuple):
         segments: The variables' shapes, if the weights are laid end to end in one vector.
     """
 
-    index: tf.Tensor
-    size: tf.Tensor
-    temperature: tf.Tensor = 0.0
+    index: Tensor
+    size: Tensor
+    temperature: Tensor = 0.0
     cycles: Cycles | None = None
     chain_rank: int = 0
     segments: Sequence[Sequence[int]] = ()
@@ -74,24 +74,24 @@ class Step(NamedTuple):
         """This step, at temperature 0 if it lies in an exploration stage."""
         if self.cycles is None:
             return self
-        is_sampling = tf.cast(self.cycles.is_sampling(self.index), self.temperature.dtype)
+        is_sampling = ops.cast(self.cycles.is_sampling(self.index), self.temperature.dtype)
         return self._replace(temperature=self.temperature * is_sampling)
 
-    def mean(self, values: tf.Tensor) -> tf.Tensor:
+    def mean(self, values: Tensor) -> Tensor:
         """The mean of a variable's elements, chain by chain. It broadcasts against them."""
         if len(self.segments) > 1:
-            parts = tf.split(values, list(map(math.prod, self.segments)))
-            return tf.concat([tf.fill(part.shape, tf.reduce_mean(part)) for part in parts], 0)
-        axes = list(range(self.chain_rank, values.shape.rank))
-        return tf.reduce_mean(values, axes, keepdims=self.chain_rank > 0)
+            parts = ops.split(values, list(map(math.prod, self.segments)))
+            return ops.concatenate([ops.full(part.shape, ops.mean(part)) for part in parts], 0)
+        axes = list(range(self.chain_rank, values.ndim))
+        return ops.mean(values, axes, keepdims=self.chain_rank > 0)
 
-    def by_shape(self, function: Callable[[Sequence[int]], float], values: tf.Tensor) -> tf.Tensor:
+    def by_shape(self, function: Callable[[Sequence[int]], float], values: Tensor) -> Tensor:
         """A function of the variable's shape in one chain. It broadcasts against the values."""
         if len(self.segments) > 1:
             each = [np.full(math.prod(shape), function(shape)) for shape in self.segments]
-            return tf.constant(np.concatenate(each), values.dtype)
+            return ops.cast(np.concatenate(each), values.dtype)
         shape = self.segments[0] if self.segments else values.shape[self.chain_rank :]
-        return tf.constant(function(shape), values.dtype)
+        return ops.cast(function(shape), values.dtype)
 
 
 class Rule(Generic[State]):
@@ -104,7 +104,7 @@ class Rule(Generic[State]):
 
     can_skip_noise: ClassVar[bool] = False
 
-    def init(self, weights: tf.Tensor) -> State:
+    def init(self, weights: Tensor) -> State:
         """The first state: constants, each a scalar or of the weights' shape.
 
         It must not depend on the weights' values, which can be loaded after an optimizer is built.
@@ -112,8 +112,8 @@ class Rule(Generic[State]):
         return NoState()  # type: ignore[return-value]
 
     def update(
-        self, state: State, weights: tf.Tensor, gradient: tf.Tensor, noise: tf.Tensor, step: Step
-    ) -> tuple[tf.Tensor, State]:
+        self, state: State, weights: Tensor, gradient: Tensor, noise: Tensor, step: Step
+    ) -> tuple[Tensor, State]:
         """What to add to the weights, and the next state. `noise` is standard normal."""
         raise NotImplementedError(f"{type(self).__name__} must define `update`.")
 
@@ -121,7 +121,7 @@ class Rule(Generic[State]):
         """When states are samples, given the schedule's cycles. Override it to adapt first."""
         return Stages(cycles)
 
-    def actual_temperature(self, state: State, step: Step) -> tf.Tensor:
+    def actual_temperature(self, state: State, step: Step) -> Tensor:
         """The chain's temperature as far as the rule knows it, for a prior that depends on it."""
         return step.temperature
 

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
-import tensorflow as tf
-
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.updates.rule import Rule, Step
 from tfp_bdl.updates.sgld import langevin
 
 
 class Velocity(NamedTuple):
-    velocity: tf.Tensor
+    velocity: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Hamiltonian(Rule[Velocity]):
 
     can_skip_noise = True
 
-    def init(self, weights: tf.Tensor) -> Velocity:
-        return Velocity(tf.zeros_like(weights))
+    def init(self, weights: Tensor) -> Velocity:
+        return Velocity(ops.zeros_like(weights))
 
     def update(
-        self, state: Velocity, weights: tf.Tensor, gradient: tf.Tensor, noise: tf.Tensor, step: Step
-    ) -> tuple[tf.Tensor, Velocity]:
+        self, state: Velocity, weights: Tensor, gradient: Tensor, noise: Tensor, step: Step
+    ) -> tuple[Tensor, Velocity]:
         friction = 1 - self.momentum
         kick = langevin(
             gradient, noise, step_size=step.size, temperature=friction * step.temperature
@@ -40,20 +40,20 @@ class Hamiltonian(Rule[Velocity]):
 
 
 def leapfrog_middle(
-    momenta: tf.Tensor,
-    gradient: tf.Tensor,
-    noise: tf.Tensor,
+    momenta: Tensor,
+    gradient: Tensor,
+    noise: Tensor,
     *,
-    step_size: tf.Tensor,
-    temperature: tf.Tensor,
-    momentum: float | tf.Tensor,
-) -> tuple[tf.Tensor, tf.Tensor]:
+    step_size: Tensor,
+    temperature: Tensor,
+    momentum: float | Tensor,
+) -> tuple[Tensor, Tensor]:
     """SGHMC with friction and noise halfway through the move: the displacement and new momenta.
 
     With exact gradients, a Gaussian's variance is right at every stable step size. The momenta
     have variance `temperature` at every step size too, so a change of it keeps the equilibrium.
     """
-    time_step = tf.sqrt(step_size)
+    time_step = ops.sqrt(step_size)
     kicked = momenta - time_step * gradient
-    refreshed = momentum * kicked + tf.sqrt((1 - momentum**2) * temperature) * noise
+    refreshed = momentum * kicked + ops.sqrt((1 - momentum**2) * temperature) * noise
     return time_step / 2 * (kicked + refreshed), refreshed

@@ -3,34 +3,34 @@
 import dataclasses
 from typing import NamedTuple
 
-import tensorflow as tf
-
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.updates.rule import Cycles, NoState, Rule, Stages, Step
 
 _DEFAULT_ADAPTATION_STEPS = 1000
 
 
 def langevin(
-    gradient: tf.Tensor, noise: tf.Tensor | None, *, step_size: tf.Tensor, temperature: tf.Tensor
-) -> tf.Tensor:
+    gradient: Tensor, noise: Tensor | None, *, step_size: Tensor, temperature: Tensor
+) -> Tensor:
     """The displacement. An element-wise `step_size` is a diagonal preconditioner."""
     drift = -step_size * gradient
     if noise is None:
         return drift
-    return drift + tf.sqrt(2 * temperature * step_size) * noise
+    return drift + ops.sqrt(2 * temperature * step_size) * noise
 
 
 class Langevin(Rule[NoState]):
     can_skip_noise = True
 
     def update(
-        self, state: NoState, weights: tf.Tensor, gradient: tf.Tensor, noise: tf.Tensor, step: Step
-    ) -> tuple[tf.Tensor, NoState]:
+        self, state: NoState, weights: Tensor, gradient: Tensor, noise: Tensor, step: Step
+    ) -> tuple[Tensor, NoState]:
         return langevin(gradient, noise, step_size=step.size, temperature=step.temperature), state
 
 
 class MeanSquare(NamedTuple):
-    mean_square: tf.Tensor
+    mean_square: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,8 @@ class PreconditionedLangevin(Rule[MeanSquare]):
 
     can_skip_noise = True
 
-    def init(self, weights: tf.Tensor) -> MeanSquare:
-        return MeanSquare(tf.zeros_like(weights))
+    def init(self, weights: Tensor) -> MeanSquare:
+        return MeanSquare(ops.zeros_like(weights))
 
     def stages(self, cycles: Cycles | None) -> Stages:
         if self.adaptation_steps is not None:
@@ -56,20 +56,20 @@ class PreconditionedLangevin(Rule[MeanSquare]):
     def update(
         self,
         state: MeanSquare,
-        weights: tf.Tensor,
-        gradient: tf.Tensor,
-        noise: tf.Tensor,
+        weights: Tensor,
+        gradient: Tensor,
+        noise: Tensor,
         step: Step,
-    ) -> tuple[tf.Tensor, MeanSquare]:
+    ) -> tuple[Tensor, MeanSquare]:
         stages = self.stages(step.cycles)
         position = stages.steps_into_sampling(step.index)
         # Where the gradient has been zero, the preconditioner is 1 / epsilon, and the first noise
         # would throw the weight far away. So the mean square enters a sampling stage at no less
         # than the temperature, which is its stationary value at unit curvature.
-        floor = step.temperature * tf.cast(tf.equal(position, 0), gradient.dtype)
-        previous = tf.maximum(state.mean_square, floor)
-        adapted = self.rho * previous + (1 - self.rho) * tf.square(gradient)
-        mean_square = tf.where(position < stages.settling, adapted, state.mean_square)
-        size = step.size * (1 / (self.epsilon + tf.sqrt(mean_square)))
+        floor = step.temperature * ops.cast(ops.equal(position, 0), gradient.dtype)
+        previous = ops.maximum(state.mean_square, floor)
+        adapted = self.rho * previous + (1 - self.rho) * ops.square(gradient)
+        mean_square = ops.where(position < stages.settling, adapted, state.mean_square)
+        size = step.size * (1 / (self.epsilon + ops.sqrt(mean_square)))
         displacement = langevin(gradient, noise, step_size=size, temperature=step.temperature)
         return displacement, MeanSquare(mean_square)

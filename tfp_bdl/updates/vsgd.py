@@ -8,8 +8,8 @@ b1 / a and b2 / a are `drift` and `noise` here.
 import dataclasses
 from typing import NamedTuple
 
-import tensorflow as tf
-
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.updates.rule import Rule, Step
 
 
@@ -26,14 +26,14 @@ class GammaPrior(NamedTuple):
 
 
 class FilterState(NamedTuple):
-    mean: tf.Tensor
-    drift: tf.Tensor
-    noise: tf.Tensor
+    mean: Tensor
+    drift: Tensor
+    noise: Tensor
 
 
 class ConstantFilterState(NamedTuple):
-    mean: tf.Tensor
-    noise: tf.Tensor
+    mean: Tensor
+    noise: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Filter(Rule[FilterState]):
     epsilon: float
     max_variance_ratio: float | None
 
-    def init(self, weights: tf.Tensor) -> FilterState:
-        zeros, drift = tf.zeros_like(weights), self.prior.variance
+    def init(self, weights: Tensor) -> FilterState:
+        zeros, drift = ops.zeros_like(weights), self.prior.variance
         return FilterState(zeros, zeros + drift, zeros + self.prior.variance_ratio * drift)
 
     def update(
-        self, state: FilterState, weights: tf.Tensor, gradient: tf.Tensor, noise: None, step: Step
-    ) -> tuple[tf.Tensor, FilterState]:
-        count = tf.cast(step.index + 1, gradient.dtype)
+        self, state: FilterState, weights: Tensor, gradient: Tensor, noise: None, step: Step
+    ) -> tuple[Tensor, FilterState]:
+        count = ops.cast(step.index + 1, gradient.dtype)
         direction, state = filter_step(state, gradient, count, **vars(self))
         return -step.size * direction, state
 
@@ -66,34 +66,34 @@ class ConstantFilter(Rule[ConstantFilterState]):
     kappa: float
     epsilon: float
 
-    def init(self, weights: tf.Tensor) -> ConstantFilterState:
-        zeros = tf.zeros_like(weights)
+    def init(self, weights: Tensor) -> ConstantFilterState:
+        zeros = ops.zeros_like(weights)
         return ConstantFilterState(zeros, zeros + self.prior.variance)
 
     def update(
         self,
         state: ConstantFilterState,
-        weights: tf.Tensor,
-        gradient: tf.Tensor,
+        weights: Tensor,
+        gradient: Tensor,
         noise: None,
         step: Step,
-    ) -> tuple[tf.Tensor, ConstantFilterState]:
-        count = tf.cast(step.index + 1, gradient.dtype)
+    ) -> tuple[Tensor, ConstantFilterState]:
+        count = ops.cast(step.index + 1, gradient.dtype)
         direction, state = constant_filter_step(state, gradient, count, **vars(self))
         return -step.size * direction, state
 
 
 def filter_step(
     state: FilterState,
-    gradient: tf.Tensor,
-    count: tf.Tensor,
+    gradient: Tensor,
+    count: Tensor,
     *,
     prior: GammaPrior,
     kappa_1: float,
     kappa_2: float,
     epsilon: float,
     max_variance_ratio: float | None = None,
-) -> tuple[tf.Tensor, FilterState]:
+) -> tuple[Tensor, FilterState]:
     """VSGD's direction, in [-1, 1], and its next state. `count` is 1 at the first step."""
     # No product of two variances, which would overflow float32. And only these two quotients mix
     # the old slots: XLA computes a quotient once, so it can update each slot without a copy.
@@ -102,41 +102,41 @@ def filter_step(
     mean = state.mean + moved
 
     shape = prior.shape + 0.5
-    drift = (prior.rate + 0.5 * (variance + tf.square(moved))) * (1 / shape)
+    drift = (prior.rate + 0.5 * (variance + ops.square(moved))) * (1 / shape)
     noise_rate = prior.variance_ratio * prior.rate
-    noise = (noise_rate + 0.5 * (variance + tf.square(gradient - mean))) * (1 / shape)
+    noise = (noise_rate + 0.5 * (variance + ops.square(gradient - mean))) * (1 / shape)
     drift = _blend(state.drift, drift, count, kappa_1)
     noise = _blend(state.noise, noise, count, kappa_2)
     if max_variance_ratio is not None:  # Not in the paper.
-        drift = tf.maximum(drift, noise * (1 / max_variance_ratio))
+        drift = ops.maximum(drift, noise * (1 / max_variance_ratio))
     return _direction(mean, variance, epsilon), FilterState(mean, drift, noise)
 
 
 def constant_filter_step(
     state: ConstantFilterState,
-    gradient: tf.Tensor,
-    count: tf.Tensor,
+    gradient: Tensor,
+    count: Tensor,
     *,
     prior: GammaPrior,
     kappa: float,
     epsilon: float,
-) -> tuple[tf.Tensor, ConstantFilterState]:
+) -> tuple[Tensor, ConstantFilterState]:
     """`filter_step` with the noise held at `variance_ratio` times the drift."""
     drift_share = 1 / (prior.variance_ratio + 1)
     mean = state.mean + drift_share * (gradient - state.mean)
     variance = drift_share * state.noise
     # The paper's variance + (mean - gradient)^2 + K (variance + (mean - last mean)^2), collected.
-    squares = state.noise + (1 + 1 / prior.variance_ratio) * tf.square(gradient - mean)
+    squares = state.noise + (1 + 1 / prior.variance_ratio) * ops.square(gradient - mean)
     noise = (prior.rate + 0.5 * squares) * (1 / (prior.shape + 1))
     return _direction(mean, variance, epsilon), ConstantFilterState(
         mean, _blend(state.noise, noise, count, kappa)
     )
 
 
-def _direction(mean: tf.Tensor, variance: tf.Tensor, epsilon: float) -> tf.Tensor:
-    return mean / (tf.sqrt(tf.square(mean) + variance) + epsilon)
+def _direction(mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    return mean / (ops.sqrt(ops.square(mean) + variance) + epsilon)
 
 
-def _blend(old: tf.Tensor, new: tf.Tensor, count: tf.Tensor, kappa: float) -> tf.Tensor:
+def _blend(old: Tensor, new: Tensor, count: Tensor, kappa: float) -> Tensor:
     # Late in a run the weight is so small that float32 would round `1 - weight` by several percent.
     return old + count**-kappa * (new - old)

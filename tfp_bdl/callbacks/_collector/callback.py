@@ -4,9 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-import keras
-
-from tfp_bdl._backend.workers import Workers
+from tfp_bdl._backend import Workers
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Logs, PathLike
 from tfp_bdl._base.warning import warn
@@ -20,12 +18,13 @@ from tfp_bdl.callbacks._collector.resuming import Resuming
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import MemorySink, Sink
 from tfp_bdl.callbacks._collector.store_sinks import ChiefSink, StoreSink
+from tfp_bdl.callbacks._pacing import Paced
 from tfp_bdl.callbacks._run import Run
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior import Posterior
 
 
-class SampleCollector(keras.callbacks.Callback):
+class SampleCollector(Paced):
     """Keeps samples of the weights during `fit`; `posterior` is the result.
 
     It skips exploration stages, checks the run before it starts, and stops one that diverges. It
@@ -128,6 +127,10 @@ class SampleCollector(keras.callbacks.Callback):
             self._resuming.warn_of_lost_samples(epoch, step, self._sink)
         else:
             self._collecting.begin_epoch(self._run.epochs_left(epoch))
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self._collecting is not None:
+            self._collecting.begin_batch()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         collecting = self._collecting or self._start(epochs_left=math.inf)

@@ -6,6 +6,7 @@ from tfp_bdl._base.warning import warn
 from tfp_bdl.callbacks._collector import habits, preflight, records
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import Sink
+from tfp_bdl.callbacks._pacing import Pacer
 from tfp_bdl.callbacks._run import Run
 
 
@@ -13,14 +14,15 @@ class Collecting:
     """The collection during one `fit`. It is made after any restore, with a sink that is open.
 
     Attributes:
-        step: How many steps the optimizer had taken at the latest hook.
+        step: How many steps the optimizer had taken when it was last asked.
     """
 
     def __init__(self, run: Run, selection: Selection, sink: Sink) -> None:
         self._run, self._selection, self._plan, self._sink = run, selection, selection.plan, sink
-        self.step = self._epoch_start = run.sampling.step
+        self._pace = Pacer(run)
+        self.step = self._epoch_start = self._pace.read()
         self._examples: tuple[int, int] | None = None
-        self._has_seen_a_batch = self._has_warned_of_delay = False
+        self._has_seen_a_batch = self._has_warned_of_delay = self._has_diverged = False
 
     def look_ahead(self, epoch: int, epochs_left: float, *, has_samples: bool) -> None:
         """Refuses a run that could not take its samples."""
@@ -44,10 +46,17 @@ class Collecting:
             trial.look_ahead(self.step, steps_left, has_samples=False)
         self._epoch_start = self.step
 
+    def begin_batch(self) -> None:
+        is_urgent = self._has_diverged or not self._has_seen_a_batch
+        self._pace.begin_call(0 if is_urgent else self._selection.next_step)
+
     def end_batch(self, loss: float) -> None:
-        previous, self.step = self.step, self._run.sampling.step
         if not math.isfinite(loss):
-            raise self._divergence("loss is")
+            self._has_diverged = True
+        if not (self._pace.end_call() or (self._has_diverged and self._pace.is_in_step())):
+            return
+        previous = self.step
+        self._catch_up()
         if not self._has_seen_a_batch:
             self._has_seen_a_batch, self._examples = True, preflight.check_first_batch(self._run)
         due = self._selection.due(previous, self.step, self._sink.steps)
@@ -61,6 +70,7 @@ class Collecting:
             self.sample()
 
     def end_epoch(self) -> None:
+        self._catch_up()
         if self._selection.is_due_at_epoch_end(self.step):
             self.sample()
 
@@ -87,6 +97,11 @@ class Collecting:
                 f"Training ended at step {self.step}, before the sample planned for step {last}. "
                 "Under `mixed_float16`, steps that overflow are skipped."
             )
+
+    def _catch_up(self) -> None:
+        self.step = self._pace.read()
+        if self._has_diverged:
+            raise self._divergence("loss is")
 
     def _divergence(self, subject: str) -> FloatingPointError:
         sampling = self._run.sampling

@@ -1,6 +1,7 @@
 """At which steps to take samples. Step k is the state after k updates."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -96,6 +97,11 @@ class Plan:
             before_end = np.arange(self.per_cycle)[::-1] * self.usable_per_cycle // self.per_cycle
             steps = self._at_ends_of_calls(cycle_ends[:, np.newaxis] - before_end).ravel()
         return steps[(steps > start) & (steps <= end) & self.is_usable(steps)]
+
+    def next_after(self, step: int) -> int:
+        """A later step, before which none is planned."""
+        reach = step + math.ceil(self.spacing)
+        return int(self.between(step, reach).min(initial=reach))
 
     def is_usable(self, steps: Any) -> Any:
         """Whether the chain was sampling its target in this step, or in each of an array."""

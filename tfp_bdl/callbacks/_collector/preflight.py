@@ -4,11 +4,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals, probes
+from tfp_bdl._backend import fitting, probes
 from tfp_bdl._backend.probes import FitCall
-from tfp_bdl._backend.tensorflow_internals import of_one_replica
 from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays, fitted
@@ -39,7 +37,7 @@ def check_first_batch(run: Run) -> tuple[int, int] | None:
     Returns the least and the most examples that the data can hold, if they are known.
     """
     num_data, bounds = run.sampling.num_data, None
-    if num_data and keras_internals.has_added_loss(run.model):
+    if num_data and fitting.has_added_loss(run.model):
         warn(ADDED_LOSS)
     if run.fit is None:
         return None
@@ -85,15 +83,4 @@ def _check_data(fit: FitCall, *, is_sampler: bool) -> None:
 def _symbolic_outputs(model: keras.Model, fit: FitCall | None) -> Any:
     if getattr(model, "outputs", None):
         return model.outputs[0] if isinstance(model, keras.Sequential) else model.output
-    if fit is None:
-        return None
-    x_spec = keras.utils.unpack_x_y_sample_weight(of_one_replica(fit.element_spec))[0]
-    if model.run_eagerly:  # It may not be traceable.
-        return model(tf.nest.map_structure(_zeros_for, x_spec), training=False)
-    is_training = model.distribute_strategy.num_replicas_in_sync == 1  # Else it needs a replica.
-    forward = tf.function(lambda x: model(x, training=is_training))
-    return forward.get_concrete_function(x_spec).structured_outputs
-
-
-def _zeros_for(spec: tf.TensorSpec) -> tf.Tensor:
-    return tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+    return None if fit is None else fitting.output_specs(model, fit)

@@ -18,11 +18,12 @@ class Selection:
 
     Attributes:
         last_step: The last step to be sampled, if the run's end is known.
+        next_step: Nothing is due in mid-epoch before it.
     """
 
     def __init__(self, plan: Plan, max_samples: int | None, first_step: int) -> None:
         self.plan = plan
-        self._next_step = 0  # Nothing is due before it.
+        self.next_step: float = math.inf if plan.at_epoch_ends else 0
         self.last_step: int | None = None
         self._max_samples = max_samples
         self._first_step = max(first_step, plan.burn_in)
@@ -50,14 +51,12 @@ class Selection:
 
     def due(self, previous: int, step: int, held: Collection[int]) -> list[int]:
         """The steps in (previous, step] to sample."""
-        if self.plan.at_epoch_ends or step < self._next_step:
+        if step < self.next_step:
             return []
-        reach = step + math.ceil(self.plan.spacing)
-        steps = self.plan.between(previous, reach)
-        self._next_step = int(steps[steps > step].min(initial=reach))
+        self.next_step = self.plan.next_after(step)
         return [
             due
-            for due in steps[steps <= step].tolist()
+            for due in self.plan.between(previous, step).tolist()
             if self._chosen is None
             or due in self._chosen
             or (due == step and self._is_worth_holding(step, held))

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from tfp_bdl._backend.workers import Workers
+from tfp_bdl._backend import Workers
 from tfp_bdl._base import checks
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._storage.lock import Lock

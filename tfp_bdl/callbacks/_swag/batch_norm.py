@@ -7,18 +7,17 @@ from typing import Any, TypeAlias
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import keras_internals
+from tfp_bdl._backend import compiling, keras_internals, ops
 from tfp_bdl._backend.variables import positions_of
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import silenced
 from tfp_bdl._data import arrays
 from tfp_bdl._model import substitution
 from tfp_bdl.posterior._sources.source import Values
 
 # By the positions of a layer's two statistics, their values in each of its calls.
-_Noted: TypeAlias = dict[tuple[int, ...], list[list[tf.Tensor]]]
+_Noted: TypeAlias = dict[tuple[int, ...], list[list[Tensor]]]
 
 
 def normalizations(model: keras.Layer) -> list[keras.Layer]:
@@ -37,13 +36,13 @@ class Refresher:
             vars(layer)["call"] = types.MethodType(self._noting(layer), layer)
         self._slots = positions_of(self._model.weights, self._model.variables)
         self._noted: _Noted = {}
-        self._pass = tf.function(self._one_pass, reduce_retracing=True)
+        self._pass = compiling.jit(self._one_pass, autograph=True, loose=True)
 
     def statistics(self, weights: list[np.ndarray], batches: Iterable[Nest]) -> Values:
         # Beside the weights there are the states of Dropout's generators.
-        values = [tf.constant(variable.numpy()) for variable in self._model.variables]
+        values = [ops.on_device(variable.numpy()) for variable in self._model.variables]
         for slot, weight in zip(self._slots, weights, strict=True):
-            values[slot] = tf.constant(weight)
+            values[slot] = ops.on_device(weight)
         sums: dict[tuple[int, ...], Any] = collections.defaultdict(int)
         for x in batches:
             with silenced():  # What it warns a sampler of is no matter here.
@@ -58,17 +57,17 @@ class Refresher:
             found[of_variance] = (second / count - found[of_mean] ** 2).clip(0)
         return {i: value.astype(weights[i].dtype) for i, value in found.items()}
 
-    def _one_pass(self, values: list[tf.Tensor], x: Nest) -> tuple[list[tf.Tensor], _Noted]:
+    def _one_pass(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], _Noted]:
         self._noted = {}
         return substitution.training_pass(self._model, values, x)[2], self._noted
 
-    def _noting(self, layer: keras.Layer) -> Callable[..., tf.Tensor]:
+    def _noting(self, layer: keras.Layer) -> Callable[..., Tensor]:
         """A shared layer has moments for each of its calls. One that runs in inference has none."""
         statistics = layer.moving_mean, layer.moving_variance
         positions = tuple(positions_of(statistics, self._model.weights))
 
-        @tf.autograph.experimental.do_not_convert
-        def call(copy: keras.Layer, *args: Any, **kwargs: Any) -> tf.Tensor:
+        @compiling.as_written
+        def call(copy: keras.Layer, *args: Any, **kwargs: Any) -> Tensor:
             before = statistics[0].value
             outputs = type(layer).call(copy, *args, **kwargs)
             if statistics[0].value is not before:

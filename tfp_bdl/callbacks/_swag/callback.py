@@ -1,6 +1,7 @@
 """The callback that fits a Gaussian to an optimizer's iterates."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from tfp_bdl._data import arrays, streams
 from tfp_bdl._model import compiled_loss
 from tfp_bdl.callbacks._backup import BackedUp, BackupAndRestore
 from tfp_bdl.callbacks._collector.plan import Plan
+from tfp_bdl.callbacks._pacing import Paced, Pacer
 from tfp_bdl.callbacks._run import Run
 from tfp_bdl.callbacks._swag import batch_norm
 from tfp_bdl.callbacks._swag.moments import Moments
@@ -25,7 +27,7 @@ from tfp_bdl.posterior._sources.gaussian import GaussianDraws, by_position
 from tfp_bdl.posterior._sources.source import Chain
 
 
-class SWAG(BackedUp):
+class SWAG(Paced, BackedUp):
     """Fits a Gaussian to the weights that any optimizer visits during `fit`.
 
     The mean is their average. The covariance is half their variance, plus half that of the latest
@@ -122,11 +124,12 @@ class SWAG(BackedUp):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the moments. `fit` gives it the rest again."""
-        state = {k: v for k, v in vars(self).items() if k not in ("_run", "_plan")}
+        state = {k: v for k, v in vars(self).items() if k not in ("_run", "_plan", "_pace")}
         return state | {"_model": None, "_source": None}
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run = Run(self)
+        self._pace, self._next_step = Pacer(self._run), 0
         self._step: int | None = None
         self._plan = Plan.of(self._run.sampling.stages(), None, self.every, self.burn_in)
         if self._source not in (None, self.model) and self._moments is not None:
@@ -139,14 +142,17 @@ class SWAG(BackedUp):
         self._source, self._is_new_fit = self.model, True
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._step = self._run.sampling.step  # Only now has any backup been restored.
+        self._step = self._pace.read()  # Only now has any backup been restored.
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._pace.begin_call(math.inf if self._plan.at_epoch_ends else self._next_step)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if not self._plan.at_epoch_ends:
-            previous, self._step = self._step, self._run.sampling.step
-            if self._plan.between(
-                self._step - 1 if previous is None else previous, self._step
-            ).size:
+        if self._pace.end_call() and not self._plan.at_epoch_ends:
+            previous, self._step = self._step, self._pace.read()
+            self._next_step = self._plan.next_after(self._step)
+            start = self._step - 1 if previous is None else previous
+            if self._plan.between(start, self._step).size:
                 self._observe()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl import likelihoods, priors
+from tfp_bdl._backend import compiling, ops, precision
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import arrays, frames, streams
-from tfp_bdl._model import one_draw
+from tfp_bdl._model import cudnn, one_draw
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import head_names, per_head
 from tfp_bdl.inference._laplace import choice, sweeps
@@ -28,6 +28,13 @@ from tfp_bdl.posterior import Posterior
 from tfp_bdl.posterior._sources.gaussian import GaussianDraws
 from tfp_bdl.posterior._sources.snapshot import in_memory
 from tfp_bdl.posterior._sources.source import Chain, Record, Values
+
+_FAULTS: tuple[type[Exception], ...] = (
+    *compiling.BAD_DATA,
+    ValueError,
+    TypeError,
+    FloatingPointError,
+)
 
 
 def laplace(
@@ -108,7 +115,7 @@ def laplace(
     likelihood, frees_noise = choice.likelihood_of(model, likelihood)
     choice.require_draws(likelihood)
     batches = streams.pairs(x, y, batch_size)
-    first, function = next(batches), ModelFunction(model)
+    first, function = next(batches), ModelFunction(model, use_cudnn=False)
     progress = Progress(verbose, arrays.count_batches(x, batch_size), unit="batch")
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
     trained = Posterior([in_memory(Chain(function, values), Record(), {})], likelihood)
@@ -123,7 +130,7 @@ def laplace(
     normals = choice.normals_of(prior, function, positions)
     plan = CurvaturePlan.of(model, function, program, positions, fisher, curvature)
 
-    weights = [tf.constant(value) for value in values.values()]
+    weights = [ops.on_device(value) for value in values.values()]
     if plan.heads is None:
         sweep: sweeps.Sweep = sweeps.ByBackpropagation(plan, fisher, weights, seed)
     else:
@@ -157,11 +164,14 @@ def laplace(
         settings["columns"] = columns
     if plan.heads is None:
         function = ModelFunction(model, linearized=positions)
+    elif cudnn.layers_in(model):  # Predicting takes no derivative, so it may use cuDNN.
+        function = ModelFunction(model)
     spreads = [BlockPosterior(b, (of_noise * b.eigenvalues + of_prior) ** -0.5) for b in blocks]
     chain = Chain(function, values, settings=settings)
     return Posterior(GaussianDraws(chain, spreads, num_draws, seed).draws(), likelihood)
 
 
+@precision.full("`laplace`")
 def _run(
     sweep: sweeps.Sweep,
     batches: Iterator[tuple[Nest, Nest]],
@@ -177,7 +187,7 @@ def _run(
                 raise FloatingPointError(
                     "The log-likelihood is not finite. Check the model on `x`."
                 )
-        except (tf.errors.InvalidArgumentError, ValueError, TypeError, FloatingPointError):
+        except _FAULTS:
             trained.evaluate(x, y, verbose=0)  # It names a fault of the data more plainly.
             raise
         count += arrays.count_examples(x=x)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import keras
 
 from tfp_bdl import likelihoods, priors
-from tfp_bdl._backend import graphs, keras_internals
+from tfp_bdl._backend import graphs, keras_internals, programs
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
@@ -90,7 +90,7 @@ def _last_layers(
     """On each branch into a head, the last with a matrix: so not a normalisation or a scale."""
     weights, x, _ = program.inputs
     of_inputs = program.downstream(
-        (each.op for each in arrays.leaves(x)), through=graphs.reads_values
+        (each.op for each in arrays.leaves(x)), through=programs.reads_values
     )
     placeholders = dict(zip(map(id, model.weights), weights, strict=True))
     owners = {
@@ -103,7 +103,7 @@ def _last_layers(
     for operation in reversed(program.operations):
         if operation in pending and operation in of_inputs:
             constants = [each.op for each in operation.inputs if each.op not in of_inputs]
-            read, _ = program.upstream(constants, lambda t: not graphs.reads_values(t.op))
+            read, _ = program.upstream(constants, lambda t: not programs.reads_values(t.op))
             found |= (applied := {owners[each] for each in read if each in owners})
             pending |= set() if applied else {each.op for each in operation.inputs}
     return found

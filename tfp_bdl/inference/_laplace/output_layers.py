@@ -4,18 +4,20 @@ At each place the Fisher matrix in the layer's outputs is diag(d) - p p', where 
 categorical head.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import graphs
+from tfp_bdl._backend import autodiff, graphs, ops, programs
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._model.function import Outputs
 from tfp_bdl.inference._laplace.blocks import Block, Scales
 from tfp_bdl.inference._laplace.fisher import Fisher
-from tfp_bdl.inference._laplace.taps import LinearMap, Tap, by_place
-from tfp_bdl.likelihoods import Categorical, _scoring, _targets
+from tfp_bdl.inference._laplace.taps import LinearMap, Tap, TappedModel, by_place
+from tfp_bdl.likelihoods import Categorical, _scoring
+from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._targets import unpadded
 
 _COPYING = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"}
@@ -26,24 +28,32 @@ _PENDING_BYTES = 32 * 2**20
 class PlaceTerms(NamedTuple):
     """Each has a row for each place of each example."""
 
-    patches: tf.Tensor
-    d: tf.Tensor
-    p: tf.Tensor | None
+    patches: Tensor
+    d: Tensor
+    p: Tensor | None
+
+
+class LawKind(NamedTuple):
+    task: str
+    has_information: bool
 
 
 def heads_of(
-    program: graphs.Program, outputs: Outputs, taps: Sequence[Tap], fisher: Fisher
+    program: graphs.Program,
+    outputs: Outputs,
+    taps: Sequence[Tap],
+    fisher: Fisher,
+    laws: Mapping[int, LawKind],
 ) -> list[int] | None:
     """For each tap, the scored head that it gives; None unless the heads are linear in them all."""
-    reaches = [program.downstream([tap.outputs.op], through=graphs.reads_values) for tap in taps]
+    reaches = [program.downstream([tap.outputs.op], through=programs.reads_values) for tap in taps]
     heads = [[h for h in fisher.heads if outputs.values[h].op in reach] for reach in reaches]
     if any(len(each) != 1 for each in heads) or len({h for [h] in heads}) < len(taps):
         return None
     for tap, reach, [head] in zip(taps, reaches, heads, strict=True):
         tensor, likelihood = outputs.values[head], fisher.likelihoods[head]
-        law = _scoring.law_of(likelihood, tensor)
-        is_categorical = law.task == "categorical"
-        ending = _targets.ending_of(tensor)
+        is_categorical = laws[head].task == "categorical"
+        ending = programs.ending_of(tensor)
         if is_categorical:
             squash = "Softmax" if not getattr(likelihood, "from_logits", True) else None
             is_plain = type(likelihood) is Categorical and tensor.shape[-1] == tap.map.width
@@ -58,25 +68,56 @@ def heads_of(
             if len(sources) != 1 or not is_allowed or _spreads(tensor, sources[0]):
                 return None
             [tensor] = sources
-        if not law.information():
+        if not laws[head].has_information:
             return None
     return [head for [head] in heads]
 
 
-def rows_of(tap: Tap, head: int, outputs: Outputs, fisher: Fisher) -> PlaceTerms:
-    law, mask = _scoring.law_of(fisher.likelihoods[head], outputs.values[head]), outputs.masks[head]
-    patches = tap.map.patches(tap.inputs)
-    if law.task == "categorical":
-        d = p = unpadded(law.arranged("float64").mean(), mask)
-    else:
-        roots = [(each, unpadded(tf.sqrt(info), mask)) for each, info in law.information()]
-        slopes = [tf.gradients(each, tap.outputs, root)[0] for each, root in roots]
-        d, p = tf.add_n([tf.square(by_place(each, tap.map.width)) for each in slopes]), None
+def rows_of(
+    tapped: TappedModel, weights: list[Tensor], x: Nest, heads: Sequence[int], fisher: Fisher
+) -> tuple[Outputs, list[PlaceTerms]]:
+    """The outputs of a pass, and the terms of each tap, which gives that one of the `heads`."""
+    maps: list[LinearMap] = []
+
+    def law_of(outputs: Outputs, head: int) -> Law:
+        return _scoring.law_of(fisher.likelihoods[head], outputs.values[head])
+
+    def run(mark: autodiff.Mark) -> Nest:
+        outputs, taps = tapped.forward(weights, x, mark)
+        maps[:] = [tap.map for tap in taps]
+        pairs = [law_of(outputs, head).information() for head in heads]
+        parameters = [parameter for own in pairs for parameter, _ in own]
+        information = [[each for _, each in own] for own in pairs]
+        return parameters, (outputs, [tap.inputs for tap in taps], information)
+
+    (outputs, inputs, information), pull_back = autodiff.to_marks(run)
+    rows, places = [], itertools.count()
+    count = sum(map(len, information))
+    for number, (linear, head) in enumerate(zip(maps, heads, strict=True)):
+        law, mask = law_of(outputs, head), outputs.masks[head]
+        own = {next(places): each for each in information[number]}
+        if law.task == "categorical":
+            d = p = unpadded(law.arranged("float64").mean(), mask)
+        else:
+            roots = {place: unpadded(ops.sqrt(each), mask) for place, each in own.items()}
+            alone = [
+                [root if i == place else None for i in range(count)]
+                for place, root in roots.items()
+            ]
+            slopes = [by_place(pull_back(each)[number], linear.width) for each in alone]
+            d, p = ops.add_n(list(map(ops.square, slopes))), None
+        rows.append(_by_row(linear, linear.patches(inputs[number]), d, p, mask))
+    return outputs, rows
+
+
+def _by_row(
+    linear: LinearMap, patches: Tensor, d: Tensor, p: Tensor | None, mask: Tensor | None
+) -> PlaceTerms:
     if mask is not None:  # Padding must not count in the mean of the patches' products.
-        is_data = tf.reduce_any(tf.reshape(d, [*tf.unstack(tf.shape(patches)[:2]), -1]) > 0, -1)
-        patches = tf.where(is_data[..., tf.newaxis], patches, np.nan)
-    d, p = (each if each is None else tf.reshape(each, [-1, tap.map.width]) for each in (d, p))
-    return PlaceTerms(tf.reshape(patches, [-1, tap.map.fan_in]), d, p)
+        is_data = ops.any(ops.reshape(d, [*ops.shape(patches)[:2], -1]) > 0, -1)
+        patches = ops.where(is_data[..., None], patches, np.nan)
+    d, p = (each if each is None else ops.reshape(each, [-1, linear.width]) for each in (d, p))
+    return PlaceTerms(ops.reshape(patches, [-1, linear.fan_in]), d, p)
 
 
 class OutputCurvature:
@@ -91,7 +132,7 @@ class OutputCurvature:
         self._most_pending = max(_PENDING_BYTES // (8 * columns), 1)
 
     def add(self, rows: PlaceTerms) -> None:
-        self._pending.append([each.numpy() for each in rows if each is not None])
+        self._pending.append([np.asarray(each) for each in rows if each is not None])
         self._pending_count += len(rows.d)
         if self._pending_count >= self._most_pending:
             self._flush()
@@ -116,6 +157,8 @@ class OutputCurvature:
         self._pending, self._pending_count = [], 0
 
     def _terms(self, a: np.ndarray, d: np.ndarray, p: np.ndarray | None = None) -> list[np.ndarray]:
+        if p is not None:  # Rounded to float32, they would give diag(p) - p p' a false direction.
+            d = p = p / np.maximum(p.sum(axis=1, keepdims=True), 0.5)
         if self._kind == "diagonal":
             return [np.square(a).T @ (d if p is None else d - p * p)]
         if self._kind == "kronecker":
@@ -131,7 +174,7 @@ class OutputCurvature:
         return [full]
 
 
-def _spreads(result: tf.Tensor, source: tf.Tensor) -> bool:
+def _spreads(result: Tensor, source: Tensor) -> bool:
     """Whether arithmetic broadcasts one of the layer's outputs to several of the head's."""
     is_arithmetic = result.op.type in _AFFINE - {"ConcatV2"}
-    return is_arithmetic and result.shape.as_list() != source.shape.as_list()
+    return is_arithmetic and tuple(result.shape) != tuple(source.shape)

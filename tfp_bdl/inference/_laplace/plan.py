@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import graphs
+from tfp_bdl._backend import compiling, graphs, programs
 from tfp_bdl._base import memory
+from tfp_bdl._base.types import Nest, Shape, Tensor
 from tfp_bdl._model import substitution
-from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.function import ModelFunction, Outputs
 from tfp_bdl.inference._laplace import output_layers
 from tfp_bdl.inference._laplace.fisher import Fisher
 from tfp_bdl.inference._laplace.taps import LinearMap, Tap, TappedModel
-from tfp_bdl.likelihoods import _targets
+from tfp_bdl.likelihoods import _scoring, _targets
 from tfp_bdl.likelihoods._tempered import untempered
 
 _EXAMPLES = 7919  # A prime, so that the trace shows where the examples' axis has gone.
@@ -60,18 +60,10 @@ class CurvaturePlan:
     ) -> Self:
         """`program` is the function's."""
         chosen = [function.variables[i] for i in positions]
-        if live := substitution.among(chosen, program.traced.variables):
+        if live := substitution.among(chosen, program.variables):
             raise substitution.live_weights_error([chosen[i] for i in live])
-        tapped, seen = TappedModel(model, positions), []
-        trace = tf.function(
-            lambda weights, x: seen.append(tapped.forward(weights, x)), autograph=False
-        )
-        specs = tf.nest.map_structure(
-            lambda each: each and tf.TensorSpec([_EXAMPLES, *each.shape[1:]], each.dtype),
-            program.specs[1],
-        )
-        traced = graphs.Program(trace.get_concrete_function(program.specs[0], specs))
-        outputs, taps = seen[-1]
+        tapped = TappedModel(model, positions)
+        traced, outputs, taps, laws = _rehearsed(tapped, program, fisher)
 
         def planned(kind: str, is_unfit: Callable[[Tap], bool], heads: list[int] | None) -> Any:
             unfit = {tap.map for tap in taps if heads is None and is_unfit(tap)}
@@ -80,11 +72,10 @@ class CurvaturePlan:
             return cls(function, tapped, kind, calls, others, heads)
 
         others = set(positions).difference(*(tap.map.positions for tap in taps))
-        with traced.traced.graph.as_default():
-            heads = None if others else output_layers.heads_of(traced, outputs, taps, fisher)
+        heads = None if others else output_layers.heads_of(traced, outputs, taps, fisher, laws)
         for likelihood, head in zip(fisher.likelihoods, outputs.values, strict=True):
             plain = untempered(likelihood)
-            if not (getattr(plain, "from_logits", True) or _targets.ending_of(head)):
+            if not (getattr(plain, "from_logits", True) or programs.ending_of(head)):
                 raise ValueError(
                     "Probabilities cannot be linearised, so the model must give logits, or have "
                     "Keras's own softmax or sigmoid as its last step, outside any loop."
@@ -135,6 +126,32 @@ class CurvaturePlan:
         return _BYTES_PER_ENTRY * (sum(side**2 for side in self._sides()) + sum(self._sizes()))
 
 
-def _mixes_examples(shape: tf.TensorShape) -> bool:
+def _rehearsed(
+    tapped: TappedModel, program: graphs.Program, fisher: Fisher
+) -> tuple[graphs.Program, Outputs, list[Tap], dict[int, output_layers.LawKind]]:
+    """A trace for `_EXAMPLES` examples; its outputs, its taps, and what each head's law is."""
+    maps: list[LinearMap] = []
+    laws = {}
+
+    def forward(weights: list[Tensor], x: Nest) -> Nest:
+        outputs, taps = tapped.forward(weights, x)
+        maps[:] = [tap.map for tap in taps]
+        for head in fisher.heads:
+            law = _scoring.law_of(fisher.likelihoods[head], outputs.values[head])
+            laws[head] = output_layers.LawKind(law.task, bool(law.information()))
+        return outputs, [(tap.inputs, tap.outputs) for tap in taps]
+
+    def spec_of(part: Any) -> Any:
+        return None if part is None else compiling.spec([_EXAMPLES, *part.shape[1:]], part.dtype)
+
+    weights, x, _ = program.specs
+    traced = graphs.Program(forward, [weights, keras.tree.map_structure(spec_of, x)])
+    outputs, ends = traced.outputs
+    taps = [Tap(each, *map(programs.origin_of, own)) for each, own in zip(maps, ends, strict=True)]
+    tapped.note_ties(traced, outputs, taps)
+    return traced, outputs, [tap for tap in taps if tap.map not in tapped.unseen], laws
+
+
+def _mixes_examples(shape: Shape) -> bool:
     """As a layer on a table does, whose gradient is summed over them."""
-    return None not in shape and shape.num_elements() % _EXAMPLES != 0
+    return (_targets.count_elements(shape) or 0) % _EXAMPLES != 0

@@ -16,6 +16,7 @@ from tfp_bdl.initializers._iblm.settings import Settings
 from tfp_bdl.layers._mean_field import gaussian
 from tfp_bdl.layers._mean_field.access import gaussians_of
 from tfp_bdl.layers._mean_field.base import MeanFieldLayer
+from tfp_bdl.priors._families import stddev_of
 
 _ROWS_PER_FEATURE = 4
 
@@ -166,8 +167,5 @@ def _prior_scale(prior: priors.Prior) -> float:
             "I-BLM takes the prior to be centred on zero, with one scale for each variable, so its "
             "start does not suit this one. A model that is trained already needs no start."
         )
-    try:
-        stddev = float(np.mean(prior.distribution("float64").stddev()))
-    except NotImplementedError:
-        stddev = math.inf
+    stddev = stddev_of(prior)
     return stddev if math.isfinite(stddev) else float(np.mean(getattr(prior, "scale", 1.0)))

@@ -6,14 +6,13 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl import likelihoods
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import fitting, keras_internals
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import check_likelihood, head_names, head_targets, per_head
-from tfp_bdl.likelihoods import _scoring, _targets
+from tfp_bdl.likelihoods import _scoring
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
 _ERRORS = ("meansquarederror", "meanabsoluteerror", "huber", "logcosh")
@@ -38,9 +37,8 @@ class Head:
         return not self.is_classifier and self.likelihood.scale is None
 
     def location(self, outputs: Nest) -> np.ndarray:
-        distribution = self.likelihood.distribution(self._own(outputs))
-        logits_or_means = distribution.logits if self.is_classifier else distribution.loc
-        return self.identify(np.asarray(logits_or_means, np.float64))
+        law = _scoring.law_of(self.likelihood, self._own(outputs))
+        return self.identify(np.asarray(law.location(), np.float64))
 
     def identify(self, location: np.ndarray) -> np.ndarray:
         """Removes the shift that a softmax ignores."""
@@ -51,7 +49,7 @@ class Head:
         return np.split(np.asarray(self._own(outputs), np.float64), 2, axis=-1)[1]
 
     def noise_variance(self, outputs: Nest) -> np.ndarray:
-        return self.likelihood.distribution(self._own(outputs)).variance().numpy()
+        return np.array(_scoring.law_of(self.likelihood, self._own(outputs)).variance())
 
     def scale_of(self, noise_variance: np.ndarray) -> np.ndarray:
         is_laplace = isinstance(self.likelihood, likelihoods.Laplace)
@@ -70,12 +68,12 @@ class Head:
         values = self._own(outputs)
         if np.asarray(own[self.index]).dtype.kind not in "biuf":
             raise TypeError(f"The targets `y` must be numbers. Received: {own[self.index].dtype}")
-        read = _scoring.read_targets(self.likelihood, own[self.index], values, mask).numpy()
+        read = np.array(_scoring.read_targets(self.likelihood, own[self.index], values, mask))
         if isinstance(self.likelihood, likelihoods.Categorical):
             return read[..., np.newaxis] == np.arange(values.shape[-1])
         return read > 0 if self.is_classifier else read
 
-    def _own(self, outputs: Nest) -> tf.Tensor:
+    def _own(self, outputs: Nest) -> Tensor:
         return keras.tree.flatten(outputs)[self.index]
 
 
@@ -98,7 +96,7 @@ def of(model: keras.Model, outputs: Nest, likelihood: Likelihoods) -> list[Head]
                     f"counterpart; or pass one of those as `likelihood`. Received: loss={loss!r}"
                 )
             heads.append(Head(index, found or likelihoods.Normal(1.0), names, found is not None))
-            is_squashed = _targets.are_probabilities(keras.tree.flatten(outputs)[index])
+            is_squashed = fitting.is_squashed(keras.tree.flatten(outputs)[index])
             _scoring.check_last_layer(heads[-1].likelihood, is_squashed=is_squashed)
     return heads
 

@@ -9,8 +9,9 @@ two, shaped `[features, units]`.
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from scipy import linalg
+
+from tfp_bdl._backend import ops
 
 _MOST_ELEMENTS = 2**22  # In the matrices of one batch of units.
 _WORST_SINGLE_CONDITION = 1e5
@@ -65,8 +66,7 @@ def _dual(x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.n
 def _solve(matrices: np.ndarray, diagonal: np.ndarray | float, right: np.ndarray) -> np.ndarray:
     index = np.arange(matrices.shape[-1])
     matrices[:, index, index] += diagonal
-    with tf.device("CPU:0"):  # An accelerator may round products to half precision.
-        return tf.linalg.cholesky_solve(tf.linalg.cholesky(matrices), right).numpy()[..., 0]
+    return ops.solve_positive(matrices, right)[..., 0]
 
 
 def _scatter(values: np.ndarray, rows: np.ndarray, x: np.ndarray) -> np.ndarray:

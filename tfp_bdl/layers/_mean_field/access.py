@@ -7,8 +7,8 @@ have their channels last, and outputs are taken before the activation.
 # ruff: noqa: SLF001
 
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._base.types import Tensor
 from tfp_bdl.layers._mean_field import estimators
 from tfp_bdl.layers._mean_field.base import MeanFieldLayer
 from tfp_bdl.layers._mean_field.factorised import Gaussian, GaussianLayer
@@ -20,11 +20,11 @@ def gaussians_of(layer: GaussianLayer) -> dict[str, Gaussian]:
     return layer._gaussians()
 
 
-def outputs_at_mean(layer: MeanFieldLayer, inputs: tf.Tensor) -> tf.Tensor:
+def outputs_at_mean(layer: MeanFieldLayer, inputs: Tensor) -> Tensor:
     return estimators.affine(layer._linear, inputs, *layer._read_weights().means)
 
 
-def sampled_outputs(layer: MeanFieldLayer, inputs: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+def sampled_outputs(layer: MeanFieldLayer, inputs: Tensor, key: Tensor) -> Tensor:
     """By local reparameterisation, without moving the layer's own stream of noise."""
     return estimators.local(layer._linear, inputs, layer._read_weights(), Noise(key))
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
 from tfp_bdl import priors
+from tfp_bdl._backend import compiling, ops
 from tfp_bdl._base import checks
+from tfp_bdl._base.types import Distribution, Tensor
 from tfp_bdl.layers._mean_field import estimators
 from tfp_bdl.layers._mean_field.factorised import Gaussian, GaussianLayer
 from tfp_bdl.layers._mean_field.fresh_noise import Noise
@@ -20,7 +20,7 @@ from tfp_bdl.layers._types import Activation, Constraint, Initializer
 DEFAULT_SCALE = 0.001**0.5
 
 # Given a layer and its inputs, it returns what goes into the activation; both with channels last.
-Interceptor = Callable[["MeanFieldLayer", tf.Tensor], tf.Tensor]
+Interceptor = Callable[["MeanFieldLayer", Tensor], Tensor]
 
 _interceptor: contextvars.ContextVar[Interceptor | None] = contextvars.ContextVar(
     "interceptor", default=None
@@ -75,30 +75,30 @@ class MeanFieldLayer(GaussianLayer):
         self.bias_constraint = keras.constraints.get(bias_constraint)
 
     @property
-    def kernel_posterior(self) -> tfd.Distribution:
+    def kernel_posterior(self) -> Distribution:
         """The kernel's posterior at the current weights, as TFP's `Independent(Normal)`."""
         return self._posterior("kernel")
 
     @property
-    def bias_posterior(self) -> tfd.Distribution | None:
+    def bias_posterior(self) -> Distribution | None:
         """The bias's posterior, as TFP's `Independent(Normal)`; None without a bias."""
         return self._posterior("bias") if self.use_bias else None
 
     @property
-    def kernel_prior(self) -> tfd.Distribution:
+    def kernel_prior(self) -> Distribution:
         """The kernel's prior, as a TFP distribution whose events have the kernel's shape."""
         return self._prior("kernel")
 
     @property
-    def bias_prior(self) -> tfd.Distribution | None:
+    def bias_prior(self) -> Distribution | None:
         """The bias's prior, as a TFP distribution over the whole bias; None without a bias."""
         return self._prior("bias") if self.use_bias else None
 
-    @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        if isinstance(inputs, tf.SparseTensor | tf.RaggedTensor):
+    @compiling.as_written
+    def call(self, inputs: Tensor) -> Tensor:
+        if not ops.is_dense(inputs):
             raise TypeError(f"`inputs` must be dense. Received: {type(inputs).__name__}")
-        inputs, moves = tf.cast(inputs, self.compute_dtype), self.data_format == "channels_first"
+        inputs, moves = ops.cast(inputs, self.compute_dtype), self.data_format == "channels_first"
         inputs = keras.ops.moveaxis(inputs, 1, -1) if moves else inputs
         outputs = (_interceptor.get() or MeanFieldLayer._sample)(self, inputs)
         return self.activation(keras.ops.moveaxis(outputs, -1, 1) if moves else outputs)
@@ -114,7 +114,7 @@ class MeanFieldLayer(GaussianLayer):
             "bias_constraint": keras.constraints.serialize(self.bias_constraint),
         }
 
-    def _linear(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def _linear(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _patches(self, inputs: np.ndarray) -> np.ndarray:
@@ -140,7 +140,7 @@ class MeanFieldLayer(GaussianLayer):
         )
         return mean, self._add_raw_scale(name, mean)
 
-    def _sample(self, inputs: tf.Tensor) -> tf.Tensor:
+    def _sample(self, inputs: Tensor) -> Tensor:
         if (key := self._held_key()) is not None:
             return estimators.held(self._linear, inputs, self._read_weights(), key)
         noise = Noise(self._fresh_key(), self._noise_gain.value)

@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl import priors
+from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
 from tfp_bdl._base.configs import arguments_in
-from tfp_bdl._base.types import Shape
+from tfp_bdl._base.types import Shape, Tensor
 from tfp_bdl.layers._mean_field.base import DEFAULT_SCALE, MeanFieldLayer
 from tfp_bdl.layers._types import Activation, Constraint, Initializer, PerAxis
 
@@ -92,10 +92,10 @@ class MeanFieldConv(MeanFieldLayer):
         geometry = {name: getattr(self, name) for name in GEOMETRY}
         return self._stock_class(**geometry, kernel_initializer="zeros", name=self.name)
 
-    def _linear(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def _linear(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         padding = self.padding
         if padding == "causal":
-            inputs, padding = tf.pad(inputs, [(0, 0), (self._spans()[0] - 1, 0), (0, 0)]), "valid"
+            inputs, padding = ops.pad(inputs, [(0, 0), (self._spans()[0] - 1, 0), (0, 0)]), "valid"
         strides, dilation_rate = list(self.strides), list(self.dilation_rate)
         return keras.ops.conv(inputs, kernel, strides, padding, "channels_last", dilation_rate)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 
 from tfp_bdl import priors
 from tfp_bdl._backend import keras_internals
@@ -114,7 +115,7 @@ def to_mean_field(
     copy = copy_model(model, counterparts, wrappers)
     for layer, counterpart in counterparts.items():
         for name, mean in _means(layer).items():
-            getattr(counterpart, name).assign(mean)
+            getattr(counterpart, name).assign(np.array(mean))  # JAX would share the memory.
     return copy
 
 

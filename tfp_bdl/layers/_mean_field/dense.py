@@ -3,12 +3,11 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfp_bdl import priors
 from tfp_bdl._base import checks
 from tfp_bdl._base.configs import arguments_in
-from tfp_bdl._base.types import Shape
+from tfp_bdl._base.types import Shape, Tensor
 from tfp_bdl.layers._mean_field.base import DEFAULT_SCALE, MeanFieldLayer
 from tfp_bdl.layers._types import Activation, Constraint, Initializer
 
@@ -107,5 +106,5 @@ class MeanFieldDense(MeanFieldLayer):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"units": self.units}
 
-    def _linear(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def _linear(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         return keras.ops.matmul(inputs, kernel)

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import keras
-import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
 from tfp_bdl import priors
-from tfp_bdl._backend import tensorflow_internals
+from tfp_bdl._backend import ops
+from tfp_bdl._backend.late import tfd
 from tfp_bdl._base import checks
+from tfp_bdl._base.types import Distribution, Tensor
 from tfp_bdl.layers._elbo_log import ElboLog
 from tfp_bdl.layers._mean_field import estimators, gaussian
 from tfp_bdl.layers._mean_field.fresh_noise import Noise
 from tfp_bdl.layers._variational import VariationalLayer, variational_layers
+from tfp_bdl.priors._families import require_independent
 
 
 class Gaussian(NamedTuple):
@@ -50,16 +51,16 @@ class GaussianLayer(VariationalLayer):
         if self.built:
             self._noise_gain.assign(float(not value))
 
-    def kl(self) -> tf.Tensor:
-        """KL(posterior || prior): in closed form where TFP has one, or else a one-sample estimate.
+    def kl(self) -> Tensor:
+        """KL(posterior || prior): in closed form where there is one, or else a one-sample estimate.
 
         Returns:
             A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
         """
-        self._log.note_kl()
         weights = self._read_weights()
         their_priors = list(self._priors)
-        return gaussian.kl(*weights, their_priors, lambda t: Noise(self._fresh_key()).normal(t))
+        kl = gaussian.kl(*weights, their_priors, lambda t: Noise(self._fresh_key()).normal(t))
+        return self._log.noting(kl)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
@@ -90,21 +91,23 @@ class GaussianLayer(VariationalLayer):
         self._build_state()
         self._noise_gain = self._add_setting("noise_gain", float(not self._first_use_mean))
 
-    def _kl_of_step(self) -> tf.Tensor:
+    def _kl_of_step(self) -> Tensor:
         return self.kl()
 
     def _read_weights(self) -> estimators.Weights:
         means, raws, _ = zip(*self._gaussians().values(), strict=True)
-        return estimators.Weights(*([tf.convert_to_tensor(v) for v in vs] for vs in (means, raws)))
+        return estimators.Weights(*([ops.convert(v) for v in vs] for vs in (means, raws)))
 
-    def _posterior(self, name: str) -> tfd.Distribution:
-        mean, raw = map(tf.convert_to_tensor, self._gaussians()[name][:2])
-        return tfd.Independent(tfd.Normal(mean, tf.nn.softplus(raw)), mean.shape.rank)
+    def _posterior(self, name: str) -> Distribution:
+        mean, raw = (ops.for_tfp(ops.convert(v)) for v in self._gaussians()[name][:2])
+        return tfd.Independent(tfd.Normal(mean, ops.softplus(raw)), mean.ndim)
 
-    def _prior(self, name: str) -> tfd.Distribution:
+    def _prior(self, name: str) -> Distribution:
         mean, _, prior = self._gaussians()[name]
         one = prior.distribution(mean.dtype)
-        return tfd.Independent(tensorflow_internals.broadcast(one, mean.shape), mean.ndim)
+        from tfp_bdl._backend.on_tensorflow import internals  # `distribution` has imported TFP.
+
+        return tfd.Independent(internals.broadcast(one, mean.shape), mean.ndim)
 
 
 def check_prior(prior: Any) -> priors.PriorSpec:
@@ -112,7 +115,7 @@ def check_prior(prior: Any) -> priors.PriorSpec:
     if prior is None or (not isinstance(prior, priors.Prior) and None in prior.values()):
         raise ValueError(checks.message("prior", "given, since the KL is measured from it", prior))
     for each in [prior] if isinstance(prior, priors.Prior) else prior.values():
-        each.distribution()  # Raises for a prior that does not factorise, such as `Hierarchical`.
+        require_independent(each)
     return prior
 
 

@@ -1,17 +1,16 @@
 """Any layer made mean-field, by running it on samples of its weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
-import tensorflow as tf
-from tensorflow_probability import distributions as tfd
 
 from tfp_bdl import priors
-from tfp_bdl._backend import keras_internals, tensorflow_internals
+from tfp_bdl._backend import compiling, keras_internals, ops
 from tfp_bdl._backend.variables import path_of, positions_of
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base.types import Distribution, Nest, Tensor
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import overlay
 from tfp_bdl.layers._kl import carries_kl
@@ -94,12 +93,12 @@ class MeanField(GaussianLayer):
         keras_internals.take_arguments_as(self, layer)
 
     @property
-    def posteriors(self) -> dict[str, tfd.Distribution]:
+    def posteriors(self) -> dict[str, Distribution]:
         """By its path inside the layer, each weight's posterior: TFP's `Independent(Normal)`."""
         return {name: self._posterior(name) for name in self._gaussians()}
 
     @property
-    def priors(self) -> dict[str, tfd.Distribution]:
+    def priors(self) -> dict[str, Distribution]:
         """By its path inside the layer, each weight's prior: a TFP distribution of its shape."""
         return {name: self._prior(name) for name in self._gaussians()}
 
@@ -111,7 +110,7 @@ class MeanField(GaussianLayer):
     def supports_masking(self, value: bool) -> None:
         self.layer.supports_masking = value
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.as_written
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
         if not self._num_weights:
             _build_by_calling(self.layer, args, kwargs)
@@ -146,7 +145,7 @@ class MeanField(GaussianLayer):
         if not self.trainable:
             self.trainable = False  # It now reaches the layer inside.
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.as_written
     def call(self, *args: Any, **kwargs: Any) -> Nest:
         with keras_internals.without_autocast():
             values = self._sample()
@@ -211,7 +210,7 @@ class MeanField(GaussianLayer):
         each = map(Gaussian, self._means(), self._raw_scales, self._priors)
         return dict(zip(self._names, each, strict=True))
 
-    def _sample(self) -> list[tf.Tensor]:
+    def _sample(self) -> list[Tensor]:
         means, raws = self._read_weights()
         if is_intercepted():  # An initialiser is following the data, and must not see noise.
             return means
@@ -222,13 +221,13 @@ class MeanField(GaussianLayer):
         else:
             noise = Noise(self._key_of_pass(), self._noise_gain.value)
             [sample] = estimators.sampled_weights(whole, noise)
-        parts = tf.split(sample[0], [mean.shape.num_elements() for mean in means])
-        return [tf.reshape(part, mean.shape) for part, mean in zip(parts, means, strict=True)]
+        parts = ops.split(sample[0], [math.prod(mean.shape) for mean in means])
+        return [ops.reshape(part, mean.shape) for part, mean in zip(parts, means, strict=True)]
 
-    def _key_of_pass(self) -> tf.Tensor:
+    def _key_of_pass(self) -> Tensor:
         """The same in every call that one pass of the model makes, in loops too."""
         notes = keras_internals.notes_of_pass()
-        with tensorflow_internals.outside_control_flow() as graph:
+        with compiling.outside_control_flow() as graph:
             if (self._token, graph) not in notes:
                 notes[self._token, graph] = self._fresh_key()
         return notes[self._token, graph]
@@ -259,8 +258,8 @@ def _require_plain(layer: Any) -> None:
     require_plain_weights(layer)
 
 
-def _joined(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.concat([tf.reshape(each, [1, -1]) for each in tensors], 1)
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return ops.concatenate([ops.reshape(each, [1, -1]) for each in tensors], 1)
 
 
 def _build_by_calling(layer: keras.Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals
-from tfp_bdl._backend.tensorflow_internals import current_graph, is_control_flow_in
+from tfp_bdl._backend.on_tensorflow.internals import current_graph, is_control_flow_in
 
 
 class _Entry(NamedTuple):

@@ -18,6 +18,7 @@ from tfp_bdl.layers._sde.process import ESTIMATORS, Process, Solution, solver_op
 from tfp_bdl.layers._sde.vector_field import VectorField, check_layers
 from tfp_bdl.layers._variational import VariationalLayer
 from tfp_bdl.sde import _state
+from tfp_bdl.sde._times import Times
 
 
 class SDEPaths(NamedTuple):
@@ -100,6 +101,9 @@ class SDEBNN(VariationalLayer):
             `callbacks.KLAnnealing`.
         drift: The hidden widths of the drift network; or your own model of `(weights, time)`, where
             `weights` is `[1, number of weights]`.
+        standardize: Whether `drift` reads (w - w(0) exp(-t)) / sigma and returns u. In the weights
+            themselves the noise is a small ripple, which the drift seldom learns to undo; this way
+            it does, and the posterior narrows where there are data.
         method: `"euler"`, `"shark"` or `"reversible_heun"`. By default Euler; ShARK if the steps
             are adaptive; and reversible Heun for `gradient="reversible"`.
         rtol: The relative tolerance. With this or `atol` the steps are adaptive, and `num_steps` is
@@ -134,6 +138,7 @@ class SDEBNN(VariationalLayer):
         kl_estimator: str = "stl",
         kl_weight: float = 1.0,
         drift: Sequence[int] | keras.Layer = (32,),
+        standardize: bool = False,
         method: str | None = None,
         rtol: float | None = None,
         atol: float | None = None,
@@ -153,6 +158,7 @@ class SDEBNN(VariationalLayer):
         self._sigma = checks.non_negative("sigma", sigma)
         self._augment = checks.integer("augment", augment, minimum=0)
         self._kl_estimator = checks.one_of("kl_estimator", kl_estimator, ESTIMATORS)
+        self._standardize = bool(standardize)
         tolerances = {"rtol": rtol, "atol": atol, "max_steps": max_steps}
         self._set_solver(num_steps=num_steps, method=method, gradient=gradient, **tolerances)
         self.input_spec = keras.InputSpec(min_ndim=2)
@@ -179,7 +185,8 @@ class SDEBNN(VariationalLayer):
         shape, dtype = self.compute_output_shape(input_shape), self._state_dtype()
         dynamics = VectorField("dynamics", self.dynamics, shape, dtype)
         size = sum(int(np.prod(variable.shape)) for variable in dynamics.variables)
-        self._process = Process(dynamics, VectorField("drift", self.drift, (1, size), dtype), dtype)
+        drift = VectorField("drift", self.drift, (1, size), dtype)
+        self._process = Process(dynamics, drift, dtype, self._standardize)
         if taken := [v.path for v in self._process.drift.variables if carries_kl(v)]:
             raise ValueError(checks.message("drift", "used by one layer only", taken[0]))
         self._carry_kl(self._process.drift.variables)
@@ -219,10 +226,9 @@ class SDEBNN(VariationalLayer):
         """
         self._require_built()
         times = np.linspace(0, 1, self.num_steps + 1) if times is None else times
-        times = _state.times_within("times", times, 0.0, 1.0)
         solution = self._solve(inputs, seed, "standard", times)
         weights = self._process.layout.split(solution.weights)
-        return SDEPaths(tf.constant(times, self._process.dtype), solution.activations, weights)
+        return SDEPaths(solution.times, solution.activations, weights)
 
     @tf.autograph.experimental.do_not_convert
     def kl(self, *, seed: TensorLike | None = None) -> tf.Tensor:
@@ -236,17 +242,18 @@ class SDEBNN(VariationalLayer):
             A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
         """
         self._require_built()
-        self._log.note_kl()
-        return self._solve(None, seed, self.kl_estimator).kl
+        return self._log.noting(self._solve(None, seed, self.kl_estimator).kl)
 
     def get_config(self) -> dict[str, Any]:
-        own = {
+        own: dict[str, Any] = {
             "dynamics": keras.saving.serialize_keras_object(self.dynamics),
             "drift": keras.saving.serialize_keras_object(self.drift),
             "sigma": self.sigma,
             "augment": self.augment,
             "kl_estimator": self.kl_estimator,
         }
+        if self._standardize:  # A backup made without the argument must still match.
+            own["standardize"] = True
         return super().get_config() | own | dict(self._solver)
 
     @classmethod
@@ -268,7 +275,8 @@ class SDEBNN(VariationalLayer):
         self._options = solver_options(**settings)
         self._solver = settings | {"num_steps": int(settings["num_steps"])}
 
-    def _solve(self, inputs: Any, seed: Any, estimator: str, times: Any = (1.0,)) -> Solution:
+    def _solve(self, inputs: Any, seed: Any, estimator: str, times: Any = None) -> Solution:
+        times = Times.checked(0.0, 1.0, times, "times")
         if inputs is not None:
             inputs = _state.as_type(inputs, self._process.dtype)
             if self.augment:

@@ -6,9 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfp_bdl import priors
 from tfp_bdl._base import checks
+from tfp_bdl.layers._mean_field.dense import MeanFieldDense
 from tfp_bdl.layers._sde.layer import SDEBNN
 from tfp_bdl.layers._types import Activation
+
+# The prior's standard deviation of a logit, for features of unit size.
+_LOGIT_SCALE = 4.0
 
 
 def dense_dynamics(
@@ -75,6 +80,8 @@ def sde_classifier(
     filters: int = 64,
     activation: Activation = "softplus",
     augment: int = 2,
+    head: str = "dense",
+    head_activation: Activation = None,
     drift: Sequence[int] = (2, 64, 2),
     sigma: float = 0.1,
     num_steps: int = 20,
@@ -91,7 +98,7 @@ def sde_classifier(
     """An image classifier: `SDEBNN` blocks at several scales, and a dense head.
 
     Between scales, each 2x2 patch is folded into channels. Each block has `conv_dynamics` and an
-    SDE of its own. The head is a point estimate.
+    SDE of its own.
 
     Xu, Chen, Li & Duvenaud 2022, [Infinitely Deep Bayesian Neural Networks with Stochastic
     Differential Equations](https://arxiv.org/abs/2102.06559).
@@ -105,13 +112,17 @@ def sde_classifier(
         filters: The hidden channels of each block's dynamics.
         activation: Of the dynamics' hidden layers.
         augment: How many zero channels the first block appends.
+        head: `"dense"` is a point estimate, as in the paper. Training uses it to hide the blocks'
+            noise, and the draws then differ little on unfamiliar images. `"mean_field"` gives it a
+            posterior too.
+        head_activation: Applied to the last state, before the head.
         drift: The hidden widths of each block's drift network.
         sigma: The weights' diffusion. 0 gives the same network with no noise and no KL.
         num_steps: The number of fixed steps in each block.
         gradient: `"backprop"` is exact, in memory that grows with the steps. In constant memory,
             `"adjoint"` is approximate, and `"reversible"` is exact and uses reversible Heun.
         kl_estimator: `"standard"`, `"full"` or `"stl"`. `SDEBNN` compares them.
-        kl_weight: What multiplies each block's KL; 1 is the ELBO.
+        kl_weight: What multiplies the KL of each block, and of the head; 1 is the ELBO.
         method: `"euler"`, `"shark"` or `"reversible_heun"`. By default Euler; ShARK if the steps
             are adaptive; and reversible Heun for `gradient="reversible"`.
         rtol: The relative tolerance. With this or `atol` the steps are adaptive, and `num_steps` is
@@ -134,6 +145,7 @@ def sde_classifier(
     counts = [checks.integer("blocks", count, minimum=0) for count in blocks]
     if not any(counts):
         raise ValueError(checks.message("blocks", "counts of which one is positive", blocks))
+    head = checks.one_of("head", head, ("dense", "mean_field"))
     augment, seed = checks.integer("augment", augment, minimum=0), checks.seed(seed)
     hidden = images = keras.Input(_check_image("input_shape", input_shape))
     for scale, count in enumerate(counts):
@@ -146,8 +158,17 @@ def sde_classifier(
             )(hidden)
             augment, seed = 0, (seed + 1) % 2**32
     dtype = "float64" if keras.config.dtype_policy().name == "float64" else "float32"
-    head = keras.layers.Dense(checks.integer("num_classes", num_classes), dtype=dtype)
-    return keras.Model(images, head(keras.layers.Flatten("channels_last")(hidden)))
+    classes = checks.integer("num_classes", num_classes)
+    if head_activation is not None:
+        hidden = keras.layers.Activation(head_activation)(hidden)
+    features = keras.layers.Flatten("channels_last")(hidden)
+    if head == "dense":
+        return keras.Model(images, keras.layers.Dense(classes, dtype=dtype)(features))
+    prior = priors.Normal(_LOGIT_SCALE / features.shape[-1] ** 0.5)
+    last = MeanFieldDense(
+        classes, num_data=num_data, prior=prior, kl_weight=kl_weight, seed=seed, dtype=dtype
+    )
+    return keras.Model(images, last(features))
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.layers")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfp_bdl._backend.on_tensorflow import precision
 from tfp_bdl._base import checks
 from tfp_bdl.mcmc import _parts, _randomness
 from tfp_bdl.mcmc._aliases import ChainState
@@ -38,6 +39,7 @@ class Pilot(NamedTuple):
     num_data: int
 
 
+@precision.full("`measure_pilot`")
 def measure_pilot(
     kernel: AusterityMetropolisHastings,
     states: ChainState,

@@ -75,7 +75,8 @@ def _pull_back(model: keras.Model, x: Any, slopes: list[tf.Tensor]) -> list[tf.T
     values = [tf.identity(variable.value) for variable in variables]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(values)
-        call = call_with(model, variables, values, x, training=True)
+        # cuDNN's operations cannot be vectorised.
+        call = call_with(model, variables, values, x, training=True, use_cudnn=False)
     if call.changed:
         raise ValueError(
             "SGFS needs each example's loss to be a fixed function of the weights. Freeze or "

@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl import priors
-from tfp_bdl._backend import replicas
-from tfp_bdl._base import checks, noise
-from tfp_bdl._base.flattening import Layout
+from tfp_bdl._backend import precision, replicas
+from tfp_bdl._backend.on_tensorflow import internals
+from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
+from tfp_bdl._numerics import noise
+from tfp_bdl._numerics.flattening import Layout
 from tfp_bdl.optimizers._rule_optimizer import Gradients, Variables
 from tfp_bdl.optimizers._sampler import Sampler
 from tfp_bdl.optimizers._sampling import unwrapped
@@ -24,13 +27,21 @@ from tfp_bdl.updates.rule import Stages
 _NOT_OPTIONS = ("learning_rate", "temperature", "loss_scale_factor")
 
 
-class _Inbox(threading.local):
+class _Inbox:
     """Carries the examples' gradients from `observe` to `apply`.
 
-    Keras does not track this object's attributes. It is per thread, since each replica has one.
+    Keras does not track this object's attributes. Each replica's step has a place of its own.
     """
 
-    gradients: list[tf.Tensor] | None = None
+    def __init__(self) -> None:
+        self._by_thread: weakref.WeakKeyDictionary[threading.Thread, list[tf.Tensor]]
+        self._by_thread = weakref.WeakKeyDictionary()
+
+    def put(self, gradients: Sequence[tf.Tensor]) -> None:
+        self._by_thread[internals.thread_of_step()] = list(gradients)
+
+    def take(self) -> list[tf.Tensor] | None:
+        return self._by_thread.pop(internals.thread_of_step(), None)
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.optimizers")
@@ -40,7 +51,8 @@ class SGFS(Sampler):
     It is Langevin dynamics preconditioned by the covariance of the examples' gradients. Keras hands
     an optimizer only their mean, so call `SGFS.prepare(model)` before `fit`. A step holds
     `batch_size` copies of the gradient in memory. Dropout and unfrozen BatchNormalization are
-    refused. `learning_rate` reads `1 / (1 + alpha**2)`, and the temperature is 1.
+    refused. `learning_rate` reads `1 / (1 + alpha**2)`, and the temperature is 1. On a GPU or a TPU
+    it turns off TensorFloat-32 for the process, with a warning.
 
     That covariance must be about as large as the curvature. If the likelihood's fixed noise is much
     larger than the real noise, the posterior is too wide, and `fit` warns as it ends.
@@ -146,7 +158,7 @@ class SGFS(Sampler):
             example_gradients: Per variable, `[examples, ...]`: the gradient of each example's
                 negative log-likelihood.
         """
-        self._inbox.gradients = list(example_gradients)
+        self._inbox.put(example_gradients)
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
@@ -175,7 +187,7 @@ class SGFS(Sampler):
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
-        examples, self._inbox.gradients = self._inbox.gradients, None
+        examples = self._inbox.take()
         if examples is None:
             raise ValueError(
                 "SGFS needs each example's gradient, which Keras does not give an optimizer. Call "
@@ -193,7 +205,8 @@ class SGFS(Sampler):
                 "SGFS must be given all its variables, in one order, and examples' gradients of "
                 f"shapes {self._layout.shapes} after the first axis. Received: shapes {shapes}"
             )
-        displacement = self._advance(self._observation(grads, examples, variables))
+        with precision.full("SGFS"):
+            displacement = self._advance(self._observation(grads, examples, variables))
         super().apply(self._layout.split(displacement), variables)
 
     @tf.autograph.experimental.do_not_convert
@@ -275,5 +288,6 @@ class SGFS(Sampler):
 def _observed_step(model: keras.Model, data: Any) -> Any:
     optimizer = unwrapped(model.optimizer)
     if isinstance(optimizer, SGFS):
-        optimizer.observe(derivatives.example_gradients(model, data))
+        with precision.full("SGFS"):
+            optimizer.observe(derivatives.example_gradients(model, data))
     return type(model).train_step(model, data)

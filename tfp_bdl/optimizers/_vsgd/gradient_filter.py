@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend.variables import path_of
+from tfp_bdl._backend import ops, updating
+from tfp_bdl._backend.variables import is_variable, path_of, steps_taken
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import LearningRate
+from tfp_bdl._base.types import LearningRate, Tensor
 from tfp_bdl.optimizers._rule_optimizer import RuleOptimizer
 from tfp_bdl.updates import vsgd
 from tfp_bdl.updates.rule import Step
@@ -57,12 +57,12 @@ class GradientFilter(RuleOptimizer):
         weight_decay: float | None,
         **kwargs: Any,
     ) -> None:
-        if isinstance(learning_rate, keras.Variable | tf.Variable):
+        if is_variable(learning_rate):
             rule = "a number or a schedule; to follow a variable, pass `lambda: variable`"
             raise TypeError(checks.message("learning_rate", rule, learning_rate))
         if not callable(learning_rate):
             learning_rate = checks.non_negative("learning_rate", learning_rate)
-        if weight_decay is not None and not isinstance(weight_decay, keras.Variable | tf.Variable):
+        if weight_decay is not None and not is_variable(weight_decay):
             weight_decay = checks.non_negative("weight_decay", weight_decay)
         if not isinstance(fast_start, bool):
             raise TypeError(checks.message("fast_start", "True or False", fast_start))
@@ -132,25 +132,27 @@ class GradientFilter(RuleOptimizer):
     def _update(
         self,
         _tag: None,
-        variable: tf.Variable,
-        slots: list[tf.Variable],
-        gradient: tf.Tensor,
-        iterations: tf.Tensor,
-        learning_rate: tf.Tensor,
+        variable: Any,
+        slots: list[Any],
+        gradient: Tensor,
+        iterations: Tensor,
+        learning_rate: Tensor,
     ) -> None:
         dtype = slots[0].dtype
-        step = Step(iterations, tf.cast(learning_rate, dtype))
-        moved = self._rule.update(self._read(slots), variable, tf.cast(gradient, dtype), None, step)
-        self._write(variable, slots, *moved)
+        step = Step(iterations, ops.cast(learning_rate, dtype))
+        moved = self._rule.update(
+            self._read(slots), variable, ops.cast(gradient, dtype), None, step
+        )
+        updating.write(variable, slots, lambda: moved)
 
     def _has_slots(self, variable: keras.Variable) -> bool:
         return not getattr(variable, "overwrite_with_gradient", False)
 
     def _slots_of(self, variable: keras.Variable) -> list[keras.Variable]:
-        if not isinstance(variable, keras.Variable | tf.Variable):
+        if not is_variable(variable):
             rule = "a variable, such as `layer.kernel`"
             raise TypeError(checks.message("variable", rule, variable))
-        if not self.built or self.iterations.numpy() == 0:
+        if not self.built or not steps_taken(self):
             raise ValueError(f"{type(self).__name__} has seen no gradient yet: train first.")
         try:
             slots = self._slots[self._get_variable_index(variable)]

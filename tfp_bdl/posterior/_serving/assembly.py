@@ -4,9 +4,9 @@ import contextlib
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import silenced
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.likelihoods._likelihood import Likelihoods
@@ -62,12 +62,12 @@ def _require_graph(function: ModelFunction, specs: Nest) -> None:
     try:
         program = function.program_for(specs, xla=False)
     except Exception as error:
-        error.add_note("To be served, a model must run in a `tf.function`, and not only eagerly.")
+        error.add_note("To be served, a model must be traceable, and not run only eagerly.")
         raise
-    if any(head.shape.rank is None for head in program.outputs.values):
+    if any(getattr(head.shape, "rank", 0) is None for head in program.outputs.values):
         raise ValueError(
             "To be served, the model's outputs must have a known number of axes. Give `squeeze` "
-            "its `axis`, or end with `tf.ensure_shape`."
+            "its `axis`, or end with `ops.ensure_shape`."
         )
 
 
@@ -101,9 +101,9 @@ def _guessed_inputs(lineup: Lineup) -> Nest:
 
 
 def _specs_of(inputs: Nest) -> Nest:
-    specs = keras.tree.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), inputs)
+    specs = keras.tree.map_structure(lambda each: compiling.spec(each.shape, each.dtype), inputs)
     return keras.tree.lists_to_tuples(specs)
 
 
-def _one_example(tensor: keras.KerasTensor) -> tf.Tensor:
-    return tf.zeros([size or 1 for size in tensor.shape], tensor.dtype)
+def _one_example(tensor: keras.KerasTensor) -> Tensor:
+    return ops.beside().zeros([size or 1 for size in tensor.shape], tensor.dtype)

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import keras_internals, ops, serving
+from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._model.heads import head_names, per_head
-from tfp_bdl.likelihoods import Likelihood, _scoring
+from tfp_bdl.likelihoods import Likelihood, _scoring, _targets
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._quantiles import Levels
 from tfp_bdl.likelihoods._summarising import mixture_of
 from tfp_bdl.posterior._serving.network import ServedDraws
-from tfp_bdl.posterior._serving.traced import TracedCall
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.posterior")
@@ -36,13 +35,14 @@ class ServedPosterior(keras.Model):
         self.networks, self.level = list(networks), level
         # In a closure, which Keras does not search for things to track.
         self._reading = lambda: (tuple(shares), likelihood)
-        self._summaries = TracedCall(self._summarise)
+        self._summaries = serving.TracedCall(self._summarise)
 
     def build(self, input_shape: Nest) -> None:
         """The networks have their weights already. Keras notes the shape, for an export."""
 
-    def call(self, inputs: Nest) -> dict[str, tf.Tensor]:
-        return self._summaries(inputs)
+    def call(self, inputs: Nest) -> dict[str, Tensor]:
+        with keras_internals.without_autocast():  # The networks have policies of their own.
+            return self._summaries(inputs, self.variables)
 
     def get_config(self) -> dict[str, Any]:
         shares, likelihood = self._reading()
@@ -55,11 +55,11 @@ class ServedPosterior(keras.Model):
         load = keras.saving.deserialize_keras_object
         return cls(**config | {name: load(config[name]) for name in ("networks", "likelihood")})
 
-    def _summarise(self, inputs: Nest) -> dict[str, tf.Tensor]:
+    def _summarise(self, inputs: Nest) -> dict[str, Tensor]:
         found = [network.call(inputs) for network in self.networks]
         functions = [network.function for network in self.networks]
         names = head_names(functions[0].model, functions[0].structure)
-        results: dict[str, tf.Tensor] = {}
+        results: dict[str, Tensor] = {}
         for index, likelihood in enumerate(per_head(self._reading()[1], names)):
             if likelihood is None:
                 continue
@@ -70,16 +70,16 @@ class ServedPosterior(keras.Model):
             results |= {prefix + name: value for name, value in own.items()}
         return results
 
-    def _of_head(self, likelihood: Likelihood, parts: list[tf.Tensor]) -> dict[str, tf.Tensor]:
-        if not all(part.shape[1:].is_compatible_with(parts[0].shape[1:]) for part in parts):
+    def _of_head(self, likelihood: Likelihood, parts: list[Tensor]) -> dict[str, Tensor]:
+        if not all(_targets.are_compatible(part.shape[1:], parts[0].shape[1:]) for part in parts):
             raise ValueError(
                 "The merged posteriors must give outputs of one shape. Received: "
                 f"{[part.shape[1:] for part in parts]}"
             )
-        outputs = tf.concat([_scoring.cast_outputs(likelihood, part) for part in parts], 0)
-        outputs = keras.ops.reshape(outputs, (-1, *keras.ops.shape(outputs)[2:]))
-        dtype = "float64" if outputs.dtype == tf.float64 else "float32"
-        mixture = mixture_of(likelihood, outputs, tf.constant(self._reading()[0], dtype))
+        outputs = ops.concatenate([_scoring.cast_outputs(likelihood, part) for part in parts], 0)
+        outputs = ops.reshape(outputs, (-1, *ops.shape(outputs)[2:]))
+        dtype = "float64" if outputs.dtype == "float64" else "float32"
+        mixture = mixture_of(likelihood, outputs, ops.cast(self._reading()[0], dtype))
         results = {}
         # A user's distribution may lack a moment or a CDF; what needs it is left out.
         for name in ("mean", "stddev", "epistemic", "aleatoric"):
@@ -88,7 +88,7 @@ class ServedPosterior(keras.Model):
         if mixture.is_regression:
             with contextlib.suppress(NotImplementedError):
                 levels = Levels.of([(1 - self.level) / 2, (1 + self.level) / 2], dtype)
-                results["low"], results["high"] = tf.unstack(mixture.quantiles(levels), 2, axis=1)
+                results["low"], results["high"] = ops.unstack(mixture.quantiles(levels), 2, 1)
         if not results:
             raise NotImplementedError(f"The distribution of {likelihood} has no mean and no CDF.")
         return results

@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
-import tensorflow as tf
+import numpy as np
 
-from tfp_bdl._backend import graphs, keras_internals
-from tfp_bdl._base.types import Nest
+from tfp_bdl._backend import compiling, graphs, keras_internals, ops, serving, vectorizing
+from tfp_bdl._base.types import Nest, Tensor
+from tfp_bdl._model import substitution
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.many_draws import Stack
@@ -31,43 +32,42 @@ class ServedDraws(keras.Layer):
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.function, self._own, self._num_draws = function, tuple(own), num_draws
-        self._add("keys", (num_draws, 2), "int64")
+        self._add("keys", (num_draws, 2), compiling.WORDS)
         for i, variable in enumerate(function.slots):
             leading = [num_draws] if i in self._own else []
             self._add(f"weight_{i}", (*leading, *variable.shape), variable.dtype)
-        self._resources = tf.Module()  # An export looks here for lookup tables.
-        self._resources.tables = function.tables
+        self._resources = serving.holder_of(function.tables)
         self._noise = _NoiseCache()
         self.built = True
 
     def hold(self, stack: Stack) -> None:
         keys, *weights = self.weights
-        keys.assign(tf.cast(stack.keys, tf.int64))
+        keys.assign(ops.cast(stack.keys, keys.dtype))
         for i, value in (stack.shared | stack.own).items():
-            weights[i].assign(value)
+            weights[i].assign(np.array(value))  # A copy, since `predict` on JAX uses up its own.
 
-    def call(self, inputs: Nest) -> list[tf.Tensor]:
-        with tf.init_scope():
+    def call(self, inputs: Nest) -> list[Tensor]:
+        with compiling.outside_trace():
             program = self.function.program_for(inputs, xla=False)
             self._refuse_live(program)
-            stages = CutGraph(program, self._own, fixes_noise=True)
+            stages = CutGraph(program, self._own, fixes_noise=serving.KEEPS_NOISE)
             is_cut = not program.has_custom_gradient
             fixed = self._fixed_noise(program, stages) if is_cut else []
-        stack, noise = self._stack(), [tf.convert_to_tensor(each) for each in fixed]
+        stack, noise = self._stack(), [ops.convert(each) for each in fixed]
         features = stages.features(stack.shared, inputs) if is_cut else []
 
-        @tf.autograph.experimental.do_not_convert
-        def one(draw: Nest) -> list[tf.Tensor]:
+        @compiling.as_written
+        def one(draw: Nest) -> list[Tensor]:
             weights, key, noise = stack.shared | draw[0], draw[1], draw[2]
             if is_cut:
                 return stages.rest(weights, inputs, key, features, noise).values
-            whole = tf.function(self.function.forward)
+            whole = compiling.jit(self.function.forward, autograph=True)
             return whole([weights[i] for i in sorted(weights)], inputs, key).values
 
         width, draws = stages.dense_width(), (stack.own, stack.keys, noise)
         if is_cut and width and width * self._num_draws <= _MOST_AT_ONCE:
-            return tf.vectorized_map(one, draws)
-        return _one_after_another(one, draws, self._num_draws, program.outputs.values)
+            return vectorizing.together(one, draws)
+        return serving.one_after_another(one, draws, self._num_draws, program.outputs.values)
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
@@ -83,7 +83,7 @@ class ServedDraws(keras.Layer):
             )
         # As text, so that Keras takes no part of it for an object of the outer model.
         network = json.dumps(
-            {name: getattr(model, name) for name in ("variables", "config", "state")}
+            {name: getattr(model, name) for name in ("variables", "config", "state", "execution")}
         )
         own = {"own": list(self._own), "num_draws": self._num_draws}
         return {"name": self.name, "network": network, "options": self.function.options, **own}
@@ -106,63 +106,32 @@ class ServedDraws(keras.Layer):
         )
 
     def _stack(self) -> Stack:
-        keys, *weights = (tf.convert_to_tensor(variable) for variable in self.weights)
+        keys, *weights = (ops.convert(variable) for variable in self.weights)
         shared = {i: value for i, value in enumerate(weights) if i not in self._own}
-        return Stack(shared, {i: weights[i] for i in self._own}, tf.cast(keys, tf.uint32))
+        return Stack(shared, {i: weights[i] for i in self._own}, ops.cast(keys, "uint32"))
 
     def _refuse_live(self, program: graphs.Program) -> None:
-        if program.traced.variables:
+        if substitution.among(self.function.variables, program.variables):
             values = {i: variable.numpy() for i, variable in enumerate(self.weights[1:])}
-            self.function.refuse_live(program.traced.variables, values)
+            self.function.refuse_live(program.variables, values)
 
-    def _fixed_noise(self, program: graphs.Program, stages: CutGraph) -> list[tf.Variable]:
+    def _fixed_noise(self, program: graphs.Program, stages: CutGraph) -> list[Any]:
         """Mean-field weights and dropout masks. They follow from the keys, so are not saved."""
         if stages.noise_tensors and program not in self._noise.entries:
             size = sum(math.prod(t.shape) * t.dtype.size for t in stages.noise_tensors)
             refuse_beyond_memory(size * self._num_draws)
-            variables = [tf.Variable(each, trainable=False) for each in self._draw_noise(stages)]
+            variables = list(map(serving.variable, self._draw_noise(stages)))
             self._noise.entries[program] = stages, variables
         return self._noise.entries[program][1] if stages.noise_tensors else []
 
-    def _draw_noise(self, stages: CutGraph) -> list[tf.Tensor]:
-        stack, draw = self._stack(), tf.function(stages.noise, autograph=False)
+    def _draw_noise(self, stages: CutGraph) -> list[Tensor]:
+        stack, draw = self._stack(), compiling.jit(stages.noise)
         each = [draw(stack.weights_of(index), key) for index, key in enumerate(stack.keys)]
-        return [tf.stack(parts) for parts in zip(*each, strict=True)]
+        return [ops.stack(parts) for parts in zip(*each, strict=True)]
 
 
 class _NoiseCache:
     """Keras and TensorFlow would track a dict of the layer's own."""
 
     def __init__(self) -> None:
-        self.entries: dict[graphs.Program, tuple[CutGraph, list[tf.Variable]]] = {}
-
-
-def _one_after_another(
-    function: Callable[[Nest], list[tf.Tensor]], draws: Nest, count: int, like: list[tf.Tensor]
-) -> list[tf.Tensor]:
-    """A loop that appends its results, so that a converter needs no `TensorArray`."""
-
-    def step(index: tf.Tensor, results: list[tf.Tensor], _: Nest) -> Nest:
-        found = function(tf.nest.map_structure(lambda each: tf.gather(each, index), draws))
-        pairs = zip(results, found, strict=True)
-        results = [tf.concat([old, tf.reshape(new, [-1])], 0) for old, new in pairs]
-        return index + 1, results, [tf.shape(each) for each in found]
-
-    results = [tf.zeros([1], each.dtype) for each in like]  # Nor any empty tensor.
-    shapes = [tf.zeros([each.shape.rank], tf.int32) for each in like]
-    _, results, shapes = tf.while_loop(
-        lambda index, *_: index < count,
-        step,
-        (0, results, shapes),
-        shape_invariants=(
-            tf.TensorShape([]),
-            [tf.TensorShape([None])] * len(like),
-            [s.shape for s in shapes],
-        ),
-        parallel_iterations=1,
-        maximum_iterations=count,
-    )
-    return [
-        tf.reshape(flat[1:], [count, *(n or shape[axis] for axis, n in enumerate(each.shape))])
-        for flat, shape, each in zip(results, shapes, like, strict=True)
-    ]
+        self.entries: dict[graphs.Program, tuple[CutGraph, list[Any]]] = {}

@@ -4,7 +4,6 @@ from typing import Any, Protocol
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, rounding
@@ -63,7 +62,7 @@ def read(
 
 def _as_draws_by_chains(states: Any, variables: list[Any]) -> list[np.ndarray]:
     """Each weight as `[draws, chains, ...]`."""
-    parts = [np.asarray(part) for part in tf.nest.flatten(states)]
+    parts = [np.asarray(part) for part in keras.tree.flatten(states)]
     wanted = [tuple(variable.shape) for variable in variables]
     leading = parts[0].shape[: max(parts[0].ndim - len(wanted[0]), 0)] if parts else ()
     if not leading or 0 in leading or [p.shape for p in parts] != [leading + s for s in wanted]:

@@ -2,9 +2,10 @@
 
 import keras
 
-from tfp_bdl._base import checks, noise
+from tfp_bdl._base import checks
 from tfp_bdl._model import mc_dropout, one_draw
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._numerics import noise
 from tfp_bdl.posterior._sources.source import Chain, Record, Source, Values
 
 

@@ -9,9 +9,11 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import ops
+from tfp_bdl._base.types import Tensor
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._storage.bucket import Staging
 
 # Weights by their position in `model.weights`.
 Values = dict[int, np.ndarray]
@@ -80,9 +82,11 @@ class Source(abc.ABC):
         is_markov: Whether they are successive states of a Markov chain, whose mixing can be
             checked. Otherwise they are independent.
         location: The store that `read` reads, if any, so that saving does not overwrite it.
+        staging: If that is a temporary copy, what keeps it from being removed.
     """
 
     location: Path | None = None
+    staging: Staging | None = None
 
     def __init__(
         self,
@@ -138,11 +142,13 @@ class Draw:
         values = self.chain.shared | self.read()
         return [values[i] for i in range(len(self.chain.function.variables))]
 
-    def tensors(self) -> list[tf.Tensor]:
+    def tensors(self) -> list[Tensor]:
         """As `weights`, in the variables' dtypes."""
         values = self.weights()
         for i, variable in enumerate(self.chain.function.variables):
-            values[i] = tf.cast(values[i], variable.dtype)  # In place, to free what was read.
+            values[i] = ops.beside().cast(
+                values[i], variable.dtype
+            )  # In place, to free what was read.
         return values
 
     def reweighted(self, weight: float) -> Self:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from tfp_bdl._backend import replicas
 from tfp_bdl._base.warning import silenced, warn
 from tfp_bdl._model import blueprint
 from tfp_bdl._model.blueprint import Blueprint
@@ -114,7 +114,7 @@ def _problem_with(model: Blueprint) -> str | None:
     if _holds_code(model.config):
         return "The model holds a Python lambda, and a store holds no code."
     # In a strategy's scope, new variables would wait for the other workers to make theirs.
-    if model.size > _MOST_WEIGHTS_TO_TRY or tf.distribute.has_strategy():
+    if model.size > _MOST_WEIGHTS_TO_TRY or replicas.is_in_scope():
         return None
     state = random.getstate()  # Initializers draw their seeds from it.
     try:

@@ -15,7 +15,7 @@ from tfp_bdl.posterior._sources.source import Chain, Draw
 from tfp_bdl.posterior._store import architecture
 
 _REQUIRED = ("id", "run", "num_draws", "variables", "model")
-_OPTIONAL = ("state", "dropout", "linearized", "priors", "markov", "settings")
+_OPTIONAL = ("state", "dropout", "linearized", "priors", "markov", "settings", "jit_compile")
 _DRAW = re.compile(r"draw-[0-9]{12}\.npz")
 
 
@@ -35,7 +35,10 @@ class ChainFolder:
     @property
     def blueprint(self) -> Blueprint:
         content = self.description
-        return Blueprint(content["variables"], content["model"], content.get("state", []))
+        execution = {"jit_compile": False} if content.get("jit_compile") is False else {}
+        return Blueprint(
+            content["variables"], content["model"], content.get("state", []), execution=execution
+        )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -59,6 +62,7 @@ class ChainFolder:
             "variables": model.variables,
             "model": architecture.storable_model(model),
             "state": model.state,
+            "jit_compile": model.execution.get("jit_compile"),
             **chain.function.options,
             "priors": chain.priors,
             "markov": is_markov,
@@ -110,6 +114,11 @@ class ChainFolder:
 
     def _draw_path(self, number: int) -> Path:
         return self.path / f"draw-{number:012d}.npz"
+
+
+def is_read(name: str) -> bool:
+    """Whether loading needs the file of this name."""
+    return name in ("chain.json", "shared.npz") or bool(_DRAW.fullmatch(name))
 
 
 def check_fields(

@@ -12,6 +12,7 @@ import keras
 
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._storage import files
+from tfp_bdl._storage.bucket import Staging
 from tfp_bdl._storage.lock import Lock
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._sources import stored
@@ -21,21 +22,24 @@ from tfp_bdl.posterior._store.chain_folder import ChainFolder, check_fields, rep
 
 FORMAT = "tfp_bdl.posterior"
 VERSION = 2
-_MANIFEST = "posterior.json"
+MANIFEST = "posterior.json"
 _FIELDS = ("format", "version", "chains", "has_likelihood", "likelihood")
 _START = "start.json"
 
 
 class Store:
-    """A directory of chains. It counts as a store only once its manifest has been written."""
+    """A directory of chains. It counts as a store only once its manifest has been written.
 
-    def __init__(self, path: Path) -> None:
+    If it is a temporary copy, the draws that are read from it keep its `staging` alive.
+    """
+
+    def __init__(self, path: Path, *, staging: Staging | None = None) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"A store is a directory, but {path} is a file.")
-        self.path = path
+        self.path, self._staging = path, staging
 
     def exists(self) -> bool:
-        return (self.path / _MANIFEST).exists()
+        return (self.path / MANIFEST).exists()
 
     def lock(self, *, is_abandoned: Callable[[], bool] | None = None) -> Lock:
         return Lock(self.path / ".lock", is_abandoned=is_abandoned)
@@ -63,7 +67,7 @@ class Store:
             "has_likelihood": likelihood is not None,
             "likelihood": architecture.storable_likelihood(likelihood),
         }
-        files.write_json(self.path / _MANIFEST, manifest)
+        files.write_json(self.path / MANIFEST, manifest)
 
     def folders(self) -> list[ChainFolder]:
         manifest = self._manifest()
@@ -99,17 +103,21 @@ class Store:
         if faults and len(faults) == len(folders):  # There is nothing to go on with.
             raise files.DamagedFileError(" ".join(faults[:5]))
         report(faults, skip_damaged)
+        for draw in draws:
+            draw.source.staging = self._staging
         return draws
 
     def write(self, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool) -> None:
         """Stores all the draws, or leaves the directory as it was."""
         lock = self.lock()
         try:
-            self._write(draws, likelihood, overwrite)
+            self.write_unlocked(draws, likelihood, overwrite=overwrite)
         finally:
             lock.release()
 
-    def _write(self, draws: Sequence[Draw], likelihood: Likelihoods, overwrite: bool) -> None:
+    def write_unlocked(
+        self, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool
+    ) -> None:
         replaced = self._to_replace(draws, overwrite) if self.exists() else []
         folders = []
         try:
@@ -129,10 +137,7 @@ class Store:
 
     def _to_replace(self, draws: Sequence[Draw], overwrite: bool) -> list[ChainFolder]:
         if not overwrite:
-            raise FileExistsError(
-                f"`path` already holds a posterior. Choose another, or pass `overwrite=True`. "
-                f"Received: path={str(self.path)!r}"
-            )
+            raise occupied_error(str(self.path))
         locations = {draw.source.location for draw in draws}
         if any(location and location.resolve() == self.path.resolve() for location in locations):
             raise ValueError(
@@ -143,8 +148,8 @@ class Store:
 
     def _manifest(self) -> dict[str, Any]:
         if not self.exists():
-            raise FileNotFoundError(f"{self.path} holds no samples: it has no {_MANIFEST}.")
-        path = self.path / _MANIFEST
+            raise FileNotFoundError(f"{self.path} holds no samples: it has no {MANIFEST}.")
+        path = self.path / MANIFEST
         manifest = files.read_json(path)
         if manifest.get("format") != FORMAT or not isinstance(manifest.get("version"), int):
             raise ValueError(f"{path} lacks the `format` and `version` that tfp_bdl writes.")
@@ -158,9 +163,16 @@ class Store:
         check_fields(path, manifest, _FIELDS)
         if any(Path(name).name != name or name[:6] != "chain-" for name in manifest["chains"]):
             raise ValueError(
-                f"{self.path / _MANIFEST} names a folder that is not one of its chains."
+                f"{self.path / MANIFEST} names a folder that is not one of its chains."
             )
         return manifest
+
+
+def occupied_error(path: str) -> FileExistsError:
+    return FileExistsError(
+        "`path` already holds a posterior. Choose another, or pass `overwrite=True`. "
+        f"Received: path={path!r}"
+    )
 
 
 def _one_each(model: Any, chains: int) -> Sequence[keras.Model | None]:

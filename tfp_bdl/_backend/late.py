@@ -1,0 +1,54 @@
+"""TensorFlow and TFP, imported when first used; and stand-ins for what runs only on them."""
+
+import importlib
+from types import ModuleType
+from typing import Any, NoReturn
+
+import keras
+
+ON_TENSORFLOW: bool = keras.backend.backend() == "tensorflow"
+
+
+def imported(module: str, feature: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("tensorflow", "tensorflow_probability"):
+            raise
+        raise ImportError(
+            f"{feature} needs TensorFlow and TFP, whatever Keras's backend is: "
+            "`pip install tensorflow 'tensorflow-probability[tf]'`."
+        ) from error
+
+
+class _Distributions:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Tools that inspect a module's attributes ask for these.
+            raise AttributeError(name)
+        return getattr(imported("tensorflow_probability", "A TFP distribution").distributions, name)
+
+
+tfd = _Distributions()
+
+
+def require_tensorflow(feature: str) -> None:
+    if not ON_TENSORFLOW:
+        _refuse(feature)
+
+
+def stand_in(package: str, name: str) -> Any:
+    """A class that refuses to be made, also from a saved config."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        _refuse(f"`{package}.{name}`")
+
+    methods = dict.fromkeys(("__new__", "from_config", "get_config", "prepare"), refuse)
+    made = type(name, (), methods | {"__module__": package, "__doc__": "Needs TensorFlow."})
+    return keras.saving.register_keras_serializable(package)(made)
+
+
+def _refuse(feature: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{feature} runs only on Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow before "
+        f"importing Keras. Received: backend={keras.backend.backend()!r}"
+    )

@@ -1,0 +1,60 @@
+"""Several devices. Under `keras.distribution` a batch is one array, so a step has no replicas."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import keras
+
+from tfp_bdl._base.types import Tensor
+
+
+def count() -> int:
+    return 1
+
+
+def in_sync() -> int:
+    return 1
+
+
+def number() -> Tensor | None:
+    return None
+
+
+def scope_of(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def is_in_scope() -> bool:
+    return False
+
+
+def is_mirrored(model: keras.Model) -> bool:
+    return False
+
+
+def spread(strategy: Any, batch: Any) -> Any:
+    """Inside a compiled function, the rows need not divide evenly."""
+
+    def lay(rows: Tensor) -> Tensor:
+        layout = strategy.get_data_layout(rows.shape).backend_layout
+        return jax.lax.with_sharding_constraint(rows, layout)
+
+    return batch if strategy is None else jax.tree.map(lay, batch)
+
+
+def strategy_for(model: keras.Layer) -> Any:
+    return keras.distribution.distribution()
+
+
+def total(values: Any) -> Any:
+    return values
+
+
+def on_first(value: Tensor) -> Tensor:
+    return value
+
+
+def map_rows(strategy: Any, function: Callable[..., Any], x: Any, *others: Sequence[Any]) -> Any:
+    return function(spread(strategy, x), *others)

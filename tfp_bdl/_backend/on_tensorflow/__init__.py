@@ -1,0 +1,1 @@
+"""TensorFlow's side. `mcmc` and `sde` import from it directly, under either backend."""

@@ -1,0 +1,100 @@
+"""Arithmetic across the replicas of a `tf.distribute` strategy. On one device it adds nothing."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+# Every replica gets the same number of rows, so a TPU can compile for that number.
+_STATIC_SHAPES = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
+
+
+def count() -> int:
+    """How many replicas run the present step."""
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else context.num_replicas_in_sync
+
+
+def in_sync() -> int:
+    """By how much Keras expects a loss to be divided, also outside a step."""
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def number() -> tf.Tensor | None:
+    """Of the replica that runs the present step; None if it is the only one."""
+    return None if count() == 1 else tf.distribute.get_replica_context().replica_id_in_sync_group
+
+
+def scope_of(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """In which to make variables for the model."""
+    is_current = model.distribute_strategy is tf.distribute.get_strategy()
+    return contextlib.nullcontext() if is_current else model.distribute_strategy.scope()
+
+
+def is_in_scope() -> bool:
+    """Whether new variables would be mirrored, and wait for the other workers to make theirs."""
+    return tf.distribute.has_strategy()
+
+
+def is_mirrored(model: keras.Model) -> bool:
+    """Whether its steps must run through a strategy."""
+    return is_in_scope() or model.distribute_strategy is not tf.distribute.get_strategy()
+
+
+def spread(strategy: Any, batch: Any) -> Any:
+    """A batch of a step that is not mirrored, laid over the devices that it is to run on."""
+    return batch
+
+
+def strategy_for(model: keras.Layer) -> Any:
+    """The one to spread predictions over, if any: the current one, or else the model's."""
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy is None or tf.distribute.has_strategy():
+        strategy = tf.distribute.get_strategy()
+    if is_tpu(strategy):  # Outside it, even one core is not used.
+        return strategy
+    if strategy.num_replicas_in_sync == 1:
+        return None
+    return strategy if len(strategy.extended.worker_devices) > 1 else None
+
+
+def is_tpu(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy)
+
+
+def total(values: Any) -> Any:
+    """The sum over replicas of a nest of tensors."""
+    return values if count() == 1 else tf.distribute.get_replica_context().all_reduce("SUM", values)
+
+
+def on_first(value: tf.Tensor) -> tf.Tensor:
+    """Zero on the other replicas, so that a sum over them all gives `value` exactly."""
+    if count() == 1:
+        return value
+    is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+    return tf.where(is_first, value, tf.zeros_like(value))
+
+
+def map_rows(
+    strategy: tf.distribute.Strategy, function: Callable[..., Any], x: Any, *others: Sequence[Any]
+) -> Any:
+    """`function(x, *others)`, with the rows of `x` dealt out among this worker's replicas.
+
+    No other worker takes part. The last row is repeated until the shares are equal.
+    """
+    size = tf.shape(next(leaf for leaf in tf.nest.flatten(x) if leaf is not None))[0]
+    share, numbers = -(-size // len(strategy.extended.worker_devices)), itertools.count()
+
+    def rows_of_replica(_: Any) -> Any:
+        rows = tf.minimum(next(numbers) * share + tf.range(share), size - 1)
+        return tf.nest.map_structure(lambda t: t if t is None else tf.gather(t, rows), x)
+
+    def join(*parts: tf.Tensor | None) -> tf.Tensor | None:
+        return None if parts[0] is None else tf.concat(parts, axis=0)[:size]
+
+    shares = strategy.experimental_distribute_values_from_function(rows_of_replica)
+    results = strategy.run(function, (shares, *others), options=_STATIC_SHAPES)
+    return tf.nest.map_structure(join, *strategy.experimental_local_results(results))

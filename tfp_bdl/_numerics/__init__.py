@@ -1,0 +1,1 @@
+"""Noise, and the layout of many tensors in one vector."""
