@@ -125,12 +125,6 @@ def run(name, args, x, y):
     return bdl.Posterior.merge(members), sum(seconds)
 
 
-def load_digits():
-    from mlxtend.data import mnist_data
-
-    return common.standardize(mnist_data()[0])
-
-
 def report(name, posterior, seconds, held_out, digits):
     (x, y), metrics = held_out, bdl.metrics
     familiar, unfamiliar = (posterior.predict(images, verbose=0) for images in (x, digits))
@@ -157,7 +151,7 @@ def main():
     args = parser.parse_args()
     (x, y), held_out = common.load_fashion_mnist(args.fashion_mnist, validation=args.validation)
     args.output.mkdir(parents=True, exist_ok=True)
-    digits = load_digits()
+    digits = common.load_digits()
     for name in args.methods:
         report(name, *run(name, args, x, y), held_out, digits)
     if args.also:

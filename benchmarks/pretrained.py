@@ -135,7 +135,7 @@ def main():
     args = parser.parse_args()
     keras.utils.set_random_seed(0)
     data = common.load_fashion_mnist(args.fashion_mnist, validation=False)
-    prepared = networks[args.network](args, *data, comparison.load_digits())
+    prepared = networks[args.network](args, *data, common.load_digits())
     model, seconds, train, validation, test, digits = prepared
     comparison.report("the network", point(model), seconds, test, digits)
     for name, (posterior, seconds) in methods(model, train, validation):

@@ -1,6 +1,8 @@
-"""An SDE-BNN's gradient, beside a hand-written loop and, with `--rivals`, torchsde and Diffrax.
+"""The gradient of an SDE, beside a hand-written loop and, with `--rivals`, torchsde and Diffrax.
 
-State 128x16, dynamics 16-64-16, drift 2128-32-2128, 20 Euler steps, the standard KL estimator.
+Each has a state of 128x16 and takes 20 Euler steps. With diagonal noise it is a neural SDE, whose
+drift and diffusion are 16-64-16. With additive noise it is an SDE-BNN, with dynamics 16-64-16, a
+drift 2128-32-2128 and the standard KL estimator.
 """
 
 import argparse
@@ -69,32 +71,91 @@ def by_hand(jit_compile=True):
     return gradient
 
 
+def neural_gradient(solve, jit_compile=True):
+    """`solve(drift, diffusion, x, seed)` gives the last state."""
+    parameters = [tf.Variable(value) for value in sde_rivals.neural_values()[1:]]
+    ops, calls = sde_rivals.Operations(tf.tanh, tf.sigmoid, tf.split), tf.Variable(0)
+
+    @tf.function(jit_compile=jit_compile, autograph=False)
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            values = [tf.identity(variable) for variable in parameters]
+            end = solve(
+                lambda t, y: sde_rivals.neural_drift(ops, values, y),
+                lambda t, y: sde_rivals.neural_diffusion(ops, values, y),
+                x,
+                calls.assign_add(1),
+            )
+            loss = tf.reduce_mean(end**2)
+        return tape.gradient(loss, parameters)
+
+    return gradient
+
+
+def solver(**options):
+    options = {"noise": "diagonal", "method": "euler", "step_size": 1 / STEPS} | options
+    return lambda f, g, x, seed: bdl.sde.solve(f, g, x, seed=seed, **options).states[-1]
+
+
+def euler_by_hand(drift, diffusion, x, seed):
+    dt = 1 / STEPS
+    noise = tf.random.stateless_normal([STEPS, *x.shape], [0, seed], 0, dt**0.5, alg="philox")
+
+    def step(index, y):
+        t = tf.cast(index, tf.float32) * dt
+        return index + 1, y + dt * drift(t, y) + diffusion(t, y) * tf.gather(noise, index)
+
+    return tf.while_loop(lambda i, _: i < STEPS, step, (0, x), maximum_iterations=STEPS)[1]
+
+
+def diagonal_gradients(brief):
+    gradients = {"ours": neural_gradient(solver()), "by hand": neural_gradient(euler_by_hand)}
+    if brief:
+        return gradients
+    reversible = solver(method=None, calculus="stratonovich", gradient="reversible")
+    return gradients | {
+        "ours, no XLA": neural_gradient(solver(), jit_compile=False),
+        "by hand, no XLA": neural_gradient(euler_by_hand, jit_compile=False),
+        "ours, Milstein": neural_gradient(solver(method="milstein")),
+        "ours, Heun": neural_gradient(solver(method="heun")),
+        "ours, adjoint": neural_gradient(solver(gradient="adjoint")),
+        "ours, reversible": neural_gradient(reversible),
+    }
+
+
+def additive_gradients(brief):
+    gradients = {"ours": gradient_of(block()), "by hand": by_hand()}
+    if brief:
+        return gradients
+    return gradients | {
+        "ours, no XLA": gradient_of(block(), jit_compile=False),
+        "by hand, no XLA": by_hand(jit_compile=False),
+        "ours, stl": gradient_of(block(kl_estimator="stl")),
+        "ours, adjoint": gradient_of(block(gradient="adjoint")),
+        "ours, reversible": gradient_of(block(gradient="reversible")),
+    }
+
+
 def main():
+    problems = {"diagonal": diagonal_gradients, "additive": additive_gradients}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("noise", choices=problems)
     parser.add_argument("--rivals", help="the Python of an environment with torchsde and diffrax")
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--brief", action="store_true", help="leave out the layer's other modes")
+    parser.add_argument("--brief", action="store_true", help="leave out our other modes")
     args = parser.parse_args()
-    gradients = {"SDEBNN": gradient_of(block()), "by hand": by_hand()}
-    if not args.brief:
-        gradients |= {
-            "SDEBNN, no XLA": gradient_of(block(), jit_compile=False),
-            "by hand, no XLA": by_hand(jit_compile=False),
-            "SDEBNN, stl": gradient_of(block(kl_estimator="stl")),
-            "SDEBNN, adjoint": gradient_of(block(gradient="adjoint")),
-            "SDEBNN, reversible": gradient_of(block(gradient="reversible")),
-        }
     x = tf.constant(sde_rivals.initial_values()[0])
     functions = {
         name: lambda gradient=gradient: [gradient(x)[0].numpy() for _ in range(COUNT)]
-        for name, gradient in gradients.items()
+        for name, gradient in problems[args.noise](args.brief).items()
     }
     for library in sde_rivals.LIBRARIES if args.rivals else ():
-        functions[library] = common.rival(args.rivals, sde_rivals.__file__, library, COUNT)
+        problem = f"{library},{args.noise}"
+        functions[library] = common.rival(args.rivals, sde_rivals.__file__, problem, COUNT)
     seconds = common.time_side_by_side(functions, rounds=args.rounds)
     for name, values in seconds.items():
-        ratio = common.median_ratio(seconds, name, "SDEBNN")
-        print(f"{name:26}{1e3 * np.median(values) / COUNT:7.2f} ms{ratio:7.2f} times SDEBNN")
+        ratio = common.median_ratio(seconds, name, "ours")
+        print(f"{name:20}{1e3 * np.median(values) / COUNT:7.2f} ms{ratio:7.2f} times ours")
 
 
 if __name__ == "__main__":
