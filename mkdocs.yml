@@ -1,5 +1,5 @@
 site_name: tfp_bdl
-site_description: Bayesian deep learning for Keras 3 and TensorFlow Probability
+site_description: Bayesian deep learning for Keras 3, on TensorFlow or JAX
 site_dir: build/site
 use_directory_urls: false # So that the site opens from disk.
 strict: true
@@ -59,6 +59,7 @@ nav:
       - Cyclical SG-MCMC: sgmcmc.md
       - Mean-field layers: mean_field.md
       - SDE-BNN: sde.md
+      - The SDE solver: solver.md
       - MCMC on tall data: mcmc.md
       - VSGD: vsgd.md
   - Using a posterior:
@@ -68,6 +69,7 @@ nav:
       - Diagnostics and plots: diagnostics.md
       - The store: store.md
   - At scale: scale.md
+  - Backends and accelerators: accelerators.md
   - Recipes: recipes.md
   - Limits: limits.md
   - Measurements:
