@@ -6,8 +6,10 @@ released commit. A folder is never made again, and a case is never changed: add 
 
 import contextlib
 import inspect
+import pickle
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import keras
@@ -159,6 +161,87 @@ def run_script(name, folder, *, seed, fatal_step=None):
     return collector.posterior
 
 
+def swag_script(folder, *, seed, fatal_step=None):
+    """As `run_script`, with SWAG in the collector's place."""
+
+    def die(*_, **__):
+        if callbacks[-1].model.optimizer.iterations.numpy() == fatal_step:
+            raise Killed
+
+    keras.utils.set_random_seed(seed)
+    model, swag = compiled(keras.optimizers.SGD(0.2)), bdl.callbacks.SWAG(burn_in=4, rank=3)
+    callbacks = [bdl.callbacks.BackupAndRestore(folder / "backup"), swag]
+    callbacks += [keras.callbacks.LambdaCallback(on_train_batch_end=die)]
+    data = bdl.batches(X, Y, batch_size=6)
+    model.fit(data, epochs=10, callbacks=callbacks, shuffle=False, verbose=0)
+    return swag.posterior(3, seed=7)
+
+
+def network(outputs, hidden=list):
+    def make():
+        first = keras.layers.Dense(3, "tanh")
+        return keras.Sequential([keras.Input((4,)), first, *hidden(), keras.layers.Dense(outputs)])
+
+    return make
+
+
+# Each gives a call's arguments. The classifiers leave their temperature to `sample`.
+SAMPLE_CALLS = {
+    "raw-units": lambda: (network(2), 50 * X, 20 + X[:, 0], likelihoods.Normal()),
+    "dataset": lambda: (network(4), bdl.batches(X, Y, batch_size=12), None, Categorical()),
+    "with-state": lambda: (network(4, with_state), X, Y, Categorical()),
+}
+
+
+def sample_script(name, directory, *, seed, callback=None):
+    """Two chains of 60 steps. All go through `fit`, since XLA gives Dropout other masks."""
+    callbacks = [callback or keras.callbacks.Callback()]
+    model, x, y, likelihood = SAMPLE_CALLS[name]()
+    options = {"chains": 2, "epochs": 30, "batch_size": 12, "seed": seed, "verbose": 0}
+    return bdl.sample(
+        model, x, y, likelihood=likelihood, directory=directory, callbacks=callbacks, **options
+    )
+
+
+class KillAfterABackup(keras.callbacks.Callback):
+    """Among the second chain's draws, it waits until a backup is due, and kills the run later."""
+
+    steps = 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.steps += 1
+        if self.steps == 110:
+            time.sleep(10.5)
+        if self.steps == 115:
+            raise Killed
+
+
+SERVED = {
+    "sampled": lambda: sample_script("raw-units", None, seed=0)[::4],
+    "mean-field": lambda: bdl.Posterior.from_model(compiled("adam", mean_field()), num_draws=3),
+    "dropout": lambda: bdl.Posterior.from_model(compiled("adam", dropout()), num_draws=3),
+    "laplace": lambda: bdl.laplace(compiled("adam"), X, Y, layers="all", num_draws=3),
+}
+
+
+def serve(model):
+    return {name: np.asarray(value) for name, value in model(X[:4]).items()}
+
+
+TABLE = np.c_[100 + 30 * X[:, :2], X[:, 2] > 0.5]
+ESTIMATORS = {
+    "BayesianRegressor": 1000 + 50 * X[:, 0],
+    "BayesianClassifier": np.array([*"abcd"])[Y],
+}
+
+
+def estimate(estimator):
+    if hasattr(estimator, "predict_proba"):
+        return {"probabilities": estimator.predict_proba(TABLE)}
+    mean, stddev = estimator.predict(TABLE, return_std=True)
+    return {"mean": mean, "stddev": stddev, "interval": estimator.predict_interval(TABLE)}
+
+
 def flat(arrays):
     return np.concatenate([np.ravel(array) for array in arrays])
 
@@ -223,6 +306,42 @@ def freeze(folder):
         np.savez_compressed(run / "killed.npz", **describe(bdl.Posterior.load(run / "samples")))
         np.savez_compressed(run / "ended.npz", **describe(run_script(name, alone, seed=0)))
         shutil.rmtree(alone)
+    freeze_swag(folder / "swag" / "SGD")
+    for name in SAMPLE_CALLS:
+        freeze_sample(name, folder / "sample" / name)
+    freeze_served(folder / "served")
+    freeze_estimators(folder / "estimators")
+
+
+def freeze_swag(run):
+    with contextlib.suppress(Killed):
+        swag_script(run, seed=0, fatal_step=26)
+    np.savez_compressed(run / "ended.npz", **describe(swag_script(run / "left-alone", seed=0)))
+    shutil.rmtree(run / "left-alone")
+
+
+def freeze_sample(name, run):
+    with contextlib.suppress(Killed):
+        sample_script(name, run / "samples", seed=0, callback=KillAfterABackup())
+    np.savez_compressed(run / "killed.npz", **describe(bdl.Posterior.load(run / "samples")))
+    np.savez_compressed(run / "ended.npz", **describe(sample_script(name, None, seed=0)))
+
+
+def freeze_served(folder):
+    folder.mkdir()
+    for name, make in SERVED.items():
+        keras.utils.set_random_seed(0)
+        model = make().as_model()
+        np.savez_compressed(folder / f"{name}.npz", **serve(model))
+        model.save(folder / f"{name}.keras")
+
+
+def freeze_estimators(folder):
+    folder.mkdir()
+    for name, y in ESTIMATORS.items():
+        estimator = getattr(bdl.sklearn, name)(chains=1, epochs=40, random_state=0).fit(TABLE, y)
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(estimator))
+        np.savez_compressed(folder / f"{name}.npz", **estimate(estimator))
 
 
 if __name__ == "__main__":

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::tfp_bdl.BayesWarning")
 reads_configs = pytest.mark.skipif(problems.IS_OLD_KERAS, reason="written by Keras 3.16")
 
 
-def stored(pattern):
-    paths = sorted(cases.HERE.glob(f"*/{pattern}"))
+def stored(*patterns):
+    paths = sorted(path for pattern in patterns for path in cases.HERE.glob(f"*/{pattern}"))
     return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parents[1].name}-{p.stem}")
 
 
@@ -79,7 +79,7 @@ def test_keys_name_the_same_draws_also_once_saved_again(path, tmp_path):
 
 
 @reads_configs
-@stored("runs/*/")
+@stored("runs/*/", "sample/*/")
 def test_the_store_of_a_killed_run_opens(path):
     assert_as_recorded(cases.describe(bdl.Posterior.load(path / "samples")), path / "killed.npz")
 
@@ -92,6 +92,35 @@ def test_a_killed_run_carries_on_as_if_left_alone(path, tmp_path):
     assert_as_recorded(
         cases.describe(cases.run_script(path.name, folder, seed=1)), path / "ended.npz"
     )
+
+
+@backends.only_tensorflow
+@stored("swag/*/")
+def test_a_killed_run_keeps_the_moments_of_swag(path, tmp_path):
+    folder = shutil.copytree(path, tmp_path / "run")
+    assert_as_recorded(cases.describe(cases.swag_script(folder, seed=1)), path / "ended.npz")
+
+
+@backends.only_tensorflow
+@stored("sample/*/")
+def test_a_killed_sample_carries_on_with_what_it_chose(path, tmp_path):
+    folder = shutil.copytree(path / "samples", tmp_path / "run")
+    resumed = cases.sample_script(path.name, folder, seed=None)
+    assert_as_recorded(cases.describe(resumed), path / "ended.npz")
+
+
+@reads_configs
+@stored("served/*.keras")
+def test_a_served_model_gives_the_same_answers(path):
+    assert_as_recorded(cases.serve(keras.saving.load_model(path)), path.with_suffix(".npz"))
+
+
+@stored("estimators/*.pickle")
+def test_a_pickled_estimator_predicts_the_same_also_once_pickled_again(path):
+    pytest.importorskip("sklearn")
+    estimator = pickle.loads(path.read_bytes())
+    for each in (estimator, pickle.loads(pickle.dumps(estimator))):
+        assert_as_recorded(cases.estimate(each), path.with_suffix(".npz"))
 
 
 @backends.only_tensorflow
