@@ -1,6 +1,7 @@
 """The built-in likelihoods."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -12,6 +13,9 @@ from tfp_bdl.likelihoods import _count_laws, _laws, _real_laws, _special
 from tfp_bdl.likelihoods._likelihood import BuiltIn
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
+
+# One for all the outputs, or one for each along their last axis.
+Scales: TypeAlias = float | Sequence[float]
 
 _LEAST_DISPERSION = 1e-12  # It is a Poisson by then, and the gradient would overflow.
 
@@ -129,12 +133,23 @@ class Bernoulli(_Classifier):
 
 
 class _LocationScale(BuiltIn):
-    def __init__(self, scale: float | None = None, **kwargs: Any) -> None:
+    min_scale: Scales = 0.0
+
+    def __init__(
+        self, scale: Scales | None = None, *, min_scale: Scales = 0.0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.scale = None if scale is None else checks.positive("scale", scale)
+        self.scale = None if scale is None else _each(checks.positive, "scale", scale)
+        if np.any(floor := _each(checks.non_negative, "min_scale", min_scale)):
+            if scale is not None:
+                raise ValueError(checks.message("min_scale", "0 if `scale` is given", min_scale))
+            self.min_scale = floor
 
     def _location_and_scale(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return _with_spread(outputs, self.scale, "scale")
+        location, scale = _with_spread(outputs, self.scale, "scale")
+        if not np.any(self.min_scale):
+            return location, scale
+        return location, scale + _for_outputs(self.min_scale, location, "min_scale")
 
 
 @_register
@@ -145,6 +160,8 @@ class Normal(_LocationScale):
         scale: The noise's standard deviation; the outputs are then the means. With None their last
             axis holds the means and then as many raw scales, whose softplus is the scale, as
             `layers.LearnedScale` appends them.
+        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+            targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
@@ -160,6 +177,8 @@ class Laplace(_LocationScale):
         scale: The noise's mean absolute value; the outputs are then the means. With None their last
             axis holds the means and then as many raw scales, whose softplus is the scale, as
             `layers.LearnedScale` appends them.
+        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+            targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
@@ -176,11 +195,20 @@ class StudentT(_LocationScale):
             then the means. With None their last axis holds the means and then as many raw scales,
             whose softplus is the scale, as `layers.LearnedScale` appends them.
         df: The degrees of freedom, above 2. Fewer give heavier tails.
+        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+            targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def __init__(self, scale: float | None = None, *, df: float = 8.0, **kwargs: Any) -> None:
-        super().__init__(scale, **kwargs)
+    def __init__(
+        self,
+        scale: Scales | None = None,
+        *,
+        df: float = 8.0,
+        min_scale: Scales = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(scale, min_scale=min_scale, **kwargs)
         if checks.number("df", df) <= 2:
             raise ValueError(checks.message("df", "above 2, for a finite variance", df))
         self.df = float(df)
@@ -204,6 +232,8 @@ class LogNormal(_LocationScale):
         scale: The standard deviation of the logarithms; the outputs are then their means. With None
             their last axis holds those means and then as many raw scales, whose softplus is the
             scale, as `layers.LearnedScale` appends them.
+        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+            targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
@@ -262,10 +292,10 @@ class NegativeBinomial(_Counts):
         return _count_laws.NegativeBinomialLaw(log_mean, log_dispersion)
 
 
-def _with_spread(outputs: Tensor, fixed: float | None, name: str) -> tuple[Tensor, Tensor]:
+def _with_spread(outputs: Tensor, fixed: Scales | None, name: str) -> tuple[Tensor, Tensor]:
     """The locations, and the scales or dispersions."""
     if fixed is not None:
-        return outputs, ops.cast(fixed, outputs.dtype)
+        return outputs, _for_outputs(fixed, outputs, name)
     if outputs.shape[-1] is not None and outputs.shape[-1] % 2:
         raise ValueError(
             f"With `{name}=None` the outputs' last axis must hold the means and then as many "
@@ -274,6 +304,22 @@ def _with_spread(outputs: Tensor, fixed: float | None, name: str) -> tuple[Tenso
         )
     location, raw = ops.split(outputs, 2, -1)
     return location, _special.softplus(raw)
+
+
+def _each(check: Callable[[str, Any], float], name: str, values: Any) -> Scales:
+    """Plain numbers, which a config can hold."""
+    if np.ndim(values) == 0:
+        return check(name, values)
+    if np.ndim(values) > 1 or not len(values):
+        raise ValueError(checks.message(name, "a number, or one for each target", values))
+    return [check(name, value) for value in np.asarray(values).tolist()]
+
+
+def _for_outputs(values: Scales, locations: Tensor, name: str) -> Tensor:
+    if np.ndim(values) and locations.shape[-1] not in (None, np.size(values)):
+        rule = f"a number, or one for each of the {locations.shape[-1]} targets"
+        raise ValueError(checks.message(name, rule, values))
+    return ops.cast(np.array(values), locations.dtype)
 
 
 def _is_count(y: Tensor) -> Tensor:
