@@ -23,7 +23,7 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
 	tests/layers/test_wrapper.py tests/posterior/test_inner_dropout.py \
 	$(addprefix tests/test_,data.py likelihoods.py sample_weights.py warning.py)
 
-WITHOUT_TENSORFLOW := 'keras<4' jax scipy fsspec
+WITHOUT_TENSORFLOW := 'keras<4' jax scipy filelock psutil fsspec
 # The exact answers, saving and resuming, on two CPU devices and with no TensorFlow installed.
 ON_JAX := tests/backend/test_jax.py tests/examples/test_check_device.py \
 	tests/releases/test_files.py tests/initializers/test_exact.py tests/layers/test_mean_field.py \

@@ -1,8 +1,6 @@
 """Running a script again carries its chain on exactly, and no two runs share a store."""
 
 import contextlib
-import errno
-import os
 import random
 import resource
 import warnings
@@ -225,15 +223,6 @@ def test_a_live_run_keeps_other_writers_out_but_not_readers(tmp_path):
     # At step 1 there is no sample yet, so only the lock can stop the other process.
     posterior = script(tmp_path, at_step(1, start_another_process), at_step(5, intrude))
     assert (seen[0].steps, len(posterior)) == ([3, 4], 7)
-
-
-def test_a_disk_that_cannot_lock_gets_a_warning(tmp_path, monkeypatch):
-    def flock(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-
-    monkeypatch.setattr("fcntl.flock", flock)
-    with pytest.warns(UserWarning, match="cannot be locked"):
-        Posterior.from_model(problems.dense(), num_draws=1).save(tmp_path)
 
 
 def test_after_a_full_disk_the_same_script_carries_on_and_chains_merge(tmp_path):

@@ -116,6 +116,28 @@ def test_a_bad_address_is_refused(path, fault, pair, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_address_is_a_name_and_no_pattern(pair, bucket):
+    address, lookalike = "memory://bucket/units=[32,32]*", "memory://bucket/units=3"
+    pair[0].save(lookalike)
+    pair[0].save(address)
+    pair[1].save(address, overwrite=True)
+    assert_same(Posterior.load(address), pair[1])
+    assert_same(Posterior.load(lookalike), pair[0])
+    assert len(bucket.ls(address)) == 2  # The manifest, and the one chain.
+
+
+def test_saving_to_an_object_store_makes_no_bucket(pair, bucket, monkeypatch):
+    made = []
+    monkeypatch.setattr(fsspec.core, "url_to_fs", lambda _: (bucket, "/bucket/run"))
+    monkeypatch.setattr(type(bucket), "makedirs", lambda *path, **_: made.append(path))
+    monkeypatch.setattr(
+        type(bucket), "put_file", lambda _, file, path: bucket.pipe(path, Path(file).read_bytes())
+    )
+    pair[1].save("s3://bucket/run")
+    assert_same(Posterior.load("s3://bucket/run"), pair[1])
+    assert not made
+
+
 def test_a_collector_stays_local():
     with pytest.raises(ValueError, match="local or mounted disk"):
         bdl.callbacks.SampleCollector(directory=ADDRESS)

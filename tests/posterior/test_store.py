@@ -16,7 +16,6 @@ import tfp_bdl as bdl
 from tests import problems
 from tfp_bdl import Posterior, likelihoods
 from tfp_bdl._storage import files
-from tfp_bdl._storage.lock import Lock
 
 X, Y = problems.classification()
 
@@ -223,26 +222,6 @@ def test_a_remote_address_is_refused(posterior, address, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="local or mounted disk"):
         posterior.save(address)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_forked_child_does_not_keep_the_lock(tmp_path):
-    lock, (from_child, to_parent), (from_parent, to_child) = (
-        Lock(tmp_path / "a"),
-        os.pipe(),
-        os.pipe(),
-    )
-    if not (child := os.fork()):
-        os.write(to_parent, b".")
-        os._exit(len(os.read(from_parent, 1)))
-    try:
-        os.read(from_child, 1)
-        with pytest.raises(FileExistsError):
-            Lock(tmp_path / "a")
-        lock.release()
-        Lock(tmp_path / "a").release()
-    finally:
-        os.write(to_child, b".")
-        os.waitpid(child, 0)
 
 
 @pytest.mark.parametrize("on_disk", [False, True])

@@ -38,8 +38,8 @@ def restore(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
         if "vocabulary" in entry:
             _set_vocabulary(layer, entry["vocabulary"], entry.get("idf_weights"))
         for name, value in entry.get("attributes", {}).items():
-            if name not in _attributes_of_keras():
-                setattr(layer, name, _decoded(value))
+            if _is_the_users(layer) and name not in _attributes_of_keras():
+                vars(layer)[name] = _decoded(value)  # A property's setter might open it as a path.
         if "store" in entry:
             _load_own_store(layer, entry["store"], entry["weights"])
         if "assets" in entry:
@@ -73,6 +73,8 @@ def _vocabulary(layer: keras.Layer) -> dict[str, Any]:
 
 
 def _set_vocabulary(layer: keras.Layer, tokens: list[Any], weights: list[float] | None) -> None:
+    if not isinstance(tokens, list):  # Keras would open a string as a path.
+        raise ValueError(f"A vocabulary must be a list of tokens. Received: {tokens!r}")
     if getattr(layer, "encoding", "utf-8") != "utf-8":  # Keras would encode strings as UTF-8.
         own = [i for i, t in enumerate(tokens) if t not in (layer.mask_token, layer.oov_token)]
         tokens = [tokens[i].encode(layer.encoding) for i in own]
@@ -82,7 +84,7 @@ def _set_vocabulary(layer: keras.Layer, tokens: list[Any], weights: list[float] 
 
 def _attributes(layer: keras.Layer) -> dict[str, Any]:
     """The numbers and arrays of a user's layer, which its config may not bring back."""
-    if type(layer).__module__.partition(".")[0] in ("keras", "tfp_bdl"):
+    if not _is_the_users(layer):
         return {}
     found = {}
     for name in sorted(vars(layer).keys() - _attributes_of_keras()):
@@ -94,6 +96,10 @@ def _attributes(layer: keras.Layer) -> dict[str, Any]:
         elif is_array and np.asarray(value).dtype.kind in "biufc":
             found[name] = _encoded(value) | {"is_tensor": is_tensor}
     return {"attributes": found} if found else {}
+
+
+def _is_the_users(layer: keras.Layer) -> bool:
+    return type(layer).__module__.partition(".")[0] not in ("keras", "tfp_bdl")
 
 
 def _is_constant(value: Any) -> bool:

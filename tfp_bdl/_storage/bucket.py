@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tfp_bdl._base import checks, extras
+from tfp_bdl._storage import files
+
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss")
 
 
 def is_address(path: Any) -> bool:
     """Only a string can be one: a `Path` drops one of the slashes."""
-    return isinstance(path, str) and "://" in path
+    return isinstance(path, str) and "://" in path and not files.is_file_address(path)
 
 
 class Bucket:
@@ -31,6 +34,7 @@ class Bucket:
         if not address.partition("://")[2].strip("/"):
             raise ValueError(checks.message("path", "an address with a name after `://`", address))
         self.address, self._root = address.rstrip("/"), root.rstrip("/")
+        self._has_folders = address.partition("://")[0] not in _OBJECT_STORES
         self._system.invalidate_cache()
         if self._system.isfile(self._root):
             raise NotADirectoryError(f"A store is a directory, but {address} is a file.")
@@ -57,7 +61,8 @@ class Bucket:
             target.unlink(missing_ok=True)
 
     def upload_folder(self, folder: Path) -> None:
-        self._system.makedirs(self._at(folder.name), exist_ok=True)
+        if self._has_folders:  # In an object store, `makedirs` would create a misspelt bucket.
+            self._system.makedirs(self._at(folder.name), exist_ok=True)
         for file in sorted(folder.iterdir()):
             self._system.put_file(str(file), self._at(f"{folder.name}/{file.name}"))
 
@@ -66,15 +71,20 @@ class Bucket:
         partial = f".{file.name}.{uuid.uuid4().hex[:12]}.partial"
         try:
             self._system.put_file(str(file), self._at(partial))
-            self._system.mv(self._at(partial), self._at(file.name))
-        except Exception:
+            try:  # fsspec's own `mv`, like its `rm`, reads a name with brackets as a pattern.
+                self._system.cp_file(self._at(partial), self._at(file.name))
+            except NotImplementedError:  # A system that cannot copy, as SFTP, has a true rename.
+                self._system.mv(self._at(partial), self._at(file.name))
+        finally:
             self.discard(partial)
-            raise
 
     def discard(self, name: str) -> None:
         """Removes a file or a folder that nothing names, if it can."""
         with contextlib.suppress(Exception):  # Each system has errors of its own.
-            self._system.rm(self._at(name), recursive=True)
+            for path in self._system.find(self._at(name)):
+                self._system.rm_file(path)
+            if self._has_folders:
+                self._system.rmdir(self._at(name))
 
     def _at(self, name: str) -> str:
         return f"{self._root}/{name}"

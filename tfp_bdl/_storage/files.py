@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
+from urllib.request import url2pathname
 
 import numpy as np
 
@@ -24,7 +25,13 @@ class DamagedFileError(ValueError):
     """A file of a store is cut short or corrupt."""
 
 
+def is_file_address(path: Any) -> bool:
+    return isinstance(path, str) and path.startswith(("file://", "local://"))
+
+
 def local_path(name: str, path: Any, *, or_else: str = "") -> Path:
+    if is_file_address(path):
+        path = url2pathname(path.partition("://")[2].removeprefix("localhost"))
     if not isinstance(path, str | os.PathLike):
         raise TypeError(checks.message(name, "a path", path))
     if _REMOTE.search(str(path)) or not str(path):

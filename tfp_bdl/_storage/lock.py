@@ -1,21 +1,19 @@
-"""One writer at a time. The system drops the lock when its process ends, however it ends."""
+"""One writer at a time. A lock ends with its process, however that ends."""
 
-import contextlib
-import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from tfp_bdl._base.warning import warn
+import filelock
 
-with contextlib.suppress(ImportError):
-    import fcntl
+# Without `flock`, a first try may only clear away the lock file of a process that has ended.
+_SECONDS_TO_TRY = 0.2
 
 _held: weakref.WeakValueDictionary[Path, "Lock"] = weakref.WeakValueDictionary()
 
 
 class Lock:
-    """Takes an empty file as a lock on its directory, or raises `FileExistsError` at once.
+    """Takes a file as a lock on its directory, or raises `FileExistsError` at once.
 
     Args:
         path: The file.
@@ -28,35 +26,31 @@ class Lock:
         path = path.resolve()
         if (holder := _held.get(path)) is not None:
             holder.release_if_abandoned()
-        self._is_abandoned, file = is_abandoned, path.open("ab")
-        self._close = weakref.finalize(self, file.close)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.release()
-            raise FileExistsError(
-                f"Another run is writing to {path.parent}. Give each run a directory of its own, "
-                "and pool their samples with `Posterior.merge`; or end the other run's process."
-            ) from None
-        except (NameError, OSError):
-            message = f"{path.parent} cannot be locked here, so let only one run write to it."
-            warn(message)
-        _held[path] = self
+            self._lock = _acquired(filelock.FileLock, path)
+        except FileExistsError:
+            raise
+        except OSError:  # filelock does this itself only for ENOSYS, and NFS answers ENOLCK.
+            self._lock = _acquired(filelock.SoftFileLock, path.with_name(f"{path.name}.owner"))
+        self._is_abandoned, _held[path] = is_abandoned, self
 
     def release(self) -> None:
         self._is_abandoned = None  # It may hold the training data.
-        self._close()
+        self._lock.release()
 
     def release_if_abandoned(self) -> None:
         if self._is_abandoned is not None and self._is_abandoned():
             self.release()
 
 
-def _release_in_child() -> None:
-    """A forked child shares the parent's open files, and would hold its locks after it ended."""
-    for lock in list(_held.values()):
-        lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_in_child)
+def _acquired(kind: type[filelock.BaseFileLock], path: Path) -> filelock.BaseFileLock:
+    lock = kind(path, timeout=_SECONDS_TO_TRY, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise FileExistsError(
+            f"Another run is writing to {path.parent}. Give each run a directory of its own, and "
+            "pool their samples with `Posterior.merge`; or end the other run's process. If that "
+            f"has ended, on another machine, delete {path.name} there."
+        ) from None
+    return lock
