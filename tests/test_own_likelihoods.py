@@ -282,10 +282,63 @@ def test_a_users_distribution_may_be_censored_far_into_its_tail(make, exact):
 def test_a_tail_that_is_rounded_away_names_the_method_that_would_keep_it():
     counts = likelihoods.Censored(own(tfd.Poisson))
     assert float(counts([[12.5, 0]], [[1.0]])) == pytest.approx(-stats.poisson.logsf(12, 1), 1e-5)
+    trials = likelihoods.Censored(own(lambda o: tfd.Binomial(1000.0, logits=o)))
     with pytest.raises(ValueError, match="_log_survival_function"):
-        counts([[500, 0]], np.float32([[1.0]]))
+        trials([[900, 0]], np.float32([[-3.0]]))
 
 
 def test_a_vector_of_unlike_parts_is_scored_without_intervals():
     both = own(lambda o: tfd.Blockwise([tfd.Normal(o[..., 0], 1.0), tfd.Poisson(o[..., 0])]))
     assert list(passing_on(1, both).evaluate(np.ones((3, 1)), np.ones((3, 2)))) == ["nll", "rmse"]
+
+
+def angles(outputs):
+    return tfd.VonMises(outputs[..., 0], 4.0)
+
+
+class Stretched(tfd.Normal):
+    """Its 90% interval holds 87%, which only many targets together can show."""
+
+    def _cdf(self, x):
+        return super()._cdf(self.loc + 1.09 * (x - self.loc))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "outputs"),
+    [
+        (own(angles), [[[0.0]] * 99 + [[3.0]]]),
+        (likelihoods.ZeroInflated(own(angles)), [[[3.0, -2.0]]]),
+        (own(angles), [[[0.0]], [[3.0]]]),
+        (own(lambda o: tfd.Gamma(o, 1.0)), [[[1e6]]]),
+        (own(lambda o: Stretched(o, 1.0)), np.zeros((1, 8000, 1))),
+    ],
+    ids=["one row of many", "wrapped", "one draw of two", "a large shape", "a little in every row"],
+)
+def test_an_interval_is_refused_if_the_cdf_disagrees_with_the_samples(likelihood, outputs):
+    with pytest.raises(NotImplementedError, match="disagrees with its samples"):
+        Prediction(np.float32(outputs), likelihood).interval(0.9)
+
+
+def test_a_wrong_cdf_gives_no_coverage_and_serves_no_interval():
+    posterior, x = passing_on(1, own(angles)), np.float32([[0.0], [3.0]])
+    assert list(posterior.evaluate(x, [0.0, 2.5])) == ["nll", "rmse"]
+    answer = posterior.as_model().predict(x, verbose=0)
+    np.testing.assert_allclose(answer["high"], [stats.vonmises.ppf(0.95, 4), np.nan], rtol=1e-4)
+    np.testing.assert_allclose(answer["mean"], [0, 3])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: tfd.Normal(1e7 + o, tf.exp(o)),
+        lambda o: tfd.Binomial(20.0, logits=o),
+        lambda o: tfd.MultivariateNormalTriL(o * [1, 1], [[1.0, 0.0], [1.0, 1e-3]]),
+    ],
+    ids=["rounded", "atoms", "correlated"],
+)
+def test_a_sound_cdf_is_not_refused_by_chance(make):
+    rng = np.random.default_rng(0)
+    outputs = rng.uniform(-6, 6, (3, 1500, 1)).astype("float32")
+    prediction = Prediction(outputs, own(make), weights=[100, 1, 1])
+    ends = prediction.quantile([1e-4, 0.5, 1 - 1e-4])
+    assert (np.diff(ends, axis=0) >= 0).all()

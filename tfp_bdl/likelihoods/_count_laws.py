@@ -2,8 +2,10 @@
 
 import abc
 import dataclasses
+import importlib
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Self
 
 from tfp_bdl._backend import ops
@@ -13,6 +15,8 @@ from tfp_bdl.likelihoods import _special
 from tfp_bdl.likelihoods._laws import Cdf, Formula, Law
 
 _LOG_OF_ZERO = -800.0  # Its exponential is 0, in float64 too.
+# From this mean up, JAX's Poisson sampler loses its precision, and an expansion errs by under 1e-5.
+_LARGE_MEAN = 1e4
 
 
 class _CountLaw(Formula):
@@ -45,14 +49,18 @@ class _CountLaw(Formula):
 
 class PoissonLaw(_CountLaw):
     def distribution(self) -> Distribution:
-        return tfd.Poisson(log_rate=self.parameter, force_probs_to_zero_outside_support=True)
+        kind = _of_tfp().PrecisePoisson
+        return kind(log_rate=self.parameter, force_probs_to_zero_outside_support=True)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        log_rate = ops.where(y > 0, self.parameter, 0.0)  # A rate of 0 is sure to give 0.
-        return y * log_rate - self.mean() - _special.log_factorial(y)
+        return _special.poisson_log_prob(y, self.parameter)
 
     def draw(self, generator: Any) -> Tensor:
-        return ops.cast(generator.poisson(self.mean()), self.parameter.dtype)
+        mean = self.mean()
+        small = ops.cast(generator.poisson(ops.minimum(mean, _LARGE_MEAN)), mean.dtype)
+        z = generator.normal(mean.shape)  # The Cornish-Fisher expansion, with the skewness.
+        large = ops.floor(mean + (ops.sqrt(mean) * z + (ops.square(z) - 1) / 6 + 0.5))
+        return ops.where(mean < _LARGE_MEAN, small, large)
 
     def variance(self) -> Tensor:
         return self.mean()
@@ -71,7 +79,7 @@ class NegativeBinomialLaw(_CountLaw):
 
     def distribution(self) -> Distribution:
         logits = self.parameter + self.log_dispersion
-        return tfd.NegativeBinomial(ops.exp(-self.log_dispersion), logits=logits)
+        return _of_tfp().PreciseNegativeBinomial(ops.exp(-self.log_dispersion), logits=logits)
 
     def log_prob(self, y: Tensor) -> Tensor:
         return _special.negative_binomial_log_prob(y, self._log_mean, self.log_dispersion)
@@ -106,12 +114,14 @@ class InflatedLaw(Law):
     def __init__(self, rest: Law, logit: Tensor, zero: float = 0.0) -> None:
         self._rest, self._logit, self._zero = rest, logit, zero
         self.is_discrete, self.has_moments = rest.is_discrete, rest.has_moments
+        self.has_exact_cdf = rest.has_exact_cdf
 
     def distribution(self) -> Distribution:
         # TFP's `Inflated` would double the logit.
         zeros = ops.zeros_like(self._logit)
         which = tfd.Categorical(logits=ops.stack([self._logit, zeros], -1))
-        return tfd.Mixture(which, [tfd.Deterministic(zeros), self._rest.distribution()])
+        kind = tfd.Mixture if self._rest.gives_masses() else _of_tfp().ZerosAndDensity
+        return kind(which, [tfd.Deterministic(zeros), self._rest.distribution()])
 
     def log_prob(self, y: Tensor) -> Tensor:
         log_extra, log_rest = -ops.softplus(-self._logit), -ops.softplus(self._logit)
@@ -177,3 +187,8 @@ class InflatedLaw(Law):
     @property
     def _share(self) -> Tensor:
         return ops.sigmoid(-self._logit)
+
+
+def _of_tfp() -> ModuleType:
+    """Imported late, since it imports TFP."""
+    return importlib.import_module("tfp_bdl.likelihoods._foreign_counts")

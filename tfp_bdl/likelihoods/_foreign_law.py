@@ -8,6 +8,7 @@ from tensorflow_probability import distributions as tfd
 
 from tfp_bdl.likelihoods import _foreign_cdf, _foreign_tail, _special, _weighting
 from tfp_bdl.likelihoods._foreign_cdf import CONTINUOUS, DISCRETE, needing
+from tfp_bdl.likelihoods._foreign_counts import can_be_copied, made_precise
 from tfp_bdl.likelihoods._laws import Cdf, Law
 
 
@@ -15,6 +16,7 @@ class ForeignLaw(Law):
     """What the distribution cannot give raises a `NotImplementedError` that says what to add."""
 
     has_moments = False
+    has_exact_cdf = False
 
     def __init__(
         self,
@@ -22,7 +24,7 @@ class ForeignLaw(Law):
         dtype: str | None = None,
         shape: tuple[int, ...] | None = None,
     ) -> None:
-        self._joint = self._marginal = distribution
+        self._joint = self._marginal = made_precise(distribution)
         while isinstance(self._marginal, tfd.Independent):
             self._marginal = self._marginal.distribution
         is_categorical = isinstance(self._marginal, tfd.Categorical | tfd.OneHotCategorical)
@@ -92,13 +94,8 @@ class ForeignLaw(Law):
         return _foreign_tail.log_survival(self._joint, value)
 
     def gated(self, is_read: tf.Tensor) -> Self:
-        """Only TFP's own classes are sure to be made again from their parameters."""
         plain = self._joint
-        if (
-            self.is_joint
-            or plain.batch_shape.rank is None
-            or not type(plain).__module__.startswith("tensorflow_probability.")
-        ):
+        if self.is_joint or plain.batch_shape.rank is None or not can_be_copied(plain):
             return self
         changed = {
             name: _weighting.gated_by_target(value, is_read)

@@ -28,6 +28,7 @@ class Law(abc.ABC):
         has_atoms: Whether, if they are not, single values may still have a probability.
         is_joint: Whether `log_prob` is of whole vectors.
         has_moments: Whether its mean and variance are sure to be defined.
+        has_exact_cdf: Whether its CDF is sure to be right.
     """
 
     task = "regression"
@@ -35,6 +36,7 @@ class Law(abc.ABC):
     has_atoms = False
     is_joint = False
     has_moments = True
+    has_exact_cdf = True
 
     @abc.abstractmethod
     def distribution(self) -> Distribution: ...

@@ -50,7 +50,8 @@ class Mixture:
             ops.concatenate([y, self._columns.just_below(y)]) if has_jumps else y
         )
         tails = self._average(cdf.whole + cdf.rest)
-        return self._each_by_example(tails if has_jumps else ops.tile(tails, (2, 1)))
+        tails = tails if has_jumps else ops.tile(tails, (2, 1))
+        return self._each_by_example(self._vetted(tails, y[0], tails[:1], tails[1:]))
 
     def quantiles(self, levels: _quantiles.Levels) -> Tensor:
         """A regression's, `[examples, levels, ...]`."""
@@ -63,7 +64,8 @@ class Mixture:
             centre = width = ops.zeros([ops.prod(self._law.target_shape()[1]) // self._num_draws])
         centre, width = ops.cast(centre, self._dtype), ops.cast(width, self._dtype)
         found = _quantiles.solve(self._columns, self._weights, levels, centre, width)
-        return self._each_by_example(found)
+        level = levels.whole + levels.rest
+        return self._each_by_example(self._vetted(found, found, level, level))
 
     # From here on every target has a column: tensors are `[draws, targets]` or `[targets]`.
 
@@ -106,6 +108,26 @@ class Mixture:
     def _stddev(self) -> Tensor:
         variance = self._variance_of_means + (self._noise if self.is_regression else 0)
         return ops.sqrt(variance + tiny(variance))  # At zero the gradient would be NaN.
+
+    def _vetted(self, result: Tensor, values: Tensor, at_most: Tensor, below: Tensor) -> Tensor:
+        """Refuses it if samples deny that P(Y <= value) >= `at_most` or P(Y < value) <= `below`.
+
+        A traced function cannot refuse, so there it is NaN for those targets.
+        """
+        if self._law.has_exact_cdf:
+            return result
+        from tfp_bdl.likelihoods._foreign_check import is_contradicted  # It imports TFP.
+
+        distribution = self._law.distribution()
+        is_wrong = is_contradicted(distribution, self._weights, values, at_most, below)
+        if ops.has_value(is_wrong) and ops.any(is_wrong):
+            raise NotImplementedError(
+                f"The CDF of the likelihood's distribution, {type(distribution).__name__}, "
+                "disagrees with its samples for these outputs, so its intervals would be wrong. "
+                "Take the quantiles of `Prediction.sample`, or have `distribution` return a "
+                "subclass that defines `_cdf`."
+            )
+        return ops.where(is_wrong, float("nan"), result)
 
     def _average(self, per_draw: Tensor) -> Tensor:
         return ops.sum(self._weights * per_draw, -2)

@@ -84,7 +84,7 @@ class Prediction:
         Its samples pick a draw for each example; those of `sample` are joint.
         """
         outputs = _scoring.cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1))
-        components = self.likelihood.distribution(outputs := ops.for_tfp(outputs))
+        components = _scoring.law_of(self.likelihood, outputs := ops.for_tfp(outputs)).distribution()
         if components.batch_shape[:2] != outputs.shape[:2]:
             raise ValueError(
                 "The likelihood's `distribution` must keep any leading axes, as `outputs[..., 0]` "
@@ -156,6 +156,10 @@ class Prediction:
 
         Returns:
             `(low, high)`, each in the shape of `mean()`.
+
+        Raises:
+            NotImplementedError: If the distribution of a likelihood of your own has no CDF, or one
+                that disagrees with its samples.
         """
         level = checks.fraction("level", level, zero=False, one=False)
         low, high = self._quantiles([(1 - level) / 2, (1 + level) / 2])

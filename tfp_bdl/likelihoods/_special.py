@@ -79,9 +79,12 @@ def student_log_tail(z: Tensor, df: float) -> Tensor:
     return log_decay + ops.log(ratio)
 
 
-def log_factorial(count: Tensor) -> Tensor:
-    a = count + 1
-    return (a - 0.5) * ops.log(a) - a + HALF_LOG_TWO_PI + _whole_stirling_error(a)
+def poisson_log_prob(count: Tensor, log_mean: Tensor) -> Tensor:
+    """In the saddle-point form (Loader 2000), where the large terms have cancelled already."""
+    y = ops.maximum(count, 1.0)
+    log_y = ops.log(y)
+    log_peak = -0.5 * log_y - HALF_LOG_TWO_PI - _whole_stirling_error(y)
+    return ops.where(count > 0, log_peak - y * _exp_excess(log_mean - log_y), -ops.exp(log_mean))
 
 
 def gamma_log_tail(a: Tensor, log_x: Tensor) -> tuple[Tensor, Tensor]:
@@ -172,10 +175,12 @@ def _area(drop: Callable[[Tensor], Tensor], span: Tensor) -> Tensor:
 
 def _exp_excess(v: Tensor) -> Tensor:
     """exp(v) - 1 - v, without its cancellation near zero."""
+    is_small = ops.abs(v) < 0.125
+    small = ops.where(is_small, v, 0.0)  # An overflow in the series would reach the gradient.
     series = 1 / math.factorial(8)
     for order in range(7, 1, -1):
-        series = series * v + 1 / math.factorial(order)
-    return ops.where(ops.abs(v) < 0.125, series * v * v, ops.exp(v) - 1 - v)
+        series = series * small + 1 / math.factorial(order)
+    return ops.where(is_small, series * small * small, ops.exp(v) - 1 - v)
 
 
 def _stirling_error(a: Tensor) -> Tensor:

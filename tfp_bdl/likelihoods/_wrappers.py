@@ -70,7 +70,7 @@ class ZeroInflated(_OfNumbers):
 
     The last output is the logit of an extra zero, and the others are those of `likelihood`. Targets
     that share a last axis share that probability, and each is an extra zero or not by itself. Among
-    real targets a 0 is always an extra one, though TFP's `distribution` adds the density there.
+    real targets a 0 is always an extra one.
 
     >>> import math, tfp_bdl as bdl
     >>> likelihood = bdl.likelihoods.ZeroInflated(bdl.likelihoods.Poisson())
