@@ -23,10 +23,13 @@ SEARCH_SEED, TEST_SEEDS = 0, (1, 2, 3)
 TRIALS, STRIDE = 5, 2.5
 PRIOR_STRENGTHS = (1e-10, 1e-6, 1e-3)  # Besides the default.
 
+published_vsgd = functools.partial(bdl.optimizers.VSGD, max_variance_ratio=None)
+
 # Each is made with the learning rate at which its search starts.
 OPTIMIZERS = {
-    "vsgd-decay": lambda: bdl.optimizers.VSGD(0.01, weight_decay=WEIGHT_DECAY),
     "vsgd": lambda: bdl.optimizers.VSGD(0.01),
+    "published-decay": lambda: published_vsgd(0.01, weight_decay=WEIGHT_DECAY),
+    "published": lambda: published_vsgd(0.01),
     "constant": lambda: bdl.optimizers.ConstantVSGD(0.01),
     "adam": lambda: keras.optimizers.Adam(0.01),
     "adamw": lambda: keras.optimizers.AdamW(0.01, weight_decay=WEIGHT_DECAY),
@@ -141,10 +144,10 @@ def evaluate(name, make_trainer, validation, test):
     edge = " (the best is at an end)" if best in (min(scores), max(scores)) else ""
     print(f"  {name:26} validation {tried}{edge}", flush=True)
     report_test(name, trainer, best, test)
-    if name == "vsgd":
+    if name == "published":
         for strength in PRIOR_STRENGTHS:
-            trainer = make_trainer(bdl.optimizers.VSGD(prior_strength=strength))
-            report_test(f"vsgd, prior strength {strength:g}", trainer, best, test)
+            trainer = make_trainer(published_vsgd(prior_strength=strength))
+            report_test(f"prior strength {strength:g}", trainer, best, test)
 
 
 def main():

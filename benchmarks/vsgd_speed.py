@@ -12,7 +12,7 @@ def against_adam(jit_compile, rounds):
     # So small a rate never fits the one batch, whose gradients would then vanish.
     optimizers = {
         "Adam": keras.optimizers.Adam(1e-6),
-        "VSGD": bdl.optimizers.VSGD(1e-6),
+        "VSGD": bdl.optimizers.VSGD(1e-6, max_variance_ratio=None),
         "Constant VSGD": bdl.optimizers.ConstantVSGD(1e-6),
     }
     steppers = {

@@ -14,7 +14,7 @@ TOLERANCE = 1e-6
 
 def largest_error(reference, compile_step):
     weight = keras.Variable(reference["initial"], dtype="float64")
-    optimizer = bdl.optimizers.VSGD(0.01)
+    optimizer = bdl.optimizers.VSGD(0.01, max_variance_ratio=None)
     optimizer.build([weight])
     step = compile_step(lambda gradient: optimizer.apply([gradient]))
     errors = []

@@ -22,7 +22,8 @@ def main(argv=None):
     rate = keras.optimizers.schedules.ExponentialDecay(args.learning_rate, third, 0.5, True)
     with run.strategy.scope():
         model = getattr(networks, args.network)(run.data.shape, run.data.num_classes, run.size)
-        run.compile(model, bdl.optimizers.VSGD(rate, weight_decay=args.weight_decay))
+        as_published = {"max_variance_ratio": None, "weight_decay": args.weight_decay}
+        run.compile(model, bdl.optimizers.VSGD(rate, **as_published))
     run.fit()
     published = args.dataset == "cifar100" and f"accuracy {PUBLISHED[args.network]}"
     return run.report(run.save_draws(1), published)

@@ -32,14 +32,19 @@ def directions(optimizer, gradients, dtype="float32"):
     [(True, [0.91826, 0.66853, 0.71313]), (False, [0.03277, -0.18069, 0.69154])],
 )
 def test_known_values_of_the_authors_code_and_of_the_paper(fast_start, expected):
-    steps, _ = directions(VSGD(fast_start=fast_start), [1, -0.5, 2])
+    steps, _ = directions(VSGD(fast_start=fast_start, max_variance_ratio=None), [1, -0.5, 2])
     np.testing.assert_allclose(steps, expected, atol=6e-6)
 
 
 @pytest.mark.parametrize(
     ("make", "rule", "state", "kappas"),
     [
-        (VSGD, vsgd.filter_step, vsgd.FilterState(0, 1, 3), {"kappa_1": 1, "kappa_2": 0.6}),
+        (
+            VSGD,
+            vsgd.filter_step,
+            vsgd.FilterState(0, 1, 3),
+            {"kappa_1": 1, "kappa_2": 0.6, "max_variance_ratio": 4},
+        ),
         (ConstantVSGD, vsgd.constant_filter_step, vsgd.ConstantFilterState(0, 1), {"kappa": 0.6}),
     ],
 )

@@ -1,6 +1,5 @@
 """VSGD takes everything that Adam takes. Constant VSGD shares the code that does so."""
 
-import warnings
 
 import keras
 import numpy as np
@@ -38,7 +37,6 @@ def path(optimizer, gradients=GRADIENTS):
     return np.array(values)
 
 
-@pytest.mark.filterwarnings("error:VSGD has stopped")
 @pytest.mark.parametrize("make", [VSGD, ConstantVSGD])
 def test_the_defaults_train_a_classifier(make):
     model = compiled(make())
@@ -54,12 +52,21 @@ def loss_on_large_targets(optimizer):
     return np.mean((model(X) - y) ** 2) / np.var(y)
 
 
-def test_large_gradients_get_a_warning_whose_advice_works():
-    with pytest.warns(RuntimeWarning, match="stopped following.*max_variance_ratio=30"):
-        assert loss_on_large_targets(VSGD()) > 1
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "VSGD has stopped")
-        assert loss_on_large_targets(VSGD(max_variance_ratio=30)) < 1e-3
+@pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
+@pytest.mark.parametrize("make", [VSGD, ConstantVSGD])
+def test_the_defaults_fit_large_targets(make):
+    assert loss_on_large_targets(make()) < 1e-3
+
+
+def test_the_published_rule_diverges_on_large_targets_and_says_so():
+    with pytest.warns(RuntimeWarning, match="stopped following.*max_variance_ratio=None"):
+        assert loss_on_large_targets(VSGD(max_variance_ratio=None)) > 1
+
+
+def test_the_default_bound_is_the_priors_ratio_and_a_saved_rule_is_kept():
+    assert VSGD(variance_ratio=100).get_config()["max_variance_ratio"] == 100
+    published = VSGD(max_variance_ratio=None).get_config()
+    assert VSGD.from_config(published).max_variance_ratio is None
 
 
 def test_the_same_weights_in_fit_and_a_tape_loop_eager_graph_and_xla():

@@ -6,14 +6,16 @@ chance is Bernstein's bound, which holds for any distribution and any number of 
 
 from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 from tfp_bdl._backend import ops
 from tfp_bdl.likelihoods import _special
+from tfp_bdl.likelihoods._foreign_cdf import CONTINUOUS, kinds_in
 
 _SAMPLES_IN_ALL = 2**19
-_SAMPLES_PER_TARGET = 2**13  # At most, over all the draws.
+_SAMPLES_PER_TARGET = 2**15  # At most, over all the draws.
 _NATS = 30.0  # A sound CDF fails one comparison with a chance below exp(-30), or 1e-13.
 _HARMLESS_ERROR = 0.002
 
@@ -52,6 +54,8 @@ def is_contradicted(
     # Samples and quantiles are rounded, so a sample that near a value counts in the CDF's favour.
     values, at_most, below = map(tf.stop_gradient, (values, at_most, below))
     rounding = 4 * (values - _special.just_below(values, dtype))
+    if kinds_in(distribution) != {CONTINUOUS}:  # TFP matches atoms to an absolute tolerance too.
+        rounding += 32 * np.finfo(dtype.name).eps
     too_low = share_where(tf.less, values - rounding)
     too_high = share_where(tf.greater, values + rounding)
     claims = tf.stack([tf.broadcast_to(each, tf.shape(values)) for each in (below, 1 - at_most)])

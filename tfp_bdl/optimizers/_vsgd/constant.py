@@ -23,7 +23,6 @@ class ConstantVSGD(GradientFilter):
         w <- w - lr m / (sqrt(m^2 + v) + epsilon)
 
     So m is Adam's first moment with `beta_1 = K / (K + 1)`, and it needs two slots, as Adam does.
-    Unlike `VSGD`'s, its m cannot stop following large gradients.
 
     Chen, Kuzina, Esmaeili & Tomczak 2024, [Variational Stochastic Gradient Descent for Deep Neural
     Networks](https://arxiv.org/abs/2404.06549).

@@ -1,7 +1,7 @@
 """VSGD."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -37,9 +37,9 @@ class VSGD(GradientFilter):
     It finds one set of weights, not a posterior over them. It keeps three slots, which
     `gradient_estimate` reads.
 
-    Gradients near 1 or above, as from unscaled regression targets, can make it diverge: every
-    change in g is put down to noise, so s2 grows and m stops following g. `fit` warns of that as it
-    ends, and `max_variance_ratio=30` prevents it.
+    By default s2 / s1 is bounded, which the paper's rule does not do. That rule can diverge where
+    gradients are near 1 or above: it puts every change in g down to noise, so s2 grows and m stops
+    following g.
 
     Chen, Kuzina, Esmaeili & Tomczak 2024, [Variational Stochastic Gradient Descent for Deep Neural
     Networks](https://arxiv.org/abs/2404.06549).
@@ -50,7 +50,7 @@ class VSGD(GradientFilter):
     >>> x = np.random.default_rng(0).normal(size=(100, 1))
     >>> data = bdl.batches(x, x / 2, batch_size=50, seed=0).repeat()
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
-    >>> model.compile(bdl.optimizers.VSGD(max_variance_ratio=30), "mse", steps_per_execution=50)
+    >>> model.compile(bdl.optimizers.VSGD(), "mse", steps_per_execution=50)
     >>> _ = model.fit(data, steps_per_epoch=600, shuffle=False, verbose=0)
     >>> round(model.get_weights()[0].item(), 1)
     0.5
@@ -63,8 +63,8 @@ class VSGD(GradientFilter):
         variance_ratio: The prior's s2 / s1, from 1e-6 to 1e6.
         kappa_1: Step t gets the weight `t ** -kappa_1` in s1. In (0.5, 1].
         kappa_2: Step t gets the weight `t ** -kappa_2` in s2. In (0.5, 1].
-        max_variance_ratio: A bound on s2 / s1, and so on the steps by which m lags; None for no
-            bound. It is not in the paper, and must be at least `variance_ratio`.
+        max_variance_ratio: A bound on s2 / s1, and so on the steps by which m lags. It is at least
+            `variance_ratio`, and `"auto"` is that. None gives the paper's rule, with no bound.
         weight_decay: Decoupled, as in `keras.optimizers.AdamW`.
         epsilon: Keeps the step's divisor from zero.
         fast_start: Whether to start the variances at `prior_strength / (prior_strength + 5e-5)`
@@ -83,7 +83,7 @@ class VSGD(GradientFilter):
         variance_ratio: float = 30.0,
         kappa_1: float = 0.81,
         kappa_2: float = 0.9,
-        max_variance_ratio: float | None = None,
+        max_variance_ratio: float | Literal["auto"] | None = "auto",
         weight_decay: float | None = None,
         epsilon: float = 1e-8,
         fast_start: bool = True,
@@ -122,16 +122,16 @@ class VSGD(GradientFilter):
         return self._rule.max_variance_ratio
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        """Warns if s2 / s1 is above 10,000 for more than a tenth of the weights.
+        """With no bound, warns if s2 / s1 is above 10,000 for more than a tenth of the weights.
 
         Keras calls it as `fit` ends. In a loop of your own, call it with the trained variables.
         """
         super().finalize_variable_values(var_list)
-        share = self._stalled_share() if self.built else 0
+        share = self._stalled_share() if self.built and self.max_variance_ratio is None else 0
         if share > _STALLED_SHARE_TO_WARN:
             warn(
                 f"VSGD has stopped following the gradients of {share:.0%} of the weights, which "
-                "can make it diverge. Pass `max_variance_ratio=30`, or scale the loss down.",
+                "can make it diverge. Leave out `max_variance_ratio=None`, or scale the loss down.",
                 _StallWarning,
             )
 
@@ -157,7 +157,9 @@ class VSGD(GradientFilter):
 def _ratio_bound(value: Any, least: float) -> float | None:
     if value is None:
         return None
-    rule = f"None, or a finite number no less than variance_ratio={least:g}"
+    if isinstance(value, str) and value == "auto":
+        return least
+    rule = f"'auto', None, or a finite number no less than variance_ratio={least:g}"
     if checks.number("max_variance_ratio", value, rule) < least:
         raise ValueError(checks.message("max_variance_ratio", rule, value))
     return float(value)
