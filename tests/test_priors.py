@@ -110,11 +110,21 @@ def test_a_plain_prior_is_saved_as_it_was_released():
     assert (config["module"], config["config"]) == ("tfp_bdl.priors", {"scale": 2.0, "df": 3.0})
 
 
-def test_iblm_says_that_it_knows_no_centre():
-    model, x, y, prior, *_ = centred_problem()
+def test_iblm_starts_at_the_exact_posterior_under_around():
+    model, x, y, prior, mean, stddev = centred_problem()
     model = bdl.to_mean_field(model, num_data=20, prior=prior)
-    with pytest.warns(bdl.BayesWarning, match="centred on zero"):
-        bdl.initializers.iblm(model, x, y, likelihood=bdl.likelihoods.Normal(1.0), verbose=0)
+    bdl.initializers.iblm(model, x, y, likelihood=bdl.likelihoods.Normal(1.0), verbose=0)
+    means, raw_scales = model.layers[0].kernel, model.layers[0].kernel_raw_scale
+    np.testing.assert_allclose(means.numpy()[0], mean, rtol=1e-5)
+    np.testing.assert_allclose(np.logaddexp(0, raw_scales.numpy()[0]), stddev, rtol=1e-5)
+
+
+def test_a_subclass_of_normal_pulls_by_its_own_density():
+    class Quartic(priors.Normal):
+        def log_prob(self, weights):
+            return -keras.ops.sum(weights**4)
+
+    np.testing.assert_allclose(Quartic().score(keras.ops.array([2.0])), [-32])
 
 
 def centred_problem():

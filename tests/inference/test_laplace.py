@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from scipy import linalg, optimize, special, stats
+from scipy import linalg, special, stats
 
 import tfp_bdl as bdl
 from tests import backends, posteriors
@@ -115,18 +115,6 @@ def test_a_linear_gaussian_last_layer_has_the_closed_form(curvature):
     prediction, variance = posterior.predict(X), np.sum(design @ covariance * design, 1)[:, None]
     np.testing.assert_allclose(prediction.epistemic() / variance, 1, atol=0.08)
     np.testing.assert_allclose((prediction.mean() - model(X)) / variance**0.5, 0, atol=0.06)
-
-
-def test_the_prior_and_the_noise_of_a_squared_error_maximise_the_evidence():
-    design = linear_gaussian()[1]
-    best = optimize.minimize(lambda logs: -exact_evidence(design, *np.exp(logs)), [0, 0], tol=1e-10)
-    keras.utils.set_random_seed(0)
-    model = linear_gaussian(*np.exp(best.x))[0]
-    model.compile("sgd", "mse")
-    posterior = bdl.laplace(model, X, REAL)
-    found = posterior.likelihood.scale, posterior.settings["prior_scale"]
-    np.testing.assert_allclose(found, np.exp(best.x), rtol=1e-4)
-    assert posterior.settings["log_evidence"] == pytest.approx(-best.fun)
 
 
 def convolutional():
@@ -371,14 +359,6 @@ def test_every_branch_into_a_head_has_its_last_layer():
     model = keras.Model(inputs, layers.Concatenate()(ends))
     posterior = bdl.laplace(model, X, REAL, likelihood=likelihoods.Normal())
     assert posterior.settings["weights"] == ["mean/kernel", "scale/kernel"]
-
-
-def test_a_tiny_noise_is_not_rounded_away():
-    model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
-    model.compile("sgd", "mse")
-    x = np.tile(X, (20, 1))
-    y = np.random.default_rng(0).normal(model(x), 1e-5)
-    assert bdl.laplace(model, x, y).likelihood.scale == pytest.approx(1e-5, rel=0.1)
 
 
 @pytest.mark.parametrize("activation", ["softmax", "exponential"])

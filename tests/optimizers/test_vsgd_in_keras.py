@@ -1,6 +1,5 @@
 """VSGD takes everything that Adam takes. Constant VSGD shares the code that does so."""
 
-
 import keras
 import numpy as np
 import pytest

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfp_bdl import priors
 from tfp_bdl._backend import Workers, keras_internals, ops
 from tfp_bdl._base.warning import warn
 from tfp_bdl.layers._mean_field import gaussian
@@ -21,6 +22,7 @@ def trainable_layers(model: keras.Model) -> list[MeanFieldLayer]:
     linear = [layer for layer in layers if isinstance(layer, MeanFieldLayer)]
     wrapped = [layer.name for layer in layers if layer not in linear]
     linear = [layer for layer in linear if not layer.built or layer.kernel.trainable]
+    priors.require_unconstrained(v for layer in linear for v in layer.trainable_weights)
     if wrapped:
         warn(
             f"The `MeanField` layers {wrapped} stay at their start: I-BLM and the other "

@@ -64,9 +64,9 @@ def is_contradicted(
     is_wrong = tf.reduce_any(_is_beyond_chance(errors, claims, weight_of_one), [0, 1])
 
     # Where each target has few samples, an error that the others share shows in their mean.
-    means = (tf.reduce_mean(each, -1) for each in (ops.where(is_wrong, 0, errors), claims))
+    error, claim = tf.reduce_mean(ops.where(is_wrong, 0, errors), -1), tf.reduce_mean(claims, -1)
     vectors = tf.reduce_prod(distribution.batch_shape_tensor()) // draws  # They are independent.
-    is_shared = _is_beyond_chance(*means, weight_of_one / tf.cast(vectors, weights.dtype))
+    is_shared = _is_beyond_chance(error, claim, weight_of_one / tf.cast(vectors, weights.dtype))
     return is_wrong | tf.reduce_any(is_shared)
 
 

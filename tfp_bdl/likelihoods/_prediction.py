@@ -84,7 +84,9 @@ class Prediction:
         Its samples pick a draw for each example; those of `sample` are joint.
         """
         outputs = _scoring.cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1))
-        components = _scoring.law_of(self.likelihood, outputs := ops.for_tfp(outputs)).distribution()
+        components = _scoring.law_of(
+            self.likelihood, outputs := ops.for_tfp(outputs)
+        ).distribution()
         if components.batch_shape[:2] != outputs.shape[:2]:
             raise ValueError(
                 "The likelihood's `distribution` must keep any leading axes, as `outputs[..., 0]` "

@@ -48,7 +48,7 @@ class ModelTarget:
     2.0 +- 0.1
 
     Args:
-        model: A built model.
+        model: A built model, with no constraint on a trainable weight.
         likelihood: One, or a list or dict with one per head. None reads the compiled loss.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
@@ -74,6 +74,7 @@ class ModelTarget:
         self.model = model
         self.likelihood = check_likelihood(likelihood) or _read_likelihood(model)
         self._variables = list(model.trainable_weights)
+        priors.require_unconstrained(self._variables)
         their_priors = priors.resolve(priors.check_spec(prior), self._variables)
         for each in filter(None, their_priors):
             # This raises for a hierarchical prior. A kernel tempers the whole log density, which

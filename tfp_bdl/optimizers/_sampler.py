@@ -304,11 +304,7 @@ def _refuse_changes_to_the_target(options: dict[str, Any]) -> None:
 
 def check_can_sample(variable: keras.Variable) -> None:
     name = path_of(variable)
-    if variable.constraint is not None:
-        raise ValueError(
-            f"A sampled variable must have no constraint, which would change the target: {name!r} "
-            "has one. Express it through an activation, such as a softplus, instead."
-        )
+    priors.require_unconstrained([variable])
     if ops.dtype_of(variable) not in ("float32", "float64"):
         raise ValueError(
             "A sampled variable must be float32 or float64, or rounding swallows the noise; use a "

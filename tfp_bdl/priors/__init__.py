@@ -10,6 +10,9 @@ Wherever a `prior` is taken, it is one of:
 
 Left out, it is `Normal(1.0)`, and a model with a regularizer is refused, so that two priors never
 count by accident. A prior that is given counts on top of any regularizer.
+
+A prior with bounded support, such as a half-normal, is refused, as is a Keras constraint on a
+weight that is to have a posterior. Bound a weight by a function in the model, such as a softplus.
 """
 
 from tfp_bdl.priors._families import Hierarchical, Laplace, Normal, Prior, StudentT
@@ -23,5 +26,6 @@ from tfp_bdl.priors._specs import deserialize as deserialize
 from tfp_bdl.priors._specs import factor_beside_loss as factor_beside_loss
 from tfp_bdl.priors._specs import resolve as resolve
 from tfp_bdl.priors._specs import serialize as serialize
+from tfp_bdl.priors._support import require_unconstrained as require_unconstrained
 
 __all__ = ["Hierarchical", "Laplace", "Normal", "Prior", "StudentT", "around"]

@@ -39,7 +39,7 @@ class Prior(abc.ABC):
 
         Returns:
             A TFP distribution of that dtype: a scalar one, or a batch that broadcasts to the
-                variable.
+                variable. Its support must be all the real numbers.
         """
 
     def log_prob(self, weights: TensorLike) -> Tensor:
@@ -130,10 +130,14 @@ class _Standardised(_ScaledPrior):
     """It has formulas in `(w - loc) / scale`, which stand for its `distribution`."""
 
     def score(self, weights: TensorLike) -> Tensor:
-        if not has_formulas(self) or type(self).log_prob is not Prior.log_prob:
+        if self._has_own_density():
             return super().score(weights)
         scale = _tensor(self.scale, (centred := self._centred(weights)).dtype)
         return self._standard_score(centred / scale) / scale
+
+    def _has_own_density(self) -> bool:
+        """Whether a user's subclass has replaced the formulas."""
+        return not has_formulas(self) or type(self).log_prob is not Prior.log_prob
 
     def _log_densities(self, weights: Tensor) -> Tensor:
         if not has_formulas(self):
@@ -164,6 +168,8 @@ class Normal(_Standardised):
         return tfd.Normal(*self._parameters(dtype))
 
     def score(self, weights: TensorLike) -> Tensor:
+        if self._has_own_density():
+            return super().score(weights)
         centred = self._centred(weights)
         return centred * _tensor(-(self.scale**-2), centred.dtype)
 
@@ -325,14 +331,19 @@ def log_densities(prior: Prior, weights: Tensor) -> Tensor:
     return prior._log_densities(weights)  # noqa: SLF001
 
 
-def stddev_of(prior: Prior) -> float:
-    """Its mean over the weights; not finite if there is none."""
+def nearest_normal(prior: Prior) -> tuple[Any, Any]:
+    """Its mean and deviation, as numbers or arrays. Without those, its `loc` and `scale`."""
+    loc, scale = getattr(prior, "loc", 0.0), getattr(prior, "scale", 1.0)
+    mean: Any = math.nan
+    stddev: Any = math.nan
     if isinstance(prior, _Standardised) and has_formulas(prior):
-        return float(np.mean(prior.scale)) * prior._standard_variance() ** 0.5  # noqa: SLF001
-    try:
-        return float(np.mean(prior.distribution("float64").stddev()))
-    except NotImplementedError:
-        return math.inf
+        stddev = scale * prior._standard_variance() ** 0.5  # noqa: SLF001
+    else:
+        with contextlib.suppress(NotImplementedError):
+            mean = np.asarray(prior.distribution("float64").mean())
+        with contextlib.suppress(NotImplementedError):
+            stddev = np.asarray(prior.distribution("float64").stddev())
+    return np.where(np.isfinite(mean), mean, loc), np.where(np.isfinite(stddev), stddev, scale)
 
 
 def kl_from_normal(prior: Prior, mean: Tensor, scale: Tensor) -> Tensor | None:

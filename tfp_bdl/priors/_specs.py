@@ -1,5 +1,6 @@
 """What a `prior=` argument may be, and the prior that it gives each variable."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
 from tfp_bdl.priors._by_variable import ByVariable
 from tfp_bdl.priors._families import Hierarchical, Normal, Prior, check_fit
+from tfp_bdl.priors._support import require_unbounded
 
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | None
 
@@ -90,6 +92,10 @@ def resolve(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prior
     found = _matched(prior, variables)
     for each, variable in zip(found, variables, strict=True):
         check_fit(each, variable)
+    by_size = sorted(zip(found, variables, strict=True), key=lambda pair: -math.prod(pair[1].shape))
+    smallest_of_each = {id(each): (each, v) for each, v in by_size if each is not None}
+    for each, variable in smallest_of_each.values():
+        require_unbounded(each, variable)
     return found
 
 

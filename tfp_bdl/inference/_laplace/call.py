@@ -1,5 +1,6 @@
 """`laplace`: a posterior around weights that are trained already."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -8,12 +9,12 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from tfp_bdl import likelihoods, priors
+from tfp_bdl import priors
 from tfp_bdl._backend import compiling, ops, precision
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
-from tfp_bdl._base.progress import Progress
-from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
+from tfp_bdl._base.progress import Progress, check_verbose
+from tfp_bdl._base.types import Inputs, Targets, Verbose
 from tfp_bdl._data import arrays, frames, streams
 from tfp_bdl._model import cudnn, one_draw
 from tfp_bdl._model.function import ModelFunction
@@ -22,6 +23,7 @@ from tfp_bdl.inference._laplace import choice, sweeps
 from tfp_bdl.inference._laplace.blocks import BlockPosterior
 from tfp_bdl.inference._laplace.evidence import Evidence
 from tfp_bdl.inference._laplace.fisher import Fisher
+from tfp_bdl.inference._laplace.noise import Batches, NoiseScales
 from tfp_bdl.inference._laplace.plan import KINDS, CurvaturePlan
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior import Posterior
@@ -51,7 +53,7 @@ def laplace(
     seed: int | None = None,
     verbose: Verbose = "auto",
 ) -> Posterior:
-    """A Gaussian posterior around a model's trained weights, from one pass over its data.
+    """A Gaussian posterior around a model's trained weights, from a pass over its data.
 
     Its precision is the Gauss-Newton curvature plus the prior's. The draws are of the network
     linearised in the chosen weights, up to a last softmax, sigmoid, exponential or softplus. The
@@ -79,7 +81,8 @@ def laplace(
 
     Args:
         model: A trained Keras model.
-        x: All its training inputs, or a dataset of them with their targets, which is read once.
+        x: All its training inputs, or a dataset of them with their targets. It is read twice
+            where the noise of several outputs is to be found; a generator is then held in memory.
         y: Their targets; None with a dataset.
         layers: Whose weights are uncertain. `"last"` is the last layer with a kernel on each branch
             into a head, even a frozen one; `"all"` is every trainable weight. Or a list of layers,
@@ -91,8 +94,8 @@ def laplace(
             on zero, with the scale that maximises the marginal likelihood. The model's
             regularizers do not count.
         likelihood: One, or a list or dict with one per head. By default it is read from the
-            compiled loss. For a mean squared error it is a normal, whose noise is chosen with the
-            prior.
+            compiled loss. For a mean squared error it is a normal, with a noise for each
+            output along the head's last axis.
         num_draws: How many functions to draw.
         batch_size: Examples per pass of the model. A dataset keeps its own batches.
         seed: Sets the draws. More draws from one seed extend the fewer.
@@ -106,49 +109,53 @@ def laplace(
     Raises:
         MemoryError: At once, if the curvature would take over half of the machine's memory.
         ValueError: If the model has variational layers, its loss gives no likelihood, or that is
-            censored or has a `log_prob` of its own.
+            censored or has a `log_prob` of its own; if a chosen weight has a constraint; or if the
+            prior or the noise is to be chosen, and the data does not determine it.
     """
     if not isinstance(model, keras.Layer) or not model.built or one_draw.random_layers(model):
         raise ValueError(checks.message("model", "built, and without variational layers", model))
     curvature = checks.one_of("curvature", curvature, ("auto", *KINDS))
     num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
-    likelihood, frees_noise = choice.likelihood_of(model, likelihood)
+    likelihood = choice.likelihood_of(model, likelihood)
     choice.require_draws(likelihood)
-    batches = streams.pairs(x, y, batch_size)
-    first, function = next(batches), ModelFunction(model, use_cudnn=False)
-    progress = Progress(verbose, arrays.count_batches(x, batch_size), unit="batch")
+    read = functools.partial(streams.pairs, x, y, batch_size)
+    first, function = next(batches := read()), ModelFunction(model, use_cudnn=False)
+    check_verbose(verbose)
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
     trained = Posterior([in_memory(Chain(function, values), Record(), {})], likelihood)
     trained.evaluate(*arrays.take(first, slice(2)), verbose=0)  # Do model, data and likelihood fit?
     program = function.program_for(arrays.as_tensors(first[0]), xla=False)
     names = head_names(model, function.structure)
     fisher = Fisher(per_head(likelihood, names), names)
-    if frees_noise and len(fisher.heads) > 1:
-        rule = "given for a model with several heads, since each has a noise of its own"
-        raise ValueError(checks.message("likelihood", rule, None))
     positions = choice.weights_of(model, layers, program, fisher.heads)
     normals = choice.normals_of(prior, function, positions)
     plan = CurvaturePlan.of(model, function, program, positions, fisher, curvature)
 
     weights = [ops.on_device(value) for value in values.values()]
+    noise = NoiseScales(likelihood, names, function, program.outputs)
+    count = arrays.count_batches(x, batch_size)
+    progress = Progress(verbose, count and count * (1 + noise.need_a_pass), unit="batch")
+    again = None if isinstance(x, Iterator) else read
+    batches = noise.measure(weights, itertools.chain([first], batches), again, progress)
+    # In float32 the log-likelihood would be too coarse to choose the noise by.
+    fisher = Fisher(per_head(noise.as_likelihood(dtype="float64"), names), names)
     if plan.heads is None:
         sweep: sweeps.Sweep = sweeps.ByBackpropagation(plan, fisher, weights, seed)
     else:
         sweep = sweeps.OfOutputLayers(plan, fisher, weights)
-    num_data = _run(sweep, itertools.chain([first], batches), trained, progress)
+    num_data = _run(sweep, batches, trained, progress)
 
     blocks = sweep.blocks(lambda some: _of_priors("scale", normals, values, some))
     centred = _laid_out(values, positions) - _of_priors("loc", normals, values, positions)
     distance = np.sum(np.square(centred / _of_priors("scale", normals, values, positions)))
-    evidence = Evidence(
-        np.concatenate([b.eigenvalues.ravel() for b in blocks]), distance, *sweep.fit
-    )
+    eigenvalues = np.concatenate([block.eigenvalues.ravel() for block in blocks])
+    log_likelihood, num_targets = sweep.fit
+    squared_error = noise.squared_error(log_likelihood, num_targets)
+    evidence = Evidence(eigenvalues, distance, log_likelihood, num_targets, squared_error)
     of_prior, of_noise = evidence.maximum(
-        frees_prior=isinstance(prior, str), frees_noise=frees_noise
+        frees_prior=isinstance(prior, str), frees_noise=noise.scale_all_heads
     )
-    if frees_noise:
-        normal = likelihoods.Normal(of_noise**-0.5)
-        likelihood = keras.tree.map_structure(lambda each: each and normal, likelihood)
+    likelihood = noise.as_likelihood(of_noise**-0.5)
     settings: dict[str, Any] = {
         "method": "laplace",
         "curvature": plan.kind,
@@ -174,7 +181,7 @@ def laplace(
 @precision.full("`laplace`")
 def _run(
     sweep: sweeps.Sweep,
-    batches: Iterator[tuple[Nest, Nest]],
+    batches: Batches,
     trained: Posterior,
     progress: Progress,
 ) -> int:

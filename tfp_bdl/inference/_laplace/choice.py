@@ -9,11 +9,11 @@ from tfp_bdl import likelihoods, priors
 from tfp_bdl._backend import graphs, keras_internals, programs
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks
-from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import check_likelihood
+from tfp_bdl.inference._laplace import noise
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._scoring import takes_draws
 
@@ -37,32 +37,32 @@ def weights_of(
         raise ValueError(checks.message("layers", "a choice of some trainable weights", layers))
     if unfit := [v.path for v in chosen if v.dtype not in ("float32", "float64")]:
         raise ValueError(f"The chosen weights must be float32 or float64. Received: {unfit}")
+    priors.require_unconstrained(chosen)
     return sorted(set(positions_of(chosen, model.weights)))
 
 
-def likelihood_of(model: keras.Model, given: Likelihoods) -> tuple[Likelihoods, bool]:
-    """And whether its noise is still to be chosen."""
+def likelihood_of(model: keras.Model, given: Likelihoods) -> Likelihoods:
+    """That of a mean squared error is `noise.UNKNOWN`."""
     if any(each is not None for each in keras.tree.flatten(check_likelihood(given))):
-        return given, False
+        return given
     losses = [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
-    if len(losses) == 1 and compiled_loss.is_squared_error(losses[0]):
-        unit = likelihoods.Normal(1.0, dtype="float64")  # A small error would be rounded away.
-        return keras.tree.map_structure(lambda loss: loss and unit, model.loss), True
-    if not losses or None in map(compiled_loss.likelihood_of, losses):
+    if not losses or None in map(_of_loss, losses):
         raise ValueError(
-            "`likelihood` must be given, unless the model is compiled with likelihoods, with "
-            f"cross-entropies, or with one mean squared error. Received: a model with {losses=}"
+            "`likelihood` must be given, unless each compiled loss is a likelihood, a "
+            f"cross-entropy or a mean squared error. Received: a model with {losses=}"
         )
     if any(getattr(loss, "ignore_class", None) is not None for loss in losses):
         raise ValueError(
             "The loss must have no `ignore_class`, which a likelihood would score. Leave those "
             "examples out, or mask those steps, and give the `likelihood`."
         )
-    if any(
-        each not in (None, 1) for each in keras.tree.flatten(keras_internals.loss_weights(model))
-    ):
-        warn("`loss_weights` do not count: every head's likelihood has a weight of 1.")
-    return compiled_loss.read(model), False
+    # Other loss weights only steered the training: each head's targets are evidence once.
+    if 0 in keras.tree.flatten(weights := keras_internals.loss_weights(model)):
+        raise ValueError(
+            "A head with a loss weight of 0 was not trained. Give the `likelihood`, with None for "
+            f"that head. Received: loss_weights={weights!r}"
+        )
+    return keras.tree.map_structure(_of_loss, model.loss)
 
 
 def require_draws(likelihood: Likelihoods) -> None:
@@ -82,6 +82,11 @@ def normals_of(prior: Any, function: ModelFunction, positions: list[int]) -> dic
         rule = '"auto", or `priors.Normal` for every chosen weight'
         raise ValueError(checks.message("prior", rule, prior))
     return dict(zip(positions, found, strict=True))
+
+
+def _of_loss(loss: Any) -> likelihoods.Likelihood | None:
+    is_squared = compiled_loss.is_squared_error(loss)
+    return noise.UNKNOWN if is_squared else compiled_loss.likelihood_of(loss)
 
 
 def _last_layers(

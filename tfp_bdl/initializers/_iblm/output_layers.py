@@ -1,12 +1,13 @@
 """I-BLM for an output layer: the regression of each target on all the examples, with its prior."""
 
+import collections
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfp_bdl import likelihoods, priors
-from tfp_bdl._base.warning import warn
+from tfp_bdl import likelihoods
 from tfp_bdl.initializers._flow import Flow
 from tfp_bdl.initializers._iblm import design_rows
 from tfp_bdl.initializers._iblm.linking import Link, Links, zeroing
@@ -16,7 +17,7 @@ from tfp_bdl.initializers._iblm.settings import Settings
 from tfp_bdl.layers._mean_field import gaussian
 from tfp_bdl.layers._mean_field.access import gaussians_of
 from tfp_bdl.layers._mean_field.base import MeanFieldLayer
-from tfp_bdl.priors._families import stddev_of
+from tfp_bdl.priors._families import nearest_normal
 
 _ROWS_PER_FEATURE = 4
 
@@ -51,24 +52,22 @@ def fit(
         other.head is link.head for other in links.scales.values()
     )
     size = design_rows.fan_in(layer)
-    scales = [_prior_scale(each.prior) for each in gaussians_of(layer).values()]
-    prior_scale = np.repeat(scales, [size, 1][: len(scales)])
+    centre, prior_scales = _normal_prior(layer)
     if settings.literal:
-        prior_scale, repeats = np.full_like(prior_scale, size**-0.5), 1.0
+        centre, prior_scales, repeats = 0 * centre, np.full_like(prior_scales, size**-0.5), 1.0
     elif len(table.rows) < _ROWS_PER_FEATURE * size:
         # Each row is weighted up to stand for several of the training set's. With so few rows per
         # feature, that would overwhelm the prior and overfit them.
         repeats = min(repeats, 1.0)
     mean, variance = (
-        np.zeros((len(prior_scale), width)),
-        np.full((len(prior_scale), width), 1e-4 / size),
+        np.zeros((len(centre), width)),
+        np.full((len(centre), width), 1e-4 / size),
     )
-    noise = np.ones(link.units.stop)
-    for group, x in design_rows.by_group(layer, table.rows):
-        units = group[group < link.units.stop]
-        if not units.size:
-            continue
-        targets, offsets, gain = table.targets[:, units], table.offsets[:, units], link.gain[units]
+    noise, least = np.ones(link.units.stop), link.head.least_noise(link.units.stop)
+    # The regressions are of the weights' distances from the prior's centre.
+    all_offsets = table.offsets + _outputs_at(centre, layer, link, table.rows)
+    for units, x, prior_scale in _regressions(layer, link, table.rows, prior_scales):
+        targets, offsets, gain = table.targets[:, units], all_offsets[:, units], link.gain[units]
         if link.head.is_classifier:
             is_binary = isinstance(link.head.likelihood, likelihoods.Bernoulli)
             solve = _binary if is_binary else _one_hot
@@ -79,17 +78,17 @@ def fit(
                 table.noise[:, units].mean(axis=0, dtype=np.float64) / gain**2 if is_known else None
             )
             found, used = SharedRows(x, prior_scale, repeats).with_noise(
-                (targets - offsets) / gain, known
+                (targets - offsets) / gain, known, least[units] / gain**2
             )
             noise[units] = used * gain**2
-        mean[:, units], variance[:, units] = found
+        mean[:, units], variance[:, units] = centre[:, units] + found.mean, found.variance
     design_rows.assign(layer, Fit(mean, variance))
     return noise
 
 
 def set_noise(links: Links, link: Link, noise_variance: np.ndarray) -> None:
     """Starts the head's raw scales at the noise that the regression found."""
-    raw = gaussian.raw_scale_of(link.head.scale_of(noise_variance))
+    raw = gaussian.raw_scale_of(link.head.learned_part(noise_variance))
 
     def spread_over(count: int) -> np.ndarray:
         return (
@@ -160,12 +159,31 @@ def _tabulate(
     return table, layer.num_data / count * total / len(table.rows)
 
 
-def _prior_scale(prior: priors.Prior) -> float:
-    """The scale of the Gaussian that stands in for the prior."""
-    if np.any(getattr(prior, "loc", 0)) or np.ndim(getattr(prior, "scale", 1)):
-        warn(
-            "I-BLM takes the prior to be centred on zero, with one scale for each variable, so its "
-            "start does not suit this one. A model that is trained already needs no start."
-        )
-    stddev = stddev_of(prior)
-    return stddev if math.isfinite(stddev) else float(np.mean(getattr(prior, "scale", 1.0)))
+def _normal_prior(layer: MeanFieldLayer) -> np.ndarray:
+    """The centres and scales of the Gaussian that stands in for it, `[2, features, units]`."""
+    parts = [
+        [np.broadcast_to(each, weight.mean.shape) for each in nearest_normal(weight.prior)]
+        for weight in gaussians_of(layer).values()
+    ]
+    rows = [np.reshape(part, (2, -1, layer.kernel.shape[-1])) for part in parts]
+    return np.concatenate(rows, axis=1, dtype=np.float64)
+
+
+def _outputs_at(weights: np.ndarray, layer: MeanFieldLayer, link: Link, rows: np.ndarray) -> Any:
+    """What the layer adds to the head with these weights, `[rows, units]`."""
+    if not weights.any():
+        return 0
+    outputs = np.hstack([x @ weights[:, units] for units, x in design_rows.by_group(layer, rows)])
+    return link.head.identify(outputs[:, link.units] * link.gain)
+
+
+def _regressions(
+    layer: MeanFieldLayer, link: Link, rows: np.ndarray, prior_scales: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Units that are solved together, and the features and the prior's scales that they share."""
+    for group, x in design_rows.by_group(layer, rows):
+        by_scales = collections.defaultdict(list)
+        for unit in group[group < link.units.stop]:
+            by_scales[prior_scales[:, unit].tobytes()].append(unit)
+        for units in by_scales.values():
+            yield np.array(units), x, prior_scales[:, units[0]]

@@ -51,9 +51,15 @@ class Head:
     def noise_variance(self, outputs: Nest) -> np.ndarray:
         return np.array(_scoring.law_of(self.likelihood, self._own(outputs)).variance())
 
-    def scale_of(self, noise_variance: np.ndarray) -> np.ndarray:
-        is_laplace = isinstance(self.likelihood, likelihoods.Laplace)
-        return np.sqrt(noise_variance / (2 if is_laplace else 1))
+    def learned_part(self, noise_variance: np.ndarray) -> np.ndarray:
+        """The scale of that noise, less the likelihood's floor; always some way above 0."""
+        floor = self._scale_of(self.least_noise(len(noise_variance)))
+        return np.maximum(self._scale_of(noise_variance) - floor, 0.01 * floor)
+
+    def least_noise(self, units: int) -> np.ndarray:
+        """For each unit, the variance at the likelihood's `min_scale`."""
+        floor = np.resize(getattr(self.likelihood, "min_scale", 0.0), units)
+        return np.square(floor / self._scale_of(np.ones(units)))
 
     def is_scored(self, outputs: Nest, shape: tuple[int, ...]) -> np.ndarray:
         """False at the steps that Keras masks as padding."""
@@ -72,6 +78,10 @@ class Head:
         if isinstance(self.likelihood, likelihoods.Categorical):
             return read[..., np.newaxis] == np.arange(values.shape[-1])
         return read > 0 if self.is_classifier else read
+
+    def _scale_of(self, noise_variance: np.ndarray) -> np.ndarray:
+        is_laplace = isinstance(self.likelihood, likelihoods.Laplace)
+        return np.sqrt(noise_variance / (2 if is_laplace else 1))
 
     def _own(self, outputs: Nest) -> Tensor:
         return keras.tree.flatten(outputs)[self.index]

@@ -101,8 +101,10 @@ class SharedRows:
             self._basis, triangle = linalg.qr(self._x.T, mode="economic")
             self._z = triangle.T
 
-    def with_noise(self, y: np.ndarray, noise: np.ndarray | None) -> tuple[Fit, np.ndarray]:
-        """One noise variance per target; with None, those that the ELBO favours are found."""
+    def with_noise(
+        self, y: np.ndarray, noise: np.ndarray | None, least: np.ndarray | float = 0.0
+    ) -> tuple[Fit, np.ndarray]:
+        """One noise variance per target; with None, those from `least` up that the ELBO favours."""
         values, vectors = linalg.eigh(self._z.T @ self._z)
         values, right = np.maximum(values, 0)[:, np.newaxis], vectors.T @ (self._z.T @ y)
         squares = np.einsum("rf,rf->f", self._x, self._x)[:, np.newaxis]
@@ -118,7 +120,7 @@ class SharedRows:
                 errors = np.square(y - self._z @ mean).sum(axis=0) + (squares * variance).sum(
                     axis=0
                 )
-                noise = np.maximum(errors / len(y), 1e-6 * spread)
+                noise = np.maximum(errors / len(y), np.maximum(least, 1e-6 * spread))
         return self._restore(*solve(noise)), noise
 
     def with_two_noises(self, y: np.ndarray, is_hot: np.ndarray, cold: float, hot: float) -> Fit:
