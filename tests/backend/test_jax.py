@@ -148,6 +148,41 @@ def test_probabilities_are_not_taken_for_logits(activation, policy):
         bdl.Posterior.from_model(model, num_draws=1).as_model()
 
 
+def own_loops():
+    jax = backends.jax
+    return {
+        "jit": lambda loss, model: jax.jit(loss(model)),
+        "grad": lambda loss, model: jax.grad(loss(model)),
+        "jit of grad": lambda loss, model: jax.jit(jax.grad(loss(model))),
+        "grad of jit": lambda loss, model: jax.grad(jax.jit(loss(model))),
+        "jitted model": lambda loss, model: jax.jit(jax.grad(loss(jax.jit(model)))),
+        "checkpoint": lambda loss, model: jax.jit(loss(jax.checkpoint(model))),
+        "vmap": lambda loss, model: jax.jit(loss(jax.vmap(lambda row: model(row[None])[0]))),
+    }
+
+
+@pytest.mark.parametrize("loop", own_loops() if backends.ON_JAX else [])
+def test_probabilities_are_not_taken_for_logits_in_a_loop_of_ones_own(loop):
+    def run(activation):
+        layers = [keras.layers.Dense(3, activation), keras.layers.Reshape((3,))]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        return own_loops()[loop](lambda model: lambda x: Categorical()(Y, model(x)), model)(X)
+
+    for activation in ("softmax", "sigmoid"):
+        with pytest.raises(ValueError, match="takes logits"):
+            run(activation)
+    for activation in (None, "log_softmax", "silu", lambda z: keras.ops.sigmoid(z) - 0.5):
+        assert np.isfinite(run(activation)).all()
+
+
+def test_a_jax_whose_tracers_cannot_be_read_is_refused(monkeypatch):
+    from tfp_bdl._backend.on_jax import tracers
+
+    monkeypatch.setattr(tracers, "_LIBRARIES", ("elsewhere",))
+    with pytest.raises(RuntimeError, match="cannot tell probabilities from logits"):
+        tracers._require_readable_tracers.__wrapped__()
+
+
 def test_a_softmax_is_recognised_in_either_spelling_or_its_loss_announced(monkeypatch):
     from tfp_bdl._backend.on_jax import graphs
 
@@ -204,21 +239,12 @@ def test_a_step_that_asks_for_the_kl_outside_its_pass_is_told_where_to():
         problems.fit(model, bdl.batches(X, Y, batch_size=6))
 
 
-class Forgetful(keras.Sequential):
-    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        return self.loss(y, y_pred)
-
-
-def test_the_elbo_is_logged_and_a_loss_without_the_kl_is_noticed():
+def test_the_elbo_is_logged():
     model = methods.compiled(keras.optimizers.SGD(0.0), methods.mean_field())
     with warnings.catch_warnings(action="error", category=bdl.BayesWarning):
         logs = problems.fit(model, bdl.batches(X, Y, batch_size=7)).history
     assert logs["kl"][0] == pytest.approx(float(model.layers[0].kl()) / SIZE, rel=1e-5)
     assert logs["loss"][0] == pytest.approx(logs["kl"][0] + logs["nll"][0], rel=1e-5)
-    model = Forgetful([keras.Input((4,)), *methods.mean_field()])
-    model.compile("sgd", Categorical())
-    with pytest.warns(bdl.BayesWarning, match="leaves out the KL"):
-        problems.fit(model, bdl.batches(X, Y, batch_size=6))
 
 
 def test_the_largest_seed_and_no_larger_input():

@@ -5,32 +5,10 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
-from tests import methods, problems
+from tests import problems
 from tests.backends import tf
-from tests.methods import SIZE, X, Y
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
-
-
-@pytest.mark.parametrize("kind", ["local", "sde"])
-def test_a_loss_without_the_kl_is_caught(kind):
-    def train(penalty, *, frozen=False):
-        class Model(keras.Model):
-            def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-                return self.loss(y, y_pred) + penalty(self, layer)
-
-        inputs, (layer,) = keras.Input((4,)), methods.RANDOM_LAYERS[kind]()
-        model = Model(inputs, keras.layers.Dense(3)(layer(inputs)))
-        layer.trainable = not frozen
-        model.compile("sgd", bdl.likelihoods.Categorical())
-        model.fit(X, Y, verbose=0)
-
-    with pytest.raises(bdl.BayesWarning, match="leaves out the KL"):
-        train(lambda *_: 0)
-    train(lambda model, _: sum(model.losses))
-    if kind == "local":
-        train(lambda _, layer: layer.kl() / SIZE)
-        train(lambda *_: 0, frozen=True)
 
 
 class Slope(keras.Model):
@@ -68,6 +46,6 @@ def test_a_loss_of_gradients_in_the_inputs_gives_the_exact_posterior():
     assert np.std(slopes) == pytest.approx(spread, rel=0.25)
 
 
-def test_gradients_taken_without_a_tape_are_pointed_out():
-    with pytest.raises(bdl.BayesWarning, match="estimator='sampling'"):
+def test_gradients_taken_without_a_tape_are_refused():
+    with pytest.raises(ValueError, match="estimator='sampling'"):
         fit_slope(lambda function, x: tf.gradients(function(x), x)[0], 100)

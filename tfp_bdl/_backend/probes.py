@@ -21,10 +21,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._backend import datasets, ops
-from tfp_bdl._backend.ordering import Ordered
+from tfp_bdl._backend import datasets, ops, ordering
 from tfp_bdl._base.types import Inputs, Nest, Targets, Tensor
 from tfp_bdl._base.warning import warn
+
+STEPS = ("train_step", "test_step", "predict_step")
 
 
 class LostProbeError(RuntimeError):
@@ -52,6 +53,13 @@ class FitCall:
     def __init__(self, frame: FrameType) -> None:
         self._frame, self._thread = frame, threading.get_ident()
 
+    def is_same_call(self, other: "FitCall") -> bool:
+        return self._frame is other._frame
+
+    @property
+    def model(self) -> keras.Model:
+        return _read(self._frame, "self")
+
     @property
     def x(self) -> Inputs:
         return _read(self._frame, "x")
@@ -59,6 +67,17 @@ class FitCall:
     @property
     def y(self) -> Targets:
         return _read(self._frame, "y")
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether Keras makes the batches, from dense, sparse or ragged arrays."""
+        leaves = [leaf for leaf in keras.tree.flatten(self.x) if leaf is not None]
+        is_dataset = isinstance(self.x, keras.utils.PyDataset)
+        return not is_dataset and all(hasattr(leaf, "shape") for leaf in leaves)
+
+    @property
+    def shuffle(self) -> bool | str:
+        return _read(self._frame, "shuffle")
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -70,10 +89,11 @@ class FitCall:
 
     @functools.cached_property
     def is_weighted(self) -> bool:
-        """Whether examples have weights, as far as the arguments and a `tf.data` dataset show."""
-        spec = self.x.element_spec if datasets.is_tf_dataset(self.x) else ()
-        has_third_part = isinstance(spec, tuple) and len(spec) == 3 and spec[2] is not None
-        has_third_part |= isinstance(self.x, Ordered) and self.x.contents.is_weighted
+        """Whether the examples have weights: in the arguments, or in the data's first batch."""
+        batch = self._first_batch()
+        has_third_part = (
+            isinstance(batch, tuple | list) and len(batch) == 3 and batch[2] is not None
+        )
         given = keras.tree.flatten([_read(self._frame, "sample_weight"), self.class_weight])
         return has_third_part or any(w is not None and np.any(np.asarray(w) != 1) for w in given)
 
@@ -113,11 +133,27 @@ class FitCall:
         """Keras calls no hook when `fit` raises."""
         return self._frame not in _frames(sys._current_frames().get(self._thread))
 
+    @property
+    def epoch_iterator(self) -> Any:
+        return _read(self._frame, "epoch_iterator")  # A private local.
+
     def ask_adapter(self, question: Callable[[Any], Any]) -> Any:
         try:
-            return question(_read(self._frame, "epoch_iterator").data_adapter)  # A private local.
+            return question(self.epoch_iterator.data_adapter)
         except AttributeError as error:
             raise LostProbeError("the data adapter of `fit`") from error
+
+    def _first_batch(self) -> Nest:
+        """The batch or its specs, read without taking it from `fit`. None for arrays."""
+        if hasattr(self.x, "element_spec"):
+            return self.x.element_spec
+        if isinstance(self.x, keras.utils.PyDataset):
+            with ordering.unmoved(self.x):
+                return self.x[0]
+        if self.has_arrays:
+            return None
+        # Keras keeps a generator's first batches, and starts every new iterator with them.
+        return self.ask_adapter(lambda adapter: next(iter(adapter.get_numpy_iterator())))
 
 
 class LossCall(NamedTuple):
@@ -126,11 +162,12 @@ class LossCall(NamedTuple):
     model: keras.Model
     y_pred: Nest
     compiled_loss: Callable[[], Tensor | None]
+    is_training: bool
 
 
-def running_fit() -> FitCall | None:
+def running_fit(thread: threading.Thread | None = None) -> FitCall | None:
     """The innermost `fit`, unless it is inside an `evaluate` of its own, such as validation."""
-    frame = _innermost("fit", "evaluate")
+    frame = _innermost("fit", "evaluate", thread=thread)
     return FitCall(frame) if frame and frame.f_code.co_name == "fit" else None
 
 
@@ -142,7 +179,7 @@ def running_loss() -> LossCall | None:
     def compiled_loss() -> Tensor | None:
         return next(iter(_read(frame, "losses")), None)  # A private local, which it comes first in.
 
-    return LossCall(_read(frame, "self"), _read(frame, "y_pred"), compiled_loss)
+    return LossCall(_read(frame, "self"), _read(frame, "y_pred"), compiled_loss, _is_training())
 
 
 def scored_model() -> keras.Model | None:
@@ -176,11 +213,11 @@ def locals_of(method: str, *names: str, thread: threading.Thread | None = None) 
     return None if frame is None else [_read(frame, name) for name in names]
 
 
-def step_data() -> Nest:
-    """The batch of the innermost `train_step` of a model, Keras's or a user's; or None."""
+def step_data(steps: tuple[str, ...] = ("train_step",)) -> Nest:
+    """The batch of the innermost of these steps of a model, Keras's or a user's; or None."""
     for frame in _frames(inspect.currentframe()):
         code = frame.f_code
-        if code.co_name == "train_step" and isinstance(frame.f_locals.get("self"), keras.Model):
+        if code.co_name in steps and isinstance(frame.f_locals.get("self"), keras.Model):
             return frame.f_locals.get(code.co_varnames[code.co_argcount - 1], ())
     return None
 
@@ -207,12 +244,26 @@ def calling_object(kinds: tuple[type, ...]) -> Any:
     return next((each for each in objects if issubclass(type(each), kinds)), None)
 
 
+def outermost_layer() -> keras.Layer | None:
+    """The model or layer whose call is the present forward pass."""
+    for frame in reversed(list(_frames(inspect.currentframe()))):
+        is_call = frame.f_code.co_name in ("__call__", "stateless_call") and _is_of_keras(frame)
+        if is_call and isinstance(layer := frame.f_locals.get("self"), keras.Layer):
+            return layer
+    return None
+
+
 def callee_of_fit() -> tuple[keras.Model, str, set[str]] | None:
     """The model of the innermost `fit`, what that is calling, and all the names in its code."""
     if (fit := _innermost("fit")) is None:
         return None
     callee = next(frame for frame in _frames(inspect.currentframe()) if frame.f_back is fit)
     return _read(fit, "self"), callee.f_code.co_qualname, set(fit.f_code.co_names)
+
+
+def _is_training() -> bool:
+    """Of a running `compute_loss`, which deletes its own `training` argument."""
+    return not (is_building() or _innermost("evaluate", "test_on_batch", "test_step"))
 
 
 def _is_of_keras(frame: FrameType) -> bool:

@@ -6,8 +6,6 @@ import random
 from collections.abc import Collection
 from typing import Any
 
-from tfp_bdl._base.warning import warn
-
 
 def message(name: str, rule: str, value: Any) -> str:
     return f"`{name}` must be {rule}. Received: {name}={value!r}"
@@ -71,15 +69,6 @@ def seed(value: Any) -> int:
     if integer("seed", value, minimum=0) >= 2**32:
         raise ValueError(message("seed", "less than 2**32", value))
     return int(value)
-
-
-def warn_of_num_data(num_data: int, fewest: int, most: int, tolerance: float = 1.5) -> None:
-    """Warns if `num_data` is far outside these bounds on the size of the data."""
-    if not fewest / tolerance <= num_data <= most * tolerance:
-        warn(
-            f"`num_data` should be the number of training examples, about {most} here; "
-            f"otherwise the posterior is too wide or too narrow. Received: num_data={num_data}"
-        )
 
 
 def _unwrap(value: Any) -> Any:

@@ -7,8 +7,7 @@ import keras
 from tfp_bdl._backend import datasets, ops
 from tfp_bdl._backend.ordering import Ordered
 from tfp_bdl._backend.probes import FitCall
-from tfp_bdl._base import checks
-from tfp_bdl._data import arrays, frames
+from tfp_bdl._data import frames
 
 
 def are_arrays(x: Any) -> bool:
@@ -19,7 +18,9 @@ def count_examples(fit: FitCall) -> int | None:
     """The exact number, which leaves out those of `validation_split`."""
     if isinstance(fit.x, Ordered):
         return fit.x.contents.examples
-    return arrays.leaves(fit.x)[0].shape[0] if are_arrays(fit.x) else None
+    if not fit.has_arrays:
+        return None
+    return next(leaf for leaf in keras.tree.flatten(fit.x) if leaf is not None).shape[0]
 
 
 def batches_in_one_pass(fit: FitCall) -> int | None:
@@ -35,10 +36,3 @@ def columns(fit: FitCall) -> frames.Columns:
     if isinstance(fit.x, Ordered):
         return fit.x.contents.columns
     return frames.columns_of(x=fit.x, y=fit.y)
-
-
-def check_exact_size(fit: FitCall, num_data: int) -> int | None:
-    """Warns of a wrong `num_data`. Returns the number of examples; None if it is not known."""
-    if (count := count_examples(fit)) is not None:
-        checks.warn_of_num_data(num_data, count, count, tolerance=1.04)
-    return count

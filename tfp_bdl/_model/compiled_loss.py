@@ -51,13 +51,18 @@ def require_likelihood(model: keras.Model, outputs: Nest = None) -> None:
         )
 
 
-def objection(model: keras.Model, outputs: Nest = None) -> Objection | None:
+def objection(
+    model: keras.Model, outputs: Nest = None, *, trusts_own: bool = False
+) -> Objection | None:
     """Why the compiled loss is not the batch mean of a negative log-likelihood, if it is not.
 
     `outputs` are the model's, or their specs. With them, a stock cross-entropy is also faulted
-    where it would average over several labels.
+    where it would average over several labels. `trusts_own` passes a loss that the user wrote,
+    which may be scaled rightly, and a model whose loss is not compiled.
     """
-    losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
+    losses = [loss for loss in keras.tree.flatten(getattr(model, "loss", None)) if loss is not None]
+    if trusts_own and not (losses := [loss for loss in losses if not _is_the_users(loss)]):
+        return None
     if not losses:
         return Objection("Compile the model with a loss from `tfp_bdl.likelihoods`.", "None")
     for loss in losses:
@@ -67,7 +72,7 @@ def objection(model: keras.Model, outputs: Nest = None) -> Objection | None:
     if any(weight not in (None, 1) for weight in keras.tree.flatten(weights)):
         problem = "`loss_weights` must be 1, or they change the posterior."
         return Objection(problem, f"loss_weights={weights!r}")
-    if outputs is None:
+    if outputs is None or not has_stock_loss(model):
         return None
     losses = per_head(model.loss, head_names(model, outputs))
     for loss, output in zip(losses, keras.tree.flatten(outputs), strict=True):
@@ -108,6 +113,11 @@ def likelihood_of(loss: Any) -> likelihoods.Likelihood | None:
     return None
 
 
+def _is_the_users(loss: Any) -> bool:
+    is_of_keras = isinstance(loss, str) or getattr(loss, "__module__", "").startswith("keras.")
+    return not is_of_keras and not isinstance(loss, likelihoods.Likelihood)
+
+
 def _is_plain(loss: keras.Loss) -> bool:
     if isinstance(loss, likelihoods.Likelihood):
         return True
@@ -118,7 +128,7 @@ def _is_plain(loss: keras.Loss) -> bool:
 
 
 def _averages_labels(loss: Any, shape: Shape) -> bool:
-    if isinstance(loss, likelihoods.Likelihood | None):
+    if isinstance(loss, likelihoods.Likelihood | None) or _is_the_users(loss):
         return False
     label_axes = (
         shape[1:] if isinstance(likelihood_of(loss), likelihoods.Bernoulli) else shape[1:-1]

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 
 from tfp_bdl._backend import keras_internals
-from tfp_bdl._base.warning import warn
 from tfp_bdl._model import adapted
 
 
@@ -19,7 +18,7 @@ def copy_model(
     """An uncompiled copy of a built model, with its weights, adapted state and frozen parts.
 
     A shared layer stays shared, also between nested models, which `keras.models.clone_model` would
-    untie. Where a layer's config makes that impossible, there is a warning or an error.
+    untie. Where a layer's config makes that impossible, and the layer trains, it is refused.
 
     Args:
         model: Any layer that Keras can rebuild from its config.
@@ -41,7 +40,7 @@ def copy_model(
         if copies[layer].trainable != layer.trainable:  # A user's config may not have it.
             copies[layer].trainable = layer.trainable
     copy = _linked_as(model, copies)
-    _warn_of_changed_sharing(originals, rebuilt)
+    _require_same_sharing(originals, rebuilt)
     for layer in originals:
         _copy_state(layer, copies[layer])
     if wrappers:
@@ -91,23 +90,26 @@ def _rebuild_leaves(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
         ]
 
 
-def _warn_of_changed_sharing(layers: Sequence[keras.Layer], copies: Sequence[keras.Layer]) -> None:
+def _require_same_sharing(layers: Sequence[keras.Layer], copies: Sequence[keras.Layer]) -> None:
     copies_of = collections.defaultdict(set)
     for pair in zip(layers, copies, strict=True):
         for source, target in zip(*map(keras_internals.all_layers, pair), strict=False):
-            if source.weights:
+            if source.trainable_weights:
                 copies_of[source].add(target)
     if untied := [layer.name for layer, found in copies_of.items() if len(found) > 1]:
-        warn(f"The layers {untied} are shared in the model, but in the copy each use trains alone.")
+        raise ValueError(
+            f"The layers {untied} are shared in the model, but in a copy each use would train "
+            "alone. Put all their uses inside one layer, or freeze them."
+        )
     if reused := [layer.name for layer, found in copies_of.items() if layer in found]:
-        warn(
-            f"The copy uses the model's own layers {reused}, so training it changes the model. "
-            "The `get_config` of the layer that holds them must serialise them."
+        raise ValueError(
+            f"A copy would use the model's own layers {reused}, so training it would change the "
+            "model. The `get_config` of the layer that holds them must serialise them."
         )
 
 
 def _require_own_weights(model: keras.Layer, copies: Sequence[keras.Layer]) -> None:
-    """A wrapper changes the variables that it is given."""
+    """A wrapper changes the variables that it is given, even frozen ones."""
     originals = set(map(id, model.weights))
     if names := [each.name for each in copies if not originals.isdisjoint(map(id, each.weights))]:
         raise ValueError(

@@ -17,7 +17,6 @@ from tfp_bdl import priors
 from tfp_bdl._backend import autodiff, compiling, keras_internals, ops, precision, randomness
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets, Tensor
-from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model.log_density import LogDensity, NotFixedError, VariablePrior
@@ -71,13 +70,14 @@ def configurational_temperature(
 
     Raises:
         ValueError: If it cannot be measured: the model has Dropout, trainable BatchNorm, `add_loss`
-            or half precision; the draws record no prior; or they are far from any mode.
+            or half precision; training had weights that are not given here; the draws record no
+            prior; or they are far from any mode.
     """
     draws = draws_of(posterior)
     draws = spread_evenly(draws, checks.integer("max_draws", max_draws))
     batches = _per_draw.replayable(posterior, x, y, sample_weight, batch_size)
     if lacks_weights(draws, batches):
-        warn(f"This may not be the chain's temperature. {WEIGHTED}")
+        raise NotMeasurableError(f"The chain's temperature cannot be measured. {WEIGHTED}")
     return measure(posterior, draws, batches, checks.seed(seed))[0].temperature
 
 

@@ -7,7 +7,6 @@ from scipy import optimize
 
 from tfp_bdl import metrics
 from tfp_bdl._base.types import Inputs, Nest, Targets
-from tfp_bdl._base.warning import warn
 from tfp_bdl.likelihoods._tempered import Tempered, untempered
 from tfp_bdl.posterior import Posterior, Prediction, _per_draw
 
@@ -25,7 +24,7 @@ def scale_temperature(
     """The same draws, read at the temperature that gives the least NLL on held-out data.
 
     This temperature is not the sampler's: it divides each draw's logits, or widens its noise,
-    before the draws are averaged. The search runs from 0.01 to 100, and warns if it ends there.
+    before the draws are averaged. The search runs from 0.01 to 100.
 
     Guo et al. 2017, [On Calibration of Modern Neural Networks](https://arxiv.org/abs/1706.04599).
 
@@ -53,6 +52,9 @@ def scale_temperature(
     Returns:
         A posterior whose likelihood is a `likelihoods.Tempered`, one per head, which is saved with
             it.
+
+    Raises:
+        ValueError: If the best temperature lies at an end of the search.
     """
     found = _per_draw.read(posterior, x, y, sample_weight, batch_size=batch_size, targets=True)
     fitted = (
@@ -78,8 +80,8 @@ def _fit(prediction: Prediction, y: Nest, sample_weight: Nest) -> Tempered:
     bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
     found = optimize.minimize_scalar(nll, bounds=bounds, options={"xatol": 1e-3})
     if min(scores[0], scores[-1]) <= found.fun + 1e-7:
-        warn(
-            "The best temperature lies at an end of the search, 0.01 or 100, and should not be "
-            "trusted. The held-out data may be too few, or part of the training data."
+        raise ValueError(
+            "No temperature from 0.01 to 100 is best: the NLL is least at an end of that search. "
+            "The held-out data may be too few, or part of the training data."
         )
     return Tempered(plain, math.exp(found.x))

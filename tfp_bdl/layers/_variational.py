@@ -1,12 +1,13 @@
 """What variational layers have in common: `num_data`, the KL's weight and a stream of noise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, keras_internals, ops, replicas
+from tfp_bdl._backend import compiling, keras_internals, ops, probes, replicas
+from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Tensor
 from tfp_bdl._model.one_draw import RandomLayer
@@ -15,6 +16,7 @@ from tfp_bdl.layers._kl import KLRegularizer
 # Replica r adds r times this to the seed. Layers often have consecutive seeds, so adding r alone
 # would give one layer's second replica the noise of the next layer's first.
 _REPLICA_STRIDE = 0x9E3779B9
+_SAME_SEED_STRIDE = 0x85EBCA6B  # Likewise, for each earlier layer of the model with its seed.
 _ONE_DRAW = np.array([0, 1], compiling.WORDS)
 
 
@@ -29,6 +31,7 @@ class VariationalLayer(RandomLayer):
         self.seed = checks.seed(seed)
         self._first_kl_weight = checks.non_negative("kl_weight", kl_weight)
         self._kl_weight: Any = None
+        self._seed_offset = 0  # In the latest pass.
 
     @property
     def kl_weight(self) -> float:
@@ -46,6 +49,15 @@ class VariationalLayer(RandomLayer):
     def get_config(self) -> dict[str, Any]:
         own = {"num_data": self.num_data, "kl_weight": self._first_kl_weight, "seed": self.seed}
         return super().get_config() | own
+
+    @property
+    def _trains_posterior(self) -> bool:
+        """Whether training moves its posterior, so that the loss must be the ELBO."""
+        return self.trainable and (not self.built or bool(self.trainable_weights))
+
+    def _random_weights(self) -> list[keras.Variable]:
+        """The variables that the layer uses with noise on them."""
+        raise NotImplementedError
 
     def _kl_of_step(self) -> Tensor:
         """The KL in nats that goes with the forward pass just made."""
@@ -83,22 +95,40 @@ class VariationalLayer(RandomLayer):
         )
 
     def _fresh_key(self) -> Tensor:
-        """A `uint32[2]` key that is new in each call, and differs between replicas."""
-        if self.trainable_weights:
+        """A `uint32[2]` key that is new in each call, and differs between layers and replicas."""
+        if self._trains_posterior:
             self._log.note_forward_pass()
+        self._seed_offset = self._count_earlier_with_seed() * _SAME_SEED_STRIDE % 2**32
         state = ops.convert(self._noise_state)
         self._noise_state.assign(state + _ONE_DRAW)
-        return _replica_key(state)
+        return self._key_from(state)
 
     def _last_key(self) -> Tensor:
         """What `_fresh_key` last returned."""
-        return _replica_key(ops.convert(self._noise_state) - _ONE_DRAW)
+        return self._key_from(ops.convert(self._noise_state) - _ONE_DRAW)
+
+    def _key_from(self, state: Tensor) -> Tensor:
+        if self._seed_offset:
+            state += np.array([self._seed_offset, 0], compiling.WORDS)
+        if (replica := replicas.number()) is not None:
+            state += ops.cast(replica, state.dtype) * np.array([_REPLICA_STRIDE, 0])
+        return ops.cast(state, "uint32")
+
+    def _count_earlier_with_seed(self) -> int:
+        """In the model that is running. With one seed they would otherwise share their noise."""
+        notes = keras_internals.notes_of_pass()
+        if variational_layers not in notes:
+            notes[variational_layers] = variational_layers(probes.outermost_layer() or self)
+        alike = [e._token for e in notes[variational_layers] if e.seed == self.seed]  # noqa: SLF001
+        return alike.index(self._token) if self._token in alike else 0
 
 
-def _replica_key(state: Tensor) -> Tensor:
-    if (replica := replicas.number()) is not None:
-        state += ops.cast(replica, state.dtype) * np.array([_REPLICA_STRIDE, 0])
-    return ops.cast(state, "uint32")
+def refuse_constraints(variables: Iterable[keras.Variable]) -> None:
+    if names := [path_of(each) for each in variables if each.constraint is not None]:
+        raise ValueError(
+            f"The weights {names} must have no constraint: it would hold for their means, but not "
+            "for the Gaussian draws around those. Remove it, or leave their layers deterministic."
+        )
 
 
 def variational_layers(model: keras.Layer) -> list[VariationalLayer]:

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, ops, updating
+from tfp_bdl._backend import compiling, fitting, ops, probes, updating
 from tfp_bdl._base.types import Tensor
-from tfp_bdl.optimizers import _shares
+from tfp_bdl.optimizers import _in_fit, _shares
 from tfp_bdl.updates.rule import Rule
 
 # It may be sparse. None stands for a variable that the loss does not touch.
@@ -23,6 +23,12 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
     _rule: Rule[Any] = Rule()
 
+    @property
+    def variables(self) -> list[keras.Variable]:
+        # On JAX this is all that `fit` asks of an optimizer before it empties the model.
+        _in_fit.join(probes.running_fit())
+        return super().variables
+
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
@@ -31,6 +37,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
     @compiling.as_written
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
+        _in_fit.join(fitting.fit_of_step(), is_reading=True)
         with updating.after(grads):
             super().apply(self._weighted(grads), trainable_variables)
 

@@ -17,6 +17,7 @@ from tfp_bdl._backend import keras_internals
 from tfp_bdl._backend.variables import steps_taken
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import LearningRate
+from tfp_bdl.optimizers._in_fit import unwrapped
 from tfp_bdl.optimizers._sampler import Sampler
 from tfp_bdl.optimizers._velocity import KineticEnergy
 from tfp_bdl.priors import Prior
@@ -211,11 +212,6 @@ class _OfSampler(Sampling):
 
 def sampling_of(optimizer: keras.Optimizer) -> Sampling:
     return (_OfSampler if isinstance(unwrapped(optimizer), Sampler) else Sampling)(optimizer)
-
-
-def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """The optimizer itself, also inside the wrapper that `mixed_float16` puts around it."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def _only_settings(config: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfp_bdl._base import checks, warning
+from tfp_bdl._base import checks
 from tfp_bdl._base.types import Nest
 from tfp_bdl.sde import _state
 from tfp_bdl.sde._state import Parts, Structure
@@ -111,10 +111,11 @@ def _reads_state(function: Callable[..., Any], noise: str) -> bool:
     else:
         is_variadic = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
         if noise == "diagonal" and not of_state and of_time:
-            warning.warn(
-                "`diffusion` takes one argument, so it is given the time. If it should read the "
-                "state, let it take (t, state); if not, leave `noise` at 'additive'."
+            rule = (
+                "a function of (t, state) for diagonal noise, since a single argument would be the "
+                "time. For a function of time alone, leave `noise` at 'additive'"
             )
+            raise TypeError(checks.message("diffusion", rule, function))
         if of_time != of_state or (of_state and is_variadic):
             return of_state
         rule = "a function of (t, state) or of t alone, with no default for a second argument"

@@ -65,8 +65,9 @@ def solve(
             function in TensorFlow ops; AutoGraph does not convert it, so branch with `tf.where`.
             Gradients reach every variable and tensor that it reads.
         diffusion: A tensor for every part of the state, or a nest of them, with 0 or None for a
-            part without noise; or a function of the time that returns either. Unless the noise is
-            additive, the function may take `(t, state)`. Gradients reach what it reads.
+            part without noise; or a function of the time that returns either. For diagonal noise
+            the function takes `(t, state)`, and for general noise it may. Gradients reach what it
+            reads.
         initial_state: A tensor or a nest of tensors, all float32 or all float64. Batch axes are
             axes like any other: their elements get independent noise, and share the steps.
         noise: With `"additive"` and `"diagonal"`, each element has a Brownian motion of its own,

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
+from tfp_bdl._backend.on_jax import tracers
 from tfp_bdl._backend.on_jax.ops import OPS
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base.types import Nest, Tensor
@@ -84,28 +85,17 @@ def written_out(function: Callable[..., tuple[Nest, Callable[..., Nest]]]) -> Ca
 
 
 def noting_use(value: Tensor, note: Callable[[], None]) -> Tensor:
-    """Keras computes every penalty here. Only one that counts is differentiated."""
-
     def backward(_: None, cotangent: Tensor) -> tuple[Tensor]:
         note()
         return (cotangent,)
 
-    if not count_watchers([value]):
-        return value
     noted = jax.custom_vjp(lambda value: value)
     noted.defvjp(lambda value: (value, None), backward)
     return noted(value)
 
 
 def count_watchers(tensors: list[Tensor]) -> int:
-    traces = set()
-    for tensor in tensors:
-        while isinstance(tensor, jax.core.Tracer):
-            if type(tensor).__name__ in ("JVPTracer", "LinearizeTracer"):
-                traces.add(id(tensor._trace))
-                tensor = tensor.primal
-            else:
-                tensor = tensor.val if type(tensor).__name__ == "BatchTracer" else None
+    traces = {id(trace) for tensor in tensors for trace in tracers.gradient_traces(tensor)}
     return min(len(traces), 2)
 
 

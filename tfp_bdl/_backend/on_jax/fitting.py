@@ -8,7 +8,7 @@ import jax
 import keras
 
 from tfp_bdl._backend import keras_internals, ordering, probes, programs
-from tfp_bdl._backend.on_jax import compiling, graphs
+from tfp_bdl._backend.on_jax import compiling, donation, graphs, tracers
 from tfp_bdl._backend.probes import FitCall, LostProbeError
 from tfp_bdl._base.types import Nest, Tensor
 
@@ -29,6 +29,38 @@ def is_in_train_step() -> bool:
     return probes.step_data() is not None
 
 
+def is_in_trace_of_step(tensor: Tensor) -> bool:
+    batch = jax.tree.leaves(probes.step_data(probes.STEPS))
+    return bool(batch) and tracers.trace_of(tensor) is tracers.trace_of(batch[0])
+
+
+def fit_of_step() -> FitCall | None:
+    return probes.running_fit()
+
+
+def has_other_workers(model: keras.Model) -> bool:
+    return jax.process_count() > 1
+
+
+def protect_weights(model: keras.Model) -> None:
+    donation.protect(model)
+
+
+def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
+    """Keras 3.16 seeds each pass with its number in this `fit`, so every `fit` has one order."""
+    iterator, model = fit.epoch_iterator, fit.model
+    if not hasattr(iterator, "_get_iterator"):
+        raise LostProbeError("where `fit` starts a pass over the data")
+    start_pass = iterator._get_iterator
+
+    def start_seeded_pass() -> Any:
+        donation.sync(model)
+        iterator.data_adapter._epoch = seed_of_pass()
+        return start_pass()
+
+    iterator._get_iterator = start_seeded_pass
+
+
 def while_scoring(action: Callable[[], None]) -> None:
     """Regularizers run before `compute_loss` here, which then calls a hook on each penalty."""
     if (found := probes.locals_of("compute_loss_and_updates", "self", "x")) is None:
@@ -43,14 +75,17 @@ def while_scoring(action: Callable[[], None]) -> None:
 
 
 def is_squashed(outputs: Any) -> bool:
-    """A tracer does not show where it came from, so the model being scored is traced anew."""
+    """A model that Keras is scoring is traced anew, so it is refused before `fit` empties it.
+
+    The outputs have no history in the pass that builds the loss.
+    """
     if not isinstance(outputs, jax.core.Tracer):
         return keras_internals.is_squashed(outputs)
     probes.require_method("_compute_loss")
     model, x, heads = probes.locals_of("_compute_loss", "self", "x", "y_pred") or (None,) * 3
     places = [i for i, head in enumerate(keras.tree.flatten(heads)) if head is outputs]
     if not places:
-        return False
+        return tracers.is_squashed(outputs)
     program = graphs.Program(lambda: keras.tree.flatten(_called(model, x)), [])
     return places[0] < len(program.outputs) and programs.is_squashed(program.outputs[places[0]])
 

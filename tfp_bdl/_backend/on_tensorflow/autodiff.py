@@ -77,9 +77,13 @@ def written_out(function: Callable[..., tuple[Nest, Callable[..., Nest]]]) -> Ca
 
 
 def noting_use(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
-    """Calls `note` if a penalty reaches the training loss. Here only one that does is computed."""
-    note()
-    return value
+    """The value. `note` is called if a gradient is taken through it, as that of a loss is."""
+
+    def backward(upstream: tf.Tensor) -> tf.Tensor:
+        note()
+        return upstream
+
+    return tf.custom_gradient(lambda value: (tf.identity(value), backward))(value)
 
 
 def count_watchers(tensors: list[tf.Tensor]) -> int:

@@ -1,5 +1,7 @@
 """What can be seen and done of a running `fit`, from its step and from its callbacks."""
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -7,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl._backend import keras_internals, probes, programs
-from tfp_bdl._backend.on_tensorflow import internals
+from tfp_bdl._backend.on_tensorflow import internals, workers
 from tfp_bdl._backend.probes import FitCall, LostProbeError
 from tfp_bdl._base.types import Nest
 
@@ -35,6 +37,57 @@ def batch_of_any_step() -> tf.Tensor | None:
 def is_in_train_step() -> bool:
     in_own = probes.locals_of("train_step") is not None
     return in_own or probes.step_data_of_tensorflow() is not None
+
+
+def is_in_trace_of_step(tensor: tf.Tensor) -> bool:
+    """Whether it is computed in a model's step itself, and not in a function or loop inside one.
+
+    Only then is every gradient that may be taken in it known to `autodiff.count_watchers`.
+    """
+    data = probes.step_data(probes.STEPS)
+    data = probes.step_data_of_tensorflow() if data is None else data
+    batch = [each for each in tf.nest.flatten(data, expand_composites=True) if tf.is_tensor(each)]
+    return bool(batch) and getattr(batch[0], "graph", None) is internals.current_graph()
+
+
+def fit_of_step() -> FitCall | None:
+    """As `probes.running_fit`, but also on the thread of a replica."""
+    is_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    fit = probes.running_fit()
+    return probes.running_fit(threading.main_thread()) if fit is None and is_replica else fit
+
+
+def has_other_workers(model: keras.Model) -> bool:
+    """Whether other processes train it too, perhaps each on its own shard of the data."""
+    return workers.Workers(model).are_several
+
+
+def protect_weights(model: keras.Model) -> None:
+    """From now on, neither an error nor Ctrl-C in `fit` empties the model. Here neither can."""
+
+
+def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
+    """Gives each further pass over the arrays of `fit` the order that its seed sets.
+
+    Keras builds its pipeline once, with one order for all epochs.
+    """
+    iterator, strategy = fit.epoch_iterator, fit.model.distribute_strategy
+    if not hasattr(iterator, "_get_iterator"):
+        raise LostProbeError("where `fit` starts a pass over the data")
+    size, is_even = fit.ask_adapter(lambda each: (each.batch_size, not each.has_partial_batch))
+    adapter = iterator.data_adapter
+
+    @functools.cache
+    def rows() -> tf.data.Dataset:
+        adapter._shuffle = False
+        return adapter.get_tf_dataset().unbatch()
+
+    def start_pass() -> Any:
+        shuffled = rows().shuffle(size * adapter.num_batches, seed_of_pass())
+        batches = shuffled.batch(size, drop_remainder=is_even).prefetch(1)
+        return strategy.experimental_distribute_dataset(batches)
+
+    iterator._get_iterator = start_pass
 
 
 def while_scoring(action: Callable[[], None]) -> None:

@@ -5,22 +5,24 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._backend import fitting, probes
+from tfp_bdl._backend import fitting
 from tfp_bdl._backend.probes import FitCall
-from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays, fitted
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.substitution import ADDED_LOSS
 from tfp_bdl.callbacks._collector import habits
 from tfp_bdl.callbacks._run import Run
+from tfp_bdl.optimizers import _in_fit
 
 
 def check_run(run: Run, *, trusts_loss: bool) -> None:
     """With `trusts_loss` the compiled loss goes unchecked, as the user has given a likelihood."""
     is_sampler = run.sampling.num_data is not None
     if run.fit is not None:
-        _check_data(run.fit, is_sampler=is_sampler)
+        _check_arrays(run.fit)
+        _in_fit.join(run.fit)
+        _ = run.fit.is_weighted  # Now, while no thread of `fit` is reading the data.
         habits.check_callbacks(run)
         if is_sampler:
             habits.check_weights(run.fit, run.model)
@@ -41,17 +43,15 @@ def check_first_batch(run: Run) -> tuple[int, int] | None:
         warn(ADDED_LOSS)
     if run.fit is None:
         return None
-    with probes.skipping("The check of `num_data`"):
-        if num_data and (count := fitted.check_exact_size(run.fit, num_data)):
-            bounds = count, count
-        if not (size := run.measure_batch_size()):
-            return bounds
-        run.batch_size = round(size)
-        if num_data and not bounds and (num_batches := fitted.batches_in_one_pass(run.fit)):
-            # The last batch may be short.
-            bounds = round(max(num_batches - 1, 1) * size), round(num_batches * size)
-            checks.warn_of_num_data(num_data, *bounds)
-        run.sampling.check_batch_size(size)
+    if num_data and (count := fitted.count_examples(run.fit)):
+        bounds = count, count
+    if not (size := run.measure_batch_size()):
+        return bounds
+    run.batch_size = round(size)
+    if num_data and not bounds and (num_batches := fitted.batches_in_one_pass(run.fit)):
+        # The last batch may be short.
+        bounds = round(max(num_batches - 1, 1) * size), round(num_batches * size)
+    run.sampling.check_batch_size(size)
     return bounds
 
 
@@ -69,15 +69,9 @@ def check_alignment(offsets: np.ndarray, steps_per_epoch: int | None, steps_per_
         )
 
 
-def _check_data(fit: FitCall, *, is_sampler: bool) -> None:
+def _check_arrays(fit: FitCall) -> None:
     if fitted.are_arrays(fit.x):
         arrays.count_examples(x=arrays.as_arrays("x", fit.x), y=arrays.as_arrays("y", fit.y))
-        with probes.skipping("The check of the batches' order"):
-            if is_sampler and (fit.num_batches or 0) > 1:
-                warn(
-                    "`fit` on arrays can repeat one order of batches in every epoch, but a sampler "
-                    "assumes fresh ones. Pass `tfp_bdl.batches(x, y, batch_size=...)` instead."
-                )
 
 
 def _symbolic_outputs(model: keras.Model, fit: FitCall | None) -> Any:

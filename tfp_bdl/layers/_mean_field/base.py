@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -18,6 +18,7 @@ from tfp_bdl.layers._mean_field.fresh_noise import Noise
 from tfp_bdl.layers._types import Activation, Constraint, Initializer
 
 DEFAULT_SCALE = 0.001**0.5
+_CONSTRAINTS = ("kernel_constraint", "bias_constraint")
 
 # Given a layer and its inputs, it returns what goes into the activation; both with channels last.
 Interceptor = Callable[["MeanFieldLayer", Tensor], Tensor]
@@ -56,6 +57,10 @@ class MeanFieldLayer(GaussianLayer):
         for name in ("kernel_regularizer", "bias_regularizer"):
             if (regularizer := kwargs.pop(name, None)) is not None:
                 raise ValueError(checks.message(name, "None: `prior` takes its place", regularizer))
+        for name, given in zip(_CONSTRAINTS, (kernel_constraint, bias_constraint), strict=True):
+            if given is not None:
+                rule = "None: it would hold for the means, but not for the Gaussian draws"
+                raise ValueError(checks.message(name, rule, given))
         super().__init__(
             num_data=num_data,
             prior=prior,
@@ -71,8 +76,7 @@ class MeanFieldLayer(GaussianLayer):
         he = keras.initializers.HeNormal(seed=self.seed % (2**31 - 1))
         self.kernel_initializer = keras.initializers.get(kernel_initializer) or he
         self.bias_initializer = keras.initializers.get(bias_initializer)
-        self.kernel_constraint = keras.constraints.get(kernel_constraint)
-        self.bias_constraint = keras.constraints.get(bias_constraint)
+        self.kernel_constraint = self.bias_constraint = None
 
     @property
     def kernel_posterior(self) -> Distribution:
@@ -113,6 +117,14 @@ class MeanFieldLayer(GaussianLayer):
             "kernel_constraint": keras.constraints.serialize(self.kernel_constraint),
             "bias_constraint": keras.constraints.serialize(self.bias_constraint),
         }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """A layer that was saved with constraints opens and predicts. Training refuses it."""
+        layer = super().from_config(config | dict.fromkeys(_CONSTRAINTS))
+        for name in _CONSTRAINTS:
+            setattr(layer, name, keras.constraints.get(config.get(name)))
+        return layer
 
     def _linear(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """A variational copy of a stock model."""
 
+import collections
 import functools
-import math
 import random
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
@@ -12,8 +12,9 @@ import numpy as np
 from tfp_bdl import priors
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base import checks
-from tfp_bdl._base.warning import warn
 from tfp_bdl._model.copying import copy_model, is_graph, leaves
+from tfp_bdl.layers._learned_outputs import LearnedOutputs
+from tfp_bdl.layers._learned_scale import LearnedScale
 from tfp_bdl.layers._mean_field import conv, estimators, wrapper
 from tfp_bdl.layers._mean_field.dense import MeanFieldDense
 from tfp_bdl.layers._mean_field.factorised import check_prior
@@ -25,7 +26,9 @@ _COUNTERPARTS: dict[Any, Any] = {
     keras.layers.Conv2D: conv.MeanFieldConv2D,
     keras.layers.Conv3D: conv.MeanFieldConv3D,
 }
-_KEPT = ("name", "activation", "use_bias", "kernel_constraint", "bias_constraint")
+_KEPT = ("name", "activation", "use_bias")
+# They set the scale of activations or hold a likelihood's parameters.
+_POINT_ESTIMATES = (keras.layers.BatchNormalization, LearnedScale, LearnedOutputs)
 
 # Layers or nested models, given as themselves or by name; or a test of each layer.
 LayerChoice: TypeAlias = (
@@ -46,11 +49,11 @@ def to_mean_field(
     seed: int | None = None,
     **kwargs: Any,
 ) -> keras.Model:
-    """A copy of `model` whose Dense and Conv layers are mean-field, their means at its weights.
+    """A copy of `model` whose trainable layers are mean-field, their means at its weights.
 
-    With `layers="all"` every other layer with trainable weights is too, inside a
-    `layers.MeanField`. By default those stay deterministic, and a warning gives their share of the
-    weights. Frozen layers stay frozen.
+    Dense and Conv layers become `layers.MeanFieldDense` and its like, and every other kind goes
+    inside a `layers.MeanField`. Only BatchNormalization, `layers.LearnedScale` and
+    `layers.LearnedOutputs` stay point estimates, unless `layers="all"`. Frozen layers stay frozen.
 
     >>> import keras
     >>> import numpy as np
@@ -70,26 +73,26 @@ def to_mean_field(
         num_data: The number of training examples.
         layers: Which to convert: `"all"`; a layer of any kind, a nested model or a name, or a list
             of them; or a function from a layer to a bool. A nested model or a function chooses
-            among the Dense and Conv layers, as the default does, which takes all that are
-            trainable.
+            among the Dense and Conv layers.
         prior: One for all, `Normal(1.0)` by default; or a dict of patterns, matched against the
-            paths of the model's variables. It replaces their regularizers.
+            paths of the model's variables. It replaces their regularizers, and must be given if
+            they have any.
         initial_scale: Every weight's standard deviation at the start.
         kl_weight: What multiplies each layer's KL; 1 is the Bayesian posterior.
         estimator: What a training step samples: `"local"`, `"flipout"` or `"sampling"`.
             `layers.MeanFieldDense` compares them. A `MeanField` always samples its weights.
         use_mean: Whether the new layers use their means instead of sampling. Do not train with it.
         seed: Each layer gets its own seed from this one.
-        **kwargs: Any other keyword that all the new layers take, such as `dtype`, `trainable` or
-            `kernel_constraint`. It replaces the value that would be copied from the stock layer. Of
-            these a `MeanField` takes only `trainable`.
+        **kwargs: Any other keyword that all the new layers take, such as `dtype` or `trainable`. It
+            replaces the value that would be copied from the stock layer. Of these a `MeanField`
+            takes only `trainable`.
 
     Returns:
         An uncompiled model that shares nothing with `model`.
 
     Raises:
         ValueError: If the model is subclassed or unbuilt, there is no layer to convert, or a chosen
-            one uses LoRA or quantisation.
+            one uses LoRA or quantisation, has a constraint, or shares weights with another layer.
     """
     if not is_graph(model) or not model.built:
         raise ValueError(
@@ -97,6 +100,7 @@ def to_mean_field(
             f"the mean-field layers yourself. Received: model={model!r}"
         )
     chosen = _choose(model, layers)
+    _require_unshared(model, chosen)
     prior_of = _priors_by_layer(check_prior(prior), chosen)
     seeds = random.Random(checks.seed(seed))
     options = {"num_data": num_data, "initial_scale": initial_scale, "kl_weight": kl_weight}
@@ -123,11 +127,9 @@ def _choose(model: keras.Model, layers: LayerChoice) -> list[keras.Layer]:
     linear = [layer for layer in leaves(model) if type(layer) in _COUNTERPARTS]
     names = [layer.name for layer in keras_internals.all_layers(model)]
     if isinstance(layers, str) and layers == "all" and "all" not in names:
-        chosen = [each for each in leaves(model) if each.trainable_weights and _can_convert(each)]
-        _warn_of_the_rest(model, chosen, "They are in layers that are partly variational.")
+        chosen = _all_trainable(model)
     elif layers is None:
-        chosen = [layer for layer in linear if layer.trainable]
-        _warn_of_the_rest(model, chosen, 'To convert those too, pass `layers="all"`.')
+        chosen = [each for each in _all_trainable(model) if not isinstance(each, _POINT_ESTIMATES)]
     elif callable(layers) and not isinstance(layers, keras.Layer):
         chosen = [layer for layer in linear if layers(layer)]
     else:
@@ -135,12 +137,20 @@ def _choose(model: keras.Model, layers: LayerChoice) -> list[keras.Layer]:
         named = {leaf for entry in entries for leaf in _named(model, entry, linear)}
         chosen = [layer for layer in leaves(model) if layer in named]
     if not chosen:
-        rule = (
-            "a choice of at least one of the model's (by default, trainable) Dense or Conv layers, "
-            'or "all" for layers of any kind'
-        )
+        rule = "a choice of at least one of the model's (by default, trainable) layers"
         raise ValueError(checks.message("layers", rule, layers))
     return chosen
+
+
+def _all_trainable(model: keras.Model) -> list[keras.Layer]:
+    variational = {id(v) for layer in variational_layers(model) for v in layer.weights}
+    found = [e for e in leaves(model) if not variational.issuperset(map(id, e.trainable_weights))]
+    if mixed := [layer.name for layer in found if not _can_convert(layer)]:
+        raise ValueError(
+            f"The layers {mixed} are partly variational, so the rest of their weights cannot be "
+            "converted. Make those mean-field yourself, or name the other layers in `layers`."
+        )
+    return found
 
 
 def _can_convert(layer: keras.Layer) -> bool:
@@ -159,23 +169,18 @@ def _named(model: keras.Model, entry: Any, linear: list[keras.Layer]) -> list[ke
     return found
 
 
-def _warn_of_the_rest(model: keras.Model, chosen: list[keras.Layer], advice: str) -> None:
-    """A normalisation's or a noise's few scales are worth no warning by themselves."""
-    converted = {id(v) for layer in chosen for v in layer.weights}
-    variational = {id(v) for layer in variational_layers(model) for v in layer.weights}
-    weights = [v for v in model.trainable_weights if id(v) not in variational]
-    left = {id(v): v for v in weights if id(v) not in converted}
-    if chosen and any(variable.ndim > 1 for variable in left.values()):
-        inner: list[keras.Layer] = [
-            e for e in keras_internals.all_layers(model) if isinstance(e, (*_COUNTERPARTS,))
-        ]
-        layers = dict.fromkeys([*leaves(model), *inner])
-        names = [e.name for e in layers if not left.keys().isdisjoint(map(id, e.weights))]
-        count, total = (sum(math.prod(v.shape) for v in each) for each in (left.values(), weights))
-        warn(
-            f"{count:,} of the {total:,} trainable weights ({count / total:.1%}) stay "
-            f"deterministic, so the posterior is too sure of itself: those of {names}. {advice}"
-        )
+def _require_unshared(model: keras.Model, chosen: list[keras.Layer]) -> None:
+    """Each converted layer draws its own sample, which another user of its weights would miss."""
+    users = collections.defaultdict(list)
+    for layer in leaves(model):
+        for variable in wrapper.weights_to_sample(layer):
+            users[id(variable)].append(layer)
+    for layers in users.values():
+        if len(layers) > 1 and not set(chosen).isdisjoint(layers):
+            raise ValueError(
+                f"The layers {[layer.name for layer in layers]} share weights, which converting "
+                "would untie. Put all their uses inside one layer, or leave them out of `layers`."
+            )
 
 
 def _means(layer: keras.Layer) -> dict[str, Any]:
@@ -190,15 +195,11 @@ def _priors_by_layer(prior: priors.PriorSpec, layers: list[keras.Layer]) -> dict
     linear = [layer for layer in layers if type(layer) in _COUNTERPARTS]
     for layer in layers:
         wrapper.require_plain_weights(layer)
-    found = [mean.path for layer in linear for mean in _means(layer).values() if mean.regularizer]
-    if prior is priors.DEFAULT and found:  # A `MeanField` warns for itself.
-        warn(
-            f"In the copy, the prior {prior} takes the place of the regularizers of {found}. "
-            "Pass a `prior` to choose it."
-        )
+    all_means = [mean for layer in layers for mean in _means(layer).values()]
+    wrapper.refuse_what_the_prior_ignores(all_means, prior)
     if not isinstance(prior, Mapping):
         return dict.fromkeys(layers, prior)
-    resolved = iter(priors.resolve(prior, [v for layer in layers for v in _means(layer).values()]))
+    resolved = iter(priors.resolve(prior, all_means))
 
     def next_of(layer: keras.Layer) -> priors.PriorSpec:
         own = {f"{name}$": next(resolved) for name in _means(layer)}

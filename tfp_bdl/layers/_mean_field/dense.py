@@ -41,7 +41,7 @@ class MeanFieldDense(MeanFieldLayer):
 
     Args:
         units: The number of outputs.
-        num_data: The number of training examples. `fit` warns if it sees a very different one.
+        num_data: The number of training examples. `fit` refuses one that it sees to be wrong.
         activation: A name or function, applied to the sampled outputs.
         use_bias: Whether to add a bias, which is random too.
         prior: A prior for every weight, `Normal(1.0)` by default, or a dict such as
@@ -57,9 +57,9 @@ class MeanFieldDense(MeanFieldLayer):
         initial_scale: Every weight's standard deviation at the start; about 0.032 by default.
         kernel_initializer: For the kernel's means; He's normal by default.
         bias_initializer: For the bias's means.
-        kernel_constraint: A Keras constraint on the kernel's means.
-        bias_constraint: A Keras constraint on the bias's means.
-        seed: Sets the default means and the noise. The layers of one model need different ones.
+        kernel_constraint: It must be None, since a Gaussian's draws would not obey it.
+        bias_constraint: It must be None too.
+        seed: Sets the default means and the noise.
         **kwargs: The keywords of `keras.Layer`, such as `name`, `dtype`, `trainable` and
             `activity_regularizer`. `prior` replaces the kernel and bias regularizers.
 

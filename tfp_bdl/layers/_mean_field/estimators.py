@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tfp_bdl._backend import autodiff, fitting, keras_internals, ops
+from tfp_bdl._backend import autodiff, fitting, ops
 from tfp_bdl._base.types import Tensor
 from tfp_bdl.layers._mean_field import gaussian
 from tfp_bdl.layers._mean_field.fresh_noise import Noise
@@ -67,14 +67,19 @@ BY_NAME = {"local": local, "flipout": flipout, "sampling": sampling}
 
 
 def may_be_differentiated(inputs: Tensor, weights: Weights) -> bool:
-    """Whether a tape may take gradients in the inputs, as in a physics-informed loss.
+    """Whether a gradient may be taken in the inputs, as in a physics-informed loss.
 
     `local` has the right distribution at each input, but is no function of it that any weights
-    give, so its slope is wrong. Training has one tape of its own.
+    give, so its slope is wrong. A traced function cannot see the gradients that its caller takes,
+    unless it is a step of Keras's. A training step takes one of its own, in the weights.
     """
-    if keras_internals.is_training() or fitting.is_in_train_step():
-        return autodiff.count_watchers([inputs, *weights.means]) > 1
-    return autodiff.count_watchers([inputs]) > 0
+    is_traced = not ops.has_value(inputs)
+    if is_traced and not fitting.is_in_trace_of_step(inputs):
+        return True
+    if not fitting.is_in_train_step():
+        return autodiff.count_watchers([inputs]) > 0
+    watched = weights.means, [inputs, *weights.means]
+    return any(autodiff.count_watchers(tensors) != 1 for tensors in watched)
 
 
 def _perturbations(weights: Weights, noise: Noise) -> list[Tensor]:

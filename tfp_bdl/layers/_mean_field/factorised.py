@@ -38,7 +38,7 @@ class GaussianLayer(VariationalLayer):
         self.prior = check_prior(prior)
         self.initial_scale = checks.positive("initial_scale", initial_scale)
         self._first_use_mean = bool(use_mean)
-        self._log = ElboLog(self.num_data)
+        self._log = ElboLog()
 
     @property
     def use_mean(self) -> bool:
@@ -94,12 +94,16 @@ class GaussianLayer(VariationalLayer):
     def _kl_of_step(self) -> Tensor:
         return self.kl()
 
+    def _random_weights(self) -> list[keras.Variable]:
+        return [each.mean for each in self._gaussians().values()] if self.built else []
+
     def _read_weights(self) -> estimators.Weights:
         means, raws, _ = zip(*self._gaussians().values(), strict=True)
         return estimators.Weights(*([ops.convert(v) for v in vs] for vs in (means, raws)))
 
     def _posterior(self, name: str) -> Distribution:
         mean, raw = (ops.for_tfp(ops.convert(v)) for v in self._gaussians()[name][:2])
+        raw = self._log.noting(raw)  # A user's loss may compute the KL from this distribution.
         return tfd.Independent(tfd.Normal(mean, ops.softplus(raw)), mean.ndim)
 
     def _prior(self, name: str) -> Distribution:

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tfp_bdl._backend import autodiff, compiling, ops
+from tfp_bdl._backend import autodiff, compiling, fitting, ops
 from tfp_bdl._base.types import Tensor
-from tfp_bdl._base.warning import warn
 from tfp_bdl._numerics import noise
 from tfp_bdl.priors._families import is_plain_normal, kl_from_normal, log_densities
 
@@ -44,10 +43,12 @@ def perturb(mean: Tensor, variance: Tensor, standard: Tensor) -> Any:
     ratio = standard * ops.rsqrt(ops.maximum(variance, _SMALLEST_VARIANCE))
 
     def gradient(upstream: Tensor) -> Any:
-        if not ops.has_value(upstream) and autodiff.count_watchers([mean]):
-            warn(
-                "The loss reads gradients of a mean-field layer's outputs, which its local "
-                "estimator gets wrong. Give the layers `estimator='sampling'`."
+        # `tf.gradients` uses no tape, so the layer could not see it coming.
+        if not ops.has_value(mean) and _is_read_by_the_model(mean):
+            raise ValueError(
+                "The model reads gradients of a mean-field layer's outputs, which its local "
+                "estimator gets wrong. Take them with a `tf.GradientTape`, or give the layers "
+                "`estimator='sampling'`."
             )
         return upstream, 0.5 * upstream * ratio, None
 
@@ -91,6 +92,11 @@ def _kl_to_normals(means: Tensors, raws: Tensors, prior_scales: list[float]) -> 
         return ops.add_n(_kl_values(means, raws, prior_scales)), gradient
 
     return total(means, raws)
+
+
+def _is_read_by_the_model(mean: Tensor) -> bool:
+    """Of a gradient being taken. A training step's own comes after its tape has stopped."""
+    return not fitting.is_in_train_step() or bool(autodiff.count_watchers([mean]))
 
 
 def _scale(raw: Tensor) -> Tensor:

@@ -11,14 +11,13 @@ from tfp_bdl._backend import compiling, keras_internals, ops
 from tfp_bdl._backend.variables import path_of, positions_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Distribution, Nest, Tensor
-from tfp_bdl._base.warning import warn
 from tfp_bdl._model import overlay
 from tfp_bdl.layers._kl import carries_kl
 from tfp_bdl.layers._mean_field import estimators
 from tfp_bdl.layers._mean_field.base import is_intercepted
 from tfp_bdl.layers._mean_field.factorised import Gaussian, GaussianLayer
 from tfp_bdl.layers._mean_field.fresh_noise import Noise
-from tfp_bdl.layers._variational import variational_layers
+from tfp_bdl.layers._variational import refuse_constraints, variational_layers
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.layers")
@@ -46,16 +45,16 @@ class MeanField(GaussianLayer):
     Args:
         layer: Built or not. Its weights become the means, so do not also train it elsewhere. Those
             that are frozen inside a trainable layer stay fixed numbers. Wrap a whole recurrent or
-            `Bidirectional` layer, and not a part of one.
-        num_data: The number of training examples. `fit` warns if it sees a very different one.
+            `Bidirectional` layer, and not a part of one. A weight must have no constraint.
+        num_data: The number of training examples. `fit` refuses one that it sees to be wrong.
         prior: A prior for every weight, `Normal(1.0)` by default, or a dict of patterns, matched
-            against their paths. It replaces their regularizers. Neither None nor `Hierarchical`
-            will do.
+            against their paths. It replaces their regularizers, and must be given if they have any.
+            Neither None nor `Hierarchical` will do.
         kl_weight: What multiplies the KL; 1 is the Bayesian posterior. It can be set at any time.
         use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
             saved. Do not train with it.
         initial_scale: Every weight's standard deviation at the start.
-        seed: Sets the noise. The layers of one model need different ones.
+        seed: Sets the noise.
         **kwargs: The keywords of `keras.Layer`, such as `name` and `trainable`.
 
     Attributes:
@@ -190,11 +189,7 @@ class MeanField(GaussianLayer):
             raise ValueError(checks.message("layer", "one with trainable weights", self.layer))
         if len(dtypes := {mean.dtype for mean in means}) > 1:
             raise ValueError(f"The weights of `layer` must be of one dtype. Received: {dtypes}")
-        if self.prior is priors.DEFAULT and (found := [v.path for v in means if v.regularizer]):
-            warn(
-                f"The prior {self.prior} takes the place of the regularizers of {found}. Pass a "
-                "`prior` to choose it."
-            )
+        refuse_what_the_prior_ignores(means, self.prior)
         return means
 
     def _means(self) -> list[keras.Variable]:
@@ -244,6 +239,16 @@ def require_plain_weights(layer: keras.Layer) -> None:
             raise ValueError(
                 f"A mean-field layer must not use LoRA or quantisation. Received: {each.name!r}"
             )
+
+
+def refuse_what_the_prior_ignores(means: Sequence[keras.Variable], prior: priors.PriorSpec) -> None:
+    """Refuses what a stock layer says of its weights, and its mean-field form would ignore."""
+    refuse_constraints(means)
+    if prior is priors.DEFAULT and (found := [path_of(v) for v in means if v.regularizer]):
+        raise ValueError(
+            f"`prior` must be given, since it takes the place of the regularizers of {found}. A "
+            "penalty `c * sum(w**2)` is the prior `Normal((2 * c * num_data) ** -0.5)`."
+        )
 
 
 def weights_to_sample(layer: keras.Layer) -> list[keras.Variable]:

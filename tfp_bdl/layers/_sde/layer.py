@@ -110,8 +110,7 @@ class SDEBNN(VariationalLayer):
             not used.
         atol: The absolute tolerance. Each of the two defaults to the other.
         max_steps: How many adaptive steps may be tried; 4,096 by default. Fixed steps ignore it.
-        seed: Sets the paths, and where the drift network starts. The layers of one model need
-            different ones.
+        seed: Sets the paths, and where the drift network starts.
         **kwargs: The keywords of `keras.Layer`, such as `name`, `dtype` and `trainable`.
 
     Raises:
@@ -162,7 +161,7 @@ class SDEBNN(VariationalLayer):
         tolerances = {"rtol": rtol, "atol": atol, "max_steps": max_steps}
         self._set_solver(num_steps=num_steps, method=method, gradient=gradient, **tolerances)
         self.input_spec = keras.InputSpec(min_ndim=2)
-        self._log = ElboLog(self.num_data)
+        self._log = ElboLog()
         if not self.trainable:
             self.dynamics.trainable = self.drift.trainable = False
 
@@ -282,6 +281,13 @@ class SDEBNN(VariationalLayer):
             if self.augment:
                 inputs = tf.pad(inputs, [[0, 0]] * (inputs.shape.rank - 1) + [[0, self.augment]])
         return self._process.solve(inputs, self.sigma, estimator, self._options, times, seed)
+
+    @property
+    def _trains_posterior(self) -> bool:
+        return bool(self.sigma) and super()._trains_posterior
+
+    def _random_weights(self) -> list[keras.Variable]:
+        return self.dynamics.weights
 
     def _kl_of_step(self) -> tf.Tensor:
         kl = last_pass.last_kl(self, self._last_key)

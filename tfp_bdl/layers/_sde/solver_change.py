@@ -76,5 +76,6 @@ def _copy(model: keras.Layer) -> keras.Layer:
         raise ValueError(
             "`model` must be one that Keras can rebuild from its config. Otherwise build it again "
             "with the new settings, and call `new.set_weights(model.get_weights())`. "
+            f"{error} "
             f"Received: model={model!r}"
         ) from error

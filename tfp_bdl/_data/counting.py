@@ -1,0 +1,123 @@
+"""Checking `num_data` against the number of examples that `fit` was given.
+
+A count is refused only if nothing could explain the difference. The data is read only for that
+last step: a batch need not have a row for each example, as one of joined graphs does not.
+"""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tfp_bdl._backend import datasets, fitting, ordering, pipelines
+from tfp_bdl._backend.probes import FitCall
+from tfp_bdl._base.warning import warn
+from tfp_bdl._data import fitted
+
+_TOLERANCE = 1.04  # It changes the posterior's width by 2%.
+_TOLERANCE_IN_DOUBT = 1.5
+_BATCHES_TO_COMPARE = 8
+
+
+class _Count(NamedTuple):
+    """`num_data` may leave out a short last batch, or include one that was dropped."""
+
+    examples: int
+    fewest: int
+    most: int
+
+    def admits(self, num_data: int, tolerance: float = _TOLERANCE) -> bool:
+        return self.fewest / tolerance <= num_data <= self.most * tolerance
+
+
+def check_before_training(fit: FitCall, num_data: int, *, may_index: bool) -> bool:
+    """Returns whether the data states its size. `may_index` allows reading a `PyDataset`."""
+    x = fit.x
+    if isinstance(x, ordering.Ordered):
+        examples, size = x.contents.examples, x.contents.batch_size
+        count = _Count(examples, min(examples, x.order.batches_per_epoch * size), examples)
+    elif datasets.is_tf_dataset(x) and (batching := pipelines.batching_of(x)):
+        examples, size = batching
+        count = _Count(examples, examples - examples % size or examples, examples)
+    elif isinstance(x, keras.utils.PyDataset):
+        return may_index and _check_py_dataset(fit, num_data)
+    elif total := fitted.count_examples(fit):
+        _judge(fit, num_data, _Count(total, total, total))
+        return True
+    else:
+        return False
+    if count.admits(num_data):
+        return True
+    if _rows(_first_batch(x)) not in (min(size, examples), size, examples % size):
+        return False
+    _judge(fit, num_data, count)
+    return True
+
+
+def check_after_pass(fit: FitCall, num_data: int, seen: int, batches: int) -> None:
+    """For data that does not state its size, once `fit` has `seen` all its examples."""
+    x, count = fit.x, _Count(seen, seen, seen + seen // batches)
+    if count.admits(num_data) or datasets.repeats(x):
+        return
+    is_dataset = datasets.is_tf_dataset(x) or isinstance(x, keras.utils.PyDataset)
+    if is_dataset and _rows(_first_batch(x)) is None:
+        return
+    if is_dataset and (not datasets.is_tf_dataset(x) or pipelines.is_one_pass(x)):
+        _judge(fit, num_data, count)
+    else:
+        _doubt(num_data, count)
+
+
+def _check_py_dataset(fit: FitCall, num_data: int) -> bool:
+    x = fit.x
+    if not (batches := x.num_batches):
+        return False
+    size, last = _rows(x[0]), _rows(x[batches - 1])
+    if not size or not last:
+        return False
+    examples = (batches - 1) * size + last
+    count = _Count(examples, examples, examples + (size - 1) * (last == size))
+    if count.admits(num_data):
+        return True
+    others = np.unique(np.linspace(0, max(batches - 2, 0), _BATCHES_TO_COMPARE).astype(int))
+    if last > size or any(_rows(x[index]) != size for index in others.tolist()):
+        return False
+    _judge(fit, num_data, count)
+    return True
+
+
+def _judge(fit: FitCall, num_data: int, count: _Count) -> None:
+    if count.admits(num_data):
+        return
+    if num_data > count.most and fitting.has_other_workers(fit.model):
+        return
+    if num_data > count.most and pipelines.may_leave_out(fit.x):
+        _doubt(num_data, count)
+        return
+    raise ValueError(
+        f"`num_data` must be the number of training examples, which is {count.examples} in this "
+        f"`fit`, or the posterior is too {'wide' if num_data < count.fewest else 'narrow'}. Count "
+        "each example once, and leave out those of `validation_split`. To change the width on "
+        f"purpose, use `temperature` or `kl_weight`. Received: num_data={num_data}"
+    )
+
+
+def _doubt(num_data: int, count: _Count) -> None:
+    if not count.admits(num_data, _TOLERANCE_IN_DOUBT):
+        warn(
+            f"A pass over the data has {count.examples} examples. Unless that is a part of the "
+            "training examples, or holds them several times, `num_data` is wrong, and so is the "
+            f"posterior's width. Received: num_data={num_data}"
+        )
+
+
+def _first_batch(data: Any) -> Any:
+    with ordering.unmoved(data):
+        return data[0] if isinstance(data, keras.utils.PyDataset) else next(iter(data))
+
+
+def _rows(batch: Any) -> int | None:
+    """None if the parts of the batch differ in length."""
+    shapes = [leaf.shape for leaf in keras.tree.flatten(batch) if hasattr(leaf, "shape")]
+    lengths = {shape[0] for shape in shapes if len(shape)}
+    return lengths.pop() if len(lengths) == 1 else None
