@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf, tfd
 from tfp_bdl import likelihoods
@@ -140,24 +139,6 @@ def test_a_subclass_that_hides_an_argument_is_not_saved_without_it():
 
     with pytest.raises(NotImplementedError, match=r"\['df'\]"):
         Hidden(5.0).get_config()
-
-
-@pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning", "ignore:Layer .recurrent")
-@pytest.mark.parametrize("keeps_mask", [False, True])
-def test_padding_is_not_scored_silently_after_a_layer_that_drops_its_mask(keeps_mask):
-    recurrent = keras.layers.LSTM(3, return_sequences=True, name="recurrent")
-    recurrent.supports_masking = keeps_mask  # Keras 3.16 makes it False.
-    layers = [keras.layers.Embedding(5, 3, mask_zero=True), recurrent, keras.layers.Dense(2)]
-    model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
-    model.compile("sgd", likelihoods.Categorical())
-    x, y = np.array([[1, 2, 0]]), np.ones((1, 3))
-    posterior = bdl.Posterior.from_model(model, num_draws=1)
-    for score in (lambda: model.test_on_batch(x, y), lambda: posterior.evaluate(x, y)["nll"]):
-        if keeps_mask:
-            assert score() == pytest.approx(2 * np.log(2), rel=0.05)
-        else:
-            with pytest.warns(bdl.BayesWarning, match=r"padded steps.*\['recurrent'\]"):
-                score()
 
 
 def test_the_outputs_may_be_a_variable_of_tensorflows():

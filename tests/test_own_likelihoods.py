@@ -257,8 +257,11 @@ def test_targets_that_an_override_transforms_are_not_measured_against_its_distri
 
     scores = passing_on(1, OfLogs(0.5)).evaluate([[3.0]], [[20.0]])
     assert scores == {"nll": pytest.approx(-stats.lognorm.logpdf(20, 0.5, scale=np.exp(3)))}
-    with pytest.warns(bdl.BayesWarning, match="only as a loss"):
-        passing_on(1, Tripled(0.5)).evaluate([[3.0]], [[20.0]])
+    for likelihood in (Tripled(0.5), likelihoods.Tempered(Tripled(0.5), 2.0)):
+        posterior = passing_on(1, likelihood)
+        assert posterior.predict([[3.0]]).mean().item() == 3
+        with pytest.raises(ValueError, match="Tripled overrides `__call__`"):
+            posterior.evaluate([[3.0]], [[20.0]])
 
 
 @pytest.mark.parametrize(

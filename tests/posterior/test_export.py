@@ -59,12 +59,22 @@ def in_large_units():
     return posteriors.perturbed(posteriors.mlp(*ending), likelihood), posteriors.ROWS
 
 
+def gelu_and_celu():
+    """Their operations are in the shared features, in the draws, and in the linearised network."""
+    layers, x = posteriors.layers, 2 * posteriors.ROWS
+    hidden = [layers.Dense(4, "gelu", trainable=False), layers.Dense(4, "celu", trainable=False)]
+    model = posteriors.mlp(*hidden, layers.Dense(4, "gelu"), layers.Dense(1))
+    model.layers[0].trainable = False
+    options = {"likelihood": posteriors.likelihoods.Normal(0.5), "num_draws": 3}
+    return posteriors.bdl.laplace(model, x, x[:, 0], layers="all", **options), x
+
+
 @pytest.mark.parametrize(
     ("export", "runtime", "sources", "absent"),
     [
         (saved_model, TENSORFLOW, posteriors.ALL, ["tensorflow_probability"]),
-        (litert, LITERT, [*posteriors.CONVERTIBLE, in_large_units], ["tensorflow"]),
-        (onnx, ONNX, posteriors.CONVERTIBLE, ["tensorflow"]),
+        (litert, LITERT, [*posteriors.CONVERTIBLE, in_large_units, gelu_and_celu], ["tensorflow"]),
+        (onnx, ONNX, [*posteriors.CONVERTIBLE, gelu_and_celu], ["tensorflow"]),
     ],
     ids=["SavedModel", "LiteRT", "ONNX"],
 )

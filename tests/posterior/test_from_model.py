@@ -120,7 +120,7 @@ def test_dropout_that_cannot_act_is_reported():
     class Own(layers.Dropout):
         pass
 
-    with pytest.warns(UserWarning, match="stays off"):
+    with pytest.raises(ValueError, match="no part of the draws"):
         from_model(stack((2, 2), Own(0.5), layers.Dropout(0.5)), num_draws=2)
 
 

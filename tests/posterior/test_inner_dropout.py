@@ -102,15 +102,17 @@ def test_the_dropout_of_a_users_cell_is_named():
     class Cell(layers.GRUCell):
         pass
 
-    with pytest.raises(ValueError, match=r"\['mine', .*\] stays off"):
+    with pytest.raises(ValueError, match=r"\['mine', .*\] is no part of the draws"):
         bdl.Posterior.from_model(around(layers.RNN(Cell(2, **BOTH), name="mine")), num_draws=2)
     alone = layers.GRUCell(4, dropout=0.5, name="alone")
     model = around(lambda x: layers.Dropout(0.1)(alone(x[:, 0], [x[:, 1]])[0]))
-    with pytest.warns(bdl.BayesWarning, match=r"\['alone'\] stays off"):
+    with pytest.raises(ValueError, match=r"\['alone'\] is no part.*`dropout=True`"):
         bdl.Posterior.from_model(model, num_draws=2)
+    with pytest.warns(bdl.BayesWarning, match=r"\['alone'\] is no part"):
+        bdl.Posterior.from_model(model, num_draws=2, dropout=True)
 
 
-def test_masks_that_are_forced_on_are_held_or_warned_of():
+def test_masks_that_are_forced_on_are_held():
     class Forcing(Normalised):
         def call(self, x):
             return self.memory(x, training=True)
@@ -118,5 +120,6 @@ def test_masks_that_are_forced_on_are_held_or_warned_of():
     (model := Forcing())(X)
     draws = bdl.Posterior.from_model(model, num_draws=2).predict_draws(X[[0, 0]])
     np.testing.assert_allclose(draws[:, 0], draws[:, 1], atol=1e-6)
-    with pytest.warns(bdl.BayesWarning, match="each place in a batch"):
-        bdl.Posterior.from_model(model, num_draws=1).predict_draws(X)
+    [alone] = bdl.Posterior.from_model(model, num_draws=1).predict_draws(X[[0] * 20])
+    np.testing.assert_allclose(alone, alone[[0] * 20], atol=1e-6)
+    assert not np.allclose(alone[0], model.memory(X[:1])[0], atol=1e-3)

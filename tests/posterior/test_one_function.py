@@ -207,19 +207,6 @@ def test_dropout_that_never_acts_in_training_gives_no_draws():
         drawn(model).predict_draws(X)
 
 
-def test_other_randomness_in_inference_is_pointed_out_and_does_not_follow_the_model():
-    class Noisy(layers.GaussianNoise):
-        def call(self, inputs, training=None):
-            return super().call(inputs, training=True)
-
-    model = keras.Sequential([keras.Input((4,)), Noisy(1.0)])
-    posterior = Posterior.from_model(model, num_draws=1)
-    with pytest.warns(bdl.BayesWarning, match="depend on its batch"):
-        before = posterior.predict_draws(X)
-    model(X)
-    np.testing.assert_array_equal(posterior.predict_draws(X), before)
-
-
 def test_predicting_leaves_nothing_in_the_model_for_another_thread_to_find():
     model, seen = network(layers.Dropout(0.2)), []
     normalization, posterior = model.layers[0], drawn(model)

@@ -16,6 +16,8 @@ from tfp_bdl import _backend
 from tfp_bdl._backend import ops
 from tfp_bdl._base.types import LearningRate, Nest, Tensor
 
+_CARRIED_MASK = "tfp_bdl_mask"
+
 
 def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
     """From `on_train_begin`, it makes `fit` start at that epoch."""
@@ -42,17 +44,28 @@ def learning_rate_source(optimizer: keras.Optimizer) -> LearningRate:
 
 
 def mask_of(outputs: Tensor) -> Tensor | None:
+    """Keras's, or else the one that `carry_mask` has left."""
     from keras.src.backend.common.masking import get_keras_mask
 
-    return get_keras_mask(outputs)
+    mask = get_keras_mask(outputs)
+    return note_on(outputs, _CARRIED_MASK) if mask is None else mask
+
+
+def set_mask(tensor: Tensor, mask: Tensor | None) -> None:
+    from keras.src.backend.common.masking import set_keras_mask
+
+    set_keras_mask(tensor, mask)
+
+
+def carry_mask(tensor: Tensor, mask: Tensor) -> None:
+    """As `set_mask`, but no layer sees it."""
+    leave_note(tensor, _CARRIED_MASK, mask)
 
 
 def masked_copy(outputs: Tensor) -> Tensor:
     """A new tensor with the same values and mask, and no memory of logits before a softmax."""
-    from keras.src.backend.common.masking import set_keras_mask
-
     copy = ops.identity(outputs)
-    set_keras_mask(copy, mask_of(outputs))
+    set_mask(copy, mask_of(outputs))
     return copy
 
 
@@ -89,17 +102,11 @@ def sharing_objects() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def loading_apart() -> Iterator[None]:
     """Inside another object's `from_config`, a model is rebuilt at once and as if it were alone."""
-    from keras.src.backend.common import global_state
-
-    names = "serialization_deferred_build_state", "shared_objects/id_to_obj_map"
-    outer = {name: global_state.get_global_attribute(name) for name in names}
-    try:
-        for name in names:
-            global_state.set_global_attribute(name, None)
+    with (
+        _replacing_global("serialization_deferred_build_state", None),
+        _replacing_global("shared_objects/id_to_obj_map", None),
+    ):
         yield
-    finally:
-        for name, value in outer.items():
-            global_state.set_global_attribute(name, value)
 
 
 def run_graph(model: keras.Model, inputs: Any, replace: Any) -> Any:
@@ -147,6 +154,18 @@ def shallow_copy(
         return copy
 
     return swap(model)
+
+
+def wrap_operations(copy: keras.Layer, wrap: Callable[[Any], Any]) -> None:
+    """A functional model's shallow copy then runs `wrap(operation)` for what is not a layer."""
+    if isinstance(copy, keras.Function):
+        operation_of = copy._get_operation_for_node
+
+        def wrapped(node: Any) -> Any:
+            operation = operation_of(node)
+            return operation if isinstance(operation, keras.Layer) else wrap(operation)
+
+        vars(copy)["_get_operation_for_node"] = wrapped
 
 
 def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
@@ -206,6 +225,35 @@ def keeping_training_mode() -> Iterator[None]:
     finally:
         if context is not None:
             context.training = before
+
+
+@contextlib.contextmanager
+def in_mode(*, training: bool) -> Iterator[None]:
+    """Layers inside it inherit `training`, as they would from a layer around them."""
+    from keras.src.layers.layer import CallContext
+
+    context = CallContext(entry_layer=None)
+    context.set_value("training", training)
+    with _replacing_global("current_call_ctx", context):
+        yield
+
+
+def seeding_with(generator: Any) -> contextlib.AbstractContextManager[None]:
+    """Inside it, `keras.random` calls `generator.next` where it is given no seed."""
+    return _replacing_global("global_seed_generator", generator)
+
+
+@contextlib.contextmanager
+def _replacing_global(name: str, value: Any) -> Iterator[None]:
+    """Keras keeps its globals for each thread."""
+    from keras.src.backend.common import global_state
+
+    outer = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, outer)
 
 
 def _call_context() -> Any:

@@ -83,6 +83,10 @@ def take(nest: Nest, rows: Any) -> Nest:
     return keras.tree.map_structure(lambda array: None if array is None else array[rows], nest)
 
 
+def copy(nest: Nest) -> Nest:
+    return keras.tree.map_structure(lambda array: None if array is None else array.copy(), nest)
+
+
 def join(*parts: Any) -> np.ndarray | None:
     """One array's batches end to end, to be mapped over nests."""
     return None if parts[0] is None else np.concatenate(parts)

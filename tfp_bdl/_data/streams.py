@@ -1,5 +1,6 @@
 """One pass over data in any form, as batches of arrays."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from tfp_bdl._backend.ordering import Ordered
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, weighting
-from tfp_bdl._data.frames import Columns, check_order, matched
+from tfp_bdl._data.frames import Columns, check_order, columns_of, matched
 
 
 class Rows(NamedTuple):
@@ -23,10 +24,43 @@ class Rows(NamedTuple):
 
 def as_rows(x: Nest, y: Nest, sample_weight: Nest, columns: Columns | None = None) -> Rows:
     """Data frames are matched to `columns`."""
-    x = arrays.as_arrays("x", matched("x", x, columns or {}))
-    rows = Rows(x, *weighting.as_targets(y, sample_weight, columns))
+    rows = as_batch(x, y, sample_weight, columns)
     arrays.count_examples(x=rows.x, y=rows.y)
     return rows
+
+
+def as_batch(x: Nest, y: Nest, sample_weight: Nest, columns: Columns | None = None) -> Rows:
+    """As `as_rows`, for a dataset's batch, which may be joined."""
+    x = arrays.as_arrays("x", matched("x", x, columns or {}))
+    return Rows(x, *weighting.as_targets(y, sample_weight, columns))
+
+
+def is_joined(batch: Rows) -> bool:
+    """Whether its parts differ in length, as those of joined graphs do. It must then stay whole."""
+    return len({part.shape[0] for part in arrays.leaves(batch[:2])}) > 1
+
+
+def count_examples(batch: Rows) -> int:
+    """A joined batch has as many as it has targets; without those, as its shortest part."""
+    return min(map(len, arrays.leaves(batch.y) or arrays.leaves(batch.x)))
+
+
+def first_examples(batch: Rows, count: int) -> Rows:
+    """All of a joined batch."""
+    return batch if is_joined(batch) else arrays.take(batch, slice(count))
+
+
+def with_columns(x: Inputs, y: Targets) -> tuple[Inputs, Columns]:
+    """The data, still whole, and the columns of its frames; of a dataset, its first batch's."""
+    if isinstance(x, Iterator):
+        first = list(itertools.islice(x, 1))
+        x = itertools.chain(first, x)
+    elif isinstance(x, keras.utils.PyDataset) and not isinstance(x, Ordered):
+        first = [x[0]] if x.num_batches != 0 else []
+    else:
+        return x, columns_of(x=x, y=y)
+    inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(first[0] if first else None)
+    return x, columns_of(x=inputs, y=targets)
 
 
 def weighted(
@@ -90,7 +124,11 @@ def _batches_of(source: Inputs, columns: Columns | None) -> Iterator[Rows]:
     is_empty = True
     for element in _elements(source):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(element)
-        yield as_rows(x, y, None if y is None else sample_weight, columns)
+        columns = columns_of(x=x, y=y) | (columns or {})  # Later batches match the first.
+        batch = as_batch(x, y, None if y is None else sample_weight, columns)
+        if not is_joined(batch):
+            arrays.count_examples(x=batch.x)  # It refuses an empty one.
+        yield batch
         is_empty = False
     if is_empty:
         raise ValueError("`x` must not be empty. Received: a dataset with no batches")

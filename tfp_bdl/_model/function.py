@@ -1,8 +1,9 @@
 """A model as a function of its weights."""
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import keras
@@ -14,19 +15,18 @@ from tfp_bdl._backend import (
     graphs,
     keras_internals,
     linearizing,
+    masks,
     ops,
     programs,
     replicas,
 )
 from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import warn
-from tfp_bdl._model import cudnn, mc_dropout, one_draw, substitution
+from tfp_bdl._model import cudnn, mc_dropout, one_draw, own_noise, preprocessing, substitution
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl._model.held_dropout import HeldDropout
-from tfp_bdl._numerics import noise
 
-# Keras's seed generators fold their number into the key from here on, clear of our own layers.
-_FIRST_GENERATOR = 2**31
+_SEED_STATE = "seed_generator_state"  # Keras's name for the variable.
 
 _Made = TypeVar("_Made")
 
@@ -36,6 +36,14 @@ class Outputs(NamedTuple):
 
     values: list[Any]
     masks: list[Any]
+
+
+class _Tracing(NamedTuple):
+    """What two traces for the same inputs can differ in."""
+
+    xla: bool
+    key_size: int = 2
+    by_example: bool = False
 
 
 class ModelFunction:
@@ -56,6 +64,9 @@ class ModelFunction:
         model: A shallow copy, to be called or looked at. `blueprint` is what saves it.
         structure: The nest in which the model returns its outputs; known after the first call.
         is_squashed: Per head, whether it ends in a softmax or sigmoid; likewise.
+        masks_lost_in: Per head, where its padding mask was lost, or None; likewise.
+        has_noise: Whether it draws noise of its own in inference; likewise.
+        has_unseeded_noise: Whether some of that does not follow from the key; likewise.
         options: The keyword arguments, as JSON.
         slots: For each weight that it takes, a variable of that shape and dtype.
     """
@@ -68,6 +79,7 @@ class ModelFunction:
         linearized: Sequence[int] = (),
         use_cudnn: bool = True,
     ) -> None:
+        preprocessing.build(preprocessing.layers_of(model))
         self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
         if linearized or not use_cudnn:
             cudnn.turn_off(self.model)
@@ -81,6 +93,8 @@ class ModelFunction:
         self.slots = [*self.variables, *(self.variables[i] for i in linearized)]
         self.structure: Nest = None
         self.is_squashed: list[bool] = []
+        self.masks_lost_in: list[str | None] = []
+        self.has_noise = self.has_unseeded_noise = self._reads_its_batch = False
         self._running, inner = mc_dropout.substituted(self.model, dropout)
         self._random = [*one_draw.random_layers(self._running), *inner]
         self._dropouts = [each for each in self._random if isinstance(each, HeldDropout)]
@@ -89,7 +103,7 @@ class ModelFunction:
         self._forced: list[list[bool]] | None = None if dropout else [[] for _ in self._dropouts]
         weights = set(map(id, self.variables))
         self._generators = [v for v in self._running.variables if id(v) not in weights]
-        self._traces: dict[bool, list[tuple[Nest, graphs.Program]]] = {False: [], True: []}
+        self._traces: dict[_Tracing, list[tuple[Nest, graphs.Program]]] = {}
         self._kept: dict[Hashable, Any] = {}
         self._tracing = threading.RLock()
 
@@ -99,21 +113,39 @@ class ModelFunction:
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # It never changes.
 
-    def __call__(self, weights: Mapping[int, Tensor], x: Nest, key: Tensor) -> Outputs:
+    def __call__(
+        self, weights: Mapping[int, Tensor], x: Nest, key: Tensor, *, shares_noise: bool = True
+    ) -> Outputs:
         """One eager pass. `weights` are by position in `model.weights`, and `x` holds tensors.
 
-        `key`, a `uint32[2]`, determines what the model's random layers draw.
+        `key`, a `uint32[2]`, determines what the model's random layers draw. If it has two more
+        words, those determine the model's own noise. With `shares_noise` every example gets the
+        same noise, so that its outputs do not depend on its place in the batch.
         """
+        values = [weights[i] for i in sorted(weights)]
         with autodiff.noting_reads() as reads:
-            outputs = self.forward([weights[i] for i in sorted(weights)], x, key)
+            if not (shares_noise and self._can_share_noise):
+                outputs = self.forward(values, x, key)
+            if shares_noise and self._can_share_noise:  # The first pass may have just shown that.
+                outputs = self._forward_by_example(values, x, key)
         self.refuse_live(reads(), weights)
         return outputs
 
     def program_for(self, x: Nest, *, xla: bool | None = None) -> graphs.Program:
-        """The trace of `(weights, x, key)`, for inputs or specs like `x`."""
-        xla = self.uses_xla and not self.strategy() if xla is None else xla
-        specs = compiling.batch_specs(x)
-        return self.kept((compiling.key_of(specs), xla), lambda: self._traced_for(specs, xla))
+        """The trace of `forward(weights, x, key)`, for inputs or specs like `x`."""
+        return self._program(x, _Tracing(self._suits_xla if xla is None else xla))
+
+    def program_to_run(
+        self, x: Nest, key_size: int, *, shares_noise: bool = True, xla: bool | None = None
+    ) -> graphs.Program:
+        """As `program_for`, but of `__call__`, which differs only for a model with noise."""
+        xla = self._suits_xla if xla is None else xla
+        self.program_for(x, xla=xla)
+        return self._program(x, _Tracing(xla, key_size, shares_noise and self._can_share_noise))
+
+    def pass_to_run(self) -> Callable[..., Outputs]:
+        """What `program_to_run` has traced."""
+        return self._forward_by_example if self._can_share_noise else self.forward
 
     def as_arguments(self, own: dict[int, Any], shared: Mapping[int, Any]) -> dict[int, Any]:
         """A draw's own weights, by slot. A linearised function takes them as deviations."""
@@ -155,14 +187,31 @@ class ModelFunction:
         run = functools.partial(self._heads_and_masks, x, key, self._forced)
         if deviations:
             moves = dict(zip(self.linearized, deviations, strict=True))
-            heads, masks = linearizing.linearized(run, weights, moves)
+            heads, found = linearizing.linearized(run, weights, moves)
         else:
-            heads, masks = run(weights)
-        return Outputs([ops.cast(h, "float32") if _is_half(h) else h for h in heads], masks)
+            heads, found = run(weights)
+        return Outputs([ops.cast(h, "float32") if _is_half(h) else h for h in heads], found)
+
+    @property
+    def _suits_xla(self) -> bool:
+        return self.uses_xla and not self.strategy()
+
+    @property
+    def _can_share_noise(self) -> bool:
+        return self.has_noise and not self.has_unseeded_noise and not self._reads_its_batch
+
+    def _forward_by_example(self, weights: Sequence[Tensor], x: Nest, key: Tensor) -> Outputs:
+        return own_noise.by_example(lambda example: self.forward(weights, example, key), x)
 
     def _heads_and_masks(
         self, x: Nest, key: Tensor, forced: list[list[bool]], weights: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor | None]]:
+        layers = keras_internals.all_layers(self.model)
+        if stateful := [each.name for each in layers if getattr(each, "stateful", None) is True]:
+            raise ValueError(
+                f"The layers {stateful} carry their state from one batch to the next, so a draw "
+                "would not be one function. Make them with `stateful=False`."
+            )
         call = self._call(weights, x, key, forced, training=False)
         if self.dropout and not any(any(layer.calls.acted) for layer in self._dropouts):
             raise ValueError(
@@ -170,24 +219,42 @@ class ModelFunction:
                 "acts in training and is called in inference. Call them whatever `training` is, "
                 "and not inside a part that is called with `training=False`."
             )
-        if changed := [path for path in call.changed if path not in self._idle_generators]:
-            warn(
-                f"The model changes {changed} even in inference, so an example's outputs "
-                "depend on its batch. A layer that is stateful, random, or called with "
-                "`training=True` does that. Every batch starts from the same state."
-            )
-        outputs = call.outputs
-        heads = keras.tree.flatten(outputs)
-        self.structure = keras.tree.map_structure(lambda _: 0, outputs)
-        self.is_squashed = list(map(keras_internals.is_squashed, heads))
+        self._note_changes(call.assigned)
+        heads = keras.tree.flatten(call.outputs)
+        self.structure = keras.tree.map_structure(lambda _: 0, call.outputs)
+        self._note_squashed(map(keras_internals.is_squashed, heads))
+        self.masks_lost_in = list(map(masks.lost_in, heads))
         return heads, [keras_internals.mask_of(head) for head in heads]
 
+    def _note_squashed(self, seen: Iterable[bool]) -> None:
+        """Not every trace shows it."""
+        self.is_squashed = list(map(any, itertools.zip_longest(seen, self.is_squashed)))
+
+    def _note_changes(self, assigned: list[keras.Variable]) -> None:
+        """Reads what a pass in inference assigned. No pass sees what an earlier one did."""
+        known = set(map(id, [*self.variables, *self._generators]))
+        seeds = [each for each in assigned if each.name == _SEED_STATE]
+        if outside := [each.path for each in seeds if id(each) not in known]:
+            raise ValueError(
+                f"The model draws noise from {outside}, which is no part of it, so a draw could not "
+                "set that noise. Keep a `SeedGenerator` as an attribute of the layer that uses it."
+            )
+        self.has_noise |= any(id(each) not in self._idle_generators for each in seeds)
+        weights = set(map(id, self.variables))
+        if changed := [each.path for each in assigned if id(each) in weights]:
+            self._reads_its_batch = True
+            warn(
+                f"The model changes {changed} even in inference, as BatchNorm does where it is "
+                "called with `training=True`. So an example's outputs depend on its batch, as in "
+                "`model.predict`. Every batch starts from the draw's own weights."
+            )
+
     @functools.cached_property
-    def _idle_generators(self) -> set[str]:
+    def _idle_generators(self) -> set[int]:
         """A recurrent layer draws its dropout masks also where it does not use them."""
         layers = keras_internals.all_layers(self._running)
         cells = [each for each in layers if hasattr(each, "get_recurrent_dropout_mask")]
-        return {variable.path for cell in cells for variable in cell.non_trainable_variables}
+        return {id(variable) for cell in cells for variable in cell.non_trainable_variables}
 
     def _call(
         self,
@@ -200,15 +267,16 @@ class ModelFunction:
     ) -> substitution.Call:
         for layer, calls in zip(self._dropouts, forced, strict=True):
             layer.calls.start(calls)
-        seeds = [
-            ops.cast(noise.fold_in(key, number) // 2, generator.dtype)
-            for number, generator in enumerate(self._generators, _FIRST_GENERATOR)
-        ]
-        variables, values = [*self.variables, *self._generators], [*weights, *seeds]
-        with one_draw.holding(self._random, key):
-            return substitution.call_with(
+        key, of_noise = (key, key) if key.shape[0] == 2 else (key[:2], key[2:])
+        variables = [*self.variables, *self._generators]
+        values = [*weights, *own_noise.seeds_for(self._generators, of_noise)]
+        unseeded = own_noise.KeyedGenerator(of_noise)
+        with one_draw.holding(self._random, key), keras_internals.seeding_with(unseeded):
+            call = substitution.call_with(
                 self._running, variables, values, x, training=training, may_read_live=True
             )
+        self.has_noise |= unseeded.count > 0 and not training
+        return call
 
     def _dropout_in_training(
         self, weights: Sequence[Tensor], x: Nest, key: Tensor
@@ -225,8 +293,12 @@ class ModelFunction:
             return [[True] for _ in self._dropouts]
         return [layer.calls.acted for layer in self._dropouts]
 
-    def _traced_for(self, specs: Nest, xla: bool) -> graphs.Program:
-        traces, exact = self._traces[xla], specs
+    def _program(self, x: Nest, how: _Tracing) -> graphs.Program:
+        specs = compiling.batch_specs(x)
+        return self.kept((compiling.key_of(specs), how), lambda: self._traced_for(specs, how))
+
+    def _traced_for(self, specs: Nest, how: _Tracing) -> graphs.Program:
+        traces, exact = self._traces.setdefault(how, []), specs
         for traced_specs, program in traces:
             widened = compiling.widened(traced_specs, specs)
             if widened == traced_specs:
@@ -235,12 +307,14 @@ class ModelFunction:
         weights = [compiling.spec(variable.shape, variable.dtype) for variable in self.slots]
 
         def trace(specs: Nest) -> graphs.Program:
-            arguments = weights, specs, compiling.spec([2], "uint32")
+            arguments = weights, specs, compiling.spec([how.key_size], "uint32")
+            forward = self._forward_by_example if how.by_example else self.forward
             program = graphs.Program(
-                self.forward, arguments, xla=xla, autograph=True, tables=self.tables
+                forward, arguments, xla=how.xla, autograph=True, tables=self.tables
             )
-            seen = map(programs.is_squashed, program.outputs.values)
-            self.is_squashed = list(map(any, zip(self.is_squashed, seen, strict=True)))
+            self._note_squashed(map(programs.is_squashed, program.outputs.values))
+            if program.has_unseeded_noise:
+                self.has_noise = self.has_unseeded_noise = True
             return program
 
         try:

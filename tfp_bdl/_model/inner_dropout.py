@@ -11,7 +11,6 @@ from keras import layers
 
 from tfp_bdl._backend import keras_internals, ops
 from tfp_bdl._base.types import Tensor
-from tfp_bdl._base.warning import warn
 from tfp_bdl._model.held_dropout import HeldDropout
 from tfp_bdl._numerics import noise
 
@@ -72,12 +71,6 @@ def hold(layer: keras.Layer) -> HeldDropout:
     return held
 
 
-def watch(layer: keras.Layer) -> None:
-    """Where its masks are not held, a recurrent layer warns if it is made to use Keras's."""
-    if isinstance(layer, layers.RNN):
-        vars(layer)["inner_loop"] = types.MethodType(_watched_loop, layer)
-
-
 def cells_of(layer: keras.Layer) -> list[keras.Layer]:
     cell = layer.cell
     return list(cell.cells) if isinstance(cell, layers.StackedRNNCells) else [cell]
@@ -101,15 +94,6 @@ def _inner_loop(layer: keras.Layer, *args: Any, training: Any = False, **kwargs:
             keras_internals.replace_dropout_masks(cell, masks_like)
     with keras_internals.keeping_training_mode():
         return type(layer).inner_loop(layer, *args, training=acts, **kwargs)
-
-
-def _watched_loop(layer: keras.Layer, *args: Any, training: Any = False, **kwargs: Any) -> Any:
-    if training:
-        warn(
-            f"The layer {layer.name!r} is called with `training=True`, so its dropout gives each "
-            "place in a batch another mask. `from_model(..., dropout=True)` holds one per draw."
-        )
-    return type(layer).inner_loop(layer, *args, training=training, **kwargs)
 
 
 def _drop_scores(layer: keras.Layer, scores: Tensor, training: Any) -> Tensor:

@@ -19,10 +19,13 @@ class Stack(NamedTuple):
 
     shared: dict[int, Tensor]
     own: dict[int, Tensor]  # Each has a leading axis of draws.
-    keys: Tensor  # `uint32[draws, 2]`
+    keys: Tensor  # `uint32[draws, 2]`, or with two more words for the model's own noise.
 
     def weights_of(self, draw: Any) -> dict[int, Tensor]:
         return self.shared | {i: stacked[draw] for i, stacked in self.own.items()}
+
+    def with_noise(self, keys: Tensor) -> "Stack":
+        return self._replace(keys=ops.concatenate([self.keys, ops.cast(keys, "uint32")], 1))
 
 
 class Runner:
@@ -38,10 +41,10 @@ class Runner:
         self._layout = list(stack.shared), list(stack.own)
         self._rest = compiling.jit(stages.rest, xla=True) if xla else stages.rest
         self._features = compiling.jit(stages.features, xla=True) if xla else stages.features
-        weights, x, _ = program.specs
+        weights, x, key = program.specs
         shared = [weights[i] for i in stack.shared]
         own = [compiling.spec([None, *weights[i].shape], weights[i].dtype) for i in stack.own]
-        draws = [*own, compiling.spec([None, 2], "uint32")]
+        draws = [*own, compiling.spec([None, *key.shape], "uint32")]
         features = (
             [] if strategy else [compiling.spec(t.shape, t.dtype) for t in stages.feature_tensors]
         )
@@ -52,14 +55,26 @@ class Runner:
         self._prepare = compiling.for_specs(self._features_of, shared, x) if features else None
 
     @classmethod
-    def of(cls, function: ModelFunction, stack: Stack, x: Nest) -> "Runner | EagerRunner":
+    def of(
+        cls,
+        function: ModelFunction,
+        stack: Stack,
+        x: Nest,
+        *,
+        is_joined: bool = False,
+        shares_noise: bool = True,
+    ) -> "Runner | EagerRunner":
+        """A joined batch cannot be split, among replicas or into examples that share noise."""
+        shares_noise = shares_noise and not is_joined
         if function.is_eager:
-            return EagerRunner(function)
-        program, strategy = function.program_for(x), function.strategy()
+            return EagerRunner(function, shares_noise)
+        program = function.program_to_run(x, stack.keys.shape[1], shares_noise=shares_noise)
+        xla = function.uses_xla and not function.strategy()
+        strategy = None if is_joined else function.strategy()
         function.refuse_live(program.variables, stack.shared | stack.own)
         return function.kept(
             (program, tuple(stack.own), strategy),
-            lambda: cls(program, stack, strategy, xla=function.uses_xla and not strategy),
+            lambda: cls(program, stack, strategy, xla=xla),
         )
 
     def bytes_per_example(self) -> tuple[int, int] | None:
@@ -122,6 +137,7 @@ class EagerRunner(NamedTuple):
     """As `Runner`, for a model that is not to be traced."""
 
     function: ModelFunction
+    shares_noise: bool
 
     def bytes_per_example(self) -> None:
         return None
@@ -130,6 +146,7 @@ class EagerRunner(NamedTuple):
         return []
 
     def __call__(self, stack: Stack, x: Nest, features: list[Tensor]) -> Outputs:
-        each = [self.function(stack.weights_of(i), x, key) for i, key in enumerate(stack.keys)]
+        run = functools.partial(self.function, shares_noise=self.shares_noise)
+        each = [run(stack.weights_of(i), x, key) for i, key in enumerate(stack.keys)]
         values = zip(*(outputs.values for outputs in each), strict=True)
         return Outputs(list(map(ops.stack, values)), each[0].masks)

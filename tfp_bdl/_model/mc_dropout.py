@@ -29,30 +29,31 @@ def substituted(model: keras.Layer, scope: Scope) -> tuple[keras.Layer, list[Hel
 
     copy = keras_internals.shallow_copy(model, replacement)
     layers = [e for e in keras_internals.all_layers(copy) if e.built and inner_dropout.can_hold(e)]
-    for layer in layers if scope is False else ():
-        inner_dropout.watch(layer)
-    return copy, list(map(inner_dropout.hold, layers)) if scope == "all" else []
+    # Under the scope True, holding these would change the draws that stores hold.
+    return copy, [] if scope is True else list(map(inner_dropout.hold, layers))
 
 
-def scope_of(model: keras.Layer) -> Scope:
-    """Refuses a model with nothing to substitute, and warns of dropout that will stay off."""
+def scope_of(model: keras.Layer, *, is_asked_for: bool) -> Scope:
+    """Refuses a model with nothing to substitute. Dropout that is left out must be asked for."""
     found = keras_internals.all_layers(model)
     holders = list(filter(inner_dropout.can_hold, found))
     held = {inner for each in holders for inner in keras_internals.all_layers(each)}
     missed = [layer.name for layer in found if layer not in held and _drops_in_its_own_way(layer)]
-    stays_off = (
-        f"The dropout of {missed} stays off: it acts only in Keras's own layers, and in a cell "
-        "only if a recurrent layer runs that directly."
+    left_out = (
+        f"The dropout of {missed} is no part of the draws: only that of Keras's own layers is, and "
+        "a cell's only if a recurrent layer runs it directly."
     )
     has_inner = bool(holders) or any(map(inner_dropout.attends_with_dropout, found))
     if not has_inner and not any(map(_drops, found)):
         raise ValueError(
             "`model` must have a variational layer or Keras's dropout to draw from. For a member "
             "of an ensemble, pass `num_draws=1`. "
-            + (stays_off if missed else "Received: a deterministic model")
+            + (left_out if missed else "Received: a deterministic model")
         )
+    if missed and not is_asked_for:
+        raise ValueError(f"{left_out} Use those layers, or pass `dropout=True` to go without it.")
     if missed:
-        warn(stays_off)
+        warn(left_out)
     return "all" if has_inner else True
 
 

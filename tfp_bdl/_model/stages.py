@@ -3,7 +3,9 @@
 The cut follows the graph and not the layers, so it finds a frozen backbone in any kind of model.
 """
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import keras
 
@@ -27,11 +29,18 @@ class CutGraph:
         program: Of `ModelFunction.program_for`.
         own: The positions of the weights in which the draws differ.
         fixes_noise: Whether the noise is drawn beforehand.
+        substitutes: For `Program.replay`.
     """
 
     def __init__(
-        self, program: graphs.Program, own: Collection[int], *, fixes_noise: bool = False
+        self,
+        program: graphs.Program,
+        own: Collection[int],
+        *,
+        fixes_noise: bool = False,
+        substitutes: Mapping[str, Any] | None = None,
     ) -> None:
+        self._replay = functools.partial(program.replay, substitutes=substitutes)
         self._program, (weights, x, key) = program, program.inputs
         stateful = [each for each in program.operations if program.has_effect(each)]
         random = filter(program.may_vary, stateful)
@@ -66,10 +75,10 @@ class CutGraph:
 
     def features(self, shared: Mapping[int, Tensor], x: Nest) -> list[Tensor]:
         feeds = self._feeds(shared, x)
-        return self._program.replay(feeds, self.feature_tensors, self._early_effects)
+        return self._replay(feeds, self.feature_tensors, self._early_effects)
 
     def noise(self, weights: Mapping[int, Tensor], key: Tensor) -> list[Tensor]:
-        return self._program.replay(self._feeds(weights, None, key), self.noise_tensors)
+        return self._replay(self._feeds(weights, None, key), self.noise_tensors)
 
     def rest(
         self,
@@ -82,7 +91,7 @@ class CutGraph:
         handed = zip([*self.feature_tensors, *self.noise_tensors], [*features, *noise], strict=True)
         feeds = self._feeds(weights, x, key) | {old.name: new for old, new in handed}
         outputs = self._program.outputs
-        found = iter(self._program.replay(feeds, arrays.leaves(outputs), self._effects))
+        found = iter(self._replay(feeds, arrays.leaves(outputs), self._effects))
         return keras.tree.map_structure(lambda each: None if each is None else next(found), outputs)
 
     def _feeds(

@@ -2,6 +2,8 @@
 
 Each call runs on a shallow copy, so it leaves nothing behind in the model, whatever other threads
 do; and a layer's own `tf.function` is traced anew, with the values in place of the variables.
+The copy is called as `model.predict` calls it, after any preprocessor, and its outputs have the
+masks that Keras dropped on the way.
 """
 
 import contextlib
@@ -10,12 +12,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tfp_bdl._backend import autodiff, keras_internals
+from tfp_bdl._backend import autodiff, keras_internals, masks
 from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import warn
-from tfp_bdl._model import adapted, cudnn
-from tfp_bdl.likelihoods import _padding
+from tfp_bdl._model import adapted, cudnn, preprocessing
 
 ADDED_LOSS = (
     "The model has an activity regularizer, or calls `add_loss`. A sampler counts that term once "
@@ -31,11 +32,23 @@ class Call(NamedTuple):
         changed: The paths of the variables that it assigned, such as BatchNorm's statistics or a
             random layer's counter. The model's own stay as they were.
         adds_loss: Whether a layer called `add_loss`, or has an activity regularizer.
+        assigned: All the variables that it assigned, also those that are not the model's.
     """
 
     outputs: Nest
     changed: list[str]
     adds_loss: bool
+    assigned: list[keras.Variable]
+
+
+class _NotingScope(keras.StatelessScope):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.assigned: dict[int, keras.Variable] = {}
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        self.assigned[id(update[0])] = update[0]
+        super().add_update(update)
 
 
 def call_with(
@@ -49,16 +62,13 @@ def call_with(
     use_cudnn: bool = True,
 ) -> Call:
     """With `may_read_live`, it is the caller who checks that the values were used."""
-    state, watched = model.non_trainable_variables, () if may_read_live else variables
+    watched = () if may_read_live else variables
     with _substituted(model, variables, values, watched) as (copy, scope):
         if not use_cudnn:
             cudnn.turn_off(copy)
-        before = [scope.get_current_value(variable) for variable in state]
-        outputs = copy(x, training=training)
-    _padding.warn_of_lost_mask(model, outputs)
-    pairs = zip(state, before, strict=True)
-    changed = [v.path for v, value in pairs if scope.get_current_value(v) is not value]
-    return Call(outputs, changed, bool(scope.losses))
+        outputs = copy(preprocessing.inputs_for(copy, x, training=training), training=training)
+    changed = [each.path for each in model.non_trainable_variables if id(each) in scope.assigned]
+    return Call(outputs, changed, bool(scope.losses), list(scope.assigned.values()))
 
 
 def training_pass(
@@ -66,6 +76,7 @@ def training_pass(
 ) -> tuple[Nest, list[Tensor], list[Tensor]]:
     """The outputs, `model.losses`, and the next `values`, which are those of `model.variables`."""
     with _substituted(model, model.variables, values, model.variables) as (copy, scope):
+        x = preprocessing.inputs_for(copy, x, training=True)
         outputs, losses = copy(x, training=True), copy.losses
     if scope.losses:
         warn(ADDED_LOSS)
@@ -93,10 +104,12 @@ def _substituted(
     variables: Sequence[keras.Variable],
     values: Sequence[Tensor],
     watched: Sequence[keras.Variable],
-) -> Iterator[tuple[keras.Layer, keras.StatelessScope]]:
+) -> Iterator[tuple[keras.Layer, _NotingScope]]:
     watched = [variable for variable in watched if variable.trainable]  # A frozen one is as it is.
+    preprocessing.build(preprocessing.layers_of(model))
     copy = keras_internals.shallow_copy(model)
-    scope = keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True)
+    masks.follow(copy)
+    scope = _NotingScope(list(zip(variables, values, strict=True)), collect_losses=True)
     with scope, autodiff.noting_reads(is_on=bool(watched)) as reads:
         adapted.refresh_normalization(copy)
         yield copy, scope

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, fitting, keras_internals, ops, probes, replicas
+from tfp_bdl._backend import compiling, fitting, keras_internals, masks, ops, replicas
 from tfp_bdl._base import checks, configs
 from tfp_bdl._base.types import Distribution, DType, Tensor, TensorLike
 from tfp_bdl.likelihoods import _overrides, _padding, _targets, _weighting
@@ -98,13 +98,11 @@ class Likelihood(keras.losses.Loss):
     def __call__(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
     ) -> Tensor:
+        _padding.recover_mask(y_pred)
+        _padding.require_mask(masks.lost_in(y_pred), sample_weight)
         # Keras would average over masked or weighted steps, where a likelihood must add them up.
         weights = _weighting.combined(keras_internals.mask_of(y_pred), sample_weight)
         log_prob = self._weighted_log_prob(y_true, y_pred, weights)
-        # Keras leaves the masks out of the pass that builds a model.
-        is_unmasked = weights is None and _padding.lacks_mask(y_pred) and not probes.is_building()
-        if is_unmasked and (model := probes.scored_model()):
-            _padding.warn_of_lost_mask(model, y_pred)
         mean = ops.mean(_targets.sum_per_example(log_prob))
         if (
             count := replicas.in_sync()

@@ -4,9 +4,9 @@
 
 import numpy as np
 
+from tfp_bdl._backend import masks
 from tfp_bdl._base.types import Tensor, TensorLike
-from tfp_bdl._base.warning import warn
-from tfp_bdl.likelihoods import _targets, _weighting
+from tfp_bdl.likelihoods import _padding, _targets, _weighting
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import Likelihood
 
@@ -15,11 +15,8 @@ def log_probs(
     likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
 ) -> Tensor:
     """Each target's log density times its weight, which may be a padding mask."""
-    if likelihood._replaces("__call__", Likelihood):
-        warn(
-            f"The `__call__` of {type(likelihood).__name__} counts only as a loss: the scores, the "
-            "kernels and the diagnostics go without it. Override `log_prob` instead."
-        )
+    _refuse_own_call(likelihood)
+    _padding.require_mask(masks.lost_in(outputs), weights)
     return likelihood._weighted_log_prob(y, outputs, weights)
 
 
@@ -71,3 +68,15 @@ def cast_outputs(likelihood: Likelihood, outputs: TensorLike) -> Tensor:
 def check_last_layer(likelihood: Likelihood, *, is_squashed: bool) -> None:
     """Refuses a model that ends in a softmax or sigmoid, if the likelihood takes logits."""
     likelihood._check_last_layer(is_squashed=is_squashed)
+
+
+def _refuse_own_call(likelihood: Likelihood) -> None:
+    """Also that of a likelihood inside it, as in `Tempered`."""
+    if likelihood._replaces("__call__", Likelihood):
+        raise ValueError(
+            f"{type(likelihood).__name__} overrides `__call__`, which gives one loss for a whole "
+            "batch, so it cannot score an example. Override `log_prob` instead."
+        )
+    for inner in vars(likelihood).values():
+        if isinstance(inner, Likelihood):
+            _refuse_own_call(inner)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class _Scored(NamedTuple):
 
 def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str, float]:
     totals: dict[str, _Totals] = collections.defaultdict(_Totals)
-    joint_totals = _Totals()
+    joint_totals, weights = _Totals(), weights / len(passes.noises)
     for chunk in passes:
         mixtures: dict[str, _HeadMixture] = collections.defaultdict(_HeadMixture)
         joint = _LogMixture()
@@ -69,9 +70,15 @@ def _groups(
 ) -> Iterator[tuple[slice, dict[str, _Scored]]]:
     size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
     names = passes.head_names
-    for start in range(0, passes.num_draws, size):
+    for noise, start in itertools.product(passes.noises, range(0, passes.num_draws, size)):
         group = slice(start, start + size)
-        predictions: list[Any] = predict(chunk.run(range(passes.num_draws)[group]), weights[group])
+        outputs = chunk.run(range(passes.num_draws)[group], noise)
+        predictions: list[Any] = predict(outputs, weights[group])
+        if len({each.outputs.shape[1] for each in predictions if each}) > 1:
+            raise ValueError(
+                "Heads are scored together, so they must have equally many rows. Score one at a "
+                "time: give the others None in `with_likelihood`."
+            )
         targets = head_targets(chunk.y, names, [each is not None for each in predictions])
         heads = map(_Scored, predictions, targets, head_weights(chunk.sample_weight, names))
         yield group, {name: h for name, h in zip(names, heads, strict=True) if h.prediction}

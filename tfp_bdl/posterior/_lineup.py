@@ -10,6 +10,8 @@ import numpy as np
 
 from tfp_bdl._backend import compiling, ops
 from tfp_bdl._base.types import Nest, Tensor
+from tfp_bdl._data import streams
+from tfp_bdl._model import preprocessed_data, preprocessing
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.many_draws import Stack
 from tfp_bdl.posterior._sources.source import Chain, Draw, Values
@@ -89,10 +91,31 @@ class Lineup:
         self._cohorts: dict[Hashable, list[Cohort]] = {}
         self._whole: dict[Cohort, Squad] = {}
 
+    def preprocessed(self, batch: streams.Rows) -> streams.Rows:
+        """The batch as the models take it, if any has a preprocessor."""
+        return (
+            preprocessed_data.for_all(self._preprocessors, batch) if self._preprocessors else batch
+        )
+
+    @functools.cached_property
+    def _preprocessors(self) -> list[preprocessed_data.Preprocess]:
+        if not any(preprocessing.has_preprocessor(each.model) for each in self.functions):
+            return []
+
+        def kind(chain: Chain) -> Hashable:
+            has_weights = any(
+                each.weights for each in preprocessing.layers_of(chain.function.model)
+            )
+            return chain if has_weights else chain.function
+
+        chains = {kind(chain): chain for chain in self.chains}.values()
+        return [preprocessed_data.preprocessor_of(c.function.model, c.shared) for c in chains]
+
     def cohorts(self, x: Nest) -> list[Cohort]:
         """Models are alike if their graphs are, for inputs like `x`. With None, if they are one."""
         is_compared = x is not None and len(self.functions) > 1
-        if is_compared:  # On JAX each length of batch has a graph of its own.
+        # On JAX each length of batch has a graph of its own.
+        if is_compared and not streams.is_joined(streams.Rows(x)):
             x = keras.tree.map_structure(_of_any_batch, x)
         kinds = {
             each: (each.program_for(x).fingerprint, each.linearized)

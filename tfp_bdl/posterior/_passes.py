@@ -16,15 +16,20 @@ from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Inputs, Nest, Targets, Tensor, Verbose
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import own_noise
 from tfp_bdl._model.function import Outputs
 from tfp_bdl._model.heads import head_names
-from tfp_bdl._model.many_draws import Runner
+from tfp_bdl._model.many_draws import Runner, Stack
 from tfp_bdl.posterior._lineup import Lineup, Squad
 from tfp_bdl.posterior._provenance import columns_of
 
 CHUNK_BYTES = 128 * 2**20  # Inputs, with what it takes to score one draw's outputs.
 _COPIES_TO_SCORE = 28  # Of the outputs; most are in float64.
 _COPIES_TO_SUMMARISE = 2  # A summary has the shape of one draw's outputs, in float64.
+_CANNOT_SPLIT = (
+    "A batch of `x` is too large to run whole, and cannot be split, since the model does not give "
+    "a row for each of its rows. Make the batches smaller."
+)
 
 
 class _Piece(NamedTuple):
@@ -34,25 +39,35 @@ class _Piece(NamedTuple):
     cost: int
     layout: list[Any]
     ends_batch: bool
+    is_joined: bool
 
 
 class Chunk:
     """Consecutive batches whose examples have one shape."""
 
     def __init__(self, lineup: Lineup, pieces: list[_Piece], progress: Progress) -> None:
-        self._inputs = [(arrays.as_tensors(piece.rows.x), piece.ends_batch) for piece in pieces]
+        self.pieces, self._inputs = pieces, [arrays.as_tensors(piece.rows.x) for piece in pieces]
         self._lineup, self._progress = lineup, progress
         self._features_of: Any = None
         self._features: list[list[Tensor]] = []
-        self.size = sum(_num_examples(piece.rows.x) for piece in pieces)
+        self.size = sum(streams.count_examples(piece.rows) for piece in pieces)
         targets = ((piece.rows.y, piece.rows.sample_weight) for piece in pieces)
         self.y, self.sample_weight = keras.tree.map_structure(arrays.join, *targets)
 
-    def run(self, chosen: range) -> Outputs:
-        """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`."""
+    def run(
+        self, chosen: range, noise: np.ndarray | None = None, *, shares_noise: bool = True
+    ) -> Outputs:
+        """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`.
+
+        For every draw of the posterior, `noise` may have the key of the model's own noise. Without
+        `shares_noise`, each example gets other noise from it.
+        """
         stacked: list[np.ndarray] = []
-        for squad in self._lineup.squads(self._inputs[0][0], chosen):
-            (values, masks), positions = self._run_squad(squad), squad.positions
+        for squad in self._lineup.squads(self._inputs[0], chosen):
+            (values, masks), positions = (
+                self._run_squad(squad, noise, shares_noise),
+                squad.positions,
+            )
             del squad  # Before the next is read.
             if len(positions) == len(chosen):
                 return Outputs(values, masks)
@@ -66,21 +81,29 @@ class Chunk:
                 target[np.subtract(positions, chosen.start)] = value
         return Outputs(stacked, masks)
 
-    def _run_squad(self, squad: Squad) -> Outputs:
-        runners: dict[int, Any] = {}  # On JAX each length of batch has its own.
-        for x, _ in self._inputs:
-            if (size := _num_examples(x)) not in runners:
-                runners[size] = Runner.of(squad.cohort.function, squad.stack, x)
+    def _run_squad(self, squad: Squad, noise: np.ndarray | None, shares_noise: bool) -> Outputs:
+        def stack_for(index: int) -> Stack:
+            if noise is None:
+                return squad.stack
+            return squad.stack.with_noise(noise[squad.positions] + (0 if shares_noise else index))
+
+        options = {"is_joined": self.pieces[0].is_joined, "shares_noise": shares_noise}
+        runners: dict[Any, Any] = {}  # On JAX each length of batch has its own.
+        for x in self._inputs:
+            if (lengths := _lengths(x)) not in runners:
+                runners[lengths] = Runner.of(squad.cohort.function, stack_for(0), x, **options)
         if self._features_of != (squad.cohort, runners):
             self._features_of, self._features = (squad.cohort, runners), []
         results = []
-        for index, (x, ends_batch) in enumerate(self._inputs):
-            runner = runners[_num_examples(x)]
+        for index, (x, piece) in enumerate(zip(self._inputs, self.pieces, strict=True)):
+            runner = runners[_lengths(x)]
             if index == len(self._features):
                 self._features.append(runner.features(squad.stack, x))
-            results.append(runner(squad.stack, x, self._features[index]))
-            if ends_batch:
+            results.append(runner(stack_for(index), x, self._features[index]))
+            if piece.ends_batch:
                 self._progress.advance(len(squad.positions))
+            elif any(each.shape[1] != _lengths(x)[0] for each in results[-1].values):
+                raise ValueError(_CANNOT_SPLIT)
         values, masks = (zip(*parts, strict=True) for parts in zip(*results, strict=True))
         return Outputs(
             [np.concatenate(v, axis=1) for v in values], [arrays.join(*m) for m in masks]
@@ -94,6 +117,11 @@ class Passes:
         structure: The nest in which the model returns its outputs.
         head_names: Their names.
         bytes_per_example: The size of one draw's outputs.
+        columns: Those of the data frames of training.
+        has_noise: Whether a model draws noise of its own.
+        noises: For `Chunk.run`, one for each time that a draw is in the mixture. That is once,
+            under the draw's own noise, unless `mixes_noise` is given and a model has some.
+        batches: If a model has noise, a copy of those that `run_all` has run.
     """
 
     def __init__(
@@ -105,20 +133,28 @@ class Passes:
         *,
         batch_size: int,
         verbose: Verbose,
+        mixes_noise: bool = False,
     ) -> None:
         self.lineup, self.num_draws = lineup, len(lineup.draws)
-        batches = streams.weighted(x, y, sample_weight, batch_size, columns_of(lineup.chains))
+        self.columns = columns_of(lineup.chains)
+        raw = streams.weighted(x, y, sample_weight, batch_size, self.columns)
+        batches = map(lineup.preprocessed, raw)
         first = next(batches)
-        example = arrays.take(first[0], slice(1))
+        example, self._is_joined = streams.first_examples(first, 1), streams.is_joined(first)
         self.bytes_per_example, self._feature_bytes = _probe(lineup, example)
         function = lineup.functions[0]
         self.structure = function.structure
         self.head_names = head_names(function.model, function.structure)
-        self._input_bytes = max(_num_bytes(example), 1)
+        self.has_noise = any(each.has_noise for each in lineup.functions)
+        self.noises: Any = [None]
+        if self.has_noise and mixes_noise:
+            self.noises = own_noise.keys_of_mixture(range(self.num_draws), self.num_draws)
+        self.batches: list[Rows] = []
+        self._input_bytes = max(_num_bytes(example.x) / _size(example), 1)
         self._batches = itertools.chain([first], batches)
-        count = arrays.count_batches(x, batch_size)
-        self._most_examples = count and count * _num_examples(first[0])
-        self._progress = Progress(verbose, count and count * self.num_draws, unit="batch")
+        count, runs = arrays.count_batches(x, batch_size), self.num_draws * len(self.noises)
+        self._most_examples = count and count * _size(first)
+        self._progress = Progress(verbose, count and count * runs, unit="batch")
 
     def __iter__(self) -> Iterator[Chunk]:
         pending: list[_Piece] = []
@@ -133,13 +169,15 @@ class Passes:
         self._progress.finish()
 
     def run_all(self) -> Outputs:
-        """As `Chunk.run`, for all the draws and all the data."""
+        """As `Chunk.run`, for all the data, and all the draws under one noise after another."""
         self._refuse_beyond_memory(self._most_examples or 0)
         chunks, examples = [], 0
         for chunk in self:
             examples += chunk.size  # Data of unknown length is refused as soon as it is too long.
             self._refuse_beyond_memory(examples)
-            chunks.append(chunk.run(range(self.num_draws)))
+            chunks.append(self._run_mixture(chunk))
+            if self.has_noise:
+                self.batches += [arrays.copy(piece.rows) for piece in chunk.pieces]
         if len(chunks) == 1:
             return chunks[0]
         shapes = {tuple(values.shape[2:] for values in chunk.values) for chunk in chunks}
@@ -149,57 +187,75 @@ class Passes:
                 f"Received: {shapes}"
             )
         masks = [arrays.join(*parts) for parts in zip(*(c.masks for c in chunks), strict=True)]
-        return Outputs(_drained(chunks, examples), masks)
+        return Outputs(_drained(chunks), masks)
+
+    def _run_mixture(self, chunk: Chunk) -> Outputs:
+        each = [chunk.run(range(self.num_draws), noise) for noise in self.noises]
+        if len(each) == 1:
+            return each[0]
+        values = zip(*(outputs.values for outputs in each), strict=True)
+        return Outputs(list(map(np.concatenate, values)), each[0].masks)
 
     def _refuse_beyond_memory(self, examples: int) -> None:
-        needed = (self.num_draws + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
+        count = self.num_draws * len(self.noises)
+        needed = (count + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
         if needed > memory.total() / 2:
             raise MemoryError(
-                f"The outputs of {self.num_draws} draws on `x` take {needed / 1e9:.1f} GB, more "
+                f"The outputs of {count} draws on `x` take {needed / 1e9:.1f} GB, more "
                 "than half of the memory. Predict on part of `x`, or use `evaluate`, which streams."
             )
 
     def _pieces(self, batch: Rows) -> Iterator[_Piece]:
-        """The batch, in as few parts as fit in a chunk."""
-        size = _num_examples(batch[0])
+        """The batch, in as few parts as fit in a chunk; whole, once any batch has been joined."""
+        self._is_joined |= streams.is_joined(batch)
+        size = _size(batch)
         # Outputs may grow with the inputs, where the batches' lengths vary.
-        growth = max(_num_bytes(batch[0]) / size / self._input_bytes, 1)
+        growth = max(_num_bytes(batch.x) / size / self._input_bytes, 1)
         made = _COPIES_TO_SCORE * self.bytes_per_example + self._feature_bytes
         each = int(_num_bytes(batch) / size + made * growth)
-        rows = max(CHUNK_BYTES // max(each, 1), 1)
+        rows = size if self._is_joined else max(CHUNK_BYTES // max(each, 1), 1)
         for start in range(0, size, rows):
-            part = arrays.take(batch, slice(start, start + rows))
-            is_last = start + rows >= size
-            yield _Piece(part, each * _num_examples(part.x), _layout(part), is_last)
+            part = batch if self._is_joined else arrays.take(batch, slice(start, start + rows))
+            layout = [self._is_joined, *_layout(part)]
+            yield _Piece(part, each * _size(part), layout, start + rows >= size, self._is_joined)
 
 
-def _probe(lineup: Lineup, example: Nest) -> tuple[int, int]:
+def _probe(lineup: Lineup, example: Rows) -> tuple[int, int]:
     """The bytes of one draw's outputs for an example, and of the features that the draws share."""
-    key = repr(_layout(example))
+    is_joined = streams.is_joined(example)
+    key = is_joined, repr(_layout(example.x))
     if key not in lineup.probes:
-        x = arrays.as_tensors(example)
+        x = arrays.as_tensors(example.x)
         cohort, _, stack = next(lineup.squads(x, range(1)))
-        runner = Runner.of(cohort.function, stack, x)
-        if (sizes := runner.bytes_per_example()) is None:
-            features = runner.features(stack, x)
-            sizes = _num_bytes(runner(stack, x, features).values), _num_bytes(features)
+        runner = Runner.of(cohort.function, stack, x, is_joined=is_joined)
+        if is_joined or (sizes := runner.bytes_per_example()) is None:
+            features, size = runner.features(stack, x), _size(example)
+            outputs = runner(stack, x, features).values
+            sizes = _num_bytes(outputs) // size, _num_bytes(features) // size
         lineup.probes[key] = sizes
     return lineup.probes[key]
 
 
-def _drained(chunks: list[Outputs], examples: int) -> list[np.ndarray]:
+def _drained(chunks: list[Outputs]) -> list[np.ndarray]:
     """Each head's values end to end. A chunk is freed once it is copied, so none is held twice."""
-    joined = [np.empty((len(v), examples, *v.shape[2:]), v.dtype) for v in chunks[0].values]
+    ends = np.sum([[each.shape[1] for each in chunk.values] for chunk in chunks], axis=0)
+    pairs = zip(chunks[0].values, ends, strict=True)
+    joined = [np.empty((len(first), end, *first.shape[2:]), first.dtype) for first, end in pairs]
+    del pairs
     while chunks:
-        values = chunks.pop().values
-        end, examples = examples, examples - values[0].shape[1]
-        for target, value in zip(joined, values, strict=True):
-            target[:, examples:end] = value
+        for head, value in enumerate(chunks.pop().values):
+            ends[head] -= value.shape[1]
+            joined[head][:, ends[head] : ends[head] + value.shape[1]] = value
     return joined
 
 
-def _num_examples(x: Nest) -> int:
-    return len(arrays.leaves(x)[0])
+def _size(batch: Rows) -> int:
+    """To divide by: a joined batch may have an empty part, such as no edges."""
+    return max(streams.count_examples(batch), 1)
+
+
+def _lengths(x: Nest) -> tuple[int, ...]:
+    return tuple(map(len, arrays.leaves(x)))
 
 
 def _num_bytes(nest: Nest) -> int:

@@ -10,13 +10,13 @@ import numpy as np
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.frames import Columns
-from tfp_bdl._model.heads import PerHead, head_targets, head_weights
-from tfp_bdl.likelihoods._prediction import draw_means
+from tfp_bdl._model.heads import PerHead, head_targets, head_weights, per_head
 from tfp_bdl.metrics import _scores
 from tfp_bdl.posterior import Posterior, Prediction
+from tfp_bdl.posterior._noisy import means_of
 from tfp_bdl.posterior._passes import Chunk, Passes
 from tfp_bdl.posterior._posterior import draws_of, lineup_of
-from tfp_bdl.posterior._predicting import predictor, require_likelihood
+from tfp_bdl.posterior._predicting import predict_all, require_likelihood
 from tfp_bdl.posterior._provenance import columns_of
 
 BATCH_SIZE = 256
@@ -67,18 +67,28 @@ def read(
     batch_size: int,
     targets: bool = False,
     verbose: Verbose = "auto",
+    mixes_noise: bool = False,
 ) -> ModelDraws:
-    """One pass of every draw over the data. With `targets`, a scored head must have them."""
-    lineup = lineup_of(posterior)
+    """One pass of every draw over the data. With `targets`, a scored head must have them.
+
+    For a model with noise of its own, the values are averaged over that. With `mixes_noise` the
+    predictions are those of `Posterior.predict` instead, and there is a value for each component.
+    """
     if targets:
         require_likelihood(posterior.likelihood)
-    passes = _KeepingTargets(lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose)
-    predict = predictor(posterior.likelihood, passes)
-    outputs = passes.run_all()
-    predictions = predict(outputs, posterior.weights)
+    options: dict[str, Any] = {"verbose": verbose, "mixes_noise": mixes_noise}
+    passes = _KeepingTargets(
+        lineup_of(posterior), x, y, sample_weight, batch_size=batch_size, **options
+    )
+    outputs, predictions, reruns = predict_all(posterior.likelihood, passes, posterior.weights)
+    if reruns and not mixes_noise:
+        means = reruns.means
+    else:
+        likelihoods = per_head(posterior.likelihood, passes.head_names)
+        means = list(map(means_of, outputs.values, likelihoods))
     is_scored = [targets and prediction is not None for prediction in predictions]
     y, weights = keras.tree.map_structure(arrays.join, *passes.targets) if targets else (None, None)
-    names, values = passes.head_names, map(_per_draw, predictions, *outputs)
+    names, values = passes.head_names, map(_without_padding, means, outputs.masks)
     observed = head_targets(y, names, is_scored), head_weights(weights, names)
     return ModelDraws(list(map(HeadDraws, names, values, predictions, *observed)), passes.structure)
 
@@ -91,7 +101,9 @@ def columns(posterior: Posterior) -> Columns:
 def replayable(
     posterior: Posterior, x: Inputs, y: Targets, sample_weight: Nest, batch_size: int
 ) -> Batches:
-    return streams.replayable(x, y, sample_weight, batch_size, columns(posterior))
+    """The batches come preprocessed."""
+    raw = streams.replayable(x, y, sample_weight, batch_size, columns(posterior))
+    return lambda: map(lineup_of(posterior).preprocessed, raw())
 
 
 def groups(labels: Iterable[Hashable]) -> list[np.ndarray]:
@@ -111,13 +123,7 @@ def cycles(posterior: Posterior) -> list[np.ndarray]:
     return groups(zip(posterior.chains, posterior.cycles, strict=True))
 
 
-def _per_draw(prediction: Prediction | None, outputs: np.ndarray, mask: Any) -> np.ndarray:
-    try:
-        values = outputs if prediction is None else draw_means(prediction)
-    except NotImplementedError:  # A user's distribution may have no mean.
-        values = outputs
-    return (
-        values
-        if mask is None
-        else np.where(_scores.unmasked(mask, values.shape[1:]), values, np.nan)
-    )
+def _without_padding(values: np.ndarray, mask: Any) -> np.ndarray:
+    if mask is None:
+        return values
+    return np.where(_scores.unmasked(mask, values.shape[1:]), values, np.nan)

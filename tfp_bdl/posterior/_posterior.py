@@ -21,7 +21,7 @@ from tfp_bdl.likelihoods._prediction import normalize_weights
 from tfp_bdl.posterior import _evaluation, _provenance
 from tfp_bdl.posterior._lineup import Lineup
 from tfp_bdl.posterior._passes import Passes
-from tfp_bdl.posterior._predicting import predictor, require_likelihood
+from tfp_bdl.posterior._predicting import predict_all, predictor, require_likelihood
 from tfp_bdl.posterior._serving.assembly import assemble
 from tfp_bdl.posterior._sources import kernel_states
 from tfp_bdl.posterior._sources.random_layers import RandomLayerDraws
@@ -235,9 +235,10 @@ class Posterior:
             MemoryError: At once, if the outputs would take over half of the machine's memory.
         """
         require_likelihood(self._likelihood)
-        passes = Passes(self._lineup, x, None, batch_size=batch_size, verbose=verbose)
-        predict = predictor(self._likelihood, passes)
-        predictions = predict(passes.run_all(), self._weights)
+        passes = Passes(
+            self._lineup, x, None, batch_size=batch_size, verbose=verbose, mixes_noise=True
+        )
+        _, predictions, _ = predict_all(self._likelihood, passes, self._weights)
         return keras.tree.pack_sequence_as(passes.structure, predictions)
 
     def predict_draws(
@@ -290,7 +291,9 @@ class Posterior:
         """
         require_likelihood(self._likelihood)
         lineup, weights = self._with_a_share()
-        passes = Passes(lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose)
+        passes = Passes(
+            lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose, mixes_noise=True
+        )
         return _evaluation.evaluate(passes, weights, predictor(self._likelihood, passes))
 
     def as_model(self, *, level: float = 0.9) -> keras.Model:
@@ -390,7 +393,8 @@ class Posterior:
             A posterior of all the draws, in order. Each keeps its id in `chains`.
 
         Raises:
-            ValueError: If their likelihoods differ; `with_likelihood` makes them agree.
+            ValueError: If their likelihoods differ, which `with_likelihood` mends; or if they were
+                trained on data frames with different columns.
         """
         parts = [self, *others] if not isinstance(self, Iterable) else [*self, *others]
         if not parts or not all(isinstance(part, Posterior) for part in parts):
@@ -403,7 +407,7 @@ class Posterior:
             )
         draws = [draw for part in parts for draw in _weighted(draws_of(part), part.weights)]
         check_same_order({draw.chain.function.model for draw in draws})
-        _provenance.columns_of({draw.chain: None for draw in draws})  # It refuses two orders.
+        _provenance.check_columns({draw.chain: None for draw in draws})
         if echoes := _provenance.echoes(draws):
             count = len({*echoes, *echoes.values()})
             warn(f"{count} of the chains {_provenance.SHARED_SEED} {_provenance.NEW_SEEDS}")

@@ -1,6 +1,6 @@
 """What the records of several chains say about pooling them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from tfp_bdl._data.frames import Columns, check_order
 from tfp_bdl.posterior._sources.source import Chain, Draw
@@ -30,9 +30,18 @@ def echoes(draws: Sequence[Draw]) -> dict[str, str]:
 
 
 def columns_of(chains: Iterable[Chain]) -> Columns:
-    """The names in the data frames that the chains were trained on, as far as they are known."""
+    """The labels in the data frames that the chains were trained on, as far as they are known."""
     found: Columns = {}
     for chain in chains:
-        check_order(own := chain.settings.get("columns", {}), found)
+        own = chain.settings.get("columns", {})
+        # A store may hold chains whose labels are others altogether. The first chain's count then.
+        check_order({p: own[p] for p in own if set(own[p]) == set(found.get(p, ()))}, found)
         found = own | found
     return found
+
+
+def check_columns(chains: Collection[Chain]) -> None:
+    """Refuses chains that could not be given one data frame."""
+    found = columns_of(chains)
+    for chain in chains:
+        check_order(chain.settings.get("columns", {}), found)

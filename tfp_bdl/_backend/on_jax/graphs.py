@@ -102,7 +102,11 @@ class Program(Graph):
         return sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors) // examples
 
     def replay(
-        self, feeds: Mapping[str, Any], fetches: Sequence[Edge], effects: Collection[Node] = ()
+        self,
+        feeds: Mapping[str, Any],
+        fetches: Sequence[Edge],
+        effects: Collection[Node] = (),
+        substitutes: Mapping[str, Any] | None = None,
     ) -> list[Tensor]:
         wanted = [*(tensor.op for tensor in fetches if tensor.name not in feeds), *effects]
         needed, _ = self.upstream(wanted, lambda tensor: tensor.name in feeds)
@@ -119,6 +123,10 @@ class Program(Graph):
     @property
     def has_custom_gradient(self) -> bool:
         """One would be replayed with its equation."""
+        return False
+
+    @property
+    def has_unseeded_noise(self) -> bool:
         return False
 
     @functools.cached_property

@@ -11,6 +11,7 @@ from tfp_bdl._base.types import Nest, Tensor
 
 # Keras would not hand such variables to a compiled function, which would take them for constants.
 KEEPS_NOISE = False
+SUBSTITUTES: dict[str, Callable[..., Tensor]] = {}
 
 
 class TracedCall:

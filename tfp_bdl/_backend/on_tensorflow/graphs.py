@@ -17,6 +17,7 @@ _STEADY = (
     *("LookupTable", "ReadVariableOp", "ResourceGather", "Assert", "CheckNumerics", "Print"),
     *("StatefulPartitionedCall", "While", "If", "Case"),
 )
+_RANDOM = ("Random", "Rng", "Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal")
 
 
 class Program(Graph):
@@ -74,10 +75,12 @@ class Program(Graph):
         feeds: Mapping[str, Any],
         fetches: Sequence[tf.Tensor],
         effects: Collection[tf.Operation] = (),
+        substitutes: Mapping[str, Callable[..., tf.Tensor]] | None = None,
     ) -> list[tf.Tensor]:
         """Adds the operations between the feeds and the fetches to the graph being traced.
 
-        A tape does not see them; it does see a call of a `tf.function` around them.
+        A tape does not see them; it does see a call of a `tf.function` around them. By an
+        operation's type, `substitutes` may have a function to compute its float32 result instead.
         """
         values = {inner.name: outer for outer, inner in self.traced.graph.captures} | dict(feeds)
         wanted = [*(tensor.op for tensor in fetches if tensor.name not in values), *effects]
@@ -85,8 +88,12 @@ class Program(Graph):
             tf.compat.v1.get_default_graph().watch_variable(variable)
         for operation in self.upstream(wanted, lambda tensor: tensor.name in values)[0]:
             inputs = [values[tensor.name] for tensor in operation.inputs]
-            copy = internals.copy_operation(operation, inputs)
-            for old, new in zip(operation.outputs, copy.outputs, strict=True):
+            substitute = (substitutes or {}).get(operation.type)
+            if substitute and operation.outputs[0].dtype == tf.float32:
+                results = [substitute(*inputs)]
+            else:
+                results = internals.copy_operation(operation, inputs).outputs
+            for old, new in zip(operation.outputs, results, strict=True):
                 values.setdefault(old.name, new)
         return [values[tensor.name] for tensor in fetches]
 
@@ -106,6 +113,16 @@ class Program(Graph):
         return internals.is_stateful(operation) and any(
             self.traced.graph.op_def_for_type(node.op).is_stateful
             and not node.op.startswith(_STEADY)
+            for node in self._nodes_within(operation.node_def)
+        )
+
+    @property
+    def has_unseeded_noise(self) -> bool:
+        """Whether its results depend on random numbers that its arguments do not determine."""
+        wanted = [each.op for each in tf.nest.flatten(self.outputs) if each is not None]
+        return any(
+            node.op.startswith(_RANDOM)
+            for operation in filter(self.has_effect, self.upstream(wanted, lambda _: False)[0])
             for node in self._nodes_within(operation.node_def)
         )
 

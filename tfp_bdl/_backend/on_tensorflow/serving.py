@@ -13,6 +13,24 @@ from tfp_bdl._base.types import Nest
 # Whether a draw's noise is kept in variables. Converters lack the operations that would draw it.
 KEEPS_NOISE = True
 
+# Abramowitz & Stegun 1964, 7.1.26, with the highest power first. Its error is at most 1.5e-7.
+_ERFC_RATE = 0.3275911
+_ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
+
+
+def _erfc(x: tf.Tensor) -> tf.Tensor:
+    sign = tf.where(x < 0, -1.0, 1.0)  # The gradient of `abs` would be wrong at zero.
+    t = 1 / (1 + _ERFC_RATE * sign * x)
+    return 1 - sign + sign * tf.math.polyval(list(_ERFC_POLYNOMIAL), t) * tf.exp(-x * x)
+
+
+def _expm1(x: tf.Tensor) -> tf.Tensor:
+    return tf.tanh(x / 2) * (tf.exp(x) + 1)
+
+
+# For `Program.replay`: the operations of GELU and CELU that ONNX or LiteRT lacks.
+SUBSTITUTES: dict[str, Callable[..., tf.Tensor]] = {"Erfc": _erfc, "Expm1": _expm1}
+
 
 class TracedCall:
     """Traced once for all batch sizes. An export does not look inside it, as it would a function.

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets, Verbose
-from tfp_bdl._data import streams
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._model.heads import PerHead
 from tfp_bdl.inference._conformal import scores
 from tfp_bdl.likelihoods._prediction import Prediction, checked_targets
@@ -144,12 +144,15 @@ class Conformal:
     def _read(
         self, x: Inputs, y: Targets, *, targets: bool
     ) -> tuple[_per_draw.ModelDraws, np.ndarray]:
-        uniforms = []
+        uniforms, joined = [], []
 
         def batches() -> Iterator[tuple[Nest, Nest]]:
             columns = _per_draw.columns(self._posterior)
             for batch in streams.pairs(x, y, _per_draw.BATCH_SIZE, columns):
-                uniforms.append(scores.uniforms_of(batch[0], self._seed))
+                if streams.is_joined(streams.Rows(*batch)):
+                    joined.append(arrays.digest(batch[0]))
+                else:
+                    uniforms.append(scores.uniforms_of(batch[0], self._seed))
                 yield batch
 
         found = _per_draw.read(
@@ -158,8 +161,13 @@ class Conformal:
             batch_size=_per_draw.BATCH_SIZE,
             targets=targets,
             verbose=self._verbose,
+            mixes_noise=True,
         )
         self._structure = found._replace(heads=[])
+        count = max(head.values.shape[1] for head in found.heads)
+        if joined or sum(map(len, uniforms)) != count:  # An example has no row of its own to hash.
+            digest = arrays.digest([np.array(joined), *uniforms])
+            return found, np.random.default_rng([self._seed, int(digest, 16)]).random(count)
         return found, np.concatenate(uniforms)
 
 

@@ -41,6 +41,7 @@ def of_classes(prediction: Prediction, uniforms: np.ndarray) -> np.ndarray:
     The likeliest class scores 0, so that no set is empty.
     """
     probabilities = prediction.mean()
+    uniforms = uniforms[: len(probabilities)]  # Of joined graphs, another head may have more rows.
     if prediction.task == "binary":
         probabilities = np.stack([1 - probabilities, probabilities], axis=-1)
     order = np.argsort(-probabilities, axis=-1, kind="stable")

@@ -8,6 +8,7 @@ import numpy as np
 from tfp_bdl._backend import compiling, ops
 from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import silenced
+from tfp_bdl._model import preprocessing, preprocessing_layer
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._lineup import Cohort, Lineup
@@ -39,14 +40,16 @@ def assemble(
 def _network(lineup: Lineup, cohort: Cohort, number: int) -> ServedDraws:
     draws = [lineup.draws[position] for position in cohort.positions]
     stack = cohort.stack(draws, list(map(cohort.own_values, draws)))
-    network = ServedDraws(cohort.function, list(stack.own), len(draws), name=f"draws_{number}")
+    network = ServedDraws(
+        cohort.function, list(stack.own), len(draws), cohort.positions, name=f"draws_{number}"
+    )
     network.hold(stack)
     return network
 
 
 def _common_inputs(lineup: Lineup) -> Nest:
     """The served model orders and casts its inputs once, for all the merged models."""
-    declared = [_declared_inputs(function.model) for function in lineup.functions]
+    declared = [_raw_inputs(function.model) for function in lineup.functions]
     known = [keras.tree.flatten(each) for each in declared if each is not None]
     orders = {tuple(tensor.name for tensor in each) for each in known}
     dtypes = {tuple(tensor.dtype for tensor in each) for each in known}
@@ -71,6 +74,14 @@ def _require_graph(function: ModelFunction, specs: Nest) -> None:
         )
 
 
+def _raw_inputs(model: keras.Layer) -> Nest:
+    """Those that `model.predict` takes, if they are known."""
+    declared = _declared_inputs(model)
+    if not preprocessing.has_preprocessor(model):
+        return declared
+    return preprocessing_layer.raw_inputs(model, _built_on(model) if declared is None else declared)
+
+
 def _declared_inputs(model: keras.Layer) -> Nest:
     """New ones like those of a Sequential or functional model; None for a subclassed one."""
 
@@ -86,14 +97,20 @@ def _declared_inputs(model: keras.Layer) -> Nest:
     return like(inputs[0]) if inputs and len(inputs) == 1 else None
 
 
-def _guessed_inputs(lineup: Lineup) -> Nest:
-    """As Keras does to export a subclassed model: floats, of the shapes that it was built on."""
-    model = lineup.functions[0].model
+def _built_on(model: keras.Layer) -> Nest:
+    """As Keras guesses to export a subclassed model: floats, of the shapes that it was built on."""
     shapes = (model.get_build_config() or {}).get("input_shape")
-    with contextlib.suppress(Exception), silenced():  # The user's code may need other types.
-        inputs = keras.tree.map_shape_structure(
+    with contextlib.suppress(TypeError, ValueError):
+        return keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor((None, *shape[1:]), model.input_dtype), shapes
         )
+    return None
+
+
+def _guessed_inputs(lineup: Lineup) -> Nest:
+    if (inputs := _built_on(lineup.functions[0].model)) is None:
+        return None
+    with contextlib.suppress(Exception), silenced():  # The user's code may need other types.
         for function in lineup.functions:
             function.program_for(_specs_of(inputs), xla=False)
         return inputs

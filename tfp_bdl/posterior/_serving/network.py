@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
@@ -25,13 +25,20 @@ class ServedDraws(keras.Layer):
     """Gives each head's outputs, `[draws, examples, ...]`.
 
     Its weights are the keys, and then the network's; those in `own` have a leading axis of draws.
+    `positions` are the draws' places in the posterior, which set the model's own noise.
     """
 
     def __init__(
-        self, function: ModelFunction, own: Sequence[int], num_draws: int, **kwargs: Any
+        self,
+        function: ModelFunction,
+        own: Sequence[int],
+        num_draws: int,
+        positions: Sequence[int] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.function, self._own, self._num_draws = function, tuple(own), num_draws
+        self.positions = np.array(range(num_draws) if positions is None else positions)
         self._add("keys", (num_draws, 2), compiling.WORDS)
         for i, variable in enumerate(function.slots):
             leading = [num_draws] if i in self._own else []
@@ -47,27 +54,51 @@ class ServedDraws(keras.Layer):
             weights[i].assign(np.array(value))  # A copy, since `predict` on JAX uses up its own.
 
     def call(self, inputs: Nest) -> list[Tensor]:
+        return self._prepared(inputs, key_size=2)[0](self._stack())
+
+    def under_noises(self, inputs: Nest, keys: np.ndarray) -> list[Tensor]:
+        """`[noises, draws, examples, ...]`, for `keys[noises, draws, 2]` of the model's noise."""
+        (run, program), stack = self._prepared(inputs, key_size=4), self._stack()
+        heads = program.outputs.values
+        like = [compiling.spec([self._num_draws, *each.shape], each.dtype) for each in heads]
+        return serving.one_after_another(
+            lambda own: run(stack.with_noise(own)),
+            ops.on_device(keys.astype("int64")),
+            len(keys),
+            like,
+        )
+
+    def _prepared(
+        self, inputs: Nest, key_size: int
+    ) -> tuple[Callable[[Stack], list[Tensor]], graphs.Program]:
+        """What runs a stack on these inputs, whose shared features it has already."""
         with compiling.outside_trace():
-            program = self.function.program_for(inputs, xla=False)
+            program = self.function.program_to_run(inputs, key_size, xla=False)
             self._refuse_live(program)
-            stages = CutGraph(program, self._own, fixes_noise=serving.KEEPS_NOISE)
+            fixes_noise = serving.KEEPS_NOISE and key_size == 2
+            stages = CutGraph(
+                program, self._own, fixes_noise=fixes_noise, substitutes=serving.SUBSTITUTES
+            )
             is_cut = not program.has_custom_gradient
             fixed = self._fixed_noise(program, stages) if is_cut else []
-        stack, noise = self._stack(), [ops.convert(each) for each in fixed]
-        features = stages.features(stack.shared, inputs) if is_cut else []
+        shared, noise = self._stack().shared, [ops.convert(each) for each in fixed]
+        features = stages.features(shared, inputs) if is_cut else []
 
         @compiling.as_written
         def one(draw: Nest) -> list[Tensor]:
-            weights, key, noise = stack.shared | draw[0], draw[1], draw[2]
+            weights, key, noise = shared | draw[0], draw[1], draw[2]
             if is_cut:
                 return stages.rest(weights, inputs, key, features, noise).values
-            whole = compiling.jit(self.function.forward, autograph=True)
+            whole = compiling.jit(self.function.pass_to_run(), autograph=True)
             return whole([weights[i] for i in sorted(weights)], inputs, key).values
 
-        width, draws = stages.dense_width(), (stack.own, stack.keys, noise)
-        if is_cut and width and width * self._num_draws <= _MOST_AT_ONCE:
-            return vectorizing.together(one, draws)
-        return serving.one_after_another(one, draws, self._num_draws, program.outputs.values)
+        def run(stack: Stack) -> list[Tensor]:
+            width, draws = stages.dense_width(), (stack.own, stack.keys, noise)
+            if is_cut and width and width * self._num_draws <= _MOST_AT_ONCE:
+                return vectorizing.together(one, draws)
+            return serving.one_after_another(one, draws, self._num_draws, program.outputs.values)
+
+        return run, program
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
@@ -85,7 +116,8 @@ class ServedDraws(keras.Layer):
         network = json.dumps(
             {name: getattr(model, name) for name in ("variables", "config", "state", "execution")}
         )
-        own = {"own": list(self._own), "num_draws": self._num_draws}
+        own: dict[str, Any] = {"own": list(self._own), "num_draws": self._num_draws}
+        own["positions"] = self.positions.tolist()
         return {"name": self.name, "network": network, "options": self.function.options, **own}
 
     @classmethod

@@ -16,9 +16,10 @@ class RandomLayerDraws(Source):
         # In a variational model the other layers hold the posterior. Its Dropout is only a
         # regulariser, and so is off by default.
         is_variational = bool(one_draw.random_layers(model))
+        is_asked_for = dropout is not None
         if dropout is None:
             dropout = not is_variational and num_draws > 1
-        scope = mc_dropout.scope_of(model) if dropout else False
+        scope = mc_dropout.scope_of(model, is_asked_for=is_asked_for) if dropout else False
         if not dropout and num_draws > 1 and not is_variational:
             raise ValueError(checks.message("num_draws", "1 for a deterministic model", num_draws))
         shared = {index: variable.numpy() for index, variable in enumerate(model.weights)}
