@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from tfp_bdl._backend import datasets
 
@@ -16,6 +16,11 @@ class Contents:
     batch_size: int
     columns: dict[str, list[str]]
     is_weighted: bool
+    is_mapped: bool = False
+
+    def mapped(self) -> Self:
+        """A function of the batches may move their columns."""
+        return dataclasses.replace(self, columns={}, is_mapped=True)
 
 
 class Order:
@@ -23,7 +28,10 @@ class Order:
 
     Attributes:
         position: Of the batch that the next pass starts with.
+        arrays: The examples, nested as a batch is.
     """
+
+    arrays: Any
 
     def __init__(self, seed: int, position: int, batches_per_epoch: int) -> None:
         self.batches_per_epoch, self.first_position = batches_per_epoch, position

@@ -38,7 +38,7 @@ def restore(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
         if "vocabulary" in entry:
             _set_vocabulary(layer, entry["vocabulary"], entry.get("idf_weights"))
         for name, value in entry.get("attributes", {}).items():
-            if _is_the_users(layer) and name not in _attributes_of_keras():
+            if is_the_users(layer) and name not in _attributes_of_keras():
                 vars(layer)[name] = _decoded(value)  # A property's setter might open it as a path.
         if "store" in entry:
             _load_own_store(layer, entry["store"], entry["weights"])
@@ -84,7 +84,7 @@ def _set_vocabulary(layer: keras.Layer, tokens: list[Any], weights: list[float] 
 
 def _attributes(layer: keras.Layer) -> dict[str, Any]:
     """The numbers and arrays of a user's layer, which its config may not bring back."""
-    if not _is_the_users(layer):
+    if not is_the_users(layer):
         return {}
     found = {}
     for name in sorted(vars(layer).keys() - _attributes_of_keras()):
@@ -98,7 +98,7 @@ def _attributes(layer: keras.Layer) -> dict[str, Any]:
     return {"attributes": found} if found else {}
 
 
-def _is_the_users(layer: keras.Layer) -> bool:
+def is_the_users(layer: keras.Layer) -> bool:
     return type(layer).__module__.partition(".")[0] not in ("keras", "tfp_bdl")
 
 

@@ -11,7 +11,7 @@ import keras
 
 from tfp_bdl._backend import compiling, keras_internals
 from tfp_bdl._base.warning import silenced
-from tfp_bdl._model import adapted
+from tfp_bdl._model import adapted, outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Blueprint:
         custom_objects: The user's classes and functions that `config` may name.
         trainable: For each weight; Keras's config has it only for each layer.
         execution: The model's `run_eagerly` and `jit_compile`.
+        outline: What tells it from other models, where `config` and `state` do not say it all.
     """
 
     variables: list[dict[str, Any]]
@@ -34,6 +35,7 @@ class Blueprint:
     custom_objects: dict[str, Any] = dataclasses.field(default_factory=dict)
     trainable: tuple[bool, ...] = ()
     execution: dict[str, bool] = dataclasses.field(default_factory=dict)
+    outline: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, model: keras.Layer) -> Self:
@@ -41,10 +43,20 @@ class Blueprint:
         try:
             config, state = config_of(model), adapted.state_of(model)
         except Exception as error:  # A model that is never saved need not have a working config.
-            return cls(variables, problem=f"Keras cannot serialise it: {shortened(error)}")
+            problem = f"Keras cannot serialise it: {shortened(error)}"
+            of_layers = outline.of(None, [], _inner(model), is_live=True)
+            return cls(variables, problem=problem, outline=of_layers)
         trainable = tuple(bool(variable.trainable) for variable in model.weights)
         execution = {k: bool(getattr(model, k, False)) for k in ("run_eagerly", "jit_compile")}
-        return cls(variables, config, state, None, _custom_objects(model), trainable, execution)
+        inner, custom = _inner(model), _custom_objects(model)
+        says_more = inner or holds_code(config)
+        fuller = outline.of(config, state, inner, is_live=True) if says_more else None
+        return cls(variables, config, state, None, custom, trainable, execution, fuller)
+
+    def identity(self) -> dict[str, Any]:
+        """For `identity.change_between`."""
+        shapes = [{"shape": variable["shape"]} for variable in self.variables]
+        return (self.outline or outline.of(self.config, self.state)) | {"weights": shapes}
 
     @property
     def size(self) -> int:
@@ -99,6 +111,18 @@ def config_of(value: Any) -> Any:
     return json.loads(json.dumps(_without_compilation(config)))
 
 
+def outline_of(value: Any) -> Any:
+    """That of a loss, a likelihood or a prior, or of a nest of them, for comparing runs."""
+    if keras.tree.is_nested(value):
+        pairs = keras.tree.flatten_with_path(value)
+        return [[list(path), outline_of(each)] for path, each in pairs]
+    return outline.cleaned(_config_or_class(value), is_live=True)
+
+
+def holds_code(config: Any) -> bool:
+    return '"__lambda__"' in json.dumps(config)
+
+
 def from_config(config: Any, custom_objects: dict[str, Any] | None, *, safe_mode: bool) -> Any:
     # An empty scope would hide that of a `load_model` which is running.
     scope = custom_objects and keras.saving.custom_object_scope(custom_objects)
@@ -113,6 +137,23 @@ def shortened(error: Exception) -> str:
     """Keras's errors go on to print the whole config."""
     text = str(error).split("Full object config")[0].split("\n\nconfig=")[0]
     return " ".join(text.split())[:300]
+
+
+def _inner(model: keras.Layer) -> list[Any]:
+    """The configs of the layers that a user's own layers and models make for themselves."""
+    found = []
+    for owner in filter(adapted.is_the_users, keras_internals.all_layers(model)):
+        inside = keras_internals.all_layers(owner)[1:]
+        deeper = {id(each) for layer in inside for each in keras_internals.all_layers(layer)[1:]}
+        found += [_config_or_class(layer) for layer in inside if id(layer) not in deeper]
+    return found
+
+
+def _config_or_class(value: Any) -> Any:
+    try:
+        return config_of(value)
+    except Exception:  # It is the user's code.
+        return {"class_name": type(value).__name__}
 
 
 def _layout(variables: list[dict[str, Any]]) -> list[Any]:

@@ -11,6 +11,8 @@ from tfp_bdl._backend import Workers, fitting, keras_internals, probes
 from tfp_bdl._backend.variables import saved_variables, steps_taken
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Logs, PathLike
+from tfp_bdl._data import fingerprint
+from tfp_bdl._model import identity
 from tfp_bdl._storage import files
 from tfp_bdl._storage.lock import Lock
 from tfp_bdl.callbacks._data_follower import DataFollower
@@ -18,8 +20,8 @@ from tfp_bdl.callbacks._pacing import Paced
 from tfp_bdl.callbacks._run import Run
 
 _VERSION = 1
-# Settings that a callback may change. Once the optimizer has stepped, they need not match a backup.
-_SET_IN_TRAINING = {"learning_rate", "temperature"}
+# What a callback may change. Once the optimizer has stepped, these need not match a backup.
+_SET_IN_TRAINING = {"learning_rate", "temperature", "model"}
 
 
 class BackedUp(keras.callbacks.Callback):
@@ -69,8 +71,8 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             that is killed after `fit` does not train again.
 
     Raises:
-        FileExistsError: From `fit`, if another run is writing to `backup_dir`, or its backup has
-            other optimizer settings or another shape of model.
+        FileExistsError: From `fit`, if another run is writing to `backup_dir`, or its backup is of
+            another model, loss, optimizer or data. The message says what differs.
     """
 
     def __init__(self, backup_dir: PathLike, *, delete_checkpoint: bool = False) -> None:
@@ -78,10 +80,12 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         super().__init__(str(directory), delete_checkpoint=delete_checkpoint)
         self._path = directory / "backup.npz"
         self._lock: Lock | None = None
+        self._has_told_the_epoch = False
 
     @property
     def initial_epoch(self) -> int:
         """The epoch at which `fit` will carry on, for a dataset of your own to start at."""
+        self._has_told_the_epoch = True
         return (self._read_header() or {"epoch": 0})["epoch"]
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -95,6 +99,8 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             run.sampling.carry_on(saved["run"], saved["step"])
         self._settings = run.sampling.settings()
         fitting.build(self.model, fit)  # The variables must exist before they can be restored.
+        # Each worker reads its data, so that their shuffles stay in step.
+        self._identity = run.identity()
         header = self._workers.on_chief(lambda: self._restore(fit))
         self._restored_epoch = header and header["epoch"]
         if header is None:
@@ -147,6 +153,7 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             "step": steps_taken(self.model.optimizer),
             "data_seeds": [int(order.seed) for order in self._data.orders],
             "run": self._describe_run(),
+            "identity": self._identity,
             "callbacks": states,
         }
         files.write_arrays(self._path, dict(enumerate(values)), header)
@@ -158,26 +165,32 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         """The backup's header, if there is one to carry on from."""
         self._lock = Lock(self._path.with_name(".backup.lock"), is_abandoned=fit.has_ended)
         header = self._read_header()
-        if header is None or (header["step"] == 0 and header["run"] != self._describe_run()):
+        if header is None:
             return None
-        self._check_is_ours(header)
-        self._settings = header["run"]
+        if header["version"] > _VERSION:
+            raise ValueError(f"{self._path} is from a newer version. Upgrade tfp_bdl.")
+        if change := self._change_since(header):
+            if header["step"] == 0:  # There is no work to lose.
+                return None
+            rule = f"new, or this run's own, but since its backup was made, {change}"
+            raise FileExistsError(checks.message("backup_dir", rule, self.backup_dir))
+        if header["step"]:
+            identity.warn_of_unknown_data(header.get("identity", {}), self._identity, self._path)
+        self._settings, self._identity = header["run"], header.get("identity", self._identity)
         values = files.read_arrays(self._path)
         for index, variable in enumerate(self._variables()):
             variable.assign(values.pop(index))
         self._their_arrays = values
         return header
 
-    def _check_is_ours(self, header: dict[str, Any]) -> None:
-        if header["version"] > _VERSION:
-            raise ValueError(f"{self._path} is from a newer version. Upgrade tfp_bdl.")
-        ours, theirs = self._describe_run(), header["run"]
-        changed = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
+    def _change_since(self, header: dict[str, Any]) -> str | None:
+        theirs = header["run"] | header.get("identity", {})
+        ours = self._describe_run() | self._identity
         if steps_taken(self.model.optimizer):  # An interrupted `fit` is being called again.
-            changed -= _SET_IN_TRAINING
-        if changed:
-            rule = f"new, or this run's own, but its backup differs in {sorted(changed)}"
-            raise FileExistsError(checks.message("backup_dir", rule, self.backup_dir))
+            ours = {key: value for key, value in ours.items() if key not in _SET_IN_TRAINING}
+        if self._has_told_the_epoch:  # A dataset that starts there may augment by the epoch.
+            ours["data"] = fingerprint.without_inputs(ours["data"])
+        return identity.change_between(theirs, ours)
 
     def _describe_run(self) -> dict[str, Any]:
         return self._settings | {"shapes": [list(v.shape) for v in self._variables()]}

@@ -2,13 +2,20 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from tfp_bdl._backend import probes
-from tfp_bdl._data import fitted
+from tfp_bdl._backend import datasets, keras_internals, probes
+from tfp_bdl._backend.ordering import Ordered
+from tfp_bdl._data import arrays, excerpts, fingerprint, fitted
+from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import batch_norm
+from tfp_bdl._model.blueprint import Blueprint, outline_of
 from tfp_bdl.optimizers._sampling import Sampling, sampling_of
+
+_KERAS_BATCH_SIZE = 32
 
 
 class Run:
@@ -45,6 +52,48 @@ class Run:
         sizes = {"epochs": self._params.get("epochs"), "batch_size": self.batch_size}
         columns = self.fit and fitted.columns(self.fit)
         return self.sampling.describe() | sizes | ({"columns": columns} if columns else {})
+
+    def identity(self) -> dict[str, Any]:
+        """What a `fit` must have in common with one that it carries on, but for its optimizer."""
+        return {
+            "model": Blueprint.of(self.model).identity(),
+            "loss": outline_of(self.model.loss),
+            "loss_weights": outline_of(keras_internals.loss_weights(self.model)),
+            "class_weight": str(sorted(((self.fit and self.fit.class_weight) or {}).items())),
+            "batches an epoch": self.batches_per_epoch,
+            "data": self.data_fingerprint(),
+        }
+
+    def data_fingerprint(self) -> fingerprint.Fingerprint:
+        """Empty in a hand-written loop, and for a generator, whose batches are all for `fit`."""
+        if self.fit is None or isinstance(self.fit.x, Iterator):
+            return {}
+        if (rows := self._arrays()) is not None:
+            return fingerprint.of_arrays(rows)
+        return fingerprint.of_dataset(
+            self.fit.x, examples=self.sampling.num_data, is_finite=not self.fit.steps_per_epoch
+        )
+
+    @property
+    def has_data_in_memory(self) -> bool:
+        x = self.fit and self.fit.x
+        return self._arrays() is not None or (isinstance(x, Ordered) and not x.contents.is_mapped)
+
+    def excerpt(self) -> list[Rows]:
+        """Some training batches to measure BatchNorm on; none if they cannot be read."""
+        if self.fit is None or isinstance(self.fit.x, Iterator):
+            return []
+        if (rows := self._arrays()) is not None:
+            size = batch_norm.BATCH_FACTOR * (self.fit.local("batch_size") or _KERAS_BATCH_SIZE)
+            return excerpts.of_arrays(Rows(arrays.as_arrays("x", rows.x)), size)
+        data = datasets.undistributed(self.fit.x)
+        return excerpts.of_dataset(data) if arrays.is_stream(data) else []
+
+    def _arrays(self) -> Rows | None:
+        """Without the rows of `validation_split`."""
+        if self.fit is None or not fitted.are_arrays(self.fit.x):
+            return None
+        return Rows(self.fit.x, self.fit.y, self.fit.local("sample_weight"))
 
     @property
     def batches_per_call(self) -> int:

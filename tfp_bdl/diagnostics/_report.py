@@ -13,7 +13,7 @@ class Finding:
 
     Attributes:
         kind: `"num_data"`: it is not the number of examples. `"scale"`: the features or targets
-            are far from unit scale, which is also a warning. `"hot"` or `"cold"`: the measured
+            are far from unit scale. `"hot"` or `"cold"`: the measured
             temperature is above or below the one asked for. `"stuck"`: the draws hardly differ.
             `"slow"`: they are worth few independent ones, or the chain is still drifting.
             `"disagreement"`: the chains predict differently. `"seed"`: two chains had the same

@@ -8,9 +8,9 @@ import numpy as np
 from tfp_bdl._backend import ordering
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
-from tfp_bdl._base.warning import warn
 from tfp_bdl._data import arrays, streams
-from tfp_bdl._model import one_draw, units
+from tfp_bdl._model import one_draw
+from tfp_bdl._model.units import choice, problems, targets
 from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary
 from tfp_bdl.posterior import Posterior, _agreement, _per_draw, _provenance
@@ -122,9 +122,9 @@ class _Checkup:
                 batches() if batches else streams.weighted(x, None, None, _per_draw.BATCH_SIZE)
             )
         model = self._draws[0][0].chain.function.model
-        for problem, cure in units.problems(model, self._posterior.likelihood, some):
-            warn(f"{problem} {cure}")
-            self.findings.append(Finding("scale", problem, cure))
+        heads = targets.real_heads(model, self._posterior.likelihood, [some])
+        for problem in choice.choose(model, heads, [some], may_scale=False)[1]:
+            self.findings.append(Finding("scale", problem.text, problems.CURE))
 
     def compare_predictions(self, heads: list[_per_draw.HeadDraws]) -> None:
         values = _agreement.columns(heads)

@@ -8,6 +8,8 @@ import numpy as np
 
 from tfp_bdl._backend import ops
 from tfp_bdl._backend.variables import positions_of
+from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import batch_norm
 from tfp_bdl.callbacks._collector import records
 from tfp_bdl.inference._models import Member
 from tfp_bdl.inference._recipe import Recipe
@@ -27,13 +29,15 @@ class Position(NamedTuple):
 class RunningChain:
     """A loop moves it, and tells it how far it has got.
 
+    `inputs` are those to measure BatchNorm's statistics on.
+
     Attributes:
         losses: The mean loss from each draw to the next.
         fault: Why the chain was given up, if it was.
     """
 
-    def __init__(self, member: Member, recipe: Recipe, chain: Chain) -> None:
-        self.member, self.recipe, self.chain = member, recipe, chain
+    def __init__(self, member: Member, recipe: Recipe, inputs: list[Rows], chain: Chain) -> None:
+        self.member, self.recipe, self.chain, self._inputs = member, recipe, chain, inputs
         self.step, self.fault = 0, ""
         self.draws: list[Draw] = []
         self.losses: list[float] = []
@@ -79,9 +83,20 @@ class RunningChain:
         if not all(np.isfinite(value).all() for value in values.values()):
             self.fault = f"its weights were not finite at step {self.step}"
             return
-        self.draws.append(self._keep(self._record(position), values))
+        draw = self._keep(self._record(position), self._with_statistics(values, self.step))
         self.losses.append(self._total_loss / self._steps_in_total)
+        self.draws.append(draw)
         self._total_loss = self._steps_in_total = 0.0
+
+    def _with_statistics(self, values: Values, step: int) -> Values:
+        """BatchNorm's statistics for these weights, in place of the chain's moving averages."""
+        if self.member.refresher is None:
+            return values
+        recipe, seed = self.recipe, self.member.seed
+        trained_on = recipe.steps * recipe.batch_size / len(recipe.draw_steps)
+        batches = batch_norm.some_of(self._inputs, trained_on=trained_on, seed=seed, step=step)
+        weights = [value for _, value in sorted((self.chain.shared | values).items())]
+        return values | self.member.refresher.statistics(weights, batches)
 
     def _keep(self, record: Record, values: Values) -> Draw:
         return in_memory(self.chain, record, values)

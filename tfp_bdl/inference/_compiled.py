@@ -20,6 +20,7 @@ from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import InMemory
 from tfp_bdl.inference._models import training_loss
 from tfp_bdl.inference._recipe import Recipe
+from tfp_bdl.inference._standardizing import has_stock_step
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
 _ROWS_AT_A_TIME = 2**18  # How much of the batches' order is drawn ahead, if an epoch is less.
@@ -171,15 +172,11 @@ class SideBySide:
 
 def can_run(model: keras.Model) -> bool:
     """Whether the model's training step is Keras's own, on one device and in a graph."""
-    is_stock = all(
-        name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name)
-        for name in ("train_step", "compute_loss")
-    )
     needs_loss_scaling = any(
         layer.compute_dtype == "float16" for layer in keras_internals.all_layers(model)
     )
     is_plain = not replicas.is_mirrored(model) and not compiling.must_run_eagerly(model)
-    return is_stock and is_plain and not needs_loss_scaling
+    return has_stock_step(model) and is_plain and not needs_loss_scaling
 
 
 def _suits_xla(model: keras.Model) -> bool:

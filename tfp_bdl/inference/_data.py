@@ -13,11 +13,13 @@ from tfp_bdl._backend import datasets, ordering
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays, frames, streams, weighting
+from tfp_bdl._data import arrays, excerpts, fingerprint, frames, streams, weighting
 from tfp_bdl._data.batching import batches
+from tfp_bdl._data.fingerprint import Fingerprint
 from tfp_bdl._data.streams import Rows
 
 _EXAMPLES_TO_LOOK_AT = 256
+_PASSES_TO_COMPARE = 12
 
 
 class TrainingData(abc.ABC):
@@ -48,9 +50,13 @@ class TrainingData(abc.ABC):
     def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
         """Batches for `fit`; None if a generator has run out."""
 
-    def fingerprint(self) -> str | None:
-        """Tells it from other data, where that can be done."""
-        return None
+    @abc.abstractmethod
+    def fingerprint(self) -> Fingerprint:
+        """Tells it from other data."""
+
+    @abc.abstractmethod
+    def excerpt(self, batch_size: int) -> list[Rows]:
+        """As many random batches as are cheap to hold. A stream keeps its own size of batch."""
 
 
 class InMemory(TrainingData):
@@ -78,8 +84,11 @@ class InMemory(TrainingData):
         )
         return _repeated(dataset, seed, first_step)
 
-    def fingerprint(self) -> str:
-        return arrays.digest(self.rows)
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint.of_arrays(self.rows)
+
+    def excerpt(self, batch_size: int) -> list[Rows]:
+        return excerpts.of_arrays(self.rows, batch_size)
 
 
 class Stream(TrainingData):
@@ -89,7 +98,7 @@ class Stream(TrainingData):
         # The length of a dataset that repeats is not that of the data.
         is_one_pass = not datasets.repeats(source)
         self.columns = source.contents.columns if isinstance(source, ordering.Ordered) else {}
-        self._source, self._lock = source, threading.Lock()
+        self._source, self._lock, self._given_size = source, threading.Lock(), num_data
         self._num_batches = arrays.count_batches(source, 1) if is_one_pass else None
         if self._num_batches is None and num_data is None:
             rule = (
@@ -108,7 +117,7 @@ class Stream(TrainingData):
                 num_data = num_data or counted
             self.size = checks.integer("num_data", num_data)
             if self.batch_size < self.size:
-                self._warn_of_a_fixed_order()
+                self._refuse_a_fixed_order()
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._num_batches or -(-self.size // batch_size)
@@ -127,6 +136,20 @@ class Stream(TrainingData):
             )
             return None
         return (batch for batch in itertools.chain([first], iter(self._next, None)))
+
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint.of_dataset(self._ahead(), examples=self._given_size, is_finite=False)
+
+    def excerpt(self, batch_size: int) -> list[Rows]:
+        is_empty = isinstance(self._source, Iterator) and next(self._ahead(), None) is None
+        return [self.some] if is_empty else excerpts.of_dataset(self._ahead(), examples=self.size)
+
+    def _ahead(self) -> Inputs:
+        """The source, to be read without using up a generator's batches."""
+        if not isinstance(self._source, Iterator):
+            return self._source
+        self._source, copy = itertools.tee(self._source)
+        return copy
 
     def _next(self) -> Any:
         with self._lock:  # The last chain's `fit` may still be reading ahead.
@@ -151,14 +174,16 @@ class Stream(TrainingData):
                 f"{error}. A dataset `x` must give batches, as `.batch` makes."
             ) from None
 
-    def _warn_of_a_fixed_order(self) -> None:
+    def _refuse_a_fixed_order(self) -> None:
         # A pass over `batches` that is abandoned is repeated, but its epochs differ.
         if not datasets.is_tf_dataset(self._source) or ordering.orders_of(self._source):
             return
-        if arrays.digest(self.some) == arrays.digest(self._first_batch()):
-            warn(
+        # A small shuffled dataset can begin alike a few times by chance.
+        first = arrays.digest(self.some)
+        if all(arrays.digest(self._first_batch()) == first for _ in range(_PASSES_TO_COMPARE)):
+            raise ValueError(
                 "The dataset `x` gives its batches in one order in every epoch, but a sampler "
-                "assumes fresh ones. Call `.shuffle(...)` before `.batch(...)`, or pass arrays."
+                "needs fresh ones. Call `.shuffle(...)` before `.batch(...)`, or pass arrays."
             )
 
 
@@ -182,6 +207,12 @@ def held_out(data: Inputs, columns: frames.Columns) -> Rows | None:
         return streams.as_rows(*Rows(*data), columns)
     except ValueError as error:
         raise ValueError(f"In `validation_data`: {error}") from None
+
+
+def fingerprint_of(held_out: Rows) -> Fingerprint:
+    if arrays.is_stream(held_out.x):
+        return fingerprint.of_dataset(held_out.x, examples=None, is_finite=True)
+    return fingerprint.of_arrays(held_out)
 
 
 def _total_weight(rows: Rows) -> float:

@@ -1,6 +1,7 @@
 """The `directory` of `sample`: a store of the draws so far, with a backup of each chain."""
 
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import keras
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import checks
+from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import identity
 from tfp_bdl._storage import files
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._models import Member
@@ -24,12 +27,14 @@ _SECONDS_BETWEEN_BACKUPS = 10.0
 class StoredChain(RunningChain):
     """It starts from its folder's backup, if there is one, and drops any later draw."""
 
-    def __init__(self, member: Member, recipe: Recipe, folder: ChainFolder) -> None:
-        super().__init__(member, recipe, folder.read_chain(member.function))
+    def __init__(
+        self, member: Member, recipe: Recipe, inputs: list[Rows], folder: ChainFolder
+    ) -> None:
+        super().__init__(member, recipe, inputs, folder.read_chain(member.function))
         self._folder, self._path = folder, folder.path / "backup.npz"
         self._backed_up_at = time.monotonic()
-        if self._path.exists():
-            header = files.read_header(self._path)
+        header = files.read_header(self._path) if self._path.exists() else {}
+        if header:
             self.step, self.losses, self.fault = header["step"], header["losses"], header["fault"]
         self._remove_unwanted_draws()
         self.draws = folder.read_draws(self.chain)
@@ -37,6 +42,8 @@ class StoredChain(RunningChain):
             raise files.DamagedFileError(
                 f"{folder.path} has lost some draws. Delete its {self._path.name} to run it again."
             )
+        if header and member.refresher and not header.get("has_own_statistics"):
+            self._measure_stored_draws(header)
 
     def position(self) -> Position:
         first = super().position()
@@ -52,12 +59,21 @@ class StoredChain(RunningChain):
         if is_last or time.monotonic() > self._backed_up_at + _SECONDS_BETWEEN_BACKUPS:
             values = {} if self.has_ended else dict(enumerate(keras.tree.flatten(position)))
             header = {"step": self.step, "losses": self.losses, "fault": self.fault}
-            files.write_arrays(self._path, values, header)
+            files.write_arrays(self._path, values, header | {"has_own_statistics": True})
             self._remove_unwanted_draws()
             self._backed_up_at = time.monotonic()
 
     def _keep(self, record: Record, values: Values) -> Draw:
         return self._folder.write(self.step, self.chain, stored.header_for(record), values)
+
+    def _measure_stored_draws(self, header: dict[str, Any]) -> None:
+        """Those that version 0.2 stored have the moving averages of training."""
+        for draw in self.draws:
+            step = draw.record.step or 0
+            values = self._with_statistics(draw.read(), step)
+            self._folder.write(step, self.chain, stored.header_for(draw.record), values)
+        header = header | {"has_own_statistics": True}
+        files.write_arrays(self._path, files.read_arrays(self._path), header)
 
     def _remove_unwanted_draws(self) -> None:
         for step in self.recipe.draw_steps:
@@ -75,20 +91,28 @@ class Directory:
     def __init__(self, path: Path) -> None:
         self._store = Store(path)
         self._lock = self._store.lock()
-        self._note = self._store.read_start() if self._store.exists() else {}
+        try:
+            self._note = self._store.read_start() if self._store.exists() else {}
+        except Exception:
+            self.close()
+            raise
         self.chosen: dict[str, Any] = self._note.get("chosen", {})
 
     def close(self) -> None:
         self._lock.release()
 
-    def claim(self, call: dict[str, Any]) -> None:
-        """`call` is what must be the same in two starts of one run, as JSON."""
+    def claim(self, call: dict[str, Any], hash_rows: Callable[[], str | None]) -> None:
+        """`call` is the run's identity. `hash_rows` gives what version 0.2 knew its data by."""
         theirs, self._note["call"] = self._note.get("call"), call
-        if self._store.exists() and theirs != call:
-            changed = sorted(name for name in call if theirs and theirs.get(name) != call[name])
-            reason = f"its run differs in {changed}" if changed else "it holds another posterior"
-            rule = f"new, or that of the same call, but {reason}"
+        if not self._store.exists():
+            return
+        if theirs is not None and "given weights" not in theirs:
+            theirs, call = self._upgraded(theirs, call), call | {"data's hash": hash_rows()}
+        change = identity.change_between(theirs, call) if theirs else "it holds another posterior"
+        if change:
+            rule = f"new, or that of the same call, but {change}"
             raise FileExistsError(checks.message("directory", rule, str(self._store.path)))
+        identity.warn_of_unknown_data(theirs or {}, call, self._store.path)
 
     def folders(
         self, chains: list[Chain], likelihood: Likelihoods, chosen: dict[str, Any]
@@ -102,3 +126,24 @@ class Directory:
                 folder.describe(chain, is_markov=True)
             self._store.commit(folders, likelihood)
         return self._store.folders()
+
+    def _upgraded(self, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        """The identity of a call that version 0.2 noted, whose temperature may have been chosen."""
+        blueprints = [folder.blueprint for folder in self._store.folders()]
+        gone = (
+            "sampler",
+            "data",
+            "validation_data",
+            *["temperature"] * (new["temperature"] == "auto"),
+        )
+        return {key: value for key, value in old.items() if key not in gone} | {
+            "prior": by_chain(old["prior"]),
+            "model": by_chain(each.identity() for each in blueprints),
+            "given weights": by_chain(each[2] for each in old["model"]),
+            **({"data's hash": old["data"]} if old["data"] else {"data": {}}),
+        }
+
+
+def by_chain(values: Iterable[Any]) -> dict[str, Any]:
+    """Keyed, so that another number of chains is not also taken for other models."""
+    return {f"chain {index}": value for index, value in enumerate(values)}

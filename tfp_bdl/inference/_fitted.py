@@ -14,6 +14,7 @@ from tfp_bdl._model.copying import copy_model
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import head_names, head_targets, head_weights
 from tfp_bdl._model.substitution import ADDED_LOSS
+from tfp_bdl._model.units.wrapper import network_of, units_of, wrapped
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import TrainingData
 from tfp_bdl.inference._recipe import Recipe
@@ -51,7 +52,9 @@ class ThroughFit:
     def _compile(self, chain: RunningChain) -> keras.Model:
         original = chain.member.model
         with replicas.scope_of(original):
-            model = copy_model(original) if self._copies else original
+            model = original
+            if self._copies:
+                model = wrapped(copy_model(network_of(original)), units_of(original))
             prior = priors.by_path(model.trainable_weights, chain.member.priors)
             settings, temperature = chain.recipe.sampler._asdict(), chain.recipe.temperature
             sampler = AutoSGHMC(**settings, prior=prior, temperature=temperature, seed=0)

@@ -12,19 +12,20 @@ from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import seeding
 from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Verbose
-from tfp_bdl._base.warning import warn
+from tfp_bdl._data import arrays
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import units
-from tfp_bdl.inference import _compiled, _models, _outcome, _recipe
+from tfp_bdl._model import batch_norm
+from tfp_bdl._model.blueprint import Blueprint, outline_of
+from tfp_bdl._model.units import choice, wrapper
+from tfp_bdl.inference import _compiled, _data, _models, _outcome, _recipe, _temperature
 from tfp_bdl.inference._chain import RunningChain, chain_of
 from tfp_bdl.inference._data import InMemory, TrainingData
-from tfp_bdl.inference._directory import Directory, StoredChain
+from tfp_bdl.inference._directory import Directory, StoredChain, by_chain
 from tfp_bdl.inference._fitted import ThroughFit
 from tfp_bdl.inference._models import Member, ModelSource
+from tfp_bdl.inference._standardizing import Standardization
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior import Posterior
-
-_TEMPERATURES_TO_TRY = (1.0, 0.3, 0.1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Job:
     """What the chains share, and where each starts.
 
     Attributes:
+        inputs: Those to measure BatchNorm's statistics on, if a model has any.
         first_loss: That of the first chain's initial weights.
         is_borrowed: Whether the model is the user's own, which must be left as it is.
         tunes_temperature: Whether the recipe's is to give way to the best on `held_out`.
@@ -39,7 +41,9 @@ class Job:
 
     data: TrainingData
     held_out: Rows | None
+    inputs: list[Rows]
     likelihood: Likelihoods
+    standardization: Standardization
     members: list[Member]
     recipe: _recipe.Recipe
     seed: int
@@ -53,6 +57,7 @@ class Job:
         source: ModelSource,
         data: TrainingData,
         held_out: Rows | None,
+        directory: Directory | None,
         *,
         likelihood: Likelihoods,
         prior: priors.PriorSpec | str,
@@ -60,11 +65,16 @@ class Job:
         seed: int,
         **asked: Any,
     ) -> Self:
-        """`asked` is for `_recipe.choose`. Bad input raises here, before any step."""
+        """`asked` is for `_recipe.choose`. Bad input raises here, before any step.
+
+        What an earlier call in `directory` chose stands.
+        """
         seeds = [seeding.derive(seed, index) for index in range(chains)]
         models = [_models.make(source, data.some.x, each) for each in seeds]
         likelihood = _models.likelihood_of(models[0], likelihood)
         recipe = _recipe.choose(models, data, likelihood, **asked)
+        is_borrowed = isinstance(source, keras.Model) or len(set(models)) < chains
+        tunes = asked["temperature"] is None and bool(held_out) and _recipe.classifies(likelihood)
 
         def priors_of(model: keras.Model) -> list[priors.Prior | None]:
             if isinstance(prior, str):
@@ -75,63 +85,68 @@ class Job:
         loss = _models.score_start(first, likelihood, data.to_check())
         if held_out is not None:
             _models.score_start(first, likelihood, held_out)
+        if directory is not None:
+            call = _identity(models, priors_of, likelihood, data, recipe, is_borrowed=is_borrowed)
+            call |= {"seed": seed, "temperature": asked["temperature"] or "auto"}
+            call["validation_data"] = _data.fingerprint_of(held_out) if held_out and tunes else None
+            directory.claim(json.loads(json.dumps(call)), lambda: _hash_rows(data))
+        batches = data.excerpt(batch_norm.BATCH_FACTOR * recipe.batch_size)
+        if directory is not None and directory.chosen:
+            standardization = Standardization.read(directory.chosen, chains)
+            recipe, tunes = recipe.at(directory.chosen["temperature"]), False
+        else:
+            has_own_prior = not isinstance(prior, str)
+            standardization = Standardization.choose(
+                models, likelihood, batches, has_own_prior=has_own_prior
+            )
+        pairs = dict(zip(models, standardization.units, strict=True))
+        wrapped = {model: wrapper.wrapped(model, units) for model, units in pairs.items()}
+        models = [wrapped[model] for model in models]
+        likelihood = choice.with_floors(likelihood, standardization.floors)
+        if models[0] is not first.model:
+            first = _models.as_member(models[0], priors_of, seeds[0])
+            loss = _models.score_start(first, likelihood, data.to_check())
         members = _models.with_others(
             first, models[1:], seeds[1:], priors_of, likelihood, data.some
         )
-        for problem in units.problems(first.model, likelihood, data.some):
-            warn(" ".join(problem))
-        tunes = asked["temperature"] is None and bool(held_out) and _recipe.classifies(likelihood)
-        is_borrowed = isinstance(source, keras.Model) or len(set(models)) < chains
-        return cls(data, held_out, likelihood, members, recipe, seed, loss, is_borrowed, tunes)
+        inputs = batches if any(member.refresher for member in members) else []
+        for member in members:
+            if member.refresher:  # So that it is traced on this thread, and fails early if at all.
+                member.refresher.statistics(member.model.get_weights(), inputs[:1])
+        made = data, held_out, inputs, likelihood, standardization, members, recipe
+        return cls(*made, seed, loss, is_borrowed, tunes)
 
     def at(self, temperature: float) -> Self:
         return dataclasses.replace(self, recipe=self.recipe.at(temperature))
 
-    def describe(self) -> dict[str, Any]:
-        """What must be the same in two starts of one run. Layers' automatic names need not be."""
-        call = self._settings(self.members[0]) | {
-            "chains": len(self.members),
-            "prior": [list(map(priors.describe, member.priors)) for member in self.members],
-            "model": [
-                _models.fingerprint(each.model, is_borrowed=self.is_borrowed)
-                for each in self.members
-            ],
-            "likelihood": repr(self.likelihood),
-            "data": self.data.fingerprint(),
-            "sampler": [self.recipe.sampler, self.recipe.draw_steps],
-            "validation_data": self.tunes_temperature,
-        }
-        return json.loads(json.dumps(call))
-
     def best_temperature(self, verbose: Verbose) -> float:
         """Runs one chain at each, from one start and on the same batches."""
         if verbose:
-            print(f"Choosing among the temperatures {_TEMPERATURES_TO_TRY} on `validation_data`.")
+            print(
+                f"Choosing among the temperatures {_temperature.CANDIDATES} on `validation_data`."
+            )
         first = self.members[0]
         pilots = [
-            RunningChain(first, self.recipe.at(temperature), chain_of(first, {}))
-            for temperature in _TEMPERATURES_TO_TRY
+            RunningChain(first, self.recipe.at(temperature), self.inputs, chain_of(first, {}))
+            for temperature in _temperature.CANDIDATES
         ]
         self.run(pilots, [], verbose)
-
-        def loss(pilot: RunningChain) -> float:
-            assert self.held_out is not None
-            x, y, weights = self.held_out
-            scores = self.posterior_of([pilot]).evaluate(x, y, sample_weight=weights, verbose=0)
-            return scores["nll"]
-
         finished = [pilot for pilot in pilots if pilot.is_finished] or _outcome.sound(pilots)
-        return min(finished, key=loss).recipe.temperature
+        assert self.held_out is not None
+        posteriors = {pilot.recipe.temperature: self.posterior_of([pilot]) for pilot in finished}
+        return _temperature.choose(posteriors, self.held_out)
 
     def start(self, directory: Directory | None) -> list[RunningChain]:
         """Each chain, at its start or where the directory has it."""
         chains = [chain_of(member, self._settings(member)) for member in self.members]
-        recipes = [self.recipe] * len(chains)
+        shared = [self.recipe] * len(chains), [self.inputs] * len(chains)
         if directory is None:
-            return list(map(RunningChain, self.members, recipes, chains))
+            return list(map(RunningChain, self.members, *shared, chains))
         chosen = {"seed": self.seed, "temperature": self.recipe.temperature}
-        folders = directory.folders(chains, self.likelihood, chosen)
-        return list(map(StoredChain, self.members, recipes, folders))
+        folders = directory.folders(
+            chains, self.likelihood, chosen | self.standardization.as_json()
+        )
+        return list(map(StoredChain, self.members, *shared, folders))
 
     def run(
         self,
@@ -163,6 +178,9 @@ class Job:
     def _settings(self, member: Member) -> dict[str, Any]:
         texts = list(map(priors.describe, member.priors))
         paths = map(path_of, member.model.trainable_weights)
+        units = wrapper.units_of(member.model)
+        standardized = ["x"] * bool(units.inputs) + ["y"] * bool(units.outputs)
+        optional = {"columns": self.data.columns, "standardized": standardized}
         return {
             "method": "AutoSGHMC",
             "temperature": self.recipe.temperature,
@@ -171,4 +189,36 @@ class Job:
             "batch_size": self.recipe.batch_size,
             "num_data": self.recipe.num_data,
             "seed": self.seed,
-        } | ({"columns": self.data.columns} if self.data.columns else {})
+        } | {name: value for name, value in optional.items() if value}
+
+
+def _identity(
+    models: Sequence[keras.Model],
+    priors_of: _models.PriorsOf,
+    likelihood: Likelihoods,
+    data: TrainingData,
+    recipe: _recipe.Recipe,
+    *,
+    is_borrowed: bool,
+) -> dict[str, Any]:
+    """What must be the same in two starts of one run."""
+    return {
+        "chains": len(models),
+        "model": by_chain(Blueprint.of(model).identity() for model in models),
+        "given weights": by_chain(
+            _models.hash_given_weights(model, is_borrowed=is_borrowed) for model in models
+        ),
+        "prior": by_chain(list(map(priors.describe, priors_of(model))) for model in models),
+        "likelihood": repr(likelihood),
+        "likelihood's settings": outline_of(likelihood),
+        "data": data.fingerprint(),
+        "columns": data.columns,
+        "epochs": recipe.epochs,
+        "batch_size": recipe.batch_size,
+        "num_data": recipe.num_data,
+        "draws": recipe.draw_steps,
+    }
+
+
+def _hash_rows(data: TrainingData) -> str | None:
+    return arrays.digest(data.rows) if isinstance(data, InMemory) else None

@@ -1,22 +1,23 @@
 """The model of each chain of `sample`, made and checked before any work."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, keras_internals, ops, ordering
+from tfp_bdl._backend import compiling, ops, ordering
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, seeding
 from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._data import arrays
 from tfp_bdl._data.batching import as_batch
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import compiled_loss
+from tfp_bdl._model import batch_norm, compiled_loss
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import check_likelihood, scored_heads
 from tfp_bdl._model.substitution import training_pass
+from tfp_bdl._model.units import wrapper
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.optimizers._sampler import check_can_sample
 from tfp_bdl.posterior import Posterior
@@ -44,6 +45,7 @@ class Member(NamedTuple):
     values: list[Tensor]  # Of `model.variables`.
     priors: list[Prior | None]  # For each of `model.trainable_weights`.
     seed: int
+    refresher: batch_norm.Refresher | None  # For a model with BatchNorm.
 
 
 def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
@@ -65,8 +67,8 @@ def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
 
 
 def as_member(model: keras.Model, priors_of: PriorsOf, seed: int) -> Member:
-    values = _values_of(model)
-    return Member(model, ModelFunction(model), values, priors_of(model), seed)
+    refresher = batch_norm.Refresher(model) if batch_norm.normalizations(model) else None
+    return Member(model, ModelFunction(model), _values_of(model), priors_of(model), seed, refresher)
 
 
 def with_others(
@@ -88,18 +90,9 @@ def with_others(
     return members
 
 
-def fingerprint(model: keras.Model, *, is_borrowed: bool) -> list[Any]:
-    """Tells most models apart, as JSON, and ignores the names that Keras makes up."""
-    shapes = [[list(v.shape), v.dtype, v.trainable] for v in model.variables]
-    kinds = [
-        [type(layer).__name__, getattr(getattr(layer, "activation", None), "__name__", None)]
-        for layer in keras_internals.all_layers(model)
-    ]
-    return [
-        shapes,
-        kinds,
-        arrays.digest(model.get_weights()) if is_borrowed else _hash_frozen(model),
-    ]
+def hash_given_weights(model: keras.Model, *, is_borrowed: bool) -> str:
+    """Of those that the seed does not set: all of a built model's, and a function's frozen ones."""
+    return arrays.digest(model.get_weights()) if is_borrowed else _hash_frozen(model)
 
 
 def training_loss(
@@ -148,6 +141,8 @@ def _are_alike(
         [type(model), *((v.shape, v.dtype, v.trainable) for v in model.variables)]
         for model in (first, second)
     ]
+    if wrapper.units_of(first) != wrapper.units_of(second):
+        return False
     # Some layers, such as `Normalization`, bake their frozen weights into a traced step.
     if kinds[0] != kinds[1] or _hash_frozen(first) != _hash_frozen(second):
         return False

@@ -9,12 +9,13 @@ from typing import Self
 import keras
 import numpy as np
 
-from tfp_bdl import likelihoods, priors
+from tfp_bdl import priors
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import one_draw
 from tfp_bdl._model.automatic import Automatic
+from tfp_bdl._model.units.targets import CLASSIFIERS
 from tfp_bdl.inference._data import InMemory, TrainingData
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
@@ -93,7 +94,8 @@ def choose(
         raise ValueError(checks.message("epochs", rule, epochs))
     if temperature is None:
         examples = data.size * data.mean_weight
-        temperature = _temperature(examples, weights) if classifies(likelihood) else 1.0
+        gains = classifies(likelihood) and all(map(_reads_images, models))
+        temperature = _temperature(examples, weights) if gains else 1.0
     is_exact = isinstance(data, InMemory) and not any(map(_is_random, models))
     full_batch = is_exact and batch_size == data.size
     recipe = Recipe(batch_size, epochs, per_epoch, temperature, full_batch, data.size, ())
@@ -106,8 +108,7 @@ def choose(
 
 def classifies(likelihood: Likelihoods) -> bool:
     heads = [head for head in keras.tree.flatten(likelihood) if head is not None]
-    kinds = likelihoods.Categorical | likelihoods.Bernoulli | likelihoods.Ordinal
-    return all(isinstance(head, kinds) for head in heads)
+    return all(isinstance(head, CLASSIFIERS) for head in heads)
 
 
 def priors_for(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior | None]:
@@ -146,8 +147,16 @@ def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int
     return data.size // math.ceil(data.size / size)  # So that an epoch leaves few examples out.
 
 
+def _reads_images(model: keras.Model) -> bool:
+    """Cooling has been measured to help there. It overfits tables, embeddings and linear models."""
+    layers = keras_internals.all_layers(model)
+    windows = [np.atleast_1d(getattr(layer, "kernel_size", 1)) for layer in layers]
+    convolves = any(np.sum(window > 1) > 1 for window in windows)
+    return convolves and not any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+
+
 def _temperature(examples: float, weights: int) -> float:
-    """A classifier that is large for its data is underconfident at 1 (Wenzel et al. 2020)."""
+    """A network that is large for its images is underconfident at 1 (Wenzel et al. 2020)."""
     return float(f"{np.clip(examples / (10 * weights), 0.1, 1):.2g}")
 
 

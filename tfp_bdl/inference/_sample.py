@@ -43,8 +43,9 @@ def sample(
     """Samples a model's posterior with independent chains of `optimizers.AutoSGHMC`.
 
     What is left out is chosen from the data, and `Posterior.settings` says what that was.
-    Standardise the features and real targets first. A chain that diverges is left out, with a
-    warning. After Ctrl-C it returns the chains that have finished, if any has.
+    With the automatic prior and untrained weights, the data may be in any units: it is standardised
+    inside, and the posterior answers in those units. A chain that diverges is left out, with a
+    warning. After Ctrl-C it returns the draws taken so far, if there are any.
 
     >>> import keras, numpy as np, tfp_bdl as bdl
     >>> x, noise = np.random.default_rng(7).normal(size=(2, 100, 1))
@@ -72,11 +73,11 @@ def sample(
         epochs: The length of each chain.
         batch_size: Examples per step. A dataset keeps its own batches.
         temperature: 1 samples the Bayesian posterior, and less a colder one. `"auto"` is 1, but for
-            a classifier that is large for its data.
+            a convolutional classifier that is large for its images.
         num_data: The number of training examples, for a dataset that does not say how long it is.
         validation_data: `(x, y)`, `(x, y, sample_weight)` or a finite dataset. A classifier's
-            `"auto"` temperature is then chosen on it, at the cost of three more chains. Callbacks
-            see its loss.
+            `"auto"` temperature is then 1, unless a colder one is clearly better on it, which
+            takes three more chains to find out. Callbacks see its loss.
         directory: Where to keep the draws, instead of in memory, with a backup of each chain. The
             same call then resumes after a kill, and `Posterior.load` opens it.
         callbacks: For each chain's `fit`, in turn. On small data that is many times slower.
@@ -90,8 +91,9 @@ def sample(
 
     Raises:
         ValueError: Before any step, if the data is empty or not finite, the model is unbuilt or
-            does not suit it, there is no likelihood, or `epochs` is too few to sample.
-        FileExistsError: If `directory` belongs to another run.
+            does not suit it, there is no likelihood, `epochs` is too few to sample, or the data is
+            far from unit scale and cannot be standardised.
+        FileExistsError: If `directory` belongs to another run. The message says what differs.
         FloatingPointError: If every chain diverges.
     """
     options: dict[str, Any] = {
@@ -109,23 +111,19 @@ def sample(
     with ordering.unmoved(x), _opened(directory, workers) as place:
         earlier = place.chosen if place else {}
         seed = workers.on_chief(lambda: checks.seed(earlier.get("seed") if seed is None else seed))
-        job = Job.prepare(model, data, held_out, seed=seed, **options)
-        if place:
-            place.claim(job.describe())
+        job = Job.prepare(model, data, held_out, place, seed=seed, **options)
         if job.tunes_temperature:
-            job = job.at(earlier.get("temperature") or job.best_temperature(verbose))
+            job = job.at(job.best_temperature(verbose))
         running = job.start(place)
         if verbose:
             print(_outcome.plan(running))
-        try:
+        with _outcome.keeping_draws(running):
             job.run(running, callbacks, verbose)
-        except KeyboardInterrupt:
-            if not any(chain.is_finished for chain in running):
-                raise
         _outcome.give_up_strays(running, job.first_loss)
     posterior = job.posterior_of(_outcome.sound(running))
     if verbose:
-        print(_outcome.agreement(posterior, data.some.x))
+        with _outcome.keeping_draws(running):
+            print(_outcome.agreement(posterior, data.some.x))
     return posterior
 
 

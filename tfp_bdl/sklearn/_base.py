@@ -16,12 +16,14 @@ from tfp_bdl import priors
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike, Verbose
 from tfp_bdl._base.warning import silenced
+from tfp_bdl._data.scaling import is_binary
 from tfp_bdl.inference._sample import sample
 from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.posterior import Posterior, Prediction
 from tfp_bdl.posterior._posterior import held_in_memory
 
 _BATCH_SIZE = 1024
+_MOST_OUTPUTS = 2**21  # Of all the draws, held at one time.
 
 MakeModel: TypeAlias = Callable[[int, int], keras.Model]
 
@@ -99,7 +101,8 @@ class Estimator(BaseEstimator):
             rule = "None, or a function of `(num_features, num_outputs)` that makes a Keras model"
             raise TypeError(checks.message("model", rule, self.model))
         self._scaler = StandardScaler().fit(x)
-        self._likelihood, self._num_outputs = likelihood, outputs
+        self._scaler.mean_[is_binary(x)], self._scaler.scale_[is_binary(x)] = 0, 1
+        self._num_outputs = outputs
         self.posterior_ = sample(
             self._make,
             self._scale(x),
@@ -113,6 +116,7 @@ class Estimator(BaseEstimator):
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
             verbose=self.verbose,
         )
+        self._likelihood = self.posterior_.likelihood  # Its scale may have gained a floor.
 
     def _make(self) -> keras.Model:
         model = (self.model or default_network)(self.n_features_in_, self._num_outputs)
@@ -125,13 +129,20 @@ class Estimator(BaseEstimator):
                 )
         return model
 
-    def _predict(self, X: TensorLike) -> Prediction:
+    def _predict(self, X: TensorLike, summarise: Callable[[Prediction], Any]) -> Any:
+        """`summarise` makes a nest of arrays of some rows' prediction; they are joined."""
         check_is_fitted(self, "posterior_")
         x = validate_data(self, X, reset=False, dtype=np.float64)
-        # In batches of one size, a row is rounded the same whatever other rows come with it.
-        padded = np.pad(self._scale(x), [(0, -len(x) % _BATCH_SIZE), (0, 0)])
-        outputs = self.posterior_.predict_draws(padded, batch_size=_BATCH_SIZE, verbose=0)
-        return Prediction(outputs[:, : len(x)].astype(np.float64), self._likelihood)
+        fitting = _MOST_OUTPUTS // (len(self.posterior_) * self._num_outputs)
+        size, parts = int(np.clip(fitting, 1, _BATCH_SIZE)), []
+        for start in range(0, len(x), size):
+            rows = self._scale(x[start : start + size])
+            # In batches of one size, a row is rounded the same whatever other rows come with it.
+            padded = np.pad(rows, [(0, size - len(rows)), (0, 0)])
+            outputs = self.posterior_.predict_draws(padded, batch_size=size, verbose=0)
+            outputs = outputs[:, : len(rows)].astype(np.float64)
+            parts.append(summarise(Prediction(outputs, self._likelihood)))
+        return keras.tree.map_structure(lambda *each: np.concatenate(each), *parts)
 
     def _scale(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(self._scaler.transform(x), keras.config.floatx())

@@ -11,14 +11,17 @@ from sklearn.utils.validation import validate_data
 from tfp_bdl import likelihoods
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import TensorLike
+from tfp_bdl.posterior import Prediction
 from tfp_bdl.sklearn._base import Estimator
+
+_SCALES = ("scale", "min_scale")
 
 
 class BayesianRegressor(RegressorMixin, Estimator):
     """A Bayesian neural network for one real target, whose noise may vary with the features.
 
-    It standardises the features and the target. Once fitted, `posterior_` is the `Posterior` in
-    those standard units.
+    It standardises the features, but for columns of 0 and 1, and the target. Once fitted,
+    `posterior_` is the `Posterior` in those standard units.
 
     Args:
         model: A function of `(num_features, num_outputs)` that makes a Keras model with that many
@@ -54,9 +57,10 @@ class BayesianRegressor(RegressorMixin, Estimator):
             raise TypeError(checks.message("likelihood", rule, likelihood))
         scaler = StandardScaler().fit(y[:, np.newaxis])
         self._centre, self._unit = scaler.mean_.item(), scaler.scale_.item()
-        if likelihood.scale is not None:
-            config = likelihood.get_config() | {"scale": likelihood.scale / self._unit}
-            likelihood = type(likelihood).from_config(config)
+        config = likelihood.get_config()
+        scales = {k: np.divide(config[k], self._unit) for k in _SCALES if np.any(config.get(k))}
+        if scales:
+            likelihood = type(likelihood).from_config(config | scales)
         outputs = 2 if likelihood.scale is None else 1
         self._sample(x, (y - self._centre) / self._unit, likelihood, outputs)
         return self
@@ -71,9 +75,10 @@ class BayesianRegressor(RegressorMixin, Estimator):
         Returns:
             An array `[examples]`, or two.
         """
-        prediction = self._predict(X)
-        mean = self._centre + self._in_units(prediction.mean())
-        return (mean, self._in_units(prediction.stddev())) if return_std else mean
+        if not return_std:
+            return self._in_units(self._predict(X, Prediction.mean)) + self._centre
+        mean, stddev = self._predict(X, lambda each: (each.mean(), each.stddev()))
+        return self._in_units(mean) + self._centre, self._in_units(stddev)
 
     def predict_interval(self, X: TensorLike, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval of the predictive distribution.
@@ -85,7 +90,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
         Returns:
             `(low, high)`, each `[examples]`.
         """
-        low, high = map(self._in_units, self._predict(X).interval(level))
+        low, high = map(self._in_units, self._predict(X, lambda each: each.interval(level)))
         return self._centre + low, self._centre + high
 
     def _in_units(self, standard: np.ndarray) -> np.ndarray:
@@ -95,8 +100,8 @@ class BayesianRegressor(RegressorMixin, Estimator):
 class BayesianClassifier(ClassifierMixin, Estimator):
     """A Bayesian neural network for one of several classes, whose labels may be strings.
 
-    It standardises the features. Once fitted, `posterior_` is the `Posterior` on those, and its
-    outputs are in the order of `classes_`.
+    It standardises the features, but for columns of 0 and 1. Once fitted, `posterior_` is the
+    `Posterior` on those, and its outputs are in the order of `classes_`.
 
     Args:
         model: A function of `(num_features, num_outputs)` that makes a Keras model with that many
@@ -142,7 +147,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         Returns:
             An array `[examples, classes]`, in the order of `classes_`.
         """
-        return self._predict(X).mean()
+        return self._predict(X, Prediction.mean)
 
     def predict(self, X: TensorLike) -> np.ndarray:
         """The likeliest label.

@@ -1,7 +1,6 @@
 """`tfp_bdl.batches` as a `keras.utils.PyDataset`, which needs no TensorFlow."""
 
 import copy
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -21,9 +20,9 @@ from tfp_bdl._base.types import Nest, Tensor
 class OrderedDataset(keras.utils.PyDataset, Ordered):
     """Reading a pass's last batch moves the order on to the next, as on TensorFlow."""
 
-    def __init__(self, arrays: Nest, order: Order, contents: Contents) -> None:
+    def __init__(self, order: Order, contents: Contents) -> None:
         super().__init__()
-        self._arrays, self.order, self.contents = arrays, order, contents
+        self.order, self.contents = order, contents
         self._passes: int | None = 1
         self._maps: tuple[Callable[..., Nest], ...] = ()
         self._shuffled: tuple[Any, np.ndarray] = None, np.zeros(0, int)
@@ -53,7 +52,7 @@ class OrderedDataset(keras.utils.PyDataset, Ordered):
         rows = self._shuffled[1][number * size : (number + 1) * size]
         if index % count == count - 1 and not probes.is_building():
             self.order.position += count
-        batch = jax.tree.map(lambda array: array.take(rows, axis=0), self._arrays)
+        batch = jax.tree.map(lambda array: array.take(rows, axis=0), self.order.arrays)
         for function in self._maps:
             batch = function(*batch) if isinstance(batch, tuple) else function(batch)
         return batch
@@ -83,7 +82,7 @@ class OrderedDataset(keras.utils.PyDataset, Ordered):
         """Each batch becomes `function(*batch)`, which is called with NumPy arrays."""
         other = copy.copy(self)
         other._maps = *self._maps, function
-        other.contents = dataclasses.replace(self.contents, columns={})  # It may move them.
+        other.contents = self.contents.mapped()
         return other
 
     def prefetch(self, buffer_size: Any = None) -> Self:
@@ -96,8 +95,9 @@ def dataset(
 ) -> Any:
     probes.require_method("_symbolic_build")
     jax.tree.map(require_in_range, arrays)
-    arrays = jax.tree.map(np.array, arrays)  # A copy, which later edits of the data do not reach.
-    return OrderedDataset(arrays, Order(seed, position, num_batches), contents)
+    order = Order(seed, position, num_batches)
+    order.arrays = jax.tree.map(np.array, arrays)  # A copy, which later edits do not reach.
+    return OrderedDataset(order, contents)
 
 
 def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], Tensor]:

@@ -1,6 +1,5 @@
 """`tfp_bdl.batches` as a `tf.data.Dataset`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -65,8 +64,7 @@ class OrderedDataset(internals.WrappedDataset, Ordered):
         return super().cardinality()
 
     def map(self, *args: Any, **kwargs: Any) -> Self:
-        contents = dataclasses.replace(self.contents, columns={})  # It may move them.
-        return type(self)(super().map(*args, **kwargs), self.order, contents)
+        return type(self)(super().map(*args, **kwargs), self.order, self.contents.mapped())
 
     def prefetch(self, *args: Any, **kwargs: Any) -> Self:
         return type(self)(super().prefetch(*args, **kwargs), self.order, self.contents)
@@ -85,6 +83,7 @@ def dataset(
             lambda a: a if a is None else tf.convert_to_tensor(a), arrays
         )
         order = TabledOrder(seed, position, num_batches)
+    order.arrays = tensors
 
     # A single function, since tf.data optimises each one anew for every iterator.
     def next_batch(state: tuple[tf.Tensor, tf.Tensor], index: tf.Tensor) -> Nest:

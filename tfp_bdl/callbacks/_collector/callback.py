@@ -6,9 +6,9 @@ from typing import Any
 
 from tfp_bdl._backend import Workers
 from tfp_bdl._base import checks
-from tfp_bdl._base.types import Logs, PathLike
+from tfp_bdl._base.types import Inputs, Logs, PathLike
 from tfp_bdl._base.warning import warn
-from tfp_bdl._model import compiled_loss
+from tfp_bdl._model import batch_norm, compiled_loss
 from tfp_bdl._model.heads import check_likelihood
 from tfp_bdl._storage import files
 from tfp_bdl.callbacks._collector import habits, preflight
@@ -18,6 +18,7 @@ from tfp_bdl.callbacks._collector.resuming import Resuming
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import MemorySink, Sink
 from tfp_bdl.callbacks._collector.store_sinks import ChiefSink, StoreSink
+from tfp_bdl.callbacks._inputs import NEEDS_INPUTS, normalization_inputs
 from tfp_bdl.callbacks._pacing import Paced
 from tfp_bdl.callbacks._run import Run
 from tfp_bdl.likelihoods._likelihood import Likelihoods
@@ -60,6 +61,9 @@ class SampleCollector(Paced):
         likelihood: What to predict with: one, or a list or dict with one per head. By default it is
             read from the compiled loss. Giving it also turns off the check that a sampler's loss is
             a mean negative log-likelihood.
+        x: Training inputs, or a shuffled dataset of them, on which to measure BatchNorm's
+            statistics for each sample. By default they are read from the data of `fit`, so only a
+            generator or a hand-written loop needs them.
 
     Raises:
         ValueError: From `fit`, before the first step, if the run would collect nothing, a sampler's
@@ -78,6 +82,7 @@ class SampleCollector(Paced):
         directory: PathLike | None = None,
         max_samples: int | None = None,
         likelihood: Likelihoods = None,
+        x: Inputs = None,
     ) -> None:
         super().__init__()
         if samples_per_cycle is not None and every is not None:
@@ -88,6 +93,7 @@ class SampleCollector(Paced):
         self.directory = None if directory is None else files.local_path("directory", directory)
         self.max_samples = checks.optional_integer("max_samples", max_samples)
         self.likelihood = check_likelihood(likelihood)
+        self.x = x
         self._sink: Sink = MemorySink() if self.directory is None else StoreSink(self.directory)
         self._likelihood: Likelihoods = None
         self._collecting: Collecting | None = None
@@ -108,13 +114,16 @@ class SampleCollector(Paced):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the samples. `fit` gives it the rest again."""
-        state = {k: v for k, v in vars(self).items() if k not in ("_run", "_resuming")}
-        return state | {"_model": None, "_collecting": None}
+        state = {k: v for k, v in vars(self).items() if k not in ("_run", "_resuming", "_inputs")}
+        return state | {"_model": None, "_collecting": None, "x": None}
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run = Run(self)
         preflight.check_run(self._run, trusts_loss=self.likelihood is not None)
         self._run.sampling.expect_batches_of(self._run.batch_size)
+        self._inputs = normalization_inputs(self._run, self.x)
+        if not self._inputs and batch_norm.normalizations(self.model):
+            raise ValueError(checks.message("x", NEEDS_INPUTS, None))
         self._resuming, self._collecting = Resuming(self._run, self.directory), None
         if self.directory is not None and Workers(self.model).are_several:
             self._sink = ChiefSink(self.directory, self.model)
@@ -123,8 +132,7 @@ class SampleCollector(Paced):
         self._resuming.move_data_to(epoch)
         if self._collecting is None:
             habits.idle_plateau_callbacks(self._run)
-            step = self._start(self._run.epochs_left(epoch), epoch).step
-            self._resuming.warn_of_lost_samples(epoch, step, self._sink)
+            self._start(self._run.epochs_left(epoch), epoch)
         else:
             self._collecting.begin_epoch(self._run.epochs_left(epoch))
 
@@ -146,7 +154,8 @@ class SampleCollector(Paced):
         if self._collecting is None and self._run.backup is not None:
             self._start(epochs_left=0)  # The backup is of a finished run.
         self._sink.close()
-        self._run.fit = None  # It holds the training data.
+        self._run.fit = None  # These hold the training data.
+        self._inputs.clear()
         if not self._sink.steps:
             warn("Training ended before any sample was collected.")
         elif self._collecting is not None and not self.model.stop_training:
@@ -165,10 +174,11 @@ class SampleCollector(Paced):
             plan = dataclasses.replace(plan, calls=calls)
         likelihood = self.likelihood or compiled_loss.read(self.model)
         self._sink.open(self.model, self._resuming.start(step, likelihood))
+        self._resuming.refuse_lost_samples(epoch, step, plan, self._sink)
         self._likelihood = likelihood
         selection = Selection(plan, self.max_samples, self._sink.first_step)
         has_missed = self._resuming.has_missed_a_sample(step, selection, self._sink)
-        collecting = Collecting(run, selection, self._sink)
+        collecting = Collecting(run, selection, self._sink, self._inputs)
         collecting.look_ahead(epoch, epochs_left, has_samples=has_missed or bool(self._sink.steps))
         if has_missed:
             collecting.sample()

@@ -2,12 +2,18 @@
 
 import math
 
+from tfp_bdl._base import checks
 from tfp_bdl._base.warning import warn
+from tfp_bdl._data import excerpts
+from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import batch_norm
 from tfp_bdl.callbacks._collector import habits, preflight, records
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import Sink
+from tfp_bdl.callbacks._inputs import NEEDS_INPUTS
 from tfp_bdl.callbacks._pacing import Pacer
 from tfp_bdl.callbacks._run import Run
+from tfp_bdl.posterior._sources.source import Values
 
 
 class Collecting:
@@ -17,9 +23,10 @@ class Collecting:
         step: How many steps the optimizer had taken when it was last asked.
     """
 
-    def __init__(self, run: Run, selection: Selection, sink: Sink) -> None:
+    def __init__(self, run: Run, selection: Selection, sink: Sink, inputs: list[Rows]) -> None:
         self._run, self._selection, self._plan, self._sink = run, selection, selection.plan, sink
-        self._pace = Pacer(run)
+        self._pace, self._inputs = Pacer(run), inputs
+        self._refresher: batch_norm.Refresher | None = None
         self.step = self._epoch_start = self._pace.read()
         self._examples: tuple[int, int] | None = None
         self._has_seen_a_batch = self._has_warned_of_delay = self._has_diverged = False
@@ -80,7 +87,7 @@ class Collecting:
         cycle, report = self._plan.cycle_of(self.step), self._run.sampling.report()
         is_weighted = bool(self._run.fit and self._run.fit.is_weighted)
         record = records.of_draw(self.step, cycle, report, self._examples, is_weighted=is_weighted)
-        if not self._sink.add(self._run.model, self.step, record):
+        if not self._sink.add(self._run.model, self.step, record, self._statistics):
             raise self._divergence("weights are")
         while (surplus := self._selection.surplus(self._sink.steps)) is not None:
             self._sink.remove(surplus)
@@ -97,6 +104,18 @@ class Collecting:
                 f"Training ended at step {self.step}, before the sample planned for step {last}. "
                 "Under `mixed_float16`, steps that overflow are skipped."
             )
+
+    def _statistics(self) -> Values:
+        model = self._run.model
+        if not batch_norm.normalizations(model):
+            return {}
+        if not self._inputs:
+            raise ValueError(checks.message("x", NEEDS_INPUTS, None))
+        self._refresher = self._refresher or batch_norm.Refresher(model)
+        steps = self.step - self._epoch_start if self._plan.at_epoch_ends else self._plan.spacing
+        trained_on = steps * (self._run.batch_size or excerpts.length(self._inputs[0]))
+        batches = batch_norm.some_of(self._inputs, trained_on=trained_on, seed=0, step=self.step)
+        return self._refresher.statistics(model.get_weights(), batches)
 
     def _catch_up(self) -> None:
         self.step = self._pace.read()

@@ -12,13 +12,15 @@ import keras
 import numpy as np
 
 from tfp_bdl._base import checks
-from tfp_bdl._base.warning import warn
 from tfp_bdl.callbacks._backup import BackupAndRestore
+from tfp_bdl.callbacks._collector.plan import Plan
 from tfp_bdl.callbacks._collector.selection import Selection
 from tfp_bdl.callbacks._collector.sinks import Sink, Start
 from tfp_bdl.callbacks._data_follower import DataFollower
 from tfp_bdl.callbacks._run import Run
 from tfp_bdl.likelihoods._likelihood import Likelihoods
+
+_RESTORED = ("learning_rate", "temperature", "seed")
 
 _ids_of_stock_optimizers: weakref.WeakKeyDictionary[keras.Optimizer, str] = (
     weakref.WeakKeyDictionary()
@@ -32,6 +34,7 @@ class Resuming:
         self._run, self._directory = run, directory
         self._first_epoch = run.fit.initial_epoch if run.fit else None
         self._data: DataFollower | None = None
+        self._unchecked = _left_to_compare(run)
         if run.backup is not None:
             _check_backup(run.backup, directory)
             if not isinstance(run.backup, BackupAndRestore):  # Ours moves the data itself.
@@ -45,7 +48,10 @@ class Resuming:
         """How the sink is to recognise the run, once any backup has been restored."""
         fingerprint = None if self._run.backup is None else self._fingerprint()
         has_ended = self._run.fit.has_ended if self._run.fit else None
-        return Start(self._identity(), step, likelihood, fingerprint, has_ended, self._run.describe)
+        describe, unchecked = self._run.describe, self._unchecked
+        return Start(
+            self._identity(), step, likelihood, fingerprint, has_ended, describe, unchecked
+        )
 
     def has_missed_a_sample(self, step: int, selection: Selection, sink: Sink) -> bool:
         """Whether the sample due at the restored step was never stored.
@@ -56,13 +62,15 @@ class Resuming:
         is_latest = step > sink.first_step and step >= max(sink.steps, default=step)
         return self._run.backup is not None and is_latest and selection.is_due_at_epoch_end(step)
 
-    def warn_of_lost_samples(self, epoch: int, step: int, sink: Sink) -> None:
+    def refuse_lost_samples(self, epoch: int, step: int, plan: Plan, sink: Sink) -> None:
         """`epoch` and `step` are those at which the run has started."""
         is_restored = self._first_epoch is not None and epoch > self._first_epoch
-        if is_restored and self._directory is not None and sink.first_step == step:
-            warn(
-                f"The run was restored at step {step}, but {self._directory} knows nothing of it. "
-                "Any samples from before that step will be missing."
+        if is_restored and sink.first_step == step and plan.between(0, step).size:
+            sink.close()
+            raise FileNotFoundError(
+                f"The run was restored at step {step}, but {self._directory} does not hold its "
+                f"samples from before. Give the collector their `directory`, or `burn_in={step}` "
+                "to collect from here on."
             )
 
     def _identity(self) -> dict[str, Any]:
@@ -89,13 +97,30 @@ class Resuming:
         return digest.hexdigest()
 
 
+def _left_to_compare(run: Run) -> dict[str, Any]:
+    """Our backup compares the whole run, and Keras's nothing.
+
+    Without either, a later `fit` may change the rate or the temperature, and may bring the next
+    part of the data, as a dataset or to a stock optimizer.
+    """
+    if isinstance(run.backup, BackupAndRestore):
+        return {}
+    if run.backup is not None:
+        settings = run.sampling.settings()
+        # Keras's backup may have been restored by now, and has a rate and a temperature of its own.
+        fixed = {k: v for k, v in settings.items() if not (k in _RESTORED and np.isscalar(v))}
+        return fixed | {"data": run.data_fingerprint()}
+    is_whole = run.sampling.num_data and run.has_data_in_memory
+    return {"data": run.data_fingerprint()} if is_whole else {}
+
+
 def _check_backup(backup: keras.callbacks.BackupAndRestore, directory: Path | None) -> None:
     if backup.save_freq != "epoch":
         rule = "'epoch': Keras would rerun the whole epoch from its middle, and cycles would slip"
         raise ValueError(checks.message("save_freq", rule, backup.save_freq))
     if directory is None:
-        warn("The run is backed up, but its samples are not. Give the collector a `directory`.")
-        return
+        rule = "given if the run is backed up, or a resumed run would lack its earlier samples"
+        raise ValueError(checks.message("directory", rule, directory))
     is_inside = directory.resolve().is_relative_to(Path(backup.backup_dir).resolve())
     if is_inside and backup.delete_checkpoint:
         rule = "outside the backup's, which is deleted when training ends"

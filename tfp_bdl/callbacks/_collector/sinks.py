@@ -8,18 +8,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._base.warning import warn
 from tfp_bdl._data.frames import check_order
+from tfp_bdl._model import identity, outline
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl.callbacks._collector import records
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.optimizers._sampling import sampling_of
 from tfp_bdl.posterior._sources.snapshot import in_memory
-from tfp_bdl.posterior._sources.source import Chain, Draw, Record
+from tfp_bdl.posterior._sources.source import Chain, Draw, Record, Values
 from tfp_bdl.posterior._store import architecture
 
 # Some of a model's weights, by their position in `model.weights`.
-Variables = dict[int, keras.Variable]
+Variables = dict[int, keras.Variable | np.ndarray]
+# Gives the BatchNorm statistics that go with the model's present weights.
+Measure = Callable[[], Values]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Start:
         fingerprint: A hash of the weights and settings at this step, if the fit is backed up.
         has_ended: Whether the fit is over, also if it raised; None if that cannot be told.
         describe: Gives the chain's `settings`, some of which only the first batch shows.
+        unchecked: The part of the run's identity that no backup of ours has compared.
     """
 
     identity: dict[str, Any]
@@ -41,6 +44,7 @@ class Start:
     fingerprint: str | None
     has_ended: Callable[[], bool] | None
     describe: Callable[[], dict[str, Any]]
+    unchecked: dict[str, Any]
 
 
 class Sink(abc.ABC):
@@ -62,7 +66,7 @@ class Sink(abc.ABC):
         """Starts or resumes a chain, and refuses to mix it with another."""
 
     @abc.abstractmethod
-    def add(self, model: keras.Model, step: int, record: Record) -> bool:
+    def add(self, model: keras.Model, step: int, record: Record, measure: Measure) -> bool:
         """Takes a sample of the model's weights, unless they are not finite."""
 
     @abc.abstractmethod
@@ -83,22 +87,23 @@ class SnapshotSink(Sink):
         self._draws: dict[int, Draw] = {}
         self._chain: Chain | None = None
         self._describe: Callable[[], dict[str, Any]] = dict
+        self._is_backed_up = False
 
     @property
     def steps(self) -> Collection[int]:
         return self._draws.keys()
 
-    def add(self, model: keras.Model, step: int, record: Record) -> bool:
+    def add(self, model: keras.Model, step: int, record: Record, measure: Measure) -> bool:
         chain = self._chain or self._new_chain(model)
         weights = chain.changed(model)  # Variables, so that a store can copy one at a time.
         if not all(np.isfinite(weight.numpy()).all() for weight in weights.values()):
             return False
         if step not in self._draws:
-            self._draws[step] = self._keep(chain, step, record, weights)
+            self._draws[step] = self._keep(chain, step, record, weights | measure())
             self._chain = chain
         elif not _are_close(weights, self._draws[step]):
             # A resumed run repeats the steps since its backup, whose samples are already held.
-            self._report_other_path()
+            self._on_other_path(step)
         return True
 
     def remove(self, step: int) -> None:
@@ -117,17 +122,22 @@ class SnapshotSink(Sink):
         priors = records.priors_of(model, sampling_of(model.optimizer).priors())
         return Chain.starting_at(model, priors, self._describe())
 
-    def _report_other_path(self) -> None:
-        """Called when a replayed step gives other weights than the sample held for it."""
-        warn(
-            "The resumed run has left the path of the stored samples, so its data order or "
-            "settings differ. The stored samples are kept, and later ones added to them."
-        )
+    def _on_other_path(self, step: int) -> None:
+        """Called when a replayed step gives other weights than the sample held for it.
+
+        A GPU's rounding does that. A backed-up run is known to have the same model, data and
+        settings, so the sample that is held is of the same posterior, and stands.
+        """
+        if not self._is_backed_up:
+            raise ValueError(
+                f"The collector holds another sample of step {step}, so this run has gone back to "
+                "an earlier state, and has other data or settings, or another order of batches. "
+                "Give it a collector and a `directory` of its own."
+            )
 
 
 class MemorySink(SnapshotSink):
     _identity: dict[str, Any] | None = None
-    _likelihood: Any = None  # Its config.
 
     def open(self, model: keras.Model, start: Start) -> None:
         if self._chain is None:
@@ -137,40 +147,33 @@ class MemorySink(SnapshotSink):
                 "This collector holds the samples of another run. Make a new collector, and "
                 "pool the results with `Posterior.merge`."
             )
-        elif change := change_of_target(
-            self._likelihood, self._chain.function.blueprint, self._chain.settings, model, start
-        ):
+        elif change := change_of_target(self._target, self._chain.settings, model, start):
             raise ValueError(
                 f"This collector holds samples of another posterior: {change}. Make a new one."
             )
         self._identity, self._describe = start.identity, start.describe
-        self._likelihood = architecture.serialize(start.likelihood)
+        self._target: dict[str, Any] = _target_of(model, start)
 
     def _keep(self, chain: Chain, step: int, record: Record, weights: Variables) -> Draw:
-        return in_memory(chain, record, {i: variable.numpy() for i, variable in weights.items()})
+        values = {i: w if isinstance(w, np.ndarray) else w.numpy() for i, w in weights.items()}
+        return in_memory(chain, record, values)
 
 
 def change_of_target(
-    likelihood: Any,
-    blueprint: Blueprint,
-    settings: dict[str, Any],
-    model: keras.Model,
-    start: Start,
+    old: identity.Identity, settings: dict[str, Any], model: keras.Model, start: Start
 ) -> str | None:
-    """How a fit differs from the one that had this likelihood's config, blueprint and settings."""
+    """How a fit differs from the one that had this identity and these settings."""
     check_order(start.describe().get("columns", {}), settings.get("columns", {}))
-    now = architecture.serialize(start.likelihood)
-    if type(now) is not type(likelihood):
-        return f"the likelihood became {start.likelihood!r}"
-    if change := architecture.change_between(likelihood, now):
-        return f"in the likelihood, {change}"
-    present = Blueprint.of(model)
-    if architecture.vocabularies(blueprint) not in ([], architecture.vocabularies(present)):
-        return "the model has another vocabulary"
-    change = architecture.change_between(blueprint.config, present.config)
-    return change and f"in the model, {change}"
+    return identity.change_between(old, _target_of(model, start))
+
+
+def _target_of(model: keras.Model, start: Start) -> dict[str, Any]:
+    likelihood = outline.cleaned(architecture.serialize(start.likelihood))
+    return {"likelihood": likelihood, "model": Blueprint.of(model).identity()} | start.unchecked
 
 
 def _are_close(weights: Variables, draw: Draw) -> bool:
+    """In what is trained. A draw's statistics are not the model's moving averages."""
     held = draw.read()
-    return all(np.allclose(weights[i].numpy(), held[i], 1e-3, 1e-5) for i in weights.keys() & held)
+    trained = {i: w for i, w in weights.items() if i in held and getattr(w, "trainable", False)}
+    return all(np.allclose(np.array(w), held[i], 1e-3, 1e-5) for i, w in trained.items())

@@ -8,9 +8,11 @@ import keras
 
 from tfp_bdl._backend import Workers
 from tfp_bdl._base import checks
+from tfp_bdl._model import identity, outline
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._storage.lock import Lock
 from tfp_bdl.callbacks._collector.sinks import (
+    Measure,
     Sink,
     SnapshotSink,
     Start,
@@ -43,12 +45,12 @@ class StoreSink(SnapshotSink):
             if self._store.exists():
                 self._resume(model, start)
             else:
-                self._begin_anew(start)
+                self._begin_anew(model, start)
         except Exception:
             self.close()
             raise
         self._identity, self._likelihood = start.identity, start.likelihood
-        self._describe = start.describe
+        self._describe, self._is_backed_up = start.describe, start.fingerprint is not None
 
     def close(self) -> None:
         if self._lock is not None:
@@ -66,12 +68,12 @@ class StoreSink(SnapshotSink):
         self._folder = self._folder or self._create(chain)
         return self._folder.write(step, chain, stored.header_for(record), weights)
 
-    def _report_other_path(self) -> None:
+    def _on_other_path(self, step: int) -> None:
         # A run that began at the stored run's first step was taken for a replay of it. Other
         # weights show that it is another run.
         if self._has_started_over:
             raise self._occupied()
-        super()._report_other_path()
+        super()._on_other_path(step)
 
     def _create(self, chain: Chain) -> ChainFolder:
         if self._store.exists():
@@ -82,7 +84,7 @@ class StoreSink(SnapshotSink):
         self._chain = chain
         return folder
 
-    def _begin_anew(self, start: Start) -> None:
+    def _begin_anew(self, model: keras.Model, start: Start) -> None:
         """Opens a directory that holds no sample, and notes the step at which the run began.
 
         A run that was killed before its first sample reads that step back when it resumes.
@@ -91,12 +93,12 @@ class StoreSink(SnapshotSink):
         self._store.remove_empty_folders()
         note = self._store.read_start()
         if start.fingerprint and note.get("run") == start.identity and note["step"] < start.step:
+            self._refuse_change(note.get("identity", {}), {}, model, start)
             self.first_step = note["step"]
             return
         self.first_step = start.step
-        self._store.write_start(
-            {"run": start.identity, "step": start.step, "fingerprint": start.fingerprint}
-        )
+        note = {"run": start.identity, "step": start.step, "fingerprint": start.fingerprint}
+        self._store.write_start(note | {"identity": start.unchecked})
 
     def _resume(self, model: keras.Model, start: Start) -> None:
         folder = self._store.folders()[0]
@@ -109,16 +111,25 @@ class StoreSink(SnapshotSink):
         self._has_started_over = start.step == first_step and is_same_start
         if stored_run != start.identity or not (start.step > first_step or self._has_started_over):
             raise self._occupied()
-        likelihood = self._store.likelihood_config()
-        settings = folder.description.get("settings", {})
-        if change := change_of_target(likelihood, folder.blueprint, settings, model, start):
-            rule = f"new, since it holds samples of another posterior: {change}"
-            raise FileExistsError(checks.message("directory", rule, str(self._store.path)))
+        target = self._store.read_start().get("identity", {}) | {
+            "likelihood": outline.cleaned(self._store.likelihood_config()),
+            "model": folder.blueprint.identity(),
+        }
+        self._refuse_change(target, folder.description.get("settings", {}), model, start)
         chain = self._chain
         if chain is None or chain.id != folder.description["id"]:
             chain = folder.read_chain(ModelFunction(model))
         self._draws = {int(draw.record.step or 0): draw for draw in folder.read_draws(chain)}
         self._chain, self._folder, self.first_step = chain, folder, first_step
+
+    def _refuse_change(
+        self, old: identity.Identity, settings: dict[str, Any], model: keras.Model, start: Start
+    ) -> None:
+        if change := change_of_target(old, settings, model, start):
+            rule = f"new, since it holds samples of another posterior: {change}"
+            raise FileExistsError(checks.message("directory", rule, str(self._store.path)))
+        if "data" in start.unchecked:
+            identity.warn_of_unknown_data(old, start.unchecked, self._store.path)
 
     def _occupied(self) -> FileExistsError:
         return FileExistsError(
@@ -144,8 +155,8 @@ class ChiefSink(Sink):
     def open(self, model: keras.Model, start: Start) -> None:
         self._on_chief(lambda: self._chiefs.open(model, start))
 
-    def add(self, model: keras.Model, step: int, record: Record) -> bool:
-        return self._on_chief(lambda: self._chiefs.add(model, step, record))
+    def add(self, model: keras.Model, step: int, record: Record, measure: Measure) -> bool:
+        return self._on_chief(lambda: self._chiefs.add(model, step, record, measure))
 
     def remove(self, step: int) -> None:
         self._on_chief(lambda: self._chiefs.remove(step))

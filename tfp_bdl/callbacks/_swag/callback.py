@@ -11,20 +11,23 @@ import numpy as np
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.progress import Progress
-from tfp_bdl._base.types import Inputs, Logs, Nest, Verbose
+from tfp_bdl._base.types import Inputs, Logs, Verbose
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays, streams
-from tfp_bdl._model import compiled_loss
+from tfp_bdl._data import arrays, excerpts, streams
+from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import batch_norm, compiled_loss
 from tfp_bdl.callbacks._backup import BackedUp, BackupAndRestore
 from tfp_bdl.callbacks._collector.plan import Plan
+from tfp_bdl.callbacks._inputs import NEEDS_INPUTS, normalization_inputs
 from tfp_bdl.callbacks._pacing import Paced, Pacer
 from tfp_bdl.callbacks._run import Run
-from tfp_bdl.callbacks._swag import batch_norm
 from tfp_bdl.callbacks._swag.moments import Moments
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior import Posterior
 from tfp_bdl.posterior._sources.gaussian import GaussianDraws, by_position
 from tfp_bdl.posterior._sources.source import Chain
+
+_DEFAULT_DRAWS = 30
 
 
 class SWAG(Paced, BackedUp):
@@ -73,10 +76,11 @@ class SWAG(Paced, BackedUp):
         self._source: keras.Model | None = None
         self._latest: int | None = None  # The step of the latest iterate.
         self._is_whole = True
+        self._inputs: list[Rows] = []
 
     def posterior(
         self,
-        num_draws: int = 30,
+        num_draws: int = _DEFAULT_DRAWS,
         x: Inputs = None,
         *,
         likelihood: Likelihoods = None,
@@ -89,7 +93,8 @@ class SWAG(Paced, BackedUp):
         Args:
             num_draws: How many functions to draw.
             x: Training inputs, or a shuffled dataset of them, on which to measure BatchNorm's
-                statistics for each draw. That takes a pass each, and a few thousand examples do.
+                statistics for each draw, in a pass each. By default they are some of the data of
+                `fit`, so only a generator or a hand-written loop needs them.
             likelihood: What to predict with: one, or a list or dict with one per head. By default
                 it is read from the compiled loss.
             batch_size: Examples per pass of the model. A dataset keeps its own batches.
@@ -100,7 +105,7 @@ class SWAG(Paced, BackedUp):
             A posterior, which later training does not change.
 
         Raises:
-            ValueError: If it has seen fewer than two iterates.
+            ValueError: If it has seen fewer than two iterates, or needs `x`.
         """
         num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
         if not self._is_whole:
@@ -119,13 +124,13 @@ class SWAG(Paced, BackedUp):
         chain = Chain(last.function, last.shared | means, settings=settings)
         source = GaussianDraws(chain, [moments], num_draws, seed)
         if batch_norm.normalizations(chain.function.model):
-            _refresh(source, x, batch_size, seed, verbose)
+            _refresh(source, self._batches_for(x, batch_size, seed), verbose)
         return Posterior(source.draws(), self._likelihood if likelihood is None else likelihood)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the moments. `fit` gives it the rest again."""
         state = {k: v for k, v in vars(self).items() if k not in ("_run", "_plan", "_pace")}
-        return state | {"_model": None, "_source": None}
+        return state | {"_model": None, "_source": None, "_inputs": []}
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run = Run(self)
@@ -135,11 +140,12 @@ class SWAG(Paced, BackedUp):
         if self._source not in (None, self.model) and self._moments is not None:
             raise ValueError("This callback holds the moments of another model. Make a new one.")
         if self._run.backup is not None and not isinstance(self._run.backup, BackupAndRestore):
-            warn(
+            raise ValueError(
                 "Keras's `BackupAndRestore` does not keep SWAG's moments, so a resumed run would "
                 "lose them. Use `tfp_bdl.callbacks.BackupAndRestore`."
             )
         self._source, self._is_new_fit = self.model, True
+        self._inputs = normalization_inputs(self._run)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._step = self._pace.read()  # Only now has any backup been restored.
@@ -164,6 +170,21 @@ class SWAG(Paced, BackedUp):
         self._run.fit = None  # It holds the training data.
         if self._moments is None or self._moments.count < 2:
             warn("Training ended before SWAG had seen two iterates.")
+
+    def _batches_for(
+        self, x: Inputs, batch_size: int, seed: int
+    ) -> Callable[[int], Iterator[Rows]]:
+        """For each draw, the inputs on which to measure BatchNorm's statistics."""
+        assert self._chain is not None
+        if x is not None:
+            batches = _replayable(x, batch_size, self._chain.settings.get("columns"), seed)
+            return lambda _: batches()
+        if not self._inputs:
+            raise ValueError(checks.message("x", NEEDS_INPUTS, x))
+        # A share that does not depend on `num_draws`, so that more draws extend the fewer.
+        size = self._chain.settings.get("batch_size") or excerpts.length(self._inputs[0])
+        trained_on = (self._latest or 0) * size / _DEFAULT_DRAWS
+        return lambda i: batch_norm.some_of(self._inputs, trained_on=trained_on, seed=seed, step=i)
 
     def _catch_up(self) -> None:
         if self._plan.at_epoch_ends and self._plan.is_usable(self._run.sampling.step):
@@ -223,29 +244,21 @@ class SWAG(Paced, BackedUp):
 
 
 def _refresh(
-    source: GaussianDraws, x: Inputs, batch_size: int, seed: int, verbose: Verbose
+    source: GaussianDraws, batches_for: Callable[[int], Iterator[Rows]], verbose: Verbose
 ) -> None:
-    if x is None:
-        warn(
-            "Every draw has the BatchNorm statistics of the last iterate, which may not suit its "
-            "weights. Pass some training inputs as `x`, to measure them for each draw."
-        )
-        return
     refresher = batch_norm.Refresher(source.chain.function.model)
-    batches = _replayable(x, batch_size, source.chain.settings.get("columns"), seed)
     progress = Progress(verbose, len(source.records), unit="draw")
     for draw in source.draws():
-        source.extras[draw.index] = refresher.statistics(draw.weights(), batches())
+        source.extras[draw.index] = refresher.statistics(draw.weights(), batches_for(draw.index))
         progress.advance()
     progress.finish()
 
 
 def _replayable(
     x: Inputs, batch_size: int, columns: Any, seed: int
-) -> Callable[[], Iterator[Nest]]:
+) -> Callable[[], Iterator[Rows]]:
     """Arrays are shuffled, since a batch of one class would be normalised as no other is."""
     if not arrays.is_stream(x):
         x = streams.as_rows(x, None, None, columns).x
         x = arrays.take(x, np.random.default_rng(seed).permutation(arrays.count_examples(x=x)))
-    batches = streams.replayable(x, None, None, batch_size, columns)
-    return lambda: (rows.x for rows in batches())
+    return streams.replayable(x, None, None, batch_size, columns)

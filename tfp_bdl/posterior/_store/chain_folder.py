@@ -1,5 +1,6 @@
 """The files of one chain in a store. docs/store.md has the format."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Collection, Mapping
@@ -9,13 +10,17 @@ from typing import Any
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.units.wrapper import Units, units_of
 from tfp_bdl._storage import files
 from tfp_bdl.posterior._sources import stored
 from tfp_bdl.posterior._sources.source import Chain, Draw
 from tfp_bdl.posterior._store import architecture
 
 _REQUIRED = ("id", "run", "num_draws", "variables", "model")
-_OPTIONAL = ("state", "dropout", "linearized", "priors", "markov", "settings", "jit_compile")
+_OPTIONAL = (
+    *("state", "dropout", "linearized", "priors", "markov", "settings", "jit_compile"),
+    *("outline", "units"),
+)
 _DRAW = re.compile(r"draw-[0-9]{12}\.npz")
 
 
@@ -36,9 +41,12 @@ class ChainFolder:
     def blueprint(self) -> Blueprint:
         content = self.description
         execution = {"jit_compile": False} if content.get("jit_compile") is False else {}
-        return Blueprint(
-            content["variables"], content["model"], content.get("state", []), execution=execution
-        )
+        parts = content["variables"], content["model"], content.get("state", [])
+        return Blueprint(*parts, execution=execution, outline=content.get("outline"))
+
+    @property
+    def units(self) -> Units:
+        return Units(**self.description.get("units", {}))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -68,6 +76,10 @@ class ChainFolder:
             "markov": is_markov,
             "settings": chain.settings,
         }
+        if model.outline:
+            description["outline"] = model.outline
+        if units := units_of(chain.function.model):
+            description["units"] = dataclasses.asdict(units)
         files.write_json(self.path / "chain.json", description)
 
     def write(self, number: int, chain: Chain, header: Any, values: Mapping[int, Any]) -> Draw:
@@ -84,7 +96,6 @@ class ChainFolder:
         return names <= {"shared.npz", "chain.json"}
 
     def read_chain(self, function: ModelFunction) -> Chain:
-        architecture.check_fit(function.blueprint, self.blueprint)
         shared = files.read_arrays(self.path / "shared.npz")
         priors, settings = self.description.get("priors"), self.description.get("settings", {})
         return Chain(function, shared, self.description["id"], priors, settings)

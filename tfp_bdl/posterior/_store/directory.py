@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.units.wrapper import wrapped
 from tfp_bdl._storage import files
 from tfp_bdl._storage.bucket import Staging
 from tfp_bdl._storage.lock import Lock
@@ -90,12 +91,16 @@ class Store:
         function_of = functools.cache(ModelFunction)  # Chains that share a model share its trace.
         for folder, given in zip(folders, _one_each(model, len(folders)), strict=True):
             try:
-                made = (
-                    architecture.read_model(folder.blueprint, custom_objects)
-                    if given is None
-                    else given
-                )
-                chain = folder.read_chain(function_of(made, **folder.options))
+                if given is None:
+                    made = architecture.read_model(folder.blueprint, custom_objects)
+                    function = function_of(made, **folder.options)
+                else:
+                    function = function_of(wrapped(given, folder.units), **folder.options)
+                    has_dropout = bool(function.dropout)
+                    architecture.check_fit(
+                        function.blueprint, folder.blueprint, has_dropout=has_dropout
+                    )
+                chain = folder.read_chain(function)
             except (files.DamagedFileError, FileNotFoundError) as error:
                 faults.append(str(error))
             else:

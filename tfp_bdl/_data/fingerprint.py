@@ -1,0 +1,201 @@
+"""Telling training data from other data, whatever the order of its rows.
+
+A fingerprint has an entry for the inputs, the targets, the weights and their pairing. A dataset is
+read twice, and a part that changes between the two, as augmented inputs do, gets no entry.
+"""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+import numpy as np
+
+from tfp_bdl._backend import datasets, ordering
+from tfp_bdl._base.types import Inputs, Nest
+from tfp_bdl._data import arrays
+from tfp_bdl._data.streams import Rows
+
+Fingerprint: TypeAlias = dict[str, dict[str, Any]]
+_Hashes: TypeAlias = dict[str, np.ndarray]  # For each part, a hash of each of its rows.
+
+_MOST_BYTES = 2**30  # Of a dataset's pass. A longer one is not read.
+_SKETCH_SIZE = 256
+_NUMBERS_AT_A_TIME = 2**22
+_NAMES = "inputs", "targets", "sample weights"
+_PAIRING, _SOURCE = "pairing of inputs and targets", "arrays behind the dataset"
+
+
+class _Pass(NamedTuple):
+    hashes: _Hashes
+    batch_sizes: list[int]
+
+
+def of_arrays(rows: Rows) -> Fingerprint:
+    return {name: _entry(hashes, 0) for name, hashes in _hash_parts(rows).items()}
+
+
+def of_dataset(data: Inputs, *, examples: int | None, is_finite: bool) -> Fingerprint:
+    """Empty if the data cannot be read: it is too large, or its passes have no known length.
+
+    Args:
+        data: A dataset, or a generator, whose batches are used up.
+        examples: How many there are, if the user has said so.
+        is_finite: Whether a pass ends, though the dataset may not say when.
+    """
+    sources = [_rows_of(order.arrays) for order in ordering.orders_of(data)]
+    if isinstance(data, ordering.Ordered) and not data.contents.is_mapped:
+        return of_arrays(sources[0])
+    found = {}
+    if sources:
+        behind = np.concatenate([_joined(_hash_parts(rows).values()) for rows in sources])
+        found[_SOURCE] = _entry(behind, 0)
+        examples = len(behind) if datasets.repeats(data) else examples
+    if not arrays.is_stream(data):
+        return found
+    data = datasets.without_repeat(data)
+    has_length = arrays.count_batches(data, 1) is not None
+    is_one_pass = (has_length or is_finite) and not datasets.repeats(data)
+    if not (is_one_pass or examples):
+        return found
+    with ordering.unmoved(data):
+        endless = _batches(data)
+        sources_of_passes = (_batches(data) if is_one_pass else endless for _ in range(2))
+        passes = [_read(each, None if is_one_pass else examples) for each in sources_of_passes]
+    if not all(each.batch_sizes for each in passes):
+        return found
+    sizes = passes[0].batch_sizes
+    is_whole = is_one_pass and (
+        sum(sizes) == examples or sizes[-1] < sizes[0] or datasets.keeps_remainder(data)
+    )
+    return found | _stable_entries(*passes, dropped=0 if is_whole else max(sizes) / sum(sizes))
+
+
+def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """The parts that differ. Other inputs or targets imply another pairing, which goes unsaid."""
+    found = [name for name in old if name in new and _differ(old[name], new[name])]
+    weights = _NAMES[2]
+    if _NAMES[1] in old and _NAMES[1] in new and (weights in old) != (weights in new):
+        found.append(weights)
+    return [name for name in found if name in _NAMES] or found
+
+
+def can_tell(old: Fingerprint, new: Fingerprint) -> bool:
+    return bool(old.keys() & new.keys())
+
+
+def without_inputs(fingerprint: Fingerprint) -> Fingerprint:
+    return {k: v for k, v in fingerprint.items() if k not in (_NAMES[0], _PAIRING)}
+
+
+def _entry(hashes: np.ndarray, slack: float) -> dict[str, Any]:
+    """`slack` is the share of the rows that may differ between two passes over the same data."""
+    least = np.sort(_numbered(hashes))[:_SKETCH_SIZE]
+    exact = {} if slack else {"sum": f"{int(hashes.sum()):x}"}
+    return exact | {
+        "slack": slack,
+        "sketch": " ".join(f"{each >> 16:x}" for each in least.tolist()),
+    }
+
+
+def _differ(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    if "sum" in old and "sum" in new:
+        return bool(old["sum"] != new["sum"])
+    if (slack := max(old["slack"], new["slack"])) > 0.5:
+        return False
+    # The least hashes of a set are a random sample of it, and the same sample in an equal set.
+    first, second = ({int(word, 16) for word in each["sketch"].split()} for each in (old, new))
+    sample = sorted(first | second)[:_SKETCH_SIZE]
+    shared = sum(each in first and each in second for each in sample)
+    missing = 1 - 2 * shared / (len(sample) + shared)
+    return missing > min(2 * slack + 0.1, 0.95)
+
+
+def _stable_entries(first: _Pass, second: _Pass, *, dropped: float) -> Fingerprint:
+    found = {}
+    for name, hashes in first.hashes.items():
+        again = np.isin(_numbered(hashes), _numbered(second.hashes.get(name, hashes[:0])))
+        slack = max(dropped, 1 - float(again.mean()))
+        if slack <= 0.5 or name == _NAMES[2]:  # That there are weights at all is worth knowing.
+            found[name] = _entry(hashes, slack)
+    return found
+
+
+def _batches(data: Inputs) -> Iterator[Rows]:
+    if isinstance(data, keras.utils.PyDataset):
+        indices = itertools.islice(itertools.count(), data.num_batches)
+        return (_rows_of(data[index]) for index in indices)
+    return (_rows_of(element) for element in data)
+
+
+def _rows_of(element: Nest) -> Rows:
+    return Rows(*keras.utils.unpack_x_y_sample_weight(element))
+
+
+def _read(batches: Iterable[Rows], examples: int | None) -> _Pass:
+    """Up to `examples`, or to the end. It is empty if that takes too many bytes."""
+    parts, sizes, rows, size_in_bytes = [], [], 0, 0
+    for batch in batches:
+        batch = keras.tree.map_structure(_as_rows, batch)
+        parts.append(_hash_parts(batch))
+        sizes.append(len(arrays.leaves(batch.x if batch.y is None else batch.y)[0]))
+        rows += sizes[-1]
+        size_in_bytes += sum(leaf.nbytes for leaf in arrays.leaves(batch))
+        if size_in_bytes * max((examples or 0) / rows, 1) > _MOST_BYTES:
+            return _Pass({}, [])
+        if examples and rows >= examples:
+            break
+    names = [name for name in (*_NAMES, _PAIRING) if parts and all(name in p for p in parts)]
+    return _Pass({name: np.concatenate([p[name] for p in parts]) for name in names}, sizes)
+
+
+def _hash_parts(rows: Rows) -> _Hashes:
+    by_leaf = [[_hash_rows(_as_rows(leaf)) for leaf in arrays.leaves(part)] for part in rows]
+    found = {name: _joined(each) for name, each in zip(_NAMES, by_leaf, strict=True) if each}
+    if len(found) > 1 and len(set(map(len, found.values()))) == 1:
+        found[_PAIRING] = _joined(found.values())
+    return found
+
+
+def _as_rows(leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    leaf = getattr(leaf, "flat_values", leaf)  # A ragged tensor's.
+    return np.atleast_1d(np.asarray(leaf.values if hasattr(leaf, "dense_shape") else leaf))
+
+
+def _joined(hashes: Iterable[np.ndarray]) -> np.ndarray:
+    """A hash of each row of all the arrays; or of each array's rows, if they differ in length."""
+    salted = [_mixed(each + np.uint64(index)) for index, each in enumerate(hashes)]
+    return np.sum(salted, 0) if len(set(map(len, salted))) == 1 else np.concatenate(salted)
+
+
+def _hash_rows(array: np.ndarray) -> np.ndarray:
+    """The same for any numeric type, and for `[n]` as for `[n, 1]`."""
+    table = array.reshape(len(array), array.size // max(len(array), 1))
+    factors = _mixed(np.arange(1, table.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    blocks = np.array_split(table, table.size // _NUMBERS_AT_A_TIME + 1)
+    return _mixed(np.concatenate([_as_words(block) @ factors for block in blocks]))
+
+
+def _as_words(table: np.ndarray) -> np.ndarray:
+    if table.dtype.kind not in "OSU":
+        return table.astype(np.float32).view(np.uint32).astype(np.uint64)
+    texts = (each if isinstance(each, bytes) else str(each).encode() for each in table.flat)
+    return np.fromiter(map(zlib.crc32, texts), np.uint64).reshape(table.shape)
+
+
+def _numbered(hashes: np.ndarray) -> np.ndarray:
+    """Equal rows get distinct hashes, so that sets of them can be compared."""
+    ordered = np.sort(hashes)
+    occurrence = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    return _mixed(ordered + occurrence.astype(np.uint64))
+
+
+def _mixed(words: np.ndarray) -> np.ndarray:
+    """SplitMix64 (Steele et al. 2014)."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return words ^ (words >> np.uint64(31))

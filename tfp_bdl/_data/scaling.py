@@ -1,0 +1,66 @@
+"""The shift and the scale that bring each column of a table near unit scale."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A column whose mean and deviation are within these bounds is near enough, and is left as it is.
+_LARGEST, _SMALLEST = 3.0, 0.2
+_FEWEST_PIXELS = 32
+
+
+class Scaling(NamedTuple):
+    """For each column: `(column - shift) / scale` is near unit scale."""
+
+    shift: np.ndarray
+    scale: np.ndarray
+
+    @property
+    def changes(self) -> np.ndarray:
+        return (self.shift != 0) | (self.scale != 1)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"shift": self.shift.tolist(), "scale": self.scale.tolist()}
+
+    def only(self, is_scaled: np.ndarray, may_shift: np.ndarray) -> "Scaling":
+        """A column that may not be shifted is divided by its root mean square."""
+        scale = np.where(may_shift, self.scale, np.hypot(self.shift, self.scale))
+        return Scaling(
+            np.where(is_scaled & may_shift, self.shift, 0), np.where(is_scaled, scale, 1)
+        )
+
+
+def of_columns(table: np.ndarray) -> Scaling:
+    """`table` is `[rows, columns]`, with NaN for what is missing."""
+    others = ~is_binary(table)
+    shift, scale = np.zeros(len(others)), np.ones(len(others))
+    if others.sum() >= _FEWEST_PIXELS and _share_a_range(table[:, others]):
+        shift[others], scale[others] = _of_column(table[:, others].ravel())
+    else:
+        for index in np.flatnonzero(others):
+            shift[index], scale[index] = _of_column(table[:, index])
+    return Scaling(shift, scale)
+
+
+def is_binary(table: np.ndarray) -> np.ndarray:
+    """Standardised, a rare 1 would become a very large input."""
+    return np.all((table == 0) | (table == 1) | np.isnan(table), axis=0)
+
+
+def _share_a_range(table: np.ndarray) -> bool:
+    """As pixels do. One that is dark in training need not be so later."""
+    low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
+    return bool(np.median(high - low) >= 0.9 * (high.max() - low.min()))
+
+
+def _of_column(column: np.ndarray) -> tuple[float, float]:
+    column = column[~np.isnan(column)].astype(np.float64)
+    centre, spread = column.mean(), column.std()
+    if abs(centre) <= _LARGEST and _SMALLEST <= spread <= _LARGEST:
+        return 0.0, 1.0
+    others = column[column != (median := np.median(column))]
+    if 2 * len(others) >= len(column):
+        return centre, spread
+    # The column is mostly one value, so its deviation says little about the size of the others.
+    spread = np.sqrt(np.mean((others - median) ** 2)) if len(others) else abs(median)
+    return (0.0, 1.0) if max(abs(median), spread) <= _LARGEST else (median, spread)

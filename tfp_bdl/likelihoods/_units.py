@@ -1,0 +1,114 @@
+"""How a likelihood's outputs depend on the units of its targets."""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfp_bdl._data import scaling
+from tfp_bdl.likelihoods import _families
+from tfp_bdl.likelihoods._likelihood import Likelihood
+from tfp_bdl.likelihoods._multivariate import MultivariateNormal
+from tfp_bdl.likelihoods._tempered import Tempered
+from tfp_bdl.likelihoods._wrappers import Censored, ZeroInflated
+
+# A subclass may read its outputs in another way, so these are compared by their exact type.
+_OF_REALS = (_families.Normal, _families.Laplace, _families.StudentT, _families.LogNormal)
+_OF_COUNTS = (_families.Poisson, _families.NegativeBinomial)
+_WRAPPERS = (Censored, ZeroInflated, Tempered)
+_LARGEST_LOG_COUNT = 3.0
+# Where this many targets have one value, a learned scale gets a floor, as a share of their spread.
+_FEWEST_TIES, _LEAST_SHARE_OF_TIES, _FLOOR = 5, 0.005, 0.003
+
+
+class Layout(NamedTuple):
+    """A head's outputs begin with a location for each column of `targets`.
+
+    Attributes:
+        targets: `[rows, columns]`, on the scale of the locations, and NaN where there is none.
+        spreads: For each output after the locations that is in the targets' units, its column.
+        num_softplus: How many of those, from the first, go through a softplus.
+        is_log_count: Whether `targets` are the logarithms of mean counts, in a single row.
+    """
+
+    targets: np.ndarray
+    spreads: list[int]
+    num_softplus: int
+    is_log_count: bool = False
+
+    def scaling(self) -> scaling.Scaling:
+        if not self.is_log_count:
+            return scaling.of_columns(self.targets)
+        shift = np.where(np.abs(self.targets[0]) > _LARGEST_LOG_COUNT, self.targets[0], 0)
+        return scaling.Scaling(shift, np.ones_like(shift))
+
+
+def layout(likelihood: Any, y: np.ndarray, width: int) -> Layout | None:
+    """None if the outputs have no units, or it is not known how they are read.
+
+    `y` is NaN where a target is missing, and `width` is the length of the outputs' last axis.
+    """
+    kind = type(likelihood)
+    if kind in _WRAPPERS:
+        return layout(likelihood.likelihood, _inside(likelihood, y), width - (kind is ZeroInflated))
+    if kind is MultivariateNormal:
+        size = y.shape[-1]
+        spreads = [*range(size), *np.tril_indices(size, -1)[0].tolist()] * (width > size)
+        return Layout(y.reshape(-1, size), spreads, min(size, len(spreads)))
+    if kind not in (*_OF_REALS, *_OF_COUNTS):
+        return None
+    is_learned = getattr(likelihood, "scale", getattr(likelihood, "dispersion", 1)) is None
+    size = width // 2 if is_learned else width
+    table = y.reshape(-1, size)
+    if kind in _OF_COUNTS:
+        means = (np.nansum(table, 0) + 1) / (np.isfinite(table).sum(0) + 1)
+        return Layout(np.log(means)[np.newaxis], [], 0, is_log_count=True)
+    spreads = list(range(size)) * is_learned
+    return Layout(np.log(table) if kind is _families.LogNormal else table, spreads, len(spreads))
+
+
+def floor_for(likelihood: Any, heads: list[tuple[np.ndarray, int]]) -> list[float] | None:
+    """The `min_scale` that a learned scale needs, if a group of the targets may be constant.
+
+    The likelihood of such a group grows without bound as its scale shrinks, and the step sizes
+    that suit it then freeze the rest of the network. `heads` has the `y` and the `width` of each
+    head that the likelihood serves; several share the least of their floors.
+    """
+    innermost = likelihood
+    while type(innermost) in _WRAPPERS:
+        innermost = innermost.likelihood
+    layouts = [layout(likelihood, *head) for head in heads]
+    tables = [each.targets for each in layouts if each and each.num_softplus]
+    columns = [column[~np.isnan(column)] for table in tables for column in table.T]
+    if not any(map(_has_ties, columns)) or np.any(innermost.min_scale):
+        return None
+    floors = [float(f"{_FLOOR * _spread_of(column):.1g}") for column in columns]
+    return floors if len(heads) == 1 else [min(floors)]
+
+
+def with_floor(likelihood: Any, floor: list[float]) -> Likelihood:
+    changed = copy.copy(likelihood)
+    if type(likelihood) in _WRAPPERS:
+        changed.likelihood = with_floor(likelihood.likelihood, floor)
+    else:
+        changed.min_scale = floor if len(floor) > 1 else floor[0]
+    return changed
+
+
+def _inside(wrapper: Likelihood, y: np.ndarray) -> np.ndarray:
+    """The targets that the likelihood inside it describes."""
+    if isinstance(wrapper, Censored):
+        is_observed = y[..., 1] == 1
+        return np.where(is_observed | (is_observed.sum() < 2), y[..., 0], np.nan)
+    return np.where(y == 0, np.nan, y) if isinstance(wrapper, ZeroInflated) else y
+
+
+def _has_ties(column: np.ndarray) -> bool:
+    ties = np.unique(column, return_counts=True)[1].max(initial=0)
+    return bool(ties >= max(_FEWEST_TIES, _LEAST_SHARE_OF_TIES * len(column)))
+
+
+def _spread_of(column: np.ndarray) -> float:
+    if len(column) and np.ptp(column):
+        return float(column.std())
+    return float(np.abs(column).max(initial=0)) or 1.0
