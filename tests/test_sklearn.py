@@ -106,3 +106,19 @@ def test_the_checks_that_need_no_run(name, check):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         bdl.sklearn.BayesianRegressor(**options).fit(FRAME, PRICE)
+
+
+def test_a_rare_level_stays_an_input_of_1_and_rows_are_predicted_a_batch_at_a_time(monkeypatch):
+    def predict_draws(posterior, x, **options):
+        seen.append(x)
+        return original(posterior, x, **options)
+
+    x = np.c_[FRAME["grams"], np.arange(200) == 0]
+    classifier = bdl.sklearn.BayesianClassifier(linear, chains=1, epochs=100, random_state=0)
+    classifier.fit(x, PRICE > PRICE.median())
+    seen, original = [], bdl.Posterior.predict_draws
+    monkeypatch.setattr(bdl.Posterior, "predict_draws", predict_draws)
+    probabilities = classifier.predict_proba(np.tile(x, (15, 1)))
+    np.testing.assert_array_equal(probabilities[:200], probabilities[-200:])
+    assert max(map(len, seen)) <= 1024
+    assert set(seen[0][:, 1]) == {0, 1}

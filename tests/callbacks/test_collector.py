@@ -217,17 +217,15 @@ def test_a_label_out_of_range_under_xla_stops_the_run():
         run(compiled(jit_compile=True), SampleCollector(), data=bdl.batches(X, Y + 1, batch_size=8))
 
 
-def test_arrays_are_checked_and_their_fixed_order_is_pointed_out():
+def test_arrays_are_checked():
     model = compiled()
     with pytest.raises(ValueError, match="`x` must be finite"):
         model.fit(np.where(X > 2, np.nan, X), Y, callbacks=[SampleCollector()], verbose=0)
-    with pytest.warns(UserWarning, match="tfp_bdl.batches"):
-        model.fit(X, Y, callbacks=[SampleCollector()], verbose=0)
 
 
 def test_num_data_is_checked_where_the_size_is_known():
     model = compiled(SGLD(0.1, num_data=400))
-    with pytest.warns(UserWarning, match="about 40 here.*num_data=400"):
+    with pytest.raises(ValueError, match="which is 40 in this `fit`.*num_data=400"):
         run(model, SampleCollector(), epochs=1)
     repeating = tf.data.Dataset.from_tensor_slices((X, Y)).repeat().batch(4)
     with warnings.catch_warnings():

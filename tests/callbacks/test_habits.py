@@ -59,21 +59,6 @@ def test_a_train_step_of_ones_own():
     assert logs["loss"][0] == pytest.approx(logs["nll"][0] + logs["kl"][0], rel=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["sampler", "mean field"])
-def test_num_data_is_checked_wherever_the_size_is_known_and_nowhere_else(kind):
-    if kind == "sampler":
-        model, callbacks = methods.compiled(sgld()), lambda: [SampleCollector()]
-    else:
-        model, callbacks = methods.compiled("sgd", methods.mean_field()), list
-    with pytest.warns(bdl.BayesWarning, match="about 21 here"):
-        model.fit(X, Y, validation_split=0.1, callbacks=callbacks(), verbose=0)
-    half = bdl.batches(X[:12], Y[:12], batch_size=6).repeat()
-    with pytest.warns(bdl.BayesWarning, match="about 12 here"):
-        problems.fit(model, half, steps_per_epoch=4, callbacks=callbacks())
-    for data in (bdl.batches(X, Y, batch_size=6), tf.data.Dataset.from_tensors((X, Y))):
-        problems.fit(model, data.repeat(6), callbacks=callbacks())
-
-
 def test_early_stopping_is_pointed_out_if_it_could_come_before_the_first_sample():
     cycles = bdl.schedules.Cyclical(0.01, steps_per_cycle=20)
     model = methods.compiled(sgld(cycles))

@@ -172,7 +172,7 @@ def test_a_variational_model_resumes_with_its_noise_its_start_and_its_annealing(
 def test_a_finished_run_is_not_trained_again_and_other_runs_are_refused(tmp_path):
     first = script(tmp_path)
     assert_same_samples(script(tmp_path, at_step(15), at_step(1)), first)
-    with pytest.raises(FileExistsError, match=r"`backup_dir` must be new.*\['momentum'\]"):
+    with pytest.raises(FileExistsError, match=r"`backup_dir` must be new.*momentum=0.9 became 0.5"):
         script(tmp_path, optimizer=lambda: keras.optimizers.SGD(methods.CYCLES, momentum=0.5))
     (tmp_path / "backup" / "backup.npz").unlink()
     for change in ({"seed": 1}, {"data": lambda batches: batches.map(lambda x, y: (-x, y))}):
@@ -193,16 +193,16 @@ def test_a_later_fit_starts_at_its_own_epoch_and_one_cut_short_is_not_backed_up(
     assert problems.fit(model, data).epoch == [0]
 
 
-def test_backups_that_would_lose_samples_are_pointed_out(tmp_path):
+def test_backups_that_would_lose_samples_are_refused(tmp_path):
     with pytest.raises(ValueError, match="save_freq=2"):
         script(tmp_path, backup=lambda path: STOCK(path, save_freq=2))
     with pytest.raises(ValueError, match="`directory` must be outside the backup's"):
         script(tmp_path, backup=STOCK, directory=tmp_path / "backup" / "samples")
-    with pytest.raises(UserWarning, match="its samples are not"):
+    with pytest.raises(ValueError, match="`directory` must be given if the run is backed up"):
         script(tmp_path, directory=None)
     with pytest.raises(Interruption):
         script(tmp_path, at_step(5))
-    with pytest.raises(UserWarning, match=r"restored at step 3.*knows nothing"):
+    with pytest.raises(FileNotFoundError, match=r"restored at step 3.*does not hold"):
         script(tmp_path, directory=tmp_path / "elsewhere")
 
 

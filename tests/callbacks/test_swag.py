@@ -57,8 +57,6 @@ def test_each_draw_has_its_own_batch_norm_statistics():
         np.testing.assert_allclose(mean, (X @ kernel + bias).mean(0), atol=1e-6)
         np.testing.assert_allclose(variance, (X @ kernel + bias).var(0), rtol=1e-5)
     assert all(map(np.array_equal, before, model.get_weights()))
-    with pytest.warns(bdl.BayesWarning, match="statistics of the last iterate"):
-        np.testing.assert_array_equal(swag.posterior(1).get_weights(0)[4], before[4])
 
 
 @pytest.mark.parametrize(("every", "order"), [(None, 1), (None, -1), (3, 1)])
@@ -96,7 +94,7 @@ def test_misuse(tmp_path):
         swag.posterior()
     with pytest.raises(ValueError, match="another model"):
         train(network(), 1, swag)
-    with pytest.warns(bdl.BayesWarning, match="does not keep SWAG's moments"):
+    with pytest.raises(ValueError, match="does not keep SWAG's moments"):
         train(network(), 2, SWAG(), keras.callbacks.BackupAndRestore(tmp_path))
 
 

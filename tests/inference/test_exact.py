@@ -29,7 +29,7 @@ def test_correlated_features_in_units_a_million_apart(batch_size):
     x = rng.normal(size=(256, 3)) @ [[1, 0.6, 0], [0, 0.8, 0.6], [0, 0, 0.8]] * units
     y = x @ ([2, -1, 1] / units) + rng.normal(size=256)
     layer, prior = keras.layers.Dense(COPIES, use_bias=False), bdl.priors.Normal(1e3)
-    with pytest.warns(bdl.BayesWarning, match="features are far from unit scale.*Standardise"):
+    with pytest.warns(bdl.BayesWarning, match="features are far from unit scale.*as they are"):
         posterior = sample(layer, x.astype("float32"), y, prior=prior, batch_size=batch_size)
     errors = whitened(posterior, x, y, prior.scale)
     np.testing.assert_allclose(errors.mean(axis=0), 0, atol=0.05)

@@ -7,8 +7,6 @@ import pytest
 import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
-from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import units
 from tfp_bdl.inference import _data, _recipe
 
 NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
@@ -33,12 +31,18 @@ def test_a_small_network_takes_the_large_batches_that_cost_it_little():
     assert choose(10_240, problems.dense(100, inputs=100)).batch_size == 128
 
 
-def test_only_a_classifier_that_is_large_for_its_data_is_cooled():
-    large = problems.dense(100, inputs=100)
-    assert choose(20_200, large, CATEGORICAL).temperature == 0.2
-    assert choose(10_100, problems.dense(), CATEGORICAL).temperature == 1
-    assert choose(10_100, large, NORMAL).temperature == 1
-    assert choose(10_100, large, [CATEGORICAL, NORMAL]).temperature == 1
+def test_only_an_image_classifier_that_is_large_for_its_data_is_cooled():
+    images = keras.Sequential([keras.Input((8, 8, 11)), keras.layers.Conv2D(100, 3)])
+    assert choose(20_000, images, CATEGORICAL).temperature == 0.2
+    assert choose(100_000, images, CATEGORICAL).temperature == 1
+    assert choose(10_000, images, NORMAL).temperature == 1
+    assert choose(10_000, images, [CATEGORICAL, NORMAL]).temperature == 1
+    text = keras.Input((8,), dtype="int32"), keras.layers.Embedding(500, 20)
+    for other in (
+        problems.dense(100, inputs=100),
+        keras.Sequential([*text, keras.layers.Conv1D(100, 3)]),
+    ):
+        assert choose(1000, other, CATEGORICAL).temperature == 1
 
 
 def test_the_prior_narrows_a_classifiers_kernels_and_infers_a_regressions_first():
@@ -58,32 +62,16 @@ def test_the_draws_span_the_sampling_stage_and_are_bounded():
     assert len(choose(1000, four_mebibytes, chains=64).draw_steps) == 4
 
 
-def test_a_dataset_is_counted_and_a_fixed_order_gets_a_warning():
-    with pytest.warns(bdl.BayesWarning, match="one order in every epoch"):
-        data = _data.read(
-            tf.data.Dataset.range(50).map(lambda i: (i, i)).batch(16), None, None, None
-        )
+def test_a_dataset_is_counted_and_a_fixed_order_is_refused():
+    pairs = tf.data.Dataset.range(50).map(lambda i: (i, i))
+    data = _data.read(pairs.shuffle(50).batch(16), None, None, None)
     assert (data.size, data.batch_size, data.steps_per_epoch(16)) == (50, 16, 4)
-
-
-@pytest.mark.parametrize(
-    ("first_layers", "x_unit", "y_unit", "expected"),
-    [
-        ([], 1, 1, []),
-        ([], 255, 1, ["features"]),
-        ([], 1e-3, 1e4, ["features", "targets"]),
-        ([keras.layers.Normalization()], 255, 1e-3, ["targets"]),
-    ],
-)
-def test_units_far_from_one_are_noticed(first_layers, x_unit, y_unit, expected):
-    x, y = np.random.default_rng(0).normal(size=(2, 20, 4))
-    model = keras.Sequential([*first_layers, keras.layers.Dense(8)])
-    found = units.problems(model, NORMAL, Rows(x * x_unit, y * y_unit))
-    assert [problem.split()[1] for problem, _ in found] == expected
+    with pytest.raises(ValueError, match="one order in every epoch"):
+        _data.read(pairs.batch(16), None, None, None)
 
 
 def test_the_summary_names_the_cure_for_raw_features():
     posterior = bdl.Posterior.from_model(problems.dense(), num_draws=1, likelihood=CATEGORICAL)
-    with pytest.warns(bdl.BayesWarning, match="Standardise them"):
-        summary = bdl.diagnostics.summary(posterior, 100 * problems.classification()[0])
+    summary = bdl.diagnostics.summary(posterior, 100 * problems.classification()[0])
+    assert "Standardise them" in " ".join(str(summary).split())
     assert [finding.kind for finding in summary.findings] == ["scale"]

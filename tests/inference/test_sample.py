@@ -11,7 +11,7 @@ import pytest
 import tfp_bdl as bdl
 from tests import methods, problems
 from tfp_bdl._data.streams import Rows
-from tfp_bdl.inference import _chain, _compiled, _directory, _models
+from tfp_bdl.inference import _chain, _compiled, _directory, _models, _outcome, _temperature
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 
@@ -75,7 +75,7 @@ def test_chains_share_one_trace(plain):
 
 
 def test_the_settings_survive_slicing_merging_and_saving(plain, tmp_path):
-    expected = {"method": "AutoSGHMC", "temperature": 0.42, "prior": "Normal(scale=1.0)"}
+    expected = {"method": "AutoSGHMC", "temperature": 1.0, "prior": "Normal(scale=1.0)"}
     expected |= {"epochs": 20, "batch_size": 16, "num_data": 50, "seed": 3}
     plain[3:].save(tmp_path)
     assert bdl.Posterior.load(tmp_path).settings == plain.settings == expected
@@ -100,27 +100,41 @@ def test_a_killed_run_resumes_in_the_other_loop_and_refuses_another_call(
 
     monkeypatch.setattr(_compiled, "Loop", None)  # A finished run takes no step.
     assert_same(sample(directory=tmp_path), plain)
-    with pytest.raises(FileExistsError, match=r"differs in \['data'\]"):
+    with pytest.raises(FileExistsError, match="`data` differs in the pairing"):
         sample(x=X[::-1], directory=tmp_path)
     assert_same(bdl.Posterior.load(tmp_path), plain)
 
 
-def test_ctrl_c_returns_the_chains_that_have_finished(plain, monkeypatch):
+def test_ctrl_c_returns_the_draws_taken_so_far(plain, monkeypatch):
     def run(loop, chain, stop):
-        if started:
-            os.kill(os.getpid(), signal.SIGINT)
-            assert stop.wait(60)
-        started.append(chain)
-        original(loop, chain, stop)
+        stops.append(stop)
+        original_run(loop, chain, stop)
 
-    started, original, threads = [], _compiled.Loop.run, threading.active_count()
+    def advance(chain, *arguments):
+        original_advance(chain, *arguments)
+        if len(chain.draws) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+            assert stops[0].wait(60)
+
+    stops, threads = [], threading.active_count()
+    original_run, original_advance = _compiled.Loop.run, _chain.RunningChain.advance
     monkeypatch.setattr(_compiled, "_count_threads", lambda loops: 1)
     monkeypatch.setattr(_compiled.Loop, "run", run)
+    monkeypatch.setattr(_chain.RunningChain, "advance", advance)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.warns(bdl.BayesWarning, match="Chain 1 was stopped.*holds 1 of the 2 chains"):
-        assert_same(sample(), plain[: len(plain) // 2])
+    with pytest.warns(bdl.BayesWarning, match="Chain 0 was stopped.*returns 3 draws"):
+        assert_same(sample(), plain[:3])
     signal.signal(signal.SIGINT, handler)
     assert threading.active_count() <= threads
+
+
+def test_an_error_after_the_last_step_does_not_cost_the_run(plain, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(_outcome, "agreement", fail)
+    with pytest.warns(bdl.BayesWarning, match="posterior is whole.*MemoryError"):
+        assert_same(sample(verbose=1), plain)
 
 
 def test_chains_that_diverge_or_stray_do_not_cost_the_others(plain, capsys):
@@ -139,7 +153,7 @@ def test_chains_that_diverge_or_stray_do_not_cost_the_others(plain, capsys):
         patch.setattr(_chain.RunningChain, "advance", advance)
         assert_same(sample(make_each, chains=4, verbose=1), plain)
     printed = capsys.readouterr().out
-    assert "4 chains of 20 epochs, in batches of 16, at temperature 0.42" in printed
+    assert "4 chains of 20 epochs, in batches of 16, at temperature 1," in printed
     assert "240/240" in printed
     assert "median R-hat" in printed.splitlines()[-1]
 
@@ -157,7 +171,7 @@ def test_a_model_that_differs_from_the_first_keeps_its_own_function():
 
 def test_a_generator_that_runs_out_leaves_the_finished_chains():
     batches = ((X[rows], Y[rows]) for _ in range(25) for rows in np.arange(48).reshape(3, 16))
-    with pytest.warns(bdl.BayesWarning, match="has run out|holds 1 of the 3 chains"):
+    with pytest.warns(bdl.BayesWarning, match="has run out|of 1 of the 3 chains"):
         posterior = sample(x=batches, y=None, num_data=48, chains=3)
     assert len(set(posterior.chains)) == 1
 
@@ -173,9 +187,7 @@ def test_models_whose_frozen_weights_differ_share_no_trace():
     first, same, other = map(adapted, (0, 0, 1))
     batch, likelihood = Rows(X, Y), bdl.likelihoods.Categorical()
     assert [_models._are_alike(first, m, likelihood, batch) for m in (same, other)] == [True, False]
-    assert _models.fingerprint(first, is_borrowed=False) != _models.fingerprint(
-        other, is_borrowed=False
-    )
+    assert len({_models.hash_given_weights(m, is_borrowed=False) for m in (first, other)}) == 2
 
 
 def test_validation_data_chooses_a_classifiers_temperature():
@@ -184,6 +196,22 @@ def test_validation_data_chooses_a_classifiers_temperature():
     posterior = sample(chains=1, epochs=400, validation_data=(x[50:], y[50:]))
     assert posterior.settings["temperature"] == 0.1
     assert {draw.record.temperature for draw in posterior._draws} == {0.1}
+
+
+@pytest.mark.parametrize(("sharpness", "expected"), [(1.0, 1.0), (0.5, 0.3)])
+def test_a_colder_pilot_must_win_by_more_than_chance(sharpness, expected):
+    """Two pilots that are equally far from the true logits each win on half the held-out sets."""
+
+    def pilot(slope):
+        model = problems.dense(1, inputs=2)
+        model.set_weights([np.reshape(slope, (2, 1)), np.zeros(1)])
+        return bdl.Posterior.from_model(model, num_draws=1, likelihood=bdl.likelihoods.Bernoulli())
+
+    pilots = {1.0: pilot([3 * sharpness**2, 0.5]), 0.3: pilot([3, -0.5])}
+    for rng in map(np.random.default_rng, range(5)):
+        x = rng.normal(size=(600, 2)).astype("float32")
+        y = np.float32(rng.logistic(3 * x[:, :1]) > 0)
+        assert _temperature.choose(pilots, Rows(x, y)) == expected
 
 
 class Untraceable(keras.Model):

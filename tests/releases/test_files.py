@@ -34,6 +34,18 @@ def assert_as_recorded(found, path):
             np.testing.assert_allclose(values, recorded[name], 2e-4, 2e-6, err_msg=name)
 
 
+def assert_ends_as_recorded(posterior, path):
+    """Version 0.2 gave a draw BatchNorm's moving averages, where it now has its own statistics."""
+    found, variables = cases.describe(posterior), posterior._draws[0].chain.function.model.weights
+    is_statistic = cases.flat([np.full(v.shape, "moving_" in v.name) for v in variables]) > 0
+    if not is_statistic.any():
+        return assert_as_recorded(found, path)
+    with np.load(path) as recorded:
+        np.testing.assert_allclose(found["records"], recorded["records"], 2e-4)
+        ours, theirs = (each["weights"].reshape(len(posterior), -1) for each in (found, recorded))
+        np.testing.assert_allclose(ours[:, ~is_statistic], theirs[:, ~is_statistic], 2e-4, 2e-6)
+
+
 def test_the_newest_release_has_a_file_for_every_optimizer_and_layer():
     newest = sorted(cases.HERE.glob("*/public_api.txt"))[-1]
     frozen = {path.stem for path in newest.parent.glob("models/*.keras")}
@@ -89,9 +101,7 @@ def test_the_store_of_a_killed_run_opens(path):
 def test_a_killed_run_carries_on_as_if_left_alone(path, tmp_path):
     folder = shutil.copytree(path, tmp_path / "run")
     # With another seed, all that the run needs must come from the backup.
-    assert_as_recorded(
-        cases.describe(cases.run_script(path.name, folder, seed=1)), path / "ended.npz"
-    )
+    assert_ends_as_recorded(cases.run_script(path.name, folder, seed=1), path / "ended.npz")
 
 
 @backends.only_tensorflow
@@ -106,7 +116,7 @@ def test_a_killed_run_keeps_the_moments_of_swag(path, tmp_path):
 def test_a_killed_sample_carries_on_with_what_it_chose(path, tmp_path):
     folder = shutil.copytree(path / "samples", tmp_path / "run")
     resumed = cases.sample_script(path.name, folder, seed=None)
-    assert_as_recorded(cases.describe(resumed), path / "ended.npz")
+    assert_ends_as_recorded(resumed, path / "ended.npz")
 
 
 @reads_configs

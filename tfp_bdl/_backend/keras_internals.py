@@ -99,6 +99,13 @@ def sharing_objects() -> contextlib.AbstractContextManager[None]:
     return serialization_lib.ObjectSharingScope()
 
 
+def in_safe_mode(is_safe: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside it, Keras neither runs stored code nor opens a path that is given as a vocabulary."""
+    from keras.src.saving import serialization_lib
+
+    return serialization_lib.SafeModeScope(is_safe)
+
+
 @contextlib.contextmanager
 def loading_apart() -> Iterator[None]:
     """Inside another object's `from_config`, a model is rebuilt at once and as if it were alone."""

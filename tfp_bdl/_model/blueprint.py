@@ -65,7 +65,8 @@ class Blueprint:
     def build(self, *, safe_mode: bool) -> keras.Model:
         """A new model, with weights as initialised. `safe_mode` refuses code in the config."""
         model = from_config(self.config, self.custom_objects, safe_mode=safe_mode)
-        adapted.restore(model, self.state)
+        with keras_internals.in_safe_mode(safe_mode):
+            adapted.restore(model, self.state)
         if self.execution.get("jit_compile") is False:  # Left unset, it is True on a GPU.
             model.jit_compile = False
         if _layout(describe_variables(model)) != _layout(self.variables):
