@@ -54,7 +54,7 @@ def sgd(problem):
 
 
 def vsgd(problem):
-    optimizer = bdl.optimizers.VSGD(problem.cosine(0.01), weight_decay=0.1)
+    optimizer = bdl.optimizers.VSGD(problem.cosine(0.01), max_variance_ratio=None, weight_decay=0.1)
     return bdl.Posterior.from_model(problem.fit(common.lenet5(), optimizer), num_draws=1)
 
 

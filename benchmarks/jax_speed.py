@@ -1,6 +1,7 @@
 """On JAX, the cost of a sampler's step and of the collector. Run it with KERAS_BACKEND=jax."""
 
 import argparse
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -30,7 +31,7 @@ def compiled(optimizer, **options):
 def stepper(optimizer, steps_per_execution=1):
     """A function that takes `STEPS` steps with the function that `fit` calls, on one batch."""
     model = compiled(optimizer, steps_per_execution=steps_per_execution)
-    data = bdl.batches(X, Y, batch_size=128).repeat()
+    data = itertools.repeat((X, Y))  # Of no stated size, as it stands for `NUM_DATA` examples.
     model.fit(data, steps_per_epoch=steps_per_execution, shuffle=False, verbose=0)
     groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
     state = [tuple([v.value for v in group] for group in (*groups, model.metrics_variables))]

@@ -92,7 +92,8 @@ def train_and_predict(samples, directory):
     sgd, sampler = keras.optimizers.SGD(1e-6, 0.9), bdl.optimizers.SGHMC(1e-6, num_data=NUM_DATA)
     model.compile(sampler if samples else sgd, bdl.likelihoods.Categorical())
     callbacks = [bdl.callbacks.SampleCollector(every=1, directory=directory)] if directory else []
-    data = bdl.batches(x, y, batch_size=BATCH_SIZE).repeat()
+    # Of no stated size, as it stands for `NUM_DATA` examples.
+    data = tf.data.Dataset.from_tensors((x, y)).repeat()
     model.fit(data, steps_per_epoch=NUM_SAMPLES, callbacks=callbacks, shuffle=False, verbose=0)
     after_training = peak()
     (callbacks[0].posterior if directory else model).predict(x, verbose=0)

@@ -102,6 +102,16 @@ def test_the_initialisers_refuse_a_constraint():
         bdl.initializers.map_estimate(model, X, X, likelihood=NORMAL, steps=1)
 
 
+@pytest.mark.parametrize("is_built", [True, False])
+def test_swag_refuses_a_constraint(is_built):
+    layers = [keras.Input((1,))] * is_built + [keras.layers.Dense(1, kernel_constraint="non_neg")]
+    model = keras.Sequential(layers)
+    model.compile("sgd", NORMAL)
+    with pytest.raises(ValueError, match=r"no constraint.*kernel"):
+        model.fit(X, X, epochs=2, callbacks=[bdl.callbacks.SWAG()], verbose=0)
+    assert not is_built or model.optimizer.iterations.numpy() == 0
+
+
 def test_laplace_allows_a_constraint_on_weights_that_it_leaves_alone():
     model = keras.Sequential([line(kernel_constraint="non_neg"), keras.layers.Dense(1, name="end")])
     model(X)

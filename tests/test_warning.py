@@ -11,25 +11,20 @@ from tests.methods import X, Y
 
 
 @pytest.mark.parametrize(
-    ("make", "words"),
+    ("options", "words"),
     [
-        (lambda: methods.compiled(bdl.optimizers.SGLD(0.01, num_data=2400)), "num_data"),
-        (lambda: methods.compiled("sgd", [bdl.layers.MeanFieldDense(2, num_data=1)]), "num_data"),
-        (lambda: methods.compiled("sgd", [*map(with_one_seed, (2, 2))]), "share a `seed`"),
+        ({"class_weight": {0: 2.0}, "callbacks": [bdl.callbacks.SampleCollector()]}, "calibrated"),
+        ({"batch_size": 8, "shuffle": False}, "same batches"),
     ],
-    ids=["from a callback", "from a metric", "from the traced step"],
+    ids=["from a callback", "from the optimizer"],
 )
-def test_it_points_at_the_call_of_fit(make, words):
-    model, data = make(), bdl.batches(X, Y, batch_size=8)
+def test_it_points_at_the_call_of_fit(options, words):
+    model = methods.compiled(bdl.optimizers.SGLD(0.01, num_data=len(X)))
     with pytest.warns(bdl.BayesWarning, match=words) as seen:
-        model.fit(data, callbacks=[bdl.callbacks.SampleCollector()], shuffle=False, verbose=0)
+        model.fit(X, Y, verbose=0, **options)
     line = inspect.currentframe().f_lineno - 1
     ours = [each for each in seen if each.category is bdl.BayesWarning]
     assert {(each.filename, each.lineno) for each in ours} == {(__file__, line)}
-
-
-def with_one_seed(units):
-    return bdl.layers.MeanFieldDense(units, num_data=len(X), seed=1)
 
 
 def test_from_a_traced_function_it_points_at_a_real_file():

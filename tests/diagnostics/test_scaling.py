@@ -47,7 +47,7 @@ def test_the_draws_own_spread_counts_and_scaling_twice_changes_nothing():
 
 def test_data_that_cannot_set_it_and_likelihoods_that_have_none():
     posterior = synthetic.posterior([KERNEL], likelihoods.Categorical())
-    with pytest.warns(UserWarning, match="end of the search"):
+    with pytest.raises(ValueError, match="end of that search"):
         scale_temperature(posterior, X[:20], OUTPUTS[:20].argmax(axis=1))
     with pytest.raises(ValueError, match="`y` must be given"):
         scale_temperature(posterior, X[:20])

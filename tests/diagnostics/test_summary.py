@@ -7,6 +7,7 @@ import pytest
 import tfp_bdl as bdl
 from benchmarks import diagnostics as networks
 from tests import problems, synthetic
+from tests.backends import tf
 from tfp_bdl.diagnostics import summary
 
 
@@ -89,14 +90,16 @@ def test_a_few_cycles_that_drift_are_told_from_ones_that_jump():
         assert kinds(summary(synthetic.posterior(kernels, per_cycle=4), x)) == expected
 
 
-def test_a_wrong_num_data_that_fit_saw_is_found_after_loading(tmp_path):
-    (x, y), sampler = problems.classification(), bdl.optimizers.SGLD(0.01, num_data=16)
-    loss = bdl.likelihoods.Categorical()
-    with pytest.warns(UserWarning, match="num_data"):
-        problems.collect(problems.dense(), x, y, loss, optimizer=sampler, directory=tmp_path)
+def test_a_doubtful_num_data_that_fit_saw_is_found_after_loading(tmp_path):
+    (x, y), model = problems.classification(), problems.dense()
+    model.compile(bdl.optimizers.SGLD(0.01, num_data=480), bdl.likelihoods.Categorical())
+    part = tf.data.Dataset.from_tensor_slices((x, y)).take(len(x)).batch(16)
+    collector = bdl.callbacks.SampleCollector(directory=tmp_path)
+    with pytest.warns(bdl.BayesWarning, match="num_data"):
+        problems.fit(model, part, epochs=2, callbacks=[collector])
     report = summary(bdl.Posterior.load(tmp_path), x)
     assert kinds(report) == ["num_data"]
-    assert "too wide" in report.findings[0].problem
+    assert "too narrow" in report.findings[0].problem
 
 
 def test_a_variational_model_s_num_data_is_counted():

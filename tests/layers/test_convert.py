@@ -64,14 +64,14 @@ def test_a_dict_of_priors_is_matched_across_the_model():
     assert scales == [5, 0.5, 0.5]
 
 
-def test_what_is_dropped_or_left_out_gets_a_warning():
-    first = layers.TimeDistributed(layers.Dense(2, name="wrapped"))
-    model = keras.Sequential([keras.Input((4, 2)), first, layers.Dense(1, kernel_regularizer="l2")])
-    with pytest.warns(UserWarning) as caught:
-        copy = bdl.to_mean_field(model, num_data=8)
-    assert sum(copy.losses) == copy.layers[1].kl() / 8
-    assert "wrapped" in str(caught[0].message)
-    assert "regularizers" in str(caught[1].message)
+def test_a_regularizer_gives_way_only_to_a_prior_that_is_given():
+    first = layers.TimeDistributed(layers.Dense(2, kernel_regularizer="l2"))
+    for body in ([first], [layers.Dense(1, kernel_regularizer="l2")]):
+        model = keras.Sequential([keras.Input((4, 2)), *body])
+        with pytest.raises(ValueError, match="takes the place of the regularizers"):
+            bdl.to_mean_field(model, num_data=8)
+        copy = bdl.to_mean_field(model, num_data=8, prior=bdl.priors.Normal(1.0))
+        np.testing.assert_allclose(sum(copy.losses), copy.layers[0].kl() / 8, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -80,23 +80,18 @@ def test_shared_and_nested_layers_count_once_and_the_logs_hold_the_parts():
     assert logs == pytest.approx({"nll": nll, "kl": kl, "loss": nll + 0.5 * kl + penalty}, 1e-5)
 
 
-def test_a_wrong_num_data_or_a_loss_that_is_no_likelihood_gets_a_warning():
+def test_validation_data_of_another_size_is_logged_without_a_warning():
     x, y = variational.regression()
-    with pytest.warns(UserWarning, match="64 here.*num_data=8"):
-        stack((3,), dense(1, num_data=8)).fit(x, y, verbose=0)
-    with pytest.warns(UserWarning, match="likelihoods.Normal"):
-        assert "nll" not in stack((3,), dense(1), loss="mse").fit(x, y, verbose=0).history
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         history = stack((3,), dense(1)).fit(x, y, 64, validation_data=(x[:5], y[:5]), verbose=0)
     assert {"nll", "kl", "val_nll", "val_kl"} <= history.history.keys()
 
 
-def test_the_kl_outlives_frozen_means_and_a_shared_seed_gets_a_warning():
-    model = stack((3,), first := dense(2, seed=0), second := dense(1, seed=0), run_eagerly=True)
+def test_the_kl_outlives_frozen_means():
+    model = stack((3,), first := dense(2), second := dense(1), run_eagerly=True)
     first.kernel.trainable = False
-    with pytest.warns(UserWarning, match="share a `seed`"):
-        logs = model.test_on_batch(*variational.regression(), return_dict=True)
+    logs = model.test_on_batch(*variational.regression(), return_dict=True)
     assert logs["loss"] - logs["nll"] == pytest.approx(float(first.kl() + second.kl()) / 64, 1e-4)
 
 

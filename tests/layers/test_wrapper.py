@@ -141,9 +141,8 @@ def test_state_and_added_losses_pass_through_and_frozen_parts_stay_fixed(tmp_pat
     frozen = layers.Dense(4, trainable=False)
     last = layers.Dense(1, activity_regularizer="l2", kernel_regularizer="l2")
     block = keras.Sequential([layers.BatchNormalization(momentum=0.0), frozen, last])
-    layer = MeanField(block, num_data=7)
-    with pytest.warns(bdl.BayesWarning, match="takes the place of the regularizers"):
-        model = keras.Sequential([keras.Input((4,)), layer])
+    layer = MeanField(block, num_data=7, prior=bdl.priors.Normal(1.0))
+    model = keras.Sequential([keras.Input((4,)), layer])
     model(posteriors.ROWS, training=True)
     np.testing.assert_allclose(block.layers[0].moving_mean, posteriors.ROWS.mean(0), atol=1e-6)
     outputs = model(posteriors.ROWS[:1])
@@ -163,11 +162,11 @@ def test_mixed_precision_keeps_the_weights_wide():
     assert outputs.dtype == "bfloat16" and all(each.dtype == "float32" for each in gradients)
 
 
-def test_the_default_says_what_share_it_left_and_a_name_converts_one_layer():
+def test_the_default_converts_every_kind_and_a_name_converts_one_layer():
     body = [layers.LSTM(3, name="memory"), layers.Dense(1)]
     model = keras.Sequential([keras.Input((5, 2)), *body])
-    with pytest.warns(bdl.BayesWarning, match=r"72 of the 76 .*94\.7%.*\['memory'\].*\"all\""):
-        bdl.to_mean_field(model, num_data=9)
+    copy = bdl.to_mean_field(model, num_data=9)
+    assert list(map(type, copy.layers)) == [MeanField, bdl.layers.MeanFieldDense]
     copy = bdl.to_mean_field(model, num_data=9, layers="memory")
     assert list(map(type, copy.layers)) == [MeanField, layers.Dense]
 
@@ -257,6 +256,6 @@ def test_a_copy_that_would_share_weights_with_the_model_is_not_wrapped():
             return {"inner": self.inner}
 
     model = keras.Sequential([keras.Input((2,)), Holding(layers.Dense(1))])
-    with pytest.raises(ValueError, match="would change the model"), pytest.warns(bdl.BayesWarning):
+    with pytest.raises(ValueError, match="would change the model"):
         bdl.to_mean_field(model, num_data=1, layers="all")
     assert not model.losses

@@ -48,6 +48,8 @@ def test_it_is_a_target_for_nuts_and_keeps_a_float64_state_precise():
     tall = regression_target().target_log_prob_fn(np.ones((10**6, 3)), np.tile([-1, 1], 500_000))
     drop = tall(np.zeros((3, 1))) - tall(np.full((3, 1), 2**-12))
     assert float(drop) == pytest.approx(9 * 2**-24 * 10**6 / 2, abs=0.03)
+    with pytest.raises(ValueError, match="must be float64"):
+        tall(tf.zeros((3, 1)))
 
 
 def test_the_density_of_several_heads_masks_and_weights_is_the_compiled_loss():

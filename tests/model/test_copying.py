@@ -80,16 +80,17 @@ def test_a_layer_that_two_wrappers_hold_stays_one_whatever_other_configs_hold():
 @pytest.mark.parametrize(
     ("use", "words"),
     [
-        (lambda layer, x: Holder(layer)(x), "uses the model's own layers"),
-        (lambda layer, x: keras.layers.TimeDistributed(layer)(layer(x)), "each use trains alone"),
+        (lambda layer, x: Holder(layer)(x), "would use the model's own layers"),
+        (lambda layer, x: keras.layers.TimeDistributed(layer)(layer(x)), "would train alone"),
     ],
 )
-def test_sharing_that_cannot_be_kept_is_pointed_out(use, words):
-    inputs, x = keras.Input((4, 2)), X.reshape(2, 4, 2)
-    model = finished(inputs, use(keras.layers.Dense(2), inputs))
-    with pytest.warns(bdl.BayesWarning, match=words):
-        copy = at_means(model)
-    np.testing.assert_allclose(copy(x), model(x), rtol=1e-6)
+def test_sharing_that_cannot_be_kept_is_refused_unless_it_is_frozen(use, words):
+    inputs, x, shared = keras.Input((4, 2)), X.reshape(2, 4, 2), keras.layers.Dense(2)
+    model = finished(inputs, use(shared, inputs))
+    with pytest.raises(ValueError, match=words):
+        at_means(model)
+    shared.trainable = False
+    np.testing.assert_allclose(at_means(model)(x), model(x), rtol=1e-6)
 
 
 def test_a_subclassed_model_keeps_its_class():

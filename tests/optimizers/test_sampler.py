@@ -136,10 +136,18 @@ def test_five_steps_a_reload_and_five_more_equal_ten(sampler, tmp_path):
     np.testing.assert_array_equal(resumed.get_weights()[0], whole.get_weights()[0])
 
 
-def test_loading_weights_says_when_it_replaces_the_settings(tmp_path):
-    compiled(SGLD(0.1, num_data=48, temperature=0)).save_weights(tmp_path / "a.weights.h5")
-    with pytest.warns(UserWarning, match="temperature=1.0 .* became 0.0"):
-        compiled(SGLD(0.1, num_data=48)).load_weights(tmp_path / "a.weights.h5")
+def test_loading_weights_never_replaces_the_temperature_or_a_given_seed(tmp_path):
+    path, saved = tmp_path / "a.weights.h5", compiled(SGLD(0.1, num_data=48, temperature=0.1))
+    saved.optimizer.build(saved.trainable_weights)
+    saved.optimizer.iterations.assign(7)
+    saved.save_weights(path)
+    with pytest.raises(ValueError, match=r"saved with a sampler at temperature 0\.1"):
+        compiled(SGLD(0.1, num_data=48)).load_weights(path)
+    for seed, expected in [(None, saved.optimizer.seed), (3, 3)]:
+        model = compiled(SGLD(0.1, num_data=48, temperature=0.1, seed=seed))
+        model.optimizer.build(model.trainable_weights)
+        model.load_weights(path)
+        assert (model.optimizer.seed, model.optimizer.iterations.numpy()) == (expected, 7)
 
 
 def test_a_new_schedule_brings_its_own_stages():

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from scipy import linalg
 
-from tfp_bdl import BayesWarning, sde
+from tfp_bdl import sde
 
 RATE, VOLATILITY = 0.3, 0.7
 SOUND = [
@@ -174,6 +174,6 @@ def test_an_unsound_pairing_or_a_wrong_shape_is_refused(options, culprit):
         sde.solve(**arguments | {"initial_state": tf.ones([3, 2]), "step_size": 0.5} | options)
 
 
-def test_a_diagonal_diffusion_of_one_argument_is_told_that_it_gets_the_time():
-    with pytest.warns(BayesWarning, match="given the time"):
+def test_a_diagonal_diffusion_of_one_argument_is_refused():
+    with pytest.raises(TypeError, match="a single argument would be the time"):
         sde.solve(lambda t, y: 0, lambda y: 0.2 * y, 1.0, noise="diagonal", step_size=1)

@@ -4,11 +4,12 @@
 
 import keras
 
+from tfp_bdl import priors
 from tfp_bdl._backend import probes
 from tfp_bdl._backend.probes import FitCall
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.watching import Watcher
-from tfp_bdl.layers._variational import refuse_constraints, variational_layers
+from tfp_bdl.layers._variational import variational_layers
 
 
 def check_fit(fit: FitCall | None, asking: keras.Metric, *, is_reading: bool = False) -> None:
@@ -31,6 +32,6 @@ def check_fit(fit: FitCall | None, asking: keras.Metric, *, is_reading: bool = F
 def check_loss(call: probes.LossCall) -> None:
     layers = [layer for layer in variational_layers(call.model) if layer._trains_posterior]
     for layer in layers:
-        refuse_constraints(layer._random_weights())
+        priors.require_unconstrained(layer._random_weights())
     if layers and (found := compiled_loss.objection(call.model, call.y_pred, trusts_own=True)):
         raise ValueError(f"{found.problem} Received: {found.received}")

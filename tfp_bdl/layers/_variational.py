@@ -1,13 +1,12 @@
 """What variational layers have in common: `num_data`, the KL's weight and a stream of noise."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from tfp_bdl._backend import compiling, keras_internals, ops, probes, replicas
-from tfp_bdl._backend.variables import path_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Tensor
 from tfp_bdl._model.one_draw import RandomLayer
@@ -121,14 +120,6 @@ class VariationalLayer(RandomLayer):
             notes[variational_layers] = variational_layers(probes.outermost_layer() or self)
         alike = [e._token for e in notes[variational_layers] if e.seed == self.seed]  # noqa: SLF001
         return alike.index(self._token) if self._token in alike else 0
-
-
-def refuse_constraints(variables: Iterable[keras.Variable]) -> None:
-    if names := [path_of(each) for each in variables if each.constraint is not None]:
-        raise ValueError(
-            f"The weights {names} must have no constraint: it would hold for their means, but not "
-            "for the Gaussian draws around those. Remove it, or leave their layers deterministic."
-        )
 
 
 def variational_layers(model: keras.Layer) -> list[VariationalLayer]:

@@ -19,6 +19,8 @@ from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.mcmc._parts import Parts
 from tfp_bdl.mcmc._table import Table
 
+_MOST_ROWS_IN_FLOAT32 = 100_000  # Floats near their sum are about 0.01 nats apart.
+
 
 class ModelTarget:
     """A built Keras model as the functions that a kernel takes. The model is never changed.
@@ -146,8 +148,8 @@ class ModelTarget:
     ) -> Callable[..., tf.Tensor]:
         """The log posterior on all the data, for TFP's own kernels such as NUTS.
 
-        It has the state's dtype. Past 100,000 rows float32 cannot resolve its changes: cast the
-        state to float64, which the model need not be.
+        It has the state's dtype. Past 100,000 rows float32 cannot resolve its changes, and is
+        refused: cast the state to float64, which the model need not be.
 
         Args:
             x: The inputs: an array, or a nest of them. The model runs on all rows at once.
@@ -157,15 +159,21 @@ class ModelTarget:
         Returns:
             A function `(*weights) -> [*chains]`, the log posterior up to a constant.
         """
-        data = Table((x, y) if sample_weight is None else (x, y, sample_weight)).tensors
+        table = Table((x, y) if sample_weight is None else (x, y, sample_weight))
 
         @tf.autograph.experimental.do_not_convert
         def log_prob(*weights: TensorLike) -> tf.Tensor:
+            dtype = tf.convert_to_tensor(weights[0]).dtype
+            if table.size > _MOST_ROWS_IN_FLOAT32 and dtype != tf.float64:
+                raise ValueError(
+                    f"The state must be float64, since {dtype.name} cannot resolve changes in a "
+                    f"sum over {table.size:,} rows. Cast it; the model can stay as it is."
+                )
             with precision.full("`target_log_prob_fn`"):
-                each = self.log_likelihood_fn(*weights, data)
+                each = self.log_likelihood_fn(*weights, table.tensors)
             total = tf.reduce_sum(tf.cast(each, tf.float64), -1)
             total += tf.cast(self.log_prior_fn(*weights), tf.float64)
-            return tf.cast(total, tf.convert_to_tensor(weights[0]).dtype)
+            return tf.cast(total, dtype)
 
         return log_prob
 

@@ -12,7 +12,6 @@ from tfp_bdl._backend import compiling, fitting, ops, probes, updating
 from tfp_bdl._backend.variables import path_of, saved_variables
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import LearningRate, Tensor, TensorLike
-from tfp_bdl._base.warning import warn
 from tfp_bdl._model.log_density import with_prior
 from tfp_bdl._numerics import noise
 from tfp_bdl.optimizers._rule_optimizer import Gradients, RuleOptimizer, Variables
@@ -157,18 +156,20 @@ class Sampler(RuleOptimizer):
             store[str(number)] = variable.numpy()
 
     def load_own_variables(self, store: Mapping[str, TensorLike]) -> None:
-        temperature, seed = self.temperature, self.seed
-        if len(store.keys()) == len(saved := saved_variables(self)):
-            for number, variable in enumerate(saved):
-                variable.assign(store[str(number)])
-        else:
+        """A seed that was given stays, so that chains from one file of weights differ."""
+        if len(store.keys()) != len(saved := saved_variables(self)):
             super().load_own_variables(store)  # It warns that they do not fit.
-        if self.temperature != temperature or (self._has_given_seed and self.seed != seed):
-            warn(
-                f"Loading the weights also restored the saved sampler: {temperature=} and {seed=} "
-                f"became {self.temperature} and {self.seed}. To start a new chain from these "
-                "weights, load them before `compile`."
+            return
+        values = {id(variable): store[str(number)] for number, variable in enumerate(saved)}
+        if (temperature := float(np.asarray(values[id(self._temperature)]))) != self.temperature:
+            raise ValueError(
+                f"These weights were saved with a sampler at temperature {temperature:.9g}. To "
+                "carry its chain on, compile with that one. To start a new chain, load the "
+                f"weights before `compile`. Received: temperature={self.temperature:.9g}"
             )
+        for variable in saved:
+            if variable is not self._seed or not self._has_given_seed:
+                variable.assign(values[id(variable)])
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfp_bdl import priors
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks
 from tfp_bdl._base.progress import Progress
@@ -148,6 +149,7 @@ class SWAG(Paced, BackedUp):
         self._inputs = normalization_inputs(self._run)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        priors.require_unconstrained(self.model.trainable_weights)
         self._step = self._pace.read()  # Only now has any backup been restored.
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -218,6 +220,7 @@ class SWAG(Paced, BackedUp):
         step, variables = self._run.sampling.step, self.model.trainable_weights
         if step == self._latest and not self._is_new_fit:
             return
+        priors.require_unconstrained(variables)  # The first step may have built the model.
         positions = positions_of(variables, self.model.weights)
         moments = self._moments or Moments.empty(positions)
         iterate = np.concatenate([np.ravel(variable.numpy()) for variable in variables])

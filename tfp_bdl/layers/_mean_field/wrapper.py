@@ -17,7 +17,7 @@ from tfp_bdl.layers._mean_field import estimators
 from tfp_bdl.layers._mean_field.base import is_intercepted
 from tfp_bdl.layers._mean_field.factorised import Gaussian, GaussianLayer
 from tfp_bdl.layers._mean_field.fresh_noise import Noise
-from tfp_bdl.layers._variational import refuse_constraints, variational_layers
+from tfp_bdl.layers._variational import variational_layers
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.layers")
@@ -243,7 +243,7 @@ def require_plain_weights(layer: keras.Layer) -> None:
 
 def refuse_what_the_prior_ignores(means: Sequence[keras.Variable], prior: priors.PriorSpec) -> None:
     """Refuses what a stock layer says of its weights, and its mean-field form would ignore."""
-    refuse_constraints(means)
+    priors.require_unconstrained(means)
     if prior is priors.DEFAULT and (found := [path_of(v) for v in means if v.regularizer]):
         raise ValueError(
             f"`prior` must be given, since it takes the place of the regularizers of {found}. A "
