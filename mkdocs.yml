@@ -19,6 +19,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 markdown_extensions:
+  - pymdownx.snippets: { base_path: !relative $config_dir, check_paths: true }
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
@@ -72,6 +73,7 @@ nav:
   - Backends and accelerators: accelerators.md
   - Recipes: recipes.md
   - Limits: limits.md
+  - Changelog: changelog.md
   - Measurements:
       - Benchmarks: benchmarks.md
       - The methods compared: comparison.md
