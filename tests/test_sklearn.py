@@ -115,7 +115,7 @@ def test_a_rare_level_stays_an_input_of_1_and_rows_are_predicted_a_batch_at_a_ti
 
     x = np.c_[FRAME["grams"], np.arange(200) == 0]
     classifier = bdl.sklearn.BayesianClassifier(linear, chains=1, epochs=100, random_state=0)
-    classifier.fit(x, PRICE > PRICE.median())
+    classifier.fit(x, PRICE.median() < PRICE)
     seen, original = [], bdl.Posterior.predict_draws
     monkeypatch.setattr(bdl.Posterior, "predict_draws", predict_draws)
     probabilities = classifier.predict_proba(np.tile(x, (15, 1)))

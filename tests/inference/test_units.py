@@ -104,7 +104,8 @@ def test_columns_of_0_and_1_and_ids_are_left_alone():
 
 
 def test_each_input_of_a_dict_has_units_of_its_own():
-    inputs = {"id": keras.Input((), dtype="int32"), "price": keras.Input((1,))}
+    inputs = {"id": keras.Input((), dtype="int32", name="id")}
+    inputs["price"] = keras.Input((1,), name="price")
     joined = layers.Concatenate()([layers.Embedding(500, 2)(inputs["id"]), inputs["price"]])
     model = keras.Model(inputs, layers.Dense(2)(joined))
     units, _ = choose(model, {"id": 4 * np.arange(120), "price": X[:, :1]})
@@ -167,7 +168,7 @@ def test_a_given_prior_and_trained_weights_are_honoured():
 
 def test_data_that_cannot_be_standardised_is_refused_before_any_step(monkeypatch):
     monkeypatch.setattr(_chain.RunningChain, "__init__", None)
-    with pytest.raises(ValueError, match="targets are far from unit scale.*bounded"):
+    with pytest.raises(ValueError, match=r"targets are far from unit scale.*bounded"):
         sample(lambda: keras.Sequential([layers.Dense(1, "tanh")]), Z, Y, Normal(1e4))
     with pytest.raises(ValueError, match="features that reach the layer"):
         sample(lambda: network(first=[layers.Lambda(keras.ops.square)]), X, T)

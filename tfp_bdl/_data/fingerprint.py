@@ -168,7 +168,8 @@ def _as_rows(leaf: Any) -> Any:
 def _joined(hashes: Iterable[np.ndarray]) -> np.ndarray:
     """A hash of each row of all the arrays; or of each array's rows, if they differ in length."""
     salted = [_mixed(each + np.uint64(index)) for index, each in enumerate(hashes)]
-    return np.sum(salted, 0) if len(set(map(len, salted))) == 1 else np.concatenate(salted)
+    is_by_row = len(set(map(len, salted))) == 1
+    return _mixed(np.sum(salted, 0)) if is_by_row else np.concatenate(salted)
 
 
 def _hash_rows(array: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ _LARGEST_LOG_COUNT = 3.0
 _FEWEST_TIES, _LEAST_SHARE_OF_TIES, _FLOOR = 5, 0.005, 0.003
 
 
-class Layout(NamedTuple):
+class HeadLayout(NamedTuple):
     """A head's outputs begin with a location for each column of `targets`.
 
     Attributes:
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         return scaling.Scaling(shift, np.ones_like(shift))
 
 
-def layout(likelihood: Any, y: np.ndarray, width: int) -> Layout | None:
+def layout(likelihood: Any, y: np.ndarray, width: int) -> HeadLayout | None:
     """None if the outputs have no units, or it is not known how they are read.
 
     `y` is NaN where a target is missing, and `width` is the length of the outputs' last axis.
@@ -54,7 +54,7 @@ def layout(likelihood: Any, y: np.ndarray, width: int) -> Layout | None:
     if kind is MultivariateNormal:
         size = y.shape[-1]
         spreads = [*range(size), *np.tril_indices(size, -1)[0].tolist()] * (width > size)
-        return Layout(y.reshape(-1, size), spreads, min(size, len(spreads)))
+        return HeadLayout(y.reshape(-1, size), spreads, min(size, len(spreads)))
     if kind not in (*_OF_REALS, *_OF_COUNTS):
         return None
     is_learned = getattr(likelihood, "scale", getattr(likelihood, "dispersion", 1)) is None
@@ -62,9 +62,11 @@ def layout(likelihood: Any, y: np.ndarray, width: int) -> Layout | None:
     table = y.reshape(-1, size)
     if kind in _OF_COUNTS:
         means = (np.nansum(table, 0) + 1) / (np.isfinite(table).sum(0) + 1)
-        return Layout(np.log(means)[np.newaxis], [], 0, is_log_count=True)
+        return HeadLayout(np.log(means)[np.newaxis], [], 0, is_log_count=True)
     spreads = list(range(size)) * is_learned
-    return Layout(np.log(table) if kind is _families.LogNormal else table, spreads, len(spreads))
+    return HeadLayout(
+        np.log(table) if kind is _families.LogNormal else table, spreads, len(spreads)
+    )
 
 
 def floor_for(likelihood: Any, heads: list[tuple[np.ndarray, int]]) -> list[float] | None:

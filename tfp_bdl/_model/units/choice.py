@@ -6,8 +6,8 @@ import keras
 
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model.units import targets
-from tfp_bdl._model.units.inputs import Inputs
-from tfp_bdl._model.units.outputs import Outputs
+from tfp_bdl._model.units.inputs import InputUnits
+from tfp_bdl._model.units.outputs import OutputUnits
 from tfp_bdl._model.units.problems import Problem
 from tfp_bdl._model.units.wrapper import Units
 from tfp_bdl.likelihoods import _units
@@ -18,14 +18,18 @@ Floors = list[list[float] | None]
 
 
 def choose(
-    model: keras.Layer, heads: Sequence[targets.Head], batches: Sequence[Rows], *, may_scale: bool
+    model: keras.Layer,
+    heads: Sequence[targets.RealHead],
+    batches: Sequence[Rows],
+    *,
+    may_scale: bool,
 ) -> tuple[Units, list[Problem]]:
-    inputs = Inputs(model, batches, may_scale=may_scale)
-    outputs = Outputs(model, inputs.example, heads, may_scale=may_scale)
+    inputs = InputUnits(model, batches, may_scale=may_scale)
+    outputs = OutputUnits(model, inputs.example, heads, may_scale=may_scale)
     return Units(inputs.scalings, outputs.scalings), inputs.problems + outputs.problems
 
 
-def floors_for(likelihood: Likelihoods, heads: Sequence[targets.Head]) -> Floors:
+def floors_for(likelihood: Likelihoods, heads: Sequence[targets.RealHead]) -> Floors:
     found = []
     for each in keras.tree.flatten(likelihood):
         served = [(head.y, head.width) for head in heads if head.likelihood is each]

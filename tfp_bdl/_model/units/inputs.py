@@ -8,7 +8,7 @@ import numpy as np
 
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base.types import Nest
-from tfp_bdl._data import scaling
+from tfp_bdl._data import scaling, streams
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model.units import probing, wrapper
 from tfp_bdl._model.units.problems import LARGEST, Problem, too_far
@@ -17,7 +17,7 @@ _MOST_NUMBERS = 2**24  # Of one input, to take its statistics on.
 _NEEDS_UNITS = "They cannot be standardised, since the model also reads them in other ways."
 
 
-class Inputs:
+class InputUnits:
     """Columns that are near unit scale already are left alone, and the model is then not run.
 
     Attributes:
@@ -30,6 +30,7 @@ class Inputs:
         self.scalings: dict[str, dict[str, Any]] = {}
         self.problems: list[Problem] = []
         self.example, self._has_large_columns = probing.example_of(batches[0]), False
+        self._is_joined = any(map(streams.is_joined, batches))
         for leaf, key in enumerate(wrapper.input_keys(model, self.example)):
             self._add(leaf, key, [keras.tree.flatten(rows.x)[leaf] for rows in batches])
         self.example = _as_arrays(wrapper.standardized(model, self.example, self.scalings))
@@ -41,13 +42,17 @@ class Inputs:
         if not table.size or not (found := scaling.of_columns(table)).changes.any():
             return
         columns, sizes = np.flatnonzero(found.changes), np.hypot(found.shift, found.scale)
-        readings = probing.readings(self._model, self.example, leaf, *_ends_of(table), columns)
-        layers = {layer for reading in readings for layer in reading.layers}
+        if self._is_joined and table.dtype.kind in "iu":
+            # They may be indices, and those of one batch are out of range in another.
+            self._has_large_columns |= bool(sizes.max() > LARGEST)
+            return
+        uses = probing.uses(self._model, self.example, leaf, *_ends_of(table), columns)
+        layers = {layer for use in uses for layer in use.layers}
         is_ours = {layer: self._is_ours(layer) for layer in layers}
         takes_floats = not _is_declared_as_integers(self._model, key)
         is_scaled, may_shift = np.zeros((2, len(sizes)), bool)
         stuck: dict[bool, list[int]] = {}
-        for column, (readers, has_others) in zip(columns.tolist(), readings, strict=True):
+        for column, (readers, has_others) in zip(columns.tolist(), uses, strict=True):
             is_by_choice = not all(map(is_ours.get, readers))
             is_scaled[column] = bool(readers) and takes_floats and not (has_others or is_by_choice)
             may_shift[column] = all(map(probing.has_bias, readers))

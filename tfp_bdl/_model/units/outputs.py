@@ -10,7 +10,7 @@ from tfp_bdl._base.types import Nest
 from tfp_bdl._data import scaling
 from tfp_bdl._model.units import probing
 from tfp_bdl._model.units.problems import LARGEST, SMALLEST, Problem, too_far
-from tfp_bdl._model.units.targets import Head
+from tfp_bdl._model.units.targets import RealHead
 from tfp_bdl.likelihoods import _units
 from tfp_bdl.likelihoods._prediction import Prediction
 
@@ -27,7 +27,7 @@ class _End(NamedTuple):
     outputs: tuple[np.ndarray, np.ndarray]
 
 
-class Outputs:
+class OutputUnits:
     """`x` is an example as the network gets it.
 
     Attributes:
@@ -35,7 +35,7 @@ class Outputs:
     """
 
     def __init__(
-        self, model: keras.Layer, x: Nest, heads: Sequence[Head], *, may_scale: bool
+        self, model: keras.Layer, x: Nest, heads: Sequence[RealHead], *, may_scale: bool
     ) -> None:
         self._model, self._x, self._may_scale = model, x, may_scale
         self.scalings: dict[str, dict[str, Any]] = {}
@@ -47,7 +47,7 @@ class Outputs:
             elif (found := layout.scaling()).changes.any():
                 self._add(head, layout, found)
 
-    def _add(self, head: Head, layout: _units.Layout, found: scaling.Scaling) -> None:
+    def _add(self, head: RealHead, layout: _units.HeadLayout, found: scaling.Scaling) -> None:
         start, count = self._start_of(head), len(found.scale)
         ends = list(_last_layers(self._model, self._x, head.position, start, count))
         up, down, has_bias = np.zeros((3, count))
@@ -69,7 +69,7 @@ class Outputs:
         if ends and (found.changes & is_far & ~is_scaled).any():
             self._report(head, _UNSUITED_LAYER, ends)
 
-    def _check_reach(self, head: Head) -> None:
+    def _check_reach(self, head: RealHead) -> None:
         """Whether large outputs of the last layer give predictions of the targets' size."""
         if (size := _size_of(head)) <= LARGEST:
             return
@@ -82,18 +82,18 @@ class Outputs:
         if means and np.abs(means).max() < size / 2:
             self._report(head, _UNKNOWN_LIKELIHOOD, ends)
 
-    def _start_of(self, head: Head) -> np.ndarray:
+    def _start_of(self, head: RealHead) -> np.ndarray:
         return np.asarray(probing.outputs(self._model, self._x)[head.position]).astype(np.float64)
 
     def _are_ours(self, ends: list[_End]) -> bool:
         return self._may_scale and all(probing.is_untrained(end.layer) for end in ends)
 
-    def _report(self, head: Head, obstacle: str, ends: list[_End]) -> None:
+    def _report(self, head: RealHead, obstacle: str, ends: list[_End]) -> None:
         subject = "The targets" + f" of {head.name!r}" * (head.name != "output")
         self.problems.append(too_far(subject, _size_of(head), obstacle, not self._are_ours(ends)))
 
 
-def _size_of(head: Head) -> float:
+def _size_of(head: RealHead) -> float:
     known = head.y[np.isfinite(head.y)]
     return float(np.sqrt(np.mean(known**2))) if known.size else 0.0
 
@@ -111,7 +111,7 @@ def _last_layers(
             return
 
 
-def _for_outputs(found: scaling.Scaling, layout: _units.Layout, width: int) -> dict[str, Any]:
+def _for_outputs(found: scaling.Scaling, layout: _units.HeadLayout, width: int) -> dict[str, Any]:
     count, used = len(found.scale), len(found.scale) + len(layout.spreads)
     shift, scale, is_softplus = np.zeros(width), np.ones(width), np.zeros(width, bool)
     shift[:count], scale[:used] = found.shift, [*found.scale, *found.scale[layout.spreads]]

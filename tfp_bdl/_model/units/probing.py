@@ -26,7 +26,7 @@ _AFFINE = (keras.layers.RNN, keras.layers.BatchNormalization, keras.layers.Layer
 _Watcher = Callable[[keras.Layer, np.ndarray], np.ndarray]
 
 
-class Reading(NamedTuple):
+class ColumnUse(NamedTuple):
     """What reads one column of an input.
 
     Attributes:
@@ -73,9 +73,9 @@ def example_of(batch: Rows) -> Nest:
     return arrays.take(batch.x, slice(1)) if _has_one_length(batch) else batch.x
 
 
-def readings(
+def uses(
     model: keras.Layer, example: Nest, leaf: int, low: np.ndarray, high: np.ndarray, columns: Any
-) -> list[Reading]:
+) -> list[ColumnUse]:
     """Moves each of some columns of one input from its `low` to its `high`, in a row of its own."""
     found, count = [], _ROWS_AT_A_TIME if _is_one_row(example) else 1
     for start in range(0, len(columns), count):
@@ -125,7 +125,7 @@ def _initial_value(layer: keras.Layer, variable: keras.Variable) -> Tensor | Non
 
 def _compare(
     model: keras.Layer, before: Nest, after: Nest, moves: np.ndarray, sizes: np.ndarray
-) -> list[Reading]:
+) -> list[ColumnUse]:
     """A move that arrives whole at an affine layer is undone there, to see what else it does."""
     received: list[np.ndarray] = []
     layers: list[list[keras.Layer]] = [[] for _ in moves]
@@ -156,7 +156,7 @@ def _compare(
     for old, new in zip(*(map(_as_numbers, each) for each in heads), strict=True):
         if has_rows(old):
             has_others |= _rows_that_differ(old, new, len(moves))
-    return list(map(Reading, layers, has_others.tolist()))
+    return list(map(ColumnUse, layers, has_others.tolist()))
 
 
 def _rows_that_differ(old: np.ndarray, new: np.ndarray, count: int) -> np.ndarray:

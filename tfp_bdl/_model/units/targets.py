@@ -18,7 +18,7 @@ _MOST_MASKED_EXAMPLES = 2048  # Their masks take a pass of the model.
 CLASSIFIERS = likelihoods.Categorical | likelihoods.Bernoulli | likelihoods.Ordinal
 
 
-class Head(NamedTuple):
+class RealHead(NamedTuple):
     """An output that has a likelihood, and its targets, which are NaN where they are not read."""
 
     position: int
@@ -28,7 +28,9 @@ class Head(NamedTuple):
     width: int
 
 
-def real_heads(model: keras.Layer, likelihood: Likelihoods, batches: Sequence[Rows]) -> list[Head]:
+def real_heads(
+    model: keras.Layer, likelihood: Likelihoods, batches: Sequence[Rows]
+) -> list[RealHead]:
     """Those whose targets may have units."""
     given = [each for each in keras.tree.flatten(likelihood) if each is not None]
     if batches[0].y is None or all(isinstance(each, CLASSIFIERS) for each in given):
@@ -39,7 +41,9 @@ def real_heads(model: keras.Layer, likelihood: Likelihoods, batches: Sequence[Ro
         batches = batches[: -(-_MOST_MASKED_EXAMPLES // excerpts.length(batches[0]))]
     read = [_targets_of(model, rows, names, is_masked=is_masked) for rows in batches]
     return [
-        Head(index, names[index], each, _joined([y[index] for y in read]), flat[index].shape[-1])
+        RealHead(
+            index, names[index], each, _joined([y[index] for y in read]), flat[index].shape[-1]
+        )
         for index, each in enumerate(per_head(likelihood, names))
         if each is not None and not isinstance(each, CLASSIFIERS) and len(flat[index].shape) > 1
     ]
