@@ -15,6 +15,7 @@ from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._data.batching import as_batch
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.preprocessing import has_preprocessor
 from tfp_bdl.inference._bundles import Bundle, bundle
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import InMemory
@@ -63,8 +64,8 @@ class Loop:
 
     def _compile(self, chain: RunningChain, *, uses_xla: bool) -> None:
         arguments = self._arguments(chain, chain.position(), self._rows(chain, 0), count=0)
-        self._advance = compiling.jit(self._steps, xla=uses_xla)
         try:
+            self._advance = compiling.disposable(self._steps, *arguments, xla=uses_xla)
             self._advance(*arguments)
         except compiling.UNSUPPORTED:
             if not uses_xla:
@@ -171,11 +172,12 @@ class SideBySide:
 
 
 def can_run(model: keras.Model) -> bool:
-    """Whether the model's training step is Keras's own, on one device and in a graph."""
+    """Whether the model's training step is Keras's own, on one device and all in a graph."""
     needs_loss_scaling = any(
         layer.compute_dtype == "float16" for layer in keras_internals.all_layers(model)
     )
     is_plain = not replicas.is_mirrored(model) and not compiling.must_run_eagerly(model)
+    is_plain &= not has_preprocessor(model)
     return has_stock_step(model) and is_plain and not needs_loss_scaling
 
 

@@ -37,6 +37,10 @@ def jit(
     return jax.jit(function)
 
 
+def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
+    return jax.jit(function)
+
+
 def for_specs(function: Callable[..., Any], *specs: Nest) -> Callable[..., Any]:
     return jax.jit(function)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow import internals
@@ -41,6 +42,30 @@ def jit(
     return tf.function(
         function, jit_compile=xla or None, autograph=autograph, reduce_retracing=loose
     )
+
+
+def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
+    """As `jit`, for eager calls on arguments like these. Its machine code is freed with it.
+
+    A device keeps all that XLA has compiled for it, and the eager devices last as long as the
+    process. A session has a CPU device of its own, but shares no table or variable with them, and
+    would copy its arguments to an accelerator in each call.
+    """
+    compiled = jit(function, xla=xla)
+    traced = compiled.get_concrete_function(*like)
+    if has_accelerator() or any(t.dtype in (tf.resource, tf.variant) for t in traced.inputs):
+        return compiled
+    with tf.Graph().as_default() as graph:
+        inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in traced.inputs]
+        outputs = internals.call_with_captures(traced, inputs)
+    session = tf.compat.v1.Session(graph=graph)
+
+    def run(*arguments: Nest) -> Nest:
+        given = [each for each in tf.nest.flatten(arguments) if each is not None]
+        feeds = dict(zip(inputs, map(np.asarray, given + traced.captured_inputs), strict=True))
+        return tf.nest.map_structure(tf.constant, session.run(outputs, feeds))
+
+    return run
 
 
 def for_specs(function: Callable[..., Any], *specs: Nest) -> Callable[..., Any]:

@@ -104,6 +104,12 @@ def retraceable(function: Any, rebind: Callable[[Any], Any]) -> Any:
     )
 
 
+def call_with_captures(traced: Any, inputs: list[tf.Tensor]) -> Nest:
+    """Calls a concrete function on a tensor for each of its arguments, and then of its captures."""
+    count = len(inputs) - len(traced.captured_inputs)
+    return traced._call_flat(inputs[:count], captured_inputs=inputs[count:])
+
+
 def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     """The operation, on other inputs, in the graph that is being traced."""
     from tensorflow.python.ops import handle_data_util
