@@ -31,14 +31,17 @@ def of_dataset(data: Inputs, *, examples: int | None = None) -> list[Rows]:
     with ordering.unmoved(data):
         for order in ordering.orders_of(data):  # The same batches, wherever a run has resumed.
             order.seed, order.position = 0, 0
-        found, count, size_in_bytes = [], 0, 0
-        for rows in streams.weighted(_elements(data), None, None, 1):
-            found.append(rows)
-            count, size_in_bytes = count + length(rows), size_in_bytes + _count_bytes(rows)
-            if count >= min(examples or _MOST_EXAMPLES, _MOST_EXAMPLES):
-                break
-            if size_in_bytes >= _MOST_BYTES:
-                break
+        return of_batches(streams.weighted(_elements(data), None, None, 1), examples=examples)
+
+
+def of_batches(batches: Iterable[Rows], *, examples: int | None = None) -> list[Rows]:
+    """The first ones, up to `examples`."""
+    found, count, size_in_bytes = [], 0, 0
+    for rows in batches:
+        found.append(rows)
+        count, size_in_bytes = count + length(rows), size_in_bytes + _count_bytes(rows)
+        if count >= min(examples or _MOST_EXAMPLES, _MOST_EXAMPLES) or size_in_bytes >= _MOST_BYTES:
+            break
     return found
 
 

@@ -22,7 +22,7 @@ from tfp_bdl._base.warning import silenced
 from tfp_bdl._data import excerpts
 from tfp_bdl._data.batching import as_batch
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import substitution
+from tfp_bdl._model import preprocessed_data, substitution
 
 # A pass without gradients needs less memory than a step, so its batch can be larger by this factor.
 BATCH_FACTOR = 4
@@ -74,7 +74,9 @@ class Refresher:
             for i, v in enumerate(self._model.variables)
         ]
         sums: dict[tuple[int, ...], Any] = collections.defaultdict(int)
-        for batch in batches:
+        seeds = preprocessed_data.seeds_from(0)
+        preprocess = preprocessed_data.preprocessor_of(self._model, dict(enumerate(weights)), seeds)
+        for batch in map(preprocess, batches):
             with self._lock:  # Tracing writes to `_noted`.
                 values, noted = self._pass(values, as_batch(batch.x))
             for positions, calls in noted.items():

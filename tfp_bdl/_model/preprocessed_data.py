@@ -4,13 +4,16 @@ So a tokenizer stays out of XLA and JAX, and targets that a preprocessor makes o
 language model's or a segmenter's does, are the ones that are scored.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 
-from tfp_bdl._backend import datasets, keras_internals
-from tfp_bdl._base.types import Inputs, Nest
+from tfp_bdl._backend import keras_internals, ops
+from tfp_bdl._base import seeding
+from tfp_bdl._base.types import Nest
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import adapted, preprocessing
@@ -20,26 +23,39 @@ Preprocess: TypeAlias = Callable[[Rows], Rows]
 
 
 def preprocessor_of(
-    model: keras.Layer, values: Mapping[int, Any] | None = None, *, training: bool = False
+    model: keras.Layer, values: Mapping[int, Any] | None = None, seeds: Iterator[int] | None = None
 ) -> Preprocess:
-    """It changes nothing in the model. `values` replace weights, by position in `model.weights`."""
+    """It neither changes the model nor reads it later, when `fit` on JAX may have emptied it.
+
+    `values` replace weights, by position in `model.weights`. With `seeds`, one for each batch, it
+    runs as in training, where layers augment the data.
+    """
     if not preprocessing.has_preprocessor(model):
         return lambda rows: rows
     preprocessing.build(layers := preprocessing.layers_of(model))
-    copy, own = keras_internals.shallow_copy(model), {id(v) for e in layers for v in e.weights}
-    weights = list(model.weights)
-    state = [(weights[i], value) for i, value in (values or {}).items() if id(weights[i]) in own]
+    copy, all_weights = keras_internals.shallow_copy(model), list(model.weights)
+    given = {id(all_weights[i]): value for i, value in (values or {}).items()}
+    weights, variables = (layers[0].weights, layers[0].variables) if layers else ([], [])
+    state = [(v, np.array(given[id(v)] if id(v) in given else v.numpy())) for v in weights]
+    generators = [v for v in variables if all(v is not weight for weight in weights)]
     with keras.StatelessScope(state):
         adapted.refresh_normalization(copy)
 
     def preprocess(rows: Rows) -> Rows:
         if preprocessing.is_marked(rows.x):
             return rows
-        with keras.StatelessScope(state):
-            found = streams.as_batch(*preprocessing.run(copy, rows, training=training))
+        rng = np.random.default_rng(0 if seeds is None else next(seeds))
+        seeded = [(v, ops.cast(rng.integers(2**30, size=v.shape), v.dtype)) for v in generators]
+        with keras.StatelessScope(state + seeded):
+            found = streams.as_batch(*preprocessing.run(copy, rows, training=seeds is not None))
         return found._replace(x=preprocessing.marked(found.x))
 
     return preprocess
+
+
+def seeds_from(seed: int, first_step: int = 0) -> Iterator[int]:
+    """For `preprocessor_of`. A run that resumes at a step augments as if it had never stopped."""
+    return (seeding.derive(seed, step) for step in itertools.count(first_step))
 
 
 def for_all(preprocessors: Sequence[Preprocess], rows: Rows) -> Rows:
@@ -56,21 +72,12 @@ def for_all(preprocessors: Sequence[Preprocess], rows: Rows) -> Rows:
     )
 
 
-def for_fit(model: keras.Model, data: Inputs) -> Inputs:
-    """Batches for `keras.Model.fit(model, ...)`, which runs no preprocessor.
-
-    A task's own `fit` does, but it takes no generator or `PyDataset`.
-    """
-
-    def preprocess(*batch: Nest) -> Nest:
-        rows = preprocessing.run(model, Rows(*batch), training=True)
-        return keras.utils.pack_x_y_sample_weight(*rows)
-
-    preprocessing.build(preprocessing.layers_of(model))
-    if datasets.is_tf_dataset(data):
-        return data.map(preprocess)
-    unpack = keras.utils.unpack_x_y_sample_weight
-    return (preprocess(*streams.as_batch(*unpack(batch))) for batch in data)
+def for_call(
+    model: keras.Layer, batches: Iterable[Rows], seeds: Iterator[int] | None = None
+) -> Iterator[Rows]:
+    """Unmarked batches, for code that calls the model itself, as `keras.Model.fit` does."""
+    found = map(preprocessor_of(model, seeds=seeds), batches)
+    return (rows._replace(x=preprocessing.unmarked(rows.x)) for rows in found)
 
 
 def _are_equal(first: Nest, second: Nest) -> bool:

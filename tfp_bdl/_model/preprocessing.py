@@ -50,11 +50,14 @@ def is_marked(x: Nest) -> bool:
     return isinstance(x, Mapping) and _MARK in x
 
 
+def unmarked(x: Nest) -> Nest:
+    return x[_MARK] if is_marked(x) else x
+
+
 def inputs_for(model: keras.Layer, x: Nest, *, training: bool) -> Nest:
     """What the model's `call` takes, from inputs that are raw or marked."""
-    if is_marked(x):
-        return x[_MARK]
-    return run(model, Rows(x), training=training).x if has_preprocessor(model) else x
+    is_raw = has_preprocessor(model) and not is_marked(x)
+    return run(model, Rows(x), training=training).x if is_raw else unmarked(x)
 
 
 def run(model: keras.Layer, raw: Rows, *, training: bool) -> Rows:

@@ -11,7 +11,7 @@ from tfp_bdl._backend import datasets, keras_internals, probes
 from tfp_bdl._backend.ordering import Ordered
 from tfp_bdl._data import arrays, excerpts, fingerprint, fitted
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import batch_norm
+from tfp_bdl._model import batch_norm, preprocessing
 from tfp_bdl._model.blueprint import Blueprint, outline_of
 from tfp_bdl.optimizers._sampling import Sampling, sampling_of
 
@@ -81,6 +81,10 @@ class Run:
 
     def excerpt(self) -> list[Rows]:
         """Some training batches to measure BatchNorm on; none if they cannot be read."""
+        # What reaches Keras's own `fit` has been through a task's preprocessor already.
+        return [rows._replace(x=preprocessing.marked(rows.x)) for rows in self._some_batches()]
+
+    def _some_batches(self) -> list[Rows]:
         if self.fit is None or isinstance(self.fit.x, Iterator):
             return []
         if (rows := self._arrays()) is not None:

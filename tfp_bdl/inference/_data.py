@@ -107,10 +107,10 @@ class Stream(TrainingData):
             raise ValueError(checks.message("num_data", rule, num_data))
         with ordering.unmoved(source):
             self.some = self._first_batch()
-            self.batch_size = arrays.count_examples(x=self.some.x)
+            self.batch_size = streams.count_examples(self.some)
             if self._num_batches is not None:
                 each = streams.weighted(source, None, None, 1)
-                sizes = [(arrays.count_examples(x=rows.x), _total_weight(rows)) for rows in each]
+                sizes = [(streams.count_examples(rows), _total_weight(rows)) for rows in each]
                 counted, weight = map(sum, zip(*sizes, strict=True))
                 self.mean_weight = _require_some(weight) / counted
                 _check_num_data(num_data, counted, self.batch_size - 1)
@@ -217,7 +217,7 @@ def fingerprint_of(held_out: Rows) -> Fingerprint:
 
 def _total_weight(rows: Rows) -> float:
     counts = weighting.of_examples(rows.sample_weight)
-    return arrays.count_examples(x=rows.x) if counts is None else float(counts.sum())
+    return streams.count_examples(rows) if counts is None else float(counts.sum())
 
 
 def _require_some(total_weight: float) -> float:

@@ -1,6 +1,7 @@
 """Chains through `model.fit`, one after another: for streams, strategies and callbacks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import keras
@@ -10,11 +11,13 @@ from tfp_bdl import distribute, priors
 from tfp_bdl._backend import datasets, fitting, ordering, replicas
 from tfp_bdl._base.types import Inputs, Logs, Nest
 from tfp_bdl._base.warning import warn
+from tfp_bdl._model import preprocessed_data, preprocessing
 from tfp_bdl._model.copying import copy_model
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import head_names, head_targets, head_weights
 from tfp_bdl._model.substitution import ADDED_LOSS
 from tfp_bdl._model.units.wrapper import network_of, units_of, wrapped
+from tfp_bdl.inference import _preprocessed_fit
 from tfp_bdl.inference._chain import Position, RunningChain
 from tfp_bdl.inference._data import TrainingData
 from tfp_bdl.inference._recipe import Recipe
@@ -75,8 +78,14 @@ class ThroughFit:
             return
         # Only callbacks see epochs, which on small data cost more than their steps.
         per_epoch = recipe.steps_per_epoch if self._callbacks else recipe.steps
+        fit = model.fit
+        if preprocessing.has_preprocessor(model):
+            seeds = preprocessed_data.seeds_from(chain.member.seed, chain.step)
+            fit = functools.partial(
+                _preprocessed_fit.fit, model, seeds=seeds, validation_batch_size=recipe.batch_size
+            )
         with contextlib.suppress(_DivergedError):
-            model.fit(
+            fit(
                 _with_weights_in_order(data, chain.member.function),
                 initial_epoch=chain.step // per_epoch,
                 epochs=recipe.steps // per_epoch,

@@ -70,7 +70,7 @@ class Job:
         What an earlier call in `directory` chose stands.
         """
         seeds = [seeding.derive(seed, index) for index in range(chains)]
-        models = [_models.make(source, data.some.x, each) for each in seeds]
+        models = [_models.make(source, data.some, each) for each in seeds]
         likelihood = _models.likelihood_of(models[0], likelihood)
         recipe = _recipe.choose(models, data, likelihood, **asked)
         is_borrowed = isinstance(source, keras.Model) or len(set(models)) < chains

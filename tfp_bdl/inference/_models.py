@@ -10,10 +10,10 @@ from tfp_bdl._backend import compiling, ops, ordering
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, seeding
 from tfp_bdl._base.types import Nest, Tensor
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.batching import as_batch
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import batch_norm, compiled_loss
+from tfp_bdl._model import batch_norm, compiled_loss, preprocessed_data
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import check_likelihood, scored_heads
 from tfp_bdl._model.substitution import training_pass
@@ -48,8 +48,8 @@ class Member(NamedTuple):
     refresher: batch_norm.Refresher | None  # For a model with BatchNorm.
 
 
-def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
-    """`x` is some inputs, from which a function's model is built if need be."""
+def make(source: ModelSource, batch: Rows, seed: int) -> keras.Model:
+    """A function's model is built on `batch`, if need be."""
     if isinstance(source, keras.Model):
         if not source.built:
             rule = "built, so that chains can start from its weights: begin it with `keras.Input`"
@@ -62,7 +62,8 @@ def make(source: ModelSource, x: Nest, seed: int) -> keras.Model:
         if not isinstance(model, keras.Model):
             raise TypeError(f"`model` must be {_RULE}. Received: one that returned {model!r}")
         if not model.built:
-            model(arrays.as_tensors(arrays.take(x, slice(1))))
+            [example] = preprocessed_data.for_call(model, [streams.first_examples(batch, 1)])
+            model(arrays.as_tensors(example.x))
     return _checked(model)
 
 
@@ -149,9 +150,12 @@ def _are_alike(
     rng, values = np.random.default_rng(0), list(map(ops.convert, second.variables))
     for index in positions_of(second.trainable_weights, second.variables):
         values[index] += rng.normal(0, 0.1, values[index].shape)  # Zeros would hide some layers.
-    batch = as_batch(batch)
-    losses = [training_loss(model, likelihood, values, batch)[0] for model in (first, second)]
-    return bool(losses[0] == losses[1])
+
+    def loss_of(model: keras.Model) -> Tensor:
+        preprocess = preprocessed_data.preprocessor_of(model, seeds=preprocessed_data.seeds_from(0))
+        return training_loss(model, likelihood, values, as_batch(preprocess(batch)))[0]
+
+    return bool(loss_of(first) == loss_of(second))
 
 
 def _values_of(model: keras.Model) -> list[Tensor]:

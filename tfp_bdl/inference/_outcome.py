@@ -8,7 +8,7 @@ import numpy as np
 
 from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import warn
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, streams
 from tfp_bdl.inference._chain import RunningChain
 from tfp_bdl.posterior import Posterior, _agreement, _per_draw
 
@@ -84,7 +84,9 @@ def agreement(posterior: Posterior, x: Nest) -> str:
     chains = _per_draw.chains(posterior)
     if len(chains) < 2 or min(map(len, chains)) < _agreement.FEWEST_DRAWS:
         return "There are too few chains or draws to tell whether the chains agree."
-    if len({len(leaf) for leaf in arrays.leaves(x)}) == 1:  # Joined graphs stay whole.
+    if streams.is_joined(streams.Rows(x)):
+        x = iter([(x,)])  # Only a dataset's batch stays whole.
+    else:
         one = posterior[0].predict_draws(arrays.take(x, slice(1)), verbose=0)
         outputs = len(posterior) * sum(head.size for head in arrays.leaves(one))
         x = arrays.take(x, slice(max(_MOST_OUTPUTS // outputs, 1)))

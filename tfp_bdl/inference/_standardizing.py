@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, Self
 import keras
 
 from tfp_bdl._base.warning import warn
+from tfp_bdl._data import excerpts
 from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import preprocessed_data, preprocessing
 from tfp_bdl._model.units import choice, problems, targets
 from tfp_bdl._model.units.wrapper import Units
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
+_MOST_TO_PREPROCESS = 2048  # Examples. Tokenising is slow, and resized images are large.
 _OWN_STEP = (
     "They cannot be standardised, since the model has its own `train_step` or `compute_loss`."
 )
@@ -33,10 +36,11 @@ class Standardization(NamedTuple):
         has_own_prior: bool,
     ) -> Self:
         """It refuses data that the automatic prior cannot fit, if that cannot be standardised."""
-        heads, units = targets.real_heads(models[0], likelihood, batches), {}
+        heads, units = targets.real_heads(models[0], likelihood, _as_called(models[0], batches)), {}
         for model in dict.fromkeys(models):
+            inputs = _as_called(model, batches)
             may_scale = not has_own_prior and has_stock_step(model)
-            units[model], found = choice.choose(model, heads, batches, may_scale=may_scale)
+            units[model], found = choice.choose(model, heads, inputs, may_scale=may_scale)
             for text, is_by_choice in found:
                 if not has_own_prior and not has_stock_step(model):
                     raise ValueError(f"{text} {_OWN_STEP} {problems.CURE}")
@@ -54,6 +58,13 @@ class Standardization(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         return {"units": list(map(dataclasses.asdict, self.units)), "floors": self.floors}
+
+
+def _as_called(model: keras.Model, batches: Sequence[Rows]) -> Sequence[Rows]:
+    if not preprocessing.has_preprocessor(model):
+        return batches
+    found = preprocessed_data.for_call(model, batches)
+    return excerpts.of_batches(found, examples=_MOST_TO_PREPROCESS)
 
 
 def has_stock_step(model: keras.Model) -> bool:

@@ -15,6 +15,7 @@ from tfp_bdl._base.types import Inputs, Nest, PathLike, Targets, TensorLike, Ver
 from tfp_bdl._base.warning import warn
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import PerHead, check_likelihood, check_same_order
+from tfp_bdl._model.units import folding
 from tfp_bdl.likelihoods import Likelihood
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._prediction import normalize_weights
@@ -208,14 +209,21 @@ class Posterior:
 
         The draws of `from_model` all have the model's own: they differ in what its layers draw.
         Those of `laplace` predict through the linearised network, and not as the model would.
+        If `sample` standardised the data, they are the weights for data in its own units.
 
         Args:
             index: The draw's position; a negative one counts from the end.
 
         Returns:
             A copy of each of `model.weights`, as `model.set_weights` takes them.
+
+        Raises:
+            ValueError: If `sample` standardised the data, and the model's first and last layers
+                cannot take that in, as one without a bias cannot take a shift.
         """
-        return [np.array(value) for value in self._draws[index].weights()]
+        draw = self._draws[index]
+        weights = [np.array(value) for value in draw.weights()]
+        return folding.in_users_model(draw.chain.function.model, weights)
 
     def predict(
         self, x: Inputs, *, batch_size: int = _BATCH_SIZE, verbose: Verbose = "auto"

@@ -5,7 +5,7 @@ import numpy as np
 
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._data import arrays
-from tfp_bdl._model import substitution
+from tfp_bdl._model import preprocessing, substitution
 from tfp_bdl._model.units import wrapper
 
 _NO_SUCH_WEIGHTS = (
@@ -78,5 +78,6 @@ def _keys(layer: keras.Layer) -> tuple[int, int]:
 
 def _outputs(model: keras.Layer, weights: list[np.ndarray], x: np.ndarray) -> np.ndarray:
     values, inputs = arrays.as_tensors(weights), arrays.as_tensors(x.astype(np.float32))
+    inputs = preprocessing.marked(inputs)
     call = substitution.call_with(model, model.weights, values, inputs, training=False)
     return np.hstack([np.reshape(head, (len(x), -1)) for head in keras.tree.flatten(call.outputs)])

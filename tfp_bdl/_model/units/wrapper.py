@@ -41,6 +41,15 @@ class InUnits(keras.Model):
         self.run_eagerly, self.jit_compile = network.run_eagerly, network.jit_compile
         self.built = True
 
+    @property
+    def preprocessor(self) -> Any:
+        """A task's, which runs before the inputs are standardised."""
+        return self.network.preprocessor
+
+    @property
+    def preprocess_samples(self) -> Any:
+        return self.network.preprocess_samples
+
     def call(self, inputs: Nest, training: bool | None = None) -> Nest:
         inputs = standardized(self.network, inputs, self.units.inputs)
         outputs = self.network(inputs, training=training)

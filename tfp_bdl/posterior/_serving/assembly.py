@@ -10,6 +10,7 @@ from tfp_bdl._base.types import Nest, Tensor
 from tfp_bdl._base.warning import silenced
 from tfp_bdl._model import preprocessing, preprocessing_layer
 from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model.units.wrapper import network_of
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._lineup import Cohort, Lineup
 from tfp_bdl.posterior._serving.model import ServedPosterior
@@ -76,7 +77,7 @@ def _require_graph(function: ModelFunction, specs: Nest) -> None:
 
 def _raw_inputs(model: keras.Layer) -> Nest:
     """Those that `model.predict` takes, if they are known."""
-    declared = _declared_inputs(model)
+    declared = _declared_inputs(network_of(model))
     if not preprocessing.has_preprocessor(model):
         return declared
     return preprocessing_layer.raw_inputs(model, _built_on(model) if declared is None else declared)
@@ -99,7 +100,7 @@ def _declared_inputs(model: keras.Layer) -> Nest:
 
 def _built_on(model: keras.Layer) -> Nest:
     """As Keras guesses to export a subclassed model: floats, of the shapes that it was built on."""
-    shapes = (model.get_build_config() or {}).get("input_shape")
+    shapes = (network_of(model).get_build_config() or {}).get("input_shape")
     with contextlib.suppress(TypeError, ValueError):
         return keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor((None, *shape[1:]), model.input_dtype), shapes
