@@ -17,14 +17,27 @@ from tfp_bdl._data import fingerprint
 from tfp_bdl._data.streams import Rows
 from tfp_bdl.callbacks import BackupAndRestore, SampleCollector
 
-pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
+pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores", "ignore:The weights are")
 
 X, Y = problems.classification(96)
 CATEGORICAL = bdl.likelihoods.Categorical()
 
 
-def network(scale=1.0, activation="tanh", rate=0.1):
-    hidden = layers.Rescaling(scale), layers.Dense(2, activation), layers.Dropout(rate)
+class Shift(keras.Layer):
+    def call(self, x):
+        return x + 1
+
+
+FirstShift = Shift
+
+
+class Shift(keras.Layer):  # The same class after an edit.
+    def call(self, x):
+        return x - 1
+
+
+def network(scale=1.0, activation="tanh", rate=0.1, shift=FirstShift):
+    hidden = layers.Rescaling(scale), shift(), layers.Dense(2, activation), layers.Dropout(rate)
     return keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(3)])
 
 
@@ -45,6 +58,7 @@ CHANGES = [
     ({"model": lambda: network(scale=4.0)}, "Rescaling's scale=1.0 became 4.0"),
     ({"model": lambda: network(activation="relu")}, "activation='tanh' became 'relu'"),
     ({"model": lambda: network(rate=0.5)}, "Dropout's rate=0.1 became 0.5"),
+    ({"model": lambda: network(shift=Shift)}, "in `code`, Shift.call"),
     ({"y": (Y + 1) % 3}, "`data` differs in the targets"),
 ]
 
@@ -131,8 +145,8 @@ def test_the_pairing_and_the_weights_are_part_of_the_data():
 @pytest.mark.parametrize("drop_remainder", [False, True])
 @pytest.mark.parametrize("noise", [0.0, 0.1], ids=["plain", "augmented"])
 def test_a_shuffled_dataset_is_known_again(drop_remainder, noise):
-    def of(y):
-        data = tf.data.Dataset.from_tensor_slices((X, y)).shuffle(96).batch(10, drop_remainder)
+    def of(y, x=X):
+        data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(96).batch(10, drop_remainder)
         data = data.map(lambda x, y: (x + noise * tf.random.normal(tf.shape(x)), y))
         return fingerprint.of_dataset(data, examples=None, is_finite=True)
 
@@ -140,3 +154,12 @@ def test_a_shuffled_dataset_is_known_again(drop_remainder, noise):
     assert fingerprint.can_tell(of(targets), of(targets))
     assert not fingerprint.differences(of(targets), of(targets))
     assert fingerprint.differences(of(targets), of(-targets)) == ["targets"]
+    assert fingerprint.differences(of(targets), of(targets, X + 2))
+
+
+@backends.only_tensorflow
+def test_a_large_dataset_is_read_only_for_a_long_run(monkeypatch):
+    monkeypatch.setattr(fingerprint, "_MOST_BYTES", 100)
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(10)
+    found = [fingerprint.of_dataset(data, examples=None, is_finite=True, epochs=n) for n in (2, 20)]
+    assert [fingerprint.can_tell(each, each) for each in found] == [False, True]

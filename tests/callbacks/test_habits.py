@@ -87,11 +87,11 @@ def test_class_weights_are_explained_and_draw_no_false_advice(tmp_path):
     assert any("class or sample weights" in reason for reason in summary.unchecked)
 
 
-def test_a_mean_over_the_weights_is_announced():
+def test_a_mean_over_the_weights_is_refused():
     model, options = problems.dense(), {"from_logits": True, "reduction": "mean_with_sample_weight"}
     model.compile(sgld(), keras.losses.SparseCategoricalCrossentropy(**options))
     assert len(run(model)) == 1
-    with pytest.raises(bdl.BayesWarning, match="total weight"):
+    with pytest.raises(ValueError, match="total weight"):
         run(model, data=tf.data.Dataset.from_tensors((X, Y, np.full(SIZE, 3.0))))
 
 

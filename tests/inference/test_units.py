@@ -166,6 +166,18 @@ def test_a_given_prior_and_trained_weights_are_honoured():
             assert "standardized" not in sample(y=T, **options).settings
 
 
+def test_weights_that_were_trained_on_raw_targets_are_not_pulled_to_unit_scale():
+    trained = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+    slopes = np.linalg.lstsq(np.c_[Z, np.ones(len(Z))], Y)[0]
+    trained.set_weights([slopes[:3], slopes[3]])
+    with pytest.warns(bdl.BayesWarning, match="used as they are"):
+        posterior = sample(trained, Z, Y, Normal(3e4), epochs=1000)
+    assert posterior.predict(Z, verbose=0).mean().mean() == pytest.approx(3e5, rel=0.02)
+    trained.set_weights([each / 3e5 for each in trained.get_weights()])
+    with pytest.raises(ValueError, match="its outputs are far smaller"):
+        sample(trained, Z, Y, Normal(3e4))
+
+
 def test_data_that_cannot_be_standardised_is_refused_before_any_step(monkeypatch):
     monkeypatch.setattr(_chain.RunningChain, "__init__", None)
     with pytest.raises(ValueError, match=r"targets are far from unit scale.*bounded"):
@@ -190,3 +202,5 @@ def test_a_constant_group_gives_the_noise_a_floor():
     assert floors(Y, Normal()) == floors(tied, Normal(min_scale=1.0)) == [None]
     posterior = sample(y=tied)
     assert posterior.likelihood.min_scale == floors(tied, Normal())[0][0]
+    merged = posterior.with_likelihood(Normal(min_scale=7.0)).merge(sample(x=Z, y=T, seed=1))
+    assert merged.likelihood.min_scale == 7

@@ -1,10 +1,11 @@
 """Telling training data from other data, whatever the order of its rows.
 
 A fingerprint has an entry for the inputs, the targets, the weights and their pairing. A dataset is
-read twice, and a part that changes between the two, as augmented inputs do, gets no entry.
+read twice. Inputs that change between the two, as augmented ones do, are known by their moments.
 """
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -20,29 +21,36 @@ from tfp_bdl._data.streams import Rows
 Fingerprint: TypeAlias = dict[str, dict[str, Any]]
 _Hashes: TypeAlias = dict[str, np.ndarray]  # For each part, a hash of each of its rows.
 
-_MOST_BYTES = 2**30  # Of a dataset's pass. A longer one is not read.
+# A longer pass is read only for a run of many epochs, of which two more passes are a small share.
+_MOST_BYTES, _MANY_EPOCHS = 2**30, 10
+_SLICES, _FEWEST_BATCHES, _STANDARD_ERRORS = 8, 8, 6.0
 _SKETCH_SIZE = 256
 _NUMBERS_AT_A_TIME = 2**22
 _NAMES = "inputs", "targets", "sample weights"
 _PAIRING, _SOURCE = "pairing of inputs and targets", "arrays behind the dataset"
+_MOMENTS = "inputs' mean or spread"
 
 
 class _Pass(NamedTuple):
     hashes: _Hashes
     batch_sizes: list[int]
+    moments: list[np.ndarray]  # Of each batch's inputs.
 
 
 def of_arrays(rows: Rows) -> Fingerprint:
     return {name: _entry(hashes, 0) for name, hashes in _hash_parts(rows).items()}
 
 
-def of_dataset(data: Inputs, *, examples: int | None, is_finite: bool) -> Fingerprint:
+def of_dataset(
+    data: Inputs, *, examples: int | None, is_finite: bool, epochs: float = 0
+) -> Fingerprint:
     """Empty if the data cannot be read: it is too large, or its passes have no known length.
 
     Args:
         data: A dataset, or a generator, whose batches are used up.
         examples: How many there are, if the user has said so.
         is_finite: Whether a pass ends, though the dataset may not say when.
+        epochs: How many passes the run makes over it.
     """
     sources = [_rows_of(order.arrays) for order in ordering.orders_of(data)]
     if isinstance(data, ordering.Ordered) and not data.contents.is_mapped:
@@ -62,7 +70,10 @@ def of_dataset(data: Inputs, *, examples: int | None, is_finite: bool) -> Finger
     with ordering.unmoved(data):
         endless = _batches(data)
         sources_of_passes = (_batches(data) if is_one_pass else endless for _ in range(2))
-        passes = [_read(each, None if is_one_pass else examples) for each in sources_of_passes]
+        # A generator's batches are held until the run has used them.
+        is_bounded = epochs < _MANY_EPOCHS or isinstance(data, Iterator)
+        limits = None if is_one_pass else examples, _MOST_BYTES if is_bounded else math.inf
+        passes = [_read(each, *limits) for each in sources_of_passes]
     if not all(each.batch_sizes for each in passes):
         return found
     sizes = passes[0].batch_sizes
@@ -82,11 +93,12 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
 
 
 def can_tell(old: Fingerprint, new: Fingerprint) -> bool:
-    return bool(old.keys() & new.keys())
+    """Not by the targets alone: balanced sets of one size have the same labels."""
+    return bool(old.keys() & new.keys() & {_NAMES[0], _SOURCE, _MOMENTS})
 
 
 def without_inputs(fingerprint: Fingerprint) -> Fingerprint:
-    return {k: v for k, v in fingerprint.items() if k not in (_NAMES[0], _PAIRING)}
+    return {k: v for k, v in fingerprint.items() if k not in (_NAMES[0], _PAIRING, _MOMENTS)}
 
 
 def _entry(hashes: np.ndarray, slack: float) -> dict[str, Any]:
@@ -100,6 +112,11 @@ def _entry(hashes: np.ndarray, slack: float) -> dict[str, Any]:
 
 
 def _differ(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    if "means" in old:
+        if len(old["means"]) != len(new["means"]):
+            return True
+        allowed = _STANDARD_ERRORS * np.hypot(old["errors"], new["errors"])
+        return not np.allclose(old["means"], new["means"], 1e-3, allowed)
     if "sum" in old and "sum" in new:
         return bool(old["sum"] != new["sum"])
     if (slack := max(old["slack"], new["slack"])) > 0.5:
@@ -119,7 +136,22 @@ def _stable_entries(first: _Pass, second: _Pass, *, dropped: float) -> Fingerpri
         slack = max(dropped, 1 - float(again.mean()))
         if slack <= 0.5 or name == _NAMES[2]:  # That there are weights at all is worth knowing.
             found[name] = _entry(hashes, slack)
+    if len(moments := np.array(first.moments + second.moments)) >= 2 * _FEWEST_BATCHES:
+        means = np.average(moments, 0, first.batch_sizes + second.batch_sizes)
+        errors = moments.std(0, ddof=1) / np.sqrt(len(first.moments))
+        if means.size and np.isfinite(errors).all():
+            found[_MOMENTS] = {"means": means.tolist(), "errors": errors.tolist()}
     return found
+
+
+def _moments_of(x: Nest) -> np.ndarray:
+    """The mean and the mean square of a few slices of the rows of each numeric input."""
+    found = []
+    for leaf in (each for each in arrays.leaves(x) if each.dtype.kind in "biuf"):
+        table = leaf.reshape(len(leaf), leaf.size // max(len(leaf), 1)).astype(np.float64)
+        for part in np.array_split(table, _SLICES, axis=1):
+            found += [np.sum(part**power) / max(part.size, 1) for power in (1, 2)]
+    return np.array(found)
 
 
 def _batches(data: Inputs) -> Iterator[Rows]:
@@ -133,21 +165,23 @@ def _rows_of(element: Nest) -> Rows:
     return Rows(*keras.utils.unpack_x_y_sample_weight(element))
 
 
-def _read(batches: Iterable[Rows], examples: int | None) -> _Pass:
+def _read(batches: Iterable[Rows], examples: int | None, most_bytes: float) -> _Pass:
     """Up to `examples`, or to the end. It is empty if that takes too many bytes."""
-    parts, sizes, rows, size_in_bytes = [], [], 0, 0
+    parts, sizes, moments, rows, size_in_bytes = [], [], [], 0, 0
     for batch in batches:
         batch = keras.tree.map_structure(_as_rows, batch)
         parts.append(_hash_parts(batch))
+        moments.append(_moments_of(batch.x))
         sizes.append(len(arrays.leaves(batch.x if batch.y is None else batch.y)[0]))
         rows += sizes[-1]
         size_in_bytes += sum(leaf.nbytes for leaf in arrays.leaves(batch))
-        if size_in_bytes * max((examples or 0) / rows, 1) > _MOST_BYTES:
-            return _Pass({}, [])
+        if size_in_bytes * max((examples or 0) / rows, 1) > most_bytes:
+            return _Pass({}, [], [])
         if examples and rows >= examples:
             break
     names = [name for name in (*_NAMES, _PAIRING) if parts and all(name in p for p in parts)]
-    return _Pass({name: np.concatenate([p[name] for p in parts]) for name in names}, sizes)
+    hashes = {name: np.concatenate([p[name] for p in parts]) for name in names}
+    return _Pass(hashes, sizes, moments)
 
 
 def _hash_parts(rows: Rows) -> _Hashes:

@@ -39,8 +39,8 @@ def warn_of_unknown_data(old: Identity, new: Identity, place: Any) -> None:
     if "data" in old and not fingerprint.can_tell(old["data"], new["data"]):
         warn(
             f"The run in {place} carries on, but its data cannot be compared with this data, which "
-            "is a generator, is over 1 GiB, or changes from epoch to epoch. If the data is new, "
-            "use a new directory."
+            "is a generator, or is too large to read for so short a run. If the data is new, use a "
+            "new directory."
         )
 
 

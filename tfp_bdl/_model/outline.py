@@ -9,10 +9,10 @@ import hashlib
 import json
 import marshal
 import re
-import sys
-import types
 from collections.abc import Sequence
 from typing import Any
+
+from tfp_bdl._model import bytecode
 
 _MADE_UP = ("name", "module", "registered_name", "shared_object_id", "seed", "compile_config")
 # They say how the weights were first made, or on what shapes, and not what is computed.
@@ -48,7 +48,8 @@ def cleaned(config: Any, *, is_live: bool = False) -> Any:
         return config
     kind, settings = config.get("class_name"), config.get("config", {})
     if kind == "__lambda__":
-        return {"class_name": "lambda"} | (_lambda(*settings["value"]) if is_live else {})
+        parts = settings.get("value") or settings.values()  # A `Lambda` layer names them.
+        return {"class_name": "lambda"} | (_lambda(*parts) if is_live else {})
     if kind == "__keras_tensor__":
         return settings["keras_history"]
     if kind == "__tuple__":
@@ -128,16 +129,8 @@ def _unwrapped(ends: Any) -> Any:
 
 
 def _lambda(code: str, defaults: Any, closure: Any) -> dict[str, Any]:
-    """Each version of Python has other instructions, so only equal versions compare them."""
-    digest = _digest(repr(_instructions(marshal.loads(base64.decodebytes(code.encode())))))
-    version = "{}.{}".format(*sys.version_info)
-    return {f"code in Python {version}": digest, "defaults": defaults, "closure": closure}
-
-
-def _instructions(value: Any) -> Any:
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_names, list(map(_instructions, value.co_consts))
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+    digest = bytecode.digest(marshal.loads(base64.decodebytes(code.encode())))
+    return {f"code in {bytecode.PYTHON}": digest, "defaults": defaults, "closure": closure}
 
 
 def _state(entry: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from tfp_bdl.callbacks._run import Run
 
 _VERSION = 1
 # What a callback may change. Once the optimizer has stepped, these need not match a backup.
-_SET_IN_TRAINING = {"learning_rate", "temperature", "model"}
+_SET_IN_TRAINING = {"learning_rate", "temperature", "model", "code"}
 
 
 class BackedUp(keras.callbacks.Callback):
@@ -100,7 +100,7 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         self._settings = run.sampling.settings()
         fitting.build(self.model, fit)  # The variables must exist before they can be restored.
         # Each worker reads its data, so that their shuffles stay in step.
-        self._identity = run.identity()
+        self._identity, self._has_data_in_memory = run.identity(), run.has_data_in_memory
         header = self._workers.on_chief(lambda: self._restore(fit))
         self._restored_epoch = header and header["epoch"]
         if header is None:
@@ -188,7 +188,8 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         ours = self._describe_run() | self._identity
         if steps_taken(self.model.optimizer):  # An interrupted `fit` is being called again.
             ours = {key: value for key, value in ours.items() if key not in _SET_IN_TRAINING}
-        if self._has_told_the_epoch:  # A dataset that starts there may augment by the epoch.
+        # A dataset that starts at that epoch may augment its inputs by the epoch.
+        if self._has_told_the_epoch and not self._has_data_in_memory:
             ours["data"] = fingerprint.without_inputs(ours["data"])
         return identity.change_between(theirs, ours)
 

@@ -11,7 +11,7 @@ from tfp_bdl._backend import datasets, keras_internals, probes
 from tfp_bdl._backend.ordering import Ordered
 from tfp_bdl._data import arrays, excerpts, fingerprint, fitted
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import batch_norm, preprocessing
+from tfp_bdl._model import batch_norm, bytecode, preprocessing
 from tfp_bdl._model.blueprint import Blueprint, outline_of
 from tfp_bdl.optimizers._sampling import Sampling, sampling_of
 
@@ -57,6 +57,7 @@ class Run:
         """What a `fit` must have in common with one that it carries on, but for its optimizer."""
         return {
             "model": Blueprint.of(self.model).identity(),
+            "code": bytecode.of_run([self.model], self.model.loss),
             "loss": outline_of(self.model.loss),
             "loss_weights": outline_of(keras_internals.loss_weights(self.model)),
             "class_weight": str(sorted(((self.fit and self.fit.class_weight) or {}).items())),
@@ -70,9 +71,11 @@ class Run:
             return {}
         if (rows := self._arrays()) is not None:
             return fingerprint.of_arrays(rows)
-        return fingerprint.of_dataset(
-            self.fit.x, examples=self.sampling.num_data, is_finite=not self.fit.steps_per_epoch
-        )
+        size, steps = self.sampling.num_data, self.fit.steps_per_epoch
+        passes = self._params.get("epochs") or 0
+        if steps:  # An epoch of `fit` may then be a small part of the data.
+            passes *= steps * (self.batch_size or 0) / (size or math.inf)
+        return fingerprint.of_dataset(self.fit.x, examples=size, is_finite=not steps, epochs=passes)
 
     @property
     def has_data_in_memory(self) -> bool:

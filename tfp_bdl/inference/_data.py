@@ -51,8 +51,8 @@ class TrainingData(abc.ABC):
         """Batches for `fit`; None if a generator has run out."""
 
     @abc.abstractmethod
-    def fingerprint(self) -> Fingerprint:
-        """Tells it from other data."""
+    def fingerprint(self, epochs: int) -> Fingerprint:
+        """Tells it from other data. A long run can afford to read more of it."""
 
     @abc.abstractmethod
     def excerpt(self, batch_size: int) -> list[Rows]:
@@ -84,7 +84,7 @@ class InMemory(TrainingData):
         )
         return _repeated(dataset, seed, first_step)
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self, epochs: int) -> Fingerprint:
         return fingerprint.of_arrays(self.rows)
 
     def excerpt(self, batch_size: int) -> list[Rows]:
@@ -137,8 +137,9 @@ class Stream(TrainingData):
             return None
         return (batch for batch in itertools.chain([first], iter(self._next, None)))
 
-    def fingerprint(self) -> Fingerprint:
-        return fingerprint.of_dataset(self._ahead(), examples=self._given_size, is_finite=False)
+    def fingerprint(self, epochs: int) -> Fingerprint:
+        source, size = self._ahead(), self._given_size
+        return fingerprint.of_dataset(source, examples=size, is_finite=False, epochs=epochs)
 
     def excerpt(self, batch_size: int) -> list[Rows]:
         is_empty = isinstance(self._source, Iterator) and next(self._ahead(), None) is None

@@ -14,7 +14,7 @@ from tfp_bdl._base.progress import Progress
 from tfp_bdl._base.types import Verbose
 from tfp_bdl._data import arrays
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import batch_norm
+from tfp_bdl._model import batch_norm, bytecode
 from tfp_bdl._model.blueprint import Blueprint, outline_of
 from tfp_bdl._model.units import choice, wrapper
 from tfp_bdl.inference import _compiled, _data, _models, _outcome, _recipe, _temperature
@@ -94,6 +94,8 @@ class Job:
         if directory is not None and directory.chosen:
             standardization = Standardization.read(directory.chosen, chains)
             recipe, tunes = recipe.at(directory.chosen["temperature"]), False
+            if "units" not in directory.chosen:  # Version 0.2 began it, so it can only be warned.
+                Standardization.choose(models[:1], likelihood, batches, has_own_prior=True)
         else:
             has_own_prior = not isinstance(prior, str)
             standardization = Standardization.choose(
@@ -180,7 +182,8 @@ class Job:
         paths = map(path_of, member.model.trainable_weights)
         units = wrapper.units_of(member.model)
         standardized = ["x"] * bool(units.inputs) + ["y"] * bool(units.outputs)
-        optional = {"columns": self.data.columns, "standardized": standardized}
+        optional: dict[str, Any] = {"columns": self.data.columns, "standardized": standardized}
+        optional["has_noise_floor"] = any(self.standardization.floors)
         return {
             "method": "AutoSGHMC",
             "temperature": self.recipe.temperature,
@@ -205,13 +208,14 @@ def _identity(
     return {
         "chains": len(models),
         "model": by_chain(Blueprint.of(model).identity() for model in models),
+        "code": bytecode.of_run(models, likelihood),
         "given weights": by_chain(
             _models.hash_given_weights(model, is_borrowed=is_borrowed) for model in models
         ),
         "prior": by_chain(list(map(priors.describe, priors_of(model))) for model in models),
         "likelihood": repr(likelihood),
         "likelihood's settings": outline_of(likelihood),
-        "data": data.fingerprint(),
+        "data": data.fingerprint(recipe.epochs),
         "columns": data.columns,
         "epochs": recipe.epochs,
         "batch_size": recipe.batch_size,

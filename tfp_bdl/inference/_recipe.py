@@ -28,6 +28,7 @@ _FEWEST_EPOCHS = 20
 _SMALLEST_BATCH = 32
 _MOST_DRAWS, _MOST_BYTES = 100, 2**30  # Of a chain; of all the chains.
 _PRIOR_GAIN = 4.0
+_LARGE_WEIGHTS = 3.0  # A root mean square that a standard normal prior would pull down.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +113,15 @@ def classifies(likelihood: Likelihoods) -> bool:
 
 
 def priors_for(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior | None]:
+    """Weights that were trained on data in its own units get a prior of their own size."""
+    sizes = [np.sqrt(np.mean(np.square(v.numpy(), dtype=float))) for v in model.trainable_weights]
+    return [
+        priors.Normal(float(f"{size:.2g}")) if _LARGE_WEIGHTS < size < math.inf else prior
+        for size, prior in zip(sizes, _priors_at_unit_scale(model, likelihood), strict=True)
+    ]
+
+
+def _priors_at_unit_scale(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior]:
     """Standard normal, but for the kernels that decide how wiggly the function is."""
     variables = model.trainable_weights
     priors.resolve(priors.DEFAULT, variables)  # It refuses to add a prior to a regularizer.

@@ -47,7 +47,7 @@ class Standardization(NamedTuple):
                 if not is_by_choice:
                     raise ValueError(f"{text} {problems.CURE}")
                 if model is models[0]:
-                    warn(f"{text} The prior and weights that were given are used as they are.")
+                    warn(f"{text} The prior and the weights are used as they are.")
         return cls([units[model] for model in models], choice.floors_for(likelihood, heads))
 
     @classmethod

@@ -1,6 +1,7 @@
 """How a likelihood's outputs depend on the units of its targets."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,25 +77,33 @@ def floor_for(likelihood: Any, heads: list[tuple[np.ndarray, int]]) -> list[floa
     that suit it then freeze the rest of the network. `heads` has the `y` and the `width` of each
     head that the likelihood serves; several share the least of their floors.
     """
-    innermost = likelihood
-    while type(innermost) in _WRAPPERS:
-        innermost = innermost.likelihood
     layouts = [layout(likelihood, *head) for head in heads]
     tables = [each.targets for each in layouts if each and each.num_softplus]
     columns = [column[~np.isnan(column)] for table in tables for column in table.T]
-    if not any(map(_has_ties, columns)) or np.any(innermost.min_scale):
+    if not any(map(_has_ties, columns)) or np.any(_innermost(likelihood).min_scale):
         return None
     floors = [float(f"{_FLOOR * _spread_of(column):.1g}") for column in columns]
     return floors if len(heads) == 1 else [min(floors)]
 
 
-def with_floor(likelihood: Any, floor: list[float]) -> Likelihood:
+def with_floor(likelihood: Any, floor: Sequence[float]) -> Likelihood:
+    """A copy. With no numbers in `floor`, it has none."""
     changed = copy.copy(likelihood)
     if type(likelihood) in _WRAPPERS:
         changed.likelihood = with_floor(likelihood.likelihood, floor)
-    else:
+    elif floor:
         changed.min_scale = floor if len(floor) > 1 else floor[0]
+    else:
+        vars(changed).pop("min_scale", None)
     return changed
+
+
+def without_floor(likelihood: Likelihood | None) -> Likelihood | None:
+    return None if likelihood is None else with_floor(likelihood, ())
+
+
+def _innermost(likelihood: Any) -> Any:
+    return _innermost(likelihood.likelihood) if type(likelihood) in _WRAPPERS else likelihood
 
 
 def _inside(wrapper: Likelihood, y: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from tfp_bdl._base.warning import warn
 from tfp_bdl._model import compiled_loss
 from tfp_bdl._model.heads import PerHead, check_likelihood, check_same_order
 from tfp_bdl._model.units import folding
-from tfp_bdl.likelihoods import Likelihood
+from tfp_bdl.likelihoods import Likelihood, _units
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.likelihoods._prediction import normalize_weights
 from tfp_bdl.posterior import _evaluation, _provenance
@@ -407,7 +407,7 @@ class Posterior:
         parts = [self, *others] if not isinstance(self, Iterable) else [*self, *others]
         if not parts or not all(isinstance(part, Posterior) for part in parts):
             raise TypeError(f"`merge` must be given one posterior or more. Received: {parts!r}")
-        kinds = [keras.tree.map_structure(_identity_of, part.likelihood) for part in parts]
+        kinds = [keras.tree.map_structure(_identity_of, _as_given(part)) for part in parts]
         if any(kind != kinds[0] for kind in kinds):
             raise ValueError(
                 "Merged posteriors must have the same likelihood; `with_likelihood` sets it. "
@@ -419,7 +419,7 @@ class Posterior:
         if echoes := _provenance.echoes(draws):
             count = len({*echoes, *echoes.values()})
             warn(f"{count} of the chains {_provenance.SHARED_SEED} {_provenance.NEW_SEEDS}")
-        return Posterior(draws, parts[0].likelihood)
+        return Posterior(draws, next(filter(_has_noise_floor, parts), parts[0]).likelihood)
 
     @classmethod
     def from_chain(
@@ -576,6 +576,17 @@ def _known(name: str, values: list[Any]) -> list[Any]:
     if None in values:
         raise ValueError(f"`by` must be something that every draw records. Received: by={name!r}")
     return values
+
+
+def _has_noise_floor(posterior: Posterior) -> bool:
+    return bool(np.any(posterior.settings.get("has_noise_floor")))
+
+
+def _as_given(posterior: Posterior) -> Likelihoods:
+    """Without the floor that `sample` put under a noise scale, which differs from fold to fold."""
+    if not _has_noise_floor(posterior):
+        return posterior.likelihood
+    return keras.tree.map_structure(_units.without_floor, posterior.likelihood)
 
 
 def _identity_of(likelihood: Likelihood | None) -> str:

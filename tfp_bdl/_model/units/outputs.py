@@ -16,6 +16,7 @@ from tfp_bdl.likelihoods._prediction import Prediction
 
 _UNKNOWN_LIKELIHOOD = "Only a built-in likelihood says how its outputs follow the targets' units."
 _UNSUITED_LAYER = "The model's last layer cannot be scaled: it is bounded, or starts far from zero."
+_OTHER_UNITS = "The model's weights are kept as they were given, and its outputs are far smaller."
 
 
 class _End(NamedTuple):
@@ -66,7 +67,12 @@ class OutputUnits:
         # An output with a gain of its own, as from a `Rescaling`, has been scaled by the user.
         sizes = np.hypot(found.shift, found.scale) / np.clip(np.maximum(up, down), 1e-6, None)
         is_far = (sizes > LARGEST) | (can_scale & (sizes < SMALLEST))
-        if ends and (found.changes & is_far & ~is_scaled).any():
+        if not (ends and (is_stuck := found.changes & is_far & ~is_scaled).any()):
+            return
+        falls_short = LARGEST * np.abs(start[..., :count]).max() < sizes[is_stuck].max()
+        if self._may_scale and falls_short and not self._are_ours(ends):
+            self.problems.append(too_far(_subject(head), _size_of(head), _OTHER_UNITS, False))
+        else:
             self._report(head, _UNSUITED_LAYER, ends)
 
     def _check_reach(self, head: RealHead) -> None:
@@ -89,8 +95,12 @@ class OutputUnits:
         return self._may_scale and all(probing.is_untrained(end.layer) for end in ends)
 
     def _report(self, head: RealHead, obstacle: str, ends: list[_End]) -> None:
-        subject = "The targets" + f" of {head.name!r}" * (head.name != "output")
-        self.problems.append(too_far(subject, _size_of(head), obstacle, not self._are_ours(ends)))
+        is_by_choice = not self._are_ours(ends)
+        self.problems.append(too_far(_subject(head), _size_of(head), obstacle, is_by_choice))
+
+
+def _subject(head: RealHead) -> str:
+    return "The targets" + f" of {head.name!r}" * (head.name != "output")
 
 
 def _size_of(head: RealHead) -> float:

@@ -64,10 +64,10 @@ def check_weights(fit: FitCall, model: keras.Model) -> None:
     losses = map(compiled_loss.as_object, keras.tree.flatten(model.loss))
     reductions = [getattr(loss, "reduction", None) for loss in losses]
     if fit.is_weighted and "mean_with_sample_weight" in reductions:
-        warn(
+        raise ValueError(
             "`reduction='mean_with_sample_weight'` divides by each batch's total weight, so the "
-            "weights do not count examples, and the posterior has another width. Use the default "
-            "reduction, or a loss from `tfp_bdl.likelihoods`."
+            "weights do not count examples, and the posterior would have another width. Use the "
+            "default reduction, or a loss from `tfp_bdl.likelihoods`."
         )
 
 
