@@ -140,20 +140,12 @@ def test_without_the_private_iterator_a_run_still_resumes_exactly(rename, tmp_pa
         np.testing.assert_array_equal(script(tmp_path, epochs=3), expected)
 
 
-def test_without_it_a_warning_is_skipped_aloud_and_a_refusal_is_kept(rename):
-    class Subclassed(keras.Model):
-        def call(self, x):
-            return x
-
+def test_without_it_a_sampler_refuses_arrays_that_it_cannot_shuffle(rename):
     rename("fit", "epoch_iterator", "batches")
     model = methods.compiled(bdl.optimizers.SGLD(0.1, num_data=SIZE))
-    with pytest.warns(bdl.BayesWarning, match="is skipped.*cannot find `epoch_iterator`") as seen:
+    with pytest.raises(probes.LostProbeError, match="cannot find `epoch_iterator`"):
         model.fit(X, Y, callbacks=[bdl.callbacks.SampleCollector()], verbose=0)
-    assert any("order is skipped" in str(warning.message) for warning in seen)
-    model = Subclassed()
-    model.compile(bdl.optimizers.SGLD(0.1, num_data=SIZE), "binary_crossentropy")
-    with pytest.raises(probes.LostProbeError), pytest.warns(bdl.BayesWarning):
-        model.fit(X, X > 0, callbacks=[bdl.callbacks.SampleCollector()], verbose=0)
+    assert model.optimizer.iterations.numpy() == 0
 
 
 def test_without_the_list_of_losses_the_nll_is_left_out_of_the_logs(rename):

@@ -225,7 +225,7 @@ def test_arrays_are_checked():
 
 def test_num_data_is_checked_where_the_size_is_known():
     model = compiled(SGLD(0.1, num_data=400))
-    with pytest.raises(ValueError, match="which is 40 in this `fit`.*num_data=400"):
+    with pytest.raises(ValueError, match=r"which is 40 in this `fit`.*num_data=400"):
         run(model, SampleCollector(), epochs=1)
     repeating = tf.data.Dataset.from_tensor_slices((X, Y)).repeat().batch(4)
     with warnings.catch_warnings():

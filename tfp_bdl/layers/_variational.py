@@ -118,8 +118,9 @@ class VariationalLayer(RandomLayer):
         notes = keras_internals.notes_of_pass()
         if variational_layers not in notes:
             notes[variational_layers] = variational_layers(probes.outermost_layer() or self)
-        alike = [e._token for e in notes[variational_layers] if e.seed == self.seed]  # noqa: SLF001
-        return alike.index(self._token) if self._token in alike else 0
+        # A layer is known by its log, which its shallow copies share.
+        alike = [e._log for e in notes[variational_layers] if e.seed == self.seed]  # noqa: SLF001
+        return alike.index(self._log) if self._log in alike else 0
 
 
 def variational_layers(model: keras.Layer) -> list[VariationalLayer]:
