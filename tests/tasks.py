@@ -101,6 +101,13 @@ def images(scale=1 / 255, hidden=()):
     return Task(backbone, Converter(scale)), IMAGES, LABELS
 
 
+def assert_has_own_statistics(task, posterior):
+    """For a task of `images` with a BatchNorm, and its last draw."""
+    kernel, bias, _, _, mean, variance = posterior.get_weights(-1)[:6]
+    hidden = np.tanh(np.asarray(task.preprocessor(IMAGES)) @ kernel[0, 0] + bias).reshape(-1, 2)
+    np.testing.assert_allclose([mean, variance], [hidden.mean(0), hidden.var(0)], atol=1e-4)
+
+
 def pixels():
     return Segmenter(image_backbone(), Converter(1 / 255)), IMAGES, (IMAGES[..., 0] > 127) * 1
 

@@ -1,5 +1,6 @@
 """A dataset's batch whose parts differ in length is run whole."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -37,7 +38,25 @@ def test_held_out_graphs_calibrate_a_classifier():
     posterior = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 3)
     sets = bdl.conformalize(posterior, graphs.Dataset()).sets(graphs.Dataset(), 0.8)
     assert sets[np.arange(10), graphs.Y[:, 0].astype(int)].mean() >= 0.8
-    assert bdl.diagnostics.scale_temperature(posterior, graphs.Dataset()).likelihood.temperature > 0
+
+
+def test_held_out_graphs_set_a_temperature():
+    posterior = posteriors.perturbed(graphs.network(), NORMAL, 1)
+    scaled = bdl.diagnostics.scale_temperature(posterior, graphs.Dataset())
+    rmse = posterior.evaluate(graphs.Dataset())["rmse"]
+    np.testing.assert_allclose(scaled.predict(graphs.Dataset()).stddev(), rmse, rtol=1e-2)
+
+
+def test_laplace_of_the_last_layer_is_that_of_the_pooled_features():
+    model, options = graphs.network(), {"likelihood": NORMAL, "prior": bdl.priors.Normal()}
+    features = np.concatenate([model.pooled(x) for x, _ in graphs.BATCHES])
+    head = keras.Sequential([keras.Input((3,)), model.last])
+    found = bdl.laplace(model, graphs.Dataset(), **options).settings
+    wanted = bdl.laplace(head, features, graphs.Y, **options).settings
+    assert found["num_data"] == len(graphs.Y)
+    assert found["log_evidence"] == pytest.approx(wanted["log_evidence"], 1e-4)
+    with pytest.raises(ValueError, match="joined graphs"):
+        bdl.laplace(model, graphs.Dataset(), layers="all", **options)
 
 
 def test_targets_must_still_be_as_many_as_the_outputs():

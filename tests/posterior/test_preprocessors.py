@@ -11,7 +11,7 @@ from keras import layers
 import tfp_bdl as bdl
 from tests import posteriors, problems, tasks
 from tests.backends import ON_JAX, only_tensorflow, tf
-from tfp_bdl._model import preprocessing_layer, substitution
+from tfp_bdl._model import substitution
 
 LIKELIHOOD = bdl.likelihoods.Categorical()
 
@@ -60,6 +60,13 @@ def test_a_preprocessors_statistics_survive_a_store_and_a_pickle(tmp_path):
     (posterior := point(model)).save(tmp_path)
     for each in (posterior, bdl.Posterior.load(tmp_path), pickle.loads(pickle.dumps(posterior))):
         np.testing.assert_allclose(each.predict_draws(x)[0], expected, atol=1e-5)
+
+
+def test_layers_that_a_preprocessor_makes_as_it_is_built_survive_a_store(tmp_path):
+    model, x, _ = tasks.texts()
+    point(model).save(tmp_path)
+    found = bdl.Posterior.load(tmp_path).predict_draws(x)[0]
+    np.testing.assert_allclose(found, model.predict(x), atol=1e-5)
 
 
 def test_each_member_of_an_ensemble_runs_its_own_preprocessor():
@@ -117,8 +124,65 @@ def test_the_served_model_takes_raw_inputs(make, tmp_path):
         posteriors.assert_agree(loaded.serve(x), expected)
 
 
-def test_a_preprocessor_can_become_a_layer(tmp_path):
+def test_a_mean_field_copy_takes_raw_inputs(tmp_path):
     task, x, _ = tasks.images()
-    preprocessing_layer.prepended(task, task.preprocessor, task.backbone).save(tmp_path / "a.keras")
+    bdl.to_mean_field(task, num_data=len(x), use_mean=True).save(tmp_path / "a.keras")
     found = keras.saving.load_model(tmp_path / "a.keras").predict(x, verbose=0)
     np.testing.assert_allclose(found, task.predict(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [tasks.texts, tasks.pixels])
+def test_laplace_is_that_of_the_preprocessed_data(make):
+    task, x, y = make()
+    pairs = [(task, x, y), (task.backbone, *task.preprocess_samples(x, y)[:2])]
+    options = {"likelihood": LIKELIHOOD, "prior": bdl.priors.Normal(), "layers": "all", "seed": 0}
+    found, wanted = (bdl.laplace(*each, **options).predict_draws(each[1]) for each in pairs)
+    np.testing.assert_allclose(found, wanted, atol=1e-3)
+
+
+def test_iblm_sees_the_preprocessed_data():
+    def initialised(*, is_task):
+        head = bdl.layers.MeanFieldDense(3, num_data=len(tasks.LABELS), seed=0)
+        inputs, converter = keras.Input((3, 4, 1)), tasks.Converter(1 / 255)
+        backbone = keras.Model(inputs, head(layers.Flatten()(inputs)))
+        model = tasks.Task(backbone, converter if is_task else None)
+        x = tasks.IMAGES if is_task else np.asarray(converter(tasks.IMAGES))
+        bdl.initializers.iblm(model, x, tasks.LABELS, likelihood=LIKELIHOOD, seed=0, verbose=0)
+        return head.kernel.numpy()
+
+    np.testing.assert_allclose(initialised(is_task=True), initialised(is_task=False), atol=1e-3)
+
+
+@only_tensorflow
+def test_a_kernels_target_scores_the_preprocessed_batch():
+    task, x, y = tasks.pixels()
+    target = bdl.mcmc.ModelTarget(task, likelihood=LIKELIHOOD)
+    found = target.log_likelihood_fn(*target.initial_state, (x, y))
+    np.testing.assert_allclose(-np.mean(found), LIKELIHOOD(y[:, ::2, ::2], task.predict(x)), 1e-5)
+
+
+@only_tensorflow
+def test_sgfs_does_not_preprocess_twice():
+    def trained(*, is_task):
+        keras.utils.set_random_seed(0)
+        task, x, y = tasks.images()
+        model, x = (task, x) if is_task else (task.backbone, task.preprocessor(x))
+        model.compile(bdl.optimizers.SGFS(alpha=1.0, num_data=len(y), seed=0), LIKELIHOOD)
+        bdl.optimizers.SGFS.prepare(model)
+        model.fit(bdl.batches(x, y, batch_size=6, seed=0), shuffle=False, verbose=0)
+        return model.get_weights()[0]
+
+    np.testing.assert_allclose(trained(is_task=True), trained(is_task=False), atol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["collector", "swag", "swag on given inputs"])
+def test_batch_norm_is_measured_on_inputs_that_were_preprocessed_once(source):
+    task, x, y = tasks.images(hidden=[layers.BatchNormalization()])
+    task.compile(bdl.optimizers.SGLD(1e-3, num_data=len(y), seed=0), LIKELIHOOD)
+    is_swag = source != "collector"
+    callback = bdl.callbacks.SWAG() if is_swag else bdl.callbacks.SampleCollector()
+    problems.fit(task, bdl.batches(x, y, batch_size=6, seed=0), epochs=2, callbacks=[callback])
+    given = x if source == "swag on given inputs" else None
+    tasks.assert_has_own_statistics(
+        task, callback.posterior(1, given) if is_swag else callback.posterior
+    )

@@ -12,6 +12,7 @@ import numpy as np
 from tfp_bdl._backend import keras_internals, ops
 from tfp_bdl._backend.variables import is_variable
 from tfp_bdl._base import configs
+from tfp_bdl._model import preprocessing
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 
@@ -30,6 +31,10 @@ def restore(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
     """Gives a model that was rebuilt from its config the `state_of` the original."""
     layers = dict(enumerate(keras_internals.all_layers(model)))
     for entry in entries:
+        if type(layers.get(entry["layer"])).__name__ != entry["class"]:
+            # A preprocessor makes some layers as it is built, which needs its vocabulary first.
+            preprocessing.build(list(layers.values()))
+            layers = dict(enumerate(keras_internals.all_layers(model)))
         layer = layers.get(entry["layer"])
         if layer is None or type(layer).__name__ != entry["class"]:
             raise ValueError(f"The rebuilt model has no {entry['class']} where the original had.")

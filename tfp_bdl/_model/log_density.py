@@ -8,6 +8,8 @@ import keras
 from tfp_bdl import priors
 from tfp_bdl._backend import autodiff, keras_internals, ops
 from tfp_bdl._base.types import Nest, Tensor, TensorLike
+from tfp_bdl._data.streams import Rows
+from tfp_bdl._model import preprocessing
 from tfp_bdl._model.heads import scored_heads
 from tfp_bdl._model.substitution import Call, call_with
 from tfp_bdl.likelihoods import _scoring, _targets, _weighting
@@ -72,6 +74,9 @@ class LogDensity:
         self, weights: Sequence[Tensor], x: Nest, y: Nest, sample_weight: Nest = None
     ) -> Tensor:
         """Of each example, with the model in inference mode. It has a second derivative."""
+        raw = Rows(x, y, sample_weight)
+        x, y, sample_weight = preprocessing.batch_for(self.model, raw, training=False)
+        x = preprocessing.marked(x)
         call = _require_fixed(
             call_with(self.model, self.variables, weights, x, training=False, use_cudnn=False)
         )

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfp_bdl._backend import keras_internals, ops
 from tfp_bdl._base import seeding
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import adapted, preprocessing
@@ -78,6 +78,19 @@ def for_call(
     """Unmarked batches, for code that calls the model itself, as `keras.Model.fit` does."""
     found = map(preprocessor_of(model, seeds=seeds), batches)
     return (rows._replace(x=preprocessing.unmarked(rows.x)) for rows in found)
+
+
+def pairs(
+    model: keras.Layer, x: Inputs, y: Targets, batch_size: int
+) -> Iterator[tuple[Nest, Nest]]:
+    """As `streams.pairs`, with marked inputs."""
+    preprocess = preprocessor_of(model)
+    for pair in streams.pairs(x, y, batch_size):
+        if (rows := preprocess(Rows(*pair))).sample_weight is not None:
+            raise ValueError(
+                "The model's preprocessor gives sample weights, which are not supported here."
+            )
+        yield rows.x, rows.y
 
 
 def _are_equal(first: Nest, second: Nest) -> bool:

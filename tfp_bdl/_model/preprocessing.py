@@ -54,10 +54,14 @@ def unmarked(x: Nest) -> Nest:
     return x[_MARK] if is_marked(x) else x
 
 
+def batch_for(model: keras.Layer, rows: Rows, *, training: bool) -> Rows:
+    """What the model's `call` and its loss take, from a batch whose inputs are raw or marked."""
+    is_raw = has_preprocessor(model) and not is_marked(rows.x)
+    return run(model, rows, training=training) if is_raw else rows._replace(x=unmarked(rows.x))
+
+
 def inputs_for(model: keras.Layer, x: Nest, *, training: bool) -> Nest:
-    """What the model's `call` takes, from inputs that are raw or marked."""
-    is_raw = has_preprocessor(model) and not is_marked(x)
-    return run(model, Rows(x), training=training).x if is_raw else unmarked(x)
+    return batch_for(model, Rows(x), training=training).x
 
 
 def run(model: keras.Layer, raw: Rows, *, training: bool) -> Rows:

@@ -11,6 +11,7 @@ from tfp_bdl._base.types import Nest
 from tfp_bdl._base.warning import silenced
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import preprocessing
+from tfp_bdl._model.copying import copy_model
 
 _BY_HAND = "Set `model.preprocessor = None`, and preprocess the data yourself."
 
@@ -56,15 +57,18 @@ class Preprocessing(keras.Layer):
         return cls(**config | {"preprocessor": preprocessor})
 
 
-def prepended(task: keras.Model, preprocessor: Any, network: keras.Model) -> keras.Model:
-    """A model that runs `preprocessor` and then `network`, which are copies of a task's parts."""
+def prepended(task: keras.Model, network: keras.Model) -> keras.Model:
+    """`network` is a copy of a task's graph. It is put behind a copy of any preprocessor."""
+    if not preprocessing.has_preprocessor(task):
+        return network
     inputs = raw_inputs(task, network.input)
-    if preprocessor is None or inputs is None or _traced(task, inputs).y is not None:
+    if not preprocessing.layers_of(task) or inputs is None or _traced(task, inputs).y is not None:
         raise ValueError(
             "The model's preprocessor cannot become a layer of its copy: it makes targets, or "
             f"takes other inputs than a text or the model's own arrays. {_BY_HAND}"
         )
-    preprocessing.build(keras_internals.all_layers(preprocessor) if _is_layer(preprocessor) else [])
+    preprocessor = copy_model(task.preprocessor)
+    preprocessing.build(keras_internals.all_layers(preprocessor))
     taken = keras.tree.flatten(network.input)
     keys = sorted(network.input) if isinstance(network.input, dict) else None
     layer = Preprocessing(
@@ -122,7 +126,3 @@ def _fits(shape: Sequence[int | None], wanted: Sequence[int | None]) -> bool:
 def _reads_text(layers: Sequence[keras.Layer]) -> bool:
     kinds = keras.layers.TextVectorization | keras.layers.StringLookup
     return any(hasattr(layer, "tokenize") or isinstance(layer, kinds) for layer in layers)
-
-
-def _is_layer(value: Any) -> bool:
-    return isinstance(value, keras.Layer)

@@ -9,7 +9,7 @@ from tfp_bdl._backend import ordering
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, streams
-from tfp_bdl._model import one_draw
+from tfp_bdl._model import one_draw, preprocessed_data
 from tfp_bdl._model.units import choice, problems, targets
 from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary
@@ -101,7 +101,7 @@ class _Checkup:
 
     def count(self, batches: _per_draw.Batches | None) -> None:
         if batches is not None:
-            self._count = sum(arrays.count_examples(x=rows.x) for rows in batches())
+            self._count = sum(map(streams.count_examples, batches()))
         for chain, draws in enumerate(self._draws):
             for num_data, examples in dict.fromkeys(_sizes(draws)):
                 if self._count is not None:
@@ -122,6 +122,7 @@ class _Checkup:
                 batches() if batches else streams.weighted(x, None, None, _per_draw.BATCH_SIZE)
             )
         model = self._draws[0][0].chain.function.model
+        [some] = preprocessed_data.for_call(model, [some])
         heads = targets.real_heads(model, self._posterior.likelihood, [some])
         for problem in choice.choose(model, heads, [some], may_scale=False)[1]:
             self.findings.append(Finding("scale", problem.text, problems.CURE))

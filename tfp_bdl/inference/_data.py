@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._backend import datasets, ordering
+from tfp_bdl._backend import batching, datasets, ordering
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._base.warning import warn
@@ -107,9 +107,10 @@ class Stream(TrainingData):
             raise ValueError(checks.message("num_data", rule, num_data))
         with ordering.unmoved(source):
             self.some = self._first_batch()
+            self._varied = {frozenset[int](): self.some}
             self.batch_size = streams.count_examples(self.some)
             if self._num_batches is not None:
-                each = streams.weighted(source, None, None, 1)
+                each = map(self._noting_shapes, streams.weighted(source, None, None, 1))
                 sizes = [(streams.count_examples(rows), _total_weight(rows)) for rows in each]
                 counted, weight = map(sum, zip(*sizes, strict=True))
                 self.mean_weight = _require_some(weight) / counted
@@ -129,7 +130,11 @@ class Stream(TrainingData):
         if datasets.is_tf_dataset(self._source) or isinstance(self._source, ordering.Ordered):
             return _repeated(self._source, seed, first_step)
         if isinstance(self._source, keras.utils.PyDataset):
-            return self._shuffled_epochs(np.random.default_rng([seed, first_step]))
+            shuffled = self._shuffled_epochs(np.random.default_rng([seed, first_step]))
+            if len(self._varied) == 1:
+                return shuffled
+            found = map(_packed, streams.weighted(shuffled, None, None, 1))
+            return batching.of_varied(found, list(map(_packed, self._varied.values())))
         if (first := self._next()) is None:
             warn(
                 "The generator `x` has run out. It must give a batch for each step, and a few more."
@@ -144,6 +149,12 @@ class Stream(TrainingData):
     def excerpt(self, batch_size: int) -> list[Rows]:
         is_empty = isinstance(self._source, Iterator) and next(self._ahead(), None) is None
         return [self.some] if is_empty else excerpts.of_dataset(self._ahead(), examples=self.size)
+
+    def _noting_shapes(self, batch: Rows) -> Rows:
+        """Keeps a batch for each set of axes, after the first, on which one differs from `some`."""
+        pairs = itertools.zip_longest(_inner_lengths(batch), _inner_lengths(self.some))
+        self._varied.setdefault(frozenset(i for i, (a, b) in enumerate(pairs) if a != b), batch)
+        return batch
 
     def _ahead(self) -> Inputs:
         """The source, to be read without using up a generator's batches."""
@@ -214,6 +225,14 @@ def fingerprint_of(held_out: Rows) -> Fingerprint:
     if arrays.is_stream(held_out.x):
         return fingerprint.of_dataset(held_out.x, examples=None, is_finite=True)
     return fingerprint.of_arrays(held_out)
+
+
+def _inner_lengths(batch: Rows) -> list[int]:
+    return [length for part in arrays.leaves(batch) for length in part.shape[1:]]
+
+
+def _packed(batch: Rows) -> Nest:
+    return keras.utils.pack_x_y_sample_weight(*batch)
 
 
 def _total_weight(rows: Rows) -> float:

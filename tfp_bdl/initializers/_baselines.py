@@ -85,7 +85,8 @@ def lsuv(model: keras.Model, x: Inputs, *, batch_size: int = 512, seed: int | No
     """
     seed, layers = checks.seed(seed), _assigning.trainable_layers(model)
     size, rng = checks.integer("batch_size", batch_size), np.random.default_rng(seed)
-    flow = _flow.Flow(model, _examples.read(x, None, limit=size, num_data=size, rng=rng))
+    examples = _examples.read(x, None, limit=size, num_data=size, rng=rng, model=model)
+    flow = _flow.Flow(model, examples)
     with _assigning.all_or_nothing(model):
         orthogonal(model, seed=seed)
         for layer in flow.in_order(layers):

@@ -11,6 +11,7 @@ import numpy as np
 from tfp_bdl._backend import ordering
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, streams
+from tfp_bdl._model import preprocessed_data, preprocessing
 
 _MOST_BYTES = 2**29  # Of the sample of a dataset. Arrays are not copied, and need no limit.
 
@@ -31,10 +32,24 @@ class Examples:
 
 
 def read(
-    x: Inputs, y: Targets, *, limit: int | None, num_data: int, rng: np.random.Generator
+    x: Inputs,
+    y: Targets,
+    *,
+    limit: int | None,
+    num_data: int,
+    rng: np.random.Generator,
+    model: keras.Layer | None = None,
 ) -> Examples:
-    """At most `limit` examples. A stream of unknown length is read for `num_data` of them."""
-    if arrays.is_stream(x):
+    """At most `limit` examples. A stream of unknown length is read for `num_data` of them.
+
+    They have been through any preprocessor of `model`.
+    """
+    if preprocessing.has_preprocessor(model):
+        raw = _one_epoch(x, y, num_data) if arrays.is_stream(x) else streams.pairs(x, y, 256)
+        with ordering.unmoved(x):
+            x, y = _reservoir(preprocessed_data.pairs(model, raw, None, 1), limit, rng)
+        x = preprocessing.unmarked(x)
+    elif arrays.is_stream(x):
         # A resumed run skips the initialiser, yet must train on the same batches as the first.
         # So this pass must not advance the order of `tfp_bdl.batches`.
         with ordering.unmoved(x):

@@ -72,7 +72,7 @@ def map_estimate(
     layers, rng = _assigning.trainable_layers(model), np.random.default_rng(checks.seed(seed))
     if not layers:
         return
-    examples = _examples.read(x, y, limit=None, num_data=layers[0].num_data, rng=rng)
+    examples = _examples.read(x, y, limit=None, num_data=layers[0].num_data, rng=rng, model=model)
     layers = _flow.Flow(model, examples).in_order(layers)
     step = _stepper(model, layers, likelihood or compiled_loss.read(model), optimizer)
     with _assigning.all_or_nothing(model):

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -98,6 +98,11 @@ def dataset(
     order = Order(seed, position, num_batches)
     order.arrays = jax.tree.map(np.array, arrays)  # A copy, which later edits do not reach.
     return OrderedDataset(order, contents)
+
+
+def of_varied(batches: Iterator[Nest], examples: Sequence[Nest]) -> Any:
+    """`fit` compiles its step anew for each shape."""
+    return batches
 
 
 def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], Tensor]:

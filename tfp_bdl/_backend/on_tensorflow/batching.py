@@ -1,6 +1,6 @@
 """`tfp_bdl.batches` as a `tf.data.Dataset`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
@@ -106,6 +106,23 @@ def dataset(
     before_any = tf.constant(0, tf.int64), tf.range(size)
     batches = tf.data.Dataset.range(num_batches).scan(before_any, next_batch)
     return OrderedDataset(batches.with_options(_options()), order, contents)
+
+
+def of_varied(batches: Iterator[Nest], examples: Sequence[Nest]) -> Any:
+    """For `fit`, batches whose lengths vary along the axes on which those of `examples` do.
+
+    From a generator, Keras would take each length that the first two batches share as fixed.
+    """
+
+    def spec(*parts: Any) -> tf.TypeSpec:
+        if parts[0] is None:
+            return tf.type_spec_from_value(None)
+        lengths = zip(*(part.shape[1:] for part in parts), strict=True)
+        shape = [None, *(each[0] if len(set(each)) == 1 else None for each in lengths)]
+        return tf.TensorSpec(shape, tf.as_dtype(parts[0].dtype))
+
+    specs = tf.nest.map_structure(spec, *examples)
+    return tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
 
 
 def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], tf.Tensor]:

@@ -22,6 +22,9 @@ def in_users_model(model: keras.Layer, weights: list[np.ndarray]) -> list[np.nda
         return weights
     declared = getattr(network, "inputs", None) or []
     layers = [each for each in keras_internals.all_layers(network) if hasattr(each, "bias")]
+    # Keras lists a nested model's layers backwards, but not its weights.
+    order = {id(variable): position for position, variable in enumerate(network.weights)}
+    layers.sort(key=lambda layer: min((order[id(v)] for v in layer.weights), default=0))
     if len(declared) != 1 or not layers or len(units.outputs) > 1:
         raise ValueError(_NO_SUCH_WEIGHTS)
     folded = {

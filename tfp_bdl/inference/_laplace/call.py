@@ -16,7 +16,7 @@ from tfp_bdl._base import checks
 from tfp_bdl._base.progress import Progress, check_verbose
 from tfp_bdl._base.types import Inputs, Targets, Verbose
 from tfp_bdl._data import arrays, frames, streams
-from tfp_bdl._model import cudnn, one_draw
+from tfp_bdl._model import cudnn, one_draw, preprocessed_data
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import head_names, per_head
 from tfp_bdl.inference._laplace import choice, sweeps
@@ -118,12 +118,13 @@ def laplace(
     num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
     likelihood = choice.likelihood_of(model, likelihood)
     choice.require_draws(likelihood)
-    read = functools.partial(streams.pairs, x, y, batch_size)
+    read = functools.partial(preprocessed_data.pairs, model, x, y, batch_size)
     first, function = next(batches := read()), ModelFunction(model, use_cudnn=False)
     check_verbose(verbose)
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
     trained = Posterior([in_memory(Chain(function, values), Record(), {})], likelihood)
-    trained.evaluate(*arrays.take(first, slice(2)), verbose=0)  # Do model, data and likelihood fit?
+    few = streams.first_examples(streams.Rows(*first), 2)
+    trained.evaluate(iter([few[:2]]), verbose=0)  # Do model, data and likelihood fit?
     program = function.program_for(arrays.as_tensors(first[0]), xla=False)
     names = head_names(model, function.structure)
     fisher = Fisher(per_head(likelihood, names), names)
@@ -195,9 +196,9 @@ def _run(
                     "The log-likelihood is not finite. Check the model on `x`."
                 )
         except _FAULTS:
-            trained.evaluate(x, y, verbose=0)  # It names a fault of the data more plainly.
+            trained.evaluate(iter([(x, y)]), verbose=0)  # It names a fault of the data plainly.
             raise
-        count += arrays.count_examples(x=x)
+        count += streams.count_examples(streams.Rows(x, y))
         progress.advance()
     progress.finish()
     return count

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfp_bdl._backend import autodiff, compiling, ops, vectorizing
 from tfp_bdl._base.types import Nest, Tensor
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._model.function import Outputs
 from tfp_bdl.inference._laplace import output_layers
 from tfp_bdl.inference._laplace.blocks import Block, Scales
@@ -82,6 +82,11 @@ class ByBackpropagation(Sweep):
         self._rows = max(_MOST_GRADIENTS // max(sizes), 1)
 
     def add(self, x: Nest, y: Nest) -> None:
+        if streams.is_joined(streams.Rows(x, y)):
+            raise ValueError(
+                "A batch whose parts differ in length, as joined graphs do, cannot be split into "
+                "examples. So `layers` must be the model's last Dense layers."
+            )
         for start in range(0, len(arrays.leaves(x)[0]), self._rows):
             self._add(*arrays.take((x, y), slice(start, start + self._rows)))
 

@@ -108,7 +108,7 @@ def initialize(
     progress = Progress(settings.verbose, len(layers), unit="layer", title="I-BLM")
     progress.advance(0)
     limit = settings.max_examples or (_EXAMPLES_BEHIND_HIDDEN_LAYERS if len(layers) > 1 else None)
-    examples = _examples.read(x, y, limit=limit, num_data=layers[0].num_data, rng=rng)
+    examples = _examples.read(x, y, limit=limit, num_data=layers[0].num_data, rng=rng, model=model)
     flow = _flow.Flow(model, examples, rng)
     layers = flow.in_order(layers)
     heads = regressed_head.of(model, flow.probe_outputs, settings.likelihood)

@@ -12,6 +12,7 @@ import numpy as np
 from tfp_bdl import priors
 from tfp_bdl._backend import keras_internals
 from tfp_bdl._base import checks
+from tfp_bdl._model import preprocessing_layer
 from tfp_bdl._model.copying import copy_model, is_graph, leaves
 from tfp_bdl.layers._learned_outputs import LearnedOutputs
 from tfp_bdl.layers._learned_scale import LearnedScale
@@ -120,7 +121,7 @@ def to_mean_field(
     for layer, counterpart in counterparts.items():
         for name, mean in _means(layer).items():
             getattr(counterpart, name).assign(np.array(mean))  # JAX would share the memory.
-    return copy
+    return preprocessing_layer.prepended(model, copy)
 
 
 def _choose(model: keras.Model, layers: LayerChoice) -> list[keras.Layer]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfp_bdl import priors
 from tfp_bdl._backend import keras_internals, replicas, vectorizing
 from tfp_bdl._model.log_density import VariablePrior
+from tfp_bdl._model.preprocessing import marked
 from tfp_bdl._model.substitution import call_with
 from tfp_bdl.updates import fisher_scoring
 
@@ -76,7 +77,7 @@ def _pull_back(model: keras.Model, x: Any, slopes: list[tf.Tensor]) -> list[tf.T
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(values)
         # cuDNN's operations cannot be vectorised.
-        call = call_with(model, variables, values, x, training=True, use_cudnn=False)
+        call = call_with(model, variables, values, marked(x), training=True, use_cudnn=False)
     if call.changed:
         raise ValueError(
             "SGFS needs each example's loss to be a fixed function of the weights. Freeze or "
