@@ -102,6 +102,24 @@ def test_a_wait_for_data_is_cut_short_at_once():
     assert_has_taken(model, steps)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_one_that_python_ignores_in_a_finaliser_still_ends_the_run():
+    class Pressing:
+        def __del__(self):
+            press()
+
+    def finalising(state, iterator):
+        Pressing()
+        return step(state, iterator)
+
+    model, _ = USERS["sampler"]()
+    model.make_train_function()
+    step, model.train_function = model.train_function, finalising
+    with pytest.raises(KeyboardInterrupt):
+        fit(model)
+    assert_has_taken(model, 1)
+
+
 def test_the_users_handler_is_called_and_kept_and_another_thread_needs_none():
     def handler(*_):
         calls.append(signal.getsignal(signal.SIGINT))

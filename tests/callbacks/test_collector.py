@@ -228,9 +228,12 @@ def test_num_data_is_checked_where_the_size_is_known():
     with pytest.raises(ValueError, match=r"which is 40 in this `fit`.*num_data=400"):
         run(model, SampleCollector(), epochs=1)
     repeating = tf.data.Dataset.from_tensor_slices((X, Y)).repeat().batch(4)
+    with pytest.raises(ValueError, match=r"which is 40 in this `fit`.*num_data=400"):
+        run(model, SampleCollector(), epochs=1, data=repeating, steps_per_epoch=2)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        run(model, SampleCollector(), epochs=1, data=repeating, steps_per_epoch=2)
+        unknown = problems.of_unknown_length(repeating)
+        run(model, SampleCollector(), epochs=1, data=unknown, steps_per_epoch=2)
         run(compiled(), SampleCollector(), epochs=1, steps_per_epoch=2)
 
 

@@ -1,5 +1,7 @@
 """The layers' samples, against their exact moments and the stock layers."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from tests import backends, problems, variational
 from tests.backends import tf
 from tests.variational import dense, stack
 from tfp_bdl.layers import MeanFieldConv1D, MeanFieldConv2D, MeanFieldConv3D
+from tfp_bdl.layers._mean_field import estimators
 
 ESTIMATORS = ["local", "flipout", "sampling"]
 CONVOLUTIONS = [
@@ -29,7 +32,9 @@ def randomised(layer, shape):
 
 
 def draws_of(layer, x, count):
-    return backends.scan(lambda _: layer(x), layer.variables, keras.ops.zeros(count))
+    """As in Keras's own step. In any other trace, the local estimator gives way to sampling."""
+    with mock.patch.object(estimators, "may_be_differentiated", return_value=False):
+        return backends.scan(lambda _: layer(x), layer.variables, keras.ops.zeros(count))
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

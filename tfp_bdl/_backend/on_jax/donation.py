@@ -85,6 +85,8 @@ def _holding_sigint(run: Callable[[], Any], must_wait: Callable[[], bool]) -> An
     if threading.current_thread() is not threading.main_thread() or not callable(users_handler):
         return run()
 
+    raised: list[BaseException] = []
+
     def restore() -> None:
         if signal.getsignal(signal.SIGINT) is handler:  # The user's may have set another.
             signal.signal(signal.SIGINT, users_handler)
@@ -95,14 +97,18 @@ def _holding_sigint(run: Callable[[], Any], must_wait: Callable[[], bool]) -> An
             return
         try:
             users_handler(number, frame)
-        except BaseException:
+        except BaseException as error:
+            raised.append(error)
             restore()  # The signal may have cut the `finally` below short.
             raise
 
     try:
         signal.signal(signal.SIGINT, handler)
-        return run()
+        results = run()
     finally:
         restore()
         if held:
             users_handler(signal.SIGINT, held[0])
+    if raised:  # Python ignores what is raised in a finaliser, or in JAX's callback of the GC.
+        raise raised[0]
+    return results
