@@ -1,8 +1,11 @@
 """Small models that behave as keras-hub's tasks do, each with inputs and targets."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 from keras import layers, ops
+from keras.src.saving import serialization_lib
 
 from tests.backends import tf
 
@@ -19,7 +22,8 @@ class Task(keras.Model):
 
     def __init__(self, backbone, preprocessor, **options):
         super().__init__(backbone.input, backbone(backbone.input), **options)
-        self.backbone, self.preprocessor = backbone, preprocessor
+        self.backbone = backbone
+        vars(self)["preprocessor"] = preprocessor  # It is not among the model's layers.
 
     def preprocess_samples(self, x, y=None, sample_weight=None):
         x = x if self.preprocessor is None else self.preprocessor(x)
@@ -38,6 +42,15 @@ class Task(keras.Model):
     @classmethod
     def from_config(cls, config):
         return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@keras.saving.register_keras_serializable("tests")
+class Tracking(Task):
+    """Its preprocessor is among its layers, and has its weights among the model's."""
+
+    def __init__(self, backbone, preprocessor, **options):
+        super().__init__(backbone, None, **options)
+        self.preprocessor = preprocessor
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -60,16 +73,20 @@ class Converter(keras.Layer):
 
 @keras.saving.register_keras_serializable("tests")
 class Tokenizer(keras.Layer):
-    """It runs in Python on a list, and in TensorFlow on a tensor. Building it adds a layer."""
+    """It runs in Python on a list, and in TensorFlow on a tensor. Building it adds a layer.
+
+    Its words are not in its config, but in a file that it does not open in Keras's safe mode.
+    """
 
     def __init__(self, **options):
         super().__init__(**options)
+        self.words = ()
         self._convert_input_args, self._allow_non_tensor_positional_args = False, True
 
     def tokenize(self, texts):
         if isinstance(texts, list):
-            return np.int32([[WORDS.index(text)] for text in texts])
-        return tf.argmax(texts[:, None] == WORDS, 1, tf.int32)[:, None]
+            return np.int32([[self.words.index(text)] for text in texts])
+        return tf.argmax(texts[:, None] == list(self.words), 1, tf.int32)[:, None]
 
     def build(self, shape):
         self.packer = Packer()
@@ -79,6 +96,13 @@ class Tokenizer(keras.Layer):
 
     def get_build_config(self):
         return None
+
+    def save_assets(self, folder):
+        Path(folder, "words").write_text(" ".join(self.words))
+
+    def load_assets(self, folder):
+        assert not serialization_lib.in_safe_mode()
+        self.words = tuple(Path(folder, "words").read_text().split())
 
 
 class Packer(keras.Layer):
@@ -116,4 +140,5 @@ def texts():
     inputs = {"token_ids": keras.Input((2,), dtype="int32", name="token_ids")}
     embedded = layers.Embedding(3, 2, embeddings_initializer="normal")(inputs["token_ids"])
     logits = layers.Dense(3)(20 * layers.Flatten()(embedded))
-    return Task(keras.Model(inputs, logits), Tokenizer()), TEXTS, LABELS
+    (tokenizer := Tokenizer()).words = tuple(WORDS)
+    return Task(keras.Model(inputs, logits), tokenizer), TEXTS, LABELS

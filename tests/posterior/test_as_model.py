@@ -119,6 +119,14 @@ def test_loading_other_weights_renews_the_fixed_draws(tmp_path):
     assert_agree(served(x), summaries(second.predict(x)))
 
 
+def test_setting_other_weights_renews_the_fixed_draws():
+    (first, x), (second, _) = posteriors.mean_field(), posteriors.mean_field()
+    served = first.as_model()
+    served(x)
+    served.set_weights(second.as_model().get_weights())
+    assert_agree(served(x), summaries(second.predict(x)))
+
+
 def test_it_neither_follows_the_model_nor_needs_the_store(tmp_path):
     model = posteriors.frozen_backbone()
     perturbed(model, likelihoods.Categorical(from_logits=False)).save(tmp_path / "store")

@@ -45,7 +45,8 @@ def test_the_targets_that_a_preprocessor_gives_are_scored():
     assert point(model).evaluate(x, y)["nll"] == pytest.approx(expected, 1e-5)
 
 
-def test_a_preprocessors_statistics_survive_a_store_and_a_pickle(tmp_path):
+@pytest.mark.parametrize("kind", [tasks.Task, tasks.Tracking])
+def test_a_preprocessors_statistics_survive_a_store_and_a_pickle(kind, tmp_path):
     model, x, _ = tasks.images()
     statistics = layers.Normalization()
     statistics.adapt(x)
@@ -55,14 +56,14 @@ def test_a_preprocessors_statistics_survive_a_store_and_a_pickle(tmp_path):
         statistics,
         layers.Resizing(3, 4),
     ]
-    model = tasks.Task(model.backbone, keras.Sequential(augmented))
+    model = kind(model.backbone, keras.Sequential(augmented))
     expected = model(model.preprocessor(x, training=False))
     (posterior := point(model)).save(tmp_path)
     for each in (posterior, bdl.Posterior.load(tmp_path), pickle.loads(pickle.dumps(posterior))):
         np.testing.assert_allclose(each.predict_draws(x)[0], expected, atol=1e-5)
 
 
-def test_layers_that_a_preprocessor_makes_as_it_is_built_survive_a_store(tmp_path):
+def test_a_tokenizer_survives_a_store(tmp_path):
     model, x, _ = tasks.texts()
     point(model).save(tmp_path)
     found = bdl.Posterior.load(tmp_path).predict_draws(x)[0]

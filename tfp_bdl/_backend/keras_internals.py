@@ -99,7 +99,7 @@ def sharing_objects() -> contextlib.AbstractContextManager[None]:
     return serialization_lib.ObjectSharingScope()
 
 
-def in_safe_mode(is_safe: bool) -> contextlib.AbstractContextManager[None]:
+def in_safe_mode(is_safe: bool | None) -> contextlib.AbstractContextManager[None]:
     """Inside it, Keras neither runs stored code nor opens a path that is given as a vocabulary."""
     from keras.src.saving import serialization_lib
 

@@ -19,9 +19,15 @@ _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 
 def state_of(model: keras.Layer) -> list[dict[str, Any]]:
     """JSON, with an entry for each layer that has such state."""
-    entries = []
-    for position, layer in enumerate(keras_internals.all_layers(model)):
-        parts = _lora, _vocabulary, _attributes, _own_store, _assets
+    entries, stored = [], set(map(id, model.weights))
+
+    def values(layer: keras.Layer) -> dict[str, Any]:
+        own = [v for v in keras_internals.own_weights(layer) if id(v) not in stored]
+        return {"values": [_encoded(v.numpy()) for v in own]} if own else {}
+
+    preprocessing.build(preprocessing.layers_of(model))
+    for position, layer in enumerate(_layers_in(model)):
+        parts = _lora, _vocabulary, _attributes, _own_store, _assets, values
         if state := {key: value for part in parts for key, value in part(layer).items()}:
             entries.append({"layer": position, "class": type(layer).__name__, **state})
     return entries
@@ -29,12 +35,12 @@ def state_of(model: keras.Layer) -> list[dict[str, Any]]:
 
 def restore(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
     """Gives a model that was rebuilt from its config the `state_of` the original."""
-    layers = dict(enumerate(keras_internals.all_layers(model)))
+    layers = dict(enumerate(_layers_in(model)))
     for entry in entries:
         if type(layers.get(entry["layer"])).__name__ != entry["class"]:
             # A preprocessor makes some layers as it is built, which needs its vocabulary first.
             preprocessing.build(list(layers.values()))
-            layers = dict(enumerate(keras_internals.all_layers(model)))
+            layers = dict(enumerate(_layers_in(model)))
         layer = layers.get(entry["layer"])
         if layer is None or type(layer).__name__ != entry["class"]:
             raise ValueError(f"The rebuilt model has no {entry['class']} where the original had.")
@@ -49,6 +55,12 @@ def restore(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
             _load_own_store(layer, entry["store"], entry["weights"])
         if "assets" in entry:
             _load_assets(layer, entry["assets"])
+        if "values" in entry:
+            for variable, value in zip(
+                keras_internals.own_weights(layer), entry["values"], strict=True
+            ):
+                variable.assign(_decoded(value))
+            refresh_normalization(layer)
 
 
 def refresh_normalization(model: keras.Layer) -> None:
@@ -56,6 +68,13 @@ def refresh_normalization(model: keras.Layer) -> None:
     for layer in keras_internals.all_layers(model):
         if isinstance(layer, keras.layers.Normalization) and layer.built:
             layer.finalize_state()
+
+
+def _layers_in(model: keras.Layer) -> list[keras.Layer]:
+    """Keras counts a keras-hub task's preprocessor among neither its layers nor its weights."""
+    return list(
+        dict.fromkeys([*keras_internals.all_layers(model), *preprocessing.layers_of(model)])
+    )
 
 
 def _lora(layer: keras.Layer) -> dict[str, Any]:
@@ -170,7 +189,9 @@ def _load_assets(layer: keras.Layer, files: dict[str, str]) -> None:
                 raise ValueError(f"The asset {name!r} would lie outside its folder.")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(base64.b64decode(content))
-        layer.load_assets(folder)
+        # As in Keras's own loading: in safe mode a tokenizer would not open its file here.
+        with keras_internals.in_safe_mode(None):
+            layer.load_assets(folder)
 
 
 def _is_overridden(layer: keras.Layer, method: str) -> bool:

@@ -236,7 +236,7 @@ class ModelFunction:
         seeds = [each for each in assigned if each.name == _SEED_STATE]
         if outside := [each.path for each in seeds if id(each) not in known]:
             raise ValueError(
-                f"The model draws noise from {outside}, which is no part of it, so a draw could not "
+                f"The model draws noise from {outside}, which is no part of it, so a draw cannot "
                 "set that noise. Keep a `SeedGenerator` as an attribute of the layer that uses it."
             )
         self.has_noise |= any(id(each) not in self._idle_generators for each in seeds)

@@ -45,6 +45,7 @@ class ServedDraws(keras.Layer):
             self._add(f"weight_{i}", (*leading, *variable.shape), variable.dtype)
         self._resources = serving.holder_of(function.tables)
         self._noise = _NoiseCache()
+        self._renew_noise_after(self.weights[-1])
         self.built = True
 
     def hold(self, stack: Stack) -> None:
@@ -100,12 +101,6 @@ class ServedDraws(keras.Layer):
 
         return run, program
 
-    def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(store)
-        for stages, variables in self._noise.entries.values():
-            for variable, value in zip(variables, self._draw_noise(stages), strict=True):
-                variable.assign(value)
-
     def get_config(self) -> dict[str, Any]:
         model = self.function.blueprint
         if model.problem:
@@ -136,6 +131,18 @@ class ServedDraws(keras.Layer):
             trainable=False,
             autocast=False,
         )
+
+    def _renew_noise_after(self, last: keras.Variable) -> None:
+        """An outer model's `set_weights` tells no layer, but it assigns the weights in order."""
+
+        def assign(value: Any) -> Any:
+            result = type(last).assign(last, value)
+            for stages, variables in self._noise.entries.values():
+                for variable, noise in zip(variables, self._draw_noise(stages), strict=True):
+                    variable.assign(noise)
+            return result
+
+        vars(last)["assign"] = assign
 
     def _stack(self) -> Stack:
         keys, *weights = (ops.convert(variable) for variable in self.weights)
