@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests import posteriors, problems
+from tfp_bdl._model.units.wrapper import InUnits, Units
 
 RUN = """
 import pathlib, pickle, sys
@@ -69,12 +70,25 @@ def gelu_and_celu():
     return posteriors.bdl.laplace(model, x, x[:, 0], layers="all", **options), x
 
 
+def standardised_inside():
+    units = Units(
+        {"0": {"shift": [2000.0] * 4, "scale": [30.0] * 4}},
+        {"0": {"shift": [500.0, 0.0], "scale": [40.0, 40.0], "is_softplus": [False, True]}},
+    )
+    network = posteriors.mlp(posteriors.layers.Dense(1), posteriors.bdl.layers.LearnedScale(0.3))
+    posterior = posteriors.perturbed(InUnits(network, units), posteriors.likelihoods.Normal())
+    return posterior, 2000 + 30 * posteriors.ROWS
+
+
+CONVERTIBLE = [*posteriors.CONVERTIBLE, gelu_and_celu, standardised_inside]
+
+
 @pytest.mark.parametrize(
     ("export", "runtime", "sources", "absent"),
     [
         (saved_model, TENSORFLOW, posteriors.ALL, ["tensorflow_probability"]),
-        (litert, LITERT, [*posteriors.CONVERTIBLE, in_large_units, gelu_and_celu], ["tensorflow"]),
-        (onnx, ONNX, [*posteriors.CONVERTIBLE, gelu_and_celu], ["tensorflow"]),
+        (litert, LITERT, [*CONVERTIBLE, in_large_units], ["tensorflow"]),
+        (onnx, ONNX, CONVERTIBLE, ["tensorflow"]),
     ],
     ids=["SavedModel", "LiteRT", "ONNX"],
 )
