@@ -75,40 +75,46 @@ class _ProtectedStep:
             arrays = (each for each in jax.tree.leaves(state) if isinstance(each, jax.Array))
             return any(array.is_deleted() for array in arrays)
 
-        return _holding_sigint(run, is_donated)
+        handler = signal.getsignal(signal.SIGINT)
+        # Python runs handlers only on the main thread, so nothing interrupts another.
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
+            return run()
+        return _HeldSigint(handler, is_donated).during(run)
 
 
-def _holding_sigint(run: Callable[[], Any], must_wait: Callable[[], bool]) -> Any:
-    """Ctrl-C acts at once, as in a long trace or a wait for data, unless it must wait for `run`."""
-    users_handler, held = signal.getsignal(signal.SIGINT), list[FrameType | None]()
-    # Python runs handlers only on the main thread, so nothing interrupts another.
-    if threading.current_thread() is not threading.main_thread() or not callable(users_handler):
-        return run()
+class _HeldSigint:
+    """Ctrl-C acts at once, as in a long trace or a wait for data, unless it must wait."""
 
-    raised: list[BaseException] = []
+    def __init__(self, users_handler: Callable[..., Any], must_wait: Callable[[], bool]) -> None:
+        self._users_handler, self._must_wait = users_handler, must_wait
+        self._held: list[FrameType | None] = []
+        self._raised: BaseException | None = None
 
-    def restore() -> None:
-        if signal.getsignal(signal.SIGINT) is handler:  # The user's may have set another.
-            signal.signal(signal.SIGINT, users_handler)
-
-    def handler(number: int, frame: FrameType | None) -> None:
-        if must_wait():
-            held.append(frame)
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._must_wait():
+            self._held.append(frame)
             return
         try:
-            users_handler(number, frame)
+            self._users_handler(number, frame)
         except BaseException as error:
-            raised.append(error)
-            restore()  # The signal may have cut the `finally` below short.
+            self._raised = error
+            self._restore()  # The signal may have cut the `finally` below short.
             raise
 
-    try:
-        signal.signal(signal.SIGINT, handler)
-        results = run()
-    finally:
-        restore()
-        if held:
-            users_handler(signal.SIGINT, held[0])
-    if raised:  # Python ignores what is raised in a finaliser, or in JAX's callback of the GC.
-        raise raised[0]
-    return results
+    def during(self, run: Callable[[], Any]) -> Any:
+        try:
+            signal.signal(signal.SIGINT, self)
+            results = run()
+        finally:
+            self._restore()
+            if self._held:
+                self._users_handler(signal.SIGINT, self._held[0])
+        # Python ignores what is raised in a finaliser, or in JAX's callback of the GC.
+        if self._raised is not None:
+            raise self._raised
+        return results
+
+    def _restore(self) -> None:
+        current: object = signal.getsignal(signal.SIGINT)
+        if current is self:  # The user's may have set another.
+            signal.signal(signal.SIGINT, self._users_handler)
