@@ -132,6 +132,9 @@ def test_several_heads_and_masked_steps():
     assert set(data.posterior.data_vars) == {"tags", "size"}
     joint = np.log(np.exp(data.log_likelihood["y"].values[0]).mean(axis=0))
     assert -joint.mean() == pytest.approx(posterior.evaluate(x, y)["nll"], rel=1e-5)
+    # Two of three tags are the predicted ones, so that some temperature is best.
+    tags = posterior.predict(x)["tags"].mean().argmax(-1)
+    x, y = np.tile(x, (3, 1)), {"tags": np.r_[tags, tags, 1 - tags], "size": np.tile(y["size"], 3)}
     scaled = bdl.diagnostics.scale_temperature(posterior, x, y)
     assert scaled.likelihood.keys() == losses.keys()
-    assert scaled.evaluate(x, y)["nll"] < -joint.mean()
+    assert scaled.evaluate(x, y)["nll"] < posterior.evaluate(x, y)["nll"]

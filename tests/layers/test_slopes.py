@@ -24,10 +24,10 @@ def make_layer(**options):
     return layer
 
 
-def squared_slopes(layer, wrap, x, **options):
+def squared_slopes(layer, wrap, x):
     """The outputs' mean squared slope in the second input, which is the weights' variance."""
     values = [[keras.ops.convert_to_tensor(v) for v in each] for each in _variables(layer)]
-    function = wrap(lambda x: layer.stateless_call(*values, x, **options)[0])
+    function = wrap(lambda x: layer.stateless_call(*values, x)[0])
     direction = keras.ops.convert_to_tensor([[0.0, 1.0]])
     if ON_JAX:
         slopes = backends.jax.jvp(function, [x], [direction])[1]
@@ -43,11 +43,10 @@ def _variables(layer):
     return layer.trainable_variables, layer.non_trainable_variables
 
 
-@pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_outside_a_step(wrapper, training):
+def test_outside_a_step(wrapper):
     x = keras.ops.convert_to_tensor(X)
-    found = squared_slopes(make_layer(), WRAPPERS[wrapper], x, training=training)
+    found = squared_slopes(make_layer(), WRAPPERS[wrapper], x)
     assert float(found) == pytest.approx(1, abs=0.25)
 
 

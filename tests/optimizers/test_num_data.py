@@ -34,7 +34,9 @@ def assert_refused(train, count, *data, steps=0, **options):
     before, first = model.get_weights(), model.optimizer.iterations.numpy()
     with pytest.raises(ValueError, match=f"which is {count} in this `fit`.*num_data={SIZE}"):
         train(*data, **options)
-    assert model.optimizer.iterations.numpy() - first == steps
+    taken = model.optimizer.iterations.numpy() - first
+    # An older Keras's own optimizer also counts the call that finds the data's end.
+    assert taken == steps or (problems.IS_OLD_KERAS and steps and taken == steps + 1)
     assert steps or all(map(np.array_equal, model.trainable_weights, before[:1]))
 
 
