@@ -58,7 +58,9 @@ def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable
     with tf.Graph().as_default() as graph:
         inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in traced.inputs]
         outputs = internals.call_with_captures(traced, inputs)
-    session = tf.compat.v1.Session(graph=graph)
+    config = internals.eager_config()
+    config.graph_options.rewrite_options.disable_meta_optimizer |= xla  # As in an eager call.
+    session = tf.compat.v1.Session(graph=graph, config=config)
 
     def run(*arguments: Nest) -> Nest:
         given = [each for each in tf.nest.flatten(arguments) if each is not None]

@@ -104,6 +104,13 @@ def retraceable(function: Any, rebind: Callable[[Any], Any]) -> Any:
     )
 
 
+def eager_config() -> Any:
+    """What `tf.config` has set, such as the number of threads, as a new `ConfigProto`."""
+    from tensorflow.python.eager import context
+
+    return context.context().config
+
+
 def call_with_captures(traced: Any, inputs: list[tf.Tensor]) -> Nest:
     """Calls a concrete function on a tensor for each of its arguments, and then of its captures."""
     count = len(inputs) - len(traced.captured_inputs)
