@@ -31,7 +31,8 @@ def compiled(optimizer, **options):
 def stepper(optimizer, steps_per_execution=1):
     """A function that takes `STEPS` steps with the function that `fit` calls, on one batch."""
     model = compiled(optimizer, steps_per_execution=steps_per_execution)
-    data = itertools.repeat((X, Y))  # Of no stated size, as it stands for `NUM_DATA` examples.
+    # Of no stated size, as it stands for `NUM_DATA` examples.
+    data = ((X, Y) for _ in itertools.count())
     model.fit(data, steps_per_epoch=steps_per_execution, shuffle=False, verbose=0)
     groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
     state = [tuple([v.value for v in group] for group in (*groups, model.metrics_variables))]

@@ -105,6 +105,16 @@ def test_other_losses_on_another_scale_are_refused_and_the_users_own_is_trusted(
     compiled("dense", keras.losses.SparseCategoricalCrossentropy(from_logits=True)).fit(X, Y)
 
 
+@pytest.mark.parametrize("kind", ["dense", "wrapper"])
+def test_a_layer_that_uses_its_means(kind):
+    model = compiled(kind)
+    with bdl.layers.posterior_mean(model):
+        assert_refused(model, "uses its means")
+    model.fit(X, Y, epochs=2, verbose=0)
+    with bdl.layers.posterior_mean(model):
+        assert_refused(model, "uses its means")
+
+
 def test_an_sde_without_noise_has_no_kl_to_ask_for():
     model = keras.Sequential([keras.Input((4,)), *methods.sde(sigma=0.0)])
     model.compile("sgd", "mse")

@@ -24,6 +24,11 @@ def check_fit(fit: FitCall | None, asking: keras.Metric, *, is_reading: bool = F
             continue
         layer._log.begin_fit(fit.model, owes_kl=layer._trains_posterior)
         if layer._trains_posterior:
+            if not is_reading and getattr(layer, "use_mean", False):  # A trace cannot read it.
+                raise ValueError(
+                    f"The layer {layer.name!r} uses its means, so training would leave its scales "
+                    "at the prior's. Set `use_mean = False`, or freeze it."
+                )
             watcher.check_num_data(layer.num_data, is_reading=is_reading)
             # A `train_step` of the user's need not ask its metrics for their results.
             watcher.after_first_call.append(layer._log.require_kl)

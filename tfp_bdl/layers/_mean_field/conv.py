@@ -144,7 +144,7 @@ class MeanFieldConv1D(MeanFieldConv):
         estimator: `"local"` has the least gradient noise, but gives each position noise of its own.
             `"flipout"` and `"sampling"` keep the correlation that comes from sharing one kernel.
         use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
-            saved. Do not train with it: the data would leave the scales at the prior's.
+            saved. `fit` refuses it, since the data would leave the scales at the prior's.
         initial_scale: Every weight's standard deviation at the start; about 0.032 by default.
         kernel_initializer: For the kernel's means; He's normal by default.
         bias_initializer: For the bias's means.
@@ -183,7 +183,7 @@ class MeanFieldConv2D(MeanFieldConv):
         estimator: `"local"` has the least gradient noise, but gives each position noise of its own.
             `"flipout"` and `"sampling"` keep the correlation that comes from sharing one kernel.
         use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
-            saved. Do not train with it: the data would leave the scales at the prior's.
+            saved. `fit` refuses it, since the data would leave the scales at the prior's.
         initial_scale: Every weight's standard deviation at the start; about 0.032 by default.
         kernel_initializer: For the kernel's means; He's normal by default.
         bias_initializer: For the bias's means.
@@ -222,7 +222,7 @@ class MeanFieldConv3D(MeanFieldConv):
         estimator: `"local"` has the least gradient noise, but gives each position noise of its own.
             `"flipout"` and `"sampling"` keep the correlation that comes from sharing one kernel.
         use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
-            saved. Do not train with it: the data would leave the scales at the prior's.
+            saved. `fit` refuses it, since the data would leave the scales at the prior's.
         initial_scale: Every weight's standard deviation at the start; about 0.032 by default.
         kernel_initializer: For the kernel's means; He's normal by default.
         bias_initializer: For the bias's means.

@@ -82,7 +82,7 @@ def to_mean_field(
         kl_weight: What multiplies each layer's KL; 1 is the Bayesian posterior.
         estimator: What a training step samples: `"local"`, `"flipout"` or `"sampling"`.
             `layers.MeanFieldDense` compares them. A `MeanField` always samples its weights.
-        use_mean: Whether the new layers use their means instead of sampling. Do not train with it.
+        use_mean: Whether the new layers use their means instead of sampling, which `fit` refuses.
         seed: Each layer gets its own seed from this one.
         **kwargs: Any other keyword that all the new layers take, such as `dtype` or `trainable`. It
             replaces the value that would be copied from the stock layer. Of these a `MeanField`

@@ -51,9 +51,10 @@ class MeanFieldDense(MeanFieldLayer):
         estimator: What a training step samples. `"local"` reparameterisation draws each output from
             its own Gaussian, and has the least gradient noise. `"sampling"` draws one set of
             weights for the batch, and has the most. `"flipout"` draws one perturbation, with random
-            signs for each example, and lies between them.
+            signs for each example, and lies between them. In a trace of your own, or where a slope
+            in the inputs may be taken, `"local"` gives way to `"sampling"`.
         use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
-            saved. Do not train with it: the data would leave the scales at the prior's.
+            saved. `fit` refuses it, since the data would leave the scales at the prior's.
         initial_scale: Every weight's standard deviation at the start; about 0.032 by default.
         kernel_initializer: For the kernel's means; He's normal by default.
         bias_initializer: For the bias's means.

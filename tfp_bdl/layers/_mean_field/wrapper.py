@@ -52,7 +52,7 @@ class MeanField(GaussianLayer):
             Neither None nor `Hierarchical` will do.
         kl_weight: What multiplies the KL; 1 is the Bayesian posterior. It can be set at any time.
         use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
-            saved. Do not train with it.
+            saved. `fit` refuses to train with it.
         initial_scale: Every weight's standard deviation at the start.
         seed: Sets the noise.
         **kwargs: The keywords of `keras.Layer`, such as `name` and `trainable`.
