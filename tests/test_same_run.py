@@ -92,6 +92,17 @@ def test_load_refuses_a_model_that_computes_something_else(tmp_path):
     np.testing.assert_array_equal(*(each.predict_draws(X, verbose=0) for each in (loaded, saved)))
 
 
+@pytest.mark.parametrize("holder", [layers.Lambda, layers.Activation])
+def test_load_compares_the_code_of_a_lambda(holder, tmp_path):
+    def model(function):
+        return keras.Sequential([problems.dense(), holder(function)])
+
+    bdl.Posterior.from_model(model(lambda x: x + 1), num_draws=1).save(tmp_path)
+    assert len(bdl.Posterior.load(tmp_path, model=model(lambda y: y + 1))) == 1
+    with pytest.raises(ValueError, match="lambda's code"):
+        bdl.Posterior.load(tmp_path, model=model(lambda x: x + 2))
+
+
 def test_load_refuses_the_same_layers_wired_otherwise(tmp_path):
     def wired(order):
         x = keras.Input((4,))

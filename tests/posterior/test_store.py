@@ -232,7 +232,7 @@ def test_a_second_target_is_not_pooled(change, on_disk, tmp_path):
     if change == "model":
         model.layers[0].activation = keras.activations.tanh
     model.compile(model.optimizer, likelihoods.Normal(1.0 if change == "likelihood" else 3.0))
-    with pytest.raises((ValueError, FileExistsError), match=f"another posterior: in the {change}"):
+    with pytest.raises((ValueError, FileExistsError), match=f"another posterior: in `{change}`"):
         problems.fit(model, bdl.batches(X, X[:, 0], batch_size=16), callbacks=[collector])
     assert (collector.posterior.steps, collector.posterior.likelihood.scale) == ([2, 4, 6], 3)
 
@@ -287,12 +287,12 @@ def test_a_script_with_a_warm_up_is_not_resumed_by_running_it_again(tmp_path):
         script()
 
 
-def test_a_replay_that_differs_is_pointed_out_and_changes_nothing(tmp_path):
+def test_a_replay_that_differs_is_refused_and_changes_nothing(tmp_path):
     model = problems.dense()
     collector = collect(model, directory=tmp_path)
     before = contents(tmp_path)
     model.optimizer.iterations.assign(3)
-    with pytest.warns(UserWarning, match="left the path"):
+    with pytest.raises(ValueError, match="holds another sample of step 4"):
         problems.fit(model, bdl.batches(X, Y, batch_size=16), callbacks=[collector])
     assert contents(tmp_path) == before
 
