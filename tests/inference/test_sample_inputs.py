@@ -7,6 +7,8 @@ from keras import layers
 
 import tfp_bdl as bdl
 from tests import graphs, posteriors, tasks
+from tfp_bdl._data.streams import Rows
+from tfp_bdl.inference import _temperature
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain")
 CLASSES = bdl.likelihoods.Categorical()
@@ -71,6 +73,13 @@ def test_joined_graphs_count_once_each_and_their_targets_are_standardised(capsys
     assert posterior.settings["standardized"] == ["y"]
     assert posterior.evaluate(Prices())["rmse"] < 150
     assert "R-hat" in capsys.readouterr().out
+
+
+def test_held_out_graphs_can_choose_a_temperature():
+    posterior = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 2)
+    held_out = Rows(iter(graphs.BATCHES * 3))
+    worse = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 1, scale=30.0)
+    assert _temperature.choose({1.0: worse, 0.3: posterior}, held_out) == 0.3
 
 
 def test_large_features_of_joined_graphs_are_not_sampled_as_they_are():

@@ -133,7 +133,7 @@ class Stream(TrainingData):
             shuffled = self._shuffled_epochs(np.random.default_rng([seed, first_step]))
             if len(self._varied) == 1:
                 return shuffled
-            found = map(_packed, streams.weighted(shuffled, None, None, 1))
+            found = (_packed(rows) for rows in streams.weighted(shuffled, None, None, 1))
             return batching.of_varied(found, list(map(_packed, self._varied.values())))
         if (first := self._next()) is None:
             warn(

@@ -19,16 +19,20 @@ _BLOCKS, _ROWS_AT_A_TIME = 32, 2**15
 def choose(pilots: Mapping[float, Posterior], held_out: Rows) -> float:
     """`pilots` has a posterior at each temperature. They are compared on the same examples."""
     totals, sizes = [], []
-    for x, y, weights in _blocks(held_out):
-        counts = weighting.of_examples(weights)
-        if size := len(arrays.leaves(y)[0]) if counts is None else counts.sum():
-            scores = (p.evaluate(x, y, sample_weight=weights, verbose=0) for p in pilots.values())
-            totals.append([size * each["nll"] for each in scores])
+    for block in _blocks(held_out):
+        counts = weighting.of_examples(block.sample_weight)
+        if size := streams.count_examples(block) if counts is None else counts.sum():
+            totals.append([size * _nll(pilot, block) for pilot in pilots.values()])
             sizes.append(size)
     losses = dict(zip(pilots, np.transpose(totals), strict=True))
     warmest = max(pilots)
     better = [t for t in pilots if _is_clearly_lower(losses[t], losses[warmest], np.array(sizes))]
     return min(better, key=lambda t: losses[t].sum(), default=warmest)
+
+
+def _nll(posterior: Posterior, block: Rows) -> float:
+    x, y, weights = Rows(iter([tuple(block)])) if streams.is_joined(block) else block
+    return posterior.evaluate(x, y, sample_weight=weights, verbose=0)["nll"]
 
 
 def _is_clearly_lower(losses: np.ndarray, baseline: np.ndarray, sizes: np.ndarray) -> bool:

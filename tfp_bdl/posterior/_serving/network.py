@@ -64,7 +64,7 @@ class ServedDraws(keras.Layer):
         like = [compiling.spec([self._num_draws, *each.shape], each.dtype) for each in heads]
         return serving.one_after_another(
             lambda own: run(stack.with_noise(own)),
-            ops.on_device(keys.astype("int64")),
+            ops.on_device(keys.astype(compiling.WORDS)),
             len(keys),
             like,
         )
