@@ -51,7 +51,7 @@ def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable
     process. A session has a CPU device of its own, but shares no table or variable with them, and
     would copy its arguments to an accelerator in each call.
     """
-    compiled = jit(function, xla=xla)
+    compiled: Any = jit(function, xla=xla)
     traced = compiled.get_concrete_function(*like)
     if has_accelerator() or any(t.dtype in (tf.resource, tf.variant) for t in traced.inputs):
         return compiled
