@@ -26,8 +26,10 @@ class InUnits(keras.Model):
         return keras.ops.zeros_like(x) + keras.ops.concatenate(parts, 0)
 
 
-def repeated(y):
-    return problems.one_batch([[0]], [y]).repeat()
+def repeated(y, num_data=1):
+    """Equal examples, one in a batch."""
+    y = np.tile(np.float32(y), (num_data, 1))
+    return bdl.batches(0 * y[:, :1], y, batch_size=1).repeat()
 
 
 def sample(model, sampler, data, steps):
@@ -41,7 +43,7 @@ def test_every_variable_is_sampled_exactly_whatever_its_units():
     """The start is 300 standard deviations from the mode, and the steps end up large."""
     settings = {"momentum": 0.8, "tolerance": 1.0, "excess_loss": 30, "exploration": 0.6}
     sampler = AutoSGHMC(num_data=900, steps=2000, prior=None, temperature=0.5, **settings)
-    posterior = sample(InUnits(), sampler, repeated(np.full(3000, 7.0)), 2000)
+    posterior = sample(InUnits(), sampler, repeated(np.full(3000, 7.0), 900), 2000)
     for index, (unit, size) in enumerate(zip(UNITS, sampler.step_sizes.values(), strict=True)):
         errors = (problems.weight_draws(posterior, index) / unit - 7) * np.sqrt(900 / 0.5)
         assert np.mean(errors) == pytest.approx(0, abs=0.04)
@@ -121,10 +123,9 @@ def test_layers_and_kernels_refuse_a_hierarchical_prior():
     ("steps", "num_data", "message"), [(100, 1, "70 steps"), (1000, 600, "0.5 epochs")]
 )
 def test_a_budget_too_small_for_the_posterior_gets_a_warning(steps, num_data, message):
+    sampler = AutoSGHMC(num_data=num_data, steps=steps)
     with pytest.warns(UserWarning, match=message):
-        sample(
-            problems.Constant(1), AutoSGHMC(num_data=num_data, steps=steps), repeated([0]), steps
-        )
+        sample(problems.Constant(1), sampler, repeated([0], num_data), steps)
 
 
 def test_later_cycles_restart_towards_the_start_but_no_run_ends_so():
@@ -225,4 +226,4 @@ def test_a_run_of_unknown_length_needs_steps(has_collector):
 def test_full_batch_is_refused_on_minibatches():
     sampler = AutoSGHMC(num_data=48, steps=1000, full_batch=True)
     with pytest.raises(ValueError, match="`full_batch` must be False with batches of 1 of the 48"):
-        sample(problems.Constant(1), sampler, repeated([0]), 1000)
+        sample(problems.Constant(1), sampler, repeated([0], 48), 1000)
