@@ -15,16 +15,16 @@ X, Y = problems.classification(SIZE)
 CYCLES = bdl.schedules.Cyclical(0.05, steps_per_cycle=4, exploration=0.5)
 
 OPTIMIZERS = {
-    "SGLD": lambda: optimizers.SGLD(CYCLES, num_data=SIZE),
-    "SGHMC": lambda: optimizers.SGHMC(CYCLES, num_data=SIZE),
-    "AutoSGHMC": lambda: optimizers.AutoSGHMC(num_data=SIZE, steps=20, exploration=0.1),
-    "PSGLD": lambda: optimizers.PSGLD(0.01, num_data=SIZE, adaptation_steps=2),
-    "SGFS": lambda: optimizers.SGFS(num_data=SIZE, alpha=3.0, adaptation_steps=2),
-    "SGFS-full": lambda: optimizers.SGFS(
-        num_data=SIZE, alpha=3.0, diagonal=False, adaptation_steps=2
+    "SGLD": lambda n=SIZE: optimizers.SGLD(CYCLES, num_data=n),
+    "SGHMC": lambda n=SIZE: optimizers.SGHMC(CYCLES, num_data=n),
+    "AutoSGHMC": lambda n=SIZE: optimizers.AutoSGHMC(num_data=n, steps=20, exploration=0.1),
+    "PSGLD": lambda n=SIZE: optimizers.PSGLD(0.01, num_data=n, adaptation_steps=2),
+    "SGFS": lambda n=SIZE: optimizers.SGFS(num_data=n, alpha=3.0, adaptation_steps=2),
+    "SGFS-full": lambda n=SIZE: optimizers.SGFS(
+        num_data=n, alpha=3.0, diagonal=False, adaptation_steps=2
     ),
-    "VSGD": lambda: optimizers.VSGD(weight_decay=0.1),
-    "ConstantVSGD": lambda: optimizers.ConstantVSGD(),
+    "VSGD": lambda n=SIZE: optimizers.VSGD(weight_decay=0.1),
+    "ConstantVSGD": lambda n=SIZE: optimizers.ConstantVSGD(),
 }
 
 

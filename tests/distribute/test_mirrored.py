@@ -15,7 +15,7 @@ ONE_DEVICE = tf.distribute.get_strategy()
 def train(strategy, name, *, batch_size, **options):
     keras.utils.set_random_seed(0)
     with strategy.scope():
-        model = methods.compiled(methods.OPTIMIZERS[name](), **options)
+        model = methods.compiled(methods.OPTIMIZERS[name](21), **options)
     collector = bdl.callbacks.SampleCollector(every=1)
     data = bdl.batches(X[:21], Y[:21], batch_size=batch_size)
     problems.fit(model, data, epochs=2, callbacks=[collector])

@@ -15,7 +15,7 @@ def movement(strategy, name, rows, batch_size):
     keras.config.set_dtype_policy("mixed_float16")
     with strategy.scope():
         # A scale at which no step overflows and is skipped.
-        optimizer = keras.optimizers.LossScaleOptimizer(methods.OPTIMIZERS[name](), 8.0)
+        optimizer = keras.optimizers.LossScaleOptimizer(methods.OPTIMIZERS[name](rows), 8.0)
         model = bdl.optimizers.SGFS.prepare(methods.compiled(optimizer))
     start = model.get_weights()[0]
     problems.fit(

@@ -1,5 +1,7 @@
 """Samplers against exact answers, through `fit`."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -7,20 +9,28 @@ from scipy import stats
 
 import tfp_bdl as bdl
 from tests import problems
-from tests.backends import only_tensorflow, tfd
+from tests.backends import ON_JAX, only_tensorflow, tf, tfd
 from tfp_bdl.optimizers import PSGLD, SGHMC, SGLD
 
 
 def sample(model, optimizer, loss, data, *, steps, jit_compile="auto", **collecting):
     model.compile(optimizer, loss, steps_per_execution=50, jit_compile=jit_compile)
     collector = bdl.callbacks.SampleCollector(**collecting)
-    problems.fit(model, data.repeat(), steps_per_epoch=steps, callbacks=[collector])
+    problems.fit(model, data, steps_per_epoch=steps, callbacks=[collector])
     return collector.posterior
+
+
+def zeros(batch_size, size):
+    """Endless batches, which may stand for any number of examples."""
+    batch = np.zeros((batch_size, 1), "float32"), np.zeros((batch_size, size), "float32")
+    if ON_JAX:
+        return (batch for _ in itertools.count())
+    return tf.data.Dataset.from_tensors(batch).repeat()
 
 
 def gaussian_draws(optimizer, *, batch_size=1, size=1000, steps=1500, **options):
     """Chains on N(0, 1 / num_data), whose gradient every batch gives exactly."""
-    data = problems.one_batch(np.zeros((batch_size, 1)), np.zeros((batch_size, size)))
+    data = zeros(batch_size, size)
     options = options or {"every": 50, "burn_in": 300}
     model, loss = problems.Constant(size), bdl.likelihoods.Normal(1.0)
     return problems.weight_draws(sample(model, optimizer, loss, data, steps=steps, **options))
@@ -91,7 +101,7 @@ def test_conjugate_regression_with_several_outputs(sampler, learning_rate, batch
         problems.dense(300, inputs=2),
         sampler(learning_rate, num_data=40, prior=prior),
         bdl.likelihoods.Normal(0.7),
-        bdl.batches(x, np.tile(y, 100), batch_size=batch_size),
+        bdl.batches(x, np.tile(y, 100), batch_size=batch_size).repeat(),
         steps=4000,
         every=100,
         burn_in=1000,
@@ -140,7 +150,7 @@ def test_tied_means_against_quadrature():
         TiedMeans(chains),
         SGHMC(bdl.schedules.Polynomial(0.1, offset=1000), num_data=100, prior=prior),
         EvenMixture(),
-        bdl.batches(np.zeros((100, 1)), np.tile(points[:, None], chains), batch_size=50),
+        bdl.batches(np.zeros((100, 1)), np.tile(points[:, None], chains), batch_size=50).repeat(),
         steps=4000,
         every=50,
         burn_in=500,
@@ -169,7 +179,7 @@ def test_tied_means_against_quadrature():
 )
 def test_embedding_rows_that_the_data_never_touches_follow_the_prior(prior, reference):
     model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(5000, 1)])
-    data = bdl.batches([0, 0], [1.0, 1.0], batch_size=2)
+    data = bdl.batches([0, 0], [1.0, 1.0], batch_size=2).repeat()
     optimizer = SGHMC(0.002, num_data=2, prior=prior)
     posterior = sample(model, optimizer, bdl.likelihoods.Normal(1), data, steps=1000, every=1000)
     assert stats.kstest(posterior.get_weights(0)[0][1:, 0], reference.cdf).pvalue > 0.001
@@ -178,7 +188,7 @@ def test_embedding_rows_that_the_data_never_touches_follow_the_prior(prior, refe
 def test_a_regularizer_serves_as_the_prior():
     """A penalty c |w|^2 is a prior of precision 2 c N."""
     layer = keras.layers.Dense(5000, use_bias=False, kernel_regularizer=keras.regularizers.L2(0.25))
-    data = problems.one_batch([[0]], np.zeros((1, 5000)))
+    data = zeros(1, 5000)
     model, optimizer = keras.Sequential([layer]), SGLD(0.04, num_data=8, prior=None)
     posterior = sample(model, optimizer, bdl.likelihoods.Normal(1), data, steps=400, every=400)
     assert np.var(posterior.get_weights(0)[0]) == pytest.approx(0.25, rel=0.07)

@@ -96,7 +96,8 @@ def test_a_run_that_resumes_at_the_short_batch_takes_the_same_path(tmp_path):
 
 def test_with_no_collector_the_size_of_a_whole_batch_is_learned_from_the_first():
     model, y = problems.Constant(1), np.ones((11, 1))
-    model.compile(bdl.optimizers.SGLD(0.01, num_data=10**9), bdl.likelihoods.Normal(1.0))
+    sampler = bdl.optimizers.SGLD(0.01, num_data=11, prior=None, temperature=1e-8)
+    model.compile(sampler, bdl.likelihoods.Normal(1.0))
     model.fit(y, y, batch_size=10, epochs=2, verbose=0)
     assert model.location.numpy() == pytest.approx(1 - (0.99 * 0.999) ** 2, rel=2e-3)
 
