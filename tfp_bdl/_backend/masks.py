@@ -54,11 +54,11 @@ def follow(copy: keras.Layer) -> None:
     """Makes the next call of a model's shallow copy leave its notes on the outputs."""
     if not may_drop_one(copy):
         return
-    follower, found = _Follower(), keras_internals.all_layers(copy)
+    tracker, found = _MaskTracker(), keras_internals.all_layers(copy)
     parts = {part for e in found if _is_whole(e) for part in keras_internals.all_layers(e)[1:]}
 
     def call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nest:
-        return follower.run(layer, layer.unfollowed_call, *args, **kwargs)
+        return tracker.run(layer, layer.unfollowed_call, *args, **kwargs)
 
     for layer in found:
         if layer.built and layer not in parts:  # An unbuilt layer may be the model's own.
@@ -66,7 +66,7 @@ def follow(copy: keras.Layer) -> None:
             vars(layer)["unfollowed_call"] = getattr(layer, name)
             vars(layer)[name] = types.MethodType(call, layer)
             keras_internals.wrap_operations(
-                layer, lambda op: functools.partial(follower.run, op, op)
+                layer, lambda op: functools.partial(tracker.run, op, op)
             )
 
 
@@ -88,7 +88,7 @@ def note_loss(tensor: Tensor, place: str) -> None:
     keras_internals.leave_note(tensor, _LOST_IN, place)
 
 
-class _Follower:
+class _MaskTracker:
     """Sees each layer's inputs and outputs in one pass."""
 
     def __init__(self) -> None:
