@@ -161,6 +161,17 @@ def test_a_mask_that_is_lost_with_the_last_axis_is_refused():
         point(model, bdl.likelihoods.Normal(1.0)).evaluate(*PADDED)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_an_input_that_keras_casts_does_not_take_the_mask_of_another(dtype):
+    tokens, extra = keras.Input((5,), dtype="int32"), keras.Input((5, 4))
+    embedded = layers.Embedding(3, 4, mask_zero=True)(tokens)
+    heads = [layers.Dense(3)(lstm(embedded)), layers.Dense(3, dtype=dtype)(extra)]
+    posterior = point(keras.Model([tokens, extra], heads), [None, LIKELIHOOD])
+    x = PADDED[0], np.ones((8, 5, 4))
+    expected = float(LIKELIHOOD(PADDED[1], posterior.predict_draws(x)[1][0]))
+    assert posterior.evaluate(x, [PADDED[1]] * 2)["nll"] == pytest.approx(expected, rel=1e-4)
+
+
 def decoder(encoded):
     """It has as many steps as the input, and attends to the input's."""
     queries = lstm(layers.RepeatVector(5)(layers.GlobalAveragePooling1D()(encoded)))

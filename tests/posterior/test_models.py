@@ -67,9 +67,16 @@ def test_a_stored_sample_predicts_as_the_model_did_then(build, x, y, tmp_path):
     model, then = build(), []
     model.compile(bdl.optimizers.SGLD(0.05, num_data=40), likelihoods.Categorical())
     collector = bdl.callbacks.SampleCollector(directory=tmp_path)
-    recorder = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: then.append(model.predict_on_batch(x))
-    )
+
+    def record(*_):
+        """A draw has BatchNorm statistics of its own, which tests/callbacks checks."""
+        own, drawn = model.get_weights(), collector.posterior.get_weights(-1)
+        triples = zip(model.weights, own, drawn, strict=True)
+        model.set_weights([new if "moving" in v.name else old for v, old, new in triples])
+        then.append(model.predict_on_batch(x))
+        model.set_weights(own)
+
+    recorder = keras.callbacks.LambdaCallback(on_epoch_end=record)
     problems.fit(model, bdl.batches(x, y, batch_size=20), epochs=3, callbacks=[collector, recorder])
     before = [variable.numpy() for variable in model.variables]
 

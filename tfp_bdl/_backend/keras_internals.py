@@ -175,6 +175,26 @@ def wrap_operations(copy: keras.Layer, wrap: Callable[[Any], Any]) -> None:
         vars(copy)["_get_operation_for_node"] = wrapped
 
 
+def watch_conversions(copy: keras.Layer, see: Callable[[Any, Any], None]) -> None:
+    """A layer's shallow copy then calls `see(old, new)` as Keras casts or reshapes an input."""
+
+    def watched(convert: Callable[..., Any]) -> Callable[..., Any]:
+        def run(given: Any, *settings: Any) -> Any:
+            found = convert(given, *settings)
+            pairs = zip(given, found, strict=True) if isinstance(given, list) else [(given, found)]
+            for old, new in pairs:
+                see(old, new)
+            return found
+
+        return run
+
+    policy = vars(copy)["_dtype_policy"] = shallow(copy._dtype_policy)
+    policy.convert_input = watched(policy.convert_input)
+    for name in ("_convert_inputs_to_tensors", "_adjust_input_rank"):  # Of a functional model.
+        if hasattr(copy, name):
+            vars(copy)[name] = watched(getattr(copy, name))
+
+
 def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
     return all(map(operator.is_, first, second))
 

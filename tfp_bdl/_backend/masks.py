@@ -65,6 +65,7 @@ def follow(copy: keras.Layer) -> None:
             name = "quantized_call" if layer.quantization_mode else "call"
             vars(layer)["unfollowed_call"] = getattr(layer, name)
             vars(layer)[name] = types.MethodType(call, layer)
+            keras_internals.watch_conversions(layer, tracker.note_conversion)
             keras_internals.wrap_operations(
                 layer, lambda op: functools.partial(tracker.run, op, op)
             )
@@ -122,6 +123,10 @@ class _MaskTracker:
             self._latest = results[0], operation.name
         return outputs
 
+    def note_conversion(self, old: Any, new: Any) -> None:
+        if new is not old and ops.beside().is_tensor(new):
+            self._note(new, self._padding_of(old) if ops.beside().is_tensor(old) else _Padding())
+
     def _padding_of(self, tensor: Tensor) -> _Padding:
         if (mask := keras_internals.mask_of(tensor)) is not None:
             return _Padding(mask)
@@ -132,8 +137,6 @@ class _MaskTracker:
         # Code between two layers has made it, most likely from the sequence before it.
         latest, name = self._latest
         padding = self._padding_of(latest)
-        if _shape(tensor) == _shape(latest) and tensor.dtype != latest.dtype:
-            return padding  # Keras has cast it, for a layer of another precision.
         if padding.exists and _has_steps_of(latest, tensor):
             return _Padding(lost_in=padding.lost_in or f"an operation after the layer {name!r}")
         return _Padding()
