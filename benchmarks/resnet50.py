@@ -59,7 +59,7 @@ def time_storing(rounds):
     model.optimizer.build(model.trainable_weights)
     content = b"".join(value.tobytes() for value in model.get_weights())
     with tempfile.TemporaryDirectory() as directory:
-        collector = bdl.callbacks.SampleCollector(every=1, directory=directory)
+        collector = bdl.callbacks.SampleCollector(every=1, directory=directory, x=images()[0])
         collector.set_model(model)
         collector.on_train_begin()
         collector.on_epoch_begin(0)
