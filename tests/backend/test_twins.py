@@ -7,9 +7,8 @@ import pytest
 from tests import problems
 
 PACKAGE = problems.ROOT / "tfp_bdl"
-TWINS = sorted(
-    {path.stem for path in (PACKAGE / "_backend/on_jax").glob("*.py")} - {"__init__", "ops"}
-)
+ON_JAX = {path.stem for path in (PACKAGE / "_backend/on_jax").glob("*.py")}
+TWINS = sorted(ON_JAX - {"__init__", "ops", "donation", "tracers"})  # Only JAX's use the last two.
 ON_TENSORFLOW = ("_backend/on_", "mcmc/", "sde/", "layers/_sde/", "optimizers/_sgfs/")
 ON_TENSORFLOW += ("updates/fisher", "likelihoods/_foreign")
 SHARED = {
