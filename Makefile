@@ -21,7 +21,9 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
 	$(addprefix tests/posterior/test_,as_model.py lineup.py) tests/inference/test_laplace.py \
 	tests/layers/test_own_losses.py tests/optimizers/test_short_batches.py \
 	tests/layers/test_wrapper.py tests/posterior/test_inner_dropout.py \
-	$(addprefix tests/test_,data.py likelihoods.py sample_weights.py warning.py)
+	$(addprefix tests/layers/test_,elbo_refusals.py slopes.py) tests/optimizers/test_num_data.py \
+	tests/posterior/test_preprocessors.py tests/inference/test_repeated_runs.py \
+	$(addprefix tests/test_,data.py likelihoods.py padding.py sample_weights.py warning.py)
 
 WITHOUT_TENSORFLOW := 'keras<4' jax scipy filelock psutil fsspec
 # The exact answers, saving and resuming, on two CPU devices and with no TensorFlow installed.
@@ -31,7 +33,10 @@ ON_JAX := tests/backend/test_jax.py tests/examples/test_check_device.py \
 	$(addprefix tests/callbacks/test_,collector.py habits.py resume.py swag.py) \
 	$(addprefix tests/inference/test_,exact.py laplace.py) tests/optimizers/test_short_batches.py \
 	$(addprefix tests/posterior/test_,as_model.py prediction.py store.py) \
-	$(addprefix tests/test_,data.py families.py likelihoods.py noise.py priors.py)
+	tests/backend/test_interrupts.py tests/callbacks/test_batch_norm.py tests/inference/test_units.py \
+	$(addprefix tests/layers/test_,elbo_refusals.py slopes.py) tests/optimizers/test_num_data.py \
+	$(addprefix tests/posterior/test_,own_noise.py preprocessors.py) tests/test_same_run.py \
+	$(addprefix tests/test_,data.py families.py large_counts.py likelihoods.py noise.py priors.py)
 
 .PHONY: test quick test-oldest test-jax lint docs api figures demo
 

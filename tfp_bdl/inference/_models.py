@@ -9,7 +9,7 @@ import numpy as np
 from tfp_bdl._backend import compiling, ops, ordering
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import checks, seeding
-from tfp_bdl._base.types import Nest, Tensor
+from tfp_bdl._base.types import Tensor
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.batching import as_batch
 from tfp_bdl._data.streams import Rows
