@@ -114,13 +114,13 @@ def test_a_model_comes_back_whole(kind, tmp_path):
     assert dense(tf.constant(x)).shape == expected.shape
 
 
-def test_another_vocabulary_is_pointed_out(tmp_path):
+def test_another_vocabulary_is_refused(tmp_path):
     first, second = (
         adapted(layers.IntegerLookup(output_mode="one_hot"), np.array(values), "int64")[0]
         for values in ([[1], [1], [2]], [[1], [2], [2]])
     )
     Posterior.from_model(first, num_draws=1).save(tmp_path)
-    with pytest.warns(bdl.BayesWarning, match="another vocabulary"):
+    with pytest.raises(ValueError, match="vocabulary=.* became"):
         Posterior.load(tmp_path, model=second)
 
 
