@@ -62,7 +62,7 @@ def test_columns_are_checked_and_a_pickle_predicts_the_same(regressor):
 
 def test_neither_a_changed_model_nor_a_failed_fit_predicts_wrongly(regressor):
     changed = copy.copy(regressor).set_params(model=squashed)
-    with pytest.raises(ValueError, match="activation=.linear. became .tanh."):
+    with pytest.raises(ValueError, match=r"activation=.linear. became .tanh."):
         pickle.loads(pickle.dumps(changed))
     with pytest.raises(ValueError, match="`epochs`"):
         changed.set_params(epochs=1).fit(FRAME, 100 * PRICE)

@@ -120,7 +120,7 @@ def test_another_vocabulary_is_refused(tmp_path):
         for values in ([[1], [1], [2]], [[1], [2], [2]])
     )
     Posterior.from_model(first, num_draws=1).save(tmp_path)
-    with pytest.raises(ValueError, match="vocabulary=.* became"):
+    with pytest.raises(ValueError, match=r"vocabulary=.* became"):
         Posterior.load(tmp_path, model=second)
 
 
