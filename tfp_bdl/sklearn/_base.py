@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import keras
 import numpy as np
@@ -116,7 +116,8 @@ class Estimator(BaseEstimator):
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
             verbose=self.verbose,
         )
-        self._likelihood = self.posterior_.likelihood  # Its scale may have gained a floor.
+        # Its scale may have gained a floor.
+        self._likelihood = cast(Likelihood, self.posterior_.likelihood)
 
     def _make(self) -> keras.Model:
         model = (self.model or default_network)(self.n_features_in_, self._num_outputs)
