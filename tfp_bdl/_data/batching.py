@@ -86,9 +86,12 @@ def as_batch(nest: Nest) -> Nest:
     return arrays.as_tensors(keras.tree.map_structure(_as_fed, nest))
 
 
+def keeps_float64() -> bool:
+    return "float64" in (keras.config.floatx(), keras.config.dtype_policy().compute_dtype)
+
+
 def _as_fed(array: np.ndarray | None) -> np.ndarray | None:
     """As `fit` feeds arrays, unless the model may compute in float64."""
-    keeps_float64 = "float64" in (keras.config.floatx(), keras.config.dtype_policy().compute_dtype)
-    if array is None or array.dtype != np.float64 or keeps_float64:
+    if array is None or array.dtype != np.float64 or keeps_float64():
         return array
     return array.astype(np.float32)

@@ -7,6 +7,7 @@ import numpy as np
 # A column whose mean and deviation are within these bounds is near enough, and is left as it is.
 _LARGEST, _SMALLEST = 3.0, 0.2
 _FEWEST_PIXELS = 32
+_ROUNDING = 1e-14  # Values this close, for their size, differ only by the rounding of float64.
 
 
 class Scaling(NamedTuple):
@@ -58,9 +59,11 @@ def _of_column(column: np.ndarray) -> tuple[float, float]:
     centre, spread = column.mean(), column.std()
     if abs(centre) <= _LARGEST and _SMALLEST <= spread <= _LARGEST:
         return 0.0, 1.0
-    others = column[column != (median := np.median(column))]
+    median = np.median(column)
+    others = column[~np.isclose(column, median, _ROUNDING, 0)]
     if 2 * len(others) >= len(column):
         return centre, spread
     # The column is mostly one value, so its deviation says little about the size of the others.
     spread = np.sqrt(np.mean((others - median) ** 2)) if len(others) else abs(median)
-    return (0.0, 1.0) if max(abs(median), spread) <= _LARGEST else (median, spread)
+    is_near = max(abs(median), spread) <= _LARGEST and (spread >= _SMALLEST or not len(others))
+    return (0.0, 1.0) if is_near else (median, spread)

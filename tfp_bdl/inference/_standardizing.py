@@ -10,7 +10,7 @@ from tfp_bdl._base.warning import warn
 from tfp_bdl._data import excerpts
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._model import preprocessed_data, preprocessing
-from tfp_bdl._model.units import choice, problems, targets
+from tfp_bdl._model.units import choice, targets
 from tfp_bdl._model.units.wrapper import Units
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 
@@ -41,11 +41,11 @@ class Standardization(NamedTuple):
             inputs = _as_called(model, batches)
             may_scale = not has_own_prior and has_stock_step(model)
             units[model], found = choice.choose(model, heads, inputs, may_scale=may_scale)
-            for text, is_by_choice in found:
+            for text, is_by_choice, cure in found:
                 if not has_own_prior and not has_stock_step(model):
-                    raise ValueError(f"{text} {_OWN_STEP} {problems.CURE}")
+                    raise ValueError(f"{text} {_OWN_STEP} {cure}")
                 if not is_by_choice:
-                    raise ValueError(f"{text} {problems.CURE}")
+                    raise ValueError(f"{text} {cure}")
                 if model is models[0]:
                     warn(f"{text} The prior and the weights are used as they are.")
         return cls([units[model] for model in models], choice.floors_for(likelihood, heads))

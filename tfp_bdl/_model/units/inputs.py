@@ -1,7 +1,7 @@
 """Which columns of a model's inputs to standardise."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,11 +10,20 @@ from tfp_bdl._backend import keras_internals
 from tfp_bdl._base.types import Nest
 from tfp_bdl._data import scaling, streams
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model.units import probing, wrapper
-from tfp_bdl._model.units.problems import LARGEST, Problem, too_far
+from tfp_bdl._model.units import groups, probing, problems, wrapper
+from tfp_bdl._model.units.problems import LARGEST, SMALLEST, Problem, too_far
 
 _MOST_NUMBERS = 2**24  # Of one input, to take its statistics on.
 _NEEDS_UNITS = "They cannot be standardised, since the model also reads them in other ways."
+
+
+class _Input(NamedTuple):
+    """Its `table` lacks the steps that `padding` marks; `leaf` is its position in the nest."""
+
+    leaf: int
+    table: np.ndarray
+    padding: float | None
+    found: scaling.Scaling
 
 
 class InputUnits:
@@ -22,49 +31,113 @@ class InputUnits:
 
     Attributes:
         scalings: For `Units.inputs`.
-        example: Some inputs as the network gets them.
+        example: The inputs of `probing.first_rows`, as the network gets them.
     """
 
     def __init__(self, model: keras.Layer, batches: Sequence[Rows], *, may_scale: bool) -> None:
         self._model, self._may_scale = model, may_scale
-        self.scalings: dict[str, dict[str, Any]] = {}
+        self._one, self._raw = probing.example_of(batches[0]), probing.first_rows(batches)
         self.problems: list[Problem] = []
-        self.example, self._has_large_columns = probing.example_of(batches[0]), False
-        self._is_joined = any(map(streams.is_joined, batches))
-        for leaf, key in enumerate(wrapper.input_keys(model, self.example)):
-            self._add(leaf, key, [keras.tree.flatten(rows.x)[leaf] for rows in batches])
-        self.example = _as_arrays(wrapper.standardized(model, self.example, self.scalings))
-        if self._has_large_columns and not self.problems:
+        self._inputs, has_large_columns = {}, False
+        is_joined = any(map(streams.is_joined, batches))
+        for leaf, key in enumerate(wrapper.input_keys(model, self._one)):
+            table, padding = _table_of(model, [keras.tree.flatten(e.x)[leaf] for e in batches])
+            if table.size:
+                found = scaling.of_columns(table)
+                has_large_columns |= bool(np.hypot(*found).max() > LARGEST)
+                # Integers may be indices, and one joined batch's are out of range in another.
+                if not (is_joined and table.dtype.kind in "iu"):
+                    self._inputs[key] = _Input(leaf, table, padding, found)
+        self._standardize()
+        self._check_sizes()
+        self._check_precision()
+        if has_large_columns and not self.problems:
             self._check_first_layer()
 
-    def _add(self, leaf: int, key: str, parts: list[Any]) -> None:
-        table, padding = _table_of(self._model, parts)
-        if not table.size or not (found := scaling.of_columns(table)).changes.any():
+    def _standardize(self) -> None:
+        columns = self._columns(that_change=True)
+        if self._try(groups.of_columns(columns)):
+            # A column that is near unit scale may share its weights with one that is not.
+            failed = self._try(groups.of_columns(columns + self._columns(that_change=False)))
+            for group in failed:
+                group.shift, group.scale = 0.0, 1.0
+            self._apply(self._groups)
+
+    def _try(self, found: list[groups.Group]) -> list[groups.Group]:
+        """Returns those whose scaling changes what the model can compute."""
+        self._apply(found)
+        if not self.scalings:
+            return []
+        paddings = {each.padding for each in self._inputs.values() if each.padding is not None}
+        arrivals = probing.arrivals(self._model, self._raw, self.example)
+        return groups.not_absorbed(found, arrivals, paddings)
+
+    def _apply(self, found: list[groups.Group]) -> None:
+        self._groups = found
+        self.scalings: dict[str, dict[str, Any]] = {}
+        for group in (group for group in found if group.is_scaled):
+            for column in group.columns:
+                if column.key not in self.scalings:
+                    _, table, padding, _ = self._inputs[column.key]
+                    same = scaling.Scaling(np.zeros(table.shape[1]), np.ones(table.shape[1]))
+                    self.scalings[column.key] = same.as_json() | {"padding": padding}
+                self.scalings[column.key]["shift"][column.index] = float(group.shift)
+                self.scalings[column.key]["scale"][column.index] = float(group.scale)
+        self.example = _as_arrays(wrapper.standardized(self._model, self._raw, self.scalings))
+
+    def _columns(self, *, that_change: bool) -> list[groups.Column]:
+        columns = []
+        for key, (leaf, table, _, found) in self._inputs.items():
+            takes_floats = not _is_declared_as_integers(self._model, key)
+            indices = np.flatnonzero((found.changes == that_change) & (takes_floats or that_change))
+            uses = probing.uses(self._model, self._one, leaf, *_ends_of(table), indices)
+            layers = {layer for use in uses for layer, _ in use.channels}
+            is_ours = {layer: self._is_ours(layer) for layer in layers}
+            for index, (channels, has_others) in zip(indices.tolist(), uses, strict=True):
+                is_by_choice = not all(is_ours[layer] for layer, _ in channels)
+                is_free = bool(channels) and takes_floats and not (has_others or is_by_choice)
+                own = table[:, index], found.shift[index], found.scale[index], frozenset(channels)
+                columns.append(groups.Column(key, index, *own, is_by_choice, is_free))
+        return columns
+
+    def _check_sizes(self) -> None:
+        """A column is judged by what a layer gets, since a difference may be near unit scale."""
+        doubtful = [
+            column
+            for group in self._groups
+            for column in group.columns
+            if group.is_pooled or not group.is_scaled
+            if np.hypot(column.shift, column.scale) > LARGEST or column.scale < SMALLEST
+            if any(_minds_the_scale(layer) for layer, _ in column.channels)
+        ]
+        if not doubtful:
             return
-        columns, sizes = np.flatnonzero(found.changes), np.hypot(found.shift, found.scale)
-        if self._is_joined and table.dtype.kind in "iu":
-            # They may be indices, and those of one batch are out of range in another.
-            self._has_large_columns |= bool(sizes.max() > LARGEST)
-            return
-        uses = probing.uses(self._model, self.example, leaf, *_ends_of(table), columns)
-        layers = {layer for use in uses for layer in use.layers}
-        is_ours = {layer: self._is_ours(layer) for layer in layers}
-        takes_floats = not _is_declared_as_integers(self._model, key)
-        is_scaled, may_shift = np.zeros((2, len(sizes)), bool)
-        stuck: dict[bool, list[int]] = {}
-        for column, (readers, has_others) in zip(columns.tolist(), uses, strict=True):
-            is_by_choice = not all(map(is_ours.get, readers))
-            is_scaled[column] = bool(readers) and takes_floats and not (has_others or is_by_choice)
-            may_shift[column] = all(map(probing.has_bias, readers))
-            if sizes[column] > LARGEST and not is_scaled[column]:
-                self._has_large_columns = True
-                if any(map(_minds_the_scale, readers)):
-                    stuck.setdefault(is_by_choice, []).append(column)
-        if is_scaled.any():
-            self.scalings[key] = found.only(is_scaled, may_shift).as_json() | {"padding": padding}
-        for is_by_choice, some in stuck.items():
-            subject = f"The columns {some[:8]} of the features" + f" {key!r}" * (key != "0")
-            self.problems.append(too_far(subject, sizes[some].max(), _NEEDS_UNITS, is_by_choice))
+        received = probing.arrivals(self._model, self._raw, self.example).inputs
+        stuck: dict[tuple[str, bool], dict[int, float]] = {}
+        for column in doubtful:
+            for layer, index in (each for each in column.channels if _minds_the_scale(each[0])):
+                values = received[layer][1][:, index] if layer in received else column.values
+                if not np.ptp(values) and column.key not in self.scalings:
+                    values = column.values  # It is sparse, and these rows miss its other values.
+                size, spread = np.sqrt(np.mean(np.square(values, dtype=float))), values.std()
+                # A trained layer's inputs, such as a backbone's features, may well be tiny.
+                is_tiny = 0 < spread < SMALLEST and not (column.is_by_choice and self._may_scale)
+                if size > LARGEST or is_tiny:
+                    sizes = stuck.setdefault((column.key, column.is_by_choice), {})
+                    sizes[column.index] = size if size > LARGEST else spread
+        for (key, is_by_choice), sizes in stuck.items():
+            subject = _subject(key, sorted(sizes))
+            self.problems.append(too_far(subject, max(sizes.values()), _NEEDS_UNITS, is_by_choice))
+
+    def _check_precision(self) -> None:
+        """The features become float32 before they are shifted."""
+        for key, found in self.scalings.items():
+            table = self._inputs[key].table
+            is_fine = problems.is_too_fine(np.array(found["shift"]), np.array(found["scale"]))
+            columns = np.flatnonzero(is_fine)
+            columns = columns[(table[:, columns].astype(np.float32) != table[:, columns]).any(0)]
+            if varied := [index for index in columns.tolist() if np.ptp(table[:, index])]:
+                self.problems.append(problems.too_fine(_subject(key, varied)))
 
     def _check_first_layer(self) -> None:
         """Large columns can also reach it through a sum, say, or a power."""
@@ -80,6 +153,10 @@ class InputUnits:
         return self._may_scale and layer.trainable and probing.is_untrained(layer)
 
 
+def _subject(key: str, columns: list[int]) -> str:
+    return f"The columns {columns[:8]} of the features" + f" {key!r}" * (key != "0")
+
+
 def _minds_the_scale(layer: keras.Layer) -> bool:
     normalizes = isinstance(
         layer, keras.layers.BatchNormalization | keras.layers.LayerNormalization
@@ -88,9 +165,9 @@ def _minds_the_scale(layer: keras.Layer) -> bool:
 
 
 def _ends_of(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two values of each column. A constant's other is its half, which is a valid id if it is."""
+    """Two values of each column. A constant's other is its half, or 1 for 0: still a valid id."""
     low, high = table.min(axis=0).astype(np.float64), table.max(axis=0).astype(np.float64)
-    other = np.where(high > low, high, low // 2)
+    other = np.where(high > low, high, np.where(low == 0, 1, np.trunc(low / 2)))
     return np.minimum(low, other), np.maximum(low, other)
 
 

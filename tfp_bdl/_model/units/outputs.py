@@ -8,14 +8,18 @@ import numpy as np
 
 from tfp_bdl._base.types import Nest
 from tfp_bdl._data import scaling
-from tfp_bdl._model.units import probing
+from tfp_bdl._model.units import probing, problems
 from tfp_bdl._model.units.problems import LARGEST, SMALLEST, Problem, too_far
 from tfp_bdl._model.units.targets import RealHead
 from tfp_bdl.likelihoods import _units
 from tfp_bdl.likelihoods._prediction import Prediction
 
 _UNKNOWN_LIKELIHOOD = "Only a built-in likelihood says how its outputs follow the targets' units."
-_UNSUITED_LAYER = "The model's last layer cannot be scaled: it is bounded, or starts far from zero."
+_UNSUITED_LAYER = (
+    "The model's outputs cannot be scaled: they are bounded, or start far from zero, or the model "
+    "scales them itself."
+)
+_FIXED_PART = "The model's outputs cannot be scaled, since it adds something to its last layer's."
 _OTHER_UNITS = "The model's weights are kept as they were given, and its outputs are far smaller."
 
 
@@ -24,12 +28,12 @@ class _End(NamedTuple):
 
     layer: keras.Layer
     columns: np.ndarray
-    gains: np.ndarray  # Upwards and downwards, for each location.
+    gains: np.ndarray  # Upwards and downwards, for each row and location.
     outputs: tuple[np.ndarray, np.ndarray]
 
 
 class OutputUnits:
-    """`x` is an example as the network gets it.
+    """`x` has the first inputs, as the network gets them.
 
     Attributes:
         scalings: For `Units.outputs`.
@@ -51,22 +55,40 @@ class OutputUnits:
     def _add(self, head: RealHead, layout: _units.HeadLayout, found: scaling.Scaling) -> None:
         start, count = self._start_of(head), len(found.scale)
         ends = list(_last_layers(self._model, self._x, head.position, start, count))
-        up, down, has_bias = np.zeros((3, count))
+        gains, has_bias = np.zeros((2, start[..., 0].size, count)), np.zeros(count, bool)
         for end in ends:
-            up[end.columns], down[end.columns] = end.gains[:, end.columns]
+            gains[..., end.columns] = end.gains[..., end.columns]
             has_bias[end.columns] = probing.has_bias(end.layer)
-        is_linear = np.isclose(up, 1, 0.05) & np.isclose(down, 1, 0.05)
+        up, down = np.median(gains, axis=1)
+        is_linear = np.isclose(gains, 1, 0.05).all(axis=(0, 1))
         is_rectified = (up > 0.5) & (up < 1.05) & (down < 0.5)  # It must stay positive.
-        may_shift = is_linear & (has_bias > 0)
-        can_scale = may_shift if layout.is_log_count else is_linear | is_rectified
+        # An input, such as a quantity or a mask, multiplies the last layer.
+        is_product = np.isclose(*gains, 0.05).all(axis=0) & (np.ptp(gains[0], axis=0) > 0.05)
+        is_product &= np.abs(gains[0]).max(axis=0) < LARGEST
+        may_shift = is_linear & has_bias
+        # What the weights do not control, such as a baseline or noise, must keep its size.
+        fixed = self._start_of(head, self._model.trainable_weights)[..., :count].reshape(-1, count)
+        has_fixed_part = np.ptp(fixed, axis=0) > 1e-6 * np.abs(fixed).max(axis=0)
+        has_fixed_part |= ~(may_shift | is_rectified) & (is_linear | is_product) & fixed.any(axis=0)
+        offset = np.nan_to_num(fixed.mean(axis=0))
+        if layout.is_log_count:
+            can_scale, has_fixed_part = may_shift, np.zeros(count, bool)
+        else:
+            can_scale = (is_linear | is_rectified | is_product) & ~has_fixed_part
         starts_near_zero = np.abs(start).max() < 10 * LARGEST
         is_scaled = found.changes & can_scale & (self._are_ours(ends) and starts_near_zero)
         if is_scaled.any():
-            scaled = found.only(is_scaled, may_shift)
+            shift, scale = found.only(is_scaled, may_shift)
+            if problems.is_too_fine(shift, scale).any():
+                self.problems.append(problems.too_fine(_subject(head)))
+            shift = shift - np.where(is_scaled & may_shift, scale * offset, 0)
+            scaled = scaling.Scaling(shift, scale)
             self.scalings[str(head.position)] = _for_outputs(scaled, layout, head.width)
+        if has_fixed_part.any():
+            self._check_rest(head, layout.targets, fixed, has_fixed_part, ends)
         # An output with a gain of its own, as from a `Rescaling`, has been scaled by the user.
         sizes = np.hypot(found.shift, found.scale) / np.clip(np.maximum(up, down), 1e-6, None)
-        is_far = (sizes > LARGEST) | (can_scale & (sizes < SMALLEST))
+        is_far = ((sizes > LARGEST) | (can_scale & (sizes < SMALLEST))) & ~has_fixed_part
         if not (ends and (is_stuck := found.changes & is_far & ~is_scaled).any()):
             return
         falls_short = LARGEST * np.abs(start[..., :count]).max() < sizes[is_stuck].max()
@@ -74,6 +96,26 @@ class OutputUnits:
             self.problems.append(too_far(_subject(head), _size_of(head), _OTHER_UNITS, False))
         else:
             self._report(head, _UNSUITED_LAYER, ends)
+
+    def _check_rest(
+        self,
+        head: RealHead,
+        targets: np.ndarray,
+        fixed: np.ndarray,
+        columns: np.ndarray,
+        ends: list[_End],
+    ) -> None:
+        """The weights must fit what is left of the targets after the outputs' fixed part."""
+        rest = np.ma.masked_invalid(targets[: len(fixed)] - fixed[: len(targets)])
+        sizes = np.sqrt(np.mean(rest**2, axis=0)).filled(1.0)
+        for end in ends:
+            gains = np.abs(end.gains).max(axis=(0, 1))
+            far = sizes[columns & end.columns] / gains[columns & end.columns]
+            if (far := far[(far > LARGEST) | ((far > 0) & (far < SMALLEST))]).size:
+                subject = f"{_subject(head)}, less the part that no weight controls,"
+                self.problems.append(
+                    too_far(subject, far.max(), _FIXED_PART, not self._are_ours(ends))
+                )
 
     def _check_reach(self, head: RealHead) -> None:
         """Whether large outputs of the last layer give predictions of the targets' size."""
@@ -88,8 +130,9 @@ class OutputUnits:
         if means and np.abs(means).max() < size / 2:
             self._report(head, _UNKNOWN_LIKELIHOOD, ends)
 
-    def _start_of(self, head: RealHead) -> np.ndarray:
-        return np.asarray(probing.outputs(self._model, self._x)[head.position]).astype(np.float64)
+    def _start_of(self, head: RealHead, zeroed: Sequence[keras.Variable] = ()) -> np.ndarray:
+        heads = probing.outputs(self._model, self._x, zeroed=zeroed)
+        return np.asarray(heads[head.position]).astype(np.float64)
 
     def _are_ours(self, ends: list[_End]) -> bool:
         return self._may_scale and all(probing.is_untrained(end.layer) for end in ends)
@@ -114,8 +157,8 @@ def _last_layers(
     is_open = np.ones(count, bool)
     for layer, raised, lowered in probing.responses(model, x):
         moves = np.stack([raised[position] - start, start - lowered[position]])[..., :count]
-        gains = np.median(moves.reshape(2, -1, count), axis=1) / probing.NUDGE
-        if (columns := is_open & (gains != 0).any(axis=0)).any():
+        gains = moves.reshape(2, -1, count) / probing.NUDGE
+        if (columns := is_open & (np.abs(gains) > 0).any(axis=(0, 1))).any():
             yield _End(layer, columns, gains, (raised[position], lowered[position]))
         if not (is_open := is_open & ~columns).any():
             return

@@ -1,12 +1,13 @@
 """Finding out, by running a model, where it reads its inputs and how it makes its outputs.
 
-Standardising a column that only affine layers read changes what their weights mean, and not which
-functions the model can compute. Any other reader, such as an embedding, a logarithm or a
+Standardising a column that only affine layers read can change what their weights mean, and not
+which functions the model computes. Any other reader, such as an embedding, a logarithm or a
 `Rescaling`, relies on the column's units.
 """
 
+import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -20,21 +21,36 @@ from tfp_bdl._data.streams import Rows
 
 NUDGE = 20.0
 _ROWS_AT_A_TIME = 256
+_MOST_ROWS, _MOST_NUMBERS = 64, 2**16  # Of real inputs, in one pass.
 _AFFINE = (keras.layers.RNN, keras.layers.BatchNormalization, keras.layers.LayerNormalization)
 
 # It is given a layer and its input, and returns the input to go on with.
 _Watcher = Callable[[keras.Layer, np.ndarray], np.ndarray]
+# An affine layer, and the position in its input that has weights of its own.
+Channel = tuple[keras.Layer, int]
 
 
 class ColumnUse(NamedTuple):
     """What reads one column of an input.
 
     Attributes:
-        layers: The affine layers that get its values unchanged.
+        channels: Those that get its values unchanged.
         has_others: Whether it also reaches the outputs in any other way.
     """
 
-    layers: list[keras.Layer]
+    channels: set[Channel]
+    has_others: bool
+
+
+class Arrivals(NamedTuple):
+    """How two versions of some inputs arrive, in a model whose trainable weights are all zero.
+
+    Attributes:
+        inputs: For each affine layer, `[entries, channels]` of each version, over all its calls.
+        has_others: Whether the versions also differ at another layer, or at the outputs.
+    """
+
+    inputs: dict[keras.Layer, tuple[np.ndarray, np.ndarray]]
     has_others: bool
 
 
@@ -46,13 +62,13 @@ class Response(NamedTuple):
     lowered: list[np.ndarray]
 
 
-def outputs(model: keras.Layer, x: Nest) -> list[Tensor]:
+def outputs(model: keras.Layer, x: Nest, *, zeroed: Sequence[keras.Variable] = ()) -> list[Tensor]:
     """The heads, from an eager pass that leaves the model as it is."""
-    return keras.tree.flatten(nested_outputs(model, x))
+    return keras.tree.flatten(nested_outputs(model, x, zeroed=zeroed))
 
 
-def nested_outputs(model: keras.Layer, x: Nest) -> Nest:
-    with keras.StatelessScope():
+def nested_outputs(model: keras.Layer, x: Nest, *, zeroed: Sequence[keras.Variable] = ()) -> Nest:
+    with keras.StatelessScope([(each, np.zeros(each.shape, each.dtype)) for each in zeroed]):
         return keras_internals.shallow_copy(model)(as_batch(x), training=False)
 
 
@@ -71,6 +87,47 @@ def first_reader(model: keras.Layer, x: Nest) -> tuple[keras.Layer, np.ndarray] 
 def example_of(batch: Rows) -> Nest:
     """Its first inputs; or all of them, if its parts differ in length, as joined graphs do."""
     return arrays.take(batch.x, slice(1)) if _has_one_length(batch) else batch.x
+
+
+def first_rows(batches: Sequence[Rows]) -> Nest:
+    """The first few inputs, in their order; or all the first batch's, if it must stay whole."""
+    if not _has_one_length(batches[0]):
+        return batches[0].x
+    one = example_of(batches[0])
+    count = np.clip(_MOST_NUMBERS // sum(each.size for each in arrays.leaves(one)), 2, _MOST_ROWS)
+    alike = itertools.takewhile(lambda each: _shapes(example_of(each)) == _shapes(one), batches)
+    parts = [arrays.take(each.x, slice(count)) for each in itertools.islice(alike, count)]
+    joined = keras.tree.map_structure(
+        lambda *each: None if each[0] is None else np.concatenate(each), *parts
+    )
+    return arrays.take(joined, slice(count))
+
+
+def arrivals(model: keras.Layer, before: Nest, after: Nest) -> Arrivals:
+    """Zero weights leave out what a residual branch adds, which those weights can scale."""
+    received: list[np.ndarray] = []
+    calls: dict[keras.Layer, list[np.ndarray]] = {}
+    differs: list[bool] = []
+
+    def note(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
+        received.append(inputs)
+        return inputs
+
+    def undo(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
+        old = received.pop(0) if received else inputs
+        if old.shape != inputs.shape or not is_affine(layer):
+            differs.append(_differ(old, inputs))
+            return inputs
+        pair = np.stack([_by_channel(layer, each) for each in (old, inputs)])
+        calls.setdefault(layer, []).append(pair)
+        return old
+
+    zeroed = model.trainable_weights
+    first = outputs(_watched(model, note), before, zeroed=zeroed)
+    second = outputs(_watched(model, undo), after, zeroed=zeroed)
+    differs += map(_differ, map(_as_numbers, first), map(_as_numbers, second))
+    stacked = {layer: np.concatenate(pairs, axis=1) for layer, pairs in calls.items()}
+    return Arrivals({layer: (old, new) for layer, (old, new) in stacked.items()}, any(differs))
 
 
 def uses(
@@ -98,6 +155,10 @@ def responses(model: keras.Layer, x: Nest) -> Iterator[Response]:
 
 def has_bias(layer: keras.Layer) -> bool:
     return bool(getattr(getattr(layer, "layer", layer), "use_bias", True))
+
+
+def rounding_of(layer: keras.Layer) -> float:
+    return 2.0**-7 if "16" in layer.compute_dtype else 2.0**-22
 
 
 def is_untrained(layer: keras.Layer) -> bool:
@@ -128,7 +189,7 @@ def _compare(
 ) -> list[ColumnUse]:
     """A move that arrives whole at an affine layer is undone there, to see what else it does."""
     received: list[np.ndarray] = []
-    layers: list[list[keras.Layer]] = [[] for _ in moves]
+    channels: list[set[Channel]] = [set() for _ in moves]
     has_others = np.zeros(len(moves), bool)
 
     def has_rows(values: np.ndarray) -> bool:
@@ -142,12 +203,13 @@ def _compare(
         old = received.pop(0) if received else inputs
         if old.shape != inputs.shape or not has_rows(old):
             return inputs
-        rounding = 2.0**-7 if "16" in layer.compute_dtype else 2.0**-22
+        tolerances = 1e-3 * moves + rounding_of(layer) * sizes
         change = (inputs - old).reshape(len(moves), -1)
-        is_whole = np.abs(change - moves[:, None]) <= (1e-3 * moves + rounding * sizes)[:, None]
+        is_whole = np.abs(change - moves[:, None]) <= tolerances[:, None]
         is_whole &= is_affine(layer) & (change != 0)
         for row in np.flatnonzero(is_whole.any(axis=1)):
-            layers[row].append(layer)
+            reached = _by_channel(layer, is_whole[row].reshape(-1, *old.shape[1:])).any(axis=0)
+            channels[row] |= {(layer, index) for index in np.flatnonzero(reached).tolist()}
         inputs = np.where(is_whole.reshape(old.shape), old, inputs)
         has_others[:] |= _rows_that_differ(old, inputs, len(moves))
         return inputs
@@ -156,7 +218,22 @@ def _compare(
     for old, new in zip(*(map(_as_numbers, each) for each in heads), strict=True):
         if has_rows(old):
             has_others |= _rows_that_differ(old, new, len(moves))
-    return list(map(ColumnUse, layers, has_others.tolist()))
+    return list(map(ColumnUse, channels, has_others.tolist()))
+
+
+def _by_channel(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
+    """`[entries, channels]`. A layer normalisation compares its channels, so it has one."""
+    if isinstance(layer, keras.layers.TimeDistributed):
+        return _by_channel(layer.layer, inputs.reshape(-1, *inputs.shape[2:]))
+    if isinstance(layer, keras.layers.LayerNormalization):
+        return inputs.reshape(-1, 1)
+    is_first = getattr(layer, "data_format", None) == "channels_first"
+    axis = getattr(layer, "axis", 1 if is_first else -1)
+    return np.moveaxis(inputs, axis, -1).reshape(-1, inputs.shape[axis])
+
+
+def _differ(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape != new.shape or bool(_rows_that_differ(old, new, 1)[0])
 
 
 def _rows_that_differ(old: np.ndarray, new: np.ndarray, count: int) -> np.ndarray:
@@ -175,6 +252,10 @@ def _filled(example: Nest, leaf: int, values: np.ndarray, count: int) -> Nest:
 
 def _has_one_length(nest: Nest) -> bool:
     return len({len(leaf) for leaf in arrays.leaves(nest)}) == 1
+
+
+def _shapes(nest: Nest) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in arrays.leaves(nest)]
 
 
 def _is_one_row(example: Nest) -> bool:

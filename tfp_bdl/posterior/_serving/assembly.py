@@ -13,6 +13,8 @@ from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.units.wrapper import network_of
 from tfp_bdl.likelihoods._likelihood import Likelihoods
 from tfp_bdl.posterior._lineup import Cohort, Lineup
+from tfp_bdl.posterior._provenance import columns_of
+from tfp_bdl.posterior._serving.labelled import Labelled
 from tfp_bdl.posterior._serving.model import ServedPosterior
 from tfp_bdl.posterior._serving.network import ServedDraws
 from tfp_bdl.posterior._serving.size import refuse_beyond_memory
@@ -29,9 +31,10 @@ def assemble(
     refuse_beyond_memory(sum(cohort.bytes_held() for cohort in cohorts))
     order = [position for cohort in cohorts for position in cohort.positions]
     networks = [_network(lineup, cohort, number) for number, cohort in enumerate(cohorts)]
-    served = ServedPosterior(networks, shares[order].tolist(), likelihood, level, name="mixture")
+    columns, weights = columns_of(lineup.chains), shares[order].tolist()
+    served = ServedPosterior(networks, weights, likelihood, level, columns, name="mixture")
     if declared is not None:
-        served = keras.Model(inputs, served(inputs), name="posterior")
+        served = (Labelled if columns else keras.Model)(inputs, served(inputs), name="posterior")
         served(inputs)  # Keras converts to ONNX only a model that has been called.
     elif inputs is not None:
         served(keras.tree.map_structure(_one_example, inputs))  # An export reads their shapes.

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfp_bdl._backend import compiling, keras_internals, ops, serving
 from tfp_bdl._base.types import Nest, Tensor
+from tfp_bdl._data.frames import Columns
 from tfp_bdl._model import own_noise
 from tfp_bdl._model.function import ModelFunction
 from tfp_bdl._model.heads import head_names, per_head
@@ -18,11 +19,12 @@ from tfp_bdl.likelihoods._mixture import Mixture
 from tfp_bdl.likelihoods._quantiles import Levels
 from tfp_bdl.likelihoods._summarising import mixture_of
 from tfp_bdl.posterior import _noisy
+from tfp_bdl.posterior._serving.labelled import ReadsLabels
 from tfp_bdl.posterior._serving.network import ServedDraws
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.posterior")
-class ServedPosterior(keras.Model):
+class ServedPosterior(ReadsLabels, keras.Model):
     """What `Posterior.as_model` returns, or wraps with the original inputs.
 
     `shares` has the weight of each draw, one network's after another's.
@@ -34,13 +36,17 @@ class ServedPosterior(keras.Model):
         shares: Sequence[float],
         likelihood: Likelihoods,
         level: float,
+        columns: Columns | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.networks, self.level = list(networks), level
         # In a closure, which Keras does not search for things to track.
-        self._reading = lambda: (tuple(shares), likelihood)
+        self._reading = lambda: (tuple(shares), likelihood, columns or {})
         self._summaries = serving.TracedCall(self._summarise)
+
+    def training_columns(self) -> Columns:
+        return self._reading()[2]
 
     def build(self, input_shape: Nest) -> None:
         """The networks have their weights already. Keras notes the shape, for an export."""
@@ -50,10 +56,11 @@ class ServedPosterior(keras.Model):
             return self._summaries(inputs, self.variables)
 
     def get_config(self) -> dict[str, Any]:
-        shares, likelihood = self._reading()
+        shares, likelihood, columns = self._reading()
         parts = {"networks": list(self.networks), "likelihood": likelihood}
         saved = {name: keras.saving.serialize_keras_object(part) for name, part in parts.items()}
-        return {"name": self.name, "shares": list(shares), "level": self.level, **saved}
+        plain = {"name": self.name, "shares": list(shares), "level": self.level, "columns": columns}
+        return plain | saved
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
