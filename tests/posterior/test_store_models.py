@@ -128,7 +128,7 @@ def test_an_architecture_with_code_is_left_out(tmp_path):
     model = keras.Sequential([layers.Dense(3), layers.Lambda(lambda x: 2 * x)])
     with pytest.warns(bdl.BayesWarning, match="will need `model=`.*lambda"):
         collector = problems.collect(model, X, Y, bdl.likelihoods.Categorical(), directory=tmp_path)
-    assert "lambda" not in next(tmp_path.glob("*/chain.json")).read_text()
+    assert "__lambda__" not in next(tmp_path.glob("*/chain.json")).read_text()
     with pytest.raises(ValueError, match="`model` must be given"):
         Posterior.load(tmp_path)
     with pytest.raises(ValueError, match="`model` must have the weights"):

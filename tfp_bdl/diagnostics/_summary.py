@@ -10,7 +10,7 @@ from tfp_bdl._base import checks
 from tfp_bdl._base.types import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._model import one_draw, preprocessed_data
-from tfp_bdl._model.units import choice, problems, targets
+from tfp_bdl._model.units import choice, targets
 from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
 from tfp_bdl.diagnostics._report import Finding, Summary
 from tfp_bdl.posterior import Posterior, _agreement, _per_draw, _provenance
@@ -125,7 +125,7 @@ class _Checkup:
         [some] = preprocessed_data.for_call(model, [some])
         heads = targets.real_heads(model, self._posterior.likelihood, [some])
         for problem in choice.choose(model, heads, [some], may_scale=False)[1]:
-            self.findings.append(Finding("scale", problem.text, problems.CURE))
+            self.findings.append(Finding("scale", problem.text, problem.cure))
 
     def compare_predictions(self, heads: list[_per_draw.HeadDraws]) -> None:
         values = _agreement.columns(heads)

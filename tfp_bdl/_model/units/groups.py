@@ -72,7 +72,7 @@ def not_absorbed(
     owners = {channel: group for group in scaled for channel in group.channels}
     if arrivals.has_others:
         return scaled
-    found = {}
+    found: dict[Group, None] = {}
     for layer, (raw, new) in arrivals.inputs.items():
         for index in np.flatnonzero(~np.isclose(raw, new, 1e-5, 0, equal_nan=True).all(axis=0)):
             if (group := owners.get((layer, int(index)))) is None:

@@ -1,5 +1,6 @@
 """Which columns of a model's inputs to standardise."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -113,6 +114,7 @@ class InputUnits:
         if not doubtful:
             return
         received = probing.arrivals(self._model, self._raw, self.example).inputs
+        is_untrained = functools.cache(probing.is_untrained)
         stuck: dict[tuple[str, bool], dict[int, float]] = {}
         for column in doubtful:
             for layer, index in (each for each in column.channels if _minds_the_scale(each[0])):
@@ -121,7 +123,7 @@ class InputUnits:
                     values = column.values  # It is sparse, and these rows miss its other values.
                 size, spread = np.sqrt(np.mean(np.square(values, dtype=float))), values.std()
                 # A trained layer's inputs, such as a backbone's features, may well be tiny.
-                is_tiny = 0 < spread < SMALLEST and not (column.is_by_choice and self._may_scale)
+                is_tiny = 0 < spread < SMALLEST and is_untrained(layer)
                 if size > LARGEST or is_tiny:
                     sizes = stuck.setdefault((column.key, column.is_by_choice), {})
                     sizes[column.index] = size if size > LARGEST else spread

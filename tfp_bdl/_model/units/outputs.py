@@ -63,8 +63,8 @@ class OutputUnits:
         is_linear = np.isclose(gains, 1, 0.05).all(axis=(0, 1))
         is_rectified = (up > 0.5) & (up < 1.05) & (down < 0.5)  # It must stay positive.
         # An input, such as a quantity or a mask, multiplies the last layer.
-        is_product = np.isclose(*gains, 0.05).all(axis=0) & (np.ptp(gains[0], axis=0) > 0.05)
-        is_product &= np.abs(gains[0]).max(axis=0) < LARGEST
+        is_product = np.isclose(gains[0], gains[1], 0.05).all(axis=0)
+        is_product &= (np.ptp(gains[0], axis=0) > 0.05) & (np.abs(gains[0]).max(axis=0) < LARGEST)
         may_shift = is_linear & has_bias
         # What the weights do not control, such as a baseline or noise, must keep its size.
         fixed = self._start_of(head, self._model.trainable_weights)[..., :count].reshape(-1, count)
