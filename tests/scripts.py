@@ -74,7 +74,7 @@ def join_cluster(ports, index):
 def sample(strategy, folder, callbacks=()):
     """Its last batch splits unevenly."""
     with strategy.scope():
-        model = bdl.distribute.prepare(methods.compiled(methods.OPTIMIZERS["SGHMC"]()))
+        model = bdl.distribute.prepare(methods.compiled(methods.OPTIMIZERS["SGHMC"](21)))
     collector = bdl.callbacks.SampleCollector(every=1, directory=folder / "samples")
     backup = bdl.callbacks.BackupAndRestore(folder / "backup")
     data = bdl.batches(X[:21], Y[:21], batch_size=8)

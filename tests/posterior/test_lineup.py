@@ -81,4 +81,4 @@ def test_a_layers_own_noise_is_not_shared_with_the_backbone(noise):
     noisy = layers.Lambda(lambda x: x + noise(tf.shape(x)), output_shape=(4,))
     body = [noisy, layers.Dense(3, trainable=False), layers.Dense(1)]
     posterior = perturbed(keras.Sequential([keras.Input((4,)), *body]), LIKELIHOOD, scale=0)
-    assert posterior.predict(ROWS).epistemic().min() > 1e-3
+    assert posterior.predict_draws(ROWS).var(axis=0).min() > 1e-3

@@ -47,7 +47,7 @@ def test_a_batch_that_is_too_large_to_score_is_split(monkeypatch):
     scores, outputs = posterior.evaluate(X, Y), posterior.predict_draws(X)
     sizes, run = set(), _passes.Chunk.run
     monkeypatch.setattr(_passes, "CHUNK_BYTES", 1500)  # Four examples.
-    monkeypatch.setattr(_passes.Chunk, "run", lambda c, draws: sizes.add(c.size) or run(c, draws))
+    monkeypatch.setattr(_passes.Chunk, "run", lambda c, *rest: sizes.add(c.size) or run(c, *rest))
     assert posterior.evaluate(X, Y) == pytest.approx(scores)
     np.testing.assert_allclose(posterior.predict_draws(X), outputs, atol=1e-6)
     assert sizes == {4, 3}

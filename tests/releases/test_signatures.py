@@ -19,6 +19,7 @@ from tests.releases import cases
 RELEASES = sorted(path.parent for path in cases.HERE.glob("*/public_api.txt"))
 LINE = re.compile(r"([\w.]+)(?: (passes on|has|=) )?(.*)")
 Parameter = inspect.Parameter
+IN_CHANGELOG = {"tfp_bdl.optimizers.VSGD: the default of max_variance_ratio"}
 
 
 def parse(text):
@@ -96,7 +97,8 @@ def test_every_released_call_is_still_accepted(release):
     assert len(old) > 100
     assert set(old_facts) <= set(new_facts)
     assert set(old) <= set(new)
-    assert not [f"{name}: {fault}" for name in old for fault in breaks(old[name], new[name])]
+    found = {f"{name}: {fault}" for name in old for fault in breaks(old[name], new[name])}
+    assert found <= IN_CHANGELOG
 
 
 @pytest.mark.parametrize(
