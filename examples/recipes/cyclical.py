@@ -68,8 +68,10 @@ def main(argv=None):
     network = networks.resnet50 if is_imagenet else networks.resnet18
     with run.strategy.scope():
         run.compile(network(run.data.shape, run.data.num_classes, run.size), make_sampler(run))
+    # BatchNorm's statistics are measured on the same images, wherever the run has resumed.
+    first_epoch = run.batches().take(run.steps_per_epoch)
     collector = bdl.callbacks.SampleCollector(
-        every=run.steps_per_epoch, directory=args.output / "samples"
+        every=run.steps_per_epoch, directory=args.output / "samples", x=first_epoch
     )
     run.fit(collector)
     return run.report(collector.posterior, PUBLISHED.get((args.dataset, args.sampler)))
