@@ -42,7 +42,7 @@ plugins:
 
 nav:
   - Start: index.md
-  - One call: sample.md
+  - Sampling: sample.md
   - scikit-learn: sklearn.md
   - Concepts: concepts.md
   - Choosing a method: choosing.md
@@ -68,10 +68,20 @@ nav:
       - Serving: serving.md
       - Conformal intervals and sets: conformal.md
       - Diagnostics and plots: diagnostics.md
-      - The store: store.md
+      - Saving and loading: store.md
   - At scale: scale.md
   - Backends and accelerators: accelerators.md
   - Recipes: recipes.md
+  - Reference:
+      - sample: reference/sample.md
+      - Posteriors: reference/posterior.md
+      - Likelihoods: reference/likelihoods.md
+      - Store format: reference/store.md
+      - Samplers: reference/samplers.md
+      - Variational methods: reference/variational.md
+      - SDEs: reference/sde.md
+      - MCMC kernels: reference/mcmc.md
+      - Platforms: reference/platforms.md
   - Limits: limits.md
   - Changelog: changelog.md
   - Measurements:
@@ -86,7 +96,7 @@ nav:
       - Serving: measurements/serving.md
       - The diagnostics: measurements/diagnostics.md
       - At scale: measurements/scale.md
-  - Contributing:
+  - For contributors:
       - Development: development.md
       - Adding a method: extending.md
   - API:
