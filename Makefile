@@ -5,7 +5,7 @@ PYTEST := -m pytest -q -n 3 --dist loadfile
 
 # The samplers' exact answers, the frozen release, the API and the layout, and each room's cheapest.
 QUICK := tests/releases tests/optimizers/test_exact_posteriors.py tests/callbacks/test_plan.py \
-	tests/updates tests/model tests/mcmc/test_same_path.py tests/layers/test_kl.py \
+	tests/rules tests/model tests/mcmc/test_same_path.py tests/layers/test_kl.py \
 	tests/initializers tests/sde/test_brownian.py tests/diagnostics/test_statistics.py \
 	$(addprefix tests/posterior/test_,posterior.py prediction.py) \
 	$(addprefix tests/test_,docstrings.py layout.py likelihoods.py metrics.py noise.py priors.py \

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from benchmarks import common
 from benchmarks.small_networks import network
-from tfp_bdl._numerics import noise
+from tfp_bdl._backend import noise
 
 SIZE, FEATURES, BATCH_SIZE = 1280, 5, 128
 PER_EPOCH = SIZE // BATCH_SIZE

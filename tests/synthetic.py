@@ -7,8 +7,7 @@ import numpy as np
 
 import tfp_bdl as bdl
 from tfp_bdl._model.function import ModelFunction
-from tfp_bdl.posterior._sources.snapshot import in_memory
-from tfp_bdl.posterior._sources.source import Chain, Record
+from tfp_bdl._store.draws import Chain, Record, in_memory
 
 NORMAL = bdl.likelihoods.Normal(1.0)
 

@@ -5,7 +5,7 @@ from scipy import special, stats
 
 from tests import backends
 from tests.backends import tf
-from tfp_bdl._numerics import noise
+from tfp_bdl._backend import noise
 
 draw = (
     backends.jax.jit(noise.normal, static_argnums=0)

@@ -8,7 +8,7 @@ from keras import layers, ops
 import tfp_bdl as bdl
 from tests import posteriors
 from tests.backends import only_tensorflow, tf
-from tfp_bdl._model import substitution
+from tfp_bdl._model import stateless as substitution
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
 

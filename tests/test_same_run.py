@@ -136,7 +136,9 @@ def test_a_stored_vocabulary_is_compared_and_is_never_a_path(tmp_path):
 
 
 def differences(old, new):
-    return fingerprint.differences(*(fingerprint.of_arrays(Rows(*each)) for each in (old, new)))
+    return fingerprint.fingerprint_differences(
+        *(fingerprint.fingerprint_arrays(Rows(*each)) for each in (old, new))
+    )
 
 
 @given(st.permutations(range(len(X))), st.integers(0, len(X) - 1))
@@ -159,18 +161,21 @@ def test_a_shuffled_dataset_is_known_again(drop_remainder, noise):
     def of(y, x=X):
         data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(96).batch(10, drop_remainder)
         data = data.map(lambda x, y: (x + noise * tf.random.normal(tf.shape(x)), y))
-        return fingerprint.of_dataset(data, examples=None, is_finite=True)
+        return fingerprint.fingerprint_dataset(data, examples=None, is_finite=True)
 
     targets = np.arange(len(X))
-    assert fingerprint.can_tell(of(targets), of(targets))
-    assert not fingerprint.differences(of(targets), of(targets))
-    assert fingerprint.differences(of(targets), of(-targets)) == ["targets"]
-    assert fingerprint.differences(of(targets), of(targets, X + 2))
+    assert fingerprint.are_comparable(of(targets), of(targets))
+    assert not fingerprint.fingerprint_differences(of(targets), of(targets))
+    assert fingerprint.fingerprint_differences(of(targets), of(-targets)) == ["targets"]
+    assert fingerprint.fingerprint_differences(of(targets), of(targets, X + 2))
 
 
 @backends.only_tensorflow
 def test_a_large_dataset_is_read_only_for_a_long_run(monkeypatch):
     monkeypatch.setattr(fingerprint, "_MOST_BYTES", 100)
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(10)
-    found = [fingerprint.of_dataset(data, examples=None, is_finite=True, epochs=n) for n in (2, 20)]
-    assert [fingerprint.can_tell(each, each) for each in found] == [False, True]
+    found = [
+        fingerprint.fingerprint_dataset(data, examples=None, is_finite=True, epochs=n)
+        for n in (2, 20)
+    ]
+    assert [fingerprint.are_comparable(each, each) for each in found] == [False, True]

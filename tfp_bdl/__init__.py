@@ -8,7 +8,6 @@ variational with `to_mean_field` or `layers`.
 The public API is what `__all__` lists, here and in the modules listed here.
 """
 
-import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -22,19 +21,17 @@ from tfp_bdl import (
     metrics,
     optimizers,
     plots,
-    posterior,
     priors,
     schedules,
     sklearn,
 )
 from tfp_bdl._backend import late as _late
-from tfp_bdl._base.warning import BayesWarning
-from tfp_bdl._data.batching import batches
-from tfp_bdl.inference._conformal.calibration import Conformal, conformalize
-from tfp_bdl.inference._laplace.call import laplace
-from tfp_bdl.inference._sample import sample
-from tfp_bdl.layers._mean_field.convert import to_mean_field
-from tfp_bdl.posterior import Posterior, Prediction
+from tfp_bdl._base import BayesWarning
+from tfp_bdl._data import batches
+from tfp_bdl._inference import Conformal, conformalize, laplace, sample
+from tfp_bdl._posterior import Posterior
+from tfp_bdl.layers import to_mean_field
+from tfp_bdl.likelihoods import Prediction
 
 if TYPE_CHECKING:
     from tfp_bdl import mcmc, sde
@@ -77,15 +74,3 @@ def __getattr__(name: str) -> ModuleType:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-# A pickle names a class by its module. These are modules of version 0.1, and where to look now.
-sys.modules.update(
-    (f"{package.__name__}.{old}", package)
-    for package, modules in (
-        (layers, ("_conv", "_dense")),
-        (optimizers, ("_vsgd_base", "_vsgd_constant")),
-        (posterior, ("_prediction",)),
-    )
-    for old in modules
-)

@@ -8,8 +8,9 @@ from typing import Any
 
 import keras
 
-from tfp_bdl._backend import Workers, fitting, late, ops, ordering, replicas
+from tfp_bdl._backend import Workers, late, ops, replicas
 from tfp_bdl._base import checks
+from tfp_bdl._keras import datasets, fitting
 
 __all__ = ["is_chief", "prepare"]
 
@@ -39,7 +40,7 @@ def prepare(model: keras.Model) -> keras.Model:
     workers = Workers(model)
 
     def build(dataset: Any) -> None:
-        for order in ordering.orders_of(dataset):
+        for order in datasets.orders_of(dataset):
             order.seed, order.position = workers.on_chief(order.read)
         fitting.build_for(model, dataset.element_spec)
 

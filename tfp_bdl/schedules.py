@@ -7,8 +7,7 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Tensor, TensorLike
+from tfp_bdl._base import Tensor, TensorLike, checks
 
 __all__ = ["Cyclical", "Polynomial"]
 

@@ -10,8 +10,8 @@ import pytest
 
 import tfp_bdl as bdl
 from tests.backends import only_tensorflow, tf
-from tfp_bdl._numerics import noise
-from tfp_bdl._storage import files
+from tfp_bdl._backend import noise
+from tfp_bdl._store import files
 
 pytestmark = only_tensorflow
 

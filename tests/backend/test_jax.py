@@ -90,7 +90,7 @@ def test_the_collector_stops_the_run_only_where_a_sample_is_due(as_given, monkey
         in_step.append(threading.current_thread() is threading.main_thread())
         original(collecting, loss)
 
-    from tfp_bdl.callbacks._collector.collecting import Collecting
+    from tfp_bdl.callbacks._collector import Collecting
 
     in_step, original, draws = [], Collecting.end_batch, []
     monkeypatch.setattr(Collecting, "end_batch", end_batch)
@@ -176,7 +176,7 @@ def test_probabilities_are_not_taken_for_logits_in_a_loop_of_ones_own(loop):
 
 
 def test_a_jax_whose_tracers_cannot_be_read_is_refused(monkeypatch):
-    from tfp_bdl._backend.on_jax import tracers
+    from tfp_bdl._backend.on_jax import autodiff as tracers
 
     monkeypatch.setattr(tracers, "_LIBRARIES", ("elsewhere",))
     with pytest.raises(RuntimeError, match="cannot tell probabilities from logits"):
@@ -184,7 +184,7 @@ def test_a_jax_whose_tracers_cannot_be_read_is_refused(monkeypatch):
 
 
 def test_a_softmax_is_recognised_in_either_spelling_or_its_loss_announced(monkeypatch):
-    from tfp_bdl._backend.on_jax import graphs
+    from tfp_bdl._graph import on_jax as graphs
 
     for is_one_call in (False, True):
         with (

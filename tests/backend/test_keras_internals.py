@@ -6,7 +6,8 @@ import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
-from tfp_bdl._backend import compiling, datasets, fitting, keras_internals
+from tfp_bdl._backend import compiling
+from tfp_bdl._keras import datasets, fitting, keras_internals
 
 
 def test_the_compiled_loss_weights_and_the_learning_rates_source():

@@ -12,8 +12,8 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from tests import methods, problems
 from tests.methods import SIZE, X, Y
-from tfp_bdl._backend import datasets, fitting, keras_internals, probes
 from tfp_bdl._backend.on_tensorflow import internals
+from tfp_bdl._keras import datasets, fitting, keras_internals, probes
 from tfp_bdl.callbacks._run import Run
 
 

@@ -7,21 +7,26 @@ import pytest
 from tests import problems
 
 PACKAGE = problems.ROOT / "tfp_bdl"
-ON_JAX = {path.stem for path in (PACKAGE / "_backend/on_jax").glob("*.py")}
-TWINS = sorted(ON_JAX - {"__init__", "ops", "donation", "tracers"})  # Only JAX's use the last two.
-ON_TENSORFLOW = ("_backend/on_", "mcmc/", "sde/", "layers/_sde/", "optimizers/_sgfs/")
-ON_TENSORFLOW += ("updates/fisher", "likelihoods/_foreign")
+# The name under which a room exports each pair of twins, and the pair's files.
+TWINS = {
+    **{n: f"_backend/{{}}/{n}.py" for n in ("autodiff", "compiling", "randomness", "replicas")},
+    "batched": "_data/{}.py",
+    "fitting": "_keras/{}.py",
+    "graphs": "_graph/{}.py",
+}
+FOR_ONE_BACKEND = ("_backend/on_", "_data/on_", "_graph/on_", "_keras/on_", "mcmc/", "sde/")
+FOR_ONE_BACKEND += ("layers/_sde", "optimizers/_sgfs", "_rules/fisher", "likelihoods/_foreign")
 SHARED = {
     name: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
-    if not (name := path.relative_to(PACKAGE).as_posix()).startswith(ON_TENSORFLOW)
+    if not (name := path.relative_to(PACKAGE).as_posix()).startswith(FOR_ONE_BACKEND)
 }
 
 
 def public_names(backend, module):
     """With each function's parameters."""
     found = {}
-    for node in ast.parse((PACKAGE / "_backend" / backend / f"{module}.py").read_text()).body:
+    for node in ast.parse((PACKAGE / TWINS[module].format(backend)).read_text()).body:
         if isinstance(node, ast.FunctionDef):
             found[node.name] = [each.arg for each in (*node.args.args, *node.args.kwonlyargs)]
         elif isinstance(node, ast.ClassDef):
@@ -38,7 +43,7 @@ def test_each_name_that_shared_code_uses_has_a_twin_with_the_same_parameters(mod
         for name, tree in SHARED.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and name != "distribute.py"
-        if ast.unparse(node.value) in (module, f"_backend.{module}")
+        if ast.unparse(node.value) == module
     }
     first, second = public_names("on_tensorflow", module), public_names("on_jax", module)
     used &= first.keys()

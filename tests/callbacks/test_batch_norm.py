@@ -83,7 +83,7 @@ def test_a_draw_is_measured_on_a_share_of_what_was_trained_on_since_the_last():
     batches = [Rows(np.zeros((100, 1)))] * 1000
 
     def examples(trained_on):
-        chosen = batch_norm.some_of(batches, trained_on=trained_on, seed=0, step=1)
+        chosen = batch_norm.batch_norm_inputs(batches, trained_on=trained_on, seed=0, step=1)
         return sum(len(batch.x) for batch in chosen)
 
     assert [examples(each) for each in (10, 10_000, 10**7)] == [600, 3000, 100_000]

@@ -4,10 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfp_bdl.callbacks._collector.plan import Plan
-from tfp_bdl.callbacks._collector.selection import Selection, thin_evenly
+from tfp_bdl._chain.plan import Plan, Selection, thin_evenly
+from tfp_bdl._rules.rule import Stages
 from tfp_bdl.schedules import Cyclical
-from tfp_bdl.updates.rule import Stages
 
 
 @st.composite

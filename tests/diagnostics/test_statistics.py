@@ -9,8 +9,7 @@ import tfp_bdl as bdl
 from tests import problems, synthetic
 from tests.backends import tf
 from tfp_bdl import diagnostics
-from tfp_bdl.posterior._sources.snapshot import in_memory
-from tfp_bdl.posterior._sources.source import Chain, Record
+from tfp_bdl._store.draws import Chain, Record, in_memory
 
 EYE = np.eye(8)  # With these inputs a linear model predicts its weights.
 

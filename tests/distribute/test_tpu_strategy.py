@@ -13,8 +13,8 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from tests import methods
 from tests.methods import X, Y
-from tfp_bdl._backend import fitting
-from tfp_bdl._model.many_draws import Runner
+from tfp_bdl._keras import fitting
+from tfp_bdl._posterior.running import Runner
 
 
 class CoresOnCpus(tf.tpu.experimental.DeviceAssignment):

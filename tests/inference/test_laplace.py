@@ -12,7 +12,7 @@ import tfp_bdl as bdl
 from tests import backends, posteriors
 from tests.backends import ON_JAX, tf, tfd
 from tfp_bdl import likelihoods
-from tfp_bdl.inference._laplace import fisher
+from tfp_bdl._inference import laplace_curvature as fisher
 from tfp_bdl.priors import Normal
 
 rng = np.random.default_rng(0)

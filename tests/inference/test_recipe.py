@@ -7,7 +7,8 @@ import pytest
 import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
-from tfp_bdl.inference import _data, _recipe
+from tfp_bdl._inference import data as _data
+from tfp_bdl._inference import recipe as _recipe
 
 NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
 

@@ -11,7 +11,12 @@ import pytest
 import tfp_bdl as bdl
 from tests import methods, problems
 from tfp_bdl._data.streams import Rows
-from tfp_bdl.inference import _chain, _compiled, _directory, _models, _outcome, _temperature
+from tfp_bdl._inference import chain as _chain
+from tfp_bdl._inference import chain as _outcome
+from tfp_bdl._inference import compiled as _compiled
+from tfp_bdl._inference import directory as _directory
+from tfp_bdl._inference import models as _models
+from tfp_bdl._inference import sampling as _temperature
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 
@@ -211,7 +216,7 @@ def test_a_colder_pilot_must_win_by_more_than_chance(sharpness, expected):
     for rng in map(np.random.default_rng, range(5)):
         x = rng.normal(size=(600, 2)).astype("float32")
         y = np.float32(rng.logistic(3 * x[:, :1]) > 0)
-        assert _temperature.choose(pilots, Rows(x, y)) == expected
+        assert _temperature.choose_temperature(pilots, Rows(x, y)) == expected
 
 
 class Untraceable(keras.Model):

@@ -8,10 +8,11 @@ import pytest
 from keras import layers
 
 import tfp_bdl as bdl
-from tfp_bdl._data import scaling
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._model.units import choice, targets
-from tfp_bdl.inference import _chain
+from tfp_bdl._inference import chain as _chain
+from tfp_bdl._units import choice
+from tfp_bdl._units import outputs as targets
+from tfp_bdl._units import wrapper as scaling
 from tfp_bdl.likelihoods import Categorical, Censored, Normal, Poisson, ZeroInflated
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
@@ -41,7 +42,7 @@ def sample(model=network, x=X, y=Y, likelihood=None, **options):
 def choose(model, x, y=T, likelihood=None, **options):
     batches = [Rows(keras.tree.map_structure(np.asarray, x), y)]
     heads = targets.real_heads(model, likelihood or Normal(), batches)
-    return choice.choose(model, heads, batches, **{"may_scale": True} | options)
+    return choice.choose_units(model, heads, batches, **{"may_scale": True} | options)
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +190,7 @@ def test_data_that_cannot_be_standardised_is_refused_before_any_step(monkeypatch
 def test_pixels_share_one_scale_so_that_a_dark_one_is_not_blown_up():
     pixels = np.random.default_rng(1).integers(0, 256, (200, 64)).astype(float)
     pixels[:, 0] = np.arange(200) % 3
-    assert len(set(scaling.of_columns(pixels).scale)) == 1
+    assert len(set(scaling.column_scaling(pixels).scale)) == 1
 
 
 def test_a_constant_group_gives_the_noise_a_floor():

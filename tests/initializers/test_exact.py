@@ -8,8 +8,7 @@ import tfp_bdl as bdl
 from tests import problems, variational
 from tests.layers.test_mean_field import CONVOLUTIONS
 from tests.variational import assert_fitted, dense, optimum, regression, stack
-from tfp_bdl.initializers import iblm
-from tfp_bdl.initializers._iblm import regression as _regression
+from tfp_bdl.initializers import _regression, iblm
 
 LIKELIHOODS = bdl.likelihoods
 

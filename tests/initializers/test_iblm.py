@@ -9,7 +9,8 @@ import tfp_bdl as bdl
 from tests import problems, variational
 from tests.backends import tf
 from tests.variational import assert_fitted, dense, optimum, regression, stack
-from tfp_bdl.initializers import _examples, iblm
+from tfp_bdl.initializers import _flow as _examples
+from tfp_bdl.initializers import iblm
 
 X, LABELS = problems.classification(600)
 CATEGORICAL = bdl.likelihoods.Categorical()

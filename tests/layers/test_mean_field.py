@@ -11,7 +11,7 @@ from tests import backends, problems, variational
 from tests.backends import tf
 from tests.variational import dense, stack
 from tfp_bdl.layers import MeanFieldConv1D, MeanFieldConv2D, MeanFieldConv3D
-from tfp_bdl.layers._mean_field import estimators
+from tfp_bdl.layers import _gaussian as estimators
 
 ESTIMATORS = ["local", "flipout", "sampling"]
 CONVOLUTIONS = [

@@ -9,7 +9,7 @@ from scipy import stats
 import tfp_bdl as bdl
 from tests import chains
 from tfp_bdl import mcmc
-from tfp_bdl.mcmc._austerity import sequential_test
+from tfp_bdl.mcmc import _sequential_test as sequential_test
 from tfp_bdl.mcmc._randomness import Randomness, key_from
 
 Austerity = mcmc.AusterityMetropolisHastings

@@ -10,7 +10,7 @@ from scipy import stats
 
 from tests import chains
 from tfp_bdl import mcmc
-from tfp_bdl.mcmc._austerity import crossings
+from tfp_bdl.mcmc import _sequential_test as crossings
 
 TENTHS = {"num_data": 5000, "batch_size": 500}
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from tests import problems
 from tfp_bdl import mcmc
-from tfp_bdl._numerics import noise
+from tfp_bdl._backend import noise
 
 SIZE, BATCH_SIZE, STEPS = 40, 10, 6
 PRIOR = {"kernel": bdl.priors.Normal(0.5), "bias": bdl.priors.StudentT(2.0)}

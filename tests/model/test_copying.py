@@ -6,7 +6,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import problems
-from tfp_bdl._backend.keras_internals import all_layers
+from tfp_bdl._keras.keras_internals import all_layers
 
 X = np.random.default_rng(0).normal(100, 10, (8, 2)).astype("float32")
 

@@ -8,7 +8,7 @@ import tfp_bdl as bdl
 from tests import methods, problems
 from tests.backends import only_tensorflow, tf
 from tests.methods import SIZE, X, Y
-from tfp_bdl._backend import fitting
+from tfp_bdl._keras import fitting
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
 

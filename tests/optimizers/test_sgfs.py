@@ -6,7 +6,7 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from tests import chains, problems
 from tfp_bdl.optimizers import SGFS
-from tfp_bdl.optimizers._sgfs.derivatives import example_gradients
+from tfp_bdl.optimizers._sgfs import example_gradients
 
 
 @pytest.mark.filterwarnings("ignore:`num_data` should be")  # The dataset holds all the epochs.

@@ -6,8 +6,8 @@ import pytest
 
 from tests import backends
 from tests.backends import tf
+from tfp_bdl._rules import vsgd
 from tfp_bdl.optimizers import VSGD, ConstantVSGD
-from tfp_bdl.updates import vsgd
 
 each_optimizer = pytest.mark.parametrize("make", [VSGD, ConstantVSGD])
 

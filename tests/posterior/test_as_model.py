@@ -10,7 +10,7 @@ from tests import backends, posteriors
 from tests.backends import only_tensorflow, tf, tfd
 from tests.posteriors import IMAGES, ROWS, assert_agree, perturbed, summaries
 from tfp_bdl import likelihoods
-from tfp_bdl._base import memory
+from tfp_bdl._base import checks as memory
 
 
 class Skewed(likelihoods.Normal):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests import posteriors, problems
-from tfp_bdl._model.units.wrapper import InUnits, Units
+from tfp_bdl._units.wrapper import InUnits, Units
 
 RUN = """
 import pathlib, pickle, sys

@@ -7,8 +7,8 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import problems
-from tfp_bdl._backend.ordering import Ordered
-from tfp_bdl._data import frames
+from tfp_bdl._data import arrays as frames
+from tfp_bdl._keras.datasets import Ordered
 
 X = pd.DataFrame(problems.classification()[0], columns=list("abcd"))
 Y = pd.DataFrame({"u": X.a, "v": 2 * X.b})
@@ -103,9 +103,9 @@ def test_other_labels_are_refused_unless_they_are_a_frames_defaults(trained, giv
     frame = pd.DataFrame([range(len(given))], columns=given)
     if order is None:
         with pytest.raises(ValueError, match="`x` must have the columns"):
-            frames.matched("x", frame, columns)
+            frames.match_columns("x", frame, columns)
     else:
-        assert np.asarray(frames.matched("x", frame, columns)).tolist() == [order]
+        assert np.asarray(frames.match_columns("x", frame, columns)).tolist() == [order]
 
 
 def test_chains_and_batches_with_other_labels_are_refused():

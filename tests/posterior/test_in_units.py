@@ -8,7 +8,7 @@ from keras import layers
 import tfp_bdl as bdl
 from tests import posteriors
 from tests.backends import only_tensorflow, tf
-from tfp_bdl._model.units.wrapper import InUnits, Units
+from tfp_bdl._units.wrapper import InUnits, Units
 
 X = 2000 + 30 * posteriors.ROWS
 UNITS = Units(

@@ -9,7 +9,7 @@ from keras import layers
 
 import tfp_bdl as bdl
 from tfp_bdl._model.function import ModelFunction
-from tfp_bdl.posterior._sources import random_layers
+from tfp_bdl._posterior import sources as random_layers
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")

@@ -6,7 +6,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import graphs, posteriors
-from tfp_bdl.posterior import _passes
+from tfp_bdl._posterior import passes as _passes
 
 NORMAL = bdl.likelihoods.Normal(0.5)
 

@@ -9,7 +9,7 @@ import tfp_bdl as bdl
 from tests import posteriors
 from tests.backends import tf
 from tests.posteriors import ROWS, WORDS, perturbed
-from tfp_bdl.posterior import _lineup
+from tfp_bdl._posterior import running as _lineup
 
 LIKELIHOOD = bdl.likelihoods.Normal(1.0)
 

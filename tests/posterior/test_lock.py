@@ -9,7 +9,7 @@ import pytest
 
 from tests import problems
 from tfp_bdl import Posterior
-from tfp_bdl._storage.lock import Lock
+from tfp_bdl._store.files import Lock
 
 pytestmark = pytest.mark.filterwarnings("ignore:flock not supported", "ignore:.*fork")
 

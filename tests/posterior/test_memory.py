@@ -6,10 +6,10 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import problems
+from tfp_bdl._posterior import passes as _passes
+from tfp_bdl._store.draws import Snapshot
 from tfp_bdl.likelihoods import _prediction
 from tfp_bdl.plots import _weights
-from tfp_bdl.posterior import _passes
-from tfp_bdl.posterior._sources.snapshot import Snapshot
 
 X, Y = problems.classification(11)
 

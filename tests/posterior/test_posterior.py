@@ -10,8 +10,9 @@ import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
 from tfp_bdl import likelihoods, metrics
-from tfp_bdl._base import progress
-from tfp_bdl.posterior import _evaluation, _passes
+from tfp_bdl._base import reporting as progress
+from tfp_bdl._posterior import evaluation as _evaluation
+from tfp_bdl._posterior import passes as _passes
 
 X, Y = problems.classification()
 X = np.round(np.abs(X) * 3)  # Whole numbers, which every dtype holds.

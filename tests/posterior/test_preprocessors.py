@@ -11,7 +11,7 @@ from keras import layers
 import tfp_bdl as bdl
 from tests import posteriors, problems, tasks
 from tests.backends import ON_JAX, only_tensorflow, tf
-from tfp_bdl._model import substitution
+from tfp_bdl._model import stateless as substitution
 
 LIKELIHOOD = bdl.likelihoods.Categorical()
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tfp_bdl as bdl
 from tests import problems
 from tfp_bdl import Posterior, likelihoods
-from tfp_bdl._storage import files
+from tfp_bdl._store import files
 
 X, Y = problems.classification()
 

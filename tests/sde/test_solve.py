@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfp_bdl import sde
-from tfp_bdl.sde import _grid
+from tfp_bdl.sde import _methods as _grid
 
 METHODS = ("euler", "shark", "reversible_heun")
 

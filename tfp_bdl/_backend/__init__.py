@@ -1,65 +1,51 @@
-"""All that depends on TensorFlow or JAX as such, or on a private part of Keras.
+"""What differs between TensorFlow and JAX: operations, compilation, gradients and devices.
 
-`on_tensorflow` and `on_jax` have twin modules, of which this offers those of Keras's backend. A
-name's contract is in its TensorFlow twin; tests/backend/test_twins.py keeps the two in step.
+`on_tensorflow` and `on_jax` hold twin modules, and this package exports those of Keras's backend.
+The TensorFlow twin documents each name; tests/backend/test_twins.py checks that the two agree.
 """
 
 from typing import TYPE_CHECKING
 
 import keras
 
+from tfp_bdl._backend import late, noise, ops
+from tfp_bdl._backend.late import require_extra, tfd
+from tfp_bdl._backend.variables import (
+    Layout,
+    is_variable,
+    path_of,
+    positions_of,
+    saved_variables,
+    steps_taken,
+)
+
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
-    from tfp_bdl._backend.on_tensorflow import (
-        autodiff,
-        batching,
-        compiling,
-        fitting,
-        graphs,
-        linearizing,
-        precision,
-        randomness,
-        replicas,
-        serving,
-        updating,
-        vectorizing,
-        workers,
-    )
+    from tfp_bdl._backend.on_tensorflow import autodiff, compiling, randomness, replicas
 elif keras.backend.backend() == "jax":
-    from tfp_bdl._backend.on_jax import (
-        autodiff,
-        batching,
-        compiling,
-        fitting,
-        graphs,
-        linearizing,
-        precision,
-        randomness,
-        replicas,
-        serving,
-        updating,
-        vectorizing,
-        workers,
-    )
+    from tfp_bdl._backend.on_jax import autodiff, compiling, randomness, replicas
 else:
     raise ImportError(
         "tfp_bdl runs on Keras's TensorFlow and JAX backends: set KERAS_BACKEND=tensorflow or "
         f"KERAS_BACKEND=jax before importing Keras. Received: backend={keras.backend.backend()!r}"
     )
 
-Workers = workers.Workers
+Workers = replicas.Workers
 
 __all__ = [
+    "Layout",
     "Workers",
     "autodiff",
-    "batching",
     "compiling",
-    "fitting",
-    "graphs",
-    "linearizing",
-    "precision",
+    "is_variable",
+    "late",
+    "noise",
+    "ops",
+    "path_of",
+    "positions_of",
     "randomness",
     "replicas",
-    "serving",
-    "updating",
-    "vectorizing",
+    "require_extra",
+    "saved_variables",
+    "steps_taken",
+    "tfd",
 ]

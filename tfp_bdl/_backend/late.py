@@ -6,6 +6,9 @@ from typing import Any, NoReturn
 
 import keras
 
+# MERGED late
+
+
 ON_TENSORFLOW: bool = keras.backend.backend() == "tensorflow"
 
 
@@ -52,3 +55,17 @@ def _refuse(feature: str) -> NoReturn:
         f"{feature} runs only on Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow before "
         f"importing Keras. Received: backend={keras.backend.backend()!r}"
     )
+
+
+# MERGED extras:
+# Packages that only some features need.
+
+
+def require_extra(module: str, extra: str, *, package: str | None = None) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise ImportError(
+            f"This needs {package}: `pip install {package}`, or tfp_bdl's extra `{extra}`."
+        ) from error

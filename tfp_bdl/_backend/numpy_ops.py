@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, special
 
-from tfp_bdl._base.types import DType, Nest, Tensor, TensorLike
+from tfp_bdl._base import DType, Nest, Tensor, TensorLike
 
 _OF_NUMPY = {
     *("abs", "exp", "floor", "log", "log1p", "sign", "sin", "sqrt", "square", "tanh", "isfinite"),

@@ -15,7 +15,7 @@ from typing import Any
 import keras
 
 from tfp_bdl._backend import late
-from tfp_bdl._base.types import Tensor, TensorLike
+from tfp_bdl._base import Tensor, TensorLike
 
 # By the package that defines a type. Of several among the arguments, the last here has its way.
 _RANKS = {"jax": 1, "jaxlib": 1, "tensorflow": 2, "tensorflow_probability": 2}
@@ -33,19 +33,19 @@ def __getattr__(name: str) -> Callable[..., Any]:
     return globals().setdefault(name, getattr(_library(2), name) if late.ON_TENSORFLOW else run)
 
 
-def beside(*values: Any) -> Any:
+def namespace(*values: Any) -> Any:
     """The operations of the values' library, or else of Keras's backend; never NumPy's."""
     return _library(_rank_among(values, _OF_BACKEND))
 
 
 def on_device(value: TensorLike) -> Tensor:
     """A tensor to hand a model."""
-    return beside().convert(value)
+    return namespace().convert(value)
 
 
 def for_tfp(value: TensorLike) -> Tensor:
     """A tensor of TensorFlow's, to make a TFP distribution of."""
-    if not late.ON_TENSORFLOW and _rank_among([value], 0) == 1 and not beside().has_value(value):
+    if not late.ON_TENSORFLOW and _rank_among([value], 0) == 1 and not namespace().has_value(value):
         raise NotImplementedError(
             "JAX cannot trace a TFP distribution, which a likelihood or a prior of your own makes "
             "in `distribution`. Use a built-in one, or override `log_prob` in `keras.ops`; or set "

@@ -1,1 +1,43 @@
 """What every room uses: checks, configs, the warning class and progress bars."""
+
+from tfp_bdl._base import checks, configs, rounding
+from tfp_bdl._base.configs import arguments_in
+from tfp_bdl._base.reporting import BayesWarning, Progress, check_verbose, silenced, warn
+from tfp_bdl._base.types import (
+    Distribution,
+    DType,
+    Inputs,
+    LearningRate,
+    Logs,
+    Nest,
+    PathLike,
+    Shape,
+    Targets,
+    Tensor,
+    TensorLike,
+    Verbose,
+)
+
+__all__ = [
+    "BayesWarning",
+    "DType",
+    "Distribution",
+    "Inputs",
+    "LearningRate",
+    "Logs",
+    "Nest",
+    "PathLike",
+    "Progress",
+    "Shape",
+    "Targets",
+    "Tensor",
+    "TensorLike",
+    "Verbose",
+    "arguments_in",
+    "check_verbose",
+    "checks",
+    "configs",
+    "rounding",
+    "silenced",
+    "warn",
+]

@@ -1,16 +1,17 @@
 """Data as people pass it, turned into nests of arrays."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import datasets, ops
-from tfp_bdl._backend.variables import is_variable
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Nest
+from tfp_bdl._backend import is_variable, ops
+from tfp_bdl._base import Inputs, Nest, checks
+from tfp_bdl._keras import Ordered, datasets
+
+# MERGED arrays
 
 
 def is_stream(x: Inputs) -> bool:
@@ -133,3 +134,232 @@ def require_finite(name: str, array: np.ndarray, hint: str = "") -> None:
         index = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
         problem = f"`{name}` must be finite. Received: {array[index]} at index {index}"
         raise ValueError(f"{problem}. {hint}" if hint else problem)
+
+
+# MERGED frames:
+# Matching a data frame's columns, by label, to those that a model was trained on.
+
+
+# Each frame's column labels, as text, by its place in the data: "x", "y" or "x['numbers']", say.
+Columns = dict[str, list[str]]
+
+# How pandas and polars label the columns of a frame that was made from an array.
+_DEFAULT_LABELS = ("{}", "column_{}")
+
+
+def columns_of(**nests: Nest) -> Columns:
+    """A dataset of `tfp_bdl.batches` stands for the frames that it was made from."""
+    found: Columns = {}
+
+    def note(place: str, frame: Any) -> None:
+        found[place] = _labels(frame)
+
+    for name, nest in nests.items():
+        if isinstance(nest, Ordered):
+            found.update(nest.contents.columns)
+        else:
+            _map_frames(note, name, nest)
+    return found
+
+
+def match_columns(name: str, data: Nest, columns: Columns) -> Nest:
+    """The data, in which a frame whose columns had to move has become an array."""
+
+    def match(place: str, frame: Any) -> Any:
+        order = _order(place, _labels(frame), columns.get(place))
+        return frame if order is None else as_array(place, frame)[:, order]
+
+    return _map_frames(match, name, data) if columns else data
+
+
+def matched_together(name: str, y: Any, weights: Any, columns: Columns) -> tuple[Any, Any]:
+    """One head's targets, `matched`, and weights whose columns have moved with theirs."""
+    if (labels := _labels(y)) and np.shape(weights) == y.shape:
+        weights = match_columns("sample_weight", weights, {"sample_weight": labels})
+        if (order := _order(name, labels, columns.get(name))) is not None:
+            weights = as_array("sample_weight", weights)[:, order]
+    return match_columns(name, y, columns), weights
+
+
+def check_column_order(given: Columns, wanted: Columns) -> None:
+    """For frames that have become arrays already, whose columns can no longer be moved."""
+    for place, labels in given.items():
+        if _order(place, labels, wanted.get(place)) is not None:
+            raise ValueError(
+                f"The columns of `{place}` must be in one order throughout: {wanted[place]}. "
+                f"Received: {labels}"
+            )
+
+
+def _order(place: str, given: list[str], wanted: list[str] | None) -> list[int] | None:
+    """Where each wanted column is among the given ones; None if they are to stay as they are."""
+    if wanted is None or given == wanted:
+        return None
+    if len(set(given)) == len(given) == len(wanted) and set(given) == set(wanted):
+        positions = {label: position for position, label in enumerate(given)}
+        return [positions[label] for label in wanted]
+    # Default labels say no more than an array does, unless the other frame has one elsewhere.
+    if len(given) == len(wanted) and (_are_default(given) or _are_default(wanted)):
+        in_place = {new for new, old in zip(given, wanted, strict=True) if new == old}
+        if set(given) & set(wanted) == in_place:
+            return None
+    raise ValueError(
+        f"`{place}` must have the columns {wanted}. Select or rename them, or pass an array to "
+        f"have them read by position. Received: {given}"
+    )
+
+
+def _are_default(labels: list[str]) -> bool:
+    return any(labels == list(map(form.format, range(len(labels)))) for form in _DEFAULT_LABELS)
+
+
+def _map_frames(function: Callable[[str, Any], Any], place: str, data: Nest) -> Nest:
+    if _labels(data):
+        return function(place, data)
+    if isinstance(data, Mapping):
+        return {key: _map_frames(function, f"{place}[{key!r}]", data[key]) for key in data}
+    if isinstance(data, list | tuple) and any(map(_may_hold_frames, data)):
+        return tuple(_map_frames(function, f"{place}[{i}]", each) for i, each in enumerate(data))
+    return data
+
+
+def _may_hold_frames(data: Any) -> bool:
+    return isinstance(data, Mapping) or hasattr(data, "columns")
+
+
+def _labels(data: Any) -> list[str]:
+    """Empty for anything but a frame. An Arrow table's `columns` are its values."""
+    names = (name for name in ("column_names", "columns") if hasattr(type(data), name))
+    return list(map(_as_text, getattr(data, next(names, ""), ())))
+
+
+def _as_text(label: Any) -> str:
+    """Equal labels give equal text, whatever their types: 2020, `np.int64(2020)` and 2020.0."""
+    if isinstance(label, tuple):
+        return repr(tuple(map(_as_text, label)))
+    is_whole = isinstance(label, float | np.floating) and float(label).is_integer()
+    return str(int(label) if is_whole else label)
+
+
+# MERGED weighting:
+# Targets with their sample weights. A target of weight 0 is missing, and may be anything.
+
+
+_HINT = "Leave a missing target out, or give it a `sample_weight` of 0."
+
+
+def as_targets(
+    y: Nest, sample_weight: Nest, columns: Columns | None = None, name: str = "y"
+) -> tuple[Nest, Nest]:
+    """Nests of arrays, with data frames matched to `columns`.
+
+    The weights are nested as `y` is, unless one for each example was given for all the heads.
+    """
+    if sample_weight is None:
+        y = as_arrays(name, match_columns(name, y, columns or {}), hint=_HINT)
+        return y, None
+    if y is None:
+        raise ValueError("`sample_weight` needs the targets `y` that it weighs. Received: y=None")
+    if not isinstance(y, Mapping) and not holds_several(y):
+        return _of_one_head(y, _only(sample_weight), columns or {}, name)
+    parts = dict(y) if isinstance(y, Mapping) else dict(enumerate(y))
+    given = _by_key(sample_weight, list(parts), name)
+    pairs = [_of_part(parts[key], given[key], columns, f"{name}[{key!r}]") for key in parts]
+    targets, weights = (
+        dict(zip(y, each, strict=True)) if isinstance(y, Mapping) else each
+        for each in zip(*pairs, strict=True)
+    )
+    first = leaves(weights)[0]
+    is_shared = all(each is sample_weight for each in given.values()) and first.size == len(first)
+    return targets, first if is_shared else weights
+
+
+def example_weights(sample_weight: Nest) -> np.ndarray | None:
+    """How many times each example counts, if there are weights.
+
+    One weight for each example repeats it. With more, it counts once if any of it is read.
+    """
+    distinct = {id(each): each for each in leaves(sample_weight)}.values()
+    if not distinct:
+        return None
+    columns = np.hstack([each.reshape(len(each), -1) for each in distinct])
+    return np.asarray(columns[:, 0] if columns.shape[1] == 1 else columns.any(axis=1), np.float64)
+
+
+def without_missing(y: Nest, sample_weight: Nest) -> Nest:
+    """The targets, as masked arrays if there are weights."""
+
+    def masked(targets: Any, weights: Any) -> Any:
+        if targets is None:
+            return None
+        return np.ma.masked_array(targets, _laid_over(weights, targets, "y") == 0)
+
+    if isinstance(sample_weight, np.ndarray):
+        return keras.tree.map_structure(lambda each: masked(each, sample_weight), y)
+    return y if sample_weight is None else keras.tree.map_structure(masked, y, sample_weight)
+
+
+def _of_part(y: Nest, weights: Nest, columns: Columns | None, name: str) -> Nest:
+    y, found = as_targets(y, None if y is None else weights, columns, name)
+    if found is None:  # Keras needs weights for all the heads, or for none.
+        found = keras.tree.map_structure(lambda a: a if a is None else np.ones(len(a)), y)
+    return y, found
+
+
+def _by_key(sample_weight: Nest, keys: list[Any], name: str) -> dict[Any, Nest]:
+    """One array serves every head."""
+    if isinstance(sample_weight, Mapping):
+        given = dict(sample_weight)
+    elif isinstance(sample_weight, list | tuple) and any(
+        each is None or np.ndim(each) for each in sample_weight
+    ):
+        given = dict(enumerate(sample_weight))
+    else:
+        return dict.fromkeys(keys, sample_weight)
+    is_short = not isinstance(sample_weight, Mapping) and len(given) != len(keys)
+    if is_short or not given.keys() <= set(keys):
+        raise ValueError(
+            f"`sample_weight` must be one array, or have the entries of `{name}`, {keys}. "
+            f"Received: entries {list(given)}"
+        )
+    return {key: given.get(key) for key in keys}
+
+
+def _only(sample_weight: Nest) -> Any:
+    if not isinstance(sample_weight, Mapping) and not holds_several(sample_weight):
+        return sample_weight
+    if len(sample_weight) != 1:
+        raise ValueError(
+            f"`sample_weight` must be one array, as `y` is. Received: {len(sample_weight)} entries"
+        )
+    return next(
+        iter(sample_weight.values() if isinstance(sample_weight, Mapping) else sample_weight)
+    )
+
+
+def _of_one_head(
+    y: Any, sample_weight: Any, columns: Columns, name: str
+) -> tuple[np.ndarray, np.ndarray]:
+    y, sample_weight = matched_together(name, y, sample_weight, columns)
+    weights = as_arrays("sample_weight", sample_weight)
+    if weights.dtype.kind not in "biuf" or weights.min(initial=0) < 0:
+        found = weights.min() if weights.dtype.kind in "if" else weights.dtype
+        raise ValueError(f"`sample_weight` must hold numbers >= 0. Received: {found}")
+    targets = as_array(name, y)
+    is_read = _laid_over(weights, targets, name) > 0
+    if targets.dtype.kind == "f":
+        require_finite(name, np.where(is_read, targets, 0), _HINT)
+    return targets, weights if weights.dtype.kind == "f" else weights.astype(np.float32)
+
+
+def _laid_over(weights: np.ndarray, targets: np.ndarray, name: str) -> np.ndarray:
+    """A view in the targets' shape. The weights have their leading axes."""
+    shape = (*weights.shape, *[1] * targets.ndim)
+    sizes = (*targets.shape, *[1] * weights.ndim)
+    pairs = zip(shape, sizes, strict=True)
+    if len(weights) != len(targets) or any(own not in (1, size) for own, size in pairs):
+        raise ValueError(
+            f"`sample_weight` must have a weight for each example or each target of `{name}`, "
+            f"which is {targets.shape}. Received: shape {weights.shape}"
+        )
+    return np.broadcast_to(weights.reshape(shape[: targets.ndim]), targets.shape)

@@ -1,13 +1,19 @@
 """Training batches in a fresh, reproducible order each epoch."""
 
+from typing import TYPE_CHECKING
+
 import keras
 import numpy as np
 
-from tfp_bdl._backend import batching
-from tfp_bdl._backend.ordering import Contents
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Nest
-from tfp_bdl._data import arrays, frames, streams
+from tfp_bdl._backend import late
+from tfp_bdl._base import Inputs, Nest, checks
+from tfp_bdl._data import arrays, streams
+from tfp_bdl._keras import Contents
+
+if TYPE_CHECKING or late.ON_TENSORFLOW:
+    from tfp_bdl._data import on_tensorflow as batched
+else:
+    from tfp_bdl._data import on_jax as batched
 
 
 def batches(
@@ -66,7 +72,7 @@ def batches(
         )
     batch_size = checks.integer("batch_size", batch_size)
     seed = checks.seed(seed)
-    columns = frames.columns_of(x=x, y=y)
+    columns = arrays.columns_of(x=x, y=y)
     parts = tuple(part for part in streams.as_rows(x, y, sample_weight) if part is not None)
     size = arrays.count_examples(x=parts)
     num_batches = size // batch_size if drop_remainder else -(-size // batch_size)
@@ -78,7 +84,7 @@ def batches(
     contents = Contents(size, min(batch_size, size), columns, sample_weight is not None)
     rows = keras.tree.map_structure(_as_fed, parts[0] if y is None else parts)
     options = {"seed": seed, "position": position, "num_batches": num_batches}
-    return batching.dataset(rows, contents, is_even=drop_remainder, **options)
+    return batched.dataset(rows, contents, is_even=drop_remainder, **options)
 
 
 def as_batch(nest: Nest) -> Nest:

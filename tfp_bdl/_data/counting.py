@@ -9,10 +9,45 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._backend import datasets, fitting, ordering, pipelines
-from tfp_bdl._backend.probes import FitCall
-from tfp_bdl._base.warning import warn
-from tfp_bdl._data import fitted
+from tfp_bdl._backend import ops
+from tfp_bdl._base import warn
+from tfp_bdl._data import arrays
+from tfp_bdl._keras import FitCall, Ordered, datasets, fitting
+
+# MERGED fitted:
+# What can be known of the data that `fit` was given, without reading it.
+
+
+def fits_on_arrays(x: Any) -> bool:
+    return all(hasattr(leaf, "__array__") and ops.is_dense(leaf) for leaf in keras.tree.flatten(x))
+
+
+def count_fit_examples(fit: FitCall) -> int | None:
+    """The exact number, which leaves out those of `validation_split`."""
+    if isinstance(fit.x, Ordered):
+        return fit.x.contents.examples
+    if not fit.has_arrays:
+        return None
+    return next(leaf for leaf in keras.tree.flatten(fit.x) if leaf is not None).shape[0]
+
+
+def batches_in_one_pass(fit: FitCall) -> int | None:
+    """None also for a dataset that goes over its examples several times."""
+    return None if datasets.repeats(fit.x) else fit.num_batches
+
+
+def fit_batch_size(fit: FitCall) -> int | None:
+    return fit.x.contents.batch_size if isinstance(fit.x, Ordered) else None
+
+
+def fit_columns(fit: FitCall) -> arrays.Columns:
+    if isinstance(fit.x, Ordered):
+        return fit.x.contents.columns
+    return arrays.columns_of(x=fit.x, y=fit.y)
+
+
+# MERGED counting
+
 
 _TOLERANCE = 1.04  # It changes the posterior's width by 2%.
 _TOLERANCE_IN_DOUBT = 1.5
@@ -30,18 +65,18 @@ class _Count(NamedTuple):
         return self.fewest / tolerance <= num_data <= self.most * tolerance
 
 
-def check_before_training(fit: FitCall, num_data: int, *, may_index: bool) -> bool:
+def check_num_data_before_fit(fit: FitCall, num_data: int, *, may_index: bool) -> bool:
     """Returns whether the data states its size. `may_index` allows reading a `PyDataset`."""
     x = fit.x
-    if isinstance(x, ordering.Ordered):
+    if isinstance(x, datasets.Ordered):
         examples, size = x.contents.examples, x.contents.batch_size
         count = _Count(examples, min(examples, x.order.batches_per_epoch * size), examples)
-    elif datasets.is_tf_dataset(x) and (batching := pipelines.batching_of(x)):
+    elif datasets.is_tf_dataset(x) and (batching := datasets.batching_of(x)):
         examples, size = batching
         count = _Count(examples, examples - examples % size or examples, examples)
     elif isinstance(x, keras.utils.PyDataset):
         return may_index and _check_py_dataset(fit, num_data)
-    elif total := fitted.count_examples(fit):
+    elif total := count_fit_examples(fit):
         _judge(fit, num_data, _Count(total, total, total))
         return True
     else:
@@ -54,7 +89,7 @@ def check_before_training(fit: FitCall, num_data: int, *, may_index: bool) -> bo
     return True
 
 
-def check_after_pass(fit: FitCall, num_data: int, seen: int, batches: int) -> None:
+def check_num_data_after_pass(fit: FitCall, num_data: int, seen: int, batches: int) -> None:
     """For data that does not state its size, once `fit` has `seen` all its examples."""
     x, count = fit.x, _Count(seen, seen, seen + seen // batches)
     if count.admits(num_data) or datasets.repeats(x):
@@ -62,7 +97,7 @@ def check_after_pass(fit: FitCall, num_data: int, seen: int, batches: int) -> No
     is_dataset = datasets.is_tf_dataset(x) or isinstance(x, keras.utils.PyDataset)
     if is_dataset and _rows(_first_batch(x)) is None:
         return
-    if is_dataset and (not datasets.is_tf_dataset(x) or pipelines.is_one_pass(x)):
+    if is_dataset and (not datasets.is_tf_dataset(x) or datasets.is_one_pass(x)):
         _judge(fit, num_data, count)
     else:
         _doubt(num_data, count)
@@ -91,7 +126,7 @@ def _judge(fit: FitCall, num_data: int, count: _Count) -> None:
         return
     if num_data > count.most and fitting.has_other_workers(fit.model):
         return
-    if num_data > count.most and pipelines.may_leave_out(fit.x):
+    if num_data > count.most and datasets.may_leave_out(fit.x):
         _doubt(num_data, count)
         return
     raise ValueError(
@@ -112,7 +147,7 @@ def _doubt(num_data: int, count: _Count) -> None:
 
 
 def _first_batch(data: Any) -> Any:
-    with ordering.unmoved(data):
+    with datasets.unmoved(data):
         return data[0] if isinstance(data, keras.utils.PyDataset) else next(iter(data))
 
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import numpy as np
 
-from tfp_bdl._backend import datasets, ordering
-from tfp_bdl._base.types import Inputs, Nest
+from tfp_bdl._base import Inputs, Nest
 from tfp_bdl._data import arrays
 from tfp_bdl._data.streams import Rows
+from tfp_bdl._keras import datasets
 
 Fingerprint: TypeAlias = dict[str, dict[str, Any]]
 _Hashes: TypeAlias = dict[str, np.ndarray]  # For each part, a hash of each of its rows.
@@ -37,11 +37,11 @@ class _Pass(NamedTuple):
     moments: list[np.ndarray]  # Of each batch's inputs.
 
 
-def of_arrays(rows: Rows) -> Fingerprint:
+def fingerprint_arrays(rows: Rows) -> Fingerprint:
     return {name: _entry(hashes, 0) for name, hashes in _hash_parts(rows).items()}
 
 
-def of_dataset(
+def fingerprint_dataset(
     data: Inputs, *, examples: int | None, is_finite: bool, epochs: float = 0
 ) -> Fingerprint:
     """Empty if the data cannot be read: it is too large, or its passes have no known length.
@@ -52,9 +52,9 @@ def of_dataset(
         is_finite: Whether a pass ends, though the dataset may not say when.
         epochs: How many passes the run makes over it.
     """
-    sources = [_rows_of(order.arrays) for order in ordering.orders_of(data)]
-    if isinstance(data, ordering.Ordered) and not data.contents.is_mapped:
-        return of_arrays(sources[0])
+    sources = [_rows_of(order.arrays) for order in datasets.orders_of(data)]
+    if isinstance(data, datasets.Ordered) and not data.contents.is_mapped:
+        return fingerprint_arrays(sources[0])
     found = {}
     if sources:
         behind = np.concatenate([_joined(_hash_parts(rows).values()) for rows in sources])
@@ -67,7 +67,7 @@ def of_dataset(
     is_one_pass = (has_length or is_finite) and not datasets.repeats(data)
     if not (is_one_pass or examples):
         return found
-    with ordering.unmoved(data):
+    with datasets.unmoved(data):
         endless = _batches(data)
         sources_of_passes = (_batches(data) if is_one_pass else endless for _ in range(2))
         # A generator's batches are held until the run has used them.
@@ -83,7 +83,7 @@ def of_dataset(
     return found | _stable_entries(*passes, dropped=0 if is_whole else max(sizes) / sum(sizes))
 
 
-def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+def fingerprint_differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     """The parts that differ. Other inputs or targets imply another pairing, which goes unsaid."""
     found = [name for name in old if name in new and _differ(old[name], new[name])]
     weights = _NAMES[2]
@@ -92,12 +92,12 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     return [name for name in found if name in _NAMES] or found
 
 
-def can_tell(old: Fingerprint, new: Fingerprint) -> bool:
+def are_comparable(old: Fingerprint, new: Fingerprint) -> bool:
     """Not by the targets alone: balanced sets of one size have the same labels."""
     return bool(old.keys() & new.keys() & {_NAMES[0], _SOURCE, _MOMENTS})
 
 
-def without_inputs(fingerprint: Fingerprint) -> Fingerprint:
+def fingerprint_without_inputs(fingerprint: Fingerprint) -> Fingerprint:
     return {k: v for k, v in fingerprint.items() if k not in (_NAMES[0], _PAIRING, _MOMENTS)}
 
 

@@ -31,7 +31,7 @@ class Scaling(NamedTuple):
         )
 
 
-def of_columns(table: np.ndarray) -> Scaling:
+def column_scaling(table: np.ndarray) -> Scaling:
     """`table` is `[rows, columns]`, with NaN for what is missing."""
     others = ~is_binary(table)
     shift, scale = np.zeros(len(others)), np.ones(len(others))

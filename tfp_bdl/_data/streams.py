@@ -1,17 +1,18 @@
 """One pass over data in any form, as batches of arrays."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import keras
+import numpy as np
 
-from tfp_bdl._backend import datasets
-from tfp_bdl._backend.ordering import Ordered
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Nest, Targets
-from tfp_bdl._data import arrays, weighting
-from tfp_bdl._data.frames import Columns, check_order, columns_of, matched
+from tfp_bdl._base import Inputs, Nest, Targets, checks
+from tfp_bdl._data import arrays
+from tfp_bdl._data.arrays import Columns, check_column_order, columns_of, match_columns
+from tfp_bdl._keras import Ordered, datasets
+
+# MERGED streams
 
 
 class Rows(NamedTuple):
@@ -31,8 +32,8 @@ def as_rows(x: Nest, y: Nest, sample_weight: Nest, columns: Columns | None = Non
 
 def as_batch(x: Nest, y: Nest, sample_weight: Nest, columns: Columns | None = None) -> Rows:
     """As `as_rows`, for a dataset's batch, which may be joined."""
-    x = arrays.as_arrays("x", matched("x", x, columns or {}))
-    return Rows(x, *weighting.as_targets(y, sample_weight, columns))
+    x = arrays.as_arrays("x", match_columns("x", x, columns or {}))
+    return Rows(x, *arrays.as_targets(y, sample_weight, columns))
 
 
 def is_joined(batch: Rows) -> bool:
@@ -75,7 +76,7 @@ def weighted(
         return _slices(as_rows(x, y, sample_weight, columns), batch_size)
     require_alone(y, sample_weight)
     if isinstance(x, Ordered):
-        check_order(x.contents.columns, columns or {})
+        check_column_order(x.contents.columns, columns or {})
     return _batches_of(x, columns)
 
 
@@ -141,3 +142,57 @@ def _elements(source: Any) -> Iterator[Any]:
     ):
         raise ValueError("`x` must be finite. Received: a dataset that repeats forever")
     return (source[i] for i in range(source.num_batches)) if is_py_dataset else iter(source)
+
+
+# MERGED excerpts:
+# A random part of the training data that is small enough to hold, in batches.
+
+
+_MOST_EXAMPLES, _MOST_BYTES = 2**15, 2**28
+
+
+def excerpt_of_arrays(rows: Rows, batch_size: int) -> list[Rows]:
+    """Shuffled, since a batch of one class is like no batch of training. Always the same ones."""
+    size = arrays.count_examples(x=rows.x)
+    fitting = _MOST_BYTES * size // max(_count_bytes(rows), 1)
+    chosen = np.random.default_rng(0).permutation(size)
+    chosen = chosen[: min(_MOST_EXAMPLES, max(fitting, batch_size))]
+    parts = np.array_split(chosen, -(-len(chosen) // batch_size))
+    return [arrays.take(rows, part) for part in parts]
+
+
+def excerpt_of_dataset(data: Inputs, *, examples: int | None = None) -> list[Rows]:
+    """Its first batches, up to `examples`. A generator's are used up."""
+    data = datasets.without_repeat(data)
+    with datasets.unmoved(data):
+        for order in datasets.orders_of(data):  # The same batches, wherever a run has resumed.
+            order.seed, order.position = 0, 0
+        return excerpt_of_batches(weighted(_count_elements(data), None, None, 1), examples=examples)
+
+
+def excerpt_of_batches(batches: Iterable[Rows], *, examples: int | None = None) -> list[Rows]:
+    """The first ones, up to `examples`."""
+    found, count, size_in_bytes = [], 0, 0
+    for rows in batches:
+        found.append(rows)
+        count, size_in_bytes = count + excerpt_length(rows), size_in_bytes + _count_bytes(rows)
+        if count >= min(examples or _MOST_EXAMPLES, _MOST_EXAMPLES) or size_in_bytes >= _MOST_BYTES:
+            break
+    return found
+
+
+def excerpt_length(rows: Rows) -> int:
+    """The targets' if there are any, since an input's rows may be the nodes of graphs."""
+    return len(arrays.leaves(rows.x if rows.y is None else rows.y)[0])
+
+
+def _count_elements(data: Inputs) -> Iterator[Any]:
+    if not isinstance(data, keras.utils.PyDataset) or isinstance(data, datasets.Ordered):
+        return iter(cast(Iterable[Any], data))
+    count = data.num_batches  # Its batches may be sorted, as `fit` shuffles their order.
+    order = itertools.count() if count is None else np.random.default_rng(0).permutation(count)
+    return (data[int(index)] for index in order)
+
+
+def _count_bytes(rows: Rows) -> int:
+    return sum(leaf.nbytes for leaf in arrays.leaves(rows))

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._backend import keras_internals, ops
-from tfp_bdl._backend.variables import is_variable
+from tfp_bdl._backend import is_variable, ops
 from tfp_bdl._base import configs
+from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import preprocessing
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
@@ -25,7 +25,7 @@ def state_of(model: keras.Layer) -> list[dict[str, Any]]:
         own = [v for v in keras_internals.own_weights(layer) if id(v) not in stored]
         return {"values": [_encoded(v.numpy()) for v in own]} if own else {}
 
-    preprocessing.build(preprocessing.layers_of(model))
+    preprocessing.build(preprocessing.preprocessor_layers(model))
     for position, layer in enumerate(_layers_in(model)):
         parts = _lora, _vocabulary, _attributes, _own_store, _assets, values
         if state := {key: value for part in parts for key, value in part(layer).items()}:
@@ -73,7 +73,9 @@ def refresh_normalization(model: keras.Layer) -> None:
 def _layers_in(model: keras.Layer) -> list[keras.Layer]:
     """Keras counts a keras-hub task's preprocessor among neither its layers nor its weights."""
     return list(
-        dict.fromkeys([*keras_internals.all_layers(model), *preprocessing.layers_of(model)])
+        dict.fromkeys(
+            [*keras_internals.all_layers(model), *preprocessing.preprocessor_layers(model)]
+        )
     )
 
 
@@ -127,7 +129,7 @@ def is_the_users(layer: keras.Layer) -> bool:
 
 
 def _is_constant(value: Any) -> bool:
-    is_tensor = ops.beside().is_tensor(value) and not is_variable(value)
+    is_tensor = ops.namespace().is_tensor(value) and not is_variable(value)
     return is_tensor and ops.is_dense(value) and ops.has_value(value)
 
 

@@ -14,18 +14,14 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, keras_internals, ops
-from tfp_bdl._backend.variables import positions_of
-from tfp_bdl._base import seeding
-from tfp_bdl._base.types import Nest, Tensor
-from tfp_bdl._base.warning import silenced
-from tfp_bdl._data import excerpts
-from tfp_bdl._data.batching import as_batch
-from tfp_bdl._data.streams import Rows
-from tfp_bdl._model import preprocessed_data, substitution
+from tfp_bdl._backend import compiling, ops, positions_of
+from tfp_bdl._base import Nest, Tensor, silenced
+from tfp_bdl._data import Rows, as_batch, streams
+from tfp_bdl._keras import fitting, keras_internals
+from tfp_bdl._model import blueprint, preprocessed_data, stateless
 
 # A pass without gradients needs less memory than a step, so its batch can be larger by this factor.
-BATCH_FACTOR = 4
+BATCH_NORM_BATCH_FACTOR = 4
 # Examples to measure on, for each that was trained on since the last draw. A forward pass costs a
 # third of a step, so measuring takes a tenth of the time of training.
 _SHARE, _FEWEST_EXAMPLES = 0.3, 512
@@ -34,35 +30,37 @@ _SHARE, _FEWEST_EXAMPLES = 0.3, 512
 _Noted: TypeAlias = dict[tuple[int, ...], list[list[Tensor]]]
 
 
-def normalizations(model: keras.Layer) -> list[keras.Layer]:
+def batch_norm_layers(model: keras.Layer) -> list[keras.Layer]:
     """A frozen one keeps its statistics, in training too."""
     found, kind = keras_internals.all_layers(model), keras.layers.BatchNormalization
     return [each for each in found if isinstance(each, kind) and each.trainable]
 
 
-def some_of(batches: Sequence[Rows], *, trained_on: float, seed: int, step: int) -> Iterator[Rows]:
+def batch_norm_inputs(
+    batches: Sequence[Rows], *, trained_on: float, seed: int, step: int
+) -> Iterator[Rows]:
     """As many as a draw can afford. Draws get different ones, so that their errors cancel."""
-    wanted, first = max(_SHARE * trained_on, _FEWEST_EXAMPLES), seeding.derive(seed, step)
+    wanted, first = max(_SHARE * trained_on, _FEWEST_EXAMPLES), blueprint.derive_seed(seed, step)
     first %= len(batches)
     for batch in itertools.chain(batches[first:], batches[:first]):
         yield batch
-        if (wanted := wanted - excerpts.length(batch)) <= 0:
+        if (wanted := wanted - streams.excerpt_length(batch)) <= 0:
             return
 
 
-class Refresher:
+class BatchNormRefresher:
     """Runs the model as in training, and pools the moments of its batches. Threads may share it."""
 
     def __init__(self, model: keras.Layer) -> None:
         self._model = keras_internals.shallow_copy(model)
-        for layer in (each for each in normalizations(self._model) if each.built):
+        for layer in (each for each in batch_norm_layers(self._model) if each.built):
             # A call then leaves its batch's own moments, and waits for no other replica.
             vars(layer).update(momentum=0.0, synchronized=False)
             vars(layer)["call"] = types.MethodType(self._noting(layer), layer)
         self._slots = positions_of(self._model.weights, self._model.variables)
         self._noted: _Noted = {}
         self._pass, self._lock = self._one_pass, threading.Lock()
-        if not compiling.must_run_eagerly(model):
+        if not fitting.must_run_eagerly(model):
             self._pass = compiling.jit(self._one_pass, autograph=True, loose=True)
 
     def statistics(self, weights: Sequence[Any], batches: Iterable[Rows]) -> dict[int, np.ndarray]:
@@ -70,11 +68,11 @@ class Refresher:
         given = dict(zip(self._slots, weights, strict=True))
         # The other variables are the states of Dropout's generators.
         values = [
-            ops.beside().cast(given[i] if i in given else np.full(v.shape, i), v.dtype)
+            ops.namespace().cast(given[i] if i in given else np.full(v.shape, i), v.dtype)
             for i, v in enumerate(self._model.variables)
         ]
         sums: dict[tuple[int, ...], Any] = collections.defaultdict(int)
-        seeds = preprocessed_data.seeds_from(0)
+        seeds = preprocessed_data.preprocessor_seeds(0)
         preprocess = preprocessed_data.preprocessor_of(self._model, dict(enumerate(weights)), seeds)
         for batch in map(preprocess, batches):
             with self._lock:  # Tracing writes to `_noted`.
@@ -82,7 +80,7 @@ class Refresher:
             for positions, calls in noted.items():
                 for mean, variance in np.array(calls, np.float64):
                     moments = np.stack([np.ones_like(mean), mean, variance + mean**2])
-                    sums[positions] += excerpts.length(batch) * moments
+                    sums[positions] += streams.excerpt_length(batch) * moments
         found = {}
         for (of_mean, of_variance), (count, first, second) in sums.items():
             found[of_mean] = first / count
@@ -92,7 +90,7 @@ class Refresher:
     def _one_pass(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], _Noted]:
         self._noted = {}
         with silenced():  # What it warns a sampler of is no matter here.
-            return substitution.training_pass(self._model, values, x)[2], self._noted
+            return stateless.training_pass(self._model, values, x)[2], self._noted
 
     def _noting(self, layer: keras.Layer) -> Callable[..., Tensor]:
         """A shared layer has moments for each of its calls. One that runs in inference has none."""

@@ -9,22 +9,13 @@ from typing import Any, NamedTuple, Self, TypeVar
 import keras
 import numpy as np
 
-from tfp_bdl._backend import (
-    autodiff,
-    compiling,
-    graphs,
-    keras_internals,
-    linearizing,
-    masks,
-    ops,
-    programs,
-    replicas,
-)
-from tfp_bdl._base.types import Nest, Tensor
-from tfp_bdl._base.warning import warn
-from tfp_bdl._model import cudnn, mc_dropout, one_draw, own_noise, preprocessing, substitution
+from tfp_bdl._backend import autodiff, compiling, ops, replicas
+from tfp_bdl._base import Nest, Tensor, warn
+from tfp_bdl._graph import graphs, programs
+from tfp_bdl._keras import fitting, keras_internals, masks
+from tfp_bdl._model import preprocessing, random_layers, stateless
 from tfp_bdl._model.blueprint import Blueprint
-from tfp_bdl._model.held_dropout import HeldDropout
+from tfp_bdl._model.dropout import HeldDropout, Scope, substituted
 
 _SEED_STATE = "seed_generator_state"  # Keras's name for the variable.
 
@@ -75,19 +66,19 @@ class ModelFunction:
         self,
         model: keras.Model,
         *,
-        dropout: mc_dropout.Scope = False,
+        dropout: Scope = False,
         linearized: Sequence[int] = (),
         use_cudnn: bool = True,
     ) -> None:
-        preprocessing.build(preprocessing.layers_of(model))
+        preprocessing.build(preprocessing.preprocessor_layers(model))
         self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
         if linearized or not use_cudnn:
-            cudnn.turn_off(self.model)
+            stateless.turn_off(self.model)
         self.dropout, self.linearized = dropout, tuple(linearized)
         self.options = {"dropout": dropout} | (
             {"linearized": list(linearized)} if linearized else {}
         )
-        self.is_eager = compiling.must_run_eagerly(model) and not linearized
+        self.is_eager = fitting.must_run_eagerly(model) and not linearized
         self.uses_xla = bool(getattr(model, "jit_compile", False))
         self.variables = list(model.weights)
         self.slots = [*self.variables, *(self.variables[i] for i in linearized)]
@@ -95,8 +86,8 @@ class ModelFunction:
         self.is_squashed: list[bool] = []
         self.masks_lost_in: list[str | None] = []
         self.has_noise = self.has_unseeded_noise = self._reads_its_batch = False
-        self._running, inner = mc_dropout.substituted(self.model, dropout)
-        self._random = [*one_draw.random_layers(self._running), *inner]
+        self._running, inner = substituted(self.model, dropout)
+        self._random = [*random_layers.find_random_layers(self._running), *inner]
         self._dropouts = [each for each in self._random if isinstance(each, HeldDropout)]
         if not dropout:  # Stored keys count only the variational layers then.
             self._random.sort(key=self._dropouts.__contains__)
@@ -162,11 +153,11 @@ class ModelFunction:
 
     def refuse_live(self, read: Sequence[Any], weights: Mapping[int, Any]) -> None:
         """A variable that the model reads for itself does no harm while it has the draws' value."""
-        live = substitution.among(self.variables, read) if read else []
+        live = stateless.variables_among(self.variables, read) if read else []
         if stale := [
             i for i in live if np.any(self.variables[i].numpy() != np.asarray(weights[i]))
         ]:
-            raise substitution.live_weights_error([self.variables[i] for i in stale])
+            raise stateless.live_weights_error([self.variables[i] for i in stale])
 
     def strategy(self) -> Any:
         """What spreads batches over devices, if anything does."""
@@ -187,7 +178,7 @@ class ModelFunction:
         run = functools.partial(self._heads_and_masks, x, key, self._forced)
         if deviations:
             moves = dict(zip(self.linearized, deviations, strict=True))
-            heads, found = linearizing.linearized(run, weights, moves)
+            heads, found = graphs.linearized(run, weights, moves)
         else:
             heads, found = run(weights)
         return Outputs([ops.cast(h, "float32") if _is_half(h) else h for h in heads], found)
@@ -201,7 +192,7 @@ class ModelFunction:
         return self.has_noise and not self.has_unseeded_noise and not self._reads_its_batch
 
     def _forward_by_example(self, weights: Sequence[Tensor], x: Nest, key: Tensor) -> Outputs:
-        return own_noise.by_example(lambda example: self.forward(weights, example, key), x)
+        return random_layers.by_example(lambda example: self.forward(weights, example, key), x)
 
     def _heads_and_masks(
         self, x: Nest, key: Tensor, forced: list[list[bool]], weights: list[Tensor]
@@ -264,15 +255,15 @@ class ModelFunction:
         forced: list[list[bool]],
         *,
         training: bool,
-    ) -> substitution.Call:
+    ) -> stateless.Call:
         for layer, calls in zip(self._dropouts, forced, strict=True):
             layer.calls.start(calls)
         key, of_noise = (key, key) if key.shape[0] == 2 else (key[:2], key[2:])
         variables = [*self.variables, *self._generators]
-        values = [*weights, *own_noise.seeds_for(self._generators, of_noise)]
-        unseeded = own_noise.KeyedGenerator(of_noise)
-        with one_draw.holding(self._random, key), keras_internals.seeding_with(unseeded):
-            call = substitution.call_with(
+        values = [*weights, *random_layers.seeds_for(self._generators, of_noise)]
+        unseeded = random_layers.KeyedGenerator(of_noise)
+        with random_layers.holding(self._random, key), keras_internals.seeding_with(unseeded):
+            call = stateless.call_with(
                 self._running, variables, values, x, training=training, may_read_live=True
             )
         self.has_noise |= unseeded.count > 0 and not training
@@ -328,7 +319,7 @@ class ModelFunction:
 
 
 def _unpickled(
-    blueprint: Blueprint, dropout: mc_dropout.Scope, linearized: Sequence[int] = ()
+    blueprint: Blueprint, dropout: Scope, linearized: Sequence[int] = ()
 ) -> ModelFunction:
     return ModelFunction(blueprint.unpickle(), dropout=dropout, linearized=linearized)
 

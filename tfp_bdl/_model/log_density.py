@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import keras
 
 from tfp_bdl import priors
-from tfp_bdl._backend import autodiff, keras_internals, ops
-from tfp_bdl._base.types import Nest, Tensor, TensorLike
-from tfp_bdl._data.streams import Rows
+from tfp_bdl._backend import autodiff, ops
+from tfp_bdl._base import Nest, Tensor, TensorLike
+from tfp_bdl._data import Rows
+from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import preprocessing
 from tfp_bdl._model.heads import scored_heads
-from tfp_bdl._model.substitution import Call, call_with
-from tfp_bdl.likelihoods import _scoring, _targets, _weighting
-from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl._model.stateless import Call, call_with
+from tfp_bdl.likelihoods import Likelihoods, combine_weights, log_probs, sum_per_example
 
 
 class NotFixedError(ValueError):
@@ -76,17 +76,15 @@ class LogDensity:
         """Of each example, with the model in inference mode. It has a second derivative."""
         raw = Rows(x, y, sample_weight)
         x, y, sample_weight = preprocessing.batch_for(self.model, raw, training=False)
-        x = preprocessing.marked(x)
+        x = preprocessing.mark_preprocessed(x)
         call = _require_fixed(
             call_with(self.model, self.variables, weights, x, training=False, use_cudnn=False)
         )
         terms = []
         heads = scored_heads(self.model, self.likelihood, call.outputs, y, sample_weight)
         for likelihood, target, head, own in heads:
-            own = _weighting.combined(keras_internals.mask_of(head), own)
-            terms.append(
-                _targets.sum_per_example(_scoring.log_probs(likelihood, target, head, own))
-            )
+            own = combine_weights(keras_internals.mask_of(head), own)
+            terms.append(sum_per_example(log_probs(likelihood, target, head, own)))
         return ops.add_n([ops.cast(term, terms[0].dtype) for term in terms])
 
     def require_fixed_function(self, x: Nest) -> None:

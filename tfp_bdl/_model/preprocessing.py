@@ -14,11 +14,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._backend import keras_internals, ops
-from tfp_bdl._base.types import Nest
-from tfp_bdl._base.warning import silenced
-from tfp_bdl._data import arrays
-from tfp_bdl._data.streams import Rows
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Nest, silenced
+from tfp_bdl._data import Rows, arrays
+from tfp_bdl._keras import keras_internals
 
 _MARK = "tfp_bdl_preprocessed"
 
@@ -28,7 +27,7 @@ def has_preprocessor(model: keras.Layer) -> bool:
     return has_method and getattr(model, "preprocessor", model) is not None
 
 
-def layers_of(model: keras.Layer) -> list[keras.Layer]:
+def preprocessor_layers(model: keras.Layer) -> list[keras.Layer]:
     """The preprocessor and the layers in it."""
     preprocessor = getattr(model, "preprocessor", None) if has_preprocessor(model) else None
     return keras_internals.all_layers(preprocessor) if isinstance(preprocessor, keras.Layer) else []
@@ -42,7 +41,7 @@ def build(layers: list[keras.Layer]) -> None:
                 layer.build(None)
 
 
-def marked(x: Nest) -> Nest:
+def mark_preprocessed(x: Nest) -> Nest:
     return {_MARK: x}
 
 
@@ -50,14 +49,18 @@ def is_marked(x: Nest) -> bool:
     return isinstance(x, Mapping) and _MARK in x
 
 
-def unmarked(x: Nest) -> Nest:
+def unmark_preprocessed(x: Nest) -> Nest:
     return x[_MARK] if is_marked(x) else x
 
 
 def batch_for(model: keras.Layer, rows: Rows, *, training: bool) -> Rows:
     """What the model's `call` and its loss take, from a batch whose inputs are raw or marked."""
     is_raw = has_preprocessor(model) and not is_marked(rows.x)
-    return run(model, rows, training=training) if is_raw else rows._replace(x=unmarked(rows.x))
+    return (
+        run(model, rows, training=training)
+        if is_raw
+        else rows._replace(x=unmark_preprocessed(rows.x))
+    )
 
 
 def inputs_for(model: keras.Layer, x: Nest, *, training: bool) -> Nest:

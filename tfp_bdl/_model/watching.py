@@ -5,10 +5,10 @@ from typing import Self
 
 import keras
 
-from tfp_bdl._backend import compiling, fitting
-from tfp_bdl._backend.probes import FitCall
-from tfp_bdl._base.types import Logs
-from tfp_bdl._data import counting
+from tfp_bdl._backend import compiling
+from tfp_bdl._base import Logs
+from tfp_bdl._data import check_num_data_after_pass, check_num_data_before_fit
+from tfp_bdl._keras import FitCall, fitting
 
 
 class Watcher(keras.callbacks.Callback):
@@ -56,7 +56,7 @@ class Watcher(keras.callbacks.Callback):
         if self._fit is None or not self.is_first(("num_data", num_data)):
             return
         with compiling.outside_trace():
-            if not counting.check_before_training(self._fit, num_data, may_index=not is_reading):
+            if not check_num_data_before_fit(self._fit, num_data, may_index=not is_reading):
                 self._unchecked_num_data.append(num_data)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -80,7 +80,7 @@ class Watcher(keras.callbacks.Callback):
         # Keras's own list of metrics starts with the mean loss, which its step gives the examples.
         if seen := round(float(keras.Model.metrics.fget(self.model)[0].count.numpy())):
             for num_data in unchecked:
-                counting.check_after_pass(self._fit, num_data, seen, self._batches)
+                check_num_data_after_pass(self._fit, num_data, seen, self._batches)
 
     def _has_made_one_pass(self, fit: FitCall) -> bool:
         is_cut = fit.steps_per_epoch or keras.config.max_steps_per_epoch()

@@ -7,17 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._backend import Workers, fitting, keras_internals, probes
-from tfp_bdl._backend.variables import saved_variables, steps_taken
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Logs, PathLike
-from tfp_bdl._data import fingerprint
-from tfp_bdl._model import identity
-from tfp_bdl._storage import files
-from tfp_bdl._storage.lock import Lock
-from tfp_bdl.callbacks._data_follower import DataFollower
-from tfp_bdl.callbacks._pacing import Paced
-from tfp_bdl.callbacks._run import Run
+from tfp_bdl._backend import Workers, saved_variables, steps_taken
+from tfp_bdl._base import Logs, PathLike, checks
+from tfp_bdl._data import fingerprint_without_inputs
+from tfp_bdl._keras import fitting, keras_internals, probes
+from tfp_bdl._model import change_between, warn_of_unknown_data
+from tfp_bdl._store import Lock, local_path, read_arrays, read_header, write_arrays
+from tfp_bdl.callbacks._run import DataFollower, Paced, Run
 
 _VERSION = 1
 # What a callback may change. Once the optimizer has stepped, these need not match a backup.
@@ -76,7 +72,7 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
     """
 
     def __init__(self, backup_dir: PathLike, *, delete_checkpoint: bool = False) -> None:
-        directory = files.local_path("backup_dir", backup_dir)
+        directory = local_path("backup_dir", backup_dir)
         super().__init__(str(directory), delete_checkpoint=delete_checkpoint)
         self._path = directory / "backup.npz"
         self._lock: Lock | None = None
@@ -156,10 +152,10 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             "identity": self._identity,
             "callbacks": states,
         }
-        files.write_arrays(self._path, dict(enumerate(values)), header)
+        write_arrays(self._path, dict(enumerate(values)), header)
 
     def _read_header(self) -> dict[str, Any] | None:
-        return files.read_header(self._path) if self._path.exists() else None
+        return read_header(self._path) if self._path.exists() else None
 
     def _restore(self, fit: probes.FitCall) -> dict[str, Any] | None:
         """The backup's header, if there is one to carry on from."""
@@ -175,9 +171,9 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             rule = f"new, or this run's own, but since its backup was made, {change}"
             raise FileExistsError(checks.message("backup_dir", rule, self.backup_dir))
         if header["step"]:
-            identity.warn_of_unknown_data(header.get("identity", {}), self._identity, self._path)
+            warn_of_unknown_data(header.get("identity", {}), self._identity, self._path)
         self._settings, self._identity = header["run"], header.get("identity", self._identity)
-        values = files.read_arrays(self._path)
+        values = read_arrays(self._path)
         for index, variable in enumerate(self._variables()):
             variable.assign(values.pop(index))
         self._their_arrays = values
@@ -190,8 +186,8 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             ours = {key: value for key, value in ours.items() if key not in _SET_IN_TRAINING}
         # A dataset that starts at that epoch may augment its inputs by the epoch.
         if self._has_told_the_epoch and not self._has_data_in_memory:
-            ours["data"] = fingerprint.without_inputs(ours["data"])
-        return identity.change_between(theirs, ours)
+            ours["data"] = fingerprint_without_inputs(ours["data"])
+        return change_between(theirs, ours)
 
     def _describe_run(self) -> dict[str, Any]:
         return self._settings | {"shapes": [list(v.shape) for v in self._variables()]}

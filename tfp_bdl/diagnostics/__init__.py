@@ -1,13 +1,11 @@
 """Did it work? `summary` says what looks wrong with a posterior, and what to change."""
 
 from tfp_bdl.diagnostics._arviz import to_arviz
-from tfp_bdl.diagnostics._configurational import configurational_temperature
-from tfp_bdl.diagnostics._diversity import Diversity, cycle_diversity
-from tfp_bdl.diagnostics._kinetic import kinetic_temperature
-from tfp_bdl.diagnostics._mixing import effective_sample_size, r_hat
+from tfp_bdl.diagnostics._mixing import Diversity, cycle_diversity, effective_sample_size, r_hat
 from tfp_bdl.diagnostics._report import Finding, Summary
 from tfp_bdl.diagnostics._scaling import scale_temperature
 from tfp_bdl.diagnostics._summary import summary
+from tfp_bdl.diagnostics._temperatures import configurational_temperature, kinetic_temperature
 
 __all__ = [
     "Diversity",

@@ -5,13 +5,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tfp_bdl._base import extras
-from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._backend import late
+from tfp_bdl._base import Inputs, Nest, Targets
 from tfp_bdl._data import arrays, streams
-from tfp_bdl.likelihoods._prediction import draw_log_likelihoods
-from tfp_bdl.posterior import Posterior, _per_draw
-from tfp_bdl.posterior._posterior import draws_of
-from tfp_bdl.posterior._sources.source import Record
+from tfp_bdl._posterior import (
+    BATCH_SIZE,
+    Posterior,
+    chain_labels,
+    check_posterior,
+    draws_of,
+    input_columns,
+    read_draws,
+)
+from tfp_bdl._store import Record
+from tfp_bdl.likelihoods import draw_log_likelihoods
 
 # An `arviz.InferenceData`, or from ArviZ 1.0 on an `xarray.DataTree`. Both packages are optional.
 ArvizData: TypeAlias = Any
@@ -24,7 +31,7 @@ def to_arviz(
     *,
     sample_weight: Nest = None,
     include_weights: bool = False,
-    batch_size: int = _per_draw.BATCH_SIZE,
+    batch_size: int = BATCH_SIZE,
 ) -> ArvizData:
     """Each draw's predictions and log-likelihoods, for ArviZ. It needs the extra `diagnostics`.
 
@@ -50,11 +57,11 @@ def to_arviz(
         ValueError: If the draws' shares or the chains' lengths are unequal.
         ImportError: If ArviZ is not installed.
     """
-    arviz = extras.require("arviz", "diagnostics")
-    grid = _grid(_per_draw.check_posterior(posterior))
+    arviz = late.require_extra("arviz", "diagnostics")
+    grid = _grid(check_posterior(posterior))
     x, has_targets = _peek_for_targets(posterior, x, y, batch_size)
     data_set = x, y, sample_weight
-    heads = _per_draw.read(posterior, *data_set, batch_size=batch_size, targets=has_targets).heads
+    heads = read_draws(posterior, *data_set, batch_size=batch_size, targets=has_targets).heads
     names = ["prediction"] if len(heads) == 1 else [_name(head.name) for head in heads]
     groups = {
         "posterior": {name: head.values for name, head in zip(names, heads, strict=True)}
@@ -87,7 +94,7 @@ def _grid(posterior: Posterior) -> np.ndarray:
             "`posterior` must have equal weights, as ArviZ knows no others: pass "
             f"`posterior.reweight('equal')`. Received: weights up to {posterior.weights.max():.3g}"
         )
-    chains = _per_draw.chains(posterior)
+    chains = chain_labels(posterior)
     lengths = [len(chain) for chain in chains]
     if len(set(lengths)) > 1:
         raise ValueError(
@@ -103,7 +110,7 @@ def _peek_for_targets(
     """The data, still whole, and whether it has targets."""
     if not arrays.is_stream(x):
         return x, y is not None
-    batches = streams.weighted(x, y, None, batch_size, _per_draw.columns(posterior))
+    batches = streams.weighted(x, y, None, batch_size, input_columns(posterior))
     first = next(batches)
     return itertools.chain([first], batches), first.y is not None
 

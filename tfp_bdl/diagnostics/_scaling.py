@@ -6,9 +6,9 @@ import numpy as np
 from scipy import optimize
 
 from tfp_bdl import metrics
-from tfp_bdl._base.types import Inputs, Nest, Targets
-from tfp_bdl.likelihoods._tempered import Tempered, untempered
-from tfp_bdl.posterior import Posterior, Prediction, _per_draw
+from tfp_bdl._base import Inputs, Nest, Targets
+from tfp_bdl._posterior import BATCH_SIZE, Posterior, read_draws
+from tfp_bdl.likelihoods import Prediction, Tempered, untempered
 
 _LOG_RANGE = math.log(100)
 
@@ -19,7 +19,7 @@ def scale_temperature(
     y: Targets = None,
     *,
     sample_weight: Nest = None,
-    batch_size: int = _per_draw.BATCH_SIZE,
+    batch_size: int = BATCH_SIZE,
 ) -> Posterior:
     """The same draws, read at the temperature that gives the least NLL on held-out data.
 
@@ -56,7 +56,7 @@ def scale_temperature(
     Raises:
         ValueError: If the best temperature lies at an end of the search.
     """
-    found = _per_draw.read(posterior, x, y, sample_weight, batch_size=batch_size, targets=True)
+    found = read_draws(posterior, x, y, sample_weight, batch_size=batch_size, targets=True)
     fitted = (
         head.prediction and _fit(head.prediction, head.y, head.sample_weight)
         for head in found.heads

@@ -5,17 +5,32 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tfp_bdl._backend import ordering
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Nest, Targets
+from tfp_bdl._base import Inputs, Nest, Targets, checks
 from tfp_bdl._data import arrays, streams
-from tfp_bdl._model import one_draw, preprocessed_data
-from tfp_bdl._model.units import choice, targets
-from tfp_bdl.diagnostics import _configurational, _diversity, _kinetic, _verdicts
+from tfp_bdl._keras import datasets
+from tfp_bdl._model import find_random_layers, preprocess_call
+from tfp_bdl._posterior import (
+    BATCH_SIZE,
+    FEWEST_DRAWS,
+    Batches,
+    HeadDraws,
+    Posterior,
+    bulk_size,
+    chain_labels,
+    check_posterior,
+    cycle_labels,
+    draw_groups,
+    draws_of,
+    median_of_finite,
+    read_draws,
+    replayable_inputs,
+    scalar_columns,
+    split_r_hat,
+)
+from tfp_bdl._store import NEW_SEEDS, SHARED_SEED, Draw, chains_sharing_a_seed
+from tfp_bdl._units import choose_units, real_heads
+from tfp_bdl.diagnostics import _mixing, _report, _temperatures
 from tfp_bdl.diagnostics._report import Finding, Summary
-from tfp_bdl.posterior import Posterior, _agreement, _per_draw, _provenance
-from tfp_bdl.posterior._posterior import draws_of
-from tfp_bdl.posterior._sources.source import Draw
 
 _CAUSES_FIRST = ("seed", "num_data", "scale", "stuck", "hot", "slow", "cold", "disagreement")
 
@@ -26,7 +41,7 @@ def summary(
     *,
     training_data: tuple[Inputs, Targets] | Inputs | None = None,
     sample_weight: Nest = None,
-    batch_size: int = _per_draw.BATCH_SIZE,
+    batch_size: int = BATCH_SIZE,
 ) -> Summary:
     """Checks a posterior, and says what looks wrong and what to change.
 
@@ -63,12 +78,12 @@ def summary(
     Returns:
         The findings, the statistics and what could not be checked. Print it.
     """
-    checkup = _Checkup(_per_draw.check_posterior(posterior))
+    checkup = _Checkup(check_posterior(posterior))
     batches = _batches_of(posterior, training_data, sample_weight, batch_size)
     checkup.compare_seeds()
     checkup.count(batches)
     checkup.look_at_units(x, batches)
-    checkup.compare_predictions(_per_draw.read(posterior, x, batch_size=batch_size).heads)
+    checkup.compare_predictions(read_draws(posterior, x, batch_size=batch_size).heads)
     checkup.read_velocities()
     checkup.read_gradients(batches)
     findings = sorted(checkup.findings, key=lambda finding: _CAUSES_FIRST.index(finding.kind))
@@ -80,26 +95,24 @@ class _Checkup:
 
     def __init__(self, posterior: Posterior) -> None:
         self._posterior = posterior
-        self._chains = _per_draw.chains(posterior)
+        self._chains = chain_labels(posterior)
         self._draws = [[draws_of(posterior)[i] for i in chain] for chain in self._chains]
-        self._echoes = _provenance.echoes(draws_of(posterior))
+        self._echoes = chains_sharing_a_seed(draws_of(posterior))
         self._count: int | None = None
         self._faults: list[set[str]] = [set() for _ in self._chains]
         self.findings: list[Finding] = []
         self.unchecked: list[str] = []
         self.statistics: dict[str, float] = {"draws": len(posterior), "chains": len(self._chains)}
         if None not in posterior.cycles:
-            self.statistics["cycles"] = len(_per_draw.cycles(posterior))
+            self.statistics["cycles"] = len(cycle_labels(posterior))
 
     def compare_seeds(self) -> None:
         ids = [draws[0].chain.id for draws in self._draws]
         for echo, original in self._echoes.items():
-            problem = (
-                f"Chains {ids.index(original)} and {ids.index(echo)} {_provenance.SHARED_SEED}"
-            )
-            self.findings.append(Finding("seed", problem, _provenance.NEW_SEEDS))
+            problem = f"Chains {ids.index(original)} and {ids.index(echo)} {SHARED_SEED}"
+            self.findings.append(Finding("seed", problem, NEW_SEEDS))
 
-    def count(self, batches: _per_draw.Batches | None) -> None:
+    def count(self, batches: Batches | None) -> None:
         if batches is not None:
             self._count = sum(map(streams.count_examples, batches()))
         for chain, draws in enumerate(self._draws):
@@ -111,33 +124,29 @@ class _Checkup:
                 if examples is None:
                     self.unchecked.append("`num_data`: pass `training_data`, to be counted.")
                 else:
-                    self._add(chain, _verdicts.on_num_data(num_data, *examples, source))
+                    self._add(chain, _report.on_num_data(num_data, *examples, source))
 
-    def look_at_units(self, x: Inputs, batches: _per_draw.Batches | None) -> None:
+    def look_at_units(self, x: Inputs, batches: Batches | None) -> None:
         """A generator `x` can be read only once, and is left for the predictions."""
         if batches is None and isinstance(x, Iterator):
             return
-        with ordering.unmoved(x):
-            some = next(
-                batches() if batches else streams.weighted(x, None, None, _per_draw.BATCH_SIZE)
-            )
+        with datasets.unmoved(x):
+            some = next(batches() if batches else streams.weighted(x, None, None, BATCH_SIZE))
         model = self._draws[0][0].chain.function.model
-        [some] = preprocessed_data.for_call(model, [some])
-        heads = targets.real_heads(model, self._posterior.likelihood, [some])
-        for problem in choice.choose(model, heads, [some], may_scale=False)[1]:
+        [some] = preprocess_call(model, [some])
+        heads = real_heads(model, self._posterior.likelihood, [some])
+        for problem in choose_units(model, heads, [some], may_scale=False)[1]:
             self.findings.append(Finding("scale", problem.text, problem.cure))
 
-    def compare_predictions(self, heads: list[_per_draw.HeadDraws]) -> None:
-        values = _agreement.columns(heads)
-        cycles = _per_draw.cycles(self._posterior)
+    def compare_predictions(self, heads: list[HeadDraws]) -> None:
+        values = scalar_columns(heads)
+        cycles = cycle_labels(self._posterior)
         if 1 < len(cycles) < len(values) and "cycles" in self.statistics:
-            self.statistics["between_cycles"] = _diversity.share_between(values, cycles)
+            self.statistics["between_cycles"] = _mixing.share_between(values, cycles)
         if not all(draw.source.is_markov for draw in draws_of(self._posterior)):
             self.unchecked.append("Mixing: draws from a model are independent, and no chain.")
-        elif min(map(len, self._chains)) < _agreement.FEWEST_DRAWS:
-            self.unchecked.append(
-                f"Mixing: it takes {_agreement.FEWEST_DRAWS} draws in each chain."
-            )
+        elif min(map(len, self._chains)) < FEWEST_DRAWS:
+            self.unchecked.append(f"Mixing: it takes {FEWEST_DRAWS} draws in each chain.")
         else:
             self._check_spread(heads, values)
             self._check_mixing(values)
@@ -146,25 +155,23 @@ class _Checkup:
         records = [draw.record for draw in draws_of(self._posterior)]
         if asked := [r.temperature for r in records if r.temperature is not None]:
             self.statistics["temperature"] = float(np.mean(asked))
-        if readings := list(_kinetic.readings(records).values()):
+        if readings := list(_temperatures.readings(records).values()):
             measured = sum(reading.measured for reading in readings)
             self.statistics["kinetic_temperature"] = measured / sum(r.count for r in readings)
         for chain, draws in enumerate(self._draws):
             # A stuck chain's velocity may be a steady descent, which measures no temperature.
             if "stuck" not in self._faults[chain]:
-                readings_of_chain = _kinetic.readings([draw.record for draw in draws])
-                self._add(chain, _verdicts.on_velocity(readings_of_chain))
+                readings_of_chain = _temperatures.readings([draw.record for draw in draws])
+                self._add(chain, _report.on_velocity(readings_of_chain))
 
-    def read_gradients(self, batches: _per_draw.Batches | None) -> None:
+    def read_gradients(self, batches: Batches | None) -> None:
         temperatures = []
         for chain, draws in enumerate(self._draws):
             record = draws[-1].record
             if not record.temperature:
                 self.unchecked.append("The temperature: the draws record none above zero.")
-            elif batches is not None and _configurational.lacks_weights(draws, batches):
-                self.unchecked.append(
-                    f"The configurational temperature. {_configurational.WEIGHTED}"
-                )
+            elif batches is not None and _temperatures.lacks_weights(draws, batches):
+                self.unchecked.append(f"The configurational temperature. {_temperatures.WEIGHTED}")
             elif batches is not None:
                 temperatures += self._read_gradients_of(chain, batches)
             elif not record.kinetic:
@@ -172,19 +179,19 @@ class _Checkup:
         if temperatures:
             self.statistics["configurational_temperature"] = float(np.mean(temperatures))
 
-    def _read_gradients_of(self, chain: int, batches: _per_draw.Batches) -> list[float]:
-        draws = _configurational.spread_evenly(self._draws[chain], _configurational.MAX_DRAWS)
+    def _read_gradients_of(self, chain: int, batches: Batches) -> list[float]:
+        draws = _temperatures.spread_evenly(self._draws[chain], _temperatures.MAX_DRAWS)
         try:
-            reading, alignment = _configurational.measure(self._posterior, draws, batches, seed=0)
-        except _configurational.NotMeasurableError as error:
+            reading, alignment = _temperatures.measure(self._posterior, draws, batches, seed=0)
+        except _temperatures.NotMeasurableError as error:
             self.unchecked.append(f"The configurational temperature. {error}")
             return []
         # Any other fault also shifts this temperature, and its own finding gives better advice.
         if not self._faults[chain]:
-            self._add(chain, _verdicts.on_gradients(reading, alignment))
+            self._add(chain, _report.on_gradients(reading, alignment))
         return [reading.temperature]
 
-    def _check_spread(self, heads: list[_per_draw.HeadDraws], values: np.ndarray) -> None:
+    def _check_spread(self, heads: list[HeadDraws], values: np.ndarray) -> None:
         records = [draws[-1].record for draws in self._draws]
         # Draws that run side by side can round differently, even where they are the same.
         outputs = heads[0].prediction.outputs if heads[0].prediction else heads[0].values
@@ -196,42 +203,40 @@ class _Checkup:
         for chain, (rows, record) in enumerate(zip(self._chains, records, strict=True)):
             parameters = share = np.nan
             if record.temperature and record.num_data:
-                information = sum(_diversity.information(head, rows) for head in heads)
+                information = sum(_mixing.information(head, rows) for head in heads)
                 parameters = information * record.num_data / record.temperature
             if np.ptp(values[rows], axis=0).max() <= rounding * np.abs(values[rows]).max():
                 share = 0.0
-            elif _most_independent(self._draws[chain]) >= _verdicts.FEWEST_TO_JUDGE:
+            elif _most_independent(self._draws[chain]) >= _report.FEWEST_TO_JUDGE:
                 share = variances[chain] / max(variances)
-            self._add(chain, _verdicts.on_spread(parameters, share))
+            self._add(chain, _report.on_spread(parameters, share))
 
     def _check_mixing(self, values: np.ndarray) -> None:
         pairs = zip(self._chains, self._draws, strict=True)
         independent = [rows for rows, draws in pairs if draws[0].chain.id not in self._echoes]
-        r_hat = _agreement.median(_agreement.split_r_hat(values, independent))
+        r_hat = median_of_finite(split_r_hat(values, independent))
         self.statistics["r_hat"] = r_hat
-        self.statistics["effective_sample_size"] = _agreement.median(
-            _agreement.bulk_size(values, independent)
-        )
+        self.statistics["effective_sample_size"] = median_of_finite(bulk_size(values, independent))
         sizes = [self._check_pace(chain, values[rows]) for chain, rows in enumerate(self._chains)]
         if len(independent) > 1 and not any(self._faults):
-            self.findings += _verdicts.on_r_hat(r_hat, sizes)
+            self.findings += _report.on_r_hat(r_hat, sizes)
 
     def _check_pace(self, chain: int, values: np.ndarray) -> float:
         """Returns how many independent draws the chain has by itself."""
-        size = _agreement.median(_agreement.bulk_size(values, [np.arange(len(values))]))
+        size = median_of_finite(bulk_size(values, [np.arange(len(values))]))
         most_independent = _most_independent(self._draws[chain])
-        cycles = _per_draw.groups(draw.record.cycle for draw in self._draws[chain])
-        if most_independent < _verdicts.FEWEST_TO_JUDGE:
+        cycles = draw_groups(draw.record.cycle for draw in self._draws[chain])
+        if most_independent < _report.FEWEST_TO_JUDGE:
             unit = "draws" if self._draws[chain][-1].record.cycle is None else "cycles"
             self.unchecked.append(
-                f"Mixing: with under {_verdicts.FEWEST_TO_JUDGE} {unit}, a poor R-hat or sample "
+                f"Mixing: with under {_report.FEWEST_TO_JUDGE} {unit}, a poor R-hat or sample "
                 "size can be chance."
             )
         if "stuck" not in self._faults[chain]:
-            self._add(chain, _verdicts.on_sample_size(size, len(values), most_independent))
+            self._add(chain, _report.on_sample_size(size, len(values), most_independent))
         if 3 <= len(cycles) <= len(values) / 2 and not self._faults[chain] & {"stuck", "slow"}:
-            between = _diversity.share_between(values, cycles)
-            self._add(chain, _verdicts.on_drift(between, _diversity.straightness(values, cycles)))
+            between = _mixing.share_between(values, cycles)
+            self._add(chain, _report.on_drift(between, _mixing.straightness(values, cycles)))
         return min(size, most_independent)
 
     def _add(self, chain: int, findings: Iterable[Finding]) -> None:
@@ -243,7 +248,7 @@ class _Checkup:
 
 def _batches_of(
     posterior: Posterior, data: Inputs, sample_weight: Nest, batch_size: int
-) -> _per_draw.Batches | None:
+) -> Batches | None:
     if data is None and sample_weight is None:
         return None
     parts = (data, None) if arrays.is_stream(data) else data
@@ -251,7 +256,7 @@ def _batches_of(
         rule = "`(x, y)` or a dataset, with its weights given once"
         raise TypeError(checks.message("training_data", rule, type(data)))
     x, y, weights = (*parts, sample_weight)[:3]
-    return _per_draw.replayable(posterior, x, y, weights, batch_size)
+    return replayable_inputs(posterior, x, y, weights, batch_size)
 
 
 def _sizes(draws: list[Draw]) -> Iterable[tuple[int, tuple[int, int] | None]]:
@@ -263,7 +268,7 @@ def _sizes(draws: list[Draw]) -> Iterable[tuple[int, tuple[int, int] | None]]:
             yield record.num_data, (fewest, most + (most - fewest))
         elif record.num_data:
             yield record.num_data, None
-    for layer in one_draw.random_layers(draws[0].chain.function.model):
+    for layer in find_random_layers(draws[0].chain.function.model):
         if hasattr(layer, "num_data"):
             yield layer.num_data, None
 

@@ -5,8 +5,20 @@ weights are as they were. The baselines give a bias the mean 0 and its kernel's 
 `map_estimate`, which trains it.
 """
 
-from tfp_bdl.initializers._baselines import heuristic, lsuv, orthogonal, uninformative, xavier
-from tfp_bdl.initializers._iblm.procedure import iblm
-from tfp_bdl.initializers._map import map_estimate
+from tfp_bdl.initializers._assigning import is_new as is_new
+from tfp_bdl.initializers._assigning import trainable_layers as trainable_layers
+from tfp_bdl.initializers._baselines import (
+    heuristic,
+    lsuv,
+    map_estimate,
+    orthogonal,
+    uninformative,
+    xavier,
+)
+from tfp_bdl.initializers._iblm import iblm
+from tfp_bdl.initializers._iblm import initialize_iblm as initialize_iblm
+from tfp_bdl.initializers._regression import DEFAULT_ALPHA as DEFAULT_ALPHA
+from tfp_bdl.initializers._regression import DEFAULT_NOISE_VARIANCE as DEFAULT_NOISE_VARIANCE
+from tfp_bdl.initializers._regression import IBLMSettings as IBLMSettings
 
 __all__ = ["heuristic", "iblm", "lsuv", "map_estimate", "orthogonal", "uninformative", "xavier"]

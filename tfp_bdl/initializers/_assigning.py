@@ -8,12 +8,10 @@ import keras
 import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._backend import Workers, keras_internals, ops
-from tfp_bdl._base.warning import warn
-from tfp_bdl.layers._mean_field import gaussian
-from tfp_bdl.layers._mean_field.access import gaussians_of
-from tfp_bdl.layers._mean_field.base import MeanFieldLayer
-from tfp_bdl.layers._mean_field.factorised import mean_field_layers
+from tfp_bdl._backend import Workers, ops
+from tfp_bdl._base import warn
+from tfp_bdl._keras import keras_internals
+from tfp_bdl.layers import MeanFieldLayer, gaussians_of, mean_field_layers, raw_scale_of
 
 
 def trainable_layers(model: keras.Model) -> list[MeanFieldLayer]:
@@ -44,7 +42,7 @@ def is_new(layer: MeanFieldLayer) -> bool:
     starts_at_zero = layer.use_bias and isinstance(layer.bias_initializer, keras.initializers.Zeros)
     if starts_at_zero and layer.bias.numpy().any():
         return False
-    start = gaussian.raw_scale_of(layer.initial_scale)
+    start = raw_scale_of(layer.initial_scale)
     raw = layer.kernel_raw_scale.numpy()
     return bool(raw.min() == raw.max() and np.isclose(raw.max(), start, rtol=1e-6))
 
@@ -68,7 +66,7 @@ def assign(layer: MeanFieldLayer, name: str, mean: Any, variance: Any) -> None:
         raise FloatingPointError(
             f"The start found for {layer.name!r} is not finite. Standardise the inputs and targets."
         )
-    values = (mean, gaussian.raw_scale_of(np.sqrt(variance)))
+    values = (mean, raw_scale_of(np.sqrt(variance)))
     for variable, value in zip(gaussians_of(layer)[name][:2], values, strict=True):
         shaped = (
             np.reshape(value, variable.shape) if np.ndim(value) else np.full(variable.shape, value)

@@ -1,19 +1,34 @@
 """The starts that I-BLM's paper compares it with. A bias gets mean 0 and its kernel's variance."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import ops
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Tensor
-from tfp_bdl.initializers import _assigning, _examples, _flow
-from tfp_bdl.initializers._iblm import design_rows
-from tfp_bdl.layers._mean_field.access import outputs_at_mean
-from tfp_bdl.layers._mean_field.base import MeanFieldLayer
+from tfp_bdl._backend import autodiff, ops
+from tfp_bdl._base import Inputs, Nest, Targets, Tensor, checks
+from tfp_bdl._model import (
+    VariablePrior,
+    check_likelihood,
+    read_compiled_loss,
+    require_compiled_likelihood,
+    scored_heads,
+)
+from tfp_bdl.initializers import _assigning, _flow, _regression
+from tfp_bdl.layers import (
+    MeanFieldLayer,
+    carries_kl,
+    gaussians_of,
+    intercepting,
+    mean_field_layers,
+    outputs_at_mean,
+)
+from tfp_bdl.likelihoods import Likelihoods
+
+# MERGED _baselines
 
 
 def uninformative(model: keras.Model) -> None:
@@ -31,7 +46,7 @@ def heuristic(model: keras.Model) -> None:
     Args:
         model: A built model. Its trainable mean-field layers are set in place.
     """
-    _start(model, lambda layer: (0.0, 1 / design_rows.fan_in(layer)))
+    _start(model, lambda layer: (0.0, 1 / _regression.fan_in(layer)))
 
 
 def xavier(model: keras.Model) -> None:
@@ -62,7 +77,7 @@ def orthogonal(model: keras.Model, *, seed: int | None = None) -> None:
 
     def start(layer: MeanFieldLayer) -> tuple[np.ndarray, float]:
         draw = keras.initializers.Orthogonal(seed=int(rng.integers(2**31 - 1)))
-        return np.asarray(draw(layer.kernel.shape, layer.kernel.dtype)), 2 / design_rows.fan_in(
+        return np.asarray(draw(layer.kernel.shape, layer.kernel.dtype)), 2 / _regression.fan_in(
             layer
         )
 
@@ -85,7 +100,7 @@ def lsuv(model: keras.Model, x: Inputs, *, batch_size: int = 512, seed: int | No
     """
     seed, layers = checks.seed(seed), _assigning.trainable_layers(model)
     size, rng = checks.integer("batch_size", batch_size), np.random.default_rng(seed)
-    examples = _examples.read(x, None, limit=size, num_data=size, rng=rng, model=model)
+    examples = _flow.read(x, None, limit=size, num_data=size, rng=rng, model=model)
     flow = _flow.Flow(model, examples)
     with _assigning.all_or_nothing(model):
         orthogonal(model, seed=seed)
@@ -114,3 +129,103 @@ def _start(model: keras.Model, start: Callable[[MeanFieldLayer], tuple[Any, floa
             _assigning.assign(layer, "kernel", mean, variance)
             if layer.use_bias:
                 _assigning.assign(layer, "bias", 0.0, variance)
+
+
+# MERGED _map:
+# The start from a briefly trained deterministic network.
+
+
+_VARIANCE = math.exp(-5.5)
+
+
+def map_estimate(
+    model: keras.Model,
+    x: Inputs,
+    y: Targets = None,
+    *,
+    steps: int | None = None,
+    seconds: float | None = None,
+    batch_size: int = 128,
+    learning_rate: float = 1e-3,
+    likelihood: Likelihoods = None,
+    seed: int | None = None,
+) -> None:
+    """Trains the means by Adam towards the posterior's mode, and sets the log-variances to -5.5.
+
+    It trains from the current means, and trains the model's other trainable weights too. Give
+    exactly one of `steps` and `seconds`.
+
+    Args:
+        model: Compiled with a likelihood; its optimizer is not used.
+        x: The training inputs, or a dataset of `(x, y)` batches, of which a random sample of at
+            most 0.5 GB is used.
+        y: Their targets; None with a dataset.
+        steps: How many steps to take.
+        seconds: Instead, how long to train, not counting the tracing. I-BLM's paper gives it as
+            long as I-BLM takes. The result then depends on the machine.
+        batch_size: Examples per step.
+        learning_rate: Adam's.
+        likelihood: One, or a list or dict with one per head. By default it is read from the
+            compiled loss.
+        seed: Sets the batches.
+
+    Raises:
+        ValueError: If the compiled loss is not a likelihood, and none is given.
+        FloatingPointError: If training diverges. The weights are then as they were.
+    """
+    if (steps is None) == (seconds is None):
+        raise ValueError(f"Give one of `steps` and `seconds`. Received: {steps=}, {seconds=}")
+    most_steps = math.inf if steps is None else checks.integer("steps", steps)
+    duration = math.inf if seconds is None else checks.positive("seconds", seconds)
+    batch_size = checks.integer("batch_size", batch_size)
+    optimizer = keras.optimizers.Adam(checks.positive("learning_rate", learning_rate))
+    if check_likelihood(likelihood) is None:
+        require_compiled_likelihood(model)
+    layers, rng = _assigning.trainable_layers(model), np.random.default_rng(checks.seed(seed))
+    if not layers:
+        return
+    examples = _flow.read(x, y, limit=None, num_data=layers[0].num_data, rng=rng, model=model)
+    layers = _flow.Flow(model, examples).in_order(layers)
+    step = _stepper(model, layers, likelihood or read_compiled_loss(model), optimizer)
+    with _assigning.all_or_nothing(model):
+        taken, deadline = 0, math.inf
+        while taken < most_steps and time.monotonic() < deadline:
+            rows = (taken * batch_size + np.arange(batch_size)) % len(examples)
+            step(*examples.take(rows))
+            taken, deadline = taken + 1, min(deadline, time.monotonic() + duration)
+        for layer in layers:
+            for name, gaussian in gaussians_of(layer).items():
+                _assigning.assign(layer, name, gaussian.mean.numpy(), _VARIANCE)
+
+
+def _stepper(
+    model: keras.Model,
+    layers: list[MeanFieldLayer],
+    likelihood: Likelihoods,
+    optimizer: keras.Optimizer,
+) -> Callable[[Nest, Nest], None]:
+    gaussians = [(one, g) for one in mean_field_layers(model) for g in gaussians_of(one).values()]
+    fixed = {id(g.raw_scale) for _, g in gaussians}
+    fixed |= {id(g.mean) for one, g in gaussians if not isinstance(one, MeanFieldLayer)}
+    variables = [variable for variable in model.trainable_weights if id(variable) not in fixed]
+    optimizer.build(variables)
+    variable_priors = [
+        (gaussian.mean, VariablePrior(gaussian.prior, None, layer.num_data))
+        for layer in layers
+        for gaussian in gaussians_of(layer).values()
+    ] + [
+        (variable, VariablePrior(None, variable.regularizer, num_data=1))
+        for variable in variables
+        if variable.regularizer and not carries_kl(variable)
+    ]
+
+    def loss(x: Nest, y: Nest) -> Tensor:
+        with intercepting(outputs_at_mean):
+            outputs = model(x, training=True)
+        # Called as losses, so that this minimises what `fit` will.
+        heads = scored_heads(model, likelihood, outputs, y)
+        terms = [scorer(*arguments) for scorer, *arguments in heads]
+        terms += [-prior.log_prob(ops.convert(v)) / prior.num_data for v, prior in variable_priors]
+        return sum(ops.cast(term, terms[0].dtype) for term in terms)
+
+    return autodiff.minimizer(loss, model, variables, optimizer)

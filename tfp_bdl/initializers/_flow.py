@@ -1,6 +1,8 @@
 """Following data through any model, by running it and intercepting its mean-field layers."""
 
 import contextlib
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,12 +10,113 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._backend import keras_internals, ops, replicas
-from tfp_bdl._base.types import Nest, Tensor
-from tfp_bdl._data.arrays import as_tensors
-from tfp_bdl.initializers._examples import Examples
-from tfp_bdl.layers._mean_field.access import outputs_at_mean, sampled_outputs
-from tfp_bdl.layers._mean_field.base import MeanFieldLayer, intercepting
+from tfp_bdl._backend import ops, replicas
+from tfp_bdl._base import Inputs, Nest, Targets, Tensor
+from tfp_bdl._data import arrays, as_tensors, streams
+from tfp_bdl._keras import datasets, keras_internals
+from tfp_bdl._model import has_preprocessor, preprocessed_pairs, unmark_preprocessed
+from tfp_bdl.layers import MeanFieldLayer, intercepting, outputs_at_mean, sampled_outputs
+
+# MERGED _examples:
+# A random sample of the data, in memory that does not grow with it.
+
+
+_MOST_BYTES = 2**29  # Of the sample of a dataset. Arrays are not copied, and need no limit.
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Nests of arrays, and the shuffled rows of them to use."""
+
+    x: Nest
+    y: Nest
+    order: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def take(self, positions: Any) -> tuple[Nest, Nest]:
+        return arrays.take((self.x, self.y), self.order[positions])
+
+
+def read(
+    x: Inputs,
+    y: Targets,
+    *,
+    limit: int | None,
+    num_data: int,
+    rng: np.random.Generator,
+    model: keras.Layer | None = None,
+) -> Examples:
+    """At most `limit` examples. A stream of unknown length is read for `num_data` of them.
+
+    They have been through any preprocessor of `model`.
+    """
+    if has_preprocessor(model):
+        raw = _one_epoch(x, y, num_data) if arrays.is_stream(x) else streams.pairs(x, y, 256)
+        with datasets.unmoved(x):
+            x, y = _reservoir(preprocessed_pairs(model, raw, None, 1), limit, rng)
+        x = unmark_preprocessed(x)
+    elif arrays.is_stream(x):
+        # A resumed run skips the initialiser, yet must train on the same batches as the first.
+        # So this pass must not advance the order of `tfp_bdl.batches`.
+        with datasets.unmoved(x):
+            x, y = _reservoir(_one_epoch(x, y, num_data), limit, rng)
+    else:
+        x, y = arrays.as_arrays("x", x), arrays.as_arrays("y", y)
+    return Examples(x, y, rng.permutation(arrays.count_examples(x=x, y=y))[:limit])
+
+
+def _one_epoch(x: Inputs, y: Targets, num_data: int) -> Iterator[tuple[Any, Any]]:
+    if arrays.count_batches(x, batch_size=1) is not None:
+        yield from streams.pairs(x, y, batch_size=1)
+        return
+    is_indexed = isinstance(x, keras.utils.PyDataset)
+    source = (x[index] for index in itertools.count()) if is_indexed else iter(x)
+    for batch in streams.pairs(source, y, batch_size=1):
+        yield batch
+        num_data -= arrays.count_examples(x=batch[0])
+        if num_data <= 0:
+            return
+
+
+def _reservoir(batches: Iterator[Any], limit: int | None, rng: np.random.Generator) -> Any:
+    """Keeps the examples with the lowest random ranks: a fair sample, of sorted data too."""
+    parts: list[tuple[Any, np.ndarray]] = []
+    held, cutoff, capacity = 0, 1.0, 0
+    for batch in batches:
+        size = arrays.count_examples(x=batch[0])
+        if not capacity:
+            first = batch
+            fits = _MOST_BYTES * size // sum(array.nbytes for array in arrays.leaves(batch))
+            capacity = max(1, min(fits, limit or fits))
+        _require_same_shapes(first, batch)
+        ranks = rng.random(size)
+        parts.append((arrays.take(batch, ranks < cutoff), ranks[ranks < cutoff]))
+        held += len(parts[-1][1])
+        if held > 1.5 * capacity:
+            parts = [_lowest(parts, capacity)]
+            held, cutoff = capacity, parts[0][1].max()
+    return _lowest(parts, capacity)[0]
+
+
+def _lowest(parts: list[tuple[Any, np.ndarray]], count: int) -> tuple[Any, np.ndarray]:
+    joined, ranks = keras.tree.map_structure(arrays.join, *parts)
+    kept = np.sort(np.argsort(ranks)[:count])
+    return arrays.take(joined, kept), ranks[kept]
+
+
+def _require_same_shapes(first: Any, batch: Any) -> None:
+    shapes = [[array.shape[1:] for array in arrays.leaves(nest)] for nest in (first, batch)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            "The batches of `x` must hold examples of one shape: pad them, or pass one bucket. "
+            f"Received: {shapes[0]} and {shapes[1]}"
+        )
+
+
+# MERGED _flow
+
 
 _MOST_ACTIVATIONS = 2**27  # In one forward pass, and again in what is kept between passes.
 # The batch size is chosen to bound the activations, but only those of mean-field layers can be
@@ -147,7 +250,7 @@ class Flow:
                     raise _Reached
             if (outputs := override(layer, index)) is not None:
                 shape = (len(capture.rows), *self.shapes[layer][index])
-                outputs = ops.broadcast_to(ops.beside().cast(outputs, inputs.dtype), shape)
+                outputs = ops.broadcast_to(ops.namespace().cast(outputs, inputs.dtype), shape)
                 return ops.reshape(outputs, (len(inputs), *shape[1 - inputs.ndim :]))
             if capture.layer is None or capture.captured:
                 return self._propagate(layer, inputs)

@@ -15,10 +15,47 @@ from tfp_bdl.likelihoods._families import (
     Poisson,
     StudentT,
 )
+from tfp_bdl.likelihoods._laws import Law as Law
 from tfp_bdl.likelihoods._likelihood import Likelihood
+from tfp_bdl.likelihoods._likelihood import Likelihoods as Likelihoods
+from tfp_bdl.likelihoods._likelihood import cast_outputs as cast_outputs
+from tfp_bdl.likelihoods._likelihood import check_last_layer as check_last_layer
+from tfp_bdl.likelihoods._likelihood import law_at as law_at
+from tfp_bdl.likelihoods._likelihood import log_probs as log_probs
+from tfp_bdl.likelihoods._likelihood import read_targets as read_targets
+from tfp_bdl.likelihoods._likelihood import takes_draws as takes_draws
+from tfp_bdl.likelihoods._mixture import Levels as Levels
+from tfp_bdl.likelihoods._mixture import Mixture as Mixture
+from tfp_bdl.likelihoods._mixture import interval_covers as interval_covers
+from tfp_bdl.likelihoods._mixture import mixture_of as mixture_of
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
 from tfp_bdl.likelihoods._ordinal import Ordinal
+from tfp_bdl.likelihoods._prediction import ModelPrediction as ModelPrediction
+from tfp_bdl.likelihoods._prediction import Prediction as Prediction
+from tfp_bdl.likelihoods._prediction import checked_targets as checked_targets
+from tfp_bdl.likelihoods._prediction import draw_log_likelihoods as draw_log_likelihoods
+from tfp_bdl.likelihoods._prediction import draw_means as draw_means
+from tfp_bdl.likelihoods._prediction import entropy_of as entropy_of
+from tfp_bdl.likelihoods._prediction import normalize_weights as normalize_weights
+from tfp_bdl.likelihoods._prediction import real_targets as real_targets
+from tfp_bdl.likelihoods._prediction import scores_as_draws as scores_as_draws
+from tfp_bdl.likelihoods._prediction import tail_probabilities as tail_probabilities
+from tfp_bdl.likelihoods._special import expm1 as expm1
+from tfp_bdl.likelihoods._special import softplus as softplus
+from tfp_bdl.likelihoods._targets import are_compatible as are_compatible
+from tfp_bdl.likelihoods._targets import broadcast_weights as broadcast_weights
+from tfp_bdl.likelihoods._targets import combine_weights as combine_weights
+from tfp_bdl.likelihoods._targets import count_elements as count_elements
+from tfp_bdl.likelihoods._targets import look_like_probabilities as look_like_probabilities
+from tfp_bdl.likelihoods._targets import sum_per_example as sum_per_example
+from tfp_bdl.likelihoods._targets import unpadded as unpadded
 from tfp_bdl.likelihoods._tempered import Tempered
+from tfp_bdl.likelihoods._tempered import untempered as untempered
+from tfp_bdl.likelihoods._units import HeadLayout as HeadLayout
+from tfp_bdl.likelihoods._units import floor_for as floor_for
+from tfp_bdl.likelihoods._units import head_layout as head_layout
+from tfp_bdl.likelihoods._units import with_floor as with_floor
+from tfp_bdl.likelihoods._units import without_floor as without_floor
 from tfp_bdl.likelihoods._wrappers import Censored, ZeroInflated
 
 __all__ = [

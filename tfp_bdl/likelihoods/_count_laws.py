@@ -8,9 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self
 
-from tfp_bdl._backend import ops
-from tfp_bdl._backend.late import tfd
-from tfp_bdl._base.types import Distribution, Shape, Tensor
+from tfp_bdl._backend import ops, tfd
+from tfp_bdl._base import Distribution, Shape, Tensor
 from tfp_bdl.likelihoods import _special
 from tfp_bdl.likelihoods._laws import Cdf, Formula, Law
 
@@ -191,4 +190,4 @@ class InflatedLaw(Law):
 
 def _of_tfp() -> ModuleType:
     """Imported late, since it imports TFP."""
-    return importlib.import_module("tfp_bdl.likelihoods._foreign_counts")
+    return importlib.import_module("tfp_bdl.likelihoods._foreign_law")

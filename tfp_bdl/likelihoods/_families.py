@@ -7,9 +7,8 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Tensor, TensorLike
-from tfp_bdl.likelihoods import _count_laws, _laws, _real_laws, _special
+from tfp_bdl._base import Tensor, TensorLike, checks
+from tfp_bdl.likelihoods import _count_laws, _laws, _special
 from tfp_bdl.likelihoods._likelihood import BuiltIn
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
@@ -166,7 +165,7 @@ class Normal(_LocationScale):
     """
 
     def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _real_laws.NormalLaw(*self._location_and_scale(outputs))
+        return _laws.NormalLaw(*self._location_and_scale(outputs))
 
 
 @_register
@@ -183,7 +182,7 @@ class Laplace(_LocationScale):
     """
 
     def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _real_laws.LaplaceLaw(*self._location_and_scale(outputs))
+        return _laws.LaplaceLaw(*self._location_and_scale(outputs))
 
 
 @_register
@@ -214,7 +213,7 @@ class StudentT(_LocationScale):
         self.df = float(df)
 
     def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _real_laws.StudentLaw(*self._location_and_scale(outputs), self.df)
+        return _laws.StudentLaw(*self._location_and_scale(outputs), self.df)
 
 
 @_register
@@ -240,7 +239,7 @@ class LogNormal(_LocationScale):
     _target_rule = "positive; `ZeroInflated` admits zeros"
 
     def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _real_laws.LogNormalLaw(*self._location_and_scale(outputs))
+        return _laws.LogNormalLaw(*self._location_and_scale(outputs))
 
     def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return ops.isfinite(y) & (y > 0)

@@ -8,10 +8,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
+from tfp_bdl._backend import ops
 from tfp_bdl.likelihoods import _special
+
+# MERGED _foreign_cdf
+
 
 # From values, shaped as the distribution's samples, to P(Y <= value) and its slope.
 Measure: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
@@ -142,7 +147,7 @@ def _of_mapped(distribution: tfd.TransformedDistribution) -> Measure:
 
 def _of_discrete(distribution: tfd.Distribution) -> Measure:
     """Or of one that does not say what it is."""
-    is_lattice = is_whole(distribution)
+    is_lattice = has_whole_values(distribution)
     is_flat = is_lattice | (kinds_in(distribution) == {DISCRETE})
 
     def measure(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -154,7 +159,7 @@ def _of_discrete(distribution: tfd.Distribution) -> Measure:
     return measure
 
 
-def is_whole(distribution: tfd.Distribution) -> tf.Tensor:
+def has_whole_values(distribution: tfd.Distribution) -> tf.Tensor:
     count = _SAMPLES // tf.maximum(tf.reduce_prod(distribution.batch_shape_tensor()), 1) + 1
     try:
         samples = tf.cast(distribution.sample(count, seed=tf.constant([0, 0])), tf.float64)
@@ -165,3 +170,132 @@ def is_whole(distribution: tfd.Distribution) -> tf.Tensor:
 
 def _step(value: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
     return tf.cast(value > at, value.dtype)
+
+
+# MERGED _foreign_tail:
+# log P(Y > value) of any TFP distribution. Most have only 1 - CDF, which is soon rounded to 0.
+
+
+_FAR = -5.0  # From this log mass down, the density is integrated.
+_TAIL_NATS = 30.0
+_SPACING = 0.125
+_TIMES = np.arange(-3, 3.01, _SPACING)
+# Double-exponential quadrature over (0, inf), which suits light and heavy tails alike.
+_LOG_NODES = np.pi / 2 * np.sinh(_TIMES)
+_LOG_WEIGHTS = _LOG_NODES + np.log(_SPACING * np.pi / 2 * np.cosh(_TIMES))
+
+
+def log_survival(distribution: tfd.Distribution, value: tf.Tensor) -> tf.Tensor:
+    with needing(distribution, "CDF", "_cdf"):
+        if kinds_in(distribution) == {CONTINUOUS}:
+            return _continuous_tail(distribution, value)
+        if isinstance(distribution, COMPOSITES):
+            return tf.math.log1p(-measure_of(distribution)(value)[0])
+        is_whole = has_whole_values(distribution)
+        return distribution.log_survival_function(tf.where(is_whole, tf.floor(value), value))
+
+
+def _continuous_tail(distribution: tfd.Distribution, value: tf.Tensor) -> tf.Tensor:
+    if (onto := map_onto(distribution)) is None:  # A mixture has none.
+        return distribution.log_survival_function(value)
+    inside = tf.stop_gradient(onto.forward(tf.zeros_like(value)))
+    is_inside = tf.math.is_finite(onto.inverse(value))
+    safe = tf.where(is_inside, value, inside)
+    start = onto.inverse(safe)
+    rises = onto.forward(tf.ones_like(value)) > inside
+    is_far = is_inside & rises & (distribution.log_survival_function(safe) < _FAR)
+    # Each branch is given a value at which its gradient is finite, where it is not the one used.
+    low = tf.stop_gradient(onto.forward(tf.minimum(start, 0) - 10))
+    near = distribution.log_survival_function(tf.where(is_far, low, safe))
+
+    def log_density(free: tf.Tensor) -> tf.Tensor:
+        return distribution.log_prob(onto.forward(free)) + onto.forward_log_det_jacobian(free, 0)
+
+    found = tf.where(is_far, _log_area(log_density, start), near)
+    return tf.where(is_inside, found, tf.math.log(tf.cast(value <= inside, value.dtype)))
+
+
+def _log_area(log_density: Callable[[tf.Tensor], tf.Tensor], start: tf.Tensor) -> tf.Tensor:
+    """Under a density that falls from `start` on."""
+    with tf.GradientTape() as tape:
+        tape.watch(point := tf.identity(start))
+        height = log_density(point)
+    slope = tf.abs(tape.gradient(height, point, unconnected_gradients="zero"))
+    log_scale = -tf.math.log(tf.stop_gradient(tf.maximum(slope, 1e-12)))
+    log_nodes, log_weights = (
+        tf.constant(each.reshape(-1, *[1] * start.shape.rank), start.dtype)
+        for each in (_LOG_NODES, _LOG_WEIGHTS)
+    )
+    points = start + tf.exp(log_scale + log_nodes)
+    counts = log_density(points) > height - _TAIL_NATS  # Farther out it may overflow.
+    terms = log_density(tf.where(counts, points, start)) + log_weights
+    return log_scale + tf.reduce_logsumexp(tf.where(counts, terms, terms.dtype.min), 0)
+
+
+# MERGED _foreign_check:
+# Checking what a TFP distribution's CDF says against its own samples.
+#
+# Some CDFs are wrong for some parameters, as a von Mises's is off its centre. The allowance for
+# chance is Bernstein's bound, which holds for any distribution and any number of samples.
+
+
+_SAMPLES_IN_ALL = 2**19
+_SAMPLES_PER_TARGET = 2**15  # At most, over all the draws.
+_NATS = 30.0  # A sound CDF fails one comparison with a chance below exp(-30), or 1e-13.
+_HARMLESS_ERROR = 0.002
+
+
+def is_contradicted(
+    distribution: tfd.Distribution,
+    weights: tf.Tensor,
+    values: tf.Tensor,
+    at_most: tf.Tensor,
+    below: tf.Tensor,
+) -> tf.Tensor:
+    """By target, whether samples deny that P(Y <= value) >= `at_most` or P(Y < value) <= `below`.
+
+    Y is the mixture of the draws, which lead the distribution's batch and have the `weights`,
+    `[draws, 1]`. The other arguments broadcast to `[values, targets]`.
+    """
+    draws, targets = tf.shape(weights)[0], tf.shape(values)[1]
+    share_of_all = _SAMPLES_IN_ALL // tf.maximum(targets, 1)
+    count = (tf.minimum(share_of_all, _SAMPLES_PER_TARGET) - 1) // draws + 1
+    count = tf.maximum(count, 1)
+    try:
+        samples = distribution.sample(count, seed=tf.constant([0, 0]))
+    except NotImplementedError:  # The user's own CDF is then all that defines it.
+        return tf.zeros([targets], tf.bool)
+    dtype = samples.dtype if samples.dtype.is_floating else tf.float32
+    samples = tf.reshape(tf.stop_gradient(tf.cast(samples, dtype)), [count, draws, targets])
+
+    def share_where(compare: Callable[..., tf.Tensor], bounds: tf.Tensor) -> tf.Tensor:
+        def of_one(bound: tf.Tensor) -> tf.Tensor:
+            hits = tf.reduce_sum(tf.cast(compare(samples, bound), dtype), 0)
+            return tf.reduce_sum(weights * tf.cast(hits, weights.dtype), 0)
+
+        found = tf.map_fn(of_one, tf.cast(bounds, dtype), fn_output_signature=weights.dtype)
+        return found / tf.cast(count, weights.dtype)
+
+    # Samples and quantiles are rounded, so a sample that near a value counts in the CDF's favour.
+    values, at_most, below = map(tf.stop_gradient, (values, at_most, below))
+    rounding = 4 * (values - _special.just_below(values, dtype))
+    if kinds_in(distribution) != {CONTINUOUS}:  # TFP matches atoms to an absolute tolerance too.
+        rounding += 32 * np.finfo(dtype.name).eps
+    too_low = share_where(tf.less, values - rounding)
+    too_high = share_where(tf.greater, values + rounding)
+    claims = tf.stack([tf.broadcast_to(each, tf.shape(values)) for each in (below, 1 - at_most)])
+    errors = tf.stack([too_low, too_high]) - claims
+    weight_of_one = tf.reduce_max(weights) / tf.cast(count, weights.dtype)
+    is_wrong = tf.reduce_any(_is_beyond_chance(errors, claims, weight_of_one), [0, 1])
+
+    # Where each target has few samples, an error that the others share shows in their mean.
+    error, claim = tf.reduce_mean(ops.where(is_wrong, 0, errors), -1), tf.reduce_mean(claims, -1)
+    vectors = tf.reduce_prod(distribution.batch_shape_tensor()) // draws  # They are independent.
+    is_shared = _is_beyond_chance(error, claim, weight_of_one / tf.cast(vectors, weights.dtype))
+    return is_wrong | tf.reduce_any(is_shared)
+
+
+def _is_beyond_chance(error: tf.Tensor, probability: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """`weight` is the most that one sample counts for."""
+    variance = weight * tf.maximum(probability * (1 - probability), 0)
+    return error > _HARMLESS_ERROR + tf.sqrt(2 * _NATS * variance) + 2 / 3 * _NATS * weight

@@ -1,7 +1,5 @@
 """The base class of the likelihoods, and the metrics that read one."""
 
-# ruff: noqa: SLF001
-
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
@@ -9,12 +7,17 @@ from typing import Any, ClassVar, Self, TypeAlias
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, fitting, keras_internals, masks, ops, replicas
-from tfp_bdl._base import checks, configs
-from tfp_bdl._base.types import Distribution, DType, Tensor, TensorLike
-from tfp_bdl.likelihoods import _overrides, _padding, _targets, _weighting
+from tfp_bdl._backend import compiling, ops, replicas
+from tfp_bdl._base import Distribution, DType, Tensor, TensorLike, checks, configs
+from tfp_bdl._keras import fitting, keras_internals, masks
+from tfp_bdl.likelihoods import _overrides, _targets
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._overrides import LogProb
+
+# MERGED _likelihood
+
+# ruff: noqa: SLF001
+
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 
@@ -98,10 +101,10 @@ class Likelihood(keras.losses.Loss):
     def __call__(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
     ) -> Tensor:
-        _padding.recover_mask(y_pred)
-        _padding.require_mask(masks.lost_in(y_pred), sample_weight)
+        _targets.recover_mask(y_pred)
+        _targets.require_mask(masks.lost_in(y_pred), sample_weight)
         # Keras would average over masked or weighted steps, where a likelihood must add them up.
-        weights = _weighting.combined(keras_internals.mask_of(y_pred), sample_weight)
+        weights = _targets.combine_weights(keras_internals.mask_of(y_pred), sample_weight)
         log_prob = self._weighted_log_prob(y_true, y_pred, weights)
         mean = ops.mean(_targets.sum_per_example(log_prob))
         if (
@@ -155,16 +158,16 @@ class Likelihood(keras.losses.Loss):
     ) -> Tensor:
         """Each target's log density times its weight; NaN where one that is read is invalid."""
         self._check_source(outputs)
-        outputs, is_read = self._cast(outputs), _weighting.is_read(weights)
+        outputs, is_read = self._cast(outputs), _targets.is_read(weights)
         if (users := self._users_log_prob()) is None:
             with _quietly():
                 terms = self._score(y, outputs, self._law, is_read)
         else:
             y = as_numbers(y, outputs.dtype)
-            y = _weighting.with_stand_ins(self._reshaping(users, y, outputs)(y), is_read)
-            terms = _as_tensor(users(y, _weighting.gated(outputs, is_read)))
+            y = _targets.with_stand_ins(self._reshaping(users, y, outputs)(y), is_read)
+            terms = _as_tensor(users(y, _targets.gated(outputs, is_read)))
             terms = _overrides.checked(ops.cast(terms, outputs.dtype), y, outputs)
-        return _weighting.weighted(terms, weights)
+        return _targets.weighted(terms, weights)
 
     def _reshaping(self, users: LogProb, y: Tensor, outputs: Tensor) -> _overrides.Reshaping:
         known = self.__dict__.setdefault("_reshapings", {})
@@ -177,7 +180,7 @@ class Likelihood(keras.losses.Loss):
         self, y: TensorLike, outputs: Tensor, law_of: LawOf, is_read: Tensor | None
     ) -> Tensor:
         """The log density of each target; any number where it is not read."""
-        law = law_of(_weighting.gated(outputs, is_read))
+        law = law_of(_targets.gated(outputs, is_read))
         y, is_valid = self._read_targets(y, outputs, law, is_read)
         if is_read is None:
             return _targets.poisoned(law.log_prob(y), is_valid)
@@ -188,7 +191,7 @@ class Likelihood(keras.losses.Loss):
     ) -> tuple[Tensor, Tensor]:
         """The targets as `law` takes them, and whether all that are read are valid."""
         y = self._shape_targets(self._draws_in(y, outputs.dtype, law, is_read), outputs, law)
-        y = _weighting.with_stand_ins(y, is_read)
+        y = _targets.with_stand_ins(y, is_read)
         is_valid = self._is_valid(y, outputs)
         _targets.require(y, is_valid, self._describe_targets(outputs))
         return ops.where(is_valid, y, ops.ones_like(y)), ops.all(is_valid)
@@ -273,8 +276,8 @@ class _Metric(keras.metrics.Mean):
             mean = law.mean() if law.task == "regression" else law.distribution().mean()
             values = ops.abs(y - mean) ** (2 if self._kind == "rmse" else 1)
         is_valid = likelihood._is_valid(y, outputs)
-        weights = _weighting.combined(fitting.mask_in_metric(y_pred), sample_weight)
-        weights = _weighting.weighted(ops.cast(is_valid, values.dtype), weights)
+        weights = _targets.combine_weights(fitting.mask_in_metric(y_pred), sample_weight)
+        weights = _targets.weighted(ops.cast(is_valid, values.dtype), weights)
         values = ops.where(weights == 0, ops.zeros_like(values), values)
         super().update_state(ops.reshape(values, [-1]), ops.reshape(weights, [-1]))
 
@@ -309,3 +312,80 @@ def _quietly() -> contextlib.AbstractContextManager[Any]:
 
 def _as_tensor(values: TensorLike) -> Tensor:
     return ops.convert(values if ops.is_tensor(values) else np.asarray(values))
+
+
+# MERGED _scoring:
+# What other rooms may ask of a likelihood. As methods, these would be public API.
+
+# ruff: noqa: SLF001
+
+
+def log_probs(
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
+) -> Tensor:
+    """Each target's log density times its weight, which may be a padding mask."""
+    _refuse_own_call(likelihood)
+    _targets.require_mask(masks.lost_in(outputs), weights)
+    return likelihood._weighted_log_prob(y, outputs, weights)
+
+
+def scores_as_draws(
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None
+) -> bool:
+    """Whether these targets count as they would if they were plain draws of its distribution."""
+    outputs, is_read = likelihood._cast(outputs), _targets.is_read(weights)
+    try:
+        plain = Likelihood._score(likelihood, y, outputs, likelihood._law, is_read)
+    except (ValueError, NotImplementedError):
+        return False
+    plain = _targets.sum_per_example(_targets.weighted(plain, weights))
+    own = _targets.sum_per_example(likelihood._weighted_log_prob(y, outputs, weights))
+    return np.allclose(plain, own, rtol=1e-4, atol=1e-5)
+
+
+def read_targets(
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
+) -> Tensor:
+    """The targets, checked, and as the likelihood's distribution takes them."""
+    outputs, is_read = likelihood._cast(outputs), _targets.is_read(weights)
+    return likelihood._read_targets(y, outputs, likelihood._law(outputs), is_read)[0]
+
+
+def real_targets(
+    likelihood: Likelihood, y: TensorLike, outputs: TensorLike, weights: TensorLike | None = None
+) -> Tensor:
+    """In float64 and the shape of the mean. They need not be ones that the likelihood can give."""
+    law = law_at(likelihood, outputs)
+    y = likelihood._draws_in(y, "float64", law, _targets.is_read(weights))
+    return _targets.reshape(y, *law.target_shape())
+
+
+def takes_draws(likelihood: Likelihood) -> bool:
+    """Whether its targets are plain draws of its distribution, as censored ones are not."""
+    return likelihood._takes_draws()
+
+
+def law_at(likelihood: Likelihood, outputs: TensorLike) -> Law:
+    return likelihood._law(likelihood._cast(outputs))
+
+
+def cast_outputs(likelihood: Likelihood, outputs: TensorLike) -> Tensor:
+    """In the dtype that the likelihood computes in."""
+    return likelihood._cast(outputs)
+
+
+def check_last_layer(likelihood: Likelihood, *, is_squashed: bool) -> None:
+    """Refuses a model that ends in a softmax or sigmoid, if the likelihood takes logits."""
+    likelihood._check_last_layer(is_squashed=is_squashed)
+
+
+def _refuse_own_call(likelihood: Likelihood) -> None:
+    """Also that of a likelihood inside it, as in `Tempered`."""
+    if likelihood._replaces("__call__", Likelihood):
+        raise ValueError(
+            f"{type(likelihood).__name__} overrides `__call__`, which gives one loss for a whole "
+            "batch, so it cannot score an example. Override `log_prob` instead."
+        )
+    for inner in vars(likelihood).values():
+        if isinstance(inner, Likelihood):
+            _refuse_own_call(inner)

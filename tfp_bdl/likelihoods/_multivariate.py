@@ -7,14 +7,11 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from tfp_bdl._backend import ops
-from tfp_bdl._backend.late import tfd
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Distribution, Shape, Tensor, TensorLike
-from tfp_bdl.likelihoods import _special, _weighting
-from tfp_bdl.likelihoods._laws import Law
+from tfp_bdl._backend import ops, tfd
+from tfp_bdl._base import Distribution, Shape, Tensor, TensorLike, checks
+from tfp_bdl.likelihoods import _special, _targets
+from tfp_bdl.likelihoods._laws import Law, NormalLaw
 from tfp_bdl.likelihoods._likelihood import BuiltIn
-from tfp_bdl.likelihoods._real_laws import NormalLaw
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
@@ -90,7 +87,7 @@ class CorrelatedLaw(Law):
             return self.log_prob(y)
         # The part's covariance, with an identity in the other rows, is the square of this. Its QR
         # gives a factor without forming that square, which would lose half of the digits.
-        counts = ops.cast(_weighting.spread(is_read, y), y.dtype)
+        counts = ops.cast(_targets.broadcast_weights(is_read, y), y.dtype)
         rows = ops.concatenate([counts[..., None] * self.factor, ops.diag(1 - counts)], -1)
         factor = ops.swapaxes(ops.triangular_factor(ops.swapaxes(rows, -1, -2)), -1, -2)
         return _conditionals(counts * (y - self.means), factor)

@@ -7,8 +7,7 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Tensor
+from tfp_bdl._base import Tensor, checks
 from tfp_bdl.likelihoods import _special
 from tfp_bdl.likelihoods._families import OneOfClasses
 from tfp_bdl.likelihoods._laws import CategoricalLaw, Law

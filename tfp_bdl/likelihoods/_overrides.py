@@ -7,9 +7,10 @@ output, and a sum over the last axis then hides it.
 import contextlib
 from collections.abc import Callable
 
-from tfp_bdl._backend import compiling, graphs, keras_internals
-from tfp_bdl._base.types import Tensor
-from tfp_bdl._base.warning import silenced
+from tfp_bdl._backend import compiling
+from tfp_bdl._base import Tensor, silenced
+from tfp_bdl._graph import graphs
+from tfp_bdl._keras import keras_internals
 from tfp_bdl.likelihoods import _targets
 
 _EXAMPLES = 1009  # No other axis is likely to be this long.

@@ -1,7 +1,5 @@
 """The predictive distribution: a mixture with a component per draw."""
 
-# ruff: noqa: SLF001
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +7,17 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from tfp_bdl._backend import ops, randomness
-from tfp_bdl._backend.late import tfd
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Distribution, Nest, Tensor, TensorLike
-from tfp_bdl._data import weighting
-from tfp_bdl.likelihoods import _scoring, _summarising, _targets, _weighting
+from tfp_bdl._backend import ops, randomness, tfd
+from tfp_bdl._base import Distribution, Nest, Tensor, TensorLike, checks
+from tfp_bdl._data import arrays
+from tfp_bdl.likelihoods import _likelihood, _mixture, _targets
 from tfp_bdl.likelihoods._likelihood import Likelihood
-from tfp_bdl.likelihoods._mixture import Mixture
-from tfp_bdl.likelihoods._quantiles import Levels
+from tfp_bdl.likelihoods._mixture import Levels, Mixture
+
+# MERGED _prediction
+
+# ruff: noqa: SLF001
+
 
 BLOCK_BYTES = 2 * 2**20  # Of the outputs that are summarised at once, which takes many times that.
 _BLOCKS_PER_CDF = 16  # A CDF takes that many times more again.
@@ -72,7 +72,7 @@ class Prediction:
     def task(self) -> str:
         """`"categorical"`, `"binary"` (also multi-label) or `"regression"` (also counts)."""
         try:
-            return _scoring.law_of(self.likelihood, self.outputs[0, :1]).task
+            return _likelihood.law_at(self.likelihood, self.outputs[0, :1]).task
         except NotImplementedError:  # A likelihood with only a `log_prob` can still be scored.
             return "regression"
 
@@ -83,8 +83,8 @@ class Prediction:
         As any TFP distribution, it broadcasts targets and knows no mask; `log_prob` does neither.
         Its samples pick a draw for each example; those of `sample` are joint.
         """
-        outputs = _scoring.cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1))
-        components = _scoring.law_of(
+        outputs = _likelihood.cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1))
+        components = _likelihood.law_at(
             self.likelihood, outputs := ops.for_tfp(outputs)
         ).distribution()
         if components.batch_shape[:2] != outputs.shape[:2]:
@@ -202,7 +202,7 @@ class Prediction:
         size = max(BLOCK_BYTES // self.outputs[0].nbytes, 1)
         for start in range(0, count, size):
             outputs = self.outputs[draws[start : start + size]]
-            law = _scoring.law_of(self.likelihood, self._flattened(outputs))
+            law = _likelihood.law_at(self.likelihood, self._flattened(outputs))
             flat = np.asarray(
                 randomness.sample(law, ops.cast(rng.integers(2**31, size=2), "int32"))
             )
@@ -227,22 +227,22 @@ class Prediction:
 
     def _of_rows(self, method: Callable[..., Tensor], rows: slice, *args: Nest) -> np.ndarray:
         outputs = self.outputs[:, rows]
-        return _summarising.summarise(method, self.likelihood, outputs, self.weights, *args)
+        return _mixture.summarise(method, self.likelihood, outputs, self.weights, *args)
 
     def _flattened(self, outputs: np.ndarray) -> Tensor:
         # Draws and examples share an axis, so the likelihood sees the rank that it trained with.
-        return _scoring.cast_outputs(self.likelihood, outputs.reshape(-1, *outputs.shape[2:]))
+        return _likelihood.cast_outputs(self.likelihood, outputs.reshape(-1, *outputs.shape[2:]))
 
     def _weigh(self, y: TensorLike, sample_weight: TensorLike) -> tuple[np.ndarray, Any]:
         """One head's targets, and their weights with the padding's among them, or None."""
-        y, sample_weight = weighting.as_targets(y, sample_weight)
+        y, sample_weight = arrays.as_targets(y, sample_weight)
         if not isinstance(y, np.ndarray):
             raise TypeError(checks.message("y", "the targets of one head", type(y)))
-        return y, _weighting.combined(self.mask, sample_weight)
+        return y, _targets.combine_weights(self.mask, sample_weight)
 
     def _read_targets(self, y: TensorLike, sample_weight: TensorLike = None) -> Tensor:
         y, weights = self._weigh(y, sample_weight)
-        return _scoring.read_targets(self.likelihood, y, self.outputs[0], weights)
+        return _likelihood.read_targets(self.likelihood, y, self.outputs[0], weights)
 
     def _log_likelihoods(self, y: TensorLike, sample_weight: TensorLike = None) -> np.ndarray:
         """`[draws, examples]`."""
@@ -254,7 +254,7 @@ class Prediction:
         def of_rows(rows: slice) -> np.ndarray:
             own = None if weights is None else for_each_draw(weights[rows])
             outputs = self._flattened(self.outputs[:, rows])
-            log_prob = _scoring.log_probs(self.likelihood, for_each_draw(y[rows]), outputs, own)
+            log_prob = _likelihood.log_probs(self.likelihood, for_each_draw(y[rows]), outputs, own)
             return np.asarray(_targets.sum_per_example(log_prob), np.float64).reshape(draws, -1).T
 
         try:
@@ -264,7 +264,7 @@ class Prediction:
         except ValueError as error:
             fault = error
         # For one draw, the same fault shows in the shapes that the user knows.
-        _scoring.log_probs(self.likelihood, y, self.outputs[0], weights)
+        _likelihood.log_probs(self.likelihood, y, self.outputs[0], weights)
         raise fault
 
     def _tail_probabilities(
@@ -329,15 +329,17 @@ def real_targets(
 ) -> np.ndarray:
     """To measure the mean against: in its shape, and in float64."""
     y, weights = prediction._weigh(y, sample_weight)
-    return np.array(_scoring.real_targets(prediction.likelihood, y, prediction.outputs[0], weights))
+    return np.array(
+        _likelihood.real_targets(prediction.likelihood, y, prediction.outputs[0], weights)
+    )
 
 
 def scores_as_draws(prediction: Prediction, y: TensorLike, sample_weight: TensorLike) -> bool:
     """Whether the mean and the intervals are of these targets, as far as one draw shows."""
-    if _scoring.takes_draws(prediction.likelihood):
+    if _likelihood.takes_draws(prediction.likelihood):
         return True
     y, weights = prediction._weigh(y, sample_weight)
-    return _scoring.scores_as_draws(prediction.likelihood, y, prediction.outputs[0], weights)
+    return _likelihood.scores_as_draws(prediction.likelihood, y, prediction.outputs[0], weights)
 
 
 def entropy_of(probabilities: np.ndarray, *, is_binary: bool) -> np.ndarray:
@@ -354,3 +356,34 @@ def normalize_weights(weights: TensorLike, count: int) -> np.ndarray:
         rule = f"{count} finite numbers >= 0, one per draw and not all zero"
         raise ValueError(checks.message("weights", rule, weights))
     return values / values.sum()
+
+
+# MERGED _model_prediction:
+# A prediction that knows what its model's targets must be like.
+
+
+class ModelPrediction(Prediction):
+    """What a posterior gives for one head.
+
+    Attributes:
+        columns: The labels of the frame that held its targets in training, under `"y"`.
+        mask_lost_in: Where the model lost its padding mask, if it did.
+    """
+
+    def __init__(
+        self, *args: Any, columns: arrays.Columns, mask_lost_in: str | None, **options: Any
+    ) -> None:
+        super().__init__(*args, **options)
+        self.columns, self.mask_lost_in = columns, mask_lost_in
+
+    def _weigh(self, y: TensorLike, sample_weight: TensorLike) -> tuple[np.ndarray, Any]:
+        return super()._weigh(*targets_for(self, y, sample_weight))
+
+
+def targets_for(prediction: Any, y: TensorLike, sample_weight: TensorLike) -> tuple[Any, Any]:
+    """Targets and weights as arrays, to score a prediction or an array of probabilities with."""
+    if not isinstance(prediction, ModelPrediction):
+        return arrays.as_targets(y, sample_weight)
+    y, sample_weight = arrays.as_targets(y, sample_weight, prediction.columns)
+    _targets.require_mask(prediction.mask_lost_in, sample_weight)
+    return y, sample_weight

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special, stats
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base.types import DType, Tensor
+from tfp_bdl._base import DType, Tensor
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import keras
 
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Distribution, DType, Tensor, TensorLike
+from tfp_bdl._base import Distribution, DType, Tensor, TensorLike, checks
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import LawOf, Likelihood, _Metric, as_numbers
 from tfp_bdl.likelihoods._overrides import LogProb

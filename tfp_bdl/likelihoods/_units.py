@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfp_bdl._data import scaling
+from tfp_bdl._data import Scaling, column_scaling
 from tfp_bdl.likelihoods import _families
 from tfp_bdl.likelihoods._likelihood import Likelihood
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
@@ -37,21 +37,23 @@ class HeadLayout(NamedTuple):
     num_softplus: int
     is_log_count: bool = False
 
-    def scaling(self) -> scaling.Scaling:
+    def scaling(self) -> Scaling:
         if not self.is_log_count:
-            return scaling.of_columns(self.targets)
+            return column_scaling(self.targets)
         shift = np.where(np.abs(self.targets[0]) > _LARGEST_LOG_COUNT, self.targets[0], 0)
-        return scaling.Scaling(shift, np.ones_like(shift))
+        return Scaling(shift, np.ones_like(shift))
 
 
-def layout(likelihood: Any, y: np.ndarray, width: int) -> HeadLayout | None:
+def head_layout(likelihood: Any, y: np.ndarray, width: int) -> HeadLayout | None:
     """None if the outputs have no units, or it is not known how they are read.
 
     `y` is NaN where a target is missing, and `width` is the length of the outputs' last axis.
     """
     kind = type(likelihood)
     if kind in _WRAPPERS:
-        return layout(likelihood.likelihood, _inside(likelihood, y), width - (kind is ZeroInflated))
+        return head_layout(
+            likelihood.likelihood, _inside(likelihood, y), width - (kind is ZeroInflated)
+        )
     if kind is MultivariateNormal:
         size = y.shape[-1]
         spreads = [*range(size), *np.tril_indices(size, -1)[0].tolist()] * (width > size)
@@ -77,7 +79,7 @@ def floor_for(likelihood: Any, heads: list[tuple[np.ndarray, int]]) -> list[floa
     that suit it then freeze the rest of the network. `heads` has the `y` and the `width` of each
     head that the likelihood serves; several share the least of their floors.
     """
-    layouts = [layout(likelihood, *head) for head in heads]
+    layouts = [head_layout(likelihood, *head) for head in heads]
     tables = [each.targets for each in layouts if each and each.num_softplus]
     columns = [column[~np.isnan(column)] for table in tables for column in table.T]
     if not any(map(_has_ties, columns)) or np.any(_innermost(likelihood).min_scale):

@@ -8,9 +8,8 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import DType, Tensor, TensorLike
-from tfp_bdl.likelihoods import _targets, _weighting
+from tfp_bdl._base import DType, Tensor, TensorLike, checks
+from tfp_bdl.likelihoods import _targets
 from tfp_bdl.likelihoods._count_laws import InflatedLaw
 from tfp_bdl.likelihoods._laws import Law
 from tfp_bdl.likelihoods._likelihood import BuiltIn, LawOf, Likelihood, as_numbers, deserialized
@@ -135,13 +134,13 @@ class Censored(_OfNumbers):
         self, y: TensorLike, outputs: Tensor, law_of: LawOf, is_read: Tensor | None
     ) -> Tensor:
         value, flag = _split(as_numbers(y, outputs.dtype), law_of(outputs))
-        is_read = _weighting.spread(True if is_read is None else is_read, value)
+        is_read = _targets.broadcast_weights(True if is_read is None else is_read, value)
         is_flag = (flag == 0) | (flag == 1) | ~is_read
         _targets.require(flag, is_flag, "`(value, is_observed)`, with `is_observed` 0 or 1")
         is_censored = is_read & (flag == 0)
-        bound = _weighting.with_stand_ins(value, is_censored)
+        bound = _targets.with_stand_ins(value, is_censored)
         _targets.require(bound, is_finite := ops.isfinite(bound), "finite")
-        law = law_of(_weighting.gated(outputs, is_censored)).gated(is_censored)
+        law = law_of(_targets.gated(outputs, is_censored)).gated(is_censored)
         beyond = law.log_survival(bound)
         if not law.has_moments:
             _targets.require(bound, ~(is_censored & (beyond == -np.inf)), _WITHIN_REACH)
@@ -154,7 +153,7 @@ class Censored(_OfNumbers):
         if _targets.differs_by_unit_axis(y.shape, law.target_shape()[0]):
             return y
         value, flag = _split(y, law)
-        if ops.any(_weighting.with_stand_ins(flag, is_read) != 1):
+        if ops.any(_targets.with_stand_ins(flag, is_read) != 1):
             raise ValueError(
                 "Only the log-likelihood can be had of censored targets, and the observed ones "
                 "alone are a biased sample. Give this score the uncensored values, if known."

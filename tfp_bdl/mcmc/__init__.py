@@ -14,28 +14,24 @@ which is true of all but austerity at tolerance 0. Run eagerly, a chain is many 
 a `tf.function`.
 """
 
-import sys
-
-from tfp_bdl.mcmc._austerity.metropolis import AusterityMetropolisHastings, AusterityResults
-from tfp_bdl.mcmc._austerity.pilot import Pilot, measure_pilot
-from tfp_bdl.mcmc._austerity.planning import (
+from tfp_bdl.mcmc._austerity import AusterityMetropolisHastings, AusterityResults, LangevinProposal
+from tfp_bdl.mcmc._fisher_scoring import FisherScoringResults, StochasticGradientFisherScoring
+from tfp_bdl.mcmc._gradient_kernels import (
+    AutomaticHamiltonianMonteCarlo,
+    StochasticGradientHamiltonianMonteCarlo,
+    StochasticGradientLangevinDynamics,
+    StochasticGradientResults,
+)
+from tfp_bdl.mcmc._health import Pilot, check_chain, check_tails, measure_pilot
+from tfp_bdl.mcmc._mode import Mode, find_mode
+from tfp_bdl.mcmc._model_target import ModelTarget
+from tfp_bdl.mcmc._sequential_test import (
     Design,
     Forecast,
     design_test,
     forecast_acceptance,
     forecast_test,
 )
-from tfp_bdl.mcmc._austerity.proposals import LangevinProposal
-from tfp_bdl.mcmc._automatic import AutomaticHamiltonianMonteCarlo
-from tfp_bdl.mcmc._fisher_scoring import FisherScoringResults, StochasticGradientFisherScoring
-from tfp_bdl.mcmc._gradient_kernels import (
-    StochasticGradientHamiltonianMonteCarlo,
-    StochasticGradientLangevinDynamics,
-    StochasticGradientResults,
-)
-from tfp_bdl.mcmc._health import check_chain, check_tails
-from tfp_bdl.mcmc._mode import Mode, find_mode
-from tfp_bdl.mcmc._model_target import ModelTarget
 
 __all__ = [
     "AusterityMetropolisHastings",
@@ -60,7 +56,3 @@ __all__ = [
     "forecast_test",
     "measure_pilot",
 ]
-
-# A pickle names a class by its module. These are modules of version 0.1.
-for _old in ("_design", "_pilot", "_proposals", "_sgmcmc"):
-    sys.modules[f"{__name__}.{_old}"] = sys.modules[__name__]

@@ -10,13 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest
-from tfp_bdl._numerics.flattening import Layout
+from tfp_bdl._backend import Layout
+from tfp_bdl._base import Nest, checks
 from tfp_bdl.mcmc import _parts
-from tfp_bdl.mcmc._aliases import ChainState
 from tfp_bdl.mcmc._density import Target, gradient
-from tfp_bdl.mcmc._parts import Parts
+from tfp_bdl.mcmc._parts import ChainState, Parts
 
 _MOST_DIMENSIONS = 2000
 _CHUNK_ROWS = 2**12

@@ -4,17 +4,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow import vectorizing
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest
-from tfp_bdl._numerics.flattening import Layout
+from tfp_bdl._backend import Layout
+from tfp_bdl._backend.on_tensorflow import compiling
+from tfp_bdl._base import Nest, checks
+from tfp_bdl._rules import fisher_scoring
 from tfp_bdl.mcmc import _parts
-from tfp_bdl.mcmc._aliases import Bijectors, KernelResults, LogLikelihoodFn, LogPriorFn
 from tfp_bdl.mcmc._density import gradient
 from tfp_bdl.mcmc._kernel import Kernel, Move
-from tfp_bdl.mcmc._parts import Parts
+from tfp_bdl.mcmc._parts import Bijectors, KernelResults, LogLikelihoodFn, LogPriorFn, Parts
 from tfp_bdl.mcmc._randomness import Randomness
-from tfp_bdl.updates import fisher_scoring, fisher_warm_up
 
 
 class FisherScoringResults(NamedTuple):
@@ -133,7 +131,9 @@ class StochasticGradientFisherScoring(Kernel):
         layout = Layout(position, chains.rank)
         vector = layout.flatten(position)
         batch = self._table.take(randomness.independent_rows(self._table.size, self._batch_size))
-        progress = fisher_warm_up.progress(previous.step, self._adaptation_steps, vector.dtype)
+        progress = fisher_scoring.warm_up_progress(
+            previous.step, self._adaptation_steps, vector.dtype
+        )
         first, second, probe = randomness.normals([vector] * 3)
         displacement, fisher = fisher_scoring.step(
             previous.fisher,
@@ -179,6 +179,6 @@ class StochasticGradientFisherScoring(Kernel):
             slopes = gradient(lambda p: self._target.log_likelihood(p, example, chains), position)
             return layout.flatten(slopes)
 
-        gradients = vectorizing.map_examples(of_one, batch)
+        gradients = compiling.map_examples(of_one, batch)
         gradients = tf.ensure_shape(gradients, [self._batch_size, *chains, layout.size])
         return tf.transpose(gradients, [*range(1, chains.rank + 1), 0, chains.rank + 1])

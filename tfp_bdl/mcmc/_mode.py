@@ -10,16 +10,19 @@ import numpy as np
 import tensorflow as tf
 from scipy import linalg, optimize
 
-from tfp_bdl._backend.on_tensorflow import precision
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._base.warning import warn
-from tfp_bdl._numerics import noise
-from tfp_bdl._numerics.flattening import Layout
+from tfp_bdl._backend import Layout, noise
+from tfp_bdl._backend.on_tensorflow import compiling
+from tfp_bdl._base import Nest, TensorLike, checks, warn
 from tfp_bdl.mcmc import _expansion, _parts, _randomness
-from tfp_bdl.mcmc._aliases import Bijectors, ChainState, LogLikelihoodFn, LogPriorFn, NewStateFn
 from tfp_bdl.mcmc._density import Target
-from tfp_bdl.mcmc._parts import Parts
+from tfp_bdl.mcmc._parts import (
+    Bijectors,
+    ChainState,
+    LogLikelihoodFn,
+    LogPriorFn,
+    NewStateFn,
+    Parts,
+)
 
 _WARM_START_ROWS = 20_000
 _CLOSE_ENOUGH = 0.02  # Posterior standard deviations.
@@ -72,7 +75,7 @@ class Mode:
         return random_walk
 
 
-@precision.full("`find_mode`")
+@compiling.full_precision("`find_mode`")
 def find_mode(
     log_prior_fn: LogPriorFn,
     log_likelihood_fn: LogLikelihoodFn,

@@ -7,17 +7,20 @@ import keras
 import tensorflow as tf
 
 from tfp_bdl import priors
-from tfp_bdl._backend import late, precision
-from tfp_bdl._backend.variables import positions_of
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._model import compiled_loss, copying
-from tfp_bdl._model.blueprint import Blueprint
-from tfp_bdl._model.heads import check_likelihood
-from tfp_bdl._model.log_density import LogDensity, VariablePrior
-from tfp_bdl.likelihoods._likelihood import Likelihoods
+from tfp_bdl._backend import compiling, late, positions_of
+from tfp_bdl._base import Nest, TensorLike, checks
+from tfp_bdl._model import (
+    Blueprint,
+    LogDensity,
+    VariablePrior,
+    check_likelihood,
+    copy_weights,
+    read_compiled_loss,
+    require_compiled_likelihood,
+)
+from tfp_bdl.likelihoods import Likelihoods
+from tfp_bdl.mcmc._density import Table
 from tfp_bdl.mcmc._parts import Parts
-from tfp_bdl.mcmc._table import Table
 
 _MOST_ROWS_IN_FLOAT32 = 100_000  # Floats near their sum are about 0.01 nats apart.
 
@@ -103,7 +106,7 @@ class ModelTarget:
         vars(self).update(state)
         blueprint, weights = state["model"]
         self.model = blueprint.unpickle()
-        copying.set_weights(self.model, weights)
+        copy_weights(self.model, weights)
         self._variables = [self.model.weights[position] for position in state["_variables"]]
 
     @property
@@ -169,7 +172,7 @@ class ModelTarget:
                     f"The state must be float64, since {dtype.name} cannot resolve changes in a "
                     f"sum over {table.size:,} rows. Cast it; the model can stay as it is."
                 )
-            with precision.full("`target_log_prob_fn`"):
+            with compiling.full_precision("`target_log_prob_fn`"):
                 each = self.log_likelihood_fn(*weights, table.tensors)
             total = tf.reduce_sum(tf.cast(each, tf.float64), -1)
             total += tf.cast(self.log_prior_fn(*weights), tf.float64)
@@ -209,5 +212,5 @@ def _read_likelihood(model: keras.Model) -> Likelihoods:
     if getattr(model, "loss", None) is None:
         rule = "one of `tfp_bdl.likelihoods`, unless the model is compiled with one"
         raise ValueError(checks.message("likelihood", rule, None))
-    compiled_loss.require_likelihood(model)
-    return compiled_loss.read(model)
+    require_compiled_likelihood(model)
+    return read_compiled_loss(model)

@@ -9,8 +9,8 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow import bitwise
 
+from tfp_bdl._backend import noise
 from tfp_bdl._base import checks
-from tfp_bdl._numerics import noise
 
 _ROUNDS = 3
 _WORDS_PER_ORDER = 3 * _ROUNDS

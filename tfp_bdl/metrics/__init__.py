@@ -13,17 +13,23 @@ per-step and multi-label targets count one by one, except in `nll`. Masked steps
 import numpy as np
 from scipy import special, stats
 
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
-from tfp_bdl._data import weighting
-from tfp_bdl.likelihoods._prediction import (
-    Prediction,
-    checked_targets,
-    draw_log_likelihoods,
-    real_targets,
-)
-from tfp_bdl.metrics import _arguments, _scores
-from tfp_bdl.metrics._arguments import PredictionOrProbabilities
+from tfp_bdl._base import TensorLike, checks
+from tfp_bdl._data import arrays
+from tfp_bdl.likelihoods import Prediction, checked_targets, draw_log_likelihoods, real_targets
+from tfp_bdl.metrics import _scores
+from tfp_bdl.metrics._scores import NOTHING_TO_SCORE as NOTHING_TO_SCORE
+from tfp_bdl.metrics._scores import NUM_BINS as NUM_BINS
+from tfp_bdl.metrics._scores import Classified as Classified
+from tfp_bdl.metrics._scores import PredictionOrProbabilities
+from tfp_bdl.metrics._scores import as_classified as as_classified
+from tfp_bdl.metrics._scores import choose_score as choose_score
+from tfp_bdl.metrics._scores import classify as classify
+from tfp_bdl.metrics._scores import per_target_scores as per_target_scores
+from tfp_bdl.metrics._scores import per_unit_weight as per_unit_weight
+from tfp_bdl.metrics._scores import require_regression as require_regression
+from tfp_bdl.metrics._scores import uncertainty_scores as uncertainty_scores
+from tfp_bdl.metrics._scores import unmasked as unmasked
+from tfp_bdl.metrics._scores import weighted_sum as weighted_sum
 
 __all__ = [
     "accuracy",
@@ -52,16 +58,16 @@ def nll(
     Returns:
         The score, in which an example's outputs count jointly. Lower is better.
     """
-    y, sample_weight = weighting.as_targets(y, sample_weight)
-    counts = weighting.of_examples(sample_weight)
+    y, sample_weight = arrays.as_targets(y, sample_weight)
+    counts = arrays.example_weights(sample_weight)
     if not isinstance(prediction, Prediction):
-        rows = _arguments.classified(prediction, y, sample_weight)
+        rows = _scores.as_classified(prediction, y, sample_weight)
         with np.errstate(divide="ignore"):
             total = float(rows.weights @ np.log(rows.of_label()))
         return -total / (len(prediction) if counts is None else float(counts.sum()))
     each = _scores.per_unit_weight(draw_log_likelihoods(prediction, y, sample_weight), counts)
     log_probs = special.logsumexp(each, axis=0, b=prediction.weights[:, np.newaxis])
-    weights = None if counts is None else _arguments.require_some(counts)
+    weights = None if counts is None else _scores.require_some(counts)
     return -float(np.average(log_probs, weights=weights))
 
 
@@ -99,7 +105,7 @@ def top_k_accuracy(
     Returns:
         A share from 0 to 1. Ties go to the lower class.
     """
-    rows = _arguments.classified(prediction, y, sample_weight)
+    rows = _scores.as_classified(prediction, y, sample_weight)
     return rows.average(rows.hits(checks.integer("k", k)))
 
 
@@ -121,7 +127,7 @@ def calibration_error(
     Returns:
         The mean of the bins' absolute gaps, each weighted by its size: from 0, the best, to 1.
     """
-    rows = _arguments.classified(prediction, y, sample_weight)
+    rows = _scores.as_classified(prediction, y, sample_weight)
     gaps = rows.calibration_gaps(checks.integer("num_bins", num_bins))
     return float(np.abs(gaps).sum() / rows.weights.sum())
 
@@ -139,7 +145,7 @@ def brier_score(
     Returns:
         The mean over labels: from 0, the best, to 2, or to 1 for one logit.
     """
-    rows = _arguments.classified(prediction, y, sample_weight)
+    rows = _scores.as_classified(prediction, y, sample_weight)
     return rows.average(rows.squared_errors())
 
 
@@ -154,9 +160,9 @@ def rmse(prediction: Prediction, y: TensorLike, *, sample_weight: TensorLike = N
     Returns:
         The error over all examples and outputs, in the targets' units.
     """
-    mean = _arguments.require_regression(prediction).mean()
+    mean = _scores.require_regression(prediction).mean()
     errors = mean - real_targets(prediction, y, sample_weight)
-    return _arguments.average(np.square(errors), prediction, y, sample_weight) ** 0.5
+    return _scores.average(np.square(errors), prediction, y, sample_weight) ** 0.5
 
 
 def interval_coverage(
@@ -173,9 +179,9 @@ def interval_coverage(
     Returns:
         A share that is near `level` if the model is calibrated.
     """
-    targets = checked_targets(_arguments.require_regression(prediction), y, sample_weight)
+    targets = checked_targets(_scores.require_regression(prediction), y, sample_weight)
     low, high = prediction.interval(level)
-    return _arguments.average((low <= targets) & (targets <= high), prediction, y, sample_weight)
+    return _scores.average((low <= targets) & (targets <= high), prediction, y, sample_weight)
 
 
 def entropy(prediction: PredictionOrProbabilities) -> np.ndarray:
@@ -188,7 +194,7 @@ def entropy(prediction: PredictionOrProbabilities) -> np.ndarray:
         `[examples, ...]`: the probabilities' shape without the classes' axis. Binary outputs have
             no such axis, and keep their shape.
     """
-    return _arguments.total_entropy(prediction)
+    return _scores.total_entropy(prediction)
 
 
 def mutual_information(prediction: Prediction) -> np.ndarray:
@@ -200,7 +206,7 @@ def mutual_information(prediction: Prediction) -> np.ndarray:
     Returns:
         `prediction.epistemic()`, shaped as `entropy` is.
     """
-    _arguments.require_task(prediction, "a classifier's `Prediction`", "categorical", "binary")
+    _scores.require_task(prediction, "a classifier's `Prediction`", "categorical", "binary")
     return prediction.epistemic()
 
 
@@ -220,9 +226,9 @@ def ood_auroc(
     Returns:
         The area under the ROC curve: 0.5 is chance, and 1 a perfect separation.
     """
-    score = _arguments.choose_score(familiar, score)
+    score = _scores.choose_score(familiar, score)
     inside, outside = (
-        _arguments.uncertainty(prediction, score) for prediction in (familiar, unfamiliar)
+        _scores.uncertainty_scores(prediction, score) for prediction in (familiar, unfamiliar)
     )
     wins = stats.mannwhitneyu(outside, inside, method="asymptotic").statistic
     return float(wins / (len(inside) * len(outside)))

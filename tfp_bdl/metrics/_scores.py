@@ -1,14 +1,23 @@
 """The arithmetic of the scores, per target, shared by `metrics` and `Posterior.evaluate`."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tfp_bdl import likelihoods
 from tfp_bdl._backend import ops
-from tfp_bdl._base.types import TensorLike
-from tfp_bdl._data import weighting
-from tfp_bdl.likelihoods import _scoring, _weighting
+from tfp_bdl._base import TensorLike, checks
+from tfp_bdl._data import arrays
+from tfp_bdl.likelihoods import (
+    Prediction,
+    broadcast_weights,
+    combine_weights,
+    entropy_of,
+    read_targets,
+)
+
+# MERGED _scores
+
 
 NUM_BINS = 15
 NOTHING_TO_SCORE = "There is nothing to score: every target is padding, or has a weight of 0."
@@ -60,29 +69,29 @@ def classify(
 ) -> Classified:
     reader = (likelihoods.Bernoulli if is_binary else likelihoods.Categorical)(from_logits=False)
     outputs = ops.cast(probabilities, "float64")
-    y, sample_weight = weighting.as_targets(y, sample_weight)
-    labels = _scoring.read_targets(reader, y, outputs, _weighting.combined(mask, sample_weight))
+    y, sample_weight = arrays.as_targets(y, sample_weight)
+    labels = read_targets(reader, y, outputs, combine_weights(mask, sample_weight))
     if is_binary:
         probabilities = np.stack([1 - probabilities, probabilities], axis=-1)
-    weights = of_targets(mask, sample_weight, labels.shape)
+    weights = per_target_scores(mask, sample_weight, labels.shape)
     counts = weights > 0
     return Classified(
         probabilities[counts], np.asarray(labels)[counts].astype(int), weights[counts], is_binary
     )
 
 
-def of_targets(
+def per_target_scores(
     mask: TensorLike | None, sample_weight: np.ndarray | None, shape: tuple[int, ...]
 ) -> np.ndarray:
     """The weight of each entry of an array of this shape; 0 at padding."""
-    if (weights := _weighting.combined(mask, sample_weight)) is None:
+    if (weights := combine_weights(mask, sample_weight)) is None:
         return np.ones(shape)
-    return np.array(_weighting.spread(ops.cast(weights, "float64"), ops.zeros(shape, "bool")))
+    return np.array(broadcast_weights(ops.cast(weights, "float64"), ops.zeros(shape, "bool")))
 
 
 def unmasked(mask: TensorLike | None, shape: tuple[int, ...]) -> np.ndarray:
     """Which entries of an array of this shape are not padding."""
-    return of_targets(mask, None, shape) > 0
+    return per_target_scores(mask, None, shape) > 0
 
 
 def weighted_sum(values: np.ndarray, weights: np.ndarray) -> float:
@@ -96,3 +105,84 @@ def per_unit_weight(log_likelihoods: np.ndarray, counts: np.ndarray | None) -> n
     So its weight stands outside the mixture over the draws.
     """
     return log_likelihoods if counts is None else log_likelihoods / np.where(counts > 0, counts, 1)
+
+
+# MERGED _arguments:
+# What the scores and their plots are given: a `Prediction`, or an array of probabilities.
+
+
+# Probabilities are `[examples, ..., classes]`; for two classes, `[examples]` or `[examples, 1]`.
+PredictionOrProbabilities: TypeAlias = Prediction | TensorLike
+
+
+def total_entropy(prediction: PredictionOrProbabilities) -> np.ndarray:
+    probabilities, is_binary = class_probabilities(prediction)
+    return entropy_of(probabilities, is_binary=is_binary)
+
+
+def choose_score(prediction: PredictionOrProbabilities, score: str | None) -> str:
+    if score is None:
+        return "epistemic" if getattr(prediction, "task", None) == "regression" else "entropy"
+    return checks.one_of("score", score, ("entropy", "epistemic"))
+
+
+def uncertainty_scores(prediction: PredictionOrProbabilities, score: str) -> np.ndarray:
+    if score == "epistemic":
+        require_task(prediction, "a `Prediction`", "categorical", "binary", "regression")
+    values = total_entropy(prediction) if score == "entropy" else prediction.epistemic()
+    counts = unmasked(prediction.mask if isinstance(prediction, Prediction) else None, values.shape)
+    return values.mean(axis=tuple(range(1, values.ndim)), where=counts)
+
+
+def require_task(prediction: PredictionOrProbabilities, rule: str, *tasks: str) -> None:
+    if not isinstance(prediction, Prediction) or prediction.task not in tasks:
+        found = prediction if isinstance(prediction, Prediction) else type(prediction)
+        raise TypeError(checks.message("prediction", f"{rule} for this score", found))
+
+
+def require_regression(prediction: PredictionOrProbabilities) -> Prediction:
+    require_task(prediction, "a regression model's `Prediction`", "regression")
+    return prediction
+
+
+def class_probabilities(prediction: PredictionOrProbabilities) -> tuple[np.ndarray, bool]:
+    if isinstance(prediction, Prediction):
+        require_task(prediction, "a classifier's", "categorical", "binary")
+        return prediction.mean(), prediction.task == "binary"
+    values = arrays.as_arrays("prediction", prediction)
+    if not isinstance(values, np.ndarray):
+        raise TypeError(checks.message("prediction", "of one head", type(prediction)))
+    arrays.count_examples(prediction=values)
+    is_binary = values.ndim == 1 or values.shape[-1] == 1
+    sums_to_one = is_binary or np.allclose(values.sum(axis=-1), 1, atol=1e-2)
+    if values.min() < 0 or values.max() > 1 or not sums_to_one:
+        raise ValueError(
+            "`prediction` must be a `Prediction`, or probabilities that sum to 1 over the last "
+            f"axis. Received: values from {values.min()} to {values.max()}"
+        )
+    return values.astype(np.float64), is_binary
+
+
+def as_classified(
+    prediction: PredictionOrProbabilities, y: TensorLike, sample_weight: TensorLike = None
+) -> Classified:
+    probabilities, is_binary = class_probabilities(prediction)
+    mask = prediction.mask if isinstance(prediction, Prediction) else None
+    rows = classify(probabilities, y, mask, sample_weight, is_binary=is_binary)
+    require_some(rows.weights)
+    return rows
+
+
+def average(
+    values: np.ndarray, prediction: Prediction, y: TensorLike, sample_weight: TensorLike
+) -> float:
+    """Of a value for each target."""
+    sample_weight = arrays.as_targets(y, sample_weight)[1]
+    weights = per_target_scores(prediction.mask, sample_weight, values.shape)
+    return weighted_sum(values, require_some(weights)) / float(weights.sum())
+
+
+def require_some(weights: np.ndarray) -> np.ndarray:
+    if not weights.any():
+        raise ValueError(NOTHING_TO_SCORE)
+    return weights

@@ -8,17 +8,17 @@ import keras
 import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._backend import ops
-from tfp_bdl._backend.variables import path_of, saved_variables
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import LearningRate, Tensor, TensorLike
-from tfp_bdl._base.warning import warn
-from tfp_bdl._model.automatic import FIRST_STEP_SIZE, Automatic
-from tfp_bdl.optimizers import _velocity
+from tfp_bdl._backend import ops, path_of, saved_variables
+from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks, warn
+from tfp_bdl._chain import FIRST_STEP_SIZE, Automatic, KineticEnergy, kinetic_energy
+from tfp_bdl._rules import (
+    AdaptiveHamiltonian,
+    CyclicalHamiltonian,
+    PerVariableHamiltonian,
+    Stages,
+    Step,
+)
 from tfp_bdl.optimizers._sampler import Sampler
-from tfp_bdl.updates.auto_sghmc import AdaptiveHamiltonian, CyclicalHamiltonian
-from tfp_bdl.updates.per_variable_sghmc import PerVariableHamiltonian
-from tfp_bdl.updates.rule import Stages, Step
 
 _NO_LEARNING_RATE = "left out, since `AutoSGHMC` finds its own; `SGHMC` takes one"
 # What version 0.1 saved lacks this key, and carries on under that version's rule.
@@ -248,9 +248,9 @@ class AutoSGHMC(Sampler):
             sizes.append(ops.cast(size, keras.config.floatx()))
         return ops.where(self.iterations > 0, ops.stack(sizes), FIRST_STEP_SIZE)
 
-    def _kinetic_energies(self) -> list[_velocity.KineticEnergy]:
+    def _kinetic_energies(self) -> list[KineticEnergy]:
         return [
-            _velocity.energy(variable, self._state_type(*slots).momenta.numpy(), 1 / self.num_data)
+            kinetic_energy(variable, self._state_type(*slots).momenta.numpy(), 1 / self.num_data)
             for variable, slots in zip(self._trainable_variables, self._slots, strict=True)
         ]
 

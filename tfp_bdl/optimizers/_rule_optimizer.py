@@ -1,15 +1,88 @@
 """The one adapter from a `Rule` to Keras: slots for its state, compiled updates, and replicas."""
 
+import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, fitting, ops, probes, updating
-from tfp_bdl._base.types import Tensor
-from tfp_bdl.optimizers import _in_fit, _shares
-from tfp_bdl.updates.rule import Rule
+from tfp_bdl._backend import compiling, ops, replicas, steps_taken
+from tfp_bdl._base import Tensor, warn
+from tfp_bdl._keras import FitCall, fitting, probes
+from tfp_bdl._model import Watcher, derive_seed
+from tfp_bdl._rules import Rule
+
+# MERGED _shares:
+# Weighting each replica's gradient by its share of the batch.
+
+
+def weighted(gradients: Sequence[Any]) -> Sequence[Any]:
+    """Gradients whose sum over replicas is that of the whole batch's mean loss.
+
+    Keras averages the replicas' means, which is off where a batch does not split evenly. Only
+    Keras's own `train_step` shows the batch; in any other the gradients are left as they are.
+    """
+    inputs = fitting.training_batch() if replicas.count() > 1 else None
+    # A TPU runs one program, on equal shares, for all replicas.
+    if inputs is None or compiling.is_in_xla():
+        return gradients
+    size = ops.cast(ops.dynamic_shape(inputs)[0], "float32")
+    weight = size * replicas.count() / replicas.total(size)
+    return [None if g is None else compiling.scaled(g, weight) for g in gradients]
+
+
+# MERGED _in_fit:
+# What a `fit` needs at its start if it has one of our optimizers or callbacks.
+
+
+def join_fit(fit: FitCall | None, *, is_reading: bool = False) -> None:
+    """Protects the weights; for a sampler, also checks `num_data` and gives it fresh batches.
+
+    It acts once in each `fit`. `is_reading` is that of `Watcher.check_num_data`.
+    """
+    if fit is None or (watcher := Watcher.of(fit)) is None or not watcher.is_first(join_fit):
+        return
+    optimizer = unwrapped(fit.model.optimizer)
+    if (num_data := getattr(optimizer, "num_data", None)) is None:
+        return
+    _join_later_fits(fit.model)
+    watcher.check_num_data(num_data, is_reading=is_reading)
+    if fit.has_arrays and (fit.num_batches or 0) > 1:
+        _shuffle_afresh(fit, optimizer)
+
+
+def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """The optimizer itself, also inside the wrapper that `mixed_float16` puts around it."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def _shuffle_afresh(fit: FitCall, sampler: Any) -> None:
+    """One order in every epoch would shift the posterior's mean.
+
+    Each order is a function of the seed and the step, so a resumed run has the same ones.
+    """
+    if fit.shuffle and fit.shuffle != "batch":
+        fitting.reshuffle(fit, lambda: derive_seed(sampler.seed, steps_taken(sampler)))
+    else:
+        warn(
+            f"With `shuffle={fit.shuffle!r}` every epoch has the same batches of the arrays, which "
+            "biases a sampler. Leave `shuffle` out."
+        )
+
+
+def _join_later_fits(model: keras.Model) -> None:
+    """A step that is already traced does not call its optimizer, but each epoch calls this."""
+    vars(model).setdefault("reset_metrics", functools.partial(_reset_metrics, model))
+
+
+def _reset_metrics(model: keras.Model) -> None:
+    join_fit(probes.running_fit())
+    type(model).reset_metrics(model)
+
+
+# MERGED _rule_optimizer
+
 
 # It may be sparse. None stands for a variable that the loss does not touch.
 Gradient: TypeAlias = Tensor | None
@@ -26,7 +99,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     @property
     def variables(self) -> list[keras.Variable]:
         # On JAX this is all that `fit` asks of an optimizer before it empties the model.
-        _in_fit.join(probes.running_fit())
+        join_fit(probes.running_fit())
         return super().variables
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
@@ -37,8 +110,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
     @compiling.as_written
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
-        _in_fit.join(fitting.fit_of_step(), is_reading=True)
-        with updating.after(grads):
+        join_fit(fitting.fit_of_step(), is_reading=True)
+        with compiling.after(grads):
             super().apply(self._weighted(grads), trainable_variables)
 
     @compiling.as_written
@@ -54,11 +127,11 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         for slot in keras.tree.flatten(self._slots):
             self._tracker.untrack(slot)
         self._rule = rule
-        with updating.scope_of(self):
+        with compiling.scope_of(self):
             self._build_for_rule(self._trainable_variables)
 
     def _build_for_rule(self, variables: Sequence[keras.Variable]) -> None:
-        self._fused_update = updating.FusedUpdates(self._update)
+        self._fused_update = compiling.FusedUpdates(self._update)
         with compiling.outside_trace():  # `apply` may be building it, inside a traced step.
             first = self._rule.init(ops.zeros([1], "float64"))
             self._state_type, self._slots = type(first), self._add_slots(variables, first)
@@ -81,7 +154,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
     def _weighted(self, grads: Gradients) -> Gradients:
         """What this replica adds to the sum over replicas."""
-        return _shares.weighted(grads)
+        return weighted(grads)
 
     def _read(self, slots: Sequence[Any]) -> Any:
         return self._state_type(*map(ops.convert, slots))

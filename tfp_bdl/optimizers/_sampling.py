@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import keras
 
 from tfp_bdl import priors, schedules
-from tfp_bdl._backend import keras_internals
-from tfp_bdl._backend.variables import steps_taken
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import LearningRate
-from tfp_bdl.optimizers._in_fit import unwrapped
+from tfp_bdl._backend import steps_taken
+from tfp_bdl._base import LearningRate, checks
+from tfp_bdl._chain import KineticEnergy
+from tfp_bdl._keras import keras_internals
+from tfp_bdl._rules import Stages
+from tfp_bdl.optimizers._rule_optimizer import unwrapped
 from tfp_bdl.optimizers._sampler import Sampler
-from tfp_bdl.optimizers._velocity import KineticEnergy
 from tfp_bdl.priors import Prior
-from tfp_bdl.updates.rule import Stages
 
 # Config keys that can differ between two starts of one script. Names, ids and a seed that was not
 # given are made up at each start, and `matched_priors` exists only once the optimizer is built.

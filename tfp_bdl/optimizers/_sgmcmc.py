@@ -6,12 +6,10 @@ from typing import Any
 import keras
 
 from tfp_bdl import priors
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import LearningRate
-from tfp_bdl.optimizers import _velocity
+from tfp_bdl._base import LearningRate, checks
+from tfp_bdl._chain import KineticEnergy, kinetic_energy, unit_velocity_variance
+from tfp_bdl._rules import Hamiltonian, Langevin, PreconditionedLangevin
 from tfp_bdl.optimizers._sampler import Sampler
-from tfp_bdl.updates.sghmc import Hamiltonian
-from tfp_bdl.updates.sgld import Langevin, PreconditionedLangevin
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.optimizers")
 
@@ -150,13 +148,11 @@ class SGHMC(Sampler):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "momentum": self.momentum}
 
-    def _kinetic_energies(self) -> list[_velocity.KineticEnergy]:
+    def _kinetic_energies(self) -> list[KineticEnergy]:
         steps_taken = int(self.iterations.numpy())
-        variance = _velocity.unit_variance(
-            self._schedule, steps_taken, self.momentum, self.num_data
-        )
+        variance = unit_velocity_variance(self._schedule, steps_taken, self.momentum, self.num_data)
         return [
-            _velocity.energy(variable, self._state_type(*slots).velocity.numpy(), variance)
+            kinetic_energy(variable, self._state_type(*slots).velocity.numpy(), variance)
             for variable, slots in zip(self._trainable_variables, self._slots, strict=True)
         ]
 

@@ -8,15 +8,57 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfp_bdl import metrics
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
+from tfp_bdl._backend import late
+from tfp_bdl._base import TensorLike, checks
 from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods._prediction import draw_means, real_targets, tail_probabilities
-from tfp_bdl.likelihoods._quantiles import is_covered
-from tfp_bdl.metrics import _arguments, _scores
-from tfp_bdl.metrics._arguments import PredictionOrProbabilities
-from tfp_bdl.plots import _axes
-from tfp_bdl.posterior import Prediction
+from tfp_bdl.likelihoods import (
+    Prediction,
+    draw_means,
+    interval_covers,
+    real_targets,
+    tail_probabilities,
+)
+from tfp_bdl.metrics import (
+    NUM_BINS,
+    Classified,
+    PredictionOrProbabilities,
+    as_classified,
+    choose_score,
+    require_regression,
+    uncertainty_scores,
+    unmasked,
+)
+
+# MERGED _axes:
+# Getting axes, without importing matplotlib before a figure is asked for.
+
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1, "zorder": 1}
+
+
+def get(ax: Axes | None) -> Axes:
+    if ax is None:
+        return late.require_extra("matplotlib.pyplot", "plots").subplots(layout="constrained")[1]
+    if not isinstance(ax, late.require_extra("matplotlib.axes", "plots").Axes):
+        raise TypeError(checks.message("ax", "one matplotlib `Axes`, or None", ax))
+    return ax
+
+
+def named(label: str | None, text: str) -> str:
+    """A legend's entry, after the user's name for the method if there is one."""
+    return text if label is None else f"{label}: {text}"
+
+
+def count_along(axis: Any) -> None:
+    """Puts ticks at whole numbers only."""
+    axis.get_major_locator().set_params(integer=True)
+
+
+# MERGED _predictions
+
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,7 +71,7 @@ def reliability(
     prediction: PredictionOrProbabilities,
     y: TensorLike,
     *,
-    num_bins: int = _scores.NUM_BINS,
+    num_bins: int = NUM_BINS,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -54,13 +96,13 @@ def reliability(
         names = {"xlabel": "level of the central interval", "ylabel": "share of targets inside"}
         score = "mean gap"
     else:
-        claimed, hits, counts = _bin_counts(_arguments.classified(prediction, y), num_bins)
+        claimed, hits, counts = _bin_counts(as_classified(prediction, y), num_bins)
         names, score = {"xlabel": "confidence", "ylabel": "accuracy"}, "ECE"
     gap = np.average(np.abs(hits / counts - claimed), weights=counts)
-    ax = _axes.get(ax)
-    ax.axline((0, 0), slope=1, **_axes.GUIDE)
+    ax = get(ax)
+    ax.axline((0, 0), slope=1, **GUIDE)
     style: dict[str, Any] = {"marker": "o", "markersize": 4, "elinewidth": 0.8}
-    text = _axes.named(label, f"{score} {gap:.3f}")
+    text = named(label, f"{score} {gap:.3f}")
     ax.errorbar(claimed, hits / counts, _wilson_errors(hits, counts), label=text, **style)
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02), **names)
     ax.legend(loc="lower right")
@@ -93,7 +135,7 @@ def regression_bands(
     Returns:
         The axes.
     """
-    _arguments.require_regression(prediction)
+    require_regression(prediction)
     means = draw_means(prediction).reshape(*prediction.outputs.shape[:2], -1)
     column = _check_output(output, means.shape[2])
     x = _check_positions(x, means.shape[1])
@@ -104,10 +146,8 @@ def regression_bands(
     def along(values: np.ndarray) -> np.ndarray:
         return values.reshape(len(x), -1)[order, column]
 
-    ax = _axes.get(ax)
-    (line,) = ax.plot(
-        x[order], along(prediction.mean()), label=_axes.named(label, "mean"), zorder=3
-    )
+    ax = get(ax)
+    (line,) = ax.plot(x[order], along(prediction.mean()), label=named(label, "mean"), zorder=3)
     for rank, (level, (low, high)) in enumerate(bands.items()):
         style: dict[str, Any] = {
             "color": line.get_color(),
@@ -145,12 +185,12 @@ def entropy(
     Returns:
         The axes.
     """
-    score = _arguments.choose_score(familiar, score)
-    values = [_arguments.uncertainty(prediction, score) for prediction in (familiar, unfamiliar)]
+    score = choose_score(familiar, score)
+    values = [uncertainty_scores(prediction, score) for prediction in (familiar, unfamiliar)]
     auroc = metrics.ood_auroc(familiar, unfamiliar, score)
     together = np.concatenate(values)
     is_variance = getattr(familiar, "task", None) == "regression"
-    ax = _axes.get(ax)
+    ax = get(ax)
     if is_variance and 0 < 10 * together.min() < together.max():
         ax.set_xscale("log")
         edges = np.geomspace(together.min(), together.max(), 31)
@@ -159,7 +199,7 @@ def entropy(
     names = ("in distribution", f"out of distribution (AUROC {auroc:.3f})")
     for name, each in zip(names, values, strict=True):
         shares = np.full(len(each), 1 / len(each))
-        ax.hist(each, edges.tolist(), weights=shares, alpha=0.6, label=_axes.named(label, name))
+        ax.hist(each, edges.tolist(), weights=shares, alpha=0.6, label=named(label, name))
     units = {"entropy": "predictive entropy (nats)", "epistemic": "mutual information (nats)"}
     ax.set(xlabel="epistemic variance" if is_variance else units[score], ylabel="share of examples")
     ax.legend()
@@ -190,13 +230,13 @@ def risk_coverage(
     is_regression = getattr(prediction, "task", None) == "regression"
     if is_regression:
         mean = prediction.mean()
-        counts = _scores.unmasked(prediction.mask, mean.shape)
+        counts = unmasked(prediction.mask, mean.shape)
         uncertainty, losses = (
             prediction.stddev()[counts],
             (mean - real_targets(prediction, y))[counts] ** 2,
         )
     else:
-        rows = _arguments.classified(prediction, y)
+        rows = as_classified(prediction, y)
         uncertainty, losses = -rows.probabilities.max(axis=1), ~rows.hits()
     # Equally sure predictions each get their mean error, so that their order plays no part.
     _, rank, sizes = np.unique(uncertainty, return_inverse=True, return_counts=True)
@@ -204,10 +244,8 @@ def risk_coverage(
     risk = np.cumsum(np.repeat(np.bincount(rank, losses) / sizes, sizes)) / kept
     risk = np.sqrt(risk) if is_regression else risk
     shown = np.unique(np.linspace(0, len(kept) - 1, _MOST_POINTS).round().astype(int))
-    ax = _axes.get(ax)
-    ax.plot(
-        kept[shown] / len(kept), risk[shown], label=_axes.named(label, f"area {risk.mean():.3g}")
-    )
+    ax = get(ax)
+    ax.plot(kept[shown] / len(kept), risk[shown], label=named(label, f"area {risk.mean():.3g}"))
     ax.update_datalim([(0, 0)])
     ax.set(
         xlabel="coverage: share of predictions kept",
@@ -217,7 +255,7 @@ def risk_coverage(
     return ax
 
 
-def _bin_counts(rows: _scores.Classified, num_bins: int) -> tuple[np.ndarray, ...]:
+def _bin_counts(rows: Classified, num_bins: int) -> tuple[np.ndarray, ...]:
     """For each bin that is not empty: its mean confidence, its hits and its size."""
     bins, confidence = rows.bins(num_bins), rows.probabilities.max(axis=1)
     counts, total, hits = (
@@ -228,8 +266,8 @@ def _bin_counts(rows: _scores.Classified, num_bins: int) -> tuple[np.ndarray, ..
 
 def _interval_counts(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray, ...]:
     at_most, below = tail_probabilities(prediction, y)
-    counts = _scores.unmasked(prediction.mask, at_most.shape)
-    hits = [is_covered(at_most, below, level)[counts].sum() for level in _LEVELS]
+    counts = unmasked(prediction.mask, at_most.shape)
+    hits = [interval_covers(at_most, below, level)[counts].sum() for level in _LEVELS]
     return _LEVELS, np.array(hits), np.full(len(_LEVELS), counts.sum())
 
 

@@ -11,15 +11,19 @@ import numpy as np
 from scipy import linalg
 
 from tfp_bdl import schedules
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Inputs, Targets
-from tfp_bdl.optimizers._sampling import sampling_of
-from tfp_bdl.plots import _axes
-from tfp_bdl.posterior import Posterior, _per_draw
-from tfp_bdl.posterior._posterior import draws_of
-from tfp_bdl.posterior._sources.snapshot import in_memory
-from tfp_bdl.posterior._sources.source import Draw, Record
-from tfp_bdl.updates.rule import Cycles
+from tfp_bdl._base import Inputs, Targets, checks
+from tfp_bdl._posterior import (
+    BATCH_SIZE,
+    Posterior,
+    chain_labels,
+    check_posterior,
+    draws_of,
+    replayable_inputs,
+)
+from tfp_bdl._rules import Cycles
+from tfp_bdl._store import Draw, Record, in_memory
+from tfp_bdl.optimizers import sampling_of
+from tfp_bdl.plots import _predictions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -62,7 +66,7 @@ def schedule(
     steps = checks.integer("steps", steps)
     grid = np.unique(np.linspace(0, steps - 1, _MOST_POINTS).round().astype(int))
     rates = np.empty(0) if is_adaptive else _rates(learning_rate, grid)
-    ax = _axes.get(ax)
+    ax = _predictions.get(ax)
     if not is_adaptive:
         ax.plot(grid + 1, rates, label="step size")
     if cycles is not None:
@@ -101,11 +105,11 @@ def weight_space(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
         rule = f"of 3 to {_MOST_DRAWS} draws; `posterior[::10]` thins it"
         raise ValueError(checks.message("posterior", rule, posterior))
     points, shares = _embed(draws)
-    chains, has_cycles = _per_draw.chains(posterior), None not in posterior.cycles
+    chains, has_cycles = chain_labels(posterior), None not in posterior.cycles
     shades = np.array(posterior.cycles if has_cycles else np.zeros(len(draws)))
     for rows in [] if has_cycles else chains:
         shades[rows] = np.arange(len(rows))
-    ax = _axes.get(ax)
+    ax = _predictions.get(ax)
     for index, rows in enumerate(chains):
         ax.plot(*points[rows].T, color="0.8", linewidth=0.7, zorder=1)
         style: dict[str, Any] = {
@@ -117,7 +121,7 @@ def weight_space(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
         dots = ax.scatter(first, second, c=shades[rows], s=22, label=f"chain {index}", **style)
     if np.ptp(shades):
         bar = ax.figure.colorbar(dots, ax=ax, label="cycle" if has_cycles else "draw")
-        _axes.count_along(bar.ax.yaxis)
+        _predictions.count_along(bar.ax.yaxis)
     if 1 < len(chains) <= len(_MARKERS):
         ax.legend()
     ax.set(xlabel=f"first axis ({shares[0]:.0%})", ylabel=f"second axis ({shares[1]:.0%})")
@@ -154,18 +158,18 @@ def interpolation(
     Returns:
         The axes.
     """
-    count = len(_per_draw.check_posterior(posterior))
+    count = len(check_posterior(posterior))
     if np.shape(between) != (2,) or not all(each in range(-count, count) for each in between):
         raise ValueError(checks.message("between", f"two positions among {count} draws", between))
     ends = [draws_of(posterior)[int(position)] for position in between]
     _require_weights(ends)
     fractions = np.linspace(0, 1, checks.integer("num_points", num_points, minimum=2))
-    batches, values = _per_draw.replayable(posterior, x, y, None, _per_draw.BATCH_SIZE), []
+    batches, values = replayable_inputs(posterior, x, y, None, BATCH_SIZE), []
     for fraction in fractions:
         blend = Posterior([_blend(*ends, fraction=fraction)], posterior.likelihood)
         metric, value = _pick(blend.evaluate(batches(), verbose=0), metric)
         values.append(value)
-    ax = _axes.get(ax)
+    ax = _predictions.get(ax)
     text = label or "draw {} to draw {}".format(*(position % count for position in between))
     ax.plot(fractions, values, marker="o", markersize=3, label=text)
     ax.set(xlabel="position between the two draws", ylabel=metric)
@@ -174,7 +178,7 @@ def interpolation(
 
 
 def _samples_of(posterior: Posterior) -> tuple[list[Any], list[Any]]:
-    if None in _per_draw.check_posterior(posterior).steps + posterior.step_sizes:
+    if None in check_posterior(posterior).steps + posterior.step_sizes:
         raise ValueError(checks.message("posterior", "one that records its steps", posterior))
     return posterior.steps, posterior.step_sizes
 

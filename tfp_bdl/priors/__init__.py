@@ -16,6 +16,11 @@ weight that is to have a posterior. Bound a weight by a function in the model, s
 """
 
 from tfp_bdl.priors._families import Hierarchical, Laplace, Normal, Prior, StudentT
+from tfp_bdl.priors._families import is_plain_normal as is_plain_normal
+from tfp_bdl.priors._families import kl_from_normal as kl_from_normal
+from tfp_bdl.priors._families import log_densities as log_densities
+from tfp_bdl.priors._families import nearest_normal as nearest_normal
+from tfp_bdl.priors._families import require_independent as require_independent
 from tfp_bdl.priors._specs import DEFAULT as DEFAULT
 from tfp_bdl.priors._specs import PriorSpec as PriorSpec
 from tfp_bdl.priors._specs import around
@@ -24,8 +29,8 @@ from tfp_bdl.priors._specs import check_spec as check_spec
 from tfp_bdl.priors._specs import describe as describe
 from tfp_bdl.priors._specs import deserialize as deserialize
 from tfp_bdl.priors._specs import factor_beside_loss as factor_beside_loss
+from tfp_bdl.priors._specs import require_unconstrained as require_unconstrained
 from tfp_bdl.priors._specs import resolve as resolve
 from tfp_bdl.priors._specs import serialize as serialize
-from tfp_bdl.priors._support import require_unconstrained as require_unconstrained
 
 __all__ = ["Hierarchical", "Laplace", "Normal", "Prior", "StudentT", "around"]

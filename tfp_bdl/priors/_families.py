@@ -10,11 +10,8 @@ import keras
 import numpy as np
 from scipy import stats
 
-from tfp_bdl._backend import autodiff, ops
-from tfp_bdl._backend.late import tfd
-from tfp_bdl._backend.variables import path_of
-from tfp_bdl._base import checks, configs
-from tfp_bdl._base.types import Distribution, DType, Tensor, TensorLike
+from tfp_bdl._backend import autodiff, ops, path_of, tfd
+from tfp_bdl._base import Distribution, DType, Tensor, TensorLike, checks, configs
 
 
 class Prior(abc.ABC):

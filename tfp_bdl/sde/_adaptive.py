@@ -11,13 +11,95 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl.sde import _grid, _results, _stability, _state
-from tfp_bdl.sde._brownian import BrownianTree, Span
-from tfp_bdl.sde._error import Judge
+from tfp_bdl._backend import noise
+from tfp_bdl.sde import _fixed, _methods, _results, _state
+from tfp_bdl.sde._brownian import BrownianTree, Increment, Span, StepNoise
+from tfp_bdl.sde._equation import combined
+from tfp_bdl.sde._methods import GAUSS_POINTS, Advance, Carry, Stepper
 from tfp_bdl.sde._options import Options
 from tfp_bdl.sde._results import Status
-from tfp_bdl.sde._stepper import Carry, Stepper
-from tfp_bdl.sde._times import Times
+from tfp_bdl.sde._state import Parts, Times
+
+# MERGED _error:
+# How large the error of an adaptive step is, in units of the tolerance.
+#
+# With additive noise a step is judged by its own increment. Where the noise depends on the state,
+# that would bias the solution: refusing some increments breaks the cancellation on which methods of
+# low order rely (Gaines & Lyons 1997). There a step is judged by a rehearsal with made-up noise, so
+# that its length is settled before its increment is seen.
+
+
+_SMALLEST_ERROR = 1e-10
+# Short of a step's end, where a drift that is given piece by piece may rightly switch.
+_LATE = 1 - 2**-10
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    stepper: Stepper
+    rtol: float
+    atol: float
+
+    @property
+    def rehearses(self) -> bool:
+        is_additive = self.stepper.equation.diffusion.is_additive
+        return not (is_additive and self.stepper.method.drift_order > 1)
+
+    def error(
+        self, state: Parts, span: Span, trial: Advance, attempt: tf.Tensor, is_last: tf.Tensor
+    ) -> tf.Tensor:
+        step = self._rehearsal(state, span, attempt) if self.rehearses else trial.step
+        assert step.error is not None
+        diffusion, unseen = self.stepper.equation.diffusion, []
+        if diffusion.is_additive and not diffusion.is_constant:
+            unseen += self._bends(state, span)
+        if step.late_error and self.stepper.is_guarded:
+            # A drift need not exist at the final time: a bridge's is infinite there.
+            share = tf.where(is_last, _methods.SHARK_STAGE, _LATE)
+            unseen.append(step.late_error(tf.cast(share, span.size.dtype)))
+        after = _state.plus(state, (1, step.change))
+        allowed = [
+            self.atol + self.rtol * tf.maximum(tf.abs(old), tf.abs(new))
+            for old, new in zip(state, after, strict=True)
+        ]
+        # A jump in time cannot be placed more finely than the tree's shortest step.
+        is_divisible = span.last - span.first > 1
+        errors = [tf.where(is_divisible, _root_mean_square(each, allowed), 0.0) for each in unseen]
+        return tf.reduce_max([_root_mean_square(step.error(), allowed), *errors])
+
+    def _rehearsal(self, state: Parts, span: Span, attempt: tf.Tensor) -> _methods.Stride:
+        """Heun's step with increments of a fixed size, on the large side, and random signs."""
+        path = StepNoise(noise.make_key(tf.constant(0), "rehearsal"))
+        draws = self.stepper.draw(span._replace(first=attempt), state, path).change
+        signs = [draw if draw is None else tf.sign(draw) for draw in draws]
+        made_up = Increment(_state.times(tf.sqrt(2 * span.size), signs), _state.times(0, signs))
+        terms = self.stepper.terms(span, made_up)
+        return _methods.BY_NAME["heun"].step(terms, state, (), span.time, span.size)
+
+    def _bends(self, state: Parts, span: Span) -> list[Parts]:
+        """The noise that a step misses by taking the diffusion to be linear in time.
+
+        Gauss's points are irrational, so no period can hide between them and the step's ends.
+        """
+        equation = self.stepper.equation
+
+        def at(share: float) -> Any:
+            return equation.scales(span.time + share * span.size, state)
+
+        before, after = at(0), at(1)
+        bends = [combined((1, at(s)), (s - 1, before), (-s, after)) for s in GAUSS_POINTS]
+        spreads = [equation.diffusion.spreads(bend, state) for bend in bends]
+        return [_state.times(tf.sqrt(span.size), spread) for spread in spreads]
+
+
+def _root_mean_square(errors: Parts, allowed: Parts) -> tf.Tensor:
+    squares = sum(tf.reduce_sum(tf.square(e / a)) for e, a in zip(errors, allowed, strict=True))
+    count = sum(tf.cast(tf.size(part), tf.float32) for part in allowed)
+    error = tf.sqrt(tf.cast(squares, tf.float32) / tf.maximum(count, 1.0))
+    return tf.where(tf.math.is_nan(error), np.inf, tf.maximum(error, _SMALLEST_ERROR))
+
+
+# MERGED _adaptive
 
 
 class _Pace(NamedTuple):
@@ -62,17 +144,17 @@ class Controller:
         tree = stepper.path
         assert isinstance(tree, BrownianTree)
         first, last, wanted = map(tree._ticks, times[:3])  # noqa: SLF001
-        stops, rows = _grid.stops_and_rows(first, last, wanted)
+        stops, rows = _methods.stops_and_rows(first, last, wanted)
         longest = _state.as_type(options.longest_step(times) / tree._leaf, tf.float32)  # noqa: SLF001
         judge, limit = Judge(stepper, options.rtol, options.atol), options.step_limit(times)
         first, stops = tf.convert_to_tensor(first), tf.convert_to_tensor(stops)
         return cls(stepper, judge, tree, first, stops, rows, longest, limit, times.is_valid)
 
-    def run(self) -> _grid.Integration:
+    def run(self) -> _methods.Integration:
         (done,) = tf.while_loop(self._is_running, lambda p: [self._attempt(p)], [self._begin()])
         is_cut_short = done.tick < self.stops[-1]
         status = _results.first_failure(done.status, _results.when(is_cut_short, Status.MAX_STEPS))
-        is_reached = tf.range(_grid.length(self.stops)) < done.slot
+        is_reached = tf.range(_methods.length(self.stops)) < done.slot
         saved = [
             _results.nan_unless(
                 tf.reshape(is_reached, [-1] + [1] * part.shape.rank), buffer.stack()
@@ -83,7 +165,9 @@ class Controller:
             status = _results.first_failure(status, self._stability(done))
             saved = _results.void_if(tf.equal(status, int(Status.UNSTABLE)), saved)
         no_sum = tf.zeros([], self.stepper.equation.dtype)
-        return _grid.Integration(saved, no_sum, done.carry, self._grid(done), done.rejected, status)
+        return _methods.Integration(
+            saved, no_sum, done.carry, self._grid(done), done.rejected, status
+        )
 
     @property
     def _pace(self) -> _Pace:
@@ -101,7 +185,7 @@ class Controller:
             slot=tf.constant(0),
             status=_results.when(tf.logical_not(self.is_valid), Status.BAD_TIMES),
             path_indices=tf.fill([self.max_steps + 1], start),
-            buffers=_grid.new_buffers(initial, _grid.length(self.stops)),
+            buffers=_methods.new_buffers(initial, _methods.length(self.stops)),
         )
 
     def _is_running(self, now: _LoopState) -> tf.Tensor:
@@ -132,7 +216,7 @@ class Controller:
             slot=now.slot + taken * tf.cast(tf.equal(end, stop), tf.int32),
             status=tf.where(accept | (end - now.tick > 1), now.status, failure),
             path_indices=tf.tensor_scatter_nd_update(now.path_indices, [[now.accepted + 1]], [end]),
-            buffers=_grid.write_parts(now.buffers, now.slot, carry.state),
+            buffers=_methods.write_parts(now.buffers, now.slot, carry.state),
         )
 
     def _growth(self, error: tf.Tensor, last_error: tf.Tensor) -> tf.Tensor:
@@ -151,14 +235,14 @@ class Controller:
         """Shorter steps do not bring reversible Heun's two estimates of the state together."""
         whole = self._span(self.start, done.tick)
         mean_size = whole.size / tf.cast(done.accepted, whole.size.dtype)
-        last = _stability.Suspect.at(done.carry, whole.time + whole.size, mean_size)
-        is_unstable = _stability.is_unstable(self.stepper, last, done.carry.state, whole)
+        last = _fixed.Suspect.at(done.carry, whole.time + whole.size, mean_size)
+        is_unstable = _fixed.steps_were_unstable(self.stepper, last, done.carry.state, whole)
         return _results.when(is_unstable, Status.UNSTABLE)
 
-    def _grid(self, done: _LoopState) -> _grid.Grid:
+    def _grid(self, done: _LoopState) -> _methods.Grid:
         """The accepted steps, for a backward pass, which takes their lengths as given."""
         steps = self._span(done.path_indices[:-1], done.path_indices[1:])
-        return _grid.Grid.of(steps, steps.last, self.stops, done.accepted)
+        return _methods.Grid.of(steps, steps.last, self.stops, done.accepted)
 
 
 def _round_end(tick: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:

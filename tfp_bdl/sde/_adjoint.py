@@ -12,12 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfp_bdl.sde import _grid, _results, _state
+from tfp_bdl.sde import _methods, _results, _state
 from tfp_bdl.sde._brownian import Increment, Span
-from tfp_bdl.sde._grid import Grid, Integration
+from tfp_bdl.sde._methods import Carry, Grid, Integration, Stepper
 from tfp_bdl.sde._results import Status
 from tfp_bdl.sde._state import Parts
-from tfp_bdl.sde._stepper import Carry, Stepper
 
 # From a step's index, the carry at its end, its span and its noise, to the carry at its start.
 Recall = Callable[[tf.Tensor, Carry, Span, Increment], Carry]
@@ -142,11 +141,11 @@ def _replayed(stepper: Stepper, grid: Grid) -> Recall:
     def step(index: Any, carry: Carry, buffers: list[Any]) -> tuple[Any, ...]:
         span, kept = grid.span(index), tf.nest.flatten(carry.differentiable())
         after = stepper.advance(carry, span, stepper.draw(span, carry.state)).carry
-        return index + 1, after, _grid.write_parts(buffers, index, kept)
+        return index + 1, after, _methods.write_parts(buffers, index, kept)
 
     first = stepper.start(grid.times[0], stepper.equation.initial)
     like = first.differentiable()
-    buffers = _grid.new_buffers(tf.nest.flatten(like), _grid.length(grid.sizes))
+    buffers = _methods.new_buffers(tf.nest.flatten(like), _methods.length(grid.sizes))
     _, _, buffers = tf.while_loop(lambda i, *_: i < grid.num_steps, step, (0, first, buffers))
 
     def recall(index: tf.Tensor, carry: Carry, *_: Any) -> Carry:

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tfp_bdl._backend import noise
 from tfp_bdl._backend.on_tensorflow import compiling
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl._numerics import noise
-from tfp_bdl.sde import _results, _state, _times
+from tfp_bdl._base import Nest, TensorLike, checks
+from tfp_bdl.sde import _results, _state
 
 # An integer or a pair of them. None draws a new one in every call.
 Seed: TypeAlias = int | Sequence[int] | np.ndarray | tf.Tensor | None
@@ -91,7 +90,7 @@ class BrownianTree:
     def __init__(
         self, initial_time: TensorLike = 0.0, final_time: TensorLike = 1.0, *, seed: Seed = None
     ) -> None:
-        self.initial_time, self.final_time = _times.interval(initial_time, final_time)
+        self.initial_time, self.final_time = _state.interval(initial_time, final_time)
         self._leaf = (self.final_time - self.initial_time) / LEAVES
         self._key = key_of(seed)
 
@@ -107,7 +106,7 @@ class BrownianTree:
             An `Increment`, whose fields have the structure, shapes and dtype of `like`. They
                 are NaN if times that a trace did not know turn out to be wrong.
         """
-        times = _times.Times.checked(
+        times = _state.Times.checked(
             self.initial_time, self.final_time, [start, end], "(start, end)"
         )
         span = Span(None, None, *tf.unstack(self._ticks(times.wanted)))
@@ -117,7 +116,7 @@ class BrownianTree:
         return Increment(*(tf.nest.pack_sequence_as(like, d) for d in zip(*draws, strict=True)))
 
     def _ticks(self, times: Any) -> Any:
-        xp, (times, origin, leaf) = _times.in_one_library(times, self.initial_time, self._leaf)
+        xp, (times, origin, leaf) = _state.in_one_library(times, self.initial_time, self._leaf)
         return xp.clip(xp.asarray(xp.rint((times - origin) / leaf), np.int32), 0, LEAVES)
 
     def _draw(self, span: Span, like: tf.Tensor, stream: int, with_area: bool) -> Increment:

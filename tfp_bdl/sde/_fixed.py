@@ -1,24 +1,163 @@
 """Fixed steps, in a loop that TensorFlow can differentiate."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl.sde import _grid, _results, _stability, _state, _times
+from tfp_bdl.sde import _methods, _results, _state
 from tfp_bdl.sde._brownian import BrownianTree, Span
+from tfp_bdl.sde._equation import Field
+from tfp_bdl.sde._methods import Carry, Stepper, without_noise
 from tfp_bdl.sde._options import Options
 from tfp_bdl.sde._results import Status
-from tfp_bdl.sde._stability import Suspect
-from tfp_bdl.sde._stepper import Carry, Stepper
-from tfp_bdl.sde._times import Times
+from tfp_bdl.sde._state import Parts, Times
+
+# MERGED _stability:
+# Whether steps were unstable, which can leave a state that is finite and far from the truth.
+#
+# An instability makes the largest move of a solve. So the loop only remembers where that move began,
+# and the drift is examined there, once. A solve that is merely coarse must pass, so each test asks
+# for two things: a cause, and growth that it explains.
+
+
+# The drift's move must have outgrown its first one, and the noise, by this factor.
+_GROWTH = 10.0
+# By how much more than the equation a step must amplify a mode, as a logarithm.
+_EXCESS = 0.05
+# One mode, or one pair, rules the drift if it leaves no more than this share unexplained.
+_RESIDUAL = 0.1
+# Of the state's size: far enough above float32's rounding for a finite difference.
+_NUDGE = 0.01
+# How far reversible Heun's drift may be from the true one. On a linear SDE, half this share of the
+# state is then error.
+_LARGEST_DEFECT = 0.25
+
+
+class Suspect(NamedTuple):
+    """The start of the step that moved furthest."""
+
+    move: tf.Tensor  # Times the step's length, so that a sliver of a step is not chosen.
+    time: tf.Tensor
+    size: tf.Tensor
+    points: list[Parts]  # The state and, for reversible Heun, its second estimate.
+
+    @classmethod
+    def at(cls, carry: Carry, time: Any, size: Any) -> Self:
+        points = tf.nest.map_structure(tf.stop_gradient, [carry.state, *carry.extra[:1]])
+        return cls(tf.zeros_like(time), time, size, points)
+
+    def or_step(self, stepper: Stepper, start: "Suspect", end: Carry) -> "Suspect":
+        """This one, or the step from `start` to `end` if that moved further."""
+        moves = _state.minus([end.state, *end.extra[:1]][-1], start.points[-1])
+        move = start.size * _state.largest(stepper.equation.without_totals(moves))
+        is_further = move > self.move
+        return tf.nest.map_structure(
+            lambda new, old: tf.stop_gradient(tf.where(is_further, new, old)),
+            start._replace(move=move),
+            self,
+        )
+
+
+def steps_were_unstable(stepper: Stepper, suspect: Suspect, final: Parts, whole: Span) -> tf.Tensor:
+    """`final` is the state at the end of the `whole` solve."""
+    equation = stepper.equation
+
+    def drift(_: Any, state: Parts) -> Parts:
+        """Held at one time, since a force that varies in time is no instability."""
+        return equation.drift(suspect.time, state)
+
+    def size(*states: Parts) -> tf.Tensor:
+        return _state.largest([part for s in states for part in equation.without_totals(s)])
+
+    y, h, initial = suspect.points[0], suspect.size, equation.initial
+    rate = drift(None, y)
+    noise = size(equation.diffusion.spreads(equation.scales(suspect.time, initial), initial))
+    if stepper.method.is_reversible:
+        # It follows the drift at z, which leaves y exponentially wherever the drift contracts.
+        z = suspect.points[1]
+        defect = _state.minus(*(_two_steps(stepper, drift, y, second, h) for second in (z, y)))
+        mean_rate = _state.times(1 / whole.size, _state.minus(final, initial))
+        is_misled = size(defect) > _LARGEST_DEFECT * 2 * h * size(rate, mean_rate)
+        reach = tf.maximum(size(initial, y, final), 3 * noise * tf.sqrt(whole.size))
+        return is_misled & (size(_state.minus(z, y)) > reach)
+
+    def h_jacobian_times(direction: Parts) -> Parts:
+        nudge = _NUDGE * size(y) / size(direction)
+        moved = _state.plus(y, (nudge, [*direction, *[None] * (len(y) - len(direction))]))
+        change = _state.minus(drift(None, moved), rate)
+        return equation.without_totals(_state.times(h / nudge, change))
+
+    def is_amplified() -> tf.Tensor:
+        mode = _ruling_mode(h_jacobian_times, equation.without_totals(rate))
+        return _excess(*mode, stepper.method.drift_order) > _EXCESS
+
+    # Without growth the drift is not asked off the path, where it may not be defined.
+    first_move = h * size(equation.drift(whole.time, initial)) + noise * tf.sqrt(h)
+    return tf.cond(h * size(rate) > _GROWTH * first_move, is_amplified, lambda: tf.constant(False))
+
+
+def _ruling_mode(operator: Callable[[Parts], Parts], start: Parts) -> tuple[tf.Tensor, tf.Tensor]:
+    """The eigenvalue that rules `start`, by two of Arnoldi's steps. It is 0 if none does."""
+    first = _unit(start)
+    image = operator(first)
+    a = _dot(first, image)
+    rest = _state.plus(image, (-a, first))
+    c, second = _length(rest), _unit(rest)
+    image = operator(second)
+    b, d = _dot(first, image), _dot(second, image)
+    # The eigenvalues of [[a, b], [c, d]]. Of two real ones, the lower is the less stable.
+    middle, discriminant = (a + d) / 2, (a - d) ** 2 / 4 + b * c
+    real = middle - tf.sqrt(tf.maximum(discriminant, 0))
+    imaginary = tf.sqrt(tf.maximum(-discriminant, 0))
+    residual = _length(_state.plus(image, (-b, first), (-d, second)))
+    is_pair = residual < _RESIDUAL * tf.sqrt(real**2 + imaginary**2)
+    is_single, zero = c < _RESIDUAL * abs(a), tf.zeros_like(a)
+    real = tf.where(is_single, a, tf.where(is_pair, real, zero))
+    return real, tf.where(is_pair & ~is_single, imaginary, zero)
+
+
+def _excess(real: tf.Tensor, imaginary: tf.Tensor, order: int) -> tf.Tensor:
+    """log |R(z)| beyond any true growth. A step multiplies a mode by R, exp(z) up to `order`."""
+    parts = [1 + real, imaginary]
+    if order == 2:
+        parts = [1 + real + (real**2 - imaginary**2) / 2, imaginary * (1 + real)]
+    return tf.math.log(_length(parts)) - tf.maximum(real, 0)
+
+
+def _dot(first: Parts, second: Parts) -> tf.Tensor:
+    return tf.add_n([tf.reduce_sum(a * b) for a, b in zip(first, second, strict=True)])
+
+
+def _length(parts: Parts) -> tf.Tensor:
+    return tf.sqrt(_dot(parts, parts))
+
+
+def _unit(parts: Parts) -> Parts:
+    """A zero vector becomes any other, so that the drift is never handed a NaN."""
+    largest = _state.largest(parts)
+    # Scaled first, since the squares of a state that has blown up would overflow.
+    parts = [tf.where(largest > 0, part / largest, tf.ones_like(part)) for part in parts]
+    return _state.times(1 / _length(parts), parts)
+
+
+def _two_steps(stepper: Stepper, drift: Field, y: Parts, z: Parts, h: Any) -> Parts:
+    """How far they move y. What alternates in z cancels over two steps, as in a solve."""
+    terms = without_noise(drift, len(y))
+    first = stepper.method.step(terms, y, stepper.method.start(terms, 0, z), 0, h)
+    second = stepper.method.step(terms, _state.plus(y, (1, first.change)), first.extra, 0, h)
+    return _state.plus(first.change, (1, second.change))
+
+
+# MERGED _fixed
 
 
 @dataclasses.dataclass(frozen=True)
 class March:
     stepper: Stepper
-    grid: _grid.Grid
+    grid: _methods.Grid
     stops: Any
     rows: Any
     duration: Any
@@ -28,35 +167,35 @@ class March:
     def planned(cls, stepper: Stepper, options: Options, times: Times) -> Self:
         dtype = stepper.equation.dtype.as_numpy_dtype
         most = options.step_limit(times)
-        nodes = _grid.fixed_nodes(times.start, times.end, options.step_size, times.wanted, most)
-        xp = _times.library_of(nodes)
+        nodes = _methods.fixed_nodes(times.start, times.end, options.step_size, times.wanted, most)
+        xp = _state.library_of(nodes)
         count = xp.count_nonzero(nodes < times.end)
         rule = f"at least the {count} steps that `step_size` needs"
-        fits = _times.require(count <= most, "max_steps", rule, most)
+        fits = _state.require(count <= most, "max_steps", rule, most)
         is_a_length = (options.step_size > 0) & (options.step_size < np.inf)
         is_valid = times.is_valid & is_a_length & (count > 0)
         status = xp.where(fits, int(Status.SUCCESS), int(Status.MAX_STEPS))
-        status = _times.library_of(is_valid).where(is_valid, status, int(Status.BAD_TIMES))
+        status = _state.library_of(is_valid).where(is_valid, status, int(Status.BAD_TIMES))
         if xp is not np:  # One step is taken even so, to carry NaN into the gradients.
             count = tf.where(fits & is_valid, count, 1)
-        stops, rows = _grid.stops_and_rows(0, count, _grid.nearest(nodes, times.wanted))
+        stops, rows = _methods.stops_and_rows(0, count, _methods.nearest(nodes, times.wanted))
         positions = indices = xp.arange(xp.size(nodes), dtype=np.int32)
         if isinstance(stepper.path, BrownianTree):
             indices = stepper.path._ticks(nodes)  # noqa: SLF001
         starts, sizes = xp.asarray(nodes[:-1], dtype), xp.asarray(nodes[1:] - nodes[:-1], dtype)
         steps = Span(starts, sizes, indices[:-1], indices[1:])
-        grid = _grid.Grid.of(steps, positions[1:], stops, count if xp is not np else int(count))
+        grid = _methods.Grid.of(steps, positions[1:], stops, count if xp is not np else int(count))
         duration = _state.as_type(times.end - times.start, stepper.equation.dtype)
         return cls(stepper, grid, stops, rows, duration, status)
 
-    def run(self) -> _grid.Integration:
+    def run(self) -> _methods.Integration:
         stepper, grid, initial = self.stepper, self.grid, self.stepper.equation.initial
 
         def step(index: Any, carry: Carry, ito_sum: Any, buffers: Any, suspects: Any) -> Any:
             span = grid.span(index)
             after, ito_term, _ = stepper.advance(carry, span, stepper.draw(span, carry.state))
             if buffers:  # Each step overwrites the next stop's entry, until it gets there.
-                buffers = _grid.write_parts(buffers, tf.gather(grid.slots, index), after.state)
+                buffers = _methods.write_parts(buffers, tf.gather(grid.slots, index), after.state)
             suspects = [
                 suspect.or_step(stepper, Suspect.at(carry, span.time, span.size), after)
                 for suspect in suspects
@@ -65,14 +204,16 @@ class March:
 
         first = stepper.start(grid.times[0], initial)
         buffers = (
-            _grid.new_buffers(initial, _grid.length(self.stops)) if grid.has_early_stops else []
+            _methods.new_buffers(initial, _methods.length(self.stops))
+            if grid.has_early_stops
+            else []
         )
         suspects = [Suspect.at(first, grid.times[0], grid.sizes[0])] if stepper.is_guarded else []
         _, carry, ito_sum, buffers, suspects = tf.while_loop(
             lambda index, *_: index < grid.num_steps,
             step,
             (0, first, tf.zeros([], initial[0].dtype), buffers, suspects),
-            maximum_iterations=_grid.length(grid.sizes),  # XLA's gradient needs it.
+            maximum_iterations=_methods.length(grid.sizes),  # XLA's gradient needs it.
         )
         saved = [buffer.stack() for buffer in buffers] or [p[tf.newaxis] for p in carry.state]
         # Every method adds to the state, so once it is not finite it stays so.
@@ -80,11 +221,11 @@ class March:
         unplaced = self.status  # A failure that spoils every state.
         for suspect in suspects:
             whole = Span(grid.times[0], self.duration, None, None)
-            is_unstable = _stability.is_unstable(stepper, suspect, carry.state, whole)
+            is_unstable = steps_were_unstable(stepper, suspect, carry.state, whole)
             is_unstable &= is_finite & (grid.num_steps > 1)  # An error needs a step to grow in.
             unplaced = _results.first_failure(unplaced, _results.when(is_unstable, Status.UNSTABLE))
         status = _results.when(~is_finite, Status.NON_FINITE)
-        if not _times.are_known(unplaced):
+        if not _state.are_known(unplaced):
             saved = _results.void_if(tf.not_equal(unplaced, int(Status.SUCCESS)), saved)
             status = _results.first_failure(unplaced, status)
-        return _grid.Integration(saved, ito_sum, carry, grid, 0, status)
+        return _methods.Integration(saved, ito_sum, carry, grid, 0, status)

@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base import Nest, checks
 from tfp_bdl.sde import _solve
-from tfp_bdl.sde._diffusion import Diffusion, DiffusionLike, Scales
-from tfp_bdl.sde._equation import DriftFn, Equation, checked_drift
+from tfp_bdl.sde._equation import Diffusion, DiffusionLike, DriftFn, Equation, Scales, checked_drift
 from tfp_bdl.sde._results import Results
 from tfp_bdl.sde._state import Parts, Structure
 

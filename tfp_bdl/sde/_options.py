@@ -5,9 +5,9 @@ import math
 from typing import Any, Self
 
 from tfp_bdl._base import checks
-from tfp_bdl.sde import _grid, _methods, _times
-from tfp_bdl.sde._diffusion import Diffusion
-from tfp_bdl.sde._times import Times
+from tfp_bdl.sde import _methods, _state
+from tfp_bdl.sde._equation import Diffusion
+from tfp_bdl.sde._state import Times
 
 _GRADIENTS = ("backprop", "adjoint", "reversible")
 _TOLERANCE = 1e-3
@@ -54,9 +54,9 @@ class Options:
             if any(setting is not None for setting in (rtol, atol, max_step_size)):
                 rule = "None if `rtol`, `atol` or `max_step_size` is given"
                 raise ValueError(checks.message("step_size", rule, step_size))
-            step_size = _times.scalar("step_size", step_size, checks.positive)
+            step_size = _state.scalar("step_size", step_size, checks.positive)
         if max_step_size is not None:
-            max_step_size = checks.positive("max_step_size", _times.read(max_step_size))
+            max_step_size = checks.positive("max_step_size", _state.read(max_step_size))
         is_additive = diffusion is None or diffusion.is_additive
         method = _check_method(method, gradient, is_additive, is_adaptive=step_size is None)
         if diffusion is not None and not is_additive:
@@ -76,13 +76,13 @@ class Options:
     def knows_length(self, times: Times) -> bool:
         """Whether a trace can tell about how many steps there will be."""
         is_fixed = self.step_size is not None
-        return is_fixed and _times.are_known(times.start, times.end, self.step_size)
+        return is_fixed and _state.are_known(times.start, times.end, self.step_size)
 
     def step_limit(self, times: Times) -> int:
         if self.max_steps is not None:
             return self.max_steps
         if self.knows_length(times):
-            return 2 * _grid.MOST_STEPS
+            return 2 * _methods.MOST_STEPS
         return _MAX_STEPS if self.is_additive else _MAX_STEPS_OF_LOW_ORDER
 
     def longest_step(self, times: Times) -> Any:
@@ -133,6 +133,6 @@ def _check_soundness(method: str, diffusion: Diffusion) -> None:
 
 def _check_max_steps(max_steps: Any) -> int | None:
     max_steps = checks.optional_integer("max_steps", max_steps)
-    if max_steps is not None and max_steps > _grid.MOST_STEPS:
-        raise ValueError(checks.message("max_steps", f"at most {_grid.MOST_STEPS}", max_steps))
+    if max_steps is not None and max_steps > _methods.MOST_STEPS:
+        raise ValueError(checks.message("max_steps", f"at most {_methods.MOST_STEPS}", max_steps))
     return max_steps

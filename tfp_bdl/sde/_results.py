@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow import compiling
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base import Nest
 
 
 class Status(enum.IntEnum):
@@ -81,7 +81,7 @@ def first_failure(first: Any, second: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.equal(first, int(Status.SUCCESS)), second, tf.cast(first, tf.int32))
 
 
-def checks(status: tf.Tensor) -> list[Any]:
+def failure_checks(status: tf.Tensor) -> list[Any]:
     return [
         op
         for code, advice in _ADVICE.items()

@@ -2,18 +2,65 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import Nest, TensorLike
-from tfp_bdl.sde import _integrate, _results, _times
-from tfp_bdl.sde._brownian import BrownianTree, Path, Seed
-from tfp_bdl.sde._diffusion import Diffusion, DiffusionLike
-from tfp_bdl.sde._equation import DriftFn, Equation, checked_drift
+from tfp_bdl._base import Nest, TensorLike, checks
+from tfp_bdl.sde import _adjoint, _methods, _results, _state
+from tfp_bdl.sde._adaptive import Controller
+from tfp_bdl.sde._brownian import BrownianTree, Path, Seed, StepNoise
+from tfp_bdl.sde._equation import Diffusion, DiffusionLike, DriftFn, Equation, checked_drift
+from tfp_bdl.sde._fixed import March
+from tfp_bdl.sde._methods import GAUSS_POINTS, Stepper
 from tfp_bdl.sde._options import Options
-from tfp_bdl.sde._results import Results
-from tfp_bdl.sde._state import Structure
-from tfp_bdl.sde._times import Times
+from tfp_bdl.sde._results import Results, Status
+from tfp_bdl.sde._state import Structure, Times
+
+# MERGED _integrate:
+# From checked arguments to results: the steps, their gradient, and the states that were wanted.
+
+
+def new_path(options: Options, times: Times, seed: Seed) -> Path:
+    if options.step_size is None:
+        return BrownianTree(times.start, times.end, seed=seed)
+    return StepNoise(seed)
+
+
+def sweeps(options: Options, times: Times) -> bool:
+    """Whether the gradient evaluates the equation again, and is not recorded on the way.
+
+    A record of unknown length would make XLA reserve every intermediate for `max_steps` steps.
+    """
+    return options.gradient != "backprop" or not options.knows_length(times)
+
+
+def integrate(
+    equation: Equation, options: Options, path: Path, times: Times
+) -> tuple[Results, tf.Tensor]:
+    """The results, with flat states, and over fixed steps the equation's Ito integral."""
+    is_adaptive = options.step_size is None
+    # Gauss's points keep the variance better. Fixed steps must keep their seeds' paths.
+    knots = GAUSS_POINTS if is_adaptive else (0.0, 1.0)
+    stepper = Stepper(equation, _methods.BY_NAME[options.method], path, options.is_guarded, knots)
+    plan = (Controller if is_adaptive else March).planned(stepper, options, times)
+    if sweeps(options, times):
+        run = _adjoint.with_sweep(stepper, plan.run, keep_states=options.gradient == "backprop")
+    else:
+        run = plan.run()
+    states = [_rows(*pair, plan.rows) for pair in zip(equation.initial, run.saved, strict=True)]
+    if not _state.are_known(plan.rows, times.is_valid):
+        states = _results.void_if(tf.equal(run.status, int(Status.BAD_TIMES)), states)
+    counts = map(tf.convert_to_tensor, (run.grid.num_steps, run.num_rejected_steps, run.status))
+    return Results(_state.as_type(times.wanted, equation.dtype), states, *counts), run.ito_sum
+
+
+def _rows(initial: tf.Tensor, saved: tf.Tensor, rows: Any) -> tf.Tensor:
+    if _state.are_known(rows) and np.array_equal(rows - 1, np.arange(saved.shape[0] or 0)):
+        return saved
+    return tf.gather(tf.concat([initial[tf.newaxis], saved], 0), rows)
+
+
+# MERGED _solve
 
 
 @tf.autograph.experimental.do_not_convert
@@ -162,15 +209,15 @@ def solve_equation(
         method, gradient, rtol=rtol, atol=atol, diffusion=equation.diffusion, **steps
     )
     times = Times.checked(initial_time, final_time, solution_times)
-    path: Path = _integrate.new_path(options, times, seed) if brownian is None else brownian
+    path: Path = new_path(options, times, seed) if brownian is None else brownian
     if brownian is not None:
         times = times._replace(is_valid=times.is_valid & _covers(brownian, times, seed))
-    if _integrate.sweeps(options, times):
+    if sweeps(options, times):
         equation.freeze()
-    results, _ = _integrate.integrate(equation, options, path, times)
+    results, _ = integrate(equation, options, path, times)
     if not raise_on_failure:
         return results
-    with tf.control_dependencies(_results.checks(results.status)):
+    with tf.control_dependencies(_results.failure_checks(results.status)):
         return tf.nest.map_structure(tf.identity, results)
 
 
@@ -180,7 +227,7 @@ def _covers(tree: Any, times: Times, seed: Seed) -> Any:
     if seed is not None:
         raise ValueError(checks.message("seed", "None if `brownian` is given", seed))
     covered = tree.initial_time, tree.final_time
-    _, (first, last, start, end) = _times.in_one_library(*covered, times.start, times.end)
+    _, (first, last, start, end) = _state.in_one_library(*covered, times.start, times.end)
     covers = (first <= start) & (end <= last) & (end - start >= (last - first) / 2**14)
     rule = f"a tree that covers ({start}, {end}), and is at most 2**14 times as long"
-    return _times.require(covers, "brownian", rule, covered)
+    return _state.require(covers, "brownian", rule, covered)

@@ -1,18 +1,165 @@
 """A regressor and a classifier that take raw features, and answer in the targets' own terms."""
 
-from typing import Any, Self
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, cast
 
+import keras
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from tfp_bdl import likelihoods
-from tfp_bdl._base import checks
-from tfp_bdl._base.types import TensorLike
-from tfp_bdl.posterior import Prediction
-from tfp_bdl.sklearn._base import Estimator
+from tfp_bdl import likelihoods, priors
+from tfp_bdl._base import TensorLike, Verbose, checks, silenced
+from tfp_bdl._data import is_binary
+from tfp_bdl._inference import sample
+from tfp_bdl._posterior import Posterior, held_in_memory
+from tfp_bdl.likelihoods import Likelihood, Prediction
+
+# MERGED _base:
+# What the two estimators share: their options, scaled features, and pickling.
+
+
+_BATCH_SIZE = 1024
+_MOST_OUTPUTS = 2**21  # Of all the draws, held at one time.
+
+MakeModel: TypeAlias = Callable[[int, int], keras.Model]
+
+
+class Estimator(BaseEstimator):
+    """A subclass turns its targets into those of a likelihood, and its predictions back."""
+
+    posterior_: Posterior
+
+    def __init__(
+        self,
+        model: MakeModel | None = None,
+        *,
+        likelihood: Likelihood | None = None,
+        prior: priors.PriorSpec | Literal["auto"] = "auto",
+        chains: int = 4,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        temperature: float | Literal["auto"] = "auto",
+        random_state: int | np.random.RandomState | None = None,
+        verbose: Verbose = 0,
+    ) -> None:
+        self.model = model
+        self.likelihood = likelihood
+        self.prior = prior
+        self.chains = chains
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.temperature = temperature
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The posterior is pickled as the files of its store, which later versions open too."""
+        state = dict(super().__getstate__())
+        if "posterior_" in state:
+            state["_probed"] = self._probe()
+            with tempfile.TemporaryDirectory() as folder, silenced():  # Loading gives `model=`.
+                self.posterior_.save(folder)
+                paths = (path for path in Path(folder).rglob("*") if path.is_file())
+                state["posterior_"] = {
+                    path.relative_to(folder).as_posix(): path.read_bytes() for path in paths
+                }
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({k: v for k, v in state.items() if k != "_probed"})
+        if "posterior_" in state:
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in state["posterior_"].items():
+                    Path(folder, name).parent.mkdir(exist_ok=True)
+                    Path(folder, name).write_bytes(content)
+                stored = Posterior.load(folder, model=self._make(), likelihood=self._likelihood)
+                self.posterior_ = held_in_memory(stored)
+            if not np.allclose(self._probe(), state["_probed"], rtol=1e-2, atol=1e-3):
+                raise ValueError(
+                    "`model` now makes another function than in `fit`. It must make the same each "
+                    "time, and keep any random constant in a weight that is not trainable."
+                )
+
+    def _forget(self) -> None:
+        """A `fit` that fails must not leave the last one's draws with its own scales."""
+        self.__dict__.pop("posterior_", None)
+
+    def _probe(self) -> np.ndarray:
+        """The outputs of each chain's last draw on a few inputs."""
+        lasts = list({chain: i for i, chain in enumerate(self.posterior_.chains)}.values())
+        x = np.random.default_rng(0).normal(size=(4, self.n_features_in_))
+        return self.posterior_[lasts].predict_draws(x.astype(keras.config.floatx()), verbose=0)
+
+    def _sample(self, x: np.ndarray, y: np.ndarray, likelihood: Likelihood, outputs: int) -> None:
+        if self.model is not None and (
+            isinstance(self.model, keras.Layer) or not callable(self.model)
+        ):
+            rule = "None, or a function of `(num_features, num_outputs)` that makes a Keras model"
+            raise TypeError(checks.message("model", rule, self.model))
+        self._scaler = StandardScaler().fit(x)
+        self._scaler.mean_[is_binary(x)], self._scaler.scale_[is_binary(x)] = 0, 1
+        self._num_outputs = outputs
+        self.posterior_ = sample(
+            self._make,
+            self._scale(x),
+            y,
+            likelihood=likelihood,
+            prior=self.prior,
+            chains=self.chains,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            temperature=self.temperature,
+            seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
+            verbose=self.verbose,
+        )
+        # Its scale may have gained a floor.
+        self._likelihood = cast(Likelihood, self.posterior_.likelihood)
+
+    def _make(self) -> keras.Model:
+        model = (self.model or default_network)(self.n_features_in_, self._num_outputs)
+        if isinstance(model, keras.Model):
+            width = model(np.zeros((1, self.n_features_in_), keras.config.floatx())).shape[1:]
+            if width != (self._num_outputs,):
+                raise ValueError(
+                    f"`model` must make a network with `num_outputs={self._num_outputs}` outputs. "
+                    f"Received: one with outputs of shape {width}"
+                )
+        return model
+
+    def _predict(self, X: TensorLike, summarise: Callable[[Prediction], Any]) -> Any:
+        """`summarise` makes a nest of arrays of some rows' prediction; they are joined."""
+        check_is_fitted(self, "posterior_")
+        x = validate_data(self, X, reset=False, dtype=np.float64)
+        fitting = _MOST_OUTPUTS // (len(self.posterior_) * self._num_outputs)
+        size, parts = int(np.clip(fitting, 1, _BATCH_SIZE)), []
+        for start in range(0, len(x), size):
+            rows = self._scale(x[start : start + size])
+            # In batches of one size, a row is rounded the same whatever other rows come with it.
+            padded = np.pad(rows, [(0, size - len(rows)), (0, 0)])
+            outputs = self.posterior_.predict_draws(padded, batch_size=size, verbose=0)
+            outputs = outputs[:, : len(rows)].astype(np.float64)
+            parts.append(summarise(Prediction(outputs, self._likelihood)))
+        return keras.tree.map_structure(lambda *each: np.concatenate(each), *parts)
+
+    def _scale(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self._scaler.transform(x), keras.config.floatx())
+
+
+def default_network(num_features: int, num_outputs: int) -> keras.Model:
+    hidden = [keras.layers.Dense(32, "gelu") for _ in range(2)]
+    return keras.Sequential(
+        [keras.Input((num_features,)), *hidden, keras.layers.Dense(num_outputs)]
+    )
+
+
+# MERGED _estimators
+
 
 _SCALES = ("scale", "min_scale")
 

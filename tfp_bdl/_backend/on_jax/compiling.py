@@ -1,17 +1,21 @@
 """Tracing and compiling functions. JAX has no AutoGraph, and compiles all that it traces."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import keras
 import numpy as np
+from jax import numpy as jnp
 from jax.extend import core
 
-from tfp_bdl._backend import keras_internals
 from tfp_bdl._backend.on_jax.ops import available
-from tfp_bdl._base.types import DType, Nest, Tensor
+from tfp_bdl._base import DType, Nest, Tensor
+
+# MERGED compiling
+
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SOME_LENGTH = 7
@@ -105,12 +109,6 @@ def untraced(value: Any, rebind: Callable[[Any], Any]) -> Any:
     return None
 
 
-def must_run_eagerly(model: keras.Layer) -> bool:
-    """As Keras does for a layer that JAX cannot trace, such as one that reads strings."""
-    layers = keras_internals.all_layers(model)
-    return bool(getattr(model, "run_eagerly", False)) or not all(e.supports_jit for e in layers)
-
-
 def is_in_xla() -> bool:
     return True
 
@@ -121,3 +119,87 @@ def has_xla() -> bool:
 
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
+
+
+# MERGED updating:
+# Applying an optimizer's update to one variable. The whole step is compiled already.
+
+
+Move: TypeAlias = Callable[[], tuple[Tensor, Sequence[Tensor]]]
+
+
+class FusedUpdates:
+    def __init__(self, update: Callable[..., None]) -> None:
+        self._update = update
+
+    def __call__(self, tag: Hashable, variable: Any, slots: Sequence[Any], *tensors: Any) -> None:
+        self._update(tag, variable, slots, *tensors)
+
+
+def write(variable: Any, slots: Sequence[Any], move: Move) -> None:
+    _assign([variable, *slots], _next_values(variable, move))
+
+
+def write_one_of(variable: Any, slots: Sequence[Any], cases: Sequence[tuple[Any, Move]]) -> None:
+    chosen = jnp.argmax(jnp.stack([condition for condition, _ in cases]))
+    branches = [functools.partial(_next_values, variable, move) for _, move in cases]
+    is_traced = isinstance(chosen, jax.core.Tracer)
+    _assign(
+        [variable, *slots], jax.lax.switch(chosen, branches) if is_traced else branches[chosen]()
+    )
+
+
+def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def scaled(gradient: Any, factor: Tensor) -> Any:
+    return gradient * factor.astype(gradient.dtype)
+
+
+def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
+    """A step keeps only what it assigns to `optimizer.variables`."""
+    return list(variables)
+
+
+def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def _next_values(variable: keras.Variable, move: Move) -> list[Tensor]:
+    displacement, state = move()
+    return [variable.value + displacement.astype(variable.value.dtype), *state]
+
+
+def _assign(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+# MERGED vectorizing:
+# Running a function on each example of a batch, or on each draw.
+
+
+def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
+    return jax.vmap(lambda example: function(jax.tree.map(lambda row: row[None], example)))(batch)
+
+
+def vectorize_draws(function: Callable[[Any], list[Tensor]], draws: Any) -> list[Tensor]:
+    return jax.vmap(function)(draws)
+
+
+def loop_over_draws(
+    function: Callable[[Any], list[Tensor]], draws: list[Tensor], like: Sequence[Any]
+) -> list[Tensor]:
+    return jax.lax.map(function, draws)
+
+
+# MERGED precision:
+# Keeping float32 products in float32. GPUs round their factors to TF32, and TPUs to bfloat16.
+
+
+@contextlib.contextmanager
+def full_precision(feature: str) -> Iterator[None]:
+    """Each product keeps the precision that it was traced with, so there is nothing to warn of."""
+    with jax.default_matmul_precision("highest"):
+        yield

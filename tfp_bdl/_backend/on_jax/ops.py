@@ -11,7 +11,7 @@ from jax.experimental import sparse
 from jax.scipy import linalg, special
 
 from tfp_bdl._backend.numpy_ops import ArrayOps
-from tfp_bdl._base.types import DType, Nest, Tensor, TensorLike
+from tfp_bdl._base import DType, Nest, Tensor, TensorLike
 
 
 class JaxOps(ArrayOps):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import numpy as jnp
 
-from tfp_bdl._base.types import Tensor
+from tfp_bdl._base import Tensor
 
 Portable = Callable[[Any, Tensor, Any], Tensor]
 

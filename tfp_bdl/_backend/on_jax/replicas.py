@@ -1,13 +1,15 @@
 """Several devices. Under `keras.distribution` a batch is one array, so a step has no replicas."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import keras
 
-from tfp_bdl._base.types import Tensor
+from tfp_bdl._base import Tensor
+
+# MERGED replicas
 
 
 def count() -> int:
@@ -58,3 +60,26 @@ def on_first(value: Tensor) -> Tensor:
 
 def map_rows(strategy: Any, function: Callable[..., Any], x: Any, *others: Sequence[Any]) -> Any:
     return function(spread(strategy, x), *others)
+
+
+# MERGED workers:
+# The processes that train a model together. On JAX there may be only one.
+
+
+_Result = TypeVar("_Result")
+
+
+class Workers:
+    def __init__(self, model: keras.Layer | None) -> None:
+        if jax.process_count() > 1:
+            raise NotImplementedError(
+                "On JAX this runs in one process, on any number of its devices. For several hosts, "
+                "run a chain on each and `Posterior.merge` them, or use the TensorFlow backend."
+            )
+        self.are_several, self.is_chief = False, True
+
+    def on_chief(self, function: Callable[[], _Result]) -> _Result:
+        return function()
+
+    def copy_from_chief(self, variables: Iterable[keras.Variable]) -> None:
+        """They are the chief's."""

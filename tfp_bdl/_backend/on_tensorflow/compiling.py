@@ -3,15 +3,19 @@
 import contextlib
 import functools
 import platform
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow import internals
-from tfp_bdl._base.types import DType, Nest
+from tfp_bdl._base import DType, Nest, warn
+
+# MERGED compiling
+
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _FEWEST_TO_FUSE = 1000
@@ -179,10 +183,6 @@ def untraced(value: Any, rebind: Callable[[Any], Any]) -> Any:
     return internals.retraceable(value, rebind) if is_traced else None
 
 
-def must_run_eagerly(model: keras.Layer) -> bool:
-    return bool(getattr(model, "run_eagerly", False))
-
-
 def is_in_xla() -> bool:
     """Whether the function being traced will be compiled with XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
@@ -196,3 +196,192 @@ def has_xla() -> bool:
 
 def has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+
+
+# MERGED updating:
+# Applying an optimizer's update to one variable, compiled whether or not the model is.
+#
+# XLA can slow a model's convolutions, but an update gains from it always: unfused, each of its
+# operations is a pass over memory.
+
+
+# It gives what to add to the variable, and the slots' next values.
+Move: TypeAlias = Callable[[], tuple[tf.Tensor, Sequence[tf.Tensor]]]
+
+
+class FusedUpdates:
+    """Runs `update(tag, variable, slots, *tensors)`, compiled once per tag, shape and device."""
+
+    def __init__(self, update: Callable[..., None]) -> None:
+        self._update = update
+        self._compiled: dict[Hashable, Callable[..., None]] = {}
+
+    def __call__(self, tag: Hashable, variable: Any, slots: Sequence[Any], *tensors: Any) -> None:
+        slots = [_copy_beside(variable, slot.value) for slot in slots]
+        if is_in_xla() or not has_xla():
+            self._update(tag, variable, slots, *tensors)
+            return
+        signature = (tag, tuple(variable.shape), variable.dtype, variable.device)
+        if signature not in self._compiled:
+            update = functools.partial(self._update, tag)
+            self._compiled[signature] = jit(update, xla=True)
+        self._compiled[signature](variable, slots, *tensors)
+
+
+def write(variable: Any, slots: Sequence[Any], move: Move) -> None:
+    displacement, state = move()
+    for slot, value in zip(slots, state, strict=True):
+        slot.assign(value)
+    variable.assign_add(tf.cast(displacement, variable.dtype))
+
+
+def write_one_of(variable: Any, slots: Sequence[Any], cases: Sequence[tuple[Any, Move]]) -> None:
+    """Computes only the move whose condition holds. Exactly one must."""
+    for condition, move in cases:
+        run_if(condition, functools.partial(write, variable, slots, move))
+
+
+def run_if(condition: tf.Tensor, action: Callable[[], None]) -> None:
+    """`tf.cond` as a loop of at most one turn: XLA runs a branch on one core, a loop on all."""
+
+    def body(_: tf.Tensor) -> list[tf.Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    tf.while_loop(lambda pending: pending, body, [condition])
+
+
+def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """What is done inside it waits for the batch.
+
+    Keras 3.13 reads the batch inside the step's graph. Where data of unknown length ends, that
+    fails, but whatever does not wait for it runs, such as counting the step. The last layer's
+    gradient is the first to be ready, so waiting for it delays nothing.
+    """
+    return tf.control_dependencies([g for g in gradients if tf.is_symbolic_tensor(g)][-1:])
+
+
+def scaled(gradient: Any, factor: tf.Tensor) -> Any:
+    """A sparse one stays sparse."""
+    return tf.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
+
+
+def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
+    """Of those that a step assigns and no file holds, the ones that an optimizer must list."""
+    return []
+
+
+def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[Any]:
+    """In which to add variables to an optimizer that has been built."""
+    return optimizer._distribution_strategy.scope()
+
+
+def _copy_beside(variable: Any, slot: Any) -> Any:
+    """The copy of a mirrored slot that lies on the device of `variable`."""
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return slot
+    copies = tf.distribute.get_strategy().experimental_local_results(slot)
+    return next((copy for copy in copies if copy.device == variable.device), slot)
+
+
+# MERGED vectorizing:
+# Running a function on each example of a batch, or on each draw, vectorised where that pays.
+
+
+def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
+    """The stacked results of `function` on each example, which it gets as a batch of one."""
+
+    @tf.autograph.experimental.do_not_convert
+    def on_example(example: Any) -> Any:
+        return function(tf.nest.map_structure(lambda row: row[tf.newaxis], example))
+
+    specs = tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape[1:], part.dtype), batch)
+    traced = tf.function(on_example, autograph=False).get_concrete_function(specs)
+    if not all(map(_can_vectorize, traced.graph.get_operations())):
+        dtypes = tf.nest.map_structure(lambda part: part.dtype, traced.structured_outputs)
+        return tf.map_fn(on_example, batch, fn_output_signature=dtypes)
+    return tf.vectorized_map(on_example, batch)
+
+
+def vectorize_draws(function: Callable[[Any], list[tf.Tensor]], draws: Any) -> list[tf.Tensor]:
+    return tf.vectorized_map(function, draws)
+
+
+def loop_over_draws(
+    function: Callable[[Any], list[tf.Tensor]], draws: list[tf.Tensor], like: Sequence[Any]
+) -> list[tf.Tensor]:
+    """So that one draw's activations are held at a time. `like` has the results' dtypes."""
+    return tf.map_fn(
+        tf.autograph.experimental.do_not_convert(lambda i: function([d[i] for d in draws])),
+        tf.range(tf.shape(draws[-1])[0]),
+        fn_output_signature=[each.dtype for each in like],
+        parallel_iterations=1,
+    )
+
+
+def _can_vectorize(operation: tf.Operation) -> bool:
+    """The gradient of a recurrent layer's loop takes minutes. Words and groups would fail."""
+    if operation.type.startswith("Conv") and operation.type.endswith(("2D", "3D")):
+        channels = operation.get_attr("data_format").index(b"C")
+        return operation.inputs[0].shape[channels] == operation.inputs[1].shape[-2]
+    is_compiled = "_XlaMustCompile" in operation.node_def.attr  # As Keras's grouped ones are.
+    return not (is_compiled or operation.type.endswith("While") or "StringSplit" in operation.type)
+
+
+# MERGED precision:
+# Keeping float32 products in float32. GPUs round their factors to TF32, and TPUs to bfloat16.
+#
+# TensorFlow has one switch for both, for the whole process. A GPU's kernel reads it as it runs and
+# XLA as it compiles, so setting it around a trace would do nothing.
+
+
+class _Switch:
+    """Off while any thread holds it; the last one to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._rounds_afterwards = threading.Lock(), 0, False
+
+    @contextlib.contextmanager
+    def held_off(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._rounds_afterwards = tf.config.experimental.tensor_float_32_execution_enabled()
+            self._holders += 1
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders and self._rounds_afterwards:
+                    tf.config.experimental.enable_tensor_float_32_execution(True)
+
+    def leave_off(self) -> bool:
+        """For a holder to call. Returns whether it would have gone back on."""
+        with self._lock:
+            was_on, self._rounds_afterwards = self._rounds_afterwards, False
+        return was_on
+
+
+_switch = _Switch()
+
+
+@contextlib.contextmanager
+def full_precision(feature: str) -> Iterator[None]:
+    """What runs inside it, or is traced inside it, multiplies in full precision.
+
+    A function that was being traced on entry runs later, so then the switch stays off, with a
+    warning that names `feature`. Without an accelerator it is left alone.
+    """
+    if not has_accelerator():
+        yield
+        return
+    with _switch.held_off():
+        if not tf.executing_eagerly() and _switch.leave_off():
+            warn(
+                f"{feature} needs float32 products in full precision, which GPUs and TPUs round by "
+                "default. That rounding is now off for the whole process, which may slow other "
+                "models. To choose that yourself, and see no warning, first call "
+                "`tf.config.experimental.enable_tensor_float_32_execution(False)`."
+            )
+        yield

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfp_bdl._base.types import Nest
+from tfp_bdl._base import Nest
 
 
 class WrappedDataset(tf.data.Dataset):

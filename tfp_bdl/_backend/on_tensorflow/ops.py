@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow.compiling import is_in_xla
-from tfp_bdl._base.types import DType, Nest, TensorLike
+from tfp_bdl._base import DType, Nest, TensorLike
 
 abs, exp, floor, log, log1p = tf.abs, tf.exp, tf.floor, tf.math.log, tf.math.log1p
 sign, sin, sqrt, rsqrt, square, tanh = tf.sign, tf.sin, tf.sqrt, tf.math.rsqrt, tf.square, tf.tanh

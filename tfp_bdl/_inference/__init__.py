@@ -1,0 +1,7 @@
+"""Whole jobs in one call: `sample`, `laplace` and `conformalize`."""
+
+from tfp_bdl._inference.conformal import Conformal, conformalize
+from tfp_bdl._inference.laplace_fit import laplace
+from tfp_bdl._inference.sampling import sample
+
+__all__ = ["Conformal", "conformalize", "laplace", "sample"]

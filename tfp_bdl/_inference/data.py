@@ -1,0 +1,269 @@
+"""The training data of `sample`: arrays in memory, or a stream of batches."""
+
+import abc
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfp_bdl._base import Inputs, Nest, Targets, checks, warn
+from tfp_bdl._data import (
+    Fingerprint,
+    Rows,
+    arrays,
+    batched,
+    batches,
+    fingerprint_arrays,
+    fingerprint_dataset,
+    streams,
+)
+from tfp_bdl._keras import datasets
+
+_EXAMPLES_TO_LOOK_AT = 256
+_PASSES_TO_COMPARE = 12
+
+
+class TrainingData(abc.ABC):
+    """What both kinds have.
+
+    Attributes:
+        size: The number of examples.
+        some: A few of them.
+        mean_weight: How many times an example counts, on average.
+        batch_size: That of a stream; None where it is still to be chosen.
+        columns: The names in its data frames.
+    """
+
+    size: int
+    some: Rows
+    mean_weight = 1.0
+    columns: arrays.Columns
+    batch_size: int | None = None
+
+    @abc.abstractmethod
+    def steps_per_epoch(self, batch_size: int) -> int: ...
+
+    @abc.abstractmethod
+    def to_check(self) -> Rows:
+        """As much of the data as can be read before the run."""
+
+    @abc.abstractmethod
+    def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        """Batches for `fit`; None if a generator has run out."""
+
+    @abc.abstractmethod
+    def fingerprint(self, epochs: int) -> Fingerprint:
+        """Tells it from other data. A long run can afford to read more of it."""
+
+    @abc.abstractmethod
+    def excerpt(self, batch_size: int) -> list[Rows]:
+        """As many random batches as are cheap to hold. A stream keeps its own size of batch."""
+
+
+class InMemory(TrainingData):
+    """Each epoch leaves out the random few examples that do not fill a batch."""
+
+    def __init__(self, x: Nest, y: Nest, sample_weight: Nest, num_data: int | None) -> None:
+        self.rows = streams.as_rows(x, y, sample_weight)
+        self.columns = arrays.columns_of(x=x, y=y)
+        self.size = arrays.count_examples(x=self.rows.x)
+        self.mean_weight = _require_some(_total_weight(self.rows)) / self.size
+        _check_num_data(num_data, self.size)
+        chosen = np.random.default_rng(0).permutation(self.size)[:_EXAMPLES_TO_LOOK_AT]
+        self.some = arrays.take(self.rows, chosen)
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return self.size // batch_size
+
+    def to_check(self) -> Rows:
+        return self.rows
+
+    def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        x, y, weights = self.rows
+        dataset = batches(
+            x, y, sample_weight=weights, batch_size=batch_size, drop_remainder=True, seed=seed
+        )
+        return _repeated(dataset, seed, first_step)
+
+    def fingerprint(self, epochs: int) -> Fingerprint:
+        return fingerprint_arrays(self.rows)
+
+    def excerpt(self, batch_size: int) -> list[Rows]:
+        return streams.excerpt_of_arrays(self.rows, batch_size)
+
+
+class Stream(TrainingData):
+    """A `tf.data.Dataset`, a `PyDataset` or a generator, which makes its own batches."""
+
+    def __init__(self, source: Inputs, num_data: int | None) -> None:
+        # The length of a dataset that repeats is not that of the data.
+        is_one_pass = not datasets.repeats(source)
+        self.columns = source.contents.columns if isinstance(source, datasets.Ordered) else {}
+        self._source, self._lock, self._given_size = source, threading.Lock(), num_data
+        self._num_batches = arrays.count_batches(source, 1) if is_one_pass else None
+        if self._num_batches is None and num_data is None:
+            rule = (
+                "the number of training examples, since `x` repeats or does not say how long it is"
+            )
+            raise ValueError(checks.message("num_data", rule, num_data))
+        with datasets.unmoved(source):
+            self.some = self._first_batch()
+            self._varied = {frozenset[int](): self.some}
+            self.batch_size = streams.count_examples(self.some)
+            if self._num_batches is not None:
+                each = map(self._noting_shapes, streams.weighted(source, None, None, 1))
+                sizes = [(streams.count_examples(rows), _total_weight(rows)) for rows in each]
+                counted, weight = map(sum, zip(*sizes, strict=True))
+                self.mean_weight = _require_some(weight) / counted
+                _check_num_data(num_data, counted, self.batch_size - 1)
+                num_data = num_data or counted
+            self.size = checks.integer("num_data", num_data)
+            if self.batch_size < self.size:
+                self._refuse_a_fixed_order()
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return self._num_batches or -(-self.size // batch_size)
+
+    def to_check(self) -> Rows:
+        return self.some if self._num_batches is None else Rows(self._source)
+
+    def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        if datasets.is_tf_dataset(self._source) or isinstance(self._source, datasets.Ordered):
+            return _repeated(self._source, seed, first_step)
+        if isinstance(self._source, keras.utils.PyDataset):
+            shuffled = self._shuffled_epochs(np.random.default_rng([seed, first_step]))
+            if len(self._varied) == 1:
+                return shuffled
+            found = (_packed(rows) for rows in streams.weighted(shuffled, None, None, 1))
+            return batched.of_varied(found, list(map(_packed, self._varied.values())))
+        if (first := self._next()) is None:
+            warn(
+                "The generator `x` has run out. It must give a batch for each step, and a few more."
+            )
+            return None
+        return (batch for batch in itertools.chain([first], iter(self._next, None)))
+
+    def fingerprint(self, epochs: int) -> Fingerprint:
+        source, size = self._ahead(), self._given_size
+        return fingerprint_dataset(source, examples=size, is_finite=False, epochs=epochs)
+
+    def excerpt(self, batch_size: int) -> list[Rows]:
+        is_empty = isinstance(self._source, Iterator) and next(self._ahead(), None) is None
+        return (
+            [self.some]
+            if is_empty
+            else streams.excerpt_of_dataset(self._ahead(), examples=self.size)
+        )
+
+    def _noting_shapes(self, batch: Rows) -> Rows:
+        """Keeps a batch for each set of axes, after the first, on which one differs from `some`."""
+        pairs = itertools.zip_longest(_inner_lengths(batch), _inner_lengths(self.some))
+        self._varied.setdefault(frozenset(i for i, (a, b) in enumerate(pairs) if a != b), batch)
+        return batch
+
+    def _ahead(self) -> Inputs:
+        """The source, to be read without using up a generator's batches."""
+        if not isinstance(self._source, Iterator):
+            return self._source
+        self._source, copy = itertools.tee(self._source)
+        return copy
+
+    def _next(self) -> Any:
+        with self._lock:  # The last chain's `fit` may still be reading ahead.
+            return next(self._source, None)
+
+    def _shuffled_epochs(self, rng: np.random.Generator) -> Iterator[Any]:
+        """Of a `PyDataset`, in an order of batches that is new each epoch, as in `fit`."""
+        while True:
+            self._source.on_epoch_begin()
+            count = self._num_batches
+            order = itertools.count() if count is None else rng.permutation(count).tolist()
+            yield from (self._source[index] for index in order)
+            self._source.on_epoch_end()
+
+    def _first_batch(self) -> Rows:
+        is_indexed = isinstance(self._source, keras.utils.PyDataset)
+        elements = map(self._source.__getitem__, [0]) if is_indexed else iter(self._source)
+        try:
+            return next(streams.weighted(elements, None, None, 1))
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. A dataset `x` must give batches, as `.batch` makes."
+            ) from None
+
+    def _refuse_a_fixed_order(self) -> None:
+        # A pass over `batches` that is abandoned is repeated, but its epochs differ.
+        if not datasets.is_tf_dataset(self._source) or datasets.orders_of(self._source):
+            return
+        # A small shuffled dataset can begin alike a few times by chance.
+        first = arrays.digest(self.some)
+        if all(arrays.digest(self._first_batch()) == first for _ in range(_PASSES_TO_COMPARE)):
+            raise ValueError(
+                "The dataset `x` gives its batches in one order in every epoch, but a sampler "
+                "needs fresh ones. Call `.shuffle(...)` before `.batch(...)`, or pass arrays."
+            )
+
+
+def read(x: Inputs, y: Targets, sample_weight: Nest, num_data: int | None) -> TrainingData:
+    if not arrays.is_stream(x):
+        return InMemory(x, y, sample_weight, num_data)
+    streams.require_alone(y, sample_weight)
+    return Stream(x, num_data)
+
+
+def held_out_data(data: Inputs, columns: arrays.Columns) -> Rows | None:
+    """`validation_data`. A dataset stands in the place of `x`."""
+    if data is None:
+        return None
+    if arrays.is_stream(data) and not isinstance(data, Iterator):
+        return Rows(data)
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+        rule = "`(x, y)`, `(x, y, sample_weight)`, or a dataset that can be read again"
+        raise TypeError(checks.message("validation_data", rule, type(data)))
+    try:
+        return streams.as_rows(*Rows(*data), columns)
+    except ValueError as error:
+        raise ValueError(f"In `validation_data`: {error}") from None
+
+
+def fingerprint_of(held_out: Rows) -> Fingerprint:
+    if arrays.is_stream(held_out.x):
+        return fingerprint_dataset(held_out.x, examples=None, is_finite=True)
+    return fingerprint_arrays(held_out)
+
+
+def _inner_lengths(batch: Rows) -> list[int]:
+    return [length for part in arrays.leaves(batch) for length in part.shape[1:]]
+
+
+def _packed(batch: Rows) -> Nest:
+    return keras.utils.pack_x_y_sample_weight(*batch)
+
+
+def _total_weight(rows: Rows) -> float:
+    counts = arrays.example_weights(rows.sample_weight)
+    return streams.count_examples(rows) if counts is None else float(counts.sum())
+
+
+def _require_some(total_weight: float) -> float:
+    if not total_weight:
+        raise ValueError("`sample_weight` must be above 0 somewhere. Received: only zeros")
+    return total_weight
+
+
+def _repeated(dataset: Inputs, seed: int, first_step: int) -> Inputs:
+    for order in datasets.orders_of(dataset):
+        order.seed, order.position = seed, first_step
+    return dataset.repeat()
+
+
+def _check_num_data(num_data: int | None, counted: int, dropped: int = 0) -> None:
+    """A dataset's epoch may leave out up to `dropped` examples."""
+    if num_data is not None and not 0 <= checks.integer("num_data", num_data) - counted <= dropped:
+        rule = (
+            f"left out, or the {counted} examples of `x`; `temperature` sets the posterior's width"
+        )
+        raise ValueError(checks.message("num_data", rule, num_data))

@@ -1,0 +1,298 @@
+"""What can be seen and done of a running `fit`, from its step and from its callbacks."""
+
+import functools
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import jax
+import keras
+
+from tfp_bdl._backend.on_jax import autodiff, compiling
+from tfp_bdl._base import Nest, Tensor
+from tfp_bdl._graph import graphs, programs
+from tfp_bdl._keras import datasets, keras_internals, probes
+from tfp_bdl._keras.probes import FitCall, LostProbeError
+
+# MERGED donation:
+# Keeping a model's weights through an error or Ctrl-C in `fit`.
+#
+# Keras empties the variables and donates their arrays to the compiled step. However `fit` ends, it
+# refills the variables from `model._jax_state`. But it writes that only some time after a step, so in
+# between the weights are lost. Here `_jax_state` is written before the variables are emptied, and
+# again before Ctrl-C can act on a step that has taken its arrays.
+
+
+_PURGE = "_purge_model_variables"
+_WEIGHTS = ("trainable_variables", "non_trainable_variables")
+# The parts of each function's state. Validation and callbacks run the last two inside `fit`.
+_PARTS = {
+    "train_function": (*_WEIGHTS, "optimizer_variables", "metrics_variables"),
+    "test_function": (*_WEIGHTS, "metrics_variables"),
+    "predict_function": _WEIGHTS,
+}
+
+
+def protect(model: keras.Model) -> None:
+    for method in (_PURGE, "_get_jax_state"):
+        probes.require_method(method)
+    vars(model)[_PURGE] = functools.partial(_purge, model)
+
+
+def sync(model: keras.Model) -> None:
+    """Refills the variables between two steps, as Keras does when a callback reads its model."""
+    reader = keras.callbacks.Callback()
+    reader.set_model(model)
+    _ = reader.model
+
+
+def _purge(model: keras.Model, **is_emptied: bool) -> None:
+    """Keras calls it before the first step, and after each time that the variables are refilled."""
+    for name, parts in _PARTS.items():
+        function = getattr(model, name)
+        if function is not None and not isinstance(function, _ProtectedStep):
+            vars(model)[name] = _ProtectedStep(model, function, parts)
+    emptied = [part for part in _PARTS["train_function"] if is_emptied.get(part)]
+    _keep(model, dict(zip(emptied, model._get_jax_state(**is_emptied), strict=True)))
+    getattr(type(model), _PURGE)(model, **is_emptied)
+
+
+def _keep(model: keras.Model, state: dict[str, Nest]) -> None:
+    vars(model).update(_jax_state=state, _jax_state_synced=False)
+
+
+class _ProtectedStep:
+    """One of Keras's functions from a state and an iterator to results and the new state."""
+
+    def __init__(
+        self, model: keras.Model, step: Callable[..., Any], parts: tuple[str, ...]
+    ) -> None:
+        self._model, self._step, self._parts = model, step, parts
+
+    def __call__(self, state: Nest, iterator: Any) -> Any:
+        def run() -> Any:
+            results, new_state = self._step(state, iterator)
+            _keep(self._model, dict(zip(self._parts, new_state, strict=True)))
+            return results, new_state
+
+        def is_donated() -> bool:
+            arrays = (each for each in jax.tree.leaves(state) if isinstance(each, jax.Array))
+            return any(array.is_deleted() for array in arrays)
+
+        handler = signal.getsignal(signal.SIGINT)
+        # Python runs handlers only on the main thread, so nothing interrupts another.
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
+            return run()
+        return _HeldSigint(handler, is_donated).during(run)
+
+
+class _HeldSigint:
+    """Ctrl-C acts at once, as in a long trace or a wait for data, unless it must wait."""
+
+    def __init__(self, users_handler: Callable[..., Any], must_wait: Callable[[], bool]) -> None:
+        self._users_handler, self._must_wait = users_handler, must_wait
+        self._held: list[FrameType | None] = []
+        self._raised: BaseException | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._must_wait():
+            self._held.append(frame)
+            return
+        try:
+            self._users_handler(number, frame)
+        except BaseException as error:
+            self._raised = error
+            self._restore()  # The signal may have cut the `finally` below short.
+            raise
+
+    def during(self, run: Callable[[], Any]) -> Any:
+        try:
+            signal.signal(signal.SIGINT, self)
+            results = run()
+        finally:
+            self._restore()
+            if self._held:
+                self._users_handler(signal.SIGINT, self._held[0])
+        # Python ignores what is raised in a finaliser, or in JAX's callback of the GC.
+        if self._raised is not None:
+            raise self._raised
+        return results
+
+    def _restore(self) -> None:
+        current: object = signal.getsignal(signal.SIGINT)
+        if current is self:  # The user's may have set another.
+            signal.signal(signal.SIGINT, self._users_handler)
+
+
+# MERGED fitting
+
+
+_HOOK = "_aggregate_additional_loss"
+_inputs: weakref.WeakKeyDictionary[keras.Model, Nest] = weakref.WeakKeyDictionary()
+
+
+def training_batch() -> Tensor | None:
+    return probes.rows_of(probes.step_data())
+
+
+def batch_of_any_step() -> Tensor | None:
+    """Only its length is read, which a trace knows."""
+    return training_batch()
+
+
+def is_in_train_step() -> bool:
+    return probes.step_data() is not None
+
+
+def is_in_trace_of_step(tensor: Tensor) -> bool:
+    batch = jax.tree.leaves(probes.step_data(probes.STEPS))
+    return bool(batch) and autodiff.trace_of(tensor) is autodiff.trace_of(batch[0])
+
+
+def fit_of_step() -> FitCall | None:
+    return probes.running_fit()
+
+
+def has_other_workers(model: keras.Model) -> bool:
+    return jax.process_count() > 1
+
+
+def protect_weights(model: keras.Model) -> None:
+    protect(model)
+
+
+def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
+    """Keras 3.16 seeds each pass with its number in this `fit`, so every `fit` has one order."""
+    iterator, model = fit.epoch_iterator, fit.model
+    if not hasattr(iterator, "_get_iterator"):
+        raise LostProbeError("where `fit` starts a pass over the data")
+    start_pass = iterator._get_iterator
+
+    def start_seeded_pass() -> Any:
+        sync(model)
+        iterator.data_adapter._epoch = seed_of_pass()
+        return start_pass()
+
+    iterator._get_iterator = start_seeded_pass
+
+
+def while_scoring(action: Callable[[], None]) -> None:
+    """Regularizers run before `compute_loss` here, which then calls a hook on each penalty."""
+    if (found := probes.locals_of("compute_loss_and_updates", "self", "x")) is None:
+        return
+    model, x = found
+    if not hasattr(type(model), _HOOK):
+        raise LostProbeError("where `compute_loss` adds the penalties")
+    hook = vars(model).get(_HOOK)
+    if not isinstance(hook, _Pending) or hook.x is not x:  # A pass that dropped its penalties.
+        hook = vars(model)[_HOOK] = _Pending(model, x)
+    hook.actions.append(action)
+
+
+def is_squashed(outputs: Any) -> bool:
+    """A model that Keras is scoring is traced anew, so it is refused before `fit` empties it.
+
+    The outputs have no history in the pass that builds the loss.
+    """
+    if not isinstance(outputs, jax.core.Tracer):
+        return keras_internals.is_squashed(outputs)
+    probes.require_method("_compute_loss")
+    model, x, heads = probes.locals_of("_compute_loss", "self", "x", "y_pred") or (None,) * 3
+    places = [i for i, head in enumerate(keras.tree.flatten(heads)) if head is outputs]
+    if not places:
+        return autodiff.is_squashed(outputs)
+    program = graphs.Program(lambda: keras.tree.flatten(_called(model, x)), [])
+    return places[0] < len(program.outputs) and programs.is_squashed(program.outputs[places[0]])
+
+
+def mask_in_metric(outputs: Any) -> Tensor | None:
+    """A training step loses the masks as it takes the gradient, so they are computed anew.
+
+    The compiler drops the rest of that pass.
+    """
+    mask, names = (
+        keras_internals.mask_of(outputs),
+        ("trainable_variables", "non_trainable_variables"),
+    )
+    if mask is not None or len(getattr(outputs, "shape", ())) < 3:
+        return mask
+    if (found := probes.locals_of("train_step", "self", "x", "y_pred", *names)) is None:
+        return None
+    model, x, heads, *values = found
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    pairs = list(zip(variables, [*values[0], *values[1]], strict=True))
+    with keras.StatelessScope(pairs, initialize_variables=False):
+        again = keras.tree.flatten(_called(model, x))
+    twins = zip(keras.tree.flatten(heads), again, strict=False)
+    return next((keras_internals.mask_of(new) for old, new in twins if old is outputs), None)
+
+
+def build(model: keras.Model, fit: FitCall) -> None:
+    """`fit` has made them all before its first hook."""
+
+
+def output_specs(model: keras.Model, fit: FitCall) -> Nest:
+    with datasets.unmoved(fit.x):
+        batch = fit.ask_adapter(lambda adapter: next(iter(adapter.get_jax_iterator())))
+    x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    return (
+        _called(model, x) if model.run_eagerly else jax.eval_shape(lambda x: _called(model, x), x)
+    )
+
+
+def note_step() -> None:
+    if (found := probes.locals_of("train_step", "self", "x")) is not None:
+        _inputs[found[0]] = compiling.batch_specs(found[1])
+
+
+def has_added_loss(model: keras.Model) -> bool:
+    """A step leaves no such loss behind, so the model is traced anew on its inputs."""
+    losses: list[Tensor] = []
+    if model in _inputs and not must_run_eagerly(model):
+        jax.eval_shape(lambda x: _called(model, x, losses), _inputs[model])
+    return bool(losses)
+
+
+def recover(fit: FitCall) -> None:
+    """`fit` empties the variables before a step, and leaves them so if tracing that raises."""
+    model = fit.local("self")
+    groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
+    for variables, values in zip(
+        (*groups, model.metrics_variables), fit.local("state") or (), strict=False
+    ):
+        for variable, value in zip(variables, values, strict=True):
+            if variable._value is None and not value.is_deleted():
+                variable.assign(value)
+
+
+class _Pending:
+    """It stands in for the model's hook until that is first called, in the pass on `x`."""
+
+    def __init__(self, model: keras.Model, x: Nest) -> None:
+        self._model, self.x, self.actions = model, x, list[Callable[[], None]]()
+
+    def __call__(self, loss: Tensor) -> Tensor:
+        del vars(self._model)[_HOOK]
+        found = probes.locals_of("compute_loss_and_updates", "x")
+        for action in self.actions if found is not None and found[0] is self.x else ():
+            action()
+        return getattr(self._model, _HOOK)(loss)
+
+
+def _called(model: keras.Model, x: Nest, losses: list[Tensor] | None = None) -> Nest:
+    """Its outputs, from a pass that leaves nothing behind. With `losses`, as in training."""
+    pairs, is_training = [(each, each.value) for each in model.variables], losses is not None
+    with keras.StatelessScope(pairs, is_training, initialize_variables=False) as scope:
+        outputs = keras_internals.shallow_copy(model)(x, training=is_training)
+    if losses is not None:
+        losses += scope.losses
+    return outputs
+
+
+def must_run_eagerly(model: keras.Layer) -> bool:
+    """As Keras does for a layer that JAX cannot trace, such as one that reads strings."""
+    layers = keras_internals.all_layers(model)
+    return bool(getattr(model, "run_eagerly", False)) or not all(e.supports_jit for e in layers)

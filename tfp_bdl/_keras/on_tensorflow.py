@@ -1,0 +1,195 @@
+"""What can be seen and done of a running `fit`, from its step and from its callbacks."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl._backend.on_tensorflow import internals, replicas
+from tfp_bdl._base import Nest
+from tfp_bdl._graph import programs
+from tfp_bdl._keras import keras_internals, probes
+from tfp_bdl._keras.probes import FitCall, LostProbeError
+
+
+def training_batch() -> tf.Tensor | None:
+    """A tensor with a row for each example in the batch of Keras's own `train_step`."""
+    found = probes.locals_of("train_step", "data", thread=internals.thread_of_step())
+    return None if found is None else probes.rows_of(found[0])
+
+
+def batch_of_any_step() -> tf.Tensor | None:
+    """As `training_batch`, but also of a user's `train_step`, if its graph can read it."""
+    if (inputs := training_batch()) is not None:
+        return inputs
+    inputs = probes.rows_of(probes.step_data_of_tensorflow())
+    if not isinstance(inputs, tf.Tensor) or not inputs.shape.rank:
+        return None
+    if tf.executing_eagerly():
+        return inputs
+    # A `tf.function` of the user's would keep this batch in its trace, for all later ones.
+    graph, outer = tf.compat.v1.get_default_graph(), getattr(inputs, "graph", None)
+    return inputs if graph is outer or internals.is_control_flow_in(graph, outer) else None
+
+
+def is_in_train_step() -> bool:
+    in_own = probes.locals_of("train_step") is not None
+    return in_own or probes.step_data_of_tensorflow() is not None
+
+
+def is_in_trace_of_step(tensor: tf.Tensor) -> bool:
+    """Whether it is computed in a model's step itself, and not in a function or loop inside one.
+
+    Only then is every gradient that may be taken in it known to `autodiff.count_watchers`.
+    """
+    data = probes.step_data(probes.STEPS)
+    data = probes.step_data_of_tensorflow() if data is None else data
+    batch = [each for each in tf.nest.flatten(data, expand_composites=True) if tf.is_tensor(each)]
+    return bool(batch) and getattr(batch[0], "graph", None) is internals.current_graph()
+
+
+def fit_of_step() -> FitCall | None:
+    """As `probes.running_fit`, but also on the thread of a replica."""
+    is_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    fit = probes.running_fit()
+    return probes.running_fit(threading.main_thread()) if fit is None and is_replica else fit
+
+
+def has_other_workers(model: keras.Model) -> bool:
+    """Whether other processes train it too, perhaps each on its own shard of the data."""
+    return replicas.Workers(model).are_several
+
+
+def protect_weights(model: keras.Model) -> None:
+    """From now on, neither an error nor Ctrl-C in `fit` empties the model. Here neither can."""
+
+
+def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
+    """Gives each further pass over the arrays of `fit` the order that its seed sets.
+
+    Keras builds its pipeline once, with one order for all epochs.
+    """
+    iterator, strategy = fit.epoch_iterator, fit.model.distribute_strategy
+    if not hasattr(iterator, "_get_iterator"):
+        raise LostProbeError("where `fit` starts a pass over the data")
+    size, is_even = fit.ask_adapter(lambda each: (each.batch_size, not each.has_partial_batch))
+    adapter = iterator.data_adapter
+
+    @functools.cache
+    def rows() -> tf.data.Dataset:
+        adapter._shuffle = False
+        return adapter.get_tf_dataset().unbatch()
+
+    def start_pass() -> Any:
+        shuffled = rows().shuffle(size * adapter.num_batches, seed_of_pass())
+        batches = shuffled.batch(size, drop_remainder=is_even).prefetch(1)
+        return strategy.experimental_distribute_dataset(batches)
+
+    iterator._get_iterator = start_pass
+
+
+def while_scoring(action: Callable[[], None]) -> None:
+    """From a regularizer, it runs `action` inside `compute_loss`, where metrics can be updated."""
+    action()
+
+
+def is_squashed(outputs: Any) -> bool:
+    """Whether they came from a softmax or a sigmoid, as far as can be seen."""
+    return keras_internals.is_squashed(outputs) or (
+        tf.is_symbolic_tensor(outputs) and programs.is_squashed(outputs)
+    )
+
+
+def mask_in_metric(outputs: Any) -> tf.Tensor | None:
+    """That of a head which a metric is given."""
+    return keras_internals.mask_of(outputs)
+
+
+def build(model: keras.Model, fit: FitCall) -> None:
+    """Makes the variables of the model and its optimizer, which `fit` may leave until a step."""
+    if not all(layer.built for layer in keras_internals.all_layers(model)):
+        build_for(model, _element_spec(fit))
+    elif not model.optimizer.built:
+        with model.distribute_strategy.scope():
+            model.optimizer.build(model.trainable_variables)
+
+
+def output_specs(model: keras.Model, fit: FitCall) -> Nest:
+    """Things with the shapes of the model's outputs on the data of `fit`."""
+    x_spec = keras.utils.unpack_x_y_sample_weight(internals.of_one_replica(_element_spec(fit)))[0]
+    if model.run_eagerly:  # It may not be traceable.
+        return model(tf.nest.map_structure(_zeros_for, x_spec), training=False)
+    is_training = model.distribute_strategy.num_replicas_in_sync == 1  # Else it needs a replica.
+    forward = tf.function(lambda x: model(x, training=is_training))
+    return forward.get_concrete_function(x_spec).structured_outputs
+
+
+def note_step() -> None:
+    """Called in a training step, for `has_added_loss`."""
+
+
+def has_added_loss(model: keras.Model) -> bool:
+    """Whether `add_loss` was called in the latest step, as activity regularizers do."""
+    return any(layer._losses for layer in keras_internals.all_layers(model))
+
+
+def recover(fit: FitCall) -> None:
+    """Gives the variables back any values that a failing `fit` has taken from them."""
+
+
+def build_for(model: keras.Model, element_spec: Nest) -> None:
+    """Builds the model, and its loss, metrics and optimizer, without reading a batch."""
+    with model.distribute_strategy.scope():
+        model._symbolic_build(data_batch=internals.of_one_replica(element_spec))
+
+
+def replace_peek(model: keras.Model, build: Callable[[Any], None]) -> None:
+    """Under a strategy, `fit` and `evaluate` call `build(dataset)` and do not peek at a batch."""
+    if not hasattr(model, "_maybe_symbolic_build"):
+        raise LostProbeError("where `fit` peeks at the data")
+
+    def maybe_build(iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is None or model._distribute_strategy is None:
+            type(model)._maybe_symbolic_build(model, iterator, data_batch)
+        else:
+            build(iterator.data_adapter.get_tf_dataset())
+
+    model._maybe_symbolic_build = maybe_build
+
+
+def side_of_peek() -> Literal["before", "after"] | None:
+    """Where `fit` is, for a dataset that it asks for its cardinality.
+
+    Under a strategy `fit` peeks at a batch, to build the model. It asks just before, as it makes
+    its private iterator, and just after, as it resets that.
+    """
+    if (found := probes.callee_of_fit()) is None:
+        return None
+    model, callee, names = found
+    is_default = model.distribute_strategy is tf.distribute.get_strategy()
+    if (tf.distribute.has_strategy() or not is_default) and not {
+        "TFEpochIterator",
+        "reset",
+    } <= names:
+        raise LostProbeError("where `fit` peeks at the data, which would shift its order,")
+    if callee == "TFEpochIterator.__init__":
+        return "before"
+    return "after" if callee.endswith("EpochIterator.reset") else None
+
+
+def _element_spec(fit: FitCall) -> Nest:
+    """Of a batch. For arrays, Keras builds a whole input pipeline to answer."""
+    if isinstance(fit.x, tf.data.Dataset):
+        return fit.x.element_spec
+    return fit.ask_adapter(lambda adapter: adapter.get_tf_dataset().element_spec)
+
+
+def _zeros_for(spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+
+
+def must_run_eagerly(model: keras.Layer) -> bool:
+    return bool(getattr(model, "run_eagerly", False))

@@ -1,1 +1,0 @@
-"""Noise, and the layout of many tensors in one vector."""

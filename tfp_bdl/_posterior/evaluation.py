@@ -1,0 +1,206 @@
+"""Scores accumulated over chunks of examples and groups of draws."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from tfp_bdl._data import arrays
+from tfp_bdl._model import head_targets, head_weights
+from tfp_bdl._posterior.passes import Chunk, Passes
+from tfp_bdl._posterior.predicting import Predict
+from tfp_bdl.likelihoods import (
+    Prediction,
+    draw_log_likelihoods,
+    interval_covers,
+    real_targets,
+    scores_as_draws,
+    tail_probabilities,
+    takes_draws,
+)
+from tfp_bdl.metrics import (
+    NOTHING_TO_SCORE,
+    classify,
+    per_target_scores,
+    per_unit_weight,
+    weighted_sum,
+)
+
+GROUP_BYTES = 2**20  # The outputs of the draws that are scored together; at least one draw's.
+_COVERAGE_LEVEL = 0.9
+_TOP_K = 5
+
+
+class _Scored(NamedTuple):
+    """One head, on a chunk, for a group of draws."""
+
+    prediction: Prediction
+    y: Any
+    sample_weight: np.ndarray | None
+
+
+def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str, float]:
+    totals: dict[str, _Totals] = collections.defaultdict(_Totals)
+    joint_totals, weights = _Totals(), weights / len(passes.noises)
+    for chunk in passes:
+        mixtures: dict[str, _HeadMixture] = collections.defaultdict(_HeadMixture)
+        joint = _LogMixture()
+        for group, heads in _groups(passes, chunk, predict, weights):
+            per_head = [mixtures[name].add(head, weights[group]) for name, head in heads.items()]
+            sample_weight = [head.sample_weight for head in heads.values()]
+            joint.add(
+                np.sum(per_head, axis=0), weights[group], arrays.example_weights(sample_weight)
+            )
+        joint.score(joint_totals)
+        for name, mixture in mixtures.items():
+            mixture.score(totals[name])
+    if not (scores := joint_totals.results()):
+        raise ValueError(NOTHING_TO_SCORE)
+    if len(passes.head_names) == 1:
+        return totals[passes.head_names[0]].results()
+    for name, head_totals in totals.items():
+        scores |= {f"{name}_{key}": value for key, value in head_totals.results().items()}
+    return scores
+
+
+def total_log_likelihoods(passes: Passes, predict: Predict) -> tuple[np.ndarray, int]:
+    """log p(data | draw), for each draw; and the number of examples."""
+    totals, count = np.zeros(passes.num_draws), 0
+    for chunk in passes:
+        count += chunk.size
+        for group, heads in _groups(passes, chunk, predict, np.ones(passes.num_draws)):
+            each = [draw_log_likelihoods(*head) for head in heads.values()]
+            totals[group] += np.sum(each, axis=(0, 2))
+    return totals, count
+
+
+def _groups(
+    passes: Passes, chunk: Chunk, predict: Predict, weights: np.ndarray
+) -> Iterator[tuple[slice, dict[str, _Scored]]]:
+    size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
+    names = passes.head_names
+    for noise, start in itertools.product(passes.noises, range(0, passes.num_draws, size)):
+        group = slice(start, start + size)
+        outputs = chunk.run(range(passes.num_draws)[group], noise)
+        predictions: list[Any] = predict(outputs, weights[group])
+        if len({each.outputs.shape[1] for each in predictions if each}) > 1:
+            raise ValueError(
+                "Heads are scored together, so they must have equally many rows. Score one at a "
+                "time: give the others None in `with_likelihood`."
+            )
+        targets = head_targets(chunk.y, names, [each is not None for each in predictions])
+        heads = map(_Scored, predictions, targets, head_weights(chunk.sample_weight, names))
+        yield group, {name: h for name, h in zip(names, heads, strict=True) if h.prediction}
+
+
+class _Totals:
+    """Weighted means over everything added so far."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Any] = collections.defaultdict(float)
+        self._counts: dict[str, float] = collections.defaultdict(float)
+        self._chunks: collections.Counter[str] = collections.Counter()
+
+    def add(self, name: str, values: np.ndarray, weights: np.ndarray) -> None:
+        self.add_sum(name, weighted_sum(values, weights), weights.sum())
+
+    def add_sum(self, name: str, total: Any, count: float) -> None:
+        self._sums[name] += total
+        self._counts[name] += count
+        self._chunks[name] += 1
+
+    def results(self) -> dict[str, float]:
+        """The scores that every chunk has had."""
+        whole = [name for name, count in self._chunks.items() if count == self._chunks["nll"]]
+        means = {
+            name: self._sums[name] / self._counts[name] for name in whole if self._counts[name]
+        }
+        finish: dict[str, Any] = {"ece": lambda gaps: np.abs(gaps).sum(), "rmse": np.sqrt}
+        return {name: float(finish.get(name, float)(mean)) for name, mean in means.items()}
+
+
+class _LogMixture:
+    def __init__(self) -> None:
+        self._log_prob = np.array(-np.inf)
+
+    def add(self, log_likelihoods: np.ndarray, weights: np.ndarray, counts: Any) -> None:
+        """`counts` is how many times each example counts, or None for once."""
+        self._counts = counts
+        each = per_unit_weight(log_likelihoods, self._counts)
+        group = special.logsumexp(each, axis=0, b=weights[:, np.newaxis])
+        self._log_prob = np.logaddexp(self._log_prob, group)
+
+    def score(self, totals: _Totals) -> None:
+        counts = np.ones_like(self._log_prob) if self._counts is None else self._counts
+        totals.add("nll", -self._log_prob, counts)
+
+
+class _HeadMixture:
+    """What the scores need of one head's mixture on one chunk; each part is linear in the draws.
+
+    A user's distribution may lack a mean or a CDF, and targets that are not draws of it, such as
+    censored ones, are not to be measured against those. Then the scores that need them are left
+    out.
+    """
+
+    def __init__(self) -> None:
+        self._density = _LogMixture()
+        self._parts: dict[str, Any] = {}
+        self._head: _Scored
+        self._is_comparable: bool | None = None
+
+    def add(self, head: _Scored, weights: np.ndarray) -> np.ndarray:
+        self._head, prediction, share = head, head.prediction, weights.sum()
+        log_likelihoods = draw_log_likelihoods(*head)
+        self._density.add(log_likelihoods, weights, arrays.example_weights(head.sample_weight))
+        is_real = prediction.task == "regression"
+        if self._is_comparable is None:
+            self._is_comparable = not is_real or scores_as_draws(*head)
+        if self._is_comparable:
+            with contextlib.suppress(NotImplementedError):
+                self._parts["mean"] = share * prediction.mean() + self._parts.get("mean", 0)
+        if self._is_comparable and is_real:
+            with contextlib.suppress(NotImplementedError):
+                tails = share * np.stack(tail_probabilities(*head))
+                self._parts["tails"] = tails + self._parts.get("tails", 0)
+        return log_likelihoods
+
+    def score(self, totals: _Totals) -> None:
+        self._density.score(totals)
+        if self._head.prediction.task == "regression":
+            self._score_errors(totals)
+            self._score_coverage(totals)
+            return
+        # A user's `log_prob` may take what is no label, such as a probability.
+        is_plain = takes_draws(self._head.prediction.likelihood)
+        with contextlib.nullcontext() if is_plain else contextlib.suppress(ValueError):
+            self._score_labels(totals)
+
+    def _score_labels(self, totals: _Totals) -> None:
+        prediction, y, sample_weight = self._head
+        is_binary = prediction.task == "binary"
+        mean = self._parts["mean"]
+        rows = classify(mean, y, prediction.mask, sample_weight, is_binary=is_binary)
+        totals.add("accuracy", rows.hits(), rows.weights)
+        if rows.probabilities.shape[1] > _TOP_K:
+            totals.add(f"top_{_TOP_K}_accuracy", rows.hits(_TOP_K), rows.weights)
+        totals.add_sum("ece", rows.calibration_gaps(), rows.weights.sum())
+        totals.add("brier", rows.squared_errors(), rows.weights)
+
+    def _score_errors(self, totals: _Totals) -> None:
+        if "mean" in self._parts:
+            errors = self._parts["mean"] - real_targets(*self._head)
+            totals.add("rmse", np.square(errors), self._weights_of(errors))
+
+    def _score_coverage(self, totals: _Totals) -> None:
+        if "tails" in self._parts:
+            at_most, below = self._parts["tails"]
+            is_covered = interval_covers(at_most, below, _COVERAGE_LEVEL)
+            totals.add("coverage_90", is_covered, self._weights_of(is_covered))
+
+    def _weights_of(self, values: np.ndarray) -> np.ndarray:
+        return per_target_scores(self._head.prediction.mask, self._head.sample_weight, values.shape)

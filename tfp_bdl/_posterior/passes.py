@@ -1,0 +1,261 @@
+"""Running every draw over the data, in bounded memory and in one pass over the inputs.
+
+Inputs are gathered into chunks. Each draw is read once per chunk, and run on all its batches.
+What the draws have in common, such as a frozen backbone, runs once per batch.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tfp_bdl._base import Inputs, Nest, Progress, Targets, Tensor, Verbose, checks
+from tfp_bdl._data import Rows, arrays, streams
+from tfp_bdl._model import Outputs, head_names, keys_of_mixture
+from tfp_bdl._posterior.running import DrawBatch, DrawCache, Runner, Stack
+from tfp_bdl._store import columns_of_draws
+
+CHUNK_BYTES = 128 * 2**20  # Inputs, with what it takes to score one draw's outputs.
+_COPIES_TO_SCORE = 28  # Of the outputs; most are in float64.
+_COPIES_TO_SUMMARISE = 2  # A summary has the shape of one draw's outputs, in float64.
+_CANNOT_SPLIT = (
+    "A batch of `x` is too large to run whole, and cannot be split, since the model does not give "
+    "a row for each of its rows. Make the batches smaller."
+)
+
+
+class _Piece(NamedTuple):
+    """A batch, or some of its rows. `cost` is in bytes."""
+
+    rows: Rows
+    cost: int
+    layout: list[Any]
+    ends_batch: bool
+    is_joined: bool
+
+
+class Chunk:
+    """Consecutive batches whose examples have one shape."""
+
+    def __init__(self, lineup: DrawCache, pieces: list[_Piece], progress: Progress) -> None:
+        self.pieces, self._inputs = pieces, [arrays.as_tensors(piece.rows.x) for piece in pieces]
+        self._lineup, self._progress = lineup, progress
+        self._features_of: Any = None
+        self._features: list[list[Tensor]] = []
+        self.size = sum(streams.count_examples(piece.rows) for piece in pieces)
+        targets = ((piece.rows.y, piece.rows.sample_weight) for piece in pieces)
+        self.y, self.sample_weight = keras.tree.map_structure(arrays.join, *targets)
+
+    def run(
+        self, chosen: range, noise: np.ndarray | None = None, *, shares_noise: bool = True
+    ) -> Outputs:
+        """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`.
+
+        For every draw of the posterior, `noise` may have the key of the model's own noise. Without
+        `shares_noise`, each example gets other noise from it.
+        """
+        stacked: list[np.ndarray] = []
+        for squad in self._lineup.squads(self._inputs[0], chosen):
+            (values, masks), positions = (
+                self._run_squad(squad, noise, shares_noise),
+                squad.positions,
+            )
+            del squad  # Before the next is read.
+            if len(positions) == len(chosen):
+                return Outputs(values, masks)
+            stacked = stacked or [np.empty((len(chosen), *v.shape[1:]), v.dtype) for v in values]
+            if [v.shape[1:] for v in values] != [s.shape[1:] for s in stacked]:
+                raise ValueError(
+                    "The merged posteriors must give outputs of one shape. Received: "
+                    f"{[s.shape[1:] for s in stacked]} and {[v.shape[1:] for v in values]}"
+                )
+            for target, value in zip(stacked, values, strict=True):
+                target[np.subtract(positions, chosen.start)] = value
+        return Outputs(stacked, masks)
+
+    def _run_squad(self, squad: DrawBatch, noise: np.ndarray | None, shares_noise: bool) -> Outputs:
+        def stack_for(index: int) -> Stack:
+            if noise is None:
+                return squad.stack
+            return squad.stack.with_noise(noise[squad.positions] + (0 if shares_noise else index))
+
+        options = {"is_joined": self.pieces[0].is_joined, "shares_noise": shares_noise}
+        runners: dict[Any, Any] = {}  # On JAX each length of batch has its own.
+        for x in self._inputs:
+            if (lengths := _lengths(x)) not in runners:
+                runners[lengths] = Runner.of(squad.cohort.function, stack_for(0), x, **options)
+        if self._features_of != (squad.cohort, runners):
+            self._features_of, self._features = (squad.cohort, runners), []
+        results = []
+        for index, (x, piece) in enumerate(zip(self._inputs, self.pieces, strict=True)):
+            runner = runners[_lengths(x)]
+            if index == len(self._features):
+                self._features.append(runner.features(squad.stack, x))
+            results.append(runner(stack_for(index), x, self._features[index]))
+            if piece.ends_batch:
+                self._progress.advance(len(squad.positions))
+            elif any(each.shape[1] != _lengths(x)[0] for each in results[-1].values):
+                raise ValueError(_CANNOT_SPLIT)
+        values, masks = (zip(*parts, strict=True) for parts in zip(*results, strict=True))
+        return Outputs(
+            [np.concatenate(v, axis=1) for v in values], [arrays.join(*m) for m in masks]
+        )
+
+
+class Passes:
+    """Iterates over the chunks of some data.
+
+    Attributes:
+        structure: The nest in which the model returns its outputs.
+        head_names: Their names.
+        bytes_per_example: The size of one draw's outputs.
+        columns: Those of the data frames of training.
+        has_noise: Whether a model draws noise of its own.
+        noises: For `Chunk.run`, one for each time that a draw is in the mixture. That is once,
+            under the draw's own noise, unless `mixes_noise` is given and a model has some.
+        batches: If a model has noise, a copy of those that `run_all` has run.
+    """
+
+    def __init__(
+        self,
+        lineup: DrawCache,
+        x: Inputs,
+        y: Targets,
+        sample_weight: Nest = None,
+        *,
+        batch_size: int,
+        verbose: Verbose,
+        mixes_noise: bool = False,
+    ) -> None:
+        self.lineup, self.num_draws = lineup, len(lineup.draws)
+        self.columns = columns_of_draws(lineup.chains)
+        raw = streams.weighted(x, y, sample_weight, batch_size, self.columns)
+        batches = map(lineup.preprocessed, raw)
+        first = next(batches)
+        example, self._is_joined = streams.first_examples(first, 1), streams.is_joined(first)
+        self.bytes_per_example, self._feature_bytes = _probe(lineup, example)
+        function = lineup.functions[0]
+        self.structure = function.structure
+        self.head_names = head_names(function.model, function.structure)
+        self.has_noise = any(each.has_noise for each in lineup.functions)
+        self.noises: Any = [None]
+        if self.has_noise and mixes_noise:
+            self.noises = keys_of_mixture(range(self.num_draws), self.num_draws)
+        self.batches: list[Rows] = []
+        self._input_bytes = max(_num_bytes(example.x) / _size(example), 1)
+        self._batches = itertools.chain([first], batches)
+        count, runs = arrays.count_batches(x, batch_size), self.num_draws * len(self.noises)
+        self._most_examples = count and count * _size(first)
+        self._progress = Progress(verbose, count and count * runs, unit="batch")
+
+    def __iter__(self) -> Iterator[Chunk]:
+        pending: list[_Piece] = []
+        size = 0
+        for piece in itertools.chain.from_iterable(map(self._pieces, self._batches)):
+            if pending and (size + piece.cost > CHUNK_BYTES or piece.layout != pending[0].layout):
+                yield Chunk(self.lineup, pending, self._progress)
+                pending, size = [], 0
+            pending.append(piece)
+            size += piece.cost
+        yield Chunk(self.lineup, pending, self._progress)
+        self._progress.finish()
+
+    def run_all(self) -> Outputs:
+        """As `Chunk.run`, for all the data, and all the draws under one noise after another."""
+        self._refuse_beyond_memory(self._most_examples or 0)
+        chunks, examples = [], 0
+        for chunk in self:
+            examples += chunk.size  # Data of unknown length is refused as soon as it is too long.
+            self._refuse_beyond_memory(examples)
+            chunks.append(self._run_mixture(chunk))
+            if self.has_noise:
+                self.batches += [arrays.copy(piece.rows) for piece in chunk.pieces]
+        if len(chunks) == 1:
+            return chunks[0]
+        shapes = {tuple(values.shape[2:] for values in chunk.values) for chunk in chunks}
+        if len(shapes) > 1:
+            raise ValueError(
+                "The batches of `x` must give outputs of one shape; pad them, or use `evaluate`. "
+                f"Received: {shapes}"
+            )
+        masks = [arrays.join(*parts) for parts in zip(*(c.masks for c in chunks), strict=True)]
+        return Outputs(_drained(chunks), masks)
+
+    def _run_mixture(self, chunk: Chunk) -> Outputs:
+        each = [chunk.run(range(self.num_draws), noise) for noise in self.noises]
+        if len(each) == 1:
+            return each[0]
+        values = zip(*(outputs.values for outputs in each), strict=True)
+        return Outputs(list(map(np.concatenate, values)), each[0].masks)
+
+    def _refuse_beyond_memory(self, examples: int) -> None:
+        count = self.num_draws * len(self.noises)
+        needed = (count + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
+        if needed > checks.total_memory() / 2:
+            raise MemoryError(
+                f"The outputs of {count} draws on `x` take {needed / 1e9:.1f} GB, more "
+                "than half of the memory. Predict on part of `x`, or use `evaluate`, which streams."
+            )
+
+    def _pieces(self, batch: Rows) -> Iterator[_Piece]:
+        """The batch, in as few parts as fit in a chunk; whole, once any batch has been joined."""
+        self._is_joined |= streams.is_joined(batch)
+        size = _size(batch)
+        # Outputs may grow with the inputs, where the batches' lengths vary.
+        growth = max(_num_bytes(batch.x) / size / self._input_bytes, 1)
+        made = _COPIES_TO_SCORE * self.bytes_per_example + self._feature_bytes
+        each = int(_num_bytes(batch) / size + made * growth)
+        rows = size if self._is_joined else max(CHUNK_BYTES // max(each, 1), 1)
+        for start in range(0, size, rows):
+            part = batch if self._is_joined else arrays.take(batch, slice(start, start + rows))
+            layout = [self._is_joined, *_layout(part)]
+            yield _Piece(part, each * _size(part), layout, start + rows >= size, self._is_joined)
+
+
+def _probe(lineup: DrawCache, example: Rows) -> tuple[int, int]:
+    """The bytes of one draw's outputs for an example, and of the features that the draws share."""
+    is_joined = streams.is_joined(example)
+    key = is_joined, repr(_layout(example.x))
+    if key not in lineup.probes:
+        x = arrays.as_tensors(example.x)
+        cohort, _, stack = next(lineup.squads(x, range(1)))
+        runner = Runner.of(cohort.function, stack, x, is_joined=is_joined)
+        if is_joined or (sizes := runner.bytes_per_example()) is None:
+            features, size = runner.features(stack, x), _size(example)
+            outputs = runner(stack, x, features).values
+            sizes = _num_bytes(outputs) // size, _num_bytes(features) // size
+        lineup.probes[key] = sizes
+    return lineup.probes[key]
+
+
+def _drained(chunks: list[Outputs]) -> list[np.ndarray]:
+    """Each head's values end to end. A chunk is freed once it is copied, so none is held twice."""
+    ends = np.sum([[each.shape[1] for each in chunk.values] for chunk in chunks], axis=0)
+    pairs = zip(chunks[0].values, ends, strict=True)
+    joined = [np.empty((len(first), end, *first.shape[2:]), first.dtype) for first, end in pairs]
+    del pairs
+    while chunks:
+        for head, value in enumerate(chunks.pop().values):
+            ends[head] -= value.shape[1]
+            joined[head][:, ends[head] : ends[head] + value.shape[1]] = value
+    return joined
+
+
+def _size(batch: Rows) -> int:
+    """To divide by: a joined batch may have an empty part, such as no edges."""
+    return max(streams.count_examples(batch), 1)
+
+
+def _lengths(x: Nest) -> tuple[int, ...]:
+    return tuple(map(len, arrays.leaves(x)))
+
+
+def _num_bytes(nest: Nest) -> int:
+    return sum(np.asarray(array).nbytes for array in arrays.leaves(nest))
+
+
+def _layout(nest: Nest) -> list[Any]:
+    """What the examples of two batches must agree in, to run through one trace."""
+    return [(a.shape[1:], a.dtype.kind in "OSU" or a.dtype) for a in arrays.leaves(nest)]

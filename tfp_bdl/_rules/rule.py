@@ -1,0 +1,130 @@
+"""The interface between a method's mathematics and the loops that run it.
+
+A rule is pure: it is given the gradient and the noise, and draws and assigns nothing. So one rule
+runs under Keras, through `optimizers.Sampler`, and under `tfp.mcmc`, through `RuleKernel`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Tensor, TensorLike
+
+# A named tuple of tensors. Its fields' order is part of the format of saved optimizers.
+State = TypeVar("State", bound=tuple[Any, ...])
+
+
+class NoState(NamedTuple):
+    """The state of a rule that has none."""
+
+
+class Cycles(Protocol):
+    """Equal cycles, each an exploration stage and then a sampling stage: a `schedules.Cyclical`."""
+
+    steps_per_cycle: int
+
+    @property
+    def exploration_steps(self) -> int: ...
+
+    def is_sampling(self, step: TensorLike) -> Tensor: ...
+
+
+class Stages(NamedTuple):
+    """When a chain's states are samples. Without cycles, the whole run is one sampling stage.
+
+    Attributes:
+        settling: The steps at the start of each sampling stage whose states are no samples yet.
+    """
+
+    cycles: Cycles | None = None
+    settling: int = 0
+
+    def steps_into_sampling(self, index: TensorLike) -> TensorLike:
+        """0 at the first step of a sampling stage, and negative while exploring."""
+        if self.cycles is None:
+            return index
+        return index % self.cycles.steps_per_cycle - self.cycles.exploration_steps
+
+
+class Step(NamedTuple):
+    """What a rule knows of the step that it is to take.
+
+    The gradient is of an energy E, and the target is exp(-E / temperature). Under Keras, E is the
+    mean loss minus `log prior / N`, so this temperature is the user's divided by N.
+
+    Attributes:
+        index: How many steps came before.
+        size: The learning rate, or the kernel's step size.
+        cycles: Those of the step size's schedule, if it has any.
+        chain_rank: How many leading axes of the weights are separate chains.
+        segments: The variables' shapes, if the weights are laid end to end in one vector.
+    """
+
+    index: Tensor
+    size: Tensor
+    temperature: Tensor = 0.0
+    cycles: Cycles | None = None
+    chain_rank: int = 0
+    segments: Sequence[Sequence[int]] = ()
+
+    def cold_while_exploring(self) -> Self:
+        """This step, at temperature 0 if it lies in an exploration stage."""
+        if self.cycles is None:
+            return self
+        is_sampling = ops.cast(self.cycles.is_sampling(self.index), self.temperature.dtype)
+        return self._replace(temperature=self.temperature * is_sampling)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of a variable's elements, chain by chain. It broadcasts against them."""
+        if len(self.segments) > 1:
+            parts = ops.split(values, list(map(math.prod, self.segments)))
+            return ops.concatenate([ops.full(part.shape, ops.mean(part)) for part in parts], 0)
+        axes = list(range(self.chain_rank, values.ndim))
+        return ops.mean(values, axes, keepdims=self.chain_rank > 0)
+
+    def by_shape(self, function: Callable[[Sequence[int]], float], values: Tensor) -> Tensor:
+        """A function of the variable's shape in one chain. It broadcasts against the values."""
+        if len(self.segments) > 1:
+            each = [np.full(math.prod(shape), function(shape)) for shape in self.segments]
+            return ops.cast(np.concatenate(each), values.dtype)
+        shape = self.segments[0] if self.segments else values.shape[self.chain_rank :]
+        return ops.cast(function(shape), values.dtype)
+
+
+class Rule(Generic[State]):
+    """How one variable moves in one step. A method defines `update`, and `init` if it has state.
+
+    Attributes:
+        can_skip_noise: Whether `update` takes None for the noise at temperature 0. Drawing it is
+            most of a step's cost.
+    """
+
+    can_skip_noise: ClassVar[bool] = False
+
+    def init(self, weights: Tensor) -> State:
+        """The first state: constants, each a scalar or of the weights' shape.
+
+        It must not depend on the weights' values, which can be loaded after an optimizer is built.
+        """
+        return NoState()  # type: ignore[return-value]
+
+    def update(
+        self, state: State, weights: Tensor, gradient: Tensor, noise: Tensor, step: Step
+    ) -> tuple[Tensor, State]:
+        """What to add to the weights, and the next state. `noise` is standard normal."""
+        raise NotImplementedError(f"{type(self).__name__} must define `update`.")
+
+    def stages(self, cycles: Cycles | None) -> Stages:
+        """When states are samples, given the schedule's cycles. Override it to adapt first."""
+        return Stages(cycles)
+
+    def actual_temperature(self, state: State, step: Step) -> Tensor:
+        """The chain's temperature as far as the rule knows it, for a prior that depends on it."""
+        return step.temperature
+
+    def after_rejection(self, state: State) -> State:
+        """The state to go on from, where a kernel undoes a move to a NaN or infinite density."""
+        return state

@@ -1,1 +1,0 @@
-"""Atomic files, and the lock on a directory."""

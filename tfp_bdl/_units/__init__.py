@@ -1,0 +1,25 @@
+"""Standardising a model's inputs and outputs, so that it can be sampled on raw data."""
+
+from tfp_bdl._units.choice import Floors, choose_units, floors_for, with_floors
+from tfp_bdl._units.outputs import CLASSIFIERS, real_heads
+from tfp_bdl._units.wrapper import (
+    Units,
+    network_of,
+    units_of,
+    weights_in_users_model,
+    wrap_in_units,
+)
+
+__all__ = [
+    "CLASSIFIERS",
+    "Floors",
+    "Units",
+    "choose_units",
+    "floors_for",
+    "network_of",
+    "real_heads",
+    "units_of",
+    "weights_in_users_model",
+    "with_floors",
+    "wrap_in_units",
+]

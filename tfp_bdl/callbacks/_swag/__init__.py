@@ -1,1 +1,0 @@
-"""Stochastic weight averaging, Gaussian."""

@@ -1,1 +1,0 @@
-"""Split conformal prediction."""

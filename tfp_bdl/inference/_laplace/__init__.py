@@ -1,1 +1,0 @@
-"""The Laplace approximation around trained weights."""

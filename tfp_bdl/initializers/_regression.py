@@ -1,0 +1,252 @@
+"""Bayesian linear regression for many units at once.
+
+With prior precision `p` and noise precisions `w`, the posterior's precision is
+P = diag(p) + X' diag(w) X and its mean P^-1 X' (w y). The factorised Gaussian closest to it in
+KL(q || posterior) has that mean and the variances 1 / diag(P). Every function here returns those
+two, shaped `[features, units]`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import linalg
+
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Verbose, check_verbose, checks
+from tfp_bdl._model import check_likelihood
+from tfp_bdl.initializers import _assigning
+from tfp_bdl.layers import MeanFieldLayer, patches_of
+from tfp_bdl.likelihoods import Likelihoods
+
+# MERGED regression
+
+
+_MOST_ELEMENTS = 2**22  # In the matrices of one batch of units.
+_WORST_SINGLE_CONDITION = 1e5
+_NOISE_ROUNDS = 10
+
+
+class Fit(NamedTuple):
+    mean: np.ndarray
+    variance: np.ndarray
+
+
+def on_own_batches(
+    x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray, prior_precision: float
+) -> Fit:
+    """Unit `u` regresses `y[u]` on `x[rows[u]]`; `rows`, `y` and `w` are `[units, batch]`."""
+    squares = np.square(x)
+    precision = prior_precision + squares.T @ _scatter(w, rows, x)
+    # The trace bounds the condition number, and single precision is twice as fast.
+    is_well_conditioned = precision.sum(axis=0).max() < _WORST_SINGLE_CONDITION * prior_precision
+    dtype = x.dtype if is_well_conditioned else np.float64
+    solve = _primal if x.shape[1] <= rows.shape[1] else _dual
+    x, y, w = (array.astype(dtype, copy=False) for array in (x, y, w / prior_precision))
+    return Fit(solve(x, rows, y, w), 1 / precision)
+
+
+def _primal(x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """A system per unit in the features, under a standard normal prior."""
+    means, root = [], np.sqrt(w)[..., np.newaxis]
+    for units in _chunks(len(rows), rows.shape[1] * x.shape[1]):
+        scaled = x[rows[units]] * root[units]
+        transposed = scaled.swapaxes(1, 2)
+        right = transposed @ (root[units] * y[units, :, np.newaxis])
+        means.append(_solve(transposed @ scaled, 1.0, right))
+    return np.concatenate(means).T
+
+
+def _dual(x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """A system per unit in its batch's examples: the mean is X' (X X' + diag(1 / w))^-1 y."""
+    size = rows.shape[1]
+    gram = x @ x.T if len(x) ** 2 < len(rows) * size**2 else None
+    coefficients = []
+    for units in _chunks(len(rows), size * (x.shape[1] if gram is None else size)):
+        if gram is None:
+            batches = x[rows[units]]
+            kernels = batches @ batches.swapaxes(1, 2)
+        else:
+            kernels = np.stack([gram[own].take(own, axis=1) for own in rows[units]])
+        coefficients.append(_solve(kernels, 1 / w[units], y[units, :, np.newaxis]))
+    return x.T @ _scatter(np.concatenate(coefficients), rows, x)
+
+
+def _solve(matrices: np.ndarray, diagonal: np.ndarray | float, right: np.ndarray) -> np.ndarray:
+    index = np.arange(matrices.shape[-1])
+    matrices[:, index, index] += diagonal
+    return ops.solve_positive(matrices, right)[..., 0]
+
+
+def _scatter(values: np.ndarray, rows: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """`[units, batch]` values, summed by the row of `x` that they belong to: `[rows, units]`."""
+    sums = [
+        np.bincount(own, v, len(x)).astype(x.dtype) for own, v in zip(rows, values, strict=True)
+    ]
+    return np.stack(sums).T
+
+
+def _chunks(count: int, elements_each: int) -> list[slice]:
+    step = max(1, _MOST_ELEMENTS // elements_each)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+class SharedRows:
+    """Regressions of many targets on the same rows, in double precision.
+
+    Args:
+        x: `[rows, features]`.
+        prior_scale: For each feature.
+        repeats: How many times each row counts.
+    """
+
+    def __init__(self, x: np.ndarray, prior_scale: np.ndarray, repeats: float) -> None:
+        self._x, self._repeats = x * prior_scale.astype(np.float64), repeats
+        self._scale = prior_scale[:, np.newaxis]
+        # The dual form: with more features than rows, the mean lies in the span of the rows.
+        self._basis = None
+        self._z = self._x
+        if x.shape[1] > len(x):
+            self._basis, triangle = linalg.qr(self._x.T, mode="economic")
+            self._z = triangle.T
+
+    def with_noise(
+        self, y: np.ndarray, noise: np.ndarray | None, least: np.ndarray | float = 0.0
+    ) -> tuple[Fit, np.ndarray]:
+        """One noise variance per target; with None, those from `least` up that the ELBO favours."""
+        values, vectors = linalg.eigh(self._z.T @ self._z)
+        values, right = np.maximum(values, 0)[:, np.newaxis], vectors.T @ (self._z.T @ y)
+        squares = np.einsum("rf,rf->f", self._x, self._x)[:, np.newaxis]
+
+        def solve(noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            w = self._repeats / noise
+            return vectors @ (w * right / (1 + w * values)), 1 / (1 + w * squares)
+
+        if noise is None:
+            noise = spread = np.where(y.var(axis=0) > 0, y.var(axis=0), 1.0)
+            for _ in range(_NOISE_ROUNDS):
+                mean, variance = solve(noise)
+                errors = np.square(y - self._z @ mean).sum(axis=0) + (squares * variance).sum(
+                    axis=0
+                )
+                noise = np.maximum(errors / len(y), np.maximum(least, 1e-6 * spread))
+        return self._restore(*solve(noise)), noise
+
+    def with_two_noises(self, y: np.ndarray, is_hot: np.ndarray, cold: float, hot: float) -> Fit:
+        """For one-hot targets: the noise variance is `hot` at the ones, and `cold` at the zeros.
+
+        `hot` is the smaller. One factorisation, with `cold` everywhere, serves every target, which
+        then corrects it for the rows where it `is_hot`.
+        """
+        base, extra = self._repeats / cold, self._repeats * (1 / hot - 1 / cold)
+        factor = linalg.cholesky(
+            np.eye(self._z.shape[1]) + base * (self._z.T @ self._z), lower=True
+        )
+        white = linalg.solve_triangular(factor, self._z.T, lower=True, check_finite=False).T
+        w = base + extra * is_hot
+        solution = white.T @ (w * y)
+        for column, rows in enumerate(is_hot.T):
+            solution[:, column] = _corrected(white[rows] * extra**0.5, solution[:, column])
+        mean = linalg.solve_triangular(factor, solution, lower=True, trans="T")
+        return self._restore(mean, 1 / (1 + np.square(self._x).T @ w))
+
+    def _restore(self, mean: np.ndarray, variance: np.ndarray) -> Fit:
+        """Undoes the change of basis and the scaling by the prior."""
+        mean = mean if self._basis is None else self._basis @ mean
+        return Fit(mean * self._scale, variance * self._scale**2)
+
+
+def _corrected(z: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """(I + Z'Z)^-1 `right`, by Woodbury's identity where Z has the fewer rows."""
+    if len(z) >= z.shape[1]:
+        return np.linalg.solve(np.eye(z.shape[1]) + z.T @ z, right)
+    return right - z.T @ np.linalg.solve(np.eye(len(z)) + z @ z.T, z @ right)
+
+
+# MERGED design_rows:
+# A layer's inputs as the rows of a regression: an example's features, or one of its patches.
+
+
+MOST_ELEMENTS = 2**26  # In the rows held for one layer.
+
+
+class Patches:
+    """The patches of a batch. Only the chosen ones are ever copied."""
+
+    def __init__(self, layer: MeanFieldLayer, inputs: np.ndarray) -> None:
+        self._view = patches_of(layer, inputs)
+        self.grid = self._view.shape[1 : self._view.ndim - layer.kernel.ndim + 1]
+
+    def at(self, examples: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """`[rows, taps, channels]`, for positions counted row-major over the grid."""
+        index = np.unravel_index(positions, self.grid) if self.grid else ()
+        return self._view[(examples, *index)].reshape(len(examples), -1, self._view.shape[-1])
+
+    def pooled(self, examples: np.ndarray) -> np.ndarray:
+        means = self._view.mean(axis=tuple(range(1, len(self.grid) + 1)))
+        return means.reshape(len(means), -1, means.shape[-1])[examples]
+
+
+def fan_in(layer: MeanFieldLayer) -> int:
+    return int(np.prod(layer.kernel.shape[:-1]))
+
+
+def most_rows(layer: MeanFieldLayer) -> int:
+    return max(1, MOST_ELEMENTS // (fan_in(layer) * layer.groups))
+
+
+def by_group(layer: MeanFieldLayer, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each group's units, and its features in the flattened kernel's order, then 1 for the bias."""
+    units = np.split(np.arange(layer.kernel.shape[-1]), layer.groups)
+    for own, channels in zip(units, np.split(rows, layer.groups, axis=-1), strict=True):
+        ones = np.ones((len(rows), int(layer.use_bias)), rows.dtype)
+        yield own, np.concatenate([channels.reshape(len(rows), -1), ones], axis=1)
+
+
+def assign(layer: MeanFieldLayer, fit: Fit) -> None:
+    size = fan_in(layer)
+    _assigning.assign(layer, "kernel", fit.mean[:size], fit.variance[:size])
+    if layer.use_bias:
+        _assigning.assign(layer, "bias", fit.mean[size], fit.variance[size])
+
+
+# MERGED settings:
+# I-BLM's settings, checked as soon as they are given.
+
+
+DEFAULT_ALPHA = math.exp(-4)
+DEFAULT_NOISE_VARIANCE = math.exp(-2)
+
+
+@dataclasses.dataclass
+class IBLMSettings:
+    """The keywords of `iblm`, which describes them."""
+
+    likelihood: Likelihoods
+    batch_size: int
+    pool_size: int
+    max_examples: int | None
+    alpha: float
+    noise_variance: float
+    rescale_filters: bool
+    literal: bool
+    seed: int | None
+    verbose: Verbose
+
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> Self:
+        """From the `locals()` of a function that takes them all."""
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
+    def __post_init__(self) -> None:
+        check_likelihood(self.likelihood)
+        self.batch_size = checks.integer("batch_size", self.batch_size, minimum=2)
+        self.pool_size = checks.integer("pool_size", self.pool_size)
+        self.pool_size = max(self.pool_size, self.batch_size)
+        self.max_examples = checks.optional_integer("max_examples", self.max_examples)
+        self.alpha = checks.positive("alpha", self.alpha)
+        self.noise_variance = checks.positive("noise_variance", self.noise_variance)
+        self.seed = checks.seed(self.seed)
+        check_verbose(self.verbose)

@@ -1,0 +1,366 @@
+"""An infinitely deep Bayesian block (Xu, Chen, Li & Duvenaud 2022)."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl._backend.on_tensorflow.internals import current_graph, is_control_flow_in
+from tfp_bdl._base import Shape, TensorLike, checks
+from tfp_bdl._keras import keras_internals
+from tfp_bdl.layers._sde_process import (
+    ESTIMATORS,
+    BottleneckDrift,
+    Process,
+    Solution,
+    VectorField,
+    check_layers,
+    solver_options,
+)
+from tfp_bdl.layers._variational import ElboLog, VariationalLayer, carries_kl
+from tfp_bdl.sde import Times, as_type
+
+# MERGED last_pass:
+# What an SDE-BNN layer remembers of the forward pass that is running.
+#
+# The KL is found in `call`, along the path that the pass draws. `add_loss` would count it once per
+# call, even in a frozen layer, and its list is shared by the threads of a distribution strategy. So
+# it is stored here, per thread, until the layer's regularizer reads it.
+
+
+class _Entry(NamedTuple):
+    forward_pass: Any
+    graph: tf.Graph | None
+    key: tf.Tensor
+    kl: tf.Tensor
+
+
+class _Memory(threading.local):
+    def __init__(self) -> None:
+        self.entries: weakref.WeakKeyDictionary[keras.Layer, _Entry] = weakref.WeakKeyDictionary()
+
+
+_memory = _Memory()
+
+
+def remember(layer: keras.Layer, key: tf.Tensor, kl: tf.Tensor) -> None:
+    _memory.entries[layer] = _Entry(keras_internals.forward_pass(), current_graph(), key, kl)
+
+
+def key_of_this_pass(layer: keras.Layer) -> tf.Tensor | None:
+    """The key of an earlier call in this forward pass, so that a shared layer has one path."""
+    entry = _memory.entries.get(layer)
+    if entry is None or entry.graph is not current_graph():
+        return None
+    return entry.key if entry.forward_pass is keras_internals.forward_pass() else None
+
+
+def last_kl(layer: keras.Layer, last_key: Callable[[], tf.Tensor]) -> tf.Tensor | None:
+    """The KL of the layer's last call, or None if that was made in another graph."""
+    entry = _memory.entries.get(layer)
+    if entry is None:
+        return None
+    if entry.graph is current_graph():
+        # A function that is already traced calls the layer without storing an entry. An eager
+        # entry is therefore out of date if the layer has drawn another key since.
+        is_stale = entry.graph is None and tf.reduce_any(entry.key != last_key())
+        return None if is_stale else entry.kl
+    if is_control_flow_in(entry.graph, current_graph()):
+        raise ValueError(
+            f"The SDEBNN layer {layer.name!r} must not be trained inside a `tf.while_loop`, a "
+            "`tf.cond` or a recurrent cell, where each call would draw other weights. Use a "
+            "Python loop, `unroll=True`, or fold the loop's axis into the batch."
+        )
+    return None
+
+
+# MERGED layer
+
+
+class SDEPaths(NamedTuple):
+    """One draw of an `SDEBNN` through its depth.
+
+    Attributes:
+        times: The depths, from 0 to 1: `[times]`.
+        activations: The state at each, with any augmented features: `[times, examples, ...]`.
+        weights: For each weight of the dynamics, its value at each depth: `[times, ...]`.
+    """
+
+    times: tf.Tensor
+    activations: tf.Tensor
+    weights: list[tf.Tensor]
+
+
+def _solver_setting(name: str, meaning: str) -> property:
+    def refuse(layer: Any, value: Any) -> None:
+        raise AttributeError(
+            f"`{name}` cannot be set, because functions that are already traced would ignore it. "
+            f"Use `model = tfp_bdl.layers.with_solver(model, {name}={value!r})`."
+        )
+
+    doc = f"{meaning} Only `with_solver` changes it."
+    return property(lambda layer: layer._solver[name], refuse, doc=doc)  # noqa: SLF001
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.layers")
+class SDEBNN(VariationalLayer):
+    """Makes a small Keras model a Bayesian block of continuous depth.
+
+    From depth t = 0 to 1 the activations h, which start as the inputs, and the model's weights w,
+    which start at their learned values, follow
+
+        dh = dynamics(h, t; w) dt
+        dw = (-w + drift(w, t)) dt + sigma dB.
+
+    The prior is the same process without `drift`. With u = drift / sigma, the KL between the two is
+    the mean integral of |u|^2 / 2 dt, and the layer adds `kl_weight * KL / num_data` to the loss.
+    Each forward pass draws one path for its whole batch, whatever `training` is, so predict with
+    `Posterior.from_model`.
+
+    The outputs have the inputs' shape, with `augment` more along the last axis. A solve that fails
+    raises an error; under XLA, which cannot, the outputs and the loss are NaN.
+
+    Xu, Chen, Li & Duvenaud 2022, [Infinitely Deep Bayesian Neural Networks with Stochastic
+    Differential Equations](https://arxiv.org/abs/2102.06559).
+
+    >>> import keras
+    >>> import numpy as np
+    >>> import tfp_bdl as bdl
+    >>> x = np.linspace(-1, 1, 5)[:, np.newaxis]
+    >>> dynamics = bdl.layers.dense_dynamics(3, units=[8])  # One feature, and two of padding.
+    >>> block = bdl.layers.SDEBNN(dynamics, num_data=len(x), augment=2, num_steps=4)
+    >>> model = keras.Sequential([keras.Input((1,)), block, keras.layers.Dense(1)])
+    >>> model.compile("adam", bdl.likelihoods.Normal(0.1))  # Ready for `fit`.
+    >>> tuple(block.paths(x, times=[0, 0.5, 1], seed=0).activations.shape)
+    (3, 5, 3)
+    >>> float(block.kl())  # The posterior starts as the prior.
+    0.0
+
+    Args:
+        dynamics: A model or layer from a state to a tensor of the state's shape, such as
+            `dense_dynamics`. If it has two inputs, the second is the time, with a row per example.
+            It runs with `training=False`.
+        num_data: The number of training examples.
+        sigma: The weights' diffusion. 0 gives the same network with no noise and no KL.
+        num_steps: The number of fixed steps of the solver. `with_solver` changes it after training.
+        augment: How many zero features or channels to append to the inputs, and so to the outputs.
+            Without any, a block on one feature can only be monotone.
+        gradient: `"backprop"` is exact, in memory that grows with the steps. In constant memory,
+            `"adjoint"` is approximate, and `"reversible"` is exact and uses reversible Heun.
+        kl_estimator: `"standard"` is the integral above; its gradient stays noisy at the true
+            posterior. `"full"` adds the Ito integral of u dB, whose mean is zero, and is the
+            noisiest. `"stl"`, sticking the landing, adds it with the drift's parameters held fixed,
+            so that the noise there vanishes as the steps shrink. With the last two a logged KL can
+            be negative. Adaptive steps use `"standard"`: they look ahead at dB, which would bias
+            the Ito integral.
+        kl_weight: What multiplies the KL; 1 is the ELBO. It can be set at any time, or driven by
+            `callbacks.KLAnnealing`.
+        drift: The hidden widths of the drift network; or your own model of `(weights, time)`, where
+            `weights` is `[1, number of weights]`.
+        standardize: Whether `drift` reads (w - w(0) exp(-t)) / sigma and returns u. In the weights
+            themselves the noise is a small ripple, which the drift seldom learns to undo; this way
+            it does, and the posterior narrows where there are data.
+        method: `"euler"`, `"shark"` or `"reversible_heun"`. By default Euler; ShARK if the steps
+            are adaptive; and reversible Heun for `gradient="reversible"`.
+        rtol: The relative tolerance. With this or `atol` the steps are adaptive, and `num_steps` is
+            not used.
+        atol: The absolute tolerance. Each of the two defaults to the other.
+        max_steps: How many adaptive steps may be tried; 4,096 by default. Fixed steps ignore it.
+        seed: Sets the paths, and where the drift network starts.
+        **kwargs: The keywords of `keras.Layer`, such as `name`, `dtype` and `trainable`.
+
+    Raises:
+        ValueError: If `dynamics` or `drift` holds BatchNorm, a random layer or an activity
+            regularizer, or does not keep its input's shape; or inside a `keras.RematScope`.
+    """
+
+    num_steps = _solver_setting("num_steps", "The number of fixed steps, unused with a tolerance.")
+    method = _solver_setting("method", "The solver's method, or None for the default.")
+    gradient = _solver_setting("gradient", "How the solve is differentiated.")
+    rtol = _solver_setting("rtol", "The relative tolerance of adaptive steps, or None.")
+    atol = _solver_setting("atol", "The absolute tolerance of adaptive steps, or None.")
+    max_steps = _solver_setting("max_steps", "The limit on adaptive steps, or None for 4,096.")
+
+    def __init__(
+        self,
+        dynamics: keras.Layer,
+        *,
+        num_data: int,
+        sigma: float = 0.1,
+        num_steps: int = 20,
+        augment: int = 0,
+        gradient: str = "backprop",
+        kl_estimator: str = "stl",
+        kl_weight: float = 1.0,
+        drift: Sequence[int] | keras.Layer = (32,),
+        standardize: bool = False,
+        method: str | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        max_steps: int | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_data=num_data, kl_weight=kl_weight, seed=seed, **kwargs)
+        if keras_internals.is_rematerialized(self):
+            raise ValueError(
+                "An SDEBNN layer must not be made in a `keras.RematScope`, whose backward pass "
+                'would draw another path. `gradient="reversible"` saves that memory.'
+            )
+        check_layers("dynamics", dynamics)
+        self.dynamics = dynamics
+        self.drift = drift if isinstance(drift, keras.Layer) else self._bottleneck(drift)
+        self._sigma = checks.non_negative("sigma", sigma)
+        self._augment = checks.integer("augment", augment, minimum=0)
+        self._kl_estimator = checks.one_of("kl_estimator", kl_estimator, ESTIMATORS)
+        self._standardize = bool(standardize)
+        tolerances = {"rtol": rtol, "atol": atol, "max_steps": max_steps}
+        self._set_solver(num_steps=num_steps, method=method, gradient=gradient, **tolerances)
+        self.input_spec = keras.InputSpec(min_ndim=2)
+        self._log = ElboLog()
+        if not self.trainable:
+            self.dynamics.trainable = self.drift.trainable = False
+
+    @property
+    def sigma(self) -> float:
+        """The weights' diffusion."""
+        return self._sigma
+
+    @property
+    def augment(self) -> int:
+        """How many zero features or channels are appended to the inputs."""
+        return self._augment
+
+    @property
+    def kl_estimator(self) -> str:
+        """`"standard"`, `"full"` or `"stl"`, as given; adaptive steps always use the first."""
+        return self._kl_estimator
+
+    def build(self, input_shape: Shape) -> None:
+        shape, dtype = self.compute_output_shape(input_shape), self._state_dtype()
+        dynamics = VectorField("dynamics", self.dynamics, shape, dtype)
+        size = sum(int(np.prod(variable.shape)) for variable in dynamics.variables)
+        drift = VectorField("drift", self.drift, (1, size), dtype)
+        self._process = Process(dynamics, drift, dtype, self._standardize)
+        if taken := [v.path for v in self._process.drift.variables if carries_kl(v)]:
+            raise ValueError(checks.message("drift", "used by one layer only", taken[0]))
+        self._carry_kl(self._process.drift.variables)
+        self._build_state()
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        *others, last = input_shape
+        return (*others, last and last + self.augment)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if (key := self._held_key()) is not None:
+            solution = self._solve(inputs, key, "standard")
+        else:
+            self._require_trainable_drift()
+            key = key_of_this_pass(self)
+            key = self._fresh_key() if key is None else key
+            solution = self._solve(inputs, key, self.kl_estimator)
+            remember(self, key, solution.kl)
+        return tf.cast(tf.squeeze(solution.activations, 0), self.compute_dtype)
+
+    @tf.autograph.experimental.do_not_convert
+    def paths(
+        self, inputs: TensorLike, *, times: TensorLike | None = None, seed: TensorLike | None = None
+    ) -> SDEPaths:
+        """Follows one draw through the depth. The layer is left as it is.
+
+        Args:
+            inputs: A batch of this layer's inputs, which need not be the model's.
+            times: The depths to report, rising within [0, 1]. By default 0 and the ends of
+                `num_steps` equal steps.
+            seed: Sets the path: an integer or a pair of them, which may be a tensor. With None
+                every call draws a new one.
+
+        Returns:
+            The activations and the weights at each of the times.
+        """
+        self._require_built()
+        times = np.linspace(0, 1, self.num_steps + 1) if times is None else times
+        solution = self._solve(inputs, seed, "standard", times)
+        weights = self._process.layout.split(solution.weights)
+        return SDEPaths(solution.times, solution.activations, weights)
+
+    @tf.autograph.experimental.do_not_convert
+    def kl(self, *, seed: TensorLike | None = None) -> tf.Tensor:
+        """KL(posterior || prior), estimated from one path of the weights. It needs no data.
+
+        Args:
+            seed: Sets the path: an integer or a pair of them, which may be a tensor. With None
+                every call draws a new one.
+
+        Returns:
+            A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
+        """
+        self._require_built()
+        return self._log.noting(self._solve(None, seed, self.kl_estimator).kl)
+
+    def get_config(self) -> dict[str, Any]:
+        own: dict[str, Any] = {
+            "dynamics": keras.saving.serialize_keras_object(self.dynamics),
+            "drift": keras.saving.serialize_keras_object(self.drift),
+            "sigma": self.sigma,
+            "augment": self.augment,
+            "kl_estimator": self.kl_estimator,
+        }
+        if self._standardize:  # A backup made without the argument must still match.
+            own["standardize"] = True
+        return super().get_config() | own | dict(self._solver)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        load = keras.saving.deserialize_keras_object
+        return cls(**config | {name: load(config[name]) for name in ("dynamics", "drift")})
+
+    def _bottleneck(self, units: Any) -> BottleneckDrift:
+        if not isinstance(units, Sequence) or isinstance(units, str):
+            raise TypeError(checks.message("drift", "a sequence of widths, or a model", units))
+        units = [checks.integer("drift", width) for width in units]
+        return BottleneckDrift(units, self.seed, dtype=self._state_dtype(), name="drift")
+
+    def _state_dtype(self) -> str:
+        """Half precision would round away the small steps that the solver adds up."""
+        return "float64" if self.variable_dtype == "float64" else "float32"
+
+    def _set_solver(self, **settings: Any) -> None:
+        self._options = solver_options(**settings)
+        self._solver = settings | {"num_steps": int(settings["num_steps"])}
+
+    def _solve(self, inputs: Any, seed: Any, estimator: str, times: Any = None) -> Solution:
+        times = Times.checked(0.0, 1.0, times, "times")
+        if inputs is not None:
+            inputs = as_type(inputs, self._process.dtype)
+            if self.augment:
+                inputs = tf.pad(inputs, [[0, 0]] * (inputs.shape.rank - 1) + [[0, self.augment]])
+        return self._process.solve(inputs, self.sigma, estimator, self._options, times, seed)
+
+    @property
+    def _trains_posterior(self) -> bool:
+        return bool(self.sigma) and super()._trains_posterior
+
+    def _random_weights(self) -> list[keras.Variable]:
+        return self.dynamics.weights
+
+    def _kl_of_step(self) -> tf.Tensor:
+        kl = last_kl(self, self._last_key)
+        return self.kl(seed=self._last_key()) if kl is None else kl
+
+    def _require_trainable_drift(self) -> None:
+        """The KL is a regularizer of the drift's weights, so it is lost if they are all frozen."""
+        if self.sigma and self.dynamics.trainable_weights and not self.drift.trainable_weights:
+            raise ValueError(
+                f"The `drift` of {self.name!r} must not be frozen while its `dynamics` train, or "
+                "the loss would lose the KL. Freeze the whole layer, or only the dynamics."
+            )
+
+    def _require_built(self) -> None:
+        if not self.built:
+            raise ValueError(f"The layer {self.name!r} must be built first: call it on some data.")

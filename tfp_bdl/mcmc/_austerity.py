@@ -1,0 +1,324 @@
+"""Metropolis-Hastings that reads only as many rows as its decision needs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfp_bdl._base import Nest, checks
+from tfp_bdl._rules import langevin
+from tfp_bdl.mcmc import _parts, _sequential_test
+from tfp_bdl.mcmc._kernel import Kernel, Move
+from tfp_bdl.mcmc._parts import (
+    Bijectors,
+    ChainState,
+    KernelResults,
+    LogLikelihoodFn,
+    LogPriorFn,
+    NewStateFn,
+    Parts,
+    ProposalFn,
+    Schedule,
+    StepSize,
+    StepSizeSpec,
+)
+from tfp_bdl.mcmc._randomness import Randomness
+from tfp_bdl.mcmc._sequential_test import Differences
+
+# MERGED proposals:
+# Proposals for the Metropolis-Hastings test.
+#
+# Each gives the proposed position and log q(current | proposed) - log q(proposed | current).
+
+
+class LangevinProposal:
+    """One step of SGLD, as the `proposal` of `AusterityMetropolisHastings`, which corrects it.
+
+        proposed = state + step_size * score + sqrt(2 step_size) xi
+
+    Here xi is standard normal noise. The score, the gradient of the log density, comes from one
+    batch of the kernel's `batch_size`, with its control variates if it has any. That batch also
+    gives the reverse move's density; the test reads batches of its own.
+
+    Args:
+        step_size: A number, a tensor that broadcasts to the state, a list with one per part, or a
+            function of the step. With `schedules.Cyclical` the exploration stages have noise too.
+    """
+
+    def __init__(self, step_size: StepSizeSpec) -> None:
+        self.step_size = step_size
+        self._step_size = StepSize(step_size)
+
+    def _propose(
+        self,
+        position: Parts,
+        chains: tf.TensorShape,
+        step: tf.Tensor,
+        score_fn: Callable[[Parts], Parts],
+        draws: Parts,
+    ) -> tuple[Parts, tf.Tensor]:
+        sizes, score = self._step_size.per_part(step, position), score_fn(position)
+        proposed = [
+            part + langevin(-slope, draw, step_size=size, temperature=1.0)
+            for part, slope, draw, size in zip(position, score, draws, sizes, strict=True)
+        ]
+        columns = map(_parts.to_float64, (position, proposed, score, score_fn(proposed), sizes))
+        # The difference of the two normal densities, with the terms that cancel left out.
+        terms = [
+            (here + there) * (size * (here - there) / 4 - (new - old) / 2)
+            for old, new, here, there, size in zip(*columns, strict=True)
+        ]
+        return proposed, _parts.total(terms, chains)
+
+
+def symmetric(
+    new_state_fn: NewStateFn, position: Parts, seed: tf.Tensor
+) -> tuple[Parts, tf.Tensor]:
+    proposed = _like(position, new_state_fn(list(position), seed), "new_state_fn")
+    return proposed, tf.constant(0, tf.float64)
+
+
+def asymmetric(
+    proposal: ProposalFn, position: Parts, chains: tf.TensorShape, seed: tf.Tensor
+) -> tuple[Parts, tf.Tensor]:
+    result = proposal(list(position), seed)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            "`proposal` must return the pair (state, log correction); a symmetric one goes in "
+            f"`new_state_fn`. Received: {result!r}"
+        )
+    proposed, correction = _like(position, result[0], "proposal"), result[1]
+    is_number = isinstance(correction, int | float)
+    correction = tf.cast(tf.convert_to_tensor(correction, dtype_hint=tf.float64), tf.float64)
+    if not is_number and not correction.shape.is_compatible_with(chains):
+        raise ValueError(
+            f"`proposal` must return one log correction per chain, in the shape {chains}. "
+            f"Received: shape {correction.shape}"
+        )
+    return proposed, tf.broadcast_to(correction, chains)
+
+
+def _like(position: Parts, state: ChainState, source: str) -> Parts:
+    parts = [tf.convert_to_tensor(part) for part in tf.nest.flatten(state)]
+    if len(parts) != len(position) or not all(
+        new.dtype == old.dtype and new.shape.is_compatible_with(old.shape)
+        for new, old in zip(parts, position, strict=True)
+    ):
+        raise ValueError(
+            f"`{source}` must return parts like the list it is given, {_describe(position)}. "
+            f"Received: {_describe(parts)}"
+        )
+    return [tf.ensure_shape(new, old.shape) for new, old in zip(parts, position, strict=True)]
+
+
+def _describe(parts: Parts) -> list[str]:
+    return [f"{part.dtype.name} of shape {part.shape}" for part in parts]
+
+
+# MERGED metropolis
+
+
+# Two rows' log-likelihood differences count as equal within this many machine epsilons.
+_ROUNDING_UNITS = 4
+
+
+class AusterityResults(NamedTuple):
+    """The results of a step of `AusterityMetropolisHastings`.
+
+    Attributes:
+        step: How many steps have been taken.
+        is_accepted: Per chain, whether this step's proposal was accepted.
+        num_accepted: Per chain, the proposals accepted since the start.
+        num_non_finite: Per chain, those rejected for a NaN or infinite density since the start.
+        unconstrained_state: The state's parts before the bijector; empty without one.
+        num_data_used: Per chain, the rows that this step's test read.
+        tolerance: That of this step's test.
+    """
+
+    step: tf.Tensor
+    is_accepted: tf.Tensor
+    num_accepted: tf.Tensor
+    num_non_finite: tf.Tensor
+    unconstrained_state: Parts
+    num_data_used: tf.Tensor
+    tolerance: tf.Tensor
+
+
+class Proposed(NamedTuple):
+    position: Parts
+    known_log_ratio: tf.Tensor  # All of the log acceptance ratio that needs no pass over the data.
+    is_finite: tf.Tensor
+
+
+class AusterityMetropolisHastings(Kernel):
+    """Metropolis-Hastings that decides by a sequential t-test, on a part of the data.
+
+    Each step reads rows in a fresh random order, `batch_size` at a time, until a t-test is sure of
+    the decision that all of them would give. Each such t-test is a look. Chains share the rows, and
+    stop separately. The state may be discrete, and the likelihood need have no derivatives.
+
+    **Give it `control_variate_state`** if the likelihood is differentiable. The plain test needs a
+    large share of the data, can be slower than an exact one, and leaves the posterior too wide.
+
+    Korattikara, Chen & Welling 2014, [Austerity in MCMC Land: Cutting the Metropolis-Hastings
+    Budget](https://arxiv.org/abs/1304.5299).
+
+    The posterior of the mean of 10,000 values, which is 3.00 +- 0.01:
+
+    >>> import numpy as np, tensorflow as tf, tensorflow_probability as tfp, tfp_bdl as bdl
+    >>> data = np.random.default_rng(3).normal(3.0, 1.0, 10_000)
+    >>> target = (lambda mean: -(mean**2) / 200, lambda mean, x: -((x - mean) ** 2) / 2, data)
+    >>> mode = bdl.mcmc.find_mode(*target, np.float64(0))
+    >>> kernel = bdl.mcmc.AusterityMetropolisHastings(
+    ...     *target, batch_size=100, tolerance=0.05, seed=0,
+    ...     control_variate_state=mode.state, new_state_fn=mode.random_walk_fn(),
+    ... )
+    >>> draws, rows_read = tf.function(tfp.mcmc.sample_chain, autograph=False)(
+    ...     500, mode.state, kernel=kernel, trace_fn=lambda _, results: results.num_data_used
+    ... )
+    >>> print(f"{np.mean(draws):.2f} +- {np.std(draws):.2f}, {np.median(rows_read):g} rows a step")
+    3.00 +- 0.01, 100 rows a step
+
+    Args:
+        log_prior_fn: `(*state_parts) -> [*chains]`, or a Python number for a flat prior.
+        log_likelihood_fn: `(*state_parts, batch) -> [*chains, examples]`.
+        data: A nest of equally long arrays. `batch` is some of its rows, in its structure.
+        batch_size: Rows between looks, at least 2. Their mean must be nearly normal: see
+            `check_tails`.
+        tolerance: The chance of a wrong decision that each look allows, from 0, which is exact, to
+            0.5, which reads one batch. Or a function of the step, such as
+            `schedules.Polynomial(0.1, offset=1000)`, so that the bias falls as the run goes on.
+        new_state_fn: A symmetric proposal, `(state_parts, seed) -> state_parts`, such as
+            `Mode.random_walk_fn()`. The default is `tfp.mcmc.random_walk_normal_fn()`.
+        proposal: Instead, a `LangevinProposal`, or a function `(state_parts, seed)` that returns
+            the new parts and, per chain, `log q(old | new) - log q(new | old)`.
+        control_variate_state: A state near the mode, from `find_mode`. The test then estimates only
+            what a Taylor expansion about it misses. The constructor reads all the data once, for
+            the derivatives, so call it outside `tf.function`.
+        control_variate_order: Of the expansion: 2, for up to 2,000 dimensions, or 1.
+        bijector: From an unconstrained space, where the chain moves, to the state's; one, or one
+            per part. States and both functions stay in the constrained space.
+        seed: If given, it and the step's number set all the randomness, and the seed of
+            `sample_chain` is ignored. A chain resumed from its results then takes the same path;
+            one that is bootstrapped anew repeats its noise.
+        name: For the operations that it creates.
+    """
+
+    def __init__(
+        self,
+        log_prior_fn: LogPriorFn,
+        log_likelihood_fn: LogLikelihoodFn,
+        data: Nest,
+        *,
+        batch_size: int,
+        tolerance: float | tf.Tensor | Schedule,
+        new_state_fn: NewStateFn | None = None,
+        proposal: LangevinProposal | ProposalFn | None = None,
+        control_variate_state: ChainState = None,
+        control_variate_order: int = 2,
+        bijector: Bijectors = None,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(locals(), smallest_batch=2)
+        self._table = self._target.require_data()
+        if not (callable(tolerance) or tf.is_symbolic_tensor(tolerance)):
+            tolerance = _sequential_test.check_tolerance(tolerance)
+        if new_state_fn is not None and proposal is not None:
+            raise ValueError(checks.message("proposal", "None if `new_state_fn` is set", proposal))
+        if not (new_state_fn is None or callable(new_state_fn)):
+            raise TypeError(checks.message("new_state_fn", "callable", new_state_fn))
+        if not (proposal is None or callable(proposal) or isinstance(proposal, LangevinProposal)):
+            raise TypeError(checks.message("proposal", "callable or `LangevinProposal`", proposal))
+        self._tolerance = tolerance
+        self._new_state_fn = new_state_fn or tfp.mcmc.random_walk_normal_fn()
+        self._proposal = proposal
+        self._expand(control_variate_order)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """True only at tolerance 0; otherwise `sample_chain` warns that the chain is inexact."""
+        return isinstance(self._tolerance, float) and self._tolerance == 0
+
+    def _first_results(
+        self, position: Parts, chains: tf.TensorShape, **shared: Any
+    ) -> KernelResults:
+        if isinstance(self._proposal, LangevinProposal):
+            _parts.require_real(position)
+        return AusterityResults(
+            **shared,
+            num_data_used=tf.zeros(chains, tf.int32),
+            tolerance=self._tolerance_at(shared["step"]),
+        )
+
+    def _move(
+        self,
+        position: Parts,
+        chains: tf.TensorShape,
+        previous: KernelResults,
+        randomness: Randomness,
+    ) -> Move:
+        proposed = self._propose(position, chains, previous.step, randomness)
+        order = randomness.test_order(self._table.size)
+
+        def read(start: tf.Tensor) -> Differences:
+            positions, is_real = self._table.window(start, self._batch_size)
+            return self._differences(
+                position, proposed.position, chains, order.rows(positions), is_real
+            )
+
+        tolerance = self._tolerance_at(previous.step)
+        decision = _sequential_test.decide(
+            read,
+            (randomness.log_uniform(chains) - proposed.known_log_ratio) / self._table.size,
+            is_finite=proposed.is_finite,
+            num_data=self._table.size,
+            batch_size=self._batch_size,
+            tolerance=tolerance,
+        )
+        results = {"num_data_used": decision.num_data_used, "tolerance": tolerance}
+        return Move(proposed.position, decision.is_above, decision.is_finite, results)
+
+    def _propose(
+        self, position: Parts, chains: tf.TensorShape, step: tf.Tensor, randomness: Randomness
+    ) -> Proposed:
+        if isinstance(self._proposal, LangevinProposal):
+            batch, draws = self._draw_batch(randomness), randomness.normals(position)
+            new, correction = self._proposal._propose(  # noqa: SLF001
+                position, chains, step, lambda parts: self._score(parts, batch, chains), draws
+            )
+        elif self._proposal is not None:
+            new, correction = asymmetric(self._proposal, position, chains, randomness.seed())
+        else:
+            new, correction = symmetric(self._new_state_fn, position, randomness.seed())
+        gain = self._target.log_prior(new, chains) + correction
+        if self._expansion is not None:
+            gain += self._expansion.total_change(position, new)
+        is_finite = tf.math.is_finite(gain) & _parts.are_finite(new, chains)
+        return Proposed(new, gain - self._target.log_prior(position, chains), is_finite)
+
+    def _differences(
+        self,
+        current: Parts,
+        proposed: Parts,
+        chains: tf.TensorShape,
+        rows: tf.Tensor,
+        is_real: tf.Tensor,
+    ) -> Differences:
+        """Each row's share of the log acceptance ratio that is still unknown."""
+        batch = self._table.take(rows)
+        old, new = (self._target.log_likelihood(p, batch, chains) for p in (current, proposed))
+        rounding = _ROUNDING_UNITS * np.finfo(tf.as_dtype(new.dtype).as_numpy_dtype).eps
+        change = new - old
+        differs = tf.abs(change - change[..., :1]) > rounding * (tf.abs(old) + tf.abs(new))
+        values = tf.cast(new, tf.float64) - tf.cast(old, tf.float64)
+        if self._expansion is not None:
+            values -= tf.cast(self._expansion.changes(current, proposed, batch, chains), tf.float64)
+        return Differences(values, is_real, tf.math.is_finite(new), differs)
+
+    def _tolerance_at(self, step: tf.Tensor) -> tf.Tensor:
+        value = self._tolerance(step) if callable(self._tolerance) else self._tolerance
+        value = tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
+        return tf.clip_by_value(tf.reshape(value, []), 0, 0.5)

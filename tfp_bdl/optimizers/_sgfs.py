@@ -1,0 +1,375 @@
+"""Stochastic gradient Fisher scoring as a Keras optimizer."""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfp_bdl import priors
+from tfp_bdl._backend import Layout, compiling, noise, replicas
+from tfp_bdl._backend.on_tensorflow import internals
+from tfp_bdl._base import checks, warn
+from tfp_bdl._keras import keras_internals
+from tfp_bdl._model import VariablePrior, call_with, mark_preprocessed
+from tfp_bdl._rules import Stages, fisher_scoring
+from tfp_bdl.optimizers._rule_optimizer import Gradients, Variables
+from tfp_bdl.optimizers._sampler import Sampler
+from tfp_bdl.optimizers._sampling import unwrapped
+
+# MERGED derivatives:
+# The derivatives that SGFS needs beyond the batch's gradient, taken from a Keras model.
+
+
+def example_gradients(model: keras.Model, data: Any) -> list[tf.Tensor]:
+    """Per trainable weight, `[examples, ...]`: the gradients whose mean is that of the data loss.
+
+    Only the model is vectorised. The loss runs once on the whole batch, as Keras runs it, and row
+    i of its gradient with respect to the outputs belongs to example i alone.
+    """
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    outputs = model(x, training=True)
+    # Copies, so that a head that feeds another head is not credited with that one's loss too.
+    heads = [keras_internals.masked_copy(head) for head in keras.tree.flatten(outputs)]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(heads)
+        loss = model.compute_loss(x, y, keras.tree.pack_sequence_as(outputs, heads), sample_weight)
+        total = loss * tf.cast(tf.shape(heads[0])[0] * replicas.count(), loss.dtype)
+    slopes = tape.gradient(total, heads, unconnected_gradients="zero")
+    inputs = keras.tree.flatten(x)
+
+    def of_one(example: Any) -> list[tf.Tensor]:
+        rows, row_slopes = example
+        given = iter(rows)
+        single = [None if leaf is None else next(given) for leaf in inputs]
+        return _pull_back(model, keras.tree.pack_sequence_as(x, single), row_slopes)
+
+    present = [tf.convert_to_tensor(leaf) for leaf in inputs if leaf is not None]
+    return compiling.map_examples(of_one, (present, [tf.convert_to_tensor(s) for s in slopes]))
+
+
+def over_replicas(
+    gradient: tf.Tensor, examples: tf.Tensor, *, diagonal: bool
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The whole batch's gradient, the covariance of its examples' gradients, and its size.
+
+    `gradient` is this replica's as Keras gives it, divided by the number of replicas.
+    """
+    size = tf.cast(tf.shape(examples)[0], examples.dtype)
+    if replicas.count() == 1:
+        return gradient, fisher_scoring.covariance(examples, diagonal=diagonal), size
+    gradient, summed, size = replicas.total(
+        [gradient * (size * replicas.count()), tf.reduce_sum(examples, 0), size]
+    )
+    centred = examples - summed / size
+    scatter = (
+        tf.reduce_sum(tf.square(centred), 0)
+        if diagonal
+        else tf.matmul(centred, centred, transpose_a=True)
+    )
+    return gradient / size, replicas.total(scatter) / tf.maximum(size - 1, 1), size
+
+
+def prior_curvature(
+    value: tf.Tensor, prior: priors.Prior | None, variable: Any, num_data: int
+) -> tf.Tensor:
+    """The curvature, by element, of the prior and the variable's regularizer together."""
+    score = VariablePrior(prior, getattr(variable, "regularizer", None), num_data).score
+    return fisher_scoring.prior_terms(score, value, tf.zeros_like(value))[1]
+
+
+def _pull_back(model: keras.Model, x: Any, slopes: list[tf.Tensor]) -> list[tf.Tensor]:
+    """The vector-Jacobian product: `slopes` on the model's outputs, carried to its weights."""
+    variables = model.trainable_weights
+    values = [tf.identity(variable.value) for variable in variables]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(values)
+        # cuDNN's operations cannot be vectorised.
+        call = call_with(
+            model, variables, values, mark_preprocessed(x), training=True, use_cudnn=False
+        )
+    if call.changed:
+        raise ValueError(
+            "SGFS needs each example's loss to be a fixed function of the weights. Freeze or "
+            "remove BatchNormalization, and remove random layers such as Dropout; or use SGHMC. "
+            f"Received: a model whose training step changes {call.changed}"
+        )
+    heads = keras.tree.flatten(call.outputs)
+    gradients = tape.gradient(heads, values, slopes, unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+# MERGED optimizer
+
+
+_NOT_OPTIONS = ("learning_rate", "temperature", "loss_scale_factor")
+
+
+class _Inbox:
+    """Carries the examples' gradients from `observe` to `apply`.
+
+    Keras does not track this object's attributes. Each replica's step has a place of its own.
+    """
+
+    def __init__(self) -> None:
+        self._by_thread: weakref.WeakKeyDictionary[threading.Thread, list[tf.Tensor]]
+        self._by_thread = weakref.WeakKeyDictionary()
+
+    def put(self, gradients: Sequence[tf.Tensor]) -> None:
+        self._by_thread[internals.thread_of_step()] = list(gradients)
+
+    def take(self) -> list[tf.Tensor] | None:
+        return self._by_thread.pop(internals.thread_of_step(), None)
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.optimizers")
+class SGFS(Sampler):
+    """Stochastic gradient Fisher scoring: a sampler that takes no learning rate.
+
+    It is Langevin dynamics preconditioned by the covariance of the examples' gradients. Keras hands
+    an optimizer only their mean, so call `SGFS.prepare(model)` before `fit`. A step holds
+    `batch_size` copies of the gradient in memory. Dropout and unfrozen BatchNormalization are
+    refused. `learning_rate` reads `1 / (1 + alpha**2)`, and the temperature is 1. On a GPU or a TPU
+    it turns off TensorFloat-32 for the process, with a warning.
+
+    That covariance must be about as large as the curvature. If the likelihood's fixed noise is much
+    larger than the real noise, the posterior is too wide, and `fit` warns as it ends.
+
+    Ahn, Korattikara & Welling 2012, [Bayesian Posterior Sampling via Stochastic Gradient Fisher
+    Scoring](https://arxiv.org/abs/1206.6380).
+
+    The posterior of a line's slope:
+
+    >>> import keras, numpy as np, tfp_bdl as bdl
+    >>> x, noise = np.random.default_rng(7).normal(size=(2, 100, 1))
+    >>> data = bdl.batches(x, 2 * x + noise, batch_size=50, seed=0).repeat()
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    >>> sampler = bdl.optimizers.SGFS(num_data=100, alpha=2.0, adaptation_steps=200, seed=0)
+    >>> model.compile(sampler, bdl.likelihoods.Normal(1.0), steps_per_execution=20)
+    >>> model = bdl.optimizers.SGFS.prepare(model)
+    >>> collector = bdl.callbacks.SampleCollector(every=20)
+    >>> _ = model.fit(data, steps_per_epoch=2000, callbacks=[collector], shuffle=False, verbose=0)
+    >>> slope = collector.posterior.predict(np.ones((1, 1)), verbose=0)
+    >>> print(f"{slope.mean().item():.1f} +- {slope.epistemic().item() ** 0.5:.1f}")
+    2.0 +- 0.1
+
+    Args:
+        num_data: The number of training examples.
+        prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
+            to priors, or None to leave it to the model's regularizers. If left out it is
+            `Normal(1.0)`, and a model with a regularizer is refused.
+        alpha: The noise to add, as a multiple of the batch's; 2 is a sound first choice. At 0 the
+            chain mixes fastest, in about an epoch, but is right only for a nearly Gaussian
+            posterior. Mixing takes `1 + alpha**2` times as long, and the error falls as much.
+        diagonal: Whether to keep only the matrix's diagonal, as more than 2,000 weights must. On a
+            correlated posterior that needs a larger `alpha`, or it is wrong and can diverge.
+        adaptation_steps: The length of a warm-up that brings the chain in from far away. A
+            collector takes no sample in it.
+        shuffled_epochs: True if each epoch is a shuffled pass over the data, as in
+            `tfp_bdl.batches`; False if every batch is drawn anew, with replacement. The batches'
+            noise is part of the sampler's, so at a small `alpha` the wrong choice changes the
+            posterior's variance.
+        seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
+        **kwargs: Keras's `name`. Loss scaling, weight decay, clipping, EMA and gradient
+            accumulation are refused.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_data: int,
+        prior: priors.PriorSpec = priors.DEFAULT,
+        alpha: float,
+        diagonal: bool = True,
+        adaptation_steps: int = 1000,
+        shuffled_epochs: bool = True,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        for name in _NOT_OPTIONS:
+            if name in kwargs:
+                rule = "unset for SGFS, whose steps `alpha` alone sets"
+                raise ValueError(checks.message(name, rule, kwargs[name]))
+        rate = 1 / (1 + checks.non_negative("alpha", alpha) ** 2)
+        super().__init__(rate, num_data=num_data, prior=prior, seed=seed, **kwargs)
+        self._diagonal = bool(diagonal)
+        self._adaptation_steps = checks.integer("adaptation_steps", adaptation_steps, minimum=0)
+        self._shuffled_epochs = bool(shuffled_epochs)
+        self._inbox = _Inbox()
+
+    @staticmethod
+    def prepare(model: keras.Model) -> keras.Model:
+        """Makes the model's training step show SGFS each example's gradient.
+
+        Call it before or after `compile`, and again after loading. The model keeps its class and
+        its own `train_step`, and trains as before under any other optimizer.
+
+        Args:
+            model: It is changed in place.
+
+        Returns:
+            The same model.
+        """
+        model.train_step = functools.partial(_observed_step, model)
+        model.train_function = None
+        return model
+
+    @property
+    def alpha(self) -> float:
+        """The noise that each step adds, as a multiple of the batch's."""
+        return math.sqrt(max(1 / float(self.learning_rate.numpy()) - 1, 0))
+
+    @property
+    def temperature(self) -> float:
+        """Always 1. Setting another value raises `ValueError`."""
+        return 1.0
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        if value != 1:
+            raise ValueError(checks.message("temperature", "1 for SGFS", value))
+
+    def observe(self, example_gradients: Sequence[tf.Tensor]) -> None:
+        """In a loop of your own, call this before each `apply`, instead of `prepare`.
+
+        Args:
+            example_gradients: Per variable, `[examples, ...]`: the gradient of each example's
+                negative log-likelihood.
+        """
+        self._inbox.put(example_gradients)
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if self.built:
+            return
+        self._layout = Layout(variables)
+        fisher_scoring.check_dimension(self._layout.size, diagonal=self._diagonal)
+        dtypes = {tf.as_dtype(variable.dtype).name for variable in variables}
+        if len(dtypes) > 1:
+            raise ValueError(f"SGFS needs variables of one dtype. Received: {sorted(dtypes)}")
+        super().build(variables)
+        with tf.init_scope():
+            vector = tf.zeros(self._layout.size, dtypes.pop())
+            start = fisher_scoring.initial_state(vector, diagonal=self._diagonal)
+        # Replicas can round a sum differently, so all keep the first's state, like its step.
+        self._fisher = [
+            self.add_variable(
+                value.shape,
+                lambda *_, v=value, **__: v,
+                value.dtype.name,
+                aggregation="only_first_replica",
+                name=name,
+            )
+            for name, value in start._asdict().items()
+        ]
+        self._examples_seen = self._add_setting("examples_seen", 0, "int64")
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
+        examples = self._inbox.take()
+        if examples is None:
+            raise ValueError(
+                "SGFS needs each example's gradient, which Keras does not give an optimizer. Call "
+                "`tfp_bdl.optimizers.SGFS.prepare(model)` before `fit`; or, in a loop of your own, "
+                "`optimizer.observe(example_gradients)` before each step."
+            )
+        if trainable_variables is None:
+            trainable_variables = self._trainable_variables
+        variables = list(trainable_variables)
+        self.build(variables)
+        order = [self._get_variable_index(variable) for variable in variables]
+        shapes = [list(gradient.shape[1:]) for gradient in examples]
+        if order != list(range(len(self._layout.shapes))) or shapes != self._layout.shapes:
+            raise ValueError(
+                "SGFS must be given all its variables, in one order, and examples' gradients of "
+                f"shapes {self._layout.shapes} after the first axis. Received: shapes {shapes}"
+            )
+        with compiling.full_precision("SGFS"):
+            displacement = self._advance(self._observation(grads, examples, variables))
+        super().apply(self._layout.split(displacement), variables)
+
+    @tf.autograph.experimental.do_not_convert
+    def update_step(
+        self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor
+    ) -> None:
+        """`apply` has already turned the gradient into a displacement."""
+        self.assign_add(variable, gradient)
+
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        super().finalize_variable_values(var_list)
+        if self.built:
+            overshoot = fisher_scoring.FisherState(*self._fisher).overshoot.numpy()
+            if fault := fisher_scoring.describe_overshoot(overshoot):
+                warn(fault)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {k: v for k, v in super().get_config().items() if k not in _NOT_OPTIONS}
+        return config | {
+            "alpha": self.alpha,
+            "diagonal": self._diagonal,
+            "adaptation_steps": self._adaptation_steps,
+            "shuffled_epochs": self._shuffled_epochs,
+        }
+
+    def _stages(self) -> Stages:
+        return Stages(settling=self._adaptation_steps)
+
+    def _weighted(self, grads: Gradients) -> Gradients:
+        """Every replica has found the same displacement, which must count once."""
+        return [replicas.on_first(displacement) for displacement in grads]
+
+    def _observation(
+        self, grads: Gradients, examples: list[tf.Tensor], variables: list[keras.Variable]
+    ) -> fisher_scoring.Observation:
+        gradient, covariance, size = over_replicas(
+            self._layout.flatten(
+                [
+                    tf.zeros(v.shape, v.dtype) if g is None else tf.convert_to_tensor(g)
+                    for g, v in zip(grads, variables, strict=True)
+                ]
+            ),
+            self._layout.flatten(examples),
+            diagonal=self._diagonal,
+        )
+        scores, curvatures = [], []
+        for variable, prior in zip(variables, self._priors, strict=True):
+            value = tf.identity(tf.convert_to_tensor(variable))
+            scores.append(tf.zeros_like(value) if prior is None else prior.score(value))
+            curvatures.append(prior_curvature(value, prior, variable, self.num_data))
+        score = self._layout.flatten(scores) - self.num_data * gradient
+        return fisher_scoring.Observation(score, covariance, self._layout.flatten(curvatures), size)
+
+    def _advance(self, seen: fisher_scoring.Observation) -> tf.Tensor:
+        shape, dtype = seen.score.shape, seen.score.dtype
+        seed, step, count = map(
+            tf.convert_to_tensor, (self._seed, self.iterations, self._examples_seen)
+        )
+
+        def draw(stream: int, index: tf.Tensor) -> tf.Tensor:
+            return noise.normal(shape, noise.make_key(seed, "sgfs", stream), index, dtype)
+
+        displacement, state = fisher_scoring.step(
+            fisher_scoring.FisherState(*map(tf.convert_to_tensor, self._fisher)),
+            seen,
+            (draw(0, step), draw(1, step)),
+            num_data=self.num_data,
+            alpha=tf.sqrt(tf.maximum(1 / tf.cast(self.learning_rate, dtype) - 1, 0)),
+            progress=fisher_scoring.warm_up_progress(step, self._adaptation_steps, dtype),
+            epoch_noise=draw(2, count // self.num_data) if self._shuffled_epochs else None,
+        )
+        for variable, value in zip(self._fisher, state, strict=True):
+            variable.assign(value)
+        self._examples_seen.assign_add(tf.cast(seen.batch_size, tf.int64))
+        return displacement
+
+
+@tf.autograph.experimental.do_not_convert
+def _observed_step(model: keras.Model, data: Any) -> Any:
+    optimizer = unwrapped(model.optimizer)
+    if isinstance(optimizer, SGFS):
+        with compiling.full_precision("SGFS"):
+            optimizer.observe(example_gradients(model, data))
+    return type(model).train_step(model, data)

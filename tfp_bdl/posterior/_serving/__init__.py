@@ -1,1 +1,0 @@
-"""A posterior as one Keras model."""

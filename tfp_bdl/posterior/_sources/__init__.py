@@ -1,1 +1,0 @@
-"""Where draws come from: a file for each kind of `Source`."""

@@ -1,1 +1,0 @@
-"""Draws on disk. docs/store.md defines the format."""
