@@ -1,6 +1,9 @@
-"""The update rules of the samplers and of VSGD, as pure functions of tensors."""
+"""The update rules of the samplers and of VSGD, as pure functions of tensors.
 
-from tfp_bdl._rules import fisher_scoring, vsgd
+The module `fisher_scoring` is exported too, but is not imported here, since it needs TensorFlow.
+"""
+
+from tfp_bdl._rules import vsgd
 from tfp_bdl._rules.auto_sghmc import AdaptiveHamiltonian, AdaptiveState, CyclicalHamiltonian
 from tfp_bdl._rules.dynamics import (
     Hamiltonian,
@@ -26,7 +29,6 @@ __all__ = [
     "Stages",
     "Step",
     "Velocity",
-    "fisher_scoring",
     "langevin",
     "vsgd",
 ]
