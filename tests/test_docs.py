@@ -71,6 +71,7 @@ def test_a_warning_of_ours_fails_a_page(comment, tmp_path):
         run_page(f"{comment}\n```python\n{code}\n```", tmp_path / "page.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in sorted(DOCS.rglob("*.md")) if script_of(page.read_text())],

@@ -4,6 +4,7 @@ import re
 
 import keras
 import numpy as np
+import pytest
 
 import tfp_bdl as bdl
 from tests import problems
@@ -48,6 +49,7 @@ def test_another_backend_gets_a_clear_error():
     assert "KERAS_BACKEND=tensorflow" in problems.run_python(code).stderr
 
 
+@pytest.mark.slow
 def test_the_readmes_first_example_needs_no_optional_package():
     readme = (problems.ROOT / "README.md").read_text()
     example = re.search(r"```python\n(.*?)```", readme, re.DOTALL).group(1)

@@ -6,6 +6,8 @@ import pytest
 from examples import check_device
 from tests import backends
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _undistributed():

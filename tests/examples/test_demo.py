@@ -4,6 +4,8 @@ import pytest
 
 from examples import demo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore:Each chain explores")
 def test_the_demo_makes_its_point_and_draws(tmp_path, capsys, monkeypatch):

@@ -11,6 +11,8 @@ from examples.mcmc import (
     wrong_decisions,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):

@@ -1,4 +1,8 @@
+import pytest
+
 from examples import plots
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_gallery_is_drawn(tmp_path, capsys):

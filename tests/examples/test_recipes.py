@@ -24,6 +24,8 @@ from examples.recipes import (
 )
 from tests import methods
 
+pytestmark = pytest.mark.slow
+
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 TRIAL = "--batch-size 4 --steps-per-epoch 2 --image-size 8 --width 0.03 --max-blocks 1 --verbose 0"
 

@@ -1,6 +1,10 @@
 """Each SDE-BNN example, at its quick setting, draws its figure and shows what it is meant to."""
 
+import pytest
+
 from examples.sde import gap, images, latent, two_modes
+
+pytestmark = pytest.mark.slow
 
 
 def run(example, folder):

@@ -1,4 +1,8 @@
+import pytest
+
 from examples import toy_starts
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_example_learns_and_draws(tmp_path, capsys):

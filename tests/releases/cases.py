@@ -5,7 +5,6 @@ released commit. A folder is never made again, and a case is never changed: add 
 """
 
 import contextlib
-import inspect
 import pickle
 import shutil
 import sys
@@ -242,6 +241,35 @@ def estimate(estimator):
     return {"mean": mean, "stddev": stddev, "interval": estimator.predict_interval(TABLE)}
 
 
+def estimators_with_settings():
+    """Unfitted estimators that hold every kind of likelihood and prior between them."""
+    plain = "Bernoulli Categorical Laplace LogNormal NegativeBinomial Normal Ordinal Poisson"
+    losses = [getattr(likelihoods, name)() for name in plain.split()]
+    losses += [likelihoods.StudentT(df=5), likelihoods.MultivariateNormal()]
+    losses += [likelihoods.Censored(likelihoods.Normal(0.5))]
+    losses += [likelihoods.ZeroInflated(likelihoods.Poisson())]
+    losses += [likelihoods.Tempered(Categorical(), 2.0)]
+    specs = [priors.Normal(2.0), priors.Laplace(0.5), priors.StudentT(df=4), priors.Hierarchical()]
+    specs = [{"kernel": prior} for prior in specs] + [priors.around(one_kernel(), 0.3)]
+    regressor = bdl.sklearn.BayesianRegressor
+    return [regressor(likelihood=loss) for loss in losses] + [regressor(prior=p) for p in specs]
+
+
+def one_kernel():
+    layer = keras.layers.Dense(2, use_bias=False, kernel_initializer="ones")
+    return keras.Sequential([keras.Input((2,)), layer])
+
+
+def settings_of(estimators):
+    """Each likelihood's class, and each prior's density."""
+    losses = [each.likelihood for each in estimators if each.likelihood is not None]
+    specs = [each.prior for each in estimators if each.likelihood is None]
+    return {
+        "likelihoods": np.array([type(loss).__name__ for loss in losses]),
+        "densities": flat(p.log_prob(X[:2, :2]) for spec in specs for p in spec.values()),
+    }
+
+
 def flat(arrays):
     return np.concatenate([np.ravel(array) for array in arrays])
 
@@ -266,20 +294,9 @@ def carry_on(model):
     return {"predictions": predictions, "weights": flat(model.get_weights()), "optimizer": state}
 
 
-def where_classes_are():
-    """As a pickle names them: the public ones, and that of a kernel's Fisher state."""
-    values = [getattr(bdl, name) for name in bdl.__all__]
-    values += [getattr(v, name) for v in values if inspect.ismodule(v) for name in v.__all__]
-    values += [bdl.mcmc.FisherScoringResults.__annotations__["fisher"]]
-    classes = set(filter(inspect.isclass, values)) - {bdl.Posterior, bdl.callbacks.SampleCollector}
-    return "".join(sorted(f"{cls.__module__} {cls.__name__}\n" for cls in classes))
-
-
 def freeze(folder):
     for kind in ("models", "draws", "runs"):
         (folder / kind).mkdir(parents=True)
-    shutil.copy(HERE.parent / "public_api.txt", folder)
-    (folder / "classes.lst").write_text(where_classes_are())
     for name, make in SAVED_MODELS.items():
         keras.utils.set_random_seed(0)
         train(model := make(), first_epoch=0)
@@ -311,6 +328,7 @@ def freeze(folder):
         freeze_sample(name, folder / "sample" / name)
     freeze_served(folder / "served")
     freeze_estimators(folder / "estimators")
+    freeze_settings(folder / "settings")
 
 
 def freeze_swag(run):
@@ -342,6 +360,13 @@ def freeze_estimators(folder):
         estimator = getattr(bdl.sklearn, name)(chains=1, epochs=40, random_state=0).fit(TABLE, y)
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(estimator))
         np.savez_compressed(folder / f"{name}.npz", **estimate(estimator))
+
+
+def freeze_settings(folder):
+    folder.mkdir()
+    estimators = estimators_with_settings()
+    (folder / "estimators.pickle").write_bytes(pickle.dumps(estimators))
+    np.savez_compressed(folder / "estimators.npz", **settings_of(estimators))
 
 
 if __name__ == "__main__":

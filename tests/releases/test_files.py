@@ -1,6 +1,5 @@
 """What users stored with a release opens, predicts the same, and trains on to the same weights."""
 
-import inspect
 import pickle
 import shutil
 import warnings
@@ -46,17 +45,12 @@ def assert_ends_as_recorded(posterior, path):
         np.testing.assert_allclose(ours[:, ~is_statistic], theirs[:, ~is_statistic], 2e-4, 2e-6)
 
 
-def test_the_newest_release_has_a_file_for_every_optimizer_and_layer():
-    newest = sorted(cases.HERE.glob("*/public_api.txt"))[-1]
-    frozen = {path.stem for path in newest.parent.glob("models/*.keras")}
-    released = {line.partition("(")[0] for line in newest.read_text().splitlines()}
+def test_every_optimizer_and_layer_has_a_case_for_the_next_release():
     for module, kind in ((bdl.optimizers, keras.Optimizer), (bdl.layers, keras.Layer)):
-        classes = {
-            name
-            for name, value in vars(module).items()
-            if f"{module.__name__}.{name}" in released and kind in getattr(value, "__mro__", ())
-        }
-        assert classes - frozen <= {"Sampler"} < classes | {"Sampler"}
+        values = [getattr(module, name) for name in module.__all__]
+        classes = {value.__name__ for value in values if kind in getattr(value, "__mro__", ())}
+        assert classes - {"Sampler"}
+        assert classes - {"Sampler"} <= set(cases.SAVED_MODELS)
 
 
 @reads_configs
@@ -133,16 +127,14 @@ def test_a_pickled_estimator_predicts_the_same_also_once_pickled_again(path):
         assert_as_recorded(cases.estimate(each), path.with_suffix(".npz"))
 
 
-@backends.only_tensorflow
-@pytest.mark.parametrize(
-    "path", sorted(cases.HERE.glob("*/classes.lst")), ids=lambda p: p.parent.name
-)
-def test_a_pickle_finds_each_class_where_the_release_had_it(path):
-    pytest.importorskip("sklearn")  # An extra, which two of the classes need.
-    places = [line.split() for line in path.read_text().splitlines()]
-    assert len(places) > 40
-    for module, name in places:
-        assert inspect.isclass(pickle.loads(f"c{module}\n{name}\n.".encode()))
+@reads_configs
+@stored("settings/*.pickle")
+def test_a_pickled_estimator_keeps_any_likelihood_or_prior(path):
+    pytest.importorskip("sklearn")
+    found = cases.settings_of(pickle.loads(path.read_bytes()))
+    with np.load(path.with_suffix(".npz")) as recorded:
+        assert list(found["likelihoods"]) == list(recorded["likelihoods"])
+        np.testing.assert_allclose(found["densities"], recorded["densities"], 1e-5)
 
 
 @backends.only_tensorflow
