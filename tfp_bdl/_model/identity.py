@@ -64,7 +64,9 @@ def _changes(old: Any, new: Any, key: str, owner: str = "") -> Iterator[str]:
             yield f"{owner}{_shown(old)} became {_shown(new)}"
             return
         owner = f"{old['class_name']}'s " if "class_name" in old else owner
-        for name in (name for name in old if name in new):
+        # Keras finds a class by its registered name, so the class may move to another module.
+        ignored = ("module",) if "class_name" in old else ()
+        for name in (name for name in old if name in new and name not in ignored):
             yield from _changes(old[name], new[name], key if name == "config" else name, owner)
     elif isinstance(old, list) and isinstance(new, list) and _are_nests(old + new):
         if len(old) != len(new):
