@@ -57,6 +57,7 @@ def apply(
         watched = [variable for variable in variables if variable.trainable]
     copy, scope = keras_internals.shallow_copy(layer), Substitution(variables, values)
     with scope, autodiff.noting_reads(is_on=bool(watched)) as reads:
+        refresh_normalization(copy)
         outputs = call(copy)
     if captured := positions_read(watched, reads()):
         raise captured_weights_error([watched[position] for position in captured])
@@ -83,6 +84,14 @@ class Substitution(keras.StatelessScope):
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         self.updates[id(update[0])] = update
         super().add_update(update)
+
+
+def refresh_normalization(model: keras.Layer) -> None:
+    """`Normalization` computes with cached copies of its weights, which must follow new values."""
+    with keras_internals.without_autocast():
+        for layer in keras_internals.all_layers(model):
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
+                layer.finalize_state()
 
 
 def positions_read(variables: Sequence[keras.Variable], reads: Sequence[Any]) -> list[int]:
