@@ -7,7 +7,8 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base import Tensor, TensorLike, checks
+from tfp_bdl._base import Tensor, TensorLike, checks, configs
+from tfp_bdl._rules import Cycles
 
 __all__ = ["Cyclical", "Polynomial"]
 
@@ -17,8 +18,8 @@ class Cyclical(keras.optimizers.schedules.LearningRateSchedule):
     """Cosine cycles, each an exploration stage and then a sampling stage.
 
     At the fraction r of a cycle the rate is `peak * (cos(pi * r) + 1) / 2`. While
-    `r < exploration` a sampler adds no noise, and nothing is collected. With a stock optimizer and
-    a collector it makes a snapshot ensemble. It also serves as a kernel's `step_size`.
+    `r < exploration` a sampler adds no noise, and nothing is collected. With one of Keras's own
+    optimizers and a collector, it makes a snapshot ensemble. It can also be a kernel's `step_size`.
 
     Zhang et al. 2020, [Cyclical Stochastic Gradient MCMC for Bayesian Deep
     Learning](https://arxiv.org/abs/1902.03932).
@@ -45,11 +46,11 @@ class Cyclical(keras.optimizers.schedules.LearningRateSchedule):
     @property
     def exploration_steps(self) -> int:
         """How many steps of each cycle explore."""
-        # Rounding first keeps 0.07 * 100 = 7.000000000000001 from becoming 8.
-        return math.ceil(round(self.exploration * self.steps_per_cycle, 6))
+        return self._cycles.exploration_steps
 
     def __call__(self, step: TensorLike) -> Tensor:
-        remaining = ops.cast(self.steps_per_cycle - self._position(step), keras.config.floatx())
+        position = self._cycles.position(step)
+        remaining = ops.cast(self.steps_per_cycle - position, keras.config.floatx())
         # Equal to the cosine form, which cancels to zero at the end of a long cycle in float32.
         return self.peak * ops.square(ops.sin(remaining * (math.pi / 2 / self.steps_per_cycle)))
 
@@ -62,7 +63,7 @@ class Cyclical(keras.optimizers.schedules.LearningRateSchedule):
         Returns:
             A boolean tensor of the same shape.
         """
-        return self._position(step) >= self.exploration_steps
+        return self._cycles.is_sampling(step)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -71,13 +72,12 @@ class Cyclical(keras.optimizers.schedules.LearningRateSchedule):
             "exploration": self.exploration,
         }
 
-    def _position(self, step: TensorLike) -> Tensor:
-        return ops.cast(step, "int64") % self.steps_per_cycle
+    def __repr__(self) -> str:
+        return configs.describe(self)
 
-
-def cycles_of(step_size: object) -> Cyclical | None:
-    """Internal: the cycles that a learning rate or a kernel's step size has, if any."""
-    return step_size if isinstance(step_size, Cyclical) else None
+    @property
+    def _cycles(self) -> Cycles:
+        return Cycles(self.steps_per_cycle, self.exploration)
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.schedules")
@@ -107,6 +107,14 @@ class Polynomial(keras.optimizers.schedules.LearningRateSchedule):
 
     def get_config(self) -> dict[str, Any]:
         return {"initial": self.initial, "offset": self.offset, "power": self.power}
+
+    def __repr__(self) -> str:
+        return configs.describe(self)
+
+
+def cycles_of(step_size: object) -> Cycles | None:
+    """Internal: the cycles that a learning rate or a kernel's step size has, if any."""
+    return step_size._cycles if isinstance(step_size, Cyclical) else None  # noqa: SLF001
 
 
 def rates_at(

@@ -1,93 +1,271 @@
-"""Applying a rule to many small variables at once, laid end to end.
+"""A chain's state, and the pure function that advances it by one step.
+
+`sample`'s compiled loop and the Keras samplers both call `step`. It joins the prior, the
+temperature, the noise and the update rule.
 
 Tracing, compiling and running an update each cost about as much for ten weights as for thousands.
-The numbers are those of `optimizers.Sampler`, which updates one variable at a time.
+So small variables are laid end to end in a bundle, and the rule is applied once to each bundle.
 """
 
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import Layout, noise, ops
+from tfp_bdl._backend import noise, ops, path_of
 from tfp_bdl._base import DType, Tensor
-from tfp_bdl._model import with_prior
-from tfp_bdl._rules import Rule, Step
-from tfp_bdl.priors import Prior
+from tfp_bdl._rules import Cycles, Rule, Step
+from tfp_bdl.priors import Hierarchical, Prior, factor_beside_loss, require_unconstrained
 
 _LARGEST_TO_JOIN = 2**14  # Beyond that many weights, the copies cost more than they save.
 
 
-class Bundle:
-    """Some variables of one dtype, as a vector.
+class ChainState(NamedTuple):
+    """Everything that changes as a chain runs, or that differs between chains, as arrays.
 
     Attributes:
-        numbers: Their positions among all the sampled variables.
+        weights: The value of each sampled variable.
+        rule_states: The rule's state for each bundle. `Dynamics.split` gives it for each variable.
+        index: How many steps have been taken, as an integer scalar.
+        seed: Sets the noise. It is a scalar of the dtype `compiling.WORDS`.
+        temperature: A float scalar on the user's scale, where 1 samples the Bayesian posterior.
     """
 
-    def __init__(self, numbers: list[int], variables: Sequence[keras.Variable]) -> None:
-        self.numbers, self._layout = numbers, Layout([variables[i] for i in numbers])
-        self._sizes = tuple(math.prod(shape) for shape in self._layout.shapes)
+    weights: list[Tensor]
+    rule_states: list[Any]
+    index: Tensor
+    seed: Tensor
+    temperature: Tensor
 
-    def join(self, everything: Sequence[Any]) -> Any:
-        """From a tensor, or a nest of tensors, for each of all the variables."""
-        own = [everything[number] for number in self.numbers]
-        return keras.tree.map_structure(lambda *parts: self._layout.flatten(parts), *own)
 
-    def split(self, joined: Any) -> dict[int, Any]:
-        """The inverse of `join`, by number."""
-        columns = zip(*map(self._layout.split, keras.tree.flatten(joined)), strict=True)
-        parts = [keras.tree.pack_sequence_as(joined, list(column)) for column in columns]
-        return dict(zip(self.numbers, parts, strict=True))
+class Dynamics:
+    """Everything about a chain's steps that is constant, and so can be part of a trace.
 
-    def update(
+    Args:
+        rule: The update rule.
+        variables: The sampled variables, or tensors like them. Only shapes and dtypes are read.
+        priors: One for each variable.
+        num_data: The number of training examples.
+        cycles: Those of the learning rate's schedule, if it has any.
+        noise_streams: The number that selects each variable's noise; by default its position.
+    """
+
+    def __init__(
         self,
         rule: Rule[Any],
-        state: Any,
-        weights: Sequence[Tensor],
-        loss_gradients: Sequence[Tensor],
+        variables: Sequence[Any],
         priors: Sequence[Prior | None],
-        *,
-        index: Tensor,
-        seed: Tensor,
-        temperature: Tensor,
         num_data: int,
-    ) -> tuple[dict[int, Tensor], Any]:
-        """The next weights, by number, and the next state. Only `state` is joined already."""
-        vector = self.join(weights)
-        step = Step(
-            index,
-            None,
-            ops.cast(temperature, vector.dtype) / num_data,
-            segments=self._layout.shapes,
-        )
-        actual = self.split(ops.broadcast_to(rule.actual_temperature(state, step), vector.shape))
-        gradients = [
-            with_prior(loss_gradients[i], priors[i], weights[i], actual[i], num_data)
-            for i in self.numbers
-        ]
-        draw = self._draw_noise(seed, index, vector.dtype)
-        displacement, state = rule.update(
-            state, vector, self._layout.flatten(gradients), draw, step
-        )
-        return self.split(vector + displacement), state
+        *,
+        cycles: Cycles | None = None,
+        noise_streams: Sequence[Any] | None = None,
+    ) -> None:
+        self.rule, self.priors, self.num_data, self.cycles = rule, priors, num_data, cycles
+        self.noise_streams = range(len(variables)) if noise_streams is None else noise_streams
+        self.bundles = [_Bundle(each, variables) for each in group_into_bundles(variables)]
 
-    def _draw_noise(self, seed: Tensor, index: Tensor, dtype: DType) -> Tensor:
-        if len(self.numbers) == 1:
-            key = noise.make_key(seed, "sampler", self.numbers[0])
-            return noise.normal(self._sizes, key, index, dtype)
-        numbers = np.repeat(self.numbers, self._sizes)
-        keys = noise.make_key(ops.full(numbers.shape, seed), "sampler", numbers)
-        positions = np.concatenate([np.arange(size, dtype=np.uint32) for size in self._sizes])
-        return noise.normal_at(ops.on_device(positions), keys, index, dtype)
+    def first_states(self, weights: Sequence[Tensor]) -> list[Any]:
+        """The `rule_states` of a chain that has taken no step."""
+        return [self.rule.init(bundle.join(weights)) for bundle in self.bundles]
+
+    def join(self, states: Sequence[Any]) -> list[Any]:
+        """Turns the rule's state for each variable into `ChainState.rule_states`."""
+        return [bundle.join_states(states) for bundle in self.bundles]
+
+    def split(self, rule_states: Sequence[Any]) -> list[Any]:
+        """Turns `ChainState.rule_states` into the rule's state for each variable."""
+        states: dict[int, Any] = {}
+        for bundle, state in zip(self.bundles, rule_states, strict=True):
+            states |= bundle.split_states(state)
+        return [states[position] for position in range(len(states))]
 
 
-def bundle_variables(variables: Sequence[keras.Variable]) -> list[Bundle]:
+def step(
+    dynamics: Dynamics,
+    chain: ChainState,
+    gradients: Sequence[Tensor],
+    *,
+    learning_rate: Tensor | None = None,
+    share: Tensor | None = None,
+    has_noise: bool = True,
+) -> ChainState:
+    """The chain's state after one more step.
+
+    Args:
+        dynamics: The rule, the priors and the bundles.
+        chain: The state before the step.
+        gradients: For each variable, the dense gradient of the batch's mean loss.
+        learning_rate: For a rule that does not find its own step sizes.
+        share: The fraction of a whole step to take, for a batch that is short of rows.
+        has_noise: False saves drawing the noise. It needs a step at temperature 0, and a rule
+            that `can_skip_noise`.
+    """
+    weights, rule_states = list(chain.weights), []
+    for bundle, state in zip(dynamics.bundles, chain.rule_states, strict=True):
+        dtype = bundle.dtype
+        current = Step(
+            chain.index,
+            None if learning_rate is None else ops.cast(learning_rate, dtype),
+            ops.cast(chain.temperature, dtype) / dynamics.num_data,
+            dynamics.cycles,
+            segments=bundle.shapes,
+        ).cold_while_exploring()
+        joined = bundle.join(chain.weights)
+        gradient = _energy_gradient(dynamics, bundle, chain.weights, gradients, state, current)
+        draw = _draw_noise(dynamics, bundle, chain) if has_noise else None
+        if share is None:
+            move, state = dynamics.rule.update(state, joined, gradient, draw, current)
+        else:
+            part = ops.cast(share, dtype)
+            move, state = _update_partly(
+                dynamics.rule, part, state, joined, gradient, draw, current
+            )
+        for position, value in bundle.split(joined + move).items():
+            weights[position] = value
+        rule_states.append(state)
+    return chain._replace(weights=weights, rule_states=rule_states, index=chain.index + 1)
+
+
+class _Bundle:
+    """Variables of one dtype, laid end to end in a vector. A single variable keeps its shape.
+
+    Attributes:
+        positions: Where its variables stand in the list of all variables.
+    """
+
+    def __init__(self, positions: Sequence[int], variables: Sequence[Any]) -> None:
+        self.positions = tuple(positions)
+        self.dtype: DType = ops.dtype_of(variables[positions[0]])
+        self.shapes = tuple(tuple(variables[position].shape) for position in positions)
+        self.sizes = tuple(map(math.prod, self.shapes))
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Picks its own from a tensor for each of all the variables, and joins them."""
+        own = [ops.convert(tensors[position]) for position in self.positions]
+        if len(own) == 1:
+            return own[0]
+        return ops.concatenate([_reshape(t, (n,)) for t, n in zip(own, self.sizes, strict=True)], 0)
+
+    def split(self, joined: Tensor) -> dict[int, Tensor]:
+        """The inverse of `join`, by position."""
+        parts = ops.split(joined, list(self.sizes)) if len(self.sizes) > 1 else [joined]
+        return dict(zip(self.positions, map(_reshape, parts, self.shapes), strict=True))
+
+    def join_states(self, states: Sequence[Any]) -> Any:
+        """As `join`, for each field of a rule's state."""
+        fields = zip(*states, strict=True)
+        return type(states[0])(*map(self.join, fields))
+
+    def split_states(self, joined: Any) -> dict[int, Any]:
+        """As `split`, for each field of a rule's state."""
+        fields = [self.split(field) for field in joined]
+        return {i: type(joined)(*(field[i] for field in fields)) for i in self.positions}
+
+
+def group_into_bundles(variables: Sequence[Any]) -> list[list[int]]:
+    """The positions in each bundle: the small variables of one dtype, or one large variable."""
     groups = collections.defaultdict(list)
-    for number, variable in enumerate(variables):
+    for position, variable in enumerate(variables):
         is_small = math.prod(variable.shape) <= _LARGEST_TO_JOIN
-        groups[variable.dtype if is_small else number].append(number)
-    return [Bundle(numbers, variables) for numbers in groups.values()]
+        groups[ops.dtype_of(variable) if is_small else position].append(position)
+    return list(groups.values())
+
+
+def check_can_sample(variable: keras.Variable) -> None:
+    """Refuses a variable that `step` would not sample correctly."""
+    name = path_of(variable)
+    require_unconstrained([variable])
+    if ops.dtype_of(variable) not in ("float32", "float64"):
+        raise ValueError(
+            "A sampled variable must be float32 or float64, or rounding swallows the noise; use a "
+            f"'mixed_' policy. Received: {name!r} of dtype {variable.dtype}"
+        )
+    if math.prod(variable.shape) >= 2**31:
+        raise ValueError(
+            f"A sampled variable must have fewer than 2**31 elements. Received: {name!r} of shape "
+            f"{variable.shape}"
+        )
+
+
+class KineticEnergy(NamedTuple):
+    """`total / size` is the kinetic temperature of a variable, on the scale of `temperature`."""
+
+    path: str
+    total: float
+    size: int
+
+
+def kinetic_energy(
+    variable: keras.Variable, velocity: np.ndarray, unit_variance: float
+) -> KineticEnergy:
+    """`unit_variance` is the variance that each element of `velocity` has at temperature 1."""
+    values = np.asarray(velocity, np.float64).ravel()
+    total = float(values @ values) / unit_variance if unit_variance > 0 else math.nan
+    return KineticEnergy(path_of(variable), total, values.size)
+
+
+def _energy_gradient(
+    dynamics: Dynamics,
+    bundle: _Bundle,
+    weights: Sequence[Tensor],
+    loss_gradients: Sequence[Tensor],
+    state: Any,
+    current: Step,
+) -> Tensor:
+    """The bundle's gradient of the mean loss, with the priors' terms added."""
+    temperatures = dict.fromkeys(bundle.positions, current.temperature)
+    if any(isinstance(dynamics.priors[i], Hierarchical) for i in bundle.positions):
+        actual = dynamics.rule.actual_temperature(state, current)
+        temperatures = bundle.split(ops.broadcast_to(actual, bundle.join(weights).shape))
+    gradients = list(loss_gradients)
+    for i in bundle.positions:
+        if (prior := dynamics.priors[i]) is not None:
+            factor = factor_beside_loss(prior, temperatures[i], dynamics.num_data)
+            gradients[i] = gradients[i] - prior.score(weights[i]) * factor
+    return bundle.join(gradients)
+
+
+def _draw_noise(dynamics: Dynamics, bundle: _Bundle, chain: ChainState) -> Tensor:
+    """Each variable gets the same noise whether or not it is bundled with others."""
+    streams = [dynamics.noise_streams[position] for position in bundle.positions]
+    if len(streams) == 1:
+        key = noise.make_key(chain.seed, "sampler", streams[0])
+        return noise.normal(bundle.shapes[0], key, chain.index, bundle.dtype)
+    by_element = np.repeat(streams, bundle.sizes)
+    keys = noise.make_key(ops.full(by_element.shape, chain.seed), "sampler", by_element)
+    counters = np.concatenate([np.arange(size, dtype=np.uint32) for size in bundle.sizes])
+    return noise.normal_at(ops.on_device(counters), keys, chain.index, bundle.dtype)
+
+
+def _update_partly(
+    rule: Rule[Any],
+    share: Tensor,
+    state: Any,
+    weights: Tensor,
+    gradient: Tensor,
+    draw: Tensor | None,
+    current: Step,
+) -> tuple[Tensor, Any]:
+    """As `rule.update`, for a step that is shorter in time by the factor `share`.
+
+    A short batch's mean gradient is unbiased, but so noisy that one leftover row, given a whole
+    step, heats the chain several times over. Scaling the gradient alone would let the prior and the
+    noise outweigh the data. A share of the whole step keeps the balance of all three.
+    """
+    if draw is not None:
+        draw /= ops.sqrt(share)  # Noise grows as the square root of the time.
+    displacement, after = rule.update(state, weights, gradient, draw, current)
+    is_short = share < 1
+
+    def blend(old: Tensor, new: Tensor) -> Tensor:
+        return ops.where(is_short & (old != new), old + share * (new - old), new)
+
+    return share * displacement, type(after)(*map(blend, state, after))
+
+
+def _reshape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Adds no operation to a trace if the tensor already has that shape."""
+    return tensor if tuple(tensor.shape) == shape else ops.reshape(tensor, shape)

@@ -4,7 +4,7 @@ The module `fisher_scoring` is exported too, but is not imported here, since it 
 """
 
 from tfp_bdl._rules import vsgd
-from tfp_bdl._rules.auto_sghmc import AdaptiveHamiltonian, AdaptiveState, CyclicalHamiltonian
+from tfp_bdl._rules.auto_sghmc import FIRST_STEP_SIZE, AdaptiveHamiltonian, AdaptiveState, Automatic
 from tfp_bdl._rules.dynamics import (
     Hamiltonian,
     Langevin,
@@ -16,10 +16,11 @@ from tfp_bdl._rules.per_variable_sghmc import PerVariableHamiltonian
 from tfp_bdl._rules.rule import Cycles, NoState, Rule, Stages, Step
 
 __all__ = [
+    "FIRST_STEP_SIZE",
     "AdaptiveHamiltonian",
     "AdaptiveState",
+    "Automatic",
     "Cycles",
-    "CyclicalHamiltonian",
     "Hamiltonian",
     "Langevin",
     "NoState",

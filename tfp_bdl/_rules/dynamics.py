@@ -1,4 +1,7 @@
-"""Stochastic gradient Langevin dynamics (Welling & Teh 2011), and pSGLD (Li et al. 2016)."""
+"""The rules that are given a step size.
+
+They are SGLD (Welling & Teh 2011), pSGLD (Li et al. 2016) and SGHMC (Chen et al. 2014).
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -6,9 +9,6 @@ from typing import NamedTuple
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Tensor
 from tfp_bdl._rules.rule import Cycles, NoState, Rule, Stages, Step
-
-# MERGED sgld
-
 
 _DEFAULT_ADAPTATION_STEPS = 1000
 
@@ -24,6 +24,8 @@ def langevin(
 
 
 class Langevin(Rule[NoState]):
+    """SGLD. At temperature 0 it is SGD."""
+
     can_skip_noise = True
 
     def update(
@@ -38,7 +40,7 @@ class MeanSquare(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PreconditionedLangevin(Rule[MeanSquare]):
-    """With RMSprop's preconditioner, which stops adapting before the samples begin."""
+    """SGLD with RMSprop's preconditioner, which stops adapting before the samples begin."""
 
     rho: float
     epsilon: float
@@ -78,17 +80,13 @@ class PreconditionedLangevin(Rule[MeanSquare]):
         return displacement, MeanSquare(mean_square)
 
 
-# MERGED sghmc:
-# Stochastic gradient Hamiltonian Monte Carlo (Chen et al. 2014), in two discretisations.
-
-
 class Velocity(NamedTuple):
     velocity: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Hamiltonian(Rule[Velocity]):
-    """The paper's discretisation, which at temperature 0 is SGD with momentum."""
+    """SGHMC in the paper's discretisation. At temperature 0 it is SGD with momentum."""
 
     momentum: float
 
@@ -110,23 +108,3 @@ class Hamiltonian(Rule[Velocity]):
     def after_rejection(self, state: Velocity) -> Velocity:
         """Reverses the velocity, which would otherwise lead to the same non-finite density."""
         return Velocity(-self.momentum * state.velocity)
-
-
-def leapfrog_middle(
-    momenta: Tensor,
-    gradient: Tensor,
-    noise: Tensor,
-    *,
-    step_size: Tensor,
-    temperature: Tensor,
-    momentum: float | Tensor,
-) -> tuple[Tensor, Tensor]:
-    """SGHMC with friction and noise halfway through the move: the displacement and new momenta.
-
-    With exact gradients, a Gaussian's variance is right at every stable step size. The momenta
-    have variance `temperature` at every step size too, so a change of it keeps the equilibrium.
-    """
-    time_step = ops.sqrt(step_size)
-    kicked = momenta - time_step * gradient
-    refreshed = momentum * kicked + ops.sqrt((1 - momentum**2) * temperature) * noise
-    return time_step / 2 * (kicked + refreshed), refreshed

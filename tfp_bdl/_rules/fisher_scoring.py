@@ -10,6 +10,10 @@ The paper has L = 0, and then F is singular wherever the data say nothing. The p
 no batch noise, so the last term of z supplies it. A Gaussian posterior of precision N I + L is then
 stationary at every alpha.
 
+Far from the mode, the covariance of the examples' gradients is not the curvature. If it is far
+larger, the steps are too short; if it is nearly singular, they are too long. So a warm-up scales
+the drift by a gain and damps the matrix. Neither acts after the warm-up.
+
 Leading axes are chains. A matrix is `[..., size, size]` or, if diagonal, `[..., size]`.
 """
 
@@ -21,60 +25,7 @@ import tensorflow as tf
 
 from tfp_bdl._base import DType
 
-# MERGED fisher_warm_up:
-# The warm-up of Fisher scoring, for a chain that starts far from the mode.
-#
-# There the covariance of the examples' gradients is not the curvature. If it is far larger, the steps
-# are too short; if it is nearly singular, they are too long. None of this acts after the warm-up.
-
-
-_GAIN_RISE, _GAIN_FALL, _LARGEST_GAIN = 1.2, 0.5, 1e9
-_FIRST_DAMPING, _DAMPING_DECAY = 10.0, 40.0
-
-
-def warm_up_progress(step: tf.Tensor, length: int, dtype: DType) -> tf.Tensor:
-    """The share of the warm-up that lies before `step`."""
-    return tf.where(step < length, tf.cast(step, dtype) / max(length, 1), 1)
-
-
-def warm_up_damping(progress: tf.Tensor) -> tf.Tensor:
-    """The multiple of its own diagonal to add to the matrix.
-
-    Far from the mode the off-diagonal terms mislead: steps along them can shrink a learned noise
-    scale until a few rows are outliers whose gradients swamp the rest. A large diagonal that decays
-    phases those terms in.
-    """
-    return tf.where(progress < 1, _FIRST_DAMPING * tf.exp(-_DAMPING_DECAY * progress), 0)
-
-
-def next_gain(
-    gain: tf.Tensor,
-    score: tf.Tensor,
-    direction: tf.Tensor,
-    previous_direction: tf.Tensor,
-    *,
-    gamma: tf.Tensor,
-    num_data: int,
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The drift's multiplier, and whether it is raised.
-
-    It rises while successive scores point the same way by more than they would in equilibrium,
-    which shows that the chain is still approaching the mode. Otherwise it falls back to a floor,
-    which is 1 near the mode. Elsewhere the floor gives the short, safe step that the gradients'
-    second moment would give in place of their covariance.
-    """
-    size = score.shape[-1]
-    signal = tf.maximum(tf.reduce_sum(score * direction, -1) - size, 0)
-    floor = 1 / (1 + signal * gamma / num_data)
-    agrees = tf.reduce_sum(score * previous_direction, -1) > 2 * (size**0.5 + size / gamma)
-    gain = tf.where(agrees, gain * _GAIN_RISE, gain * _GAIN_FALL)
-    return tf.clip_by_value(gain, floor, _LARGEST_GAIN), gain > 2 * floor
-
-
-# MERGED fisher_scoring
-
-
-MOST_DIMENSIONS = 2000
+_MOST_DIMENSIONS = 2000
 
 # The t-th batch enters I with weight 8 / t. With the paper's 1 / t, a bad start's gradients would
 # dominate I for very long.
@@ -82,6 +33,8 @@ _FORGETTING = 8.0
 # Far from the mode the covariance changes fast, so there a new batch keeps a weight near 1 / 4.
 _AGE_WHILE_FAR = 4 * _FORGETTING
 _HARMLESS_OVERSHOOT = 0.3
+_GAIN_RISE, _GAIN_FALL, _LARGEST_GAIN = 1.2, 0.5, 1e9
+_FIRST_DAMPING, _DAMPING_DECAY = 10.0, 40.0
 
 
 class FisherState(NamedTuple):
@@ -91,9 +44,6 @@ class FisherState(NamedTuple):
     gain: tf.Tensor  # Multiplies the drift during the warm-up.
     direction: tf.Tensor  # The previous F^-1 S.
     overshoot: tf.Tensor  # Estimates the share by which the variances are too large.
-
-
-State = FisherState  # Its name in the kernel results that version 0.1 pickled.
 
 
 class Observation(NamedTuple):
@@ -106,9 +56,9 @@ class Observation(NamedTuple):
 
 
 def check_dimension(size: int, *, diagonal: bool) -> None:
-    if not diagonal and size > MOST_DIMENSIONS:
+    if not diagonal and size > _MOST_DIMENSIONS:
         raise ValueError(
-            f"The full Fisher matrix is limited to {MOST_DIMENSIONS} dimensions, since every step "
+            f"The full Fisher matrix is limited to {_MOST_DIMENSIONS} dimensions, since every step "
             f"factorises it. Pass `diagonal=True`. Received: {size} dimensions"
         )
 
@@ -188,7 +138,7 @@ def step(
         kick += _Root(precision, _jitter(precision, is_diagonal), is_diagonal).times(epoch_noise)
     direction, diffusion = root.solve(seen.score / gamma, kick / gamma)
 
-    gain, is_travelling = next_gain(
+    gain, is_travelling = _next_gain(
         state.gain, seen.score, direction, state.direction, gamma=gamma, num_data=num_data
     )
     gain = tf.where(progress < 1, gain, 1)
@@ -200,6 +150,45 @@ def step(
     overshoot = _blend(state.overshoot, excess, tf.where(progress >= 1, tf.minimum(rate, 0.01), 0))
     state = FisherState(information, prior_curvature, age + 1, gain, direction, overshoot)
     return 2 / (1 + tf.square(alpha)) * move, state
+
+
+def warm_up_progress(step: tf.Tensor, length: int, dtype: DType) -> tf.Tensor:
+    """The share of the warm-up that lies before `step`."""
+    return tf.where(step < length, tf.cast(step, dtype) / max(length, 1), 1)
+
+
+def _warm_up_damping(progress: tf.Tensor) -> tf.Tensor:
+    """The multiple of its own diagonal to add to the matrix.
+
+    Far from the mode the off-diagonal terms mislead: steps along them can shrink a learned noise
+    scale until a few rows are outliers whose gradients swamp the rest. A large diagonal that decays
+    phases those terms in.
+    """
+    return tf.where(progress < 1, _FIRST_DAMPING * tf.exp(-_DAMPING_DECAY * progress), 0)
+
+
+def _next_gain(
+    gain: tf.Tensor,
+    score: tf.Tensor,
+    direction: tf.Tensor,
+    previous_direction: tf.Tensor,
+    *,
+    gamma: tf.Tensor,
+    num_data: int,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The gain that multiplies the drift, and whether it is well above its floor.
+
+    The gain rises while successive scores agree by more than they would in equilibrium, which
+    shows that the chain is still approaching the mode. Otherwise the gain falls back to a floor,
+    which is 1 near the mode. Elsewhere the floor gives the short, safe step that the gradients'
+    second moment would give in place of their covariance.
+    """
+    size = score.shape[-1]
+    signal = tf.maximum(tf.reduce_sum(score * direction, -1) - size, 0)
+    floor = 1 / (1 + signal * gamma / num_data)
+    agrees = tf.reduce_sum(score * previous_direction, -1) > 2 * (size**0.5 + size / gamma)
+    gain = tf.where(agrees, gain * _GAIN_RISE, gain * _GAIN_FALL)
+    return tf.clip_by_value(gain, floor, _LARGEST_GAIN), gain > 2 * floor
 
 
 class _Root:
@@ -236,13 +225,13 @@ def _damping(
     progress: tf.Tensor,
     is_diagonal: bool,
 ) -> tf.Tensor:
-    """L, and enough more that F can be inverted."""
+    """What is added to the diagonal: L, and enough more that F can be inverted."""
     diagonal = precision if is_diagonal else tf.linalg.diag_part(precision)
     damping = prior_curvature + _jitter(precision, is_diagonal)
     if not is_diagonal:
         # I is singular while it rests on fewer examples than it has dimensions.
         singularity = tf.exp(-examples / diagonal.shape[-1])
-        damping += (singularity + warm_up_damping(progress))[..., tf.newaxis] * diagonal
+        damping += (singularity + _warm_up_damping(progress))[..., tf.newaxis] * diagonal
     return tf.where(diagonal + prior_curvature > 0, damping, 1)
 
 

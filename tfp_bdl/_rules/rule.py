@@ -1,12 +1,13 @@
 """The interface between a method's mathematics and the loops that run it.
 
-A rule is pure: it is given the gradient and the noise, and draws and assigns nothing. So one rule
-runs under Keras, through `optimizers.Sampler`, and under `tfp.mcmc`, through `RuleKernel`.
+A rule is pure: it is given the gradient and the noise, and draws and assigns nothing. So the same
+rule runs in `fit` and `sample`, through `_chain.step`, and under `tfp.mcmc`, through `RuleKernel`.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -21,22 +22,35 @@ class NoState(NamedTuple):
     """The state of a rule that has none."""
 
 
-class Cycles(Protocol):
-    """Equal cycles, each an exploration stage and then a sampling stage: a `schedules.Cyclical`."""
+@dataclasses.dataclass(frozen=True)
+class Cycles:
+    """Equal cycles, each an exploration stage and then a sampling stage.
+
+    Attributes:
+        exploration: The share of each cycle that explores.
+    """
 
     steps_per_cycle: int
+    exploration: float
 
     @property
-    def exploration_steps(self) -> int: ...
+    def exploration_steps(self) -> int:
+        # Rounding first keeps 0.07 * 100 = 7.000000000000001 from becoming 8.
+        return math.ceil(round(self.exploration * self.steps_per_cycle, 6))
 
-    def is_sampling(self, step: TensorLike) -> Tensor: ...
+    def position(self, index: TensorLike) -> Tensor:
+        """How many steps of its cycle come before the step `index`."""
+        return ops.cast(index, "int64") % self.steps_per_cycle
+
+    def is_sampling(self, index: TensorLike) -> Tensor:
+        return self.position(index) >= self.exploration_steps
 
 
 class Stages(NamedTuple):
-    """When a chain's states are samples. Without cycles, the whole run is one sampling stage.
+    """Which of a chain's states are samples. Without cycles, the whole run is one sampling stage.
 
     Attributes:
-        settling: The steps at the start of each sampling stage whose states are no samples yet.
+        settling: How many steps at the start of each sampling stage are burn-in.
     """
 
     cycles: Cycles | None = None
@@ -58,7 +72,7 @@ class Step(NamedTuple):
     Attributes:
         index: How many steps came before.
         size: The learning rate, or the kernel's step size.
-        cycles: Those of the step size's schedule, if it has any.
+        cycles: The cycles of the step size's schedule, if it has any.
         chain_rank: How many leading axes of the weights are separate chains.
         segments: The variables' shapes, if the weights are laid end to end in one vector.
     """
@@ -95,7 +109,10 @@ class Step(NamedTuple):
 
 
 class Rule(Generic[State]):
-    """How one variable moves in one step. A method defines `update`, and `init` if it has state.
+    """How weights move in one step. A method defines `update`, and `init` if it has state.
+
+    The weights may be those of several variables, laid end to end. So a rule must work element by
+    element, and use `Step.mean` and `Step.by_shape` for whatever depends on a whole variable.
 
     Attributes:
         can_skip_noise: Whether `update` takes None for the noise at temperature 0. Drawing it is
@@ -105,7 +122,7 @@ class Rule(Generic[State]):
     can_skip_noise: ClassVar[bool] = False
 
     def init(self, weights: Tensor) -> State:
-        """The first state: constants, each a scalar or of the weights' shape.
+        """The first state. Each field has the weights' shape, and is filled with one constant.
 
         It must not depend on the weights' values, which can be loaded after an optimizer is built.
         """
@@ -118,7 +135,7 @@ class Rule(Generic[State]):
         raise NotImplementedError(f"{type(self).__name__} must define `update`.")
 
     def stages(self, cycles: Cycles | None) -> Stages:
-        """When states are samples, given the schedule's cycles. Override it to adapt first."""
+        """Which states are samples, given the schedule's cycles. An adaptive rule adds burn-in."""
         return Stages(cycles)
 
     def actual_temperature(self, state: State, step: Step) -> Tensor:
@@ -126,5 +143,5 @@ class Rule(Generic[State]):
         return step.temperature
 
     def after_rejection(self, state: State) -> State:
-        """The state to go on from, where a kernel undoes a move to a NaN or infinite density."""
+        """The state to continue from, after a kernel undoes a move to a non-finite density."""
         return state

@@ -10,10 +10,11 @@ import numpy as np
 from tfp_bdl import priors
 from tfp_bdl._backend import ops, path_of, saved_variables
 from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks, warn
-from tfp_bdl._chain import FIRST_STEP_SIZE, Automatic, KineticEnergy, kinetic_energy
+from tfp_bdl._chain import KineticEnergy, kinetic_energy
 from tfp_bdl._rules import (
+    FIRST_STEP_SIZE,
     AdaptiveHamiltonian,
-    CyclicalHamiltonian,
+    Automatic,
     PerVariableHamiltonian,
     Stages,
     Step,
@@ -90,7 +91,7 @@ class AutoSGHMC(Sampler):
             clipping, EMA and gradient accumulation would change the target, and are refused.
     """
 
-    _rule: CyclicalHamiltonian[Any]
+    _rule: Any
     _advice = "lower `excess_loss` and `tolerance`"
 
     def __init__(
@@ -136,7 +137,7 @@ class AutoSGHMC(Sampler):
             **kwargs,
         )
         self._asked = self._settings = settings
-        self._rule_type: type[CyclicalHamiltonian[Any]] = AdaptiveHamiltonian
+        self._rule_type: type[Any] = AdaptiveHamiltonian
 
     @property
     def step_sizes(self) -> dict[str, float]:
@@ -205,17 +206,17 @@ class AutoSGHMC(Sampler):
         if _PER_WEIGHT not in saved:
             self._use(PerVariableHamiltonian)
 
-    def _use(self, rule_type: type[CyclicalHamiltonian[Any]]) -> None:
+    def _use(self, rule_type: type[Any]) -> None:
         is_another, self._rule_type = rule_type is not self._rule_type, rule_type
         if is_another and self.built:
             self._change_rule(self._rule_for(self._trainable_variables))
 
-    def _rule_for(self, variables: Sequence[keras.Variable]) -> CyclicalHamiltonian[Any]:
+    def _rule_for(self, variables: Sequence[keras.Variable]) -> Any:
         # Keras may build the optimizer before a collector has said how long the run is. The slots
         # do not depend on that, and no step is taken without it.
         settings = self._settings._replace(steps=self._settings.steps or 2**31 - 1).checked()
         sizes = [math.prod(variable.shape) for variable in variables]
-        return settings.rule(sizes, self._rule_type)
+        return self._rule_type(**vars(settings.rule(sizes)))
 
     def _stages(self) -> Stages:
         self._require_length()

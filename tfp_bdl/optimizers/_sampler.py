@@ -8,9 +8,9 @@ import keras
 import numpy as np
 
 from tfp_bdl import priors, schedules
-from tfp_bdl._backend import compiling, noise, ops, path_of, replicas, saved_variables
+from tfp_bdl._backend import compiling, noise, ops, replicas, saved_variables
 from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks
-from tfp_bdl._chain import KineticEnergy
+from tfp_bdl._chain import KineticEnergy, check_can_sample
 from tfp_bdl._keras import fitting, probes
 from tfp_bdl._model import with_prior
 from tfp_bdl._rules import Cycles, Stages, Step
@@ -20,8 +20,8 @@ from tfp_bdl.optimizers._rule_optimizer import Gradients, RuleOptimizer, Variabl
 # Counting a short batch by its rows, as a step that is shorter in time by as much.
 #
 # Its mean gradient is unbiased, but so noisy that one leftover row, given a whole step, heats the
-# chain several times over. Scaling the gradient alone would let the prior and the noise outweigh the
-# data. A share of the whole step leaves the balance of all three as it is.
+# chain several times over. Scaling the gradient alone would let the prior and the noise outweigh
+# the data. A share of the whole step leaves the balance of all three as it is.
 
 
 _RUN_OF_A_NEW_SIZE = 5  # After so many batches of one size, that is the size of a whole one.
@@ -372,18 +372,3 @@ def _refuse_changes_to_the_target(options: dict[str, Any]) -> None:
         if options.get(name):
             rule = f"unset for a sampler, whose target it would change: {advice}"
             raise ValueError(checks.message(name, rule, options[name]))
-
-
-def check_can_sample(variable: keras.Variable) -> None:
-    name = path_of(variable)
-    priors.require_unconstrained([variable])
-    if ops.dtype_of(variable) not in ("float32", "float64"):
-        raise ValueError(
-            "A sampled variable must be float32 or float64, or rounding swallows the noise; use a "
-            f"'mixed_' policy. Received: {name!r} of dtype {variable.dtype}"
-        )
-    if variable.shape and np.prod(variable.shape, dtype=np.int64) >= 2**31:
-        raise ValueError(
-            f"A sampled variable must have fewer than 2**31 elements. Received: {name!r} of shape "
-            f"{variable.shape}"
-        )

@@ -1,15 +1,21 @@
 """SGLD, SGHMC and pSGLD as Keras optimizers."""
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
+import numpy as np
 
-from tfp_bdl import priors
+from tfp_bdl import priors, schedules
 from tfp_bdl._base import LearningRate, checks
-from tfp_bdl._chain import KineticEnergy, kinetic_energy, unit_velocity_variance
+from tfp_bdl._chain import KineticEnergy, kinetic_energy
 from tfp_bdl._rules import Hamiltonian, Langevin, PreconditionedLangevin
 from tfp_bdl.optimizers._sampler import Sampler
+
+_FORGOTTEN = 1e-5  # A step whose share of the velocity's variance is below this does not count.
+_LONGEST_MEMORY = 10_000  # Steps.
+_POINTS_OF_A_FOREIGN_SCHEDULE = 6  # Where another package's schedule is evaluated.
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.optimizers")
 
@@ -150,7 +156,9 @@ class SGHMC(Sampler):
 
     def _kinetic_energies(self) -> list[KineticEnergy]:
         steps_taken = int(self.iterations.numpy())
-        variance = unit_velocity_variance(self._schedule, steps_taken, self.momentum, self.num_data)
+        variance = _unit_velocity_variance(
+            self._schedule, steps_taken, self.momentum, self.num_data
+        )
         return [
             kinetic_energy(variable, self._state_type(*slots).velocity.numpy(), variance)
             for variable, slots in zip(self._trainable_variables, self._slots, strict=True)
@@ -238,3 +246,36 @@ class PSGLD(Sampler):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | dataclasses.asdict(self._rule)
+
+
+def _unit_velocity_variance(
+    schedule: LearningRate, steps_taken: int, momentum: float, num_data: int
+) -> float:
+    """The velocity's variance after the latest step, at temperature 1 and with no gradient.
+
+    With momentum m, step size h and curvature c, the stationary variances of the velocity and of
+    the weight are
+
+        2 h T / (N (1 + m)) * r  and  T / (N c) * r,  where r = 1 / (1 - h c / (2 (1 + m))).
+
+    Minibatch noise multiplies both by one further factor. So the velocity's variance, divided by
+    this function's result, is the temperature that the weights are really sampled at.
+
+    The velocity sums the noise of earlier steps, each at its own step size. At the end of a cosine
+    cycle, counting the latest size alone would overstate the temperature about fifty times.
+    """
+    decay = momentum**2
+    memory = min(math.ceil(math.log(_FORGOTTEN, decay)), _LONGEST_MEMORY) if decay else 1
+    rates = _recent_rates(schedule, steps_taken, memory)
+    mean_rate = np.average(rates, weights=decay ** np.arange(memory))
+    return float(2 * mean_rate / ((1 + momentum) * num_data))
+
+
+def _recent_rates(schedule: LearningRate, steps_taken: int, count: int) -> np.ndarray:
+    """The learning rates of the latest steps, the latest first."""
+    if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        rate = schedule() if callable(schedule) else schedule
+        return np.full(count, float(keras.ops.convert_to_numpy(rate)))
+    steps = np.maximum(steps_taken - 1 - np.arange(count), 0)
+    ages = np.geomspace(1, count, _POINTS_OF_A_FOREIGN_SCHEDULE).round().astype(int) - 1
+    return schedules.rates_at(schedule, steps, anchors=steps[ages])
