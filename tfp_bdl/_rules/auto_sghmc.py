@@ -154,6 +154,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
 
     Attributes:
         spare_steps: By how many steps the run is longer than its whole cycles.
+        tolerance: It may be a tensor, so that chains at several temperatures share one trace.
         excess_loss: On the energy's scale.
         first_step_size: The most that a cycle begins with. A large gradient lowers it at once.
         largest_step_size: A cap, for a weight whose gradient never changes, so that d is 0.
@@ -162,7 +163,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
 
     cycles: Cycles
     spare_steps: int
-    tolerance: float
+    tolerance: float | Tensor
     excess_loss: float
     restart: float
     momentum: float
@@ -247,7 +248,8 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         # and half among the variables (kernels, biases), or small ones would hardly learn.
         size = step.by_shape(_effective_size, weights)
         first = self.excess_loss * (1 / sum(self.sizes) + 1 / (len(self.sizes) * size))
-        last = ops.minimum(self.tolerance * step.temperature, _LARGEST_SAMPLING_SHARE * first)
+        tolerated = ops.cast(self.tolerance, first.dtype) * step.temperature
+        last = ops.minimum(tolerated, _LARGEST_SAMPLING_SHARE * first)
         remaining = ops.maximum(self._optimising_steps - age, 0)
         angle = ops.cast(remaining, last.dtype) * (math.pi / 2 / self._optimising_steps)
         return last + ops.square(ops.sin(angle)) * (first - last)
