@@ -12,7 +12,6 @@ import tensorflow as tf
 import tfp_bdl as bdl
 from tests import methods, problems
 from tests.methods import SIZE, X, Y
-from tfp_bdl._backend.on_tensorflow import internals
 from tfp_bdl._keras import datasets, fitting, keras_internals, probes
 from tfp_bdl.callbacks._run import Run
 
@@ -91,7 +90,7 @@ def test_a_regularizer_sees_the_running_loss_and_the_fit_but_not_during_validati
 def test_a_dataset_sees_both_sides_of_the_peek_and_a_loss_sees_the_steps_inputs():
     sides, inputs = [], []
 
-    class Watched(internals.WrappedDataset):
+    class Watched(fitting.WrappedDataset):
         def cardinality(self):
             sides.append(fitting.side_of_peek())
             return super().cardinality()

@@ -10,7 +10,7 @@ import keras
 
 from tfp_bdl._backend import late, noise, ops
 from tfp_bdl._backend.late import require_extra, tfd
-from tfp_bdl._backend.variables import (
+from tfp_bdl._backend.ops import (
     Layout,
     is_variable,
     path_of,

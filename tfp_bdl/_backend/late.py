@@ -1,4 +1,4 @@
-"""TensorFlow and TFP, imported when first used; and stand-ins for what runs only on them."""
+"""Packages that are imported only when a feature needs them: TensorFlow, TFP and the extras."""
 
 import importlib
 from types import ModuleType
@@ -6,13 +6,11 @@ from typing import Any, NoReturn
 
 import keras
 
-# MERGED late
-
-
 ON_TENSORFLOW: bool = keras.backend.backend() == "tensorflow"
 
 
 def imported(module: str, feature: str) -> ModuleType:
+    """Imports a module that needs TensorFlow or TFP. If either is missing, it names `feature`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -24,7 +22,20 @@ def imported(module: str, feature: str) -> ModuleType:
         ) from error
 
 
+def require_extra(module: str, extra: str, *, package: str | None = None) -> ModuleType:
+    """Imports a module of one of tfp_bdl's extras, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise ImportError(
+            f"This needs {package}: `pip install {package}`, or tfp_bdl's extra `{extra}`."
+        ) from error
+
+
 class _Distributions:
+    """Stands for `tfp.distributions`, which is imported at the first use of a name."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools that inspect a module's attributes ask for these.
             raise AttributeError(name)
@@ -34,13 +45,21 @@ class _Distributions:
 tfd = _Distributions()
 
 
+def broadcast_distribution(distribution: Any, batch_shape: tuple[int, ...]) -> Any:
+    """Broadcasts a TFP distribution and keeps its class, unlike `Sample` and `BatchBroadcast`.
+
+    `tfd.kl_divergence` looks its formula up by class.
+    """
+    return distribution._broadcast_parameters_with_batch_shape(batch_shape)
+
+
 def require_tensorflow(feature: str) -> None:
     if not ON_TENSORFLOW:
         _refuse(feature)
 
 
 def stand_in(package: str, name: str) -> Any:
-    """A class that refuses to be made, also from a saved config."""
+    """Replaces a class that needs TensorFlow. Making it, or loading a saved one, raises."""
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
         _refuse(f"`{package}.{name}`")
@@ -55,17 +74,3 @@ def _refuse(feature: str) -> NoReturn:
         f"{feature} runs only on Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow before "
         f"importing Keras. Received: backend={keras.backend.backend()!r}"
     )
-
-
-# MERGED extras:
-# Packages that only some features need.
-
-
-def require_extra(module: str, extra: str, *, package: str | None = None) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        package = package or module.partition(".")[0]
-        raise ImportError(
-            f"This needs {package}: `pip install {package}`, or tfp_bdl's extra `{extra}`."
-        ) from error

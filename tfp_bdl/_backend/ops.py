@@ -1,15 +1,20 @@
-"""Operations under NumPy's names, each run by the library that its arguments belong to.
+"""Tensors and variables of NumPy, JAX and TensorFlow, handled alike.
 
-`keras.ops` would run them all on Keras's backend. But under JAX the kernels of `mcmc` still apply
-our rules to TensorFlow's tensors, and a `Prediction` is still summarised in float64, which JAX has
-off. So arguments of no library go to TensorFlow on its backend, and to NumPy on JAX's.
+An operation has NumPy's name, and runs in the library that its arguments belong to. With mixed
+arguments, TensorFlow takes priority over JAX, and JAX over NumPy. On the TensorFlow backend every
+operation runs in TensorFlow. `on_tensorflow/ops.py` documents the operations.
 
-`on_tensorflow/ops.py` lists the names.
+`keras.ops` would not do, since it always runs on Keras's backend. On JAX, the kernels of `mcmc`
+still apply our rules to TensorFlow's tensors, and a `Prediction` is still summarised in float64,
+which JAX turns off by default.
 """
 
+import builtins
 import functools
 import importlib
-from collections.abc import Callable, Iterable
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -17,60 +22,220 @@ import keras
 from tfp_bdl._backend import late
 from tfp_bdl._base import Tensor, TensorLike
 
-# By the package that defines a type. Of several among the arguments, the last here has its way.
-_RANKS = {"jax": 1, "jaxlib": 1, "tensorflow": 2, "tensorflow_probability": 2}
-_LIBRARIES = ("numpy_ops", "on_jax.ops", "on_tensorflow.ops")
-_OF_HOST, _OF_BACKEND = (2, 2) if late.ON_TENSORFLOW else (0, 1)
+# The libraries, in rising priority, and the module that has each one's operations.
+_NUMPY, _JAX, _TENSORFLOW = range(3)
+_MODULES = ("numpy_ops", "on_jax.ops", "on_tensorflow.ops")
+_BACKEND = _TENSORFLOW if late.ON_TENSORFLOW else _JAX
+_LIBRARY_OF_PACKAGE = {
+    "jax": _JAX,
+    "jaxlib": _JAX,
+    "tensorflow": _TENSORFLOW,
+    "tensorflow_probability": _TENSORFLOW,
+}
 
 
-def __getattr__(name: str) -> Callable[..., Any]:
-    if name.startswith("__"):
-        raise AttributeError(name)
+def _operation(name: str) -> Callable[..., Any]:
+    if late.ON_TENSORFLOW:
+        return getattr(_operations_of(_TENSORFLOW), name)
 
     def run(*arguments: Any, **options: Any) -> Any:
-        return getattr(_library(_rank_among(arguments, _OF_HOST)), name)(*arguments, **options)
+        return getattr(_operations_of(_library_among(arguments)), name)(*arguments, **options)
 
-    return globals().setdefault(name, getattr(_library(2), name) if late.ON_TENSORFLOW else run)
+    return run
+
+
+@functools.cache
+def _operations_of(library: int) -> Any:
+    module = importlib.import_module(f"tfp_bdl._backend.{_MODULES[library]}")
+    return getattr(module, "OPS", module)
+
+
+def _library_among(values: Iterable[Any], lowest: int = _NUMPY) -> int:
+    for value in values:
+        if isinstance(value, list | tuple):
+            lowest = _library_among(value, lowest)
+        else:
+            lowest = max(lowest, _library_of_class(value.__class__))
+    return lowest
+
+
+@functools.cache
+def _library_of_class(cls: Any) -> int:
+    if issubclass(cls, keras.Variable):
+        return _BACKEND
+    packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
+    return max(_LIBRARY_OF_PACKAGE.get(package, _NUMPY) for package in packages)
+
+
+# Making tensors.
+convert = _operation("convert")
+cast = _operation("cast")
+zeros = _operation("zeros")
+ones = _operation("ones")
+zeros_like = _operation("zeros_like")
+ones_like = _operation("ones_like")
+full = _operation("full")
+eye = _operation("eye")
+arange = _operation("arange")
+word_range = _operation("word_range")
+one_hot = _operation("one_hot")
+
+# Inspecting tensors.
+dtype_of = _operation("dtype_of")
+is_tensor = _operation("is_tensor")
+is_dense = _operation("is_dense")
+has_value = _operation("has_value")
+static_value = _operation("static_value")
+shape = _operation("shape")
+static_shape = _operation("static_shape")
+dynamic_shape = _operation("dynamic_shape")
+size = _operation("size")
+
+# Element by element.
+abs = _operation("abs")
+sign = _operation("sign")
+floor = _operation("floor")
+square = _operation("square")
+sqrt = _operation("sqrt")
+rsqrt = _operation("rsqrt")
+exp = _operation("exp")
+log = _operation("log")
+log1p = _operation("log1p")
+lgamma = _operation("lgamma")
+sin = _operation("sin")
+tanh = _operation("tanh")
+relu = _operation("relu")
+sigmoid = _operation("sigmoid")
+softplus = _operation("softplus")
+isfinite = _operation("isfinite")
+isnan = _operation("isnan")
+equal = _operation("equal")
+not_equal = _operation("not_equal")
+maximum = _operation("maximum")
+minimum = _operation("minimum")
+clip = _operation("clip")
+where = _operation("where")
+add_n = _operation("add_n")
+add_bias = _operation("add_bias")
+left_shift = _operation("left_shift")
+right_shift = _operation("right_shift")
+bitcast = _operation("bitcast")
+
+# Along an axis.
+all = _operation("all")
+any = _operation("any")
+sum = _operation("sum")
+prod = _operation("prod")
+mean = _operation("mean")
+cumsum = _operation("cumsum")
+argmax = _operation("argmax")
+softmax = _operation("softmax")
+cross_entropy = _operation("cross_entropy")
+
+# Rearranging.
+reshape = _operation("reshape")
+ensure_shape = _operation("ensure_shape")
+expand_dims = _operation("expand_dims")
+squeeze = _operation("squeeze")
+swapaxes = _operation("swapaxes")
+broadcast_to = _operation("broadcast_to")
+stack = _operation("stack")
+unstack = _operation("unstack")
+concatenate = _operation("concatenate")
+split = _operation("split")
+tile = _operation("tile")
+repeat = _operation("repeat")
+pad = _operation("pad")
+take = _operation("take")
+
+# Linear algebra.
+diag = _operation("diag")
+diagonal = _operation("diagonal")
+inner_products = _operation("inner_products")
+triangular_factor = _operation("triangular_factor")
+solve_lower = _operation("solve_lower")
+solve_positive = _operation("solve_positive")
+
+# Gradients and control flow.
+identity = _operation("identity")
+stop_gradient = _operation("stop_gradient")
+while_loop = _operation("while_loop")
+assert_all = _operation("assert_all")
 
 
 def namespace(*values: Any) -> Any:
     """The operations of the values' library, or else of Keras's backend; never NumPy's."""
-    return _library(_rank_among(values, _OF_BACKEND))
+    return _operations_of(_library_among(values, _BACKEND))
 
 
 def on_device(value: TensorLike) -> Tensor:
-    """A tensor to hand a model."""
+    """The value as a tensor of Keras's backend, which a model can be called on."""
     return namespace().convert(value)
 
 
 def for_tfp(value: TensorLike) -> Tensor:
-    """A tensor of TensorFlow's, to make a TFP distribution of."""
-    if not late.ON_TENSORFLOW and _rank_among([value], 0) == 1 and not namespace().has_value(value):
+    """The value as a tensor of TensorFlow, which a TFP distribution can be made of."""
+    is_of_jax = not late.ON_TENSORFLOW and _library_among([value]) == _JAX
+    if is_of_jax and not namespace().has_value(value):
         raise NotImplementedError(
             "JAX cannot trace a TFP distribution, which a likelihood or a prior of your own makes "
             "in `distribution`. Use a built-in one, or override `log_prob` in `keras.ops`; or set "
             "KERAS_BACKEND=tensorflow."
         )
     late.imported("tensorflow", "A TFP distribution")
-    is_foreign = not late.ON_TENSORFLOW and _rank_among([value], 0) == 1
-    return _library(2).convert(keras.ops.convert_to_numpy(value) if is_foreign else value)
+    if is_of_jax:
+        value = keras.ops.convert_to_numpy(value)
+    return _operations_of(_TENSORFLOW).convert(value)
 
 
-def _rank_among(values: Iterable[Any], least: int) -> int:
-    for value in values:
-        is_several = isinstance(value, list | tuple)
-        least = _rank_among(value, least) if is_several else max(least, _rank_of(value.__class__))
-    return least
+def is_variable(value: Any) -> bool:
+    """Whether the value is a variable of Keras or of TensorFlow."""
+    of_tensorflow = getattr(sys.modules.get("tensorflow"), "Variable", ())
+    return isinstance(value, (keras.Variable, of_tensorflow))
 
 
-@functools.cache
-def _rank_of(kind: Any) -> int:
-    if issubclass(kind, keras.Variable):
-        return _OF_BACKEND
-    return max(_RANKS.get(base.__module__.partition(".")[0], 0) for base in kind.__mro__)
+def path_of(variable: keras.Variable) -> str:
+    """The variable's path, or the name of a TensorFlow variable, which has no path."""
+    return getattr(variable, "path", variable.name)
 
 
-@functools.cache
-def _library(rank: int) -> Any:
-    module = importlib.import_module(f"tfp_bdl._backend.{_LIBRARIES[rank]}")
-    return getattr(module, "OPS", module)
+def positions_of(some: Sequence[keras.Variable], among: Sequence[keras.Variable]) -> list[int]:
+    position_of = {id(variable): position for position, variable in enumerate(among)}
+    return [position_of[id(variable)] for variable in some]
+
+
+def steps_taken(optimizer: keras.Optimizer) -> int:
+    return int(keras.ops.convert_to_numpy(optimizer.iterations))
+
+
+def saved_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The optimizer's variables, without those that it lists only so that JAX keeps them."""
+    return [each for each in optimizer.variables if not getattr(each, "is_transient", False)]
+
+
+class Layout:
+    """Joins tensors shaped as `parts` into one vector, and splits such a vector again.
+
+    The first `batch_rank` axes of each of `parts` are not counted in its shape.
+    """
+
+    def __init__(self, parts: Sequence[Any], batch_rank: int = 0) -> None:
+        self.shapes = [list(part.shape[batch_rank:]) for part in parts]
+        self._sizes = [math.prod(part_shape) for part_shape in self.shapes]
+        self.size: int = builtins.sum(self._sizes)
+
+    def flatten(self, parts: Sequence[Tensor]) -> Tensor:
+        """A tensor `[..., size]`, from parts with any leading axes."""
+        columns = []
+        for part, part_shape, length in zip(parts, self.shapes, self._sizes, strict=True):
+            part = convert(part)
+            leading = part.shape[: part.ndim - len(part_shape)]
+            columns.append(reshape(part, [*(-1 if n is None else n for n in leading), length]))
+        return concatenate(columns, -1)
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        columns = split(vector, self._sizes, -1)
+        return [
+            reshape(column, [*vector.shape[:-1], *part_shape])
+            for column, part_shape in zip(columns, self.shapes, strict=True)
+        ]

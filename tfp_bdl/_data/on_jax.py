@@ -91,7 +91,6 @@ class OrderedDataset(keras.utils.PyDataset, Ordered):
 def dataset(
     arrays: Nest, contents: Contents, *, seed: int, position: int, num_batches: int, is_even: bool
 ) -> Any:
-    probes.require_method("_symbolic_build")
     jax.tree.map(require_in_range, arrays)
     order = Order(seed, position, num_batches)
     order.arrays = jax.tree.map(np.array, arrays)  # A copy, which later edits do not reach.

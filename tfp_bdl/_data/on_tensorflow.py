@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow import internals
 from tfp_bdl._base import Nest, TensorLike
 from tfp_bdl._keras import Contents, Order, Ordered, fitting
 
@@ -41,7 +40,7 @@ class TabledOrder(Order):
         self._table.insert(tf.constant(key, tf.int64), tf.convert_to_tensor(value, tf.int64))
 
 
-class OrderedDataset(internals.WrappedDataset, Ordered):
+class OrderedDataset(fitting.WrappedDataset, Ordered):
     """A dataset that is drawn in an `Order`, which `fit` does not shift by looking ahead.
 
     Under a strategy `fit` peeks at a batch before it trains. Prefetching then runs through whole

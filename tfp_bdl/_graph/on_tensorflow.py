@@ -10,8 +10,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow import internals
-from tfp_bdl._backend.on_tensorflow.internals import copy_operation
 from tfp_bdl._base import Nest
 from tfp_bdl._graph import programs
 from tfp_bdl._graph.programs import Graph, digest
@@ -51,7 +49,7 @@ class Program(Graph):
             *specs
         )
         self.traced, self._tables = traced, tables
-        self.operations = in_order(traced.graph)
+        self.operations = _in_order(traced.graph)
         self.specs = traced.structured_input_signature[0]
         placeholders = iter(traced.inputs)
         self.inputs: Nest = tf.nest.map_structure(lambda s: s and next(placeholders), self.specs)
@@ -63,7 +61,7 @@ class Program(Graph):
         return self.traced.variables
 
     def has_effect(self, operation: tf.Operation) -> bool:
-        return internals.is_stateful(operation)
+        return operation._is_stateful
 
     def can_hand_over(self, tensor: tf.Tensor) -> bool:
         """Whether one function can pass it to another."""
@@ -99,7 +97,7 @@ class Program(Graph):
             if substitute and operation.outputs[0].dtype == tf.float32:
                 results = [substitute(*inputs)]
             else:
-                results = internals.copy_operation(operation, inputs).outputs
+                results = _copy_operation(operation, inputs).outputs
             for old, new in zip(operation.outputs, results, strict=True):
                 values.setdefault(old.name, new)
         return [values[tensor.name] for tensor in fetches]
@@ -117,7 +115,7 @@ class Program(Graph):
 
     def may_vary(self, operation: tf.Operation) -> bool:
         """Whether it may give another result each time, as a random one does."""
-        return internals.is_stateful(operation) and any(
+        return self.has_effect(operation) and any(
             self.traced.graph.op_def_for_type(node.op).is_stateful
             and not node.op.startswith(_STEADY)
             for node in self._nodes_within(operation.node_def)
@@ -151,17 +149,20 @@ class Program(Graph):
     def _nodes_within(self, node: Any) -> Iterator[Any]:
         """It, and those of the functions that it calls."""
         yield node
-        for name in internals.functions_named_in(node.attr.values()):
+        for name in _functions_named_in(node.attr.values()):
             for inner in self._library[name].node_def:
                 yield from self._nodes_within(inner)
 
 
 def tables_in(values: Iterable[Any]) -> list[Any]:
     """The lookup tables and the like that are among the values, or that they hold."""
-    return internals.resources_in(values)
+    holders = [each for each in values if isinstance(each, tf.__internal__.tracking.Trackable)]
+    held = (each for holder in holders for each in tf.train.TrackableView(holder).descendants())
+    kind = tf.saved_model.experimental.TrackableResource
+    return list({id(each): each for each in held if isinstance(each, kind)}.values())
 
 
-def in_order(graph: tf.Graph) -> list[tf.Operation]:
+def _in_order(graph: tf.Graph) -> list[tf.Operation]:
     """As they were made, but each after its inputs: a loop's gradient adds some to the loop."""
     done: dict[tf.Operation, None] = {}
     pending = graph.get_operations()[::-1]
@@ -171,6 +172,29 @@ def in_order(graph: tf.Graph) -> list[tf.Operation]:
         else:
             done[pending.pop()] = None
     return list(done)
+
+
+def _copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
+    """The operation, on other inputs, in the graph that is being traced."""
+    from tensorflow.python.ops import handle_data_util
+
+    graph, settings = tf.compat.v1.get_default_graph(), dict(operation.node_def.attr)
+    settings.pop("_class", None)  # It names operations of the old graph.
+    if operation.type == "IdentityN":  # A custom gradient reads tensors of it.
+        settings.pop("_gradient_op_type", None)
+    for name in _functions_named_in(settings.values()):
+        graph._add_function_recursive(operation.graph._functions[name])
+    dtypes = [tensor.dtype for tensor in operation.outputs]
+    copy = graph._create_op_internal(operation.type, inputs, dtypes, attrs=settings)
+    for old, new in zip(operation.outputs, copy.outputs, strict=True):
+        new.set_shape(old.shape)
+        handle_data_util.copy_handle_data(old, new)
+    return copy
+
+
+def _functions_named_in(settings: Iterable[Any]) -> list[str]:
+    """The names of the functions that an operation's attributes call, such as a loop's body."""
+    return [each.name for value in settings for each in (value.func, *value.list.func) if each.name]
 
 
 def _is_silu(operation: tf.Operation) -> bool:
@@ -189,7 +213,7 @@ def _canonical(function: Any, library: Mapping[str, Any]) -> str:
         return number[name], output
 
     def setting(value: Any) -> Any:
-        if called := internals.functions_named_in([value]):
+        if called := _functions_named_in([value]):
             return [_canonical(library[name], library) for name in called]
         return hashlib.sha256(value.SerializeToString(deterministic=True)).digest()
 
@@ -261,7 +285,7 @@ _SLOPES: dict[str, Callable[..., Sequence[Any]]] = {
 }
 
 
-def push_forward(
+def _push_forward(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], tangents: Sequence[tf.Tensor]
 ) -> list[Tangent]:
     """The Jacobian times the tangents; None for an output that does not depend on the inputs."""
@@ -280,7 +304,7 @@ def push_forward(
 def _between(inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> list[tf.Operation]:
     """The operations that carry a change of the inputs to the outputs, in order."""
     changing, reached = {tensor.name for tensor in inputs}, []
-    for operation in in_order(inputs[0].graph):
+    for operation in _in_order(inputs[0].graph):
         results = {tensor.name for tensor in operation.outputs if _is_real(tensor)}
         is_reached = any(tensor.name in changing for tensor in operation.inputs)
         if results and is_reached and operation.type not in _CONSTANT:
@@ -311,13 +335,13 @@ def _linear(operation: tf.Operation, tangents: list[Tangent]) -> list[tf.Tensor]
         tangent if tangent is not None else tf.zeros_like(value) if _is_real(value) else value
         for value, tangent in zip(operation.inputs, tangents, strict=True)
     ]
-    return list(copy_operation(operation, inputs).outputs)
+    return list(_copy_operation(operation, inputs).outputs)
 
 
 def _bilinear(operation: tf.Operation, tangents: list[Tangent]) -> list[tf.Tensor]:
     values = list(operation.inputs)
     terms = [
-        copy_operation(operation, [*values[:i], tangent, *values[i + 1 :]]).outputs[0]
+        _copy_operation(operation, [*values[:i], tangent, *values[i + 1 :]]).outputs[0]
         for i, tangent in enumerate(tangents)
         if tangent is not None
     ]
@@ -403,9 +427,9 @@ def _moved(
     heads: Sequence[tf.Tensor], weights: Sequence[tf.Tensor], deviations: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
     raw = programs.before_endings(heads)
-    changes = zip(raw, push_forward(raw, weights, deviations), strict=True)
+    changes = zip(raw, _push_forward(raw, weights, deviations), strict=True)
     moved = {value.name: value if change is None else value + change for value, change in changes}
     for operation in itertools.chain(*map(programs.ending_of, heads)):
         inputs = [moved.get(tensor.name, tensor) for tensor in operation.inputs]
-        moved[operation.outputs[0].name] = internals.copy_operation(operation, inputs).outputs[0]
+        moved[operation.outputs[0].name] = _copy_operation(operation, inputs).outputs[0]
     return [moved[head.name] for head in heads]

@@ -134,7 +134,7 @@ def shallow_copy(
             return copies[id(value)] if id(value) in copies else copy_layer(value)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, keras.Layer):
             return types.MethodType(value.__func__, swap(value.__self__))
-        if callable(value) and (function := compiling.untraced(value, swap)) is not None:
+        if callable(value) and (function := compiling.untraced_copy(value, swap)) is not None:
             return function
         if isinstance(value, list):
             return [swap(item) for item in value]
@@ -234,11 +234,6 @@ def notes_of_pass() -> dict[Any, Any]:
 def forward_pass() -> object:
     """A token that is the same throughout the outermost layer call, and new in the next."""
     return notes_of_pass().setdefault("token", object())
-
-
-def is_training() -> bool:
-    """Whether the layer that is running was called with `training=True`, or inside such a call."""
-    return bool(getattr(_call_context(), "training", False))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow import internals, replicas
+from tfp_bdl._backend.on_tensorflow import compiling, replicas
 from tfp_bdl._base import Nest
 from tfp_bdl._graph import programs
 from tfp_bdl._keras import keras_internals, probes
@@ -17,7 +17,7 @@ from tfp_bdl._keras.probes import FitCall, LostProbeError
 
 def training_batch() -> tf.Tensor | None:
     """A tensor with a row for each example in the batch of Keras's own `train_step`."""
-    found = probes.locals_of("train_step", "data", thread=internals.thread_of_step())
+    found = probes.locals_of("train_step", "data", thread=replicas.thread_of_step())
     return None if found is None else probes.rows_of(found[0])
 
 
@@ -32,7 +32,7 @@ def batch_of_any_step() -> tf.Tensor | None:
         return inputs
     # A `tf.function` of the user's would keep this batch in its trace, for all later ones.
     graph, outer = tf.compat.v1.get_default_graph(), getattr(inputs, "graph", None)
-    return inputs if graph is outer or internals.is_control_flow_in(graph, outer) else None
+    return inputs if graph is outer or compiling.is_in_control_flow_of(graph, outer) else None
 
 
 def is_in_train_step() -> bool:
@@ -48,7 +48,7 @@ def is_in_trace_of_step(tensor: tf.Tensor) -> bool:
     data = probes.step_data(probes.STEPS)
     data = probes.step_data_of_tensorflow() if data is None else data
     batch = [each for each in tf.nest.flatten(data, expand_composites=True) if tf.is_tensor(each)]
-    return bool(batch) and getattr(batch[0], "graph", None) is internals.current_graph()
+    return bool(batch) and getattr(batch[0], "graph", None) is compiling.current_trace()
 
 
 def fit_of_step() -> FitCall | None:
@@ -119,7 +119,7 @@ def build(model: keras.Model, fit: FitCall) -> None:
 
 def output_specs(model: keras.Model, fit: FitCall) -> Nest:
     """Things with the shapes of the model's outputs on the data of `fit`."""
-    x_spec = keras.utils.unpack_x_y_sample_weight(internals.of_one_replica(_element_spec(fit)))[0]
+    x_spec = keras.utils.unpack_x_y_sample_weight(replicas.specs_of_one(_element_spec(fit)))[0]
     if model.run_eagerly:  # It may not be traceable.
         return model(tf.nest.map_structure(_zeros_for, x_spec), training=False)
     is_training = model.distribute_strategy.num_replicas_in_sync == 1  # Else it needs a replica.
@@ -143,7 +143,7 @@ def recover(fit: FitCall) -> None:
 def build_for(model: keras.Model, element_spec: Nest) -> None:
     """Builds the model, and its loss, metrics and optimizer, without reading a batch."""
     with model.distribute_strategy.scope():
-        model._symbolic_build(data_batch=internals.of_one_replica(element_spec))
+        model._symbolic_build(data_batch=replicas.specs_of_one(element_spec))
 
 
 def replace_peek(model: keras.Model, build: Callable[[Any], None]) -> None:
@@ -158,6 +158,21 @@ def replace_peek(model: keras.Model, build: Callable[[Any], None]) -> None:
             build(iterator.data_adapter.get_tf_dataset())
 
     model._maybe_symbolic_build = maybe_build
+
+
+class WrappedDataset(tf.data.Dataset):
+    """The given dataset, as a base for a subclass that sees what `fit` asks of it."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._dataset = dataset
+        super().__init__(dataset._variant_tensor)
+
+    @property
+    def element_spec(self) -> Any:
+        return self._dataset.element_spec
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._dataset]
 
 
 def side_of_peek() -> Literal["before", "after"] | None:

@@ -272,6 +272,8 @@ def _is_of_keras(frame: FrameType) -> bool:
 
 def _innermost(*methods: str, thread: threading.Thread | None = None) -> FrameType | None:
     """The innermost call of one of these methods of `keras.Model`, as Keras defines it."""
+    if not any(hasattr(keras.Model, method) for method in methods):
+        raise LostProbeError(f"`Model.{methods[0]}`")
     frames = _frames(inspect.currentframe())
     if thread and thread.ident and thread is not threading.current_thread():
         frames = _frames(sys._current_frames().get(thread.ident))

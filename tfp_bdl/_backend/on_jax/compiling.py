@@ -105,7 +105,7 @@ def current_trace() -> Any:
     return core.get_opaque_trace_state()
 
 
-def untraced(value: Any, rebind: Callable[[Any], Any]) -> Any:
+def untraced_copy(function: Any, rebind: Callable[[Any], Any]) -> Any:
     return None
 
 

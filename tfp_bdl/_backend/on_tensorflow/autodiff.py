@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow import internals
 from tfp_bdl._backend.on_tensorflow.compiling import for_any_batch
 from tfp_bdl._base import Nest
 
@@ -92,7 +91,9 @@ def noting_use(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
 
 def count_watchers(tensors: list[tf.Tensor]) -> int:
     """How many gradients are being taken in any of them: 0, 1, or 2 for several."""
-    return internals.count_tapes(tensors)
+    from tensorflow.python.ops import gradients_util
+
+    return gradients_util.PossibleTapeGradientTypes(tensors)
 
 
 @contextlib.contextmanager
@@ -145,7 +146,7 @@ class TracedCall:
             lambda each: each if each is None else tf.convert_to_tensor(each),
             keras.tree.lists_to_tuples(inputs),
         )
-        if not (reals := _reals_in(inputs)) or not internals.count_tapes(reals):
+        if not (reals := _reals_in(inputs)) or not count_watchers(reals):
             return for_any_batch(self._forward, inputs)
 
         @tf.custom_gradient

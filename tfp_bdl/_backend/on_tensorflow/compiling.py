@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow import internals
 from tfp_bdl._base import DType, Nest, warn
 
 # MERGED compiling
@@ -55,14 +54,17 @@ def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable
     process. A session has a CPU device of its own, but shares no table or variable with them, and
     would copy its arguments to an accelerator in each call.
     """
+    from tensorflow.python.eager import context
+
     compiled: Any = jit(function, xla=xla)
     traced = compiled.get_concrete_function(*like)
     if has_accelerator() or any(t.dtype in (tf.resource, tf.variant) for t in traced.inputs):
         return compiled
     with tf.Graph().as_default() as graph:
         inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in traced.inputs]
-        outputs = internals.call_with_captures(traced, inputs)
-    config = internals.eager_config()
+        count = len(inputs) - len(traced.captured_inputs)
+        outputs = traced._call_flat(inputs[:count], captured_inputs=inputs[count:])
+    config = context.context().config  # A copy of what `tf.config` has set, such as the threads.
     config.graph_options.rewrite_options.disable_meta_optimizer |= xla  # As in an eager call.
     session = tf.compat.v1.Session(graph=graph, config=config)
 
@@ -167,20 +169,48 @@ def outside_trace() -> Iterator[None]:
         yield
 
 
-def outside_control_flow() -> contextlib.AbstractContextManager[Hashable]:
-    """Operations go before the loops and branches being traced, into the trace that it yields."""
-    return internals.outside_control_flow()
-
-
 def current_trace() -> Any:
-    """It is another inside a loop, a branch or a nested function."""
-    return internals.current_graph()
+    """The graph being traced, or None. Each loop, branch and nested function has its own."""
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
-def untraced(value: Any, rebind: Callable[[Any], Any]) -> Any:
-    """If it is a `tf.function`, one of `rebind(its Python function)` without a trace; or None."""
-    is_traced = isinstance(value, tf.types.experimental.PolymorphicFunction)
-    return internals.retraceable(value, rebind) if is_traced else None
+@contextlib.contextmanager
+def outside_control_flow() -> Iterator[Hashable]:
+    """Adds operations before the loops and branches being traced, to the trace that it yields."""
+    graph = current_trace()
+    if not getattr(graph, "is_control_flow_graph", False):
+        yield graph
+        return
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    with graph.as_default():
+        yield graph
+
+
+def is_in_control_flow_of(inner: Any, outer: tf.Graph | None) -> bool:
+    """Whether the graph `inner` lies in a loop or branch of `outer`."""
+    is_controlled = False
+    while hasattr(inner, "outer_graph"):
+        is_controlled |= getattr(inner, "is_control_flow_graph", False)
+        inner = inner.outer_graph
+        if inner is outer:
+            return is_controlled
+    return False
+
+
+def untraced_copy(function: Any, rebind: Callable[[Any], Any]) -> Any:
+    """A copy of a `tf.function` that has no traces and runs `rebind(its Python function)`.
+
+    It is None for any other callable.
+    """
+    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
+        return None
+    return tf.function(
+        rebind(function.python_function),
+        input_signature=function.input_signature,
+        autograph=function._autograph,
+        jit_compile=function._jit_compile,
+    )
 
 
 def is_in_xla() -> bool:

@@ -4,12 +4,16 @@ import builtins
 import contextlib
 import itertools
 import json
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+from tfp_bdl._backend.on_tensorflow.compiling import is_in_control_flow_of
+from tfp_bdl._base import Nest
 
 # MERGED replicas
 
@@ -69,6 +73,32 @@ def strategy_for(model: keras.Layer) -> Any:
 
 def is_tpu(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy)
+
+
+def specs_of_one(element_spec: Nest) -> Nest:
+    """The specs of a batch, or of one replica's share if the dataset is distributed."""
+    return tf.nest.map_structure(lambda s: getattr(s, "_value_specs", [s])[0], element_spec)
+
+
+def thread_of_step() -> threading.Thread:
+    """The thread on which the present replica's step began, which is most often this one.
+
+    Under `mixed_float16` on mirrored replicas, Keras pauses each one's thread and applies the
+    gradients on a new one, in a branch of the first one's graph.
+    """
+    own: Any = threading.current_thread()
+    if not hasattr(own, "merge_fn"):  # It is not a replica's.
+        return own
+
+    def waits_for_own(other: Any) -> bool:
+        return (
+            other is not own
+            and getattr(other, "merge_fn", None) is not None
+            and (other.distribution, other.replica_id) == (own.distribution, own.replica_id)
+            and (other.graph is own.graph or is_in_control_flow_of(own.graph, other.graph))
+        )
+
+    return next(filter(waits_for_own, threading.enumerate()), own)
 
 
 def total(values: Any) -> Any:
