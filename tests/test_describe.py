@@ -1,11 +1,15 @@
 """`configs.describe`, which gives the public objects their `repr`."""
 
+import collections
+
 import keras
 import numpy as np
 import pytest
 
 import tfp_bdl as bdl
 from tfp_bdl._base import configs
+
+Pair = collections.namedtuple("Pair", "first second", defaults=[0])
 
 
 class Holder:
@@ -46,6 +50,7 @@ def test_serialised_objects_are_shown_as_calls():
         (keras.activations.relu, "relu"),
         (keras.initializers.Constant(2.0), "Constant(value=2.0)"),
         (object(), "object(...)"),
+        (Pair(np.ones(9)), "Pair(first=<array of shape (9,)>, second=0)"),
     ],
 )
 def test_an_object_without_a_config_is_described_by_its_attributes(value, text):

@@ -16,6 +16,7 @@ TWINS = {
 }
 FOR_ONE_BACKEND = ("_backend/on_", "_data/on_", "_graph/on_", "_keras/on_", "mcmc/", "sde/")
 FOR_ONE_BACKEND += ("layers/_sde", "optimizers/_sgfs", "_rules/fisher", "likelihoods/_foreign")
+FOR_ONE_BACKEND += ("likelihoods/_tfp",)
 SHARED = {
     name: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

@@ -2,7 +2,7 @@
 
 An operation has NumPy's name, and runs in the library that its arguments belong to. With mixed
 arguments, TensorFlow takes priority over JAX, and JAX over NumPy. On the TensorFlow backend every
-operation runs in TensorFlow. `on_tensorflow/ops.py` documents the operations.
+operation runs in TensorFlow, except inside `in_numpy`. `on_tensorflow/ops.py` documents them all.
 
 `keras.ops` would not do, since it always runs on Keras's backend. On JAX, the kernels of `mcmc`
 still apply our rules to TensorFlow's tensors, and a `Prediction` is still summarised in float64,
@@ -10,11 +10,13 @@ which JAX turns off by default.
 """
 
 import builtins
+import contextlib
+import contextvars
 import functools
 import importlib
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -32,15 +34,18 @@ _LIBRARY_OF_PACKAGE = {
     "tensorflow": _TENSORFLOW,
     "tensorflow_probability": _TENSORFLOW,
 }
+_is_in_numpy = contextvars.ContextVar("is_in_numpy", default=False)
 
 
 def _operation(name: str) -> Callable[..., Any]:
-    if late.ON_TENSORFLOW:
-        return getattr(_operations_of(_TENSORFLOW), name)
-
     def run(*arguments: Any, **options: Any) -> Any:
-        return getattr(_operations_of(_library_among(arguments)), name)(*arguments, **options)
+        if _is_in_numpy.get():
+            library = _NUMPY
+        else:
+            library = _TENSORFLOW if late.ON_TENSORFLOW else _library_among(arguments)
+        return getattr(_operations_of(library), name)(*arguments, **options)
 
+    vars(run)["autograph_info__"] = None  # AutoGraph's mark of a function that it need not rewrite.
     return run
 
 
@@ -161,6 +166,16 @@ identity = _operation("identity")
 stop_gradient = _operation("stop_gradient")
 while_loop = _operation("while_loop")
 assert_all = _operation("assert_all")
+
+
+@contextlib.contextmanager
+def in_numpy() -> Iterator[None]:
+    """Runs this thread's operations in NumPy, on either backend, so that nothing is traced."""
+    token = _is_in_numpy.set(True)
+    try:
+        yield
+    finally:
+        _is_in_numpy.reset(token)
 
 
 def namespace(*values: Any) -> Any:

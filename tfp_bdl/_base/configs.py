@@ -92,6 +92,8 @@ def show(value: Any) -> str:
     if type(value) is tuple:
         entries = _listed([show(entry) for entry in value])
         return f"({entries},)" if len(value) == 1 else f"({entries})"
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return describe(value)
     if isinstance(value, float | np.floating):
         return repr(float(f"{value:.7g}"))  # Keras keeps rates in float32, whose digits end there.
     if inspect.isroutine(value) or inspect.isclass(value):
@@ -111,10 +113,10 @@ def _listed(entries: list[str]) -> str:
 
 
 def _show_array(array: Any) -> str:
-    with contextlib.suppress(TypeError, NotImplementedError):  # A traced tensor has no values.
+    with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # It may be traced.
         if math.prod(array.shape) <= _MOST_VALUES_SHOWN:
             return show(np.asarray(array).tolist())
-    return f"<array of shape {tuple(array.shape)}>"
+    return f"<array of shape {array.shape}>"
 
 
 def _show_serialized(serialized: dict[str, Any]) -> str:
@@ -139,6 +141,8 @@ def _show_serialized(serialized: dict[str, Any]) -> str:
 
 def _defaults(cls: type, *, inherited: bool = True) -> dict[str, Any]:
     """The constructor's parameters in order, then those that its `**kwargs` pass to a base."""
+    if issubclass(cls, tuple):  # A named tuple is a record, all of whose fields are shown.
+        return dict.fromkeys(getattr(cls, "_fields", ()), _MISSING)
     defaults: dict[str, Any] = {}
     for base in cls.__mro__[:-1]:
         constructor = vars(base).get("__init__")

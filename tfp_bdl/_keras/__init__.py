@@ -6,6 +6,16 @@ from tfp_bdl._backend import late
 from tfp_bdl._keras import datasets, keras_internals, masks, probes
 from tfp_bdl._keras.datasets import Contents, Order, Ordered
 from tfp_bdl._keras.probes import FitCall
+from tfp_bdl._keras.stateless import (
+    Applied,
+    Substitution,
+    apply,
+    captured_weights_error,
+    has_users_layer,
+    is_users_layer,
+    positions_read,
+    refresh_normalization,
+)
 
 if TYPE_CHECKING or late.ON_TENSORFLOW:
     from tfp_bdl._keras import on_tensorflow as fitting
@@ -13,13 +23,21 @@ else:
     from tfp_bdl._keras import on_jax as fitting
 
 __all__ = [
+    "Applied",
     "Contents",
     "FitCall",
     "Order",
     "Ordered",
+    "Substitution",
+    "apply",
+    "captured_weights_error",
     "datasets",
     "fitting",
+    "has_users_layer",
+    "is_users_layer",
     "keras_internals",
     "masks",
+    "positions_read",
     "probes",
+    "refresh_normalization",
 ]

@@ -15,7 +15,7 @@ from keras import layers
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Nest, Tensor
-from tfp_bdl._keras import keras_internals
+from tfp_bdl._keras import keras_internals, probes
 
 _LOST_IN = "tfp_bdl_mask_lost_in"
 _RECURRENT = (layers.RNN, layers.Bidirectional)
@@ -88,6 +88,53 @@ def hand_over(source: Tensor, target: Tensor) -> None:
 
 def note_loss(tensor: Tensor, place: str) -> None:
     keras_internals.leave_note(tensor, _LOST_IN, place)
+
+
+def recover(head: Tensor) -> None:
+    """Inside `fit` or `evaluate`, gives a head the mask that Keras dropped on the way to it.
+
+    The user's model has run already, so a copy runs again. Only the copy's masks are read, so a
+    compiled step does none of its other work.
+    """
+    shape = (ops.static_shape(head) or ()) if ops.is_tensor(head) else ()
+    if len(shape) < 2 or keras_internals.mask_of(head) is not None or lost_in(head):
+        return
+    model = probes.scored_model()
+    # Keras leaves the masks out of the pass that builds a model.
+    if model is None or probes.is_building() or not may_drop_one(model):
+        return
+    x, heads = _scored_batch()
+    lengths = [tuple(each.shape)[1:2] for each in keras.tree.flatten(x) if ops.is_tensor(each)]
+    if len(shape) == 2 and shape[1:] not in lengths:
+        return  # It has no axis of steps.
+    places = [i for i, each in enumerate(keras.tree.flatten(heads)) if each is head]
+    if x is not None and places:
+        hand_over(keras.tree.flatten(_followed_pass(model, x))[places[0]], head)
+    elif x is None and _may_give_padded_steps(model):
+        note_loss(head, "a hand-written step, whose inputs the likelihood cannot see")
+
+
+def _scored_batch() -> tuple[Nest, Nest]:
+    """The inputs, or None, and the outputs. `compute_loss` itself deletes the inputs."""
+    if found := probes.locals_of("_compute_loss", "x", "y_pred"):
+        return found[0], found[1]
+    [heads] = probes.locals_of("compute_loss", "y_pred") or [None]
+    return keras.utils.unpack_x_y_sample_weight(probes.step_data())[0], heads
+
+
+def _followed_pass(model: keras.Model, x: Nest) -> Nest:
+    copy = keras_internals.shallow_copy(model)
+    follow(copy)
+    with keras_internals.without_autocast():  # TensorFlow would keep a loop that reads variables.
+        values = [(each, ops.stop_gradient(each.value)) for each in model.variables]
+    with keras.StatelessScope(values, initialize_variables=False):
+        return copy(x, training=False)
+
+
+def _may_give_padded_steps(model: keras.Model) -> bool:
+    layers = keras_internals.all_layers(model)
+    keep_steps = [each.return_sequences for each in layers if isinstance(each, keras.layers.RNN)]
+    return any(map(makes_one, layers)) and (not keep_steps or any(keep_steps))
 
 
 class _MaskTracker:

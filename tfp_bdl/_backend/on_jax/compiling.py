@@ -149,6 +149,17 @@ def write_one_of(variable: Any, slots: Sequence[Any], cases: Sequence[tuple[Any,
     )
 
 
+def assign_one_of(
+    variables: Sequence[Any], cases: Sequence[tuple[Any, Callable[[], Sequence[Tensor]]]]
+) -> None:
+    chosen = jnp.argmax(jnp.stack([condition for condition, _ in cases]))
+    branches = [compute for _, compute in cases]
+    is_traced = isinstance(chosen, jax.core.Tracer)
+    values = jax.lax.switch(chosen, branches) if is_traced else branches[chosen]()
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
 def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
@@ -160,6 +171,14 @@ def scaled(gradient: Any, factor: Tensor) -> Any:
 def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
     """A step keeps only what it assigns to `optimizer.variables`."""
     return list(variables)
+
+
+def copy_beside(local: Any, variable: Any) -> Any:
+    return variable
+
+
+def device_of(variable: Any) -> Hashable:
+    return None
 
 
 def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[Any]:
@@ -189,7 +208,11 @@ def vectorize_draws(function: Callable[[Any], list[Tensor]], draws: Any) -> list
 
 
 def loop_over_draws(
-    function: Callable[[Any], list[Tensor]], draws: list[Tensor], like: Sequence[Any]
+    function: Callable[[Nest], list[Tensor]],
+    draws: Nest,
+    like: Sequence[Any],
+    *,
+    for_export: bool = False,
 ) -> list[Tensor]:
     return jax.lax.map(function, draws)
 

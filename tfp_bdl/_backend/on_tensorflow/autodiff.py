@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow.compiling import for_any_batch
+from tfp_bdl._backend.on_tensorflow.compiling import for_any_batch, loop_over_draws
 from tfp_bdl._base import Nest
 
 # MERGED autodiff
@@ -185,35 +185,8 @@ def served_variable(value: tf.Tensor) -> Any:
     return tf.Variable(value, trainable=False)
 
 
-def one_after_another(
-    function: Callable[[Nest], list[tf.Tensor]], draws: Nest, count: int, like: list[tf.Tensor]
-) -> list[tf.Tensor]:
-    """A loop that appends its results, so that a converter needs no `TensorArray`."""
-
-    def step(index: tf.Tensor, results: list[tf.Tensor], _: Nest) -> Nest:
-        found = function(tf.nest.map_structure(lambda each: tf.gather(each, index), draws))
-        pairs = zip(results, found, strict=True)
-        results = [tf.concat([old, tf.reshape(new, [-1])], 0) for old, new in pairs]
-        return index + 1, results, [tf.shape(each) for each in found]
-
-    results = [tf.zeros([1], each.dtype) for each in like]  # Nor any empty tensor.
-    shapes = [tf.zeros([each.shape.rank], tf.int32) for each in like]
-    _, results, shapes = tf.while_loop(
-        lambda index, *_: index < count,
-        step,
-        (0, results, shapes),
-        shape_invariants=(
-            tf.TensorShape([]),
-            [tf.TensorShape([None])] * len(like),
-            [s.shape for s in shapes],
-        ),
-        parallel_iterations=1,
-        maximum_iterations=count,
-    )
-    return [
-        tf.reshape(flat[1:], [count, *(n or shape[axis] for axis, n in enumerate(each.shape))])
-        for flat, shape, each in zip(results, shapes, like, strict=True)
-    ]
+def one_after_another(function: Any, draws: Nest, count: int, like: list[tf.Tensor]) -> Any:
+    return loop_over_draws(function, draws, like, for_export=True)
 
 
 def _reals_in(inputs: Nest) -> list[tf.Tensor]:

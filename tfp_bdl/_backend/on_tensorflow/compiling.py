@@ -247,7 +247,7 @@ class FusedUpdates:
         self._compiled: dict[Hashable, Callable[..., None]] = {}
 
     def __call__(self, tag: Hashable, variable: Any, slots: Sequence[Any], *tensors: Any) -> None:
-        slots = [_copy_beside(variable, slot.value) for slot in slots]
+        slots = [copy_beside(variable, slot) for slot in slots]
         if is_in_xla() or not has_xla():
             self._update(tag, variable, slots, *tensors)
             return
@@ -269,6 +269,19 @@ def write_one_of(variable: Any, slots: Sequence[Any], cases: Sequence[tuple[Any,
     """Computes only the move whose condition holds. Exactly one must."""
     for condition, move in cases:
         run_if(condition, functools.partial(write, variable, slots, move))
+
+
+def assign_one_of(
+    variables: Sequence[Any], cases: Sequence[tuple[Any, Callable[[], Sequence[tf.Tensor]]]]
+) -> None:
+    """Assigns the values of the one case whose condition holds, and computes no other case."""
+
+    def assign(compute: Callable[[], Sequence[tf.Tensor]]) -> None:
+        for variable, value in zip(variables, compute(), strict=True):
+            variable.assign(value)
+
+    for condition, compute in cases:
+        run_if(condition, functools.partial(assign, compute))
 
 
 def run_if(condition: tf.Tensor, action: Callable[[], None]) -> None:
@@ -301,17 +314,22 @@ def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
     return []
 
 
+def copy_beside(local: Any, variable: Any) -> Any:
+    """The copy of a mirrored variable that lies on the device of `local`."""
+    variable = variable.value if isinstance(variable, keras.Variable) else variable
+    if isinstance(local, tf.distribute.DistributedValues):
+        return variable
+    copies = tf.distribute.get_strategy().experimental_local_results(variable)
+    return next((copy for copy in copies if copy.device == local.device), variable)
+
+
+def device_of(variable: Any) -> Hashable:
+    return (variable.value if isinstance(variable, keras.Variable) else variable).device
+
+
 def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[Any]:
     """In which to add variables to an optimizer that has been built."""
     return optimizer._distribution_strategy.scope()
-
-
-def _copy_beside(variable: Any, slot: Any) -> Any:
-    """The copy of a mirrored slot that lies on the device of `variable`."""
-    if isinstance(variable, tf.distribute.DistributedValues):
-        return slot
-    copies = tf.distribute.get_strategy().experimental_local_results(slot)
-    return next((copy for copy in copies if copy.device == variable.device), slot)
 
 
 # MERGED vectorizing:
@@ -338,15 +356,63 @@ def vectorize_draws(function: Callable[[Any], list[tf.Tensor]], draws: Any) -> l
 
 
 def loop_over_draws(
-    function: Callable[[Any], list[tf.Tensor]], draws: list[tf.Tensor], like: Sequence[Any]
+    function: Callable[[Nest], list[tf.Tensor]],
+    draws: Nest,
+    like: Sequence[Any],
+    *,
+    for_export: bool = False,
 ) -> list[tf.Tensor]:
-    """So that one draw's activations are held at a time. `like` has the results' dtypes."""
-    return tf.map_fn(
-        tf.autograph.experimental.do_not_convert(lambda i: function([d[i] for d in draws])),
-        tf.range(tf.shape(draws[-1])[0]),
-        fn_output_signature=[each.dtype for each in like],
+    """As `vectorize_draws`, but holding only one draw's activations at a time.
+
+    `like` has the dtypes and shapes of one draw's results. With `for_export` the loop needs no
+    `TensorArray`, which LiteRT and ONNX lack; but its time is quadratic in the number of draws,
+    and a TPU refuses its dynamic shapes.
+    """
+
+    @as_written
+    def of_draw(index: tf.Tensor) -> list[tf.Tensor]:
+        def take(tensor: tf.Tensor) -> tf.Tensor:
+            return tf.gather(tensor, index) if for_export else tensor[index]
+
+        return function(tf.nest.map_structure(take, draws))
+
+    last = tf.nest.flatten(draws)[-1]
+    if for_export:
+        return _loop_appending(of_draw, last.shape[0], like)
+    dtypes = [each.dtype for each in like]
+    indices = tf.range(tf.shape(last)[0])
+    return tf.map_fn(of_draw, indices, fn_output_signature=dtypes, parallel_iterations=1)
+
+
+def _loop_appending(
+    function: Callable[[tf.Tensor], list[tf.Tensor]], count: int, like: Sequence[Any]
+) -> list[tf.Tensor]:
+    """Stacks the results for the indices up to `count`, by appending them to flat tensors."""
+
+    def step(index: tf.Tensor, results: list[tf.Tensor], _: Nest) -> Nest:
+        found = function(index)
+        pairs = zip(results, found, strict=True)
+        results = [tf.concat([old, tf.reshape(new, [-1])], 0) for old, new in pairs]
+        return index + 1, results, [tf.shape(each) for each in found]
+
+    results = [tf.zeros([1], each.dtype) for each in like]  # Converters refuse an empty tensor.
+    shapes = [tf.zeros([each.shape.rank], tf.int32) for each in like]
+    _, results, shapes = tf.while_loop(
+        lambda index, *_: index < count,
+        step,
+        (0, results, shapes),
+        shape_invariants=(
+            tf.TensorShape([]),
+            [tf.TensorShape([None])] * len(like),
+            [each.shape for each in shapes],
+        ),
         parallel_iterations=1,
+        maximum_iterations=count,
     )
+    return [
+        tf.reshape(flat[1:], [count, *(n or shape[axis] for axis, n in enumerate(each.shape))])
+        for flat, shape, each in zip(results, shapes, like, strict=True)
+    ]
 
 
 def _can_vectorize(operation: tf.Operation) -> bool:
