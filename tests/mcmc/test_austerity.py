@@ -9,7 +9,7 @@ from scipy import stats
 import tfp_bdl as bdl
 from tests import chains
 from tfp_bdl import mcmc
-from tfp_bdl.mcmc import _sequential_test as sequential_test
+from tfp_bdl.mcmc._austerity import _normal_score
 from tfp_bdl.mcmc._randomness import Randomness, key_from
 
 Austerity = mcmc.AusterityMetropolisHastings
@@ -50,7 +50,7 @@ def test_tolerance_zero_decides_exactly_as_full_metropolis_hastings(centre):
 def test_the_normal_score_has_students_tail(degrees, error):
     tails = np.array([0.4, 0.1, 0.01, 1e-3])
     squared_t = tf.constant(stats.t.isf(tails, degrees) ** 2)
-    score = sequential_test.normal_score(squared_t, tf.constant(degrees, tf.float64))
+    score = _normal_score(squared_t, tf.constant(degrees, tf.float64))
     np.testing.assert_allclose(score, stats.norm.isf(tails), rtol=error)
 
 
@@ -76,7 +76,7 @@ def test_errors_and_data_use_on_sorted_rows_are_as_forecast():
     np.testing.assert_array_equal(trace.num_accepted, trace.is_accepted.cumsum(0))
 
 
-def test_control_variates_find_the_posterior_from_a_sliver_of_sorted_data():
+def test_control_variates_find_the_posterior_from_few_rows_of_sorted_data():
     problem = chains.Logistic()
     mode = mcmc.find_mode(*problem.target, np.zeros(2))
     kernel = Austerity(

@@ -6,8 +6,8 @@ from scipy import special
 
 from tests import chains
 from tfp_bdl import mcmc
+from tfp_bdl.mcmc._control_variates import Expansion
 from tfp_bdl.mcmc._density import Target
-from tfp_bdl.mcmc._expansion import Expansion
 
 
 @pytest.mark.parametrize(("order", "centres"), [(1, ()), (2, ()), (2, (3,))])

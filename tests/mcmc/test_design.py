@@ -10,7 +10,7 @@ from scipy import stats
 
 from tests import chains
 from tfp_bdl import mcmc
-from tfp_bdl.mcmc import _sequential_test as crossings
+from tfp_bdl.mcmc import _design
 
 TENTHS = {"num_data": 5000, "batch_size": 500}
 
@@ -57,11 +57,13 @@ def test_merging_looks_changes_little(monkeypatch):
         return mcmc.forecast_test([0, 2, 20], num_data=10**5, batch_size=100, tolerance=0.01)
 
     merged = forecast()
-    monkeypatch.setattr(crossings, "_SPACING", 0.004)  # Closer than any two of these looks.
+    monkeypatch.setattr(
+        _design, "_MERGED_LOOK_SPACING", 0.004
+    )  # Closer than any two of these looks.
     np.testing.assert_allclose(merged, forecast(), rtol=0.02, atol=1e-6)
 
 
-def test_a_design_for_ten_million_rows_reads_a_sliver_unless_the_tails_are_heavy():
+def test_a_design_for_ten_million_rows_reads_few_unless_the_tails_are_heavy():
     pilot = mcmc.Pilot(np.array([-2.0]), np.array([1e-6]), np.zeros(1), np.full(1, 3), 10**7)
     grid = {"batch_sizes": [100, 1000], "tolerances": [0.05]}
     assert mcmc.design_test(0.05, pilot=pilot, **grid).batch_size == 100

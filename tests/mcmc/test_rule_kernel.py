@@ -7,7 +7,7 @@ import tensorflow_probability as tfp
 
 import tfp_bdl as bdl
 from tfp_bdl._rules.dynamics import PreconditionedLangevin
-from tfp_bdl.mcmc._kernel import RuleKernel
+from tfp_bdl.mcmc._gradient_kernels import RuleKernel
 
 # Two chains, each of 1,000 independent normals. Sharing their step sizes would spoil one.
 SCALES = np.float32([[0.01], [3.0]])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfp_bdl import sde
-from tfp_bdl.sde import _methods as _grid
+from tfp_bdl.sde import _times
 
 METHODS = ("euler", "shark", "reversible_heun")
 
@@ -96,11 +96,11 @@ def test_a_tenth_takes_ten_steps_and_ends_at_one(step_size):
 
 
 @given(st.floats(-50, 50), st.floats(0.1, 20), st.integers(1, 300), st.floats(0, 1))
-def test_the_grid_has_no_slivers_and_holds_each_time(start, length, count, fraction):
+def test_the_grid_has_no_tiny_steps_and_holds_each_time(start, length, count, fraction):
     times = np.array([start + fraction * length])
     step_size = float(np.float32(length / count))
-    assert len(_grid.fixed_nodes(start, start + length, step_size, times[:0])) == count + 1
-    nodes = _grid.fixed_nodes(start, start + length, step_size, times)
+    assert len(_times.fixed_nodes(start, start + length, step_size, times[:0])) == count + 1
+    nodes = _times.fixed_nodes(start, start + length, step_size, times)
     assert (nodes[0], nodes[-1]) == (start, start + length)
     assert np.abs(nodes - times).min() <= step_size / 100
 

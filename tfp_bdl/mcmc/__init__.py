@@ -1,4 +1,4 @@
-"""Kernels for `tfp.mcmc.sample_chain` that read a sliver of the data in each step.
+"""Kernels for `tfp.mcmc.sample_chain` that read a minibatch of the data in each step.
 
 They follow TFP's conventions: summed log densities, a `step_size`, a tensor or a list of them as
 the state, and leading axes as chains. The target is given in three parts:
@@ -10,11 +10,22 @@ the state, and leading axes as chains. The target is given in three parts:
 `data` keeps its dtypes, and has at most 2**30 rows, in any order. The chains of one run read the
 same rows, so they are not quite independent. A move to a NaN or infinite log density is rejected
 and counted; `check_chain` reads the counts. `sample_chain` warns that a kernel "is not calibrated",
-which is true of all but austerity at tolerance 0. Run eagerly, a chain is many times slower than in
-a `tf.function`.
+which is true of every kernel except the austerity kernel at tolerance 0. Run chains in a
+`tf.function`, since eager execution is many times slower.
 """
 
 from tfp_bdl.mcmc._austerity import AusterityMetropolisHastings, AusterityResults, LangevinProposal
+from tfp_bdl.mcmc._control_variates import Mode, find_mode
+from tfp_bdl.mcmc._design import (
+    Design,
+    Forecast,
+    Pilot,
+    check_tails,
+    design_test,
+    forecast_acceptance,
+    forecast_test,
+    measure_pilot,
+)
 from tfp_bdl.mcmc._fisher_scoring import FisherScoringResults, StochasticGradientFisherScoring
 from tfp_bdl.mcmc._gradient_kernels import (
     AutomaticHamiltonianMonteCarlo,
@@ -22,16 +33,8 @@ from tfp_bdl.mcmc._gradient_kernels import (
     StochasticGradientLangevinDynamics,
     StochasticGradientResults,
 )
-from tfp_bdl.mcmc._health import Pilot, check_chain, check_tails, measure_pilot
-from tfp_bdl.mcmc._mode import Mode, find_mode
+from tfp_bdl.mcmc._kernel import check_chain
 from tfp_bdl.mcmc._model_target import ModelTarget
-from tfp_bdl.mcmc._sequential_test import (
-    Design,
-    Forecast,
-    design_test,
-    forecast_acceptance,
-    forecast_test,
-)
 
 __all__ = [
     "AusterityMetropolisHastings",

@@ -1,4 +1,4 @@
-"""Metropolis-Hastings that reads only as many rows as its decision needs."""
+"""Metropolis-Hastings that decides by a sequential t-test, on only as many rows as it needs."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,9 +7,10 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from tfp_bdl._base import Nest, checks
+from tfp_bdl._backend.on_tensorflow import ops
+from tfp_bdl._base import Nest, checks, configs
 from tfp_bdl._rules import langevin
-from tfp_bdl.mcmc import _parts, _sequential_test
+from tfp_bdl.mcmc import _parts
 from tfp_bdl.mcmc._kernel import Kernel, Move
 from tfp_bdl.mcmc._parts import (
     Bijectors,
@@ -25,12 +26,35 @@ from tfp_bdl.mcmc._parts import (
     StepSizeSpec,
 )
 from tfp_bdl.mcmc._randomness import Randomness
-from tfp_bdl.mcmc._sequential_test import Differences
 
-# MERGED proposals:
-# Proposals for the Metropolis-Hastings test.
-#
-# Each gives the proposed position and log q(current | proposed) - log q(proposed | current).
+# Two rows' log-likelihood differences count as equal within this many machine epsilons.
+_ROUNDING_UNITS = 4
+_MAX_SQUARED_T = 1e100
+
+
+class AusterityResults(NamedTuple):
+    """The results of a step of `AusterityMetropolisHastings`.
+
+    Attributes:
+        step: How many steps have been taken.
+        is_accepted: For each chain, whether this step's proposal was accepted.
+        num_accepted: For each chain, the proposals accepted so far.
+        num_non_finite: For each chain, those rejected for a NaN or infinite density so far.
+        unconstrained_state: The state's parts before the bijector. It is empty if there is none.
+        num_data_used: For each chain, the rows that this step's test read.
+        tolerance: The tolerance of this step's test.
+    """
+
+    step: tf.Tensor
+    is_accepted: tf.Tensor
+    num_accepted: tf.Tensor
+    num_non_finite: tf.Tensor
+    unconstrained_state: Parts
+    num_data_used: tf.Tensor
+    tolerance: tf.Tensor
+
+    def __repr__(self) -> str:
+        return configs.describe(self)
 
 
 class LangevinProposal:
@@ -51,6 +75,9 @@ class LangevinProposal:
         self.step_size = step_size
         self._step_size = StepSize(step_size)
 
+    def __repr__(self) -> str:
+        return configs.describe(self)
+
     def _propose(
         self,
         position: Parts,
@@ -59,6 +86,7 @@ class LangevinProposal:
         score_fn: Callable[[Parts], Parts],
         draws: Parts,
     ) -> tuple[Parts, tf.Tensor]:
+        """The proposed position, and log q(current | proposed) - log q(proposed | current)."""
         sizes, score = self._step_size.per_part(step, position), score_fn(position)
         proposed = [
             part + langevin(-slope, draw, step_size=size, temperature=1.0)
@@ -73,91 +101,42 @@ class LangevinProposal:
         return proposed, _parts.total(terms, chains)
 
 
-def symmetric(
-    new_state_fn: NewStateFn, position: Parts, seed: tf.Tensor
-) -> tuple[Parts, tf.Tensor]:
-    proposed = _like(position, new_state_fn(list(position), seed), "new_state_fn")
-    return proposed, tf.constant(0, tf.float64)
-
-
-def asymmetric(
-    proposal: ProposalFn, position: Parts, chains: tf.TensorShape, seed: tf.Tensor
-) -> tuple[Parts, tf.Tensor]:
-    result = proposal(list(position), seed)
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(
-            "`proposal` must return the pair (state, log correction); a symmetric one goes in "
-            f"`new_state_fn`. Received: {result!r}"
-        )
-    proposed, correction = _like(position, result[0], "proposal"), result[1]
-    is_number = isinstance(correction, int | float)
-    correction = tf.cast(tf.convert_to_tensor(correction, dtype_hint=tf.float64), tf.float64)
-    if not is_number and not correction.shape.is_compatible_with(chains):
-        raise ValueError(
-            f"`proposal` must return one log correction per chain, in the shape {chains}. "
-            f"Received: shape {correction.shape}"
-        )
-    return proposed, tf.broadcast_to(correction, chains)
-
-
-def _like(position: Parts, state: ChainState, source: str) -> Parts:
-    parts = [tf.convert_to_tensor(part) for part in tf.nest.flatten(state)]
-    if len(parts) != len(position) or not all(
-        new.dtype == old.dtype and new.shape.is_compatible_with(old.shape)
-        for new, old in zip(parts, position, strict=True)
-    ):
-        raise ValueError(
-            f"`{source}` must return parts like the list it is given, {_describe(position)}. "
-            f"Received: {_describe(parts)}"
-        )
-    return [tf.ensure_shape(new, old.shape) for new, old in zip(parts, position, strict=True)]
-
-
-def _describe(parts: Parts) -> list[str]:
-    return [f"{part.dtype.name} of shape {part.shape}" for part in parts]
-
-
-# MERGED metropolis
-
-
-# Two rows' log-likelihood differences count as equal within this many machine epsilons.
-_ROUNDING_UNITS = 4
-
-
-class AusterityResults(NamedTuple):
-    """The results of a step of `AusterityMetropolisHastings`.
-
-    Attributes:
-        step: How many steps have been taken.
-        is_accepted: Per chain, whether this step's proposal was accepted.
-        num_accepted: Per chain, the proposals accepted since the start.
-        num_non_finite: Per chain, those rejected for a NaN or infinite density since the start.
-        unconstrained_state: The state's parts before the bijector; empty without one.
-        num_data_used: Per chain, the rows that this step's test read.
-        tolerance: That of this step's test.
-    """
-
-    step: tf.Tensor
-    is_accepted: tf.Tensor
-    num_accepted: tf.Tensor
-    num_non_finite: tf.Tensor
-    unconstrained_state: Parts
-    num_data_used: tf.Tensor
-    tolerance: tf.Tensor
-
-
-class Proposed(NamedTuple):
+class _Proposed(NamedTuple):
     position: Parts
     known_log_ratio: tf.Tensor  # All of the log acceptance ratio that needs no pass over the data.
     is_finite: tf.Tensor
+
+
+class _Differences(NamedTuple):
+    """A batch's log-likelihoods at the proposal less those at the state, `[*chains, examples]`."""
+
+    values: tf.Tensor
+    is_real: tf.Tensor  # False for the padding of the last batch.
+    is_finite: tf.Tensor
+    differs: tf.Tensor  # From the batch's first example, by more than rounding.
+
+
+class _Decision(NamedTuple):
+    """For each chain, whether the mean is above the threshold, and how the test ended."""
+
+    is_made: tf.Tensor
+    is_above: tf.Tensor
+    is_finite: tf.Tensor
+    num_data_used: tf.Tensor
+
+
+class _Sums(NamedTuple):
+    values: tf.Tensor
+    squares: tf.Tensor
+    has_varied: tf.Tensor
 
 
 class AusterityMetropolisHastings(Kernel):
     """Metropolis-Hastings that decides by a sequential t-test, on a part of the data.
 
     Each step reads rows in a fresh random order, `batch_size` at a time, until a t-test is sure of
-    the decision that all of them would give. Each such t-test is a look. Chains share the rows, and
-    stop separately. The state may be discrete, and the likelihood need have no derivatives.
+    the decision that all the rows would give. Each t-test is called a look. Chains share the rows,
+    but stop separately. The state may be discrete, and the likelihood need not be differentiable.
 
     **Give it `control_variate_state`** if the likelihood is differentiable. The plain test needs a
     large share of the data, can be slower than an exact one, and leaves the posterior too wide.
@@ -182,28 +161,30 @@ class AusterityMetropolisHastings(Kernel):
     3.00 +- 0.01, 100 rows a step
 
     Args:
-        log_prior_fn: `(*state_parts) -> [*chains]`, or a Python number for a flat prior.
-        log_likelihood_fn: `(*state_parts, batch) -> [*chains, examples]`.
-        data: A nest of equally long arrays. `batch` is some of its rows, in its structure.
-        batch_size: Rows between looks, at least 2. Their mean must be nearly normal: see
-            `check_tails`.
+        log_prior_fn: A function from the parts of the state to their log prior, of shape
+            `[*chains]`. For a flat prior it may return a Python number.
+        log_likelihood_fn: A function `(*state_parts, batch)` that returns each example's
+            log-likelihood, of shape `[*chains, examples]`.
+        data: A nest of equally long arrays. `batch` holds some of its rows, in the same structure.
+        batch_size: The number of rows between looks, at least 2. Their mean must be nearly normal,
+            which `check_tails` checks.
         tolerance: The chance of a wrong decision that each look allows, from 0, which is exact, to
-            0.5, which reads one batch. Or a function of the step, such as
+            0.5, which reads one batch. It may be a function of the step, such as
             `schedules.Polynomial(0.1, offset=1000)`, so that the bias falls as the run goes on.
         new_state_fn: A symmetric proposal, `(state_parts, seed) -> state_parts`, such as
             `Mode.random_walk_fn()`. The default is `tfp.mcmc.random_walk_normal_fn()`.
-        proposal: Instead, a `LangevinProposal`, or a function `(state_parts, seed)` that returns
-            the new parts and, per chain, `log q(old | new) - log q(new | old)`.
+        proposal: An asymmetric proposal, in place of `new_state_fn`. It is a `LangevinProposal`, or
+            a function `(state_parts, seed)` that returns the new parts and, for each chain,
+            `log q(old | new) - log q(new | old)`.
         control_variate_state: A state near the mode, from `find_mode`. The test then estimates only
             what a Taylor expansion about it misses. The constructor reads all the data once, for
             the derivatives, so call it outside `tf.function`.
-        control_variate_order: Of the expansion: 2, for up to 2,000 dimensions, or 1.
-        bijector: From an unconstrained space, where the chain moves, to the state's; one, or one
-            per part. States and both functions stay in the constrained space.
-        seed: If given, it and the step's number set all the randomness, and the seed of
-            `sample_chain` is ignored. A chain resumed from its results then takes the same path;
-            one that is bootstrapped anew repeats its noise.
-        name: For the operations that it creates.
+        control_variate_order: The order of that expansion: 2, for up to 2,000 dimensions, or 1.
+        bijector: A TFP bijector, or one per part, from the unconstrained space in which the chain
+            moves to that of the state. You give and receive only constrained states.
+        seed: If given, it replaces the seed of `sample_chain`. A chain resumed from its results
+            then continues exactly, and a chain started afresh repeats the same noise.
+        name: The name scope of the kernel's operations.
     """
 
     def __init__(
@@ -225,7 +206,7 @@ class AusterityMetropolisHastings(Kernel):
         super().__init__(locals(), smallest_batch=2)
         self._table = self._target.require_data()
         if not (callable(tolerance) or tf.is_symbolic_tensor(tolerance)):
-            tolerance = _sequential_test.check_tolerance(tolerance)
+            tolerance = check_tolerance(tolerance)
         if new_state_fn is not None and proposal is not None:
             raise ValueError(checks.message("proposal", "None if `new_state_fn` is set", proposal))
         if not (new_state_fn is None or callable(new_state_fn)):
@@ -235,7 +216,7 @@ class AusterityMetropolisHastings(Kernel):
         self._tolerance = tolerance
         self._new_state_fn = new_state_fn or tfp.mcmc.random_walk_normal_fn()
         self._proposal = proposal
-        self._expand(control_variate_order)
+        self._set_up_control_variates(control_variate_order)
 
     @property
     def is_calibrated(self) -> bool:
@@ -263,14 +244,14 @@ class AusterityMetropolisHastings(Kernel):
         proposed = self._propose(position, chains, previous.step, randomness)
         order = randomness.test_order(self._table.size)
 
-        def read(start: tf.Tensor) -> Differences:
+        def read(start: tf.Tensor) -> _Differences:
             positions, is_real = self._table.window(start, self._batch_size)
             return self._differences(
                 position, proposed.position, chains, order.rows(positions), is_real
             )
 
         tolerance = self._tolerance_at(previous.step)
-        decision = _sequential_test.decide(
+        decision = _decide(
             read,
             (randomness.log_uniform(chains) - proposed.known_log_ratio) / self._table.size,
             is_finite=proposed.is_finite,
@@ -283,21 +264,22 @@ class AusterityMetropolisHastings(Kernel):
 
     def _propose(
         self, position: Parts, chains: tf.TensorShape, step: tf.Tensor, randomness: Randomness
-    ) -> Proposed:
+    ) -> _Proposed:
         if isinstance(self._proposal, LangevinProposal):
             batch, draws = self._draw_batch(randomness), randomness.normals(position)
             new, correction = self._proposal._propose(  # noqa: SLF001
                 position, chains, step, lambda parts: self._score(parts, batch, chains), draws
             )
         elif self._proposal is not None:
-            new, correction = asymmetric(self._proposal, position, chains, randomness.seed())
+            new, correction = _call_proposal(self._proposal, position, chains, randomness.seed())
         else:
-            new, correction = symmetric(self._new_state_fn, position, randomness.seed())
+            state = self._new_state_fn(list(position), randomness.seed())
+            new, correction = _checked_like(position, state, "new_state_fn"), 0.0
         gain = self._target.log_prior(new, chains) + correction
         if self._expansion is not None:
             gain += self._expansion.total_change(position, new)
         is_finite = tf.math.is_finite(gain) & _parts.are_finite(new, chains)
-        return Proposed(new, gain - self._target.log_prior(position, chains), is_finite)
+        return _Proposed(new, gain - self._target.log_prior(position, chains), is_finite)
 
     def _differences(
         self,
@@ -306,7 +288,7 @@ class AusterityMetropolisHastings(Kernel):
         chains: tf.TensorShape,
         rows: tf.Tensor,
         is_real: tf.Tensor,
-    ) -> Differences:
+    ) -> _Differences:
         """Each row's share of the log acceptance ratio that is still unknown."""
         batch = self._table.take(rows)
         old, new = (self._target.log_likelihood(p, batch, chains) for p in (current, proposed))
@@ -316,9 +298,124 @@ class AusterityMetropolisHastings(Kernel):
         values = tf.cast(new, tf.float64) - tf.cast(old, tf.float64)
         if self._expansion is not None:
             values -= tf.cast(self._expansion.changes(current, proposed, batch, chains), tf.float64)
-        return Differences(values, is_real, tf.math.is_finite(new), differs)
+        return _Differences(values, is_real, tf.math.is_finite(new), differs)
 
     def _tolerance_at(self, step: tf.Tensor) -> tf.Tensor:
         value = self._tolerance(step) if callable(self._tolerance) else self._tolerance
-        value = tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
-        return tf.clip_by_value(tf.reshape(value, []), 0, 0.5)
+        return tf.clip_by_value(tf.reshape(ops.cast(value, tf.float64), []), 0, 0.5)
+
+
+def check_tolerance(tolerance: Any) -> float:
+    rule = "a number in [0, 0.5]"
+    if not 0 <= checks.number("tolerance", tolerance, rule) <= 0.5:
+        raise ValueError(checks.message("tolerance", rule, tolerance))
+    return float(tolerance)
+
+
+def _decide(
+    read: Callable[[tf.Tensor], _Differences],
+    threshold: tf.Tensor,
+    *,
+    is_finite: tf.Tensor,
+    num_data: int,
+    batch_size: int,
+    tolerance: tf.Tensor,
+) -> _Decision:
+    """Tests whether the mean difference over all the rows exceeds `threshold`, for each chain.
+
+    It reads batches until every chain has decided, and each chain keeps its first decision.
+    `read(start)` gives the batch that follows the first `start` rows. Chains for which `is_finite`
+    is already false read nothing.
+    """
+    critical = -tf.math.ndtri(tolerance)
+
+    def look(start: tf.Tensor, sums: _Sums, old: _Decision) -> tuple[tf.Tensor, _Sums, _Decision]:
+        differences = read(start)
+        values = tf.where(differences.is_real, differences.values, 0)
+        sums = _Sums(
+            sums.values + tf.reduce_sum(values, -1),
+            sums.squares + tf.reduce_sum(tf.square(values), -1),
+            sums.has_varied | tf.reduce_any(differences.differs, -1),
+        )
+        seen = tf.minimum(start + batch_size, num_data)
+        count = tf.cast(seen, tf.float64)
+        gap = sums.values / count - threshold
+        score = _normal_score(_squared_t(gap, sums, count, num_data), count - 1)
+        # If all the rows read are equal, their variance is 0 and any gap looks certain, though
+        # rare rows still unread may differ. So the test goes on until it has seen one that does.
+        is_confident = (score > critical) & sums.has_varied & tf.math.is_finite(sums.values)
+        is_finite = tf.reduce_all(differences.is_finite, -1) & ~tf.math.is_nan(gap)
+        new = _Decision(
+            is_made=is_confident | ~is_finite | tf.equal(seen, num_data),
+            is_above=(gap > 0) & is_finite,
+            is_finite=is_finite,
+            num_data_used=tf.fill(threshold.shape, seen),
+        )
+        kept = (tf.where(old.is_made, a, b) for a, b in zip(old, new, strict=True))
+        return seen, sums, _Decision(*kept)
+
+    zeros, no = tf.zeros_like(threshold), tf.zeros_like(is_finite)
+    undecided = _Decision(~is_finite, no, is_finite, tf.zeros(threshold.shape, tf.int32))
+    return tf.while_loop(
+        lambda _, __, decision: ~tf.reduce_all(decision.is_made),
+        look,
+        (tf.constant(0), _Sums(zeros, zeros, no), undecided),
+        parallel_iterations=1,
+    )[2]
+
+
+def _normal_score(squared_t: tf.Tensor, degrees: tf.Tensor) -> tf.Tensor:
+    """The z whose normal tail equals Student's tail beyond t.
+
+    This is Hill's expansion (1970, CACM algorithm 395), good to 0.1% from 3 degrees of freedom on.
+    The incomplete beta function is an inner loop, which would cost more than the batch.
+    """
+    a = degrees - 0.5
+    b = 48 * tf.square(a)
+    y = a * tf.math.log1p(squared_t / degrees)
+    series = (((-0.4 * y - 3.3) * y - 24) * y - 85.5) / (0.8 * tf.square(y) + 100 + b)
+    return ((series + y + 3) / b + 1) * tf.sqrt(y)
+
+
+def _squared_t(gap: tf.Tensor, sums: _Sums, count: tf.Tensor, num_data: int) -> tf.Tensor:
+    variance = (sums.squares - tf.square(sums.values) / count) / (count - 1)
+    unread_share = 1 - (count - 1) / (num_data - 1)
+    squared_error = tf.maximum(variance / count * unread_share, np.finfo(np.float64).tiny)
+    return tf.minimum(tf.square(gap) / squared_error, _MAX_SQUARED_T)
+
+
+def _call_proposal(
+    proposal: ProposalFn, position: Parts, chains: tf.TensorShape, seed: tf.Tensor
+) -> tuple[Parts, tf.Tensor]:
+    result = proposal(list(position), seed)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            "`proposal` must return the pair (state, log correction); a symmetric one goes in "
+            f"`new_state_fn`. Received: {result!r}"
+        )
+    proposed, correction = _checked_like(position, result[0], "proposal"), result[1]
+    is_number = isinstance(correction, int | float)
+    correction = tf.cast(tf.convert_to_tensor(correction, dtype_hint=tf.float64), tf.float64)
+    if not is_number and not correction.shape.is_compatible_with(chains):
+        raise ValueError(
+            f"`proposal` must return one log correction per chain, in the shape {chains}. "
+            f"Received: shape {correction.shape}"
+        )
+    return proposed, tf.broadcast_to(correction, chains)
+
+
+def _checked_like(position: Parts, state: ChainState, source: str) -> Parts:
+    parts = [tf.convert_to_tensor(part) for part in tf.nest.flatten(state)]
+    if len(parts) != len(position) or not all(
+        new.dtype == old.dtype and new.shape.is_compatible_with(old.shape)
+        for new, old in zip(parts, position, strict=True)
+    ):
+        raise ValueError(
+            f"`{source}` must return parts like the list it is given, {_describe(position)}. "
+            f"Received: {_describe(parts)}"
+        )
+    return [tf.ensure_shape(new, old.shape) for new, old in zip(parts, position, strict=True)]
+
+
+def _describe(parts: Parts) -> list[str]:
+    return [f"{part.dtype.name} of shape {part.shape}" for part in parts]

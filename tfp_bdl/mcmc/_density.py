@@ -1,4 +1,4 @@
-"""The user's prior, likelihood and data, seen from the unconstrained space, with shapes checked."""
+"""The target density: the user's prior, likelihood and data, with their shapes checked."""
 
 import contextlib
 import numbers
@@ -14,11 +14,9 @@ from tfp_bdl._data import arrays
 from tfp_bdl.mcmc import _parts
 from tfp_bdl.mcmc._parts import Bijectors, LogLikelihoodFn, LogPriorFn, Parts
 
-# MERGED _table:
-# The data as tensors, read by row.
-
-
-_MOST_ROWS = 2**30
+_MAX_ROWS = 2**30
+# The most rows that a pass over all the data holds at once.
+CHUNK_ROWS = 2**12
 
 
 class Table:
@@ -38,7 +36,7 @@ class Table:
             raise ValueError(
                 f"The arrays in `data` must have equally many examples. Received: lengths {lengths}"
             )
-        if not lengths or not 0 < lengths[0] <= _MOST_ROWS:
+        if not lengths or not 0 < lengths[0] <= _MAX_ROWS:
             raise ValueError(
                 "`data` must not be empty, nor have more than 2**30 examples. "
                 f"Received: lengths {lengths}"
@@ -55,44 +53,35 @@ class Table:
         return tf.nest.map_structure(lambda column: tf.gather(column, rows), self.tensors)
 
     def window(self, start: tf.Tensor, count: int, stride: Any = 1) -> tuple[tf.Tensor, tf.Tensor]:
-        """`count` row numbers, and which are real: past the end the last row stands in."""
+        """`count` row numbers, padded with the last row, and a mask that is False for padding."""
         positions = (start + tf.range(count)) * stride
         return tf.minimum(positions, self.size - 1), positions < self.size
 
+    def sum_in_chunks(
+        self,
+        function: Callable[[tf.Tensor, tf.Tensor], Parts],
+        zeros: Parts,
+        *,
+        chunk_rows: int = CHUNK_ROWS,
+        stride: Any = 1,
+    ) -> Parts:
+        """Sums `function(rows, is_real)` over windows that cover every `stride`-th row."""
+        count = min(self.size, chunk_rows)
 
-def _as_columns(data: Nest) -> Nest:
-    """In `(x, y, sample_weight)`, the targets of weight 0 need not be finite."""
-    try:
-        return tf.nest.map_structure(_as_column, data)
-    except ValueError:
-        with contextlib.suppress(ValueError, TypeError), tf.init_scope():
-            if isinstance(data, tuple | list) and len(data) == 3:
-                targets = arrays.as_tensors(arrays.as_targets(data[1], data[2]))
-                return tf.nest.map_structure(_as_column, data[0]), *targets
-        raise
+        def add_chunk(start: tf.Tensor, totals: Parts) -> tuple[tf.Tensor, Parts]:
+            terms = zip(totals, function(*self.window(start, count, stride)), strict=True)
+            return start + count, [tf.ensure_shape(a + b, a.shape) for a, b in terms]
 
-
-def _as_column(values: Any) -> tf.Tensor:
-    if tf.is_symbolic_tensor(values):
-        if not values.shape.rank or values.shape[0] is None:
-            raise ValueError(
-                "The tensors in `data` must have a leading axis of known length. "
-                f"Received: shape {values.shape}"
-            )
-        return values
-    with tf.init_scope():
-        # Keras would read a pandas Series as a column, which then broadcasts against a vector.
-        array = arrays.as_arrays("data", values.to_numpy() if hasattr(values, "iloc") else values)
-        if array is None:
-            raise TypeError("`data` must hold only arrays. Received: None among them")
-        return values if isinstance(values, tf.Tensor) else tf.convert_to_tensor(array)
-
-
-# MERGED _density
+        return tf.while_loop(
+            lambda start, _: start * stride < self.size,
+            add_chunk,
+            (0, zeros),
+            parallel_iterations=1,
+        )[1]
 
 
 class Target:
-    """A `position` is the list of state parts before the bijectors, if there are any."""
+    """The log density as a function of a position: the state's parts before any bijectors."""
 
     def __init__(
         self,
@@ -118,7 +107,7 @@ class Target:
         self._log_likelihood_fn: Any = log_likelihood_fn
         self._bijector = bijector
         # A kernel divides the whole log density by the temperature. The Jacobian belongs to the
-        # change of variables and must not be tempered, so it is multiplied by it first.
+        # change of variables and must not be tempered, so this weight cancels that division.
         self._jacobian_weight = temperature
 
     def require_data(self) -> Table:
@@ -176,7 +165,7 @@ class Target:
         return tf.ensure_shape(value, chains)
 
     def log_likelihood(self, position: Parts, batch: Nest, chains: tf.TensorShape) -> tf.Tensor:
-        """`[*chains, examples]`."""
+        """Each example's log-likelihood, of shape `[*chains, examples]`."""
         return self._checked_likelihood(self.constrain(position), batch, chains)
 
     def scaled_log_likelihood(
@@ -216,16 +205,32 @@ class Target:
         return list(zip(bijectors, map(tf.identity, parts), strict=True))
 
 
-def gradient(function: Callable[[Parts], tf.Tensor], position: Parts) -> Parts:
-    """The gradient of the sum of `function`: each chain's own, since chains do not interact."""
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(position)
-        value = function(position)
-    slopes = tape.gradient(value, position, unconnected_gradients="zero")
-    return [
-        tf.ensure_shape(tf.convert_to_tensor(slope), part.shape)
-        for slope, part in zip(slopes, position, strict=True)
-    ]
+def _as_columns(data: Nest) -> Nest:
+    """In `(x, y, sample_weight)`, the targets of weight 0 need not be finite."""
+    try:
+        return tf.nest.map_structure(_as_column, data)
+    except ValueError:
+        with contextlib.suppress(ValueError, TypeError), tf.init_scope():
+            if isinstance(data, tuple | list) and len(data) == 3:
+                targets = arrays.as_tensors(arrays.as_targets(data[1], data[2]))
+                return tf.nest.map_structure(_as_column, data[0]), *targets
+        raise
+
+
+def _as_column(values: Any) -> tf.Tensor:
+    if tf.is_symbolic_tensor(values):
+        if not values.shape.rank or values.shape[0] is None:
+            raise ValueError(
+                "The tensors in `data` must have a leading axis of known length. "
+                f"Received: shape {values.shape}"
+            )
+        return values
+    with tf.init_scope():
+        # Keras would read a pandas Series as a column, which then broadcasts against a vector.
+        array = arrays.as_arrays("data", values.to_numpy() if hasattr(values, "iloc") else values)
+        if array is None:
+            raise TypeError("`data` must hold only arrays. Received: None among them")
+        return values if isinstance(values, tf.Tensor) else tf.convert_to_tensor(array)
 
 
 def _is_simple_bijector(value: Any) -> bool:

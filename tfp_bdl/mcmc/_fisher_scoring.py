@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfp_bdl._backend import Layout
-from tfp_bdl._backend.on_tensorflow import compiling
-from tfp_bdl._base import Nest, checks
+from tfp_bdl._backend.on_tensorflow import compiling, ops
+from tfp_bdl._base import Nest, checks, configs
 from tfp_bdl._rules import fisher_scoring
 from tfp_bdl.mcmc import _parts
-from tfp_bdl.mcmc._density import gradient
 from tfp_bdl.mcmc._kernel import Kernel, Move
 from tfp_bdl.mcmc._parts import Bijectors, KernelResults, LogLikelihoodFn, LogPriorFn, Parts
 from tfp_bdl.mcmc._randomness import Randomness
@@ -20,10 +19,10 @@ class FisherScoringResults(NamedTuple):
 
     Attributes:
         step: How many steps have been taken.
-        is_accepted: Per chain; False only where the move led to a NaN or infinite density.
-        num_accepted: Per chain, the moves accepted since the start.
-        num_non_finite: Per chain, the moves rejected for such a density since the start.
-        unconstrained_state: The state's parts before the bijector; empty without one.
+        is_accepted: For each chain, False only if the move led to a NaN or infinite density.
+        num_accepted: For each chain, the moves accepted so far.
+        num_non_finite: For each chain, the moves rejected for such a density so far.
+        unconstrained_state: The state's parts before the bijector. It is empty if there is none.
         is_sampling: False during `adaptation_steps`, whose states are not samples.
         fisher: The running estimates. Their `information` is one example's Fisher information,
             over the state's parts flattened: a matrix, or its diagonal.
@@ -36,6 +35,9 @@ class FisherScoringResults(NamedTuple):
     unconstrained_state: Parts
     is_sampling: tf.Tensor
     fisher: fisher_scoring.FisherState
+
+    def __repr__(self) -> str:
+        return configs.describe(self)
 
 
 class StochasticGradientFisherScoring(Kernel):
@@ -67,24 +69,27 @@ class StochasticGradientFisherScoring(Kernel):
     3.0 +- 0.1
 
     Args:
-        log_prior_fn: `(*state_parts) -> [*chains]`, or a Python number for a flat prior.
-        log_likelihood_fn: `(*state_parts, batch) -> [*chains, examples]`.
-        data: A nest of equally long arrays. `batch` is some of its rows, in its structure.
-        batch_size: Rows per step: at least 2, and enough that their mean gradient is nearly normal.
+        log_prior_fn: A function from the parts of the state to their log prior, of shape
+            `[*chains]`. For a flat prior it may return a Python number.
+        log_likelihood_fn: A function `(*state_parts, batch)` that returns each example's
+            log-likelihood, of shape `[*chains, examples]`.
+        data: A nest of equally long arrays. `batch` holds some of its rows, in the same structure.
+        batch_size: The number of rows that each step reads. It must be at least 2, and large
+            enough that the mean gradient is nearly normal.
         alpha: The noise to add, as a multiple of the batch's; 2 is a sound first choice. At 0 the
             chain mixes fastest, in about `num_data / batch_size` steps, but is right only for a
             nearly Gaussian posterior. Mixing takes `1 + alpha**2` times as long, and the error
             falls as much.
-        diagonal: Whether to keep only the matrix's diagonal, as more than 2,000 dimensions must.
-            On a correlated posterior that needs a larger `alpha`, or it is wrong and can diverge.
+        diagonal: Whether to keep only the matrix's diagonal, which is required above 2,000
+            dimensions. A correlated posterior then needs a larger `alpha`, or the chain is wrong
+            and can diverge.
         adaptation_steps: The length of a warm-up that brings the chain in from far away. Discard
             these steps as burn-in.
-        bijector: From an unconstrained space, where the chain moves, to the state's; one, or one
-            per part. States and both functions stay in the constrained space.
-        seed: If given, it and the step's number set all the randomness, and the seed of
-            `sample_chain` is ignored. A chain resumed from its results then takes the same path;
-            one that is bootstrapped anew repeats its noise.
-        name: For the operations that it creates.
+        bijector: A TFP bijector, or one per part, from the unconstrained space in which the chain
+            moves to that of the state. You give and receive only constrained states.
+        seed: If given, it replaces the seed of `sample_chain`. A chain resumed from its results
+            then continues exactly, and a chain started afresh repeats the same noise.
+        name: The name scope of the kernel's operations.
     """
 
     def __init__(
@@ -106,7 +111,7 @@ class StochasticGradientFisherScoring(Kernel):
         self._alpha = alpha if tf.is_symbolic_tensor(alpha) else checks.non_negative("alpha", alpha)
         self._diagonal = bool(diagonal)
         self._adaptation_steps = checks.integer("adaptation_steps", adaptation_steps, minimum=0)
-        # Run eagerly, vectorising would trace in every step.
+        # Without this cache, eager execution would trace the vectorised map in every step.
         self._traced_gradients = tf.function(self._example_gradients, autograph=False)
 
     def _first_results(
@@ -140,7 +145,7 @@ class StochasticGradientFisherScoring(Kernel):
             self._observe(position, batch, chains, probe),
             (first, second),
             num_data=self._table.size,
-            alpha=tf.cast(tf.convert_to_tensor(self._alpha, dtype_hint=vector.dtype), vector.dtype),
+            alpha=ops.cast(self._alpha, vector.dtype),
             progress=progress,
         )
         proposed = layout.split(vector + displacement)
@@ -154,10 +159,11 @@ class StochasticGradientFisherScoring(Kernel):
     ) -> fisher_scoring.Observation:
         layout = Layout(position, chains.rank)
 
+        def log_prior(vectors: Parts) -> tf.Tensor:
+            return self._target.log_prior(layout.split(vectors[0]), chains)
+
         def prior_score(vector: tf.Tensor) -> tf.Tensor:
-            return gradient(lambda v: self._target.log_prior(layout.split(v[0]), chains), [vector])[
-                0
-            ]
+            return _parts.gradient(log_prior, [vector])[0]
 
         score, curvature = fisher_scoring.prior_terms(prior_score, layout.flatten(position), probe)
         differentiate = (
@@ -172,11 +178,13 @@ class StochasticGradientFisherScoring(Kernel):
         )
 
     def _example_gradients(self, position: Parts, batch: Nest, chains: tf.TensorShape) -> tf.Tensor:
-        """`[*chains, examples, size]`."""
+        """The gradient of each example's log-likelihood, of shape `[*chains, examples, size]`."""
         layout = Layout(position, chains.rank)
 
         def of_one(example: Any) -> tf.Tensor:
-            slopes = gradient(lambda p: self._target.log_likelihood(p, example, chains), position)
+            slopes = _parts.gradient(
+                lambda p: self._target.log_likelihood(p, example, chains), position
+            )
             return layout.flatten(slopes)
 
         gradients = compiling.map_examples(of_one, batch)

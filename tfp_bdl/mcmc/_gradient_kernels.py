@@ -1,24 +1,26 @@
-"""Langevin and Hamiltonian kernels, on the rules that the optimizers use."""
+"""The kernels that run an update rule of the optimizers: Langevin and Hamiltonian dynamics."""
 
 import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfp_bdl._base import Nest, arguments_in, checks
+from tfp_bdl._base import Nest, arguments_in, checks, configs, rounding, warn
 from tfp_bdl._chain import Automatic
-from tfp_bdl._rules import Hamiltonian, Langevin, NoState, Rule, Velocity
-from tfp_bdl.mcmc._kernel import RuleKernel
+from tfp_bdl._rules import Hamiltonian, Langevin, NoState, Rule, Step, Velocity
+from tfp_bdl.mcmc import _parts
+from tfp_bdl.mcmc._kernel import Kernel, Move
 from tfp_bdl.mcmc._parts import (
     Bijectors,
     ChainState,
+    KernelResults,
     LogLikelihoodFn,
     LogPriorFn,
     Parts,
+    StepSize,
     StepSizeSpec,
 )
-
-# MERGED _gradient_kernels
+from tfp_bdl.mcmc._randomness import Randomness
 
 
 class StochasticGradientResults(NamedTuple):
@@ -26,13 +28,13 @@ class StochasticGradientResults(NamedTuple):
 
     Attributes:
         step: How many steps have been taken.
-        is_accepted: Per chain; False only where the move led to a NaN or infinite density.
-        num_accepted: Per chain, the moves accepted since the start.
-        num_non_finite: Per chain, the moves rejected for such a density since the start.
-        unconstrained_state: The state's parts before the bijector; empty without one.
-        step_size: That of the step just taken: a tensor, or a list with one per part.
+        is_accepted: For each chain, False only if the move led to a NaN or infinite density.
+        num_accepted: For each chain, the moves accepted so far.
+        num_non_finite: For each chain, the moves rejected for such a density so far.
+        unconstrained_state: The state's parts before the bijector. It is empty if there is none.
+        step_size: The size of the last step: a tensor, or a list with one per part.
         is_sampling: False in an exploration stage, whose states are not samples.
-        velocity: One for each part of the state; empty for Langevin dynamics.
+        velocity: The velocity of each part of the state. It is empty for Langevin dynamics.
     """
 
     step: tf.Tensor
@@ -43,6 +45,126 @@ class StochasticGradientResults(NamedTuple):
     step_size: tf.Tensor | Parts
     is_sampling: tf.Tensor
     velocity: Parts
+
+    def __repr__(self) -> str:
+        return configs.describe(self)
+
+
+class RuleResults(NamedTuple):
+    """As `StochasticGradientResults`, with the rule's states in place of the velocities."""
+
+    step: tf.Tensor
+    is_accepted: tf.Tensor
+    num_accepted: tf.Tensor
+    num_non_finite: tf.Tensor
+    unconstrained_state: Parts
+    step_size: tf.Tensor | Parts
+    is_sampling: tf.Tensor
+    rule_states: list[Any]
+
+    def __repr__(self) -> str:
+        return configs.describe(self)
+
+
+class RuleKernel(Kernel):
+    """Runs `rule` on each part of the state. The other arguments are those of the SGLD kernel.
+
+    The rule's energy is minus the log density, summed over the data.
+    """
+
+    _results_type: Any = RuleResults
+
+    def __init__(
+        self,
+        rule: Rule[Any],
+        log_prior_fn: LogPriorFn,
+        log_likelihood_fn: LogLikelihoodFn | None = None,
+        data: Nest = None,
+        *,
+        batch_size: int | None = None,
+        step_size: StepSizeSpec,
+        temperature: float = 1.0,
+        control_variate_state: ChainState = None,
+        bijector: Bijectors = None,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(locals())
+        self._rule, self._step_size = rule, StepSize(step_size)
+        self._set_up_control_variates(order=1)
+
+    def _first_results(
+        self, position: Parts, chains: tf.TensorShape, **shared: Any
+    ) -> KernelResults:
+        _parts.require_real(position)
+        states = [self._first_state(part, chains) for part in position]
+        if tf.executing_eagerly():
+            self._warn_of_rounding(position, chains, states)
+        return self._results_type(**shared, **self._own_results(shared["step"], position, states))
+
+    def _move(
+        self,
+        position: Parts,
+        chains: tf.TensorShape,
+        previous: KernelResults,
+        randomness: Randomness,
+    ) -> Move:
+        index, states = previous.step, self._states_in(previous, position)
+        steps = [step.cold_while_exploring() for step in self._steps(index, position, chains)]
+        batch = self._draw_batch(randomness)
+        gradients = [-score for score in self._score(position, batch, chains)]
+        rule, draws = self._rule_for(position, chains), randomness.normals(position)
+        moves = list(map(rule.update, states, position, gradients, draws, steps))
+        proposed = [part + shift for part, (shift, _) in zip(position, moves, strict=True)]
+        is_finite = self._is_finite_at(proposed, batch, chains)
+        states = _parts.select(
+            is_finite, [state for _, state in moves], list(map(self._rule.after_rejection, states))
+        )
+        return Move(proposed, is_finite, is_finite, self._own_results(index, position, states))
+
+    def _steps(self, index: tf.Tensor, position: Parts, chains: tf.TensorShape) -> list[Step]:
+        temperature = tf.constant(self._temperature, position[0].dtype)
+        return [
+            Step(index, size, temperature, self._step_size.cycles, chains.rank)
+            for size in self._step_size.per_part(index, position)
+        ]
+
+    def _warn_of_rounding(self, position: Parts, chains: tf.TensorShape, states: list[Any]) -> None:
+        """Compares the start with the move that one standard deviation of noise would make."""
+        rule = self._rule_for(position, chains)
+        steps = self._steps(tf.constant(0, tf.int64), position, chains)
+        moves = [
+            rule.update(state, part, tf.zeros_like(part), tf.ones_like(part), step)[0]
+            for state, part, step in zip(states, position, steps, strict=True)
+        ]
+        if problem := rounding.problem(position, moves, rounding.FEWEST_GAPS_IN_A_STEP):
+            warn(problem)
+
+    def _rule_for(self, position: Parts, chains: tf.TensorShape) -> Rule[Any]:
+        """An override may adapt the rule to these shapes, but must keep its stages and state."""
+        return self._rule
+
+    def _states_in(self, results: KernelResults, position: Parts) -> list[Any]:
+        return results.rule_states
+
+    def _fields_for(self, states: list[Any]) -> dict[str, Any]:
+        return {"rule_states": states}
+
+    def _first_state(self, part: tf.Tensor, chains: tf.TensorShape) -> Any:
+        """The rule's initial state, with each scalar repeated for every chain."""
+        shape = [*chains, *[1] * (part.shape.rank - chains.rank)] if chains.rank else []
+        return tf.nest.map_structure(
+            lambda field: field if field.shape.rank else tf.fill(shape, field),
+            self._rule.init(part),
+        )
+
+    def _own_results(self, index: tf.Tensor, position: Parts, states: list[Any]) -> dict[str, Any]:
+        stages = self._rule.stages(self._step_size.cycles)
+        is_sampling = stages.cycles.is_sampling(index) if stages.cycles else tf.constant(True)
+        if stages.settling:
+            is_sampling &= stages.steps_into_sampling(index) >= stages.settling
+        step_size = self._step_size.at(index, position[0].dtype)
+        return {"step_size": step_size, "is_sampling": is_sampling, **self._fields_for(states)}
 
 
 class StochasticGradientLangevinDynamics(RuleKernel):
@@ -73,11 +195,13 @@ class StochasticGradientLangevinDynamics(RuleKernel):
     3.0 +- 0.1
 
     Args:
-        log_prior_fn: `(*state_parts) -> [*chains]`, or a Python number for a flat prior. Without
-            the next three arguments, it is the whole log density.
-        log_likelihood_fn: `(*state_parts, batch) -> [*chains, examples]`.
-        data: A nest of equally long arrays. `batch` is some of its rows, in its structure.
-        batch_size: Rows per step.
+        log_prior_fn: A function from the parts of the state to their log prior, of shape
+            `[*chains]`. For a flat prior it may return a Python number. If the next three
+            arguments are left out, it is the whole log density.
+        log_likelihood_fn: A function `(*state_parts, batch)` that returns each example's
+            log-likelihood, of shape `[*chains, examples]`.
+        data: A nest of equally long arrays. `batch` holds some of its rows, in the same structure.
+        batch_size: The number of rows that each step reads.
         step_size: A number, a tensor that broadcasts to the state, a list with one per part, or a
             function of the step. It is an optimizer's `learning_rate` divided by the number of
             rows. With `schedules.Cyclical`, keep only the states where `results.is_sampling`: the
@@ -87,12 +211,11 @@ class StochasticGradientLangevinDynamics(RuleKernel):
             subtracted from its gradient, which removes most of the noise. The constructor then
             reads all the data once. Baker et al. 2019, [Control Variates for Stochastic Gradient
             MCMC](https://arxiv.org/abs/1706.05439).
-        bijector: From an unconstrained space, where the chain moves, to the state's; one, or one
-            per part. States and both functions stay in the constrained space.
-        seed: If given, it and the step's number set all the randomness, and the seed of
-            `sample_chain` is ignored. A chain resumed from its results then takes the same path;
-            one that is bootstrapped anew repeats its noise.
-        name: For the operations that it creates.
+        bijector: A TFP bijector, or one per part, from the unconstrained space in which the chain
+            moves to that of the state. You give and receive only constrained states.
+        seed: If given, it replaces the seed of `sample_chain`. A chain resumed from its results
+            then continues exactly, and a chain started afresh repeats the same noise.
+        name: The name scope of the kernel's operations.
     """
 
     _results_type = StochasticGradientResults
@@ -151,27 +274,28 @@ class StochasticGradientHamiltonianMonteCarlo(RuleKernel):
     3.0 +- 0.1
 
     Args:
-        log_prior_fn: `(*state_parts) -> [*chains]`, or a Python number for a flat prior. Without
-            the next three arguments, it is the whole log density.
-        log_likelihood_fn: `(*state_parts, batch) -> [*chains, examples]`.
-        data: A nest of equally long arrays. `batch` is some of its rows, in its structure.
-        batch_size: Rows per step.
+        log_prior_fn: A function from the parts of the state to their log prior, of shape
+            `[*chains]`. For a flat prior it may return a Python number. If the next three
+            arguments are left out, it is the whole log density.
+        log_likelihood_fn: A function `(*state_parts, batch)` that returns each example's
+            log-likelihood, of shape `[*chains, examples]`.
+        data: A nest of equally long arrays. `batch` holds some of its rows, in the same structure.
+        batch_size: The number of rows that each step reads.
         step_size: A number, a tensor that broadcasts to the state, a list with one per part, or a
             function of the step. It is an optimizer's `learning_rate` divided by the number of
             rows. With `schedules.Cyclical`, keep only the states where `results.is_sampling`: the
             exploration stages have no noise.
-        momentum: In [0, 1); the friction is `1 - momentum`.
+        momentum: The share of the velocity that each step keeps, in [0, 1).
         temperature: The target is the density to the power `1 / temperature`.
         control_variate_state: A state near the mode, from `find_mode`. Each batch's error there is
             subtracted from its gradient, which removes most of the noise. The constructor then
             reads all the data once. Baker et al. 2019, [Control Variates for Stochastic Gradient
             MCMC](https://arxiv.org/abs/1706.05439).
-        bijector: From an unconstrained space, where the chain moves, to the state's; one, or one
-            per part. States and both functions stay in the constrained space.
-        seed: If given, it and the step's number set all the randomness, and the seed of
-            `sample_chain` is ignored. A chain resumed from its results then takes the same path;
-            one that is bootstrapped anew repeats its noise.
-        name: For the operations that it creates.
+        bijector: A TFP bijector, or one per part, from the unconstrained space in which the chain
+            moves to that of the state. You give and receive only constrained states.
+        seed: If given, it replaces the seed of `sample_chain`. A chain resumed from its results
+            then continues exactly, and a chain started afresh repeats the same noise.
+        name: The name scope of the kernel's operations.
     """
 
     _results_type = StochasticGradientResults
@@ -203,10 +327,6 @@ class StochasticGradientHamiltonianMonteCarlo(RuleKernel):
         return {"velocity": [state.velocity for state in states]}
 
 
-# MERGED _automatic:
-# The sampler that finds its own step sizes, as a kernel.
-
-
 class AutomaticHamiltonianMonteCarlo(RuleKernel):
     """`optimizers.AutoSGHMC` as a kernel: it takes no step size, and finds one for each element.
 
@@ -230,20 +350,21 @@ class AutomaticHamiltonianMonteCarlo(RuleKernel):
     3.0 +- 0.1
 
     Args:
-        log_prior_fn: `(*state_parts) -> [*chains]`, or a Python number for a flat prior. Without
-            the next three arguments, it is the whole log density.
-        log_likelihood_fn: `(*state_parts, batch) -> [*chains, examples]`.
-        data: A nest of equally long arrays. `batch` is some of its rows, in its structure.
-        batch_size: Rows per step.
-        steps: The length of the run, with its burn-in and thinning. A longer one adds cycles.
+        log_prior_fn: A function from the parts of the state to their log prior, of shape
+            `[*chains]`. For a flat prior it may return a Python number. If the next three
+            arguments are left out, it is the whole log density.
+        log_likelihood_fn: A function `(*state_parts, batch)` that returns each example's
+            log-likelihood, of shape `[*chains, examples]`.
+        data: A nest of equally long arrays. `batch` holds some of its rows, in the same structure.
+        batch_size: The number of rows that each step reads.
+        steps: The length of the run, counting burn-in and thinning. Running for longer adds cycles.
         exploration: The share of the run that optimises and adapts, in (0, 1).
         tolerance: The share by which minibatch noise may raise an element's temperature.
         temperature: The target is the density to the power `1 / temperature`.
-        bijector: From an unconstrained space, where the chain moves, to the state's; one, or one
-            per part. States and both functions stay in the constrained space.
-        seed: If given, it and the step's number set all the randomness, and the seed of
-            `sample_chain` is ignored.
-        name: For the operations that it creates.
+        bijector: A TFP bijector, or one per part, from the unconstrained space in which the chain
+            moves to that of the state. You give and receive only constrained states.
+        seed: If given, it replaces the seed of `sample_chain`.
+        name: The name scope of the kernel's operations.
     """
 
     def __init__(
@@ -270,6 +391,6 @@ class AutomaticHamiltonianMonteCarlo(RuleKernel):
 
     def _rule_for(self, position: Parts, chains: tf.TensorShape) -> Rule[Any]:
         sizes = [math.prod(part.shape[chains.rank :]) for part in position]
-        # Without data, the density counts as that of an example for each element.
+        # Without data, each element of the state counts as one example.
         size = self._target.table.size if self._target.has_data else sum(sizes)
         return self._settings._replace(num_data=size).rule(sizes, is_summed=True)

@@ -1,44 +1,35 @@
-"""The base class that adapts a move in the unconstrained space to `tfp.mcmc`."""
+"""The base class of the kernels, and the checks of the counts that it keeps for every chain."""
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfp_bdl._backend.on_tensorflow import compiling
-from tfp_bdl._base import Nest, TensorLike, arguments_in, checks, rounding, warn
+from tfp_bdl._base import Nest, TensorLike, arguments_in, checks, configs, rounding, warn
 from tfp_bdl._keras import probes
-from tfp_bdl._rules import Rule, Step
+from tfp_bdl._rules import fisher_scoring
 from tfp_bdl.mcmc import _parts, _randomness
-from tfp_bdl.mcmc._density import Target, gradient
-from tfp_bdl.mcmc._expansion import Expansion
-from tfp_bdl.mcmc._parts import (
-    Bijectors,
-    ChainState,
-    KernelResults,
-    LogLikelihoodFn,
-    LogPriorFn,
-    Parts,
-    StepSize,
-    StepSizeSpec,
-)
+from tfp_bdl.mcmc._control_variates import Expansion
+from tfp_bdl.mcmc._density import Target
+from tfp_bdl.mcmc._parts import ChainState, KernelResults, Parts
 from tfp_bdl.mcmc._randomness import Randomness
-
-# MERGED _kernel
-
 
 _FEATURE = "A kernel of `mcmc`"
 _STEPS_BEFORE_REPORT = 200
 _NON_FINITE_BEFORE_REPORT = 100
+_HARMLESS_NON_FINITE_SHARE = 0.01
 _ADAPTERS = (tfp.mcmc.SimpleStepSizeAdaptation, tfp.mcmc.DualAveragingStepSizeAdaptation)
-
-STUCK_ADVICE = (
+_STUCK_ADVICE = (
     "Most likely the steps are too large: lower the proposal's scale or `step_size`, or raise "
     "`alpha`. Check too that the log density is finite at the initial state."
 )
 
 
 class Move(NamedTuple):
+    """What a subclass proposes and decides in one step."""
+
     proposed: Parts
     is_accepted: tf.Tensor
     is_finite: tf.Tensor
@@ -46,7 +37,11 @@ class Move(NamedTuple):
 
 
 class Kernel(tfp.mcmc.TransitionKernel):
-    """Keeps the counts and the bijector's bookkeeping, which every kernel's results share."""
+    """Adapts a move in the unconstrained space to `tfp.mcmc`.
+
+    A subclass defines `_first_results` and `_move`. This class applies the bijector, accepts or
+    rejects the move, and updates the five fields with which all results begin.
+    """
 
     def __init__(self, arguments: dict[str, Any], *, smallest_batch: int = 1) -> None:
         """`arguments` are the `locals()` at the top of the subclass's constructor."""
@@ -64,6 +59,9 @@ class Kernel(tfp.mcmc.TransitionKernel):
         self._seed = None if seed is None else checks.seed(seed)
         self._expansion: Expansion | None = None
 
+    def __repr__(self) -> str:
+        return configs.describe(self, **self._parameters)
+
     @property
     def parameters(self) -> dict[str, Any]:
         """The constructor's arguments."""
@@ -76,7 +74,7 @@ class Kernel(tfp.mcmc.TransitionKernel):
 
     @property
     def is_calibrated(self) -> bool:
-        """False: the chain only approximates its target, and `sample_chain` warns of that."""
+        """False, since the chain only approximates its target. `sample_chain` warns of that."""
         return False
 
     @tf.autograph.experimental.do_not_convert
@@ -124,9 +122,9 @@ class Kernel(tfp.mcmc.TransitionKernel):
 
         Args:
             current_state: A tensor or a list of them, as given to `bootstrap_results`.
-            previous_kernel_results: Those of the last step, or of `bootstrap_results`.
+            previous_kernel_results: The results of the last step, or of `bootstrap_results`.
             seed: An integer, which always gives the same step, or a stateless TFP seed. It is
-                ignored, with a warning, if the kernel has its own.
+                ignored, with a warning, if the kernel has its own seed.
 
         Returns:
             The next state, in the structure of `current_state`, and the next results.
@@ -166,8 +164,8 @@ class Kernel(tfp.mcmc.TransitionKernel):
     ) -> Move:
         raise NotImplementedError
 
-    def _expand(self, order: Any) -> None:
-        """Sets up the control variates, if any. It reads all the data, so it comes last."""
+    def _set_up_control_variates(self, order: Any) -> None:
+        """Reads all the data, so a constructor calls it after checking its other arguments."""
         state = self._parameters["control_variate_state"]
         if state is not None:
             with compiling.full_precision(_FEATURE):
@@ -183,7 +181,7 @@ class Kernel(tfp.mcmc.TransitionKernel):
 
     def _score(self, position: Parts, batch: Nest, chains: tf.TensorShape) -> Parts:
         """The batch's unbiased estimate of the gradient of the log density."""
-        score = gradient(lambda parts: self._target.estimate(parts, batch, chains), position)
+        score = _parts.gradient(lambda parts: self._target.estimate(parts, batch, chains), position)
         if self._expansion is None:
             return score
         return [a - b for a, b in zip(score, self._expansion.gradient_error(batch), strict=True)]
@@ -204,13 +202,58 @@ class Kernel(tfp.mcmc.TransitionKernel):
         return _parts.select(is_unchanged, list(remembered), self._target.unconstrain(parts))
 
 
+def check_chain(results: KernelResults) -> bool:
+    """Warns of a chain that never moved, or met a NaN or infinite density in over 1% of its steps.
+
+    For Fisher scoring it also checks that the steps do not overshoot. If you pass everything that
+    `sample_chain` returns, it also checks that the states' dtype can resolve their spread.
+
+    Args:
+        results: The final or the traced results of a kernel of this module, or everything that
+            `sample_chain` returns with `return_final_kernel_results=True`.
+
+    Returns:
+        True if it found nothing to warn of.
+    """
+    states = tf.nest.flatten(getattr(results, "all_states", []))
+    results = getattr(results, "final_kernel_results", getattr(results, "trace", results))
+    if not hasattr(results, "num_non_finite"):
+        raise TypeError(
+            "`results` must be the results of a kernel of `tfp_bdl.mcmc`; pass "
+            f"`return_final_kernel_results=True` to `sample_chain`. Received: {type(results)}"
+        )
+    if np.ndim(results.step):
+        results = tf.nest.map_structure(lambda trace: trace[-1], results)
+    steps, accepted = int(results.step), np.asarray(results.num_accepted)
+    stuck, non_finite = np.sum(accepted == 0), np.max(results.num_non_finite)
+    faults = []
+    if stuck:
+        faults.append(f"{stuck} of {accepted.size} chains never moved in {steps} steps.")
+    if non_finite > _HARMLESS_NON_FINITE_SHARE * steps:
+        faults.append(
+            f"Up to {non_finite} of a chain's {steps} proposals had a NaN or infinite log density; "
+            "if the state has bounds, give a `bijector`."
+        )
+    if faults:
+        faults.append(_STUCK_ADVICE)
+    elif hasattr(results, "fisher") and (
+        overshoot := fisher_scoring.describe_overshoot(results.fisher.overshoot)
+    ):
+        faults.append(overshoot)
+    if imprecision := rounding.problem_in_draws(states):
+        faults.append(imprecision)
+    if faults:
+        warn(" ".join(faults))
+    return not faults
+
+
 def _report_if_stuck(results: KernelResults, is_finite: tf.Tensor) -> None:
     if compiling.is_in_xla():
         return  # XLA cannot print; `check_chain` reports afterwards.
 
     def report(condition: tf.Tensor, fault: str) -> None:
         def say() -> None:
-            tf.print(f"A chain has {fault}. {STUCK_ADVICE}")
+            tf.print(f"A chain has {fault}. {_STUCK_ADVICE}")
 
         tf.cond(tf.reduce_any(condition), say, lambda: None)
 
@@ -222,122 +265,3 @@ def _report_if_stuck(results: KernelResults, is_finite: tf.Tensor) -> None:
         ~is_finite & tf.equal(results.num_non_finite, _NON_FINITE_BEFORE_REPORT),
         f"met {_NON_FINITE_BEFORE_REPORT} NaN or infinite log densities",
     )
-
-
-# MERGED _rule_kernel:
-# The one adapter from a `Rule` to `tfp.mcmc`.
-
-
-class RuleResults(NamedTuple):
-    """As `StochasticGradientResults`, with each part's state in place of its velocity."""
-
-    step: tf.Tensor
-    is_accepted: tf.Tensor
-    num_accepted: tf.Tensor
-    num_non_finite: tf.Tensor
-    unconstrained_state: Parts
-    step_size: tf.Tensor | Parts
-    is_sampling: tf.Tensor
-    rule_states: list[Any]
-
-
-class RuleKernel(Kernel):
-    """Runs `rule` on each part of the state. The other arguments are those of the SGLD kernel.
-
-    The rule's energy is minus the log density, summed over the data.
-    """
-
-    _results_type: Any = RuleResults
-
-    def __init__(
-        self,
-        rule: Rule[Any],
-        log_prior_fn: LogPriorFn,
-        log_likelihood_fn: LogLikelihoodFn | None = None,
-        data: Nest = None,
-        *,
-        batch_size: int | None = None,
-        step_size: StepSizeSpec,
-        temperature: float = 1.0,
-        control_variate_state: ChainState = None,
-        bijector: Bijectors = None,
-        seed: int | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(locals())
-        self._rule, self._step_size = rule, StepSize(step_size)
-        self._expand(order=1)
-
-    def _first_results(
-        self, position: Parts, chains: tf.TensorShape, **shared: Any
-    ) -> KernelResults:
-        _parts.require_real(position)
-        states = [self._first_state(part, chains) for part in position]
-        if tf.executing_eagerly():
-            self._warn_of_rounding(position, chains, states)
-        return self._results_type(**shared, **self._describe(shared["step"], position, states))
-
-    def _move(
-        self,
-        position: Parts,
-        chains: tf.TensorShape,
-        previous: KernelResults,
-        randomness: Randomness,
-    ) -> Move:
-        index, states = previous.step, self._states_in(previous, position)
-        temperature = tf.constant(self._temperature, position[0].dtype)
-        steps = [
-            Step(
-                index, size, temperature, self._step_size.cycles, chains.rank
-            ).cold_while_exploring()
-            for size in self._step_size.per_part(index, position)
-        ]
-        batch = self._draw_batch(randomness)
-        gradients = [-score for score in self._score(position, batch, chains)]
-        draws = randomness.normals(position)
-        moves = list(
-            map(self._rule_for(position, chains).update, states, position, gradients, draws, steps)
-        )
-        proposed = [part + shift for part, (shift, _) in zip(position, moves, strict=True)]
-        is_finite = self._is_finite_at(proposed, batch, chains)
-        states = _parts.select(
-            is_finite, [state for _, state in moves], list(map(self._rule.after_rejection, states))
-        )
-        return Move(proposed, is_finite, is_finite, self._describe(index, position, states))
-
-    def _warn_of_rounding(self, position: Parts, chains: tf.TensorShape, states: list[Any]) -> None:
-        """Compares the start with the move that one standard deviation of noise would make."""
-        index, rule = tf.constant(0, tf.int64), self._rule_for(position, chains)
-        sizes, moves = self._step_size.per_part(index, position), []
-        for part, state, size in zip(position, states, sizes, strict=True):
-            temperature = tf.constant(self._temperature, part.dtype)
-            step = Step(index, size, temperature, self._step_size.cycles, chains.rank)
-            moves.append(rule.update(state, part, tf.zeros_like(part), tf.ones_like(part), step)[0])
-        if problem := rounding.problem(position, moves, rounding.FEWEST_GAPS_IN_A_STEP):
-            warn(problem)
-
-    def _rule_for(self, position: Parts, chains: tf.TensorShape) -> Rule[Any]:
-        """One that depends on the state's shapes must keep the given rule's stages and state."""
-        return self._rule
-
-    def _states_in(self, results: KernelResults, position: Parts) -> list[Any]:
-        return results.rule_states
-
-    def _fields_for(self, states: list[Any]) -> dict[str, Any]:
-        return {"rule_states": states}
-
-    def _first_state(self, part: tf.Tensor, chains: tf.TensorShape) -> Any:
-        """A scalar of the rule's state becomes one for each chain."""
-        shape = [*chains, *[1] * (part.shape.rank - chains.rank)] if chains.rank else []
-        return tf.nest.map_structure(
-            lambda field: field if field.shape.rank else tf.fill(shape, field),
-            self._rule.init(part),
-        )
-
-    def _describe(self, index: tf.Tensor, position: Parts, states: list[Any]) -> dict[str, Any]:
-        stages = self._rule.stages(self._step_size.cycles)
-        is_sampling = stages.cycles.is_sampling(index) if stages.cycles else tf.constant(True)
-        if stages.settling:
-            is_sampling &= stages.steps_into_sampling(index) >= stages.settling
-        step_size = self._step_size.at(index, position[0].dtype)
-        return {"step_size": step_size, "is_sampling": is_sampling, **self._fields_for(states)}

@@ -1,5 +1,6 @@
 """A Keras model as a log prior and a log-likelihood of its trainable weights."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from tfp_bdl import priors
 from tfp_bdl._backend import compiling, late, positions_of
-from tfp_bdl._base import Nest, TensorLike, checks
+from tfp_bdl._base import Nest, TensorLike, checks, configs
 from tfp_bdl._model import (
     Blueprint,
     LogDensity,
@@ -22,7 +23,7 @@ from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.mcmc._density import Table
 from tfp_bdl.mcmc._parts import Parts
 
-_MOST_ROWS_IN_FLOAT32 = 100_000  # Floats near their sum are about 0.01 nats apart.
+_MAX_ROWS_IN_FLOAT32 = 100_000  # Floats near their sum are about 0.01 nats apart.
 
 
 class ModelTarget:
@@ -54,7 +55,8 @@ class ModelTarget:
 
     Args:
         model: A built model, with no constraint on a trainable weight.
-        likelihood: One, or a list or dict with one per head. None reads the compiled loss.
+        likelihood: A likelihood, or a list or dict with one for each output. By default it is the
+            model's compiled loss.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
             `Normal(1.0)`, and a model with a regularizer is refused. So is `priors.Hierarchical`.
@@ -96,8 +98,15 @@ class ModelTarget:
             for each, variable in zip(their_priors, self._variables, strict=True)
         ]
 
+    def __repr__(self) -> str:
+        size = sum(math.prod(variable.shape) for variable in self._variables)
+        return (
+            f"<ModelTarget of the model {self.model.name!r}: {size:,} trainable weights, "
+            f"likelihood={configs.show(self.likelihood)}>"
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        """Keras would pickle the model as a file, and `_variables` apart from it."""
+        """By default the model would be pickled as a file, and `_variables` as unrelated copies."""
         model = Blueprint.of(self.model).portable(), self.model.get_weights()
         positions = positions_of(self._variables, self.model.weights)
         return vars(self) | {"model": model, "_variables": positions}
@@ -122,7 +131,7 @@ class ModelTarget:
             *weights: A tensor for each trainable weight, with any leading axes as chains.
 
         Returns:
-            `[*chains]`.
+            A tensor of shape `[*chains]`.
         """
         return self._for_each_chain(self._density.log_prior, weights)
 
@@ -135,7 +144,7 @@ class ModelTarget:
                 and last the batch, `(x, y)` or `(x, y, sample_weight)`.
 
         Returns:
-            `[*chains, examples]`.
+            A tensor of shape `[*chains, examples]`.
         """
         *weights, batch = weights_and_batch
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
@@ -167,7 +176,7 @@ class ModelTarget:
         @tf.autograph.experimental.do_not_convert
         def log_prob(*weights: TensorLike) -> tf.Tensor:
             dtype = tf.convert_to_tensor(weights[0]).dtype
-            if table.size > _MOST_ROWS_IN_FLOAT32 and dtype != tf.float64:
+            if table.size > _MAX_ROWS_IN_FLOAT32 and dtype != tf.float64:
                 raise ValueError(
                     f"The state must be float64, since {dtype.name} cannot resolve changes in a "
                     f"sum over {table.size:,} rows. Cast it; the model can stay as it is."
@@ -185,7 +194,7 @@ class ModelTarget:
         return LogDensity(self.model, self.likelihood, self._variables, self._priors)
 
     def _for_each_chain(self, function: Callable[..., tf.Tensor], weights: Any) -> tf.Tensor:
-        """Unrolled, not vectorised: so it works for every layer, and at any order of derivative."""
+        """Unrolls the chains, since not every layer and higher derivative can be vectorised."""
         parts, chains = self._check_state(weights)
         if not chains.rank:
             return function(parts)

@@ -1,4 +1,4 @@
-"""States as lists of tensors, whose leading axes are chains."""
+"""States as lists of tensors, called parts, whose leading axes index the chains."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -8,12 +8,53 @@ import tensorflow as tf
 from tensorflow_probability import bijectors as tfb
 
 from tfp_bdl import schedules
+from tfp_bdl._backend.on_tensorflow import autodiff, ops
 from tfp_bdl._base import Nest, TensorLike, checks
 
-# MERGED _parts
+Parts: TypeAlias = list[tf.Tensor]
+# A tensor or a list of them, whose leading axes are chains.
+ChainState: TypeAlias = Nest
+# A kernel's named tuple. Each starts with the same five fields, from `step` on.
+KernelResults: TypeAlias = Any
+# `(*state_parts) -> [*chains]`.
+LogPriorFn: TypeAlias = Callable[..., TensorLike]
+# `(*state_parts, batch) -> [*chains, examples]`.
+LogLikelihoodFn: TypeAlias = Callable[..., TensorLike]
+# One for all the parts of the state, or one for each.
+Bijectors: TypeAlias = tfb.Bijector | Sequence[tfb.Bijector] | None
+# From the step's index to a value.
+Schedule: TypeAlias = Callable[[tf.Tensor], TensorLike]
+StepSizeSpec: TypeAlias = TensorLike | Sequence[TensorLike] | Schedule
+# `(state_parts, seed) -> state_parts`.
+NewStateFn: TypeAlias = Callable[[Parts, tf.Tensor], Parts]
+# `(state_parts, seed) -> (state_parts, log q(old | new) - log q(new | old))`.
+ProposalFn: TypeAlias = Callable[[Parts, tf.Tensor], tuple[Parts, TensorLike]]
 
 
-Parts = list[tf.Tensor]
+class StepSize:
+    """A number, a tensor, a list with one of those per state part, or a function of the step."""
+
+    def __init__(self, value: StepSizeSpec) -> None:
+        self._value = value if callable(value) else tf.nest.map_structure(_check_step_size, value)
+        self.cycles = schedules.cycles_of(value)
+
+    def at(self, step: tf.Tensor, dtype: tf.DType) -> Any:
+        value = self._value(step) if callable(self._value) else self._value
+        if not tf.nest.is_nested(value):
+            return ops.cast(value, dtype)
+        return [ops.cast(size, dtype) for size in tf.nest.flatten(value)]
+
+    def per_part(self, step: tf.Tensor, parts: Parts) -> Parts:
+        sizes = self.at(step, parts[0].dtype)
+        sizes = sizes if isinstance(sizes, list) else [sizes] * len(parts)
+        if len(sizes) != len(parts) or not all(
+            broadcasts_to(size.shape, part.shape) for size, part in zip(sizes, parts, strict=True)
+        ):
+            raise ValueError(
+                "`step_size` must broadcast to every part of the state, or be a list with an entry "
+                f"for each. Received: shapes {shapes(sizes)}, for a state of shapes {shapes(parts)}"
+            )
+        return sizes
 
 
 def from_state(state: Any, name: str = "current_state") -> Parts:
@@ -32,7 +73,7 @@ def shapes(parts: Sequence[tf.Tensor]) -> list[Any]:
 
 
 def require_real(parts: Parts) -> None:
-    """Gradients need one floating dtype, and one that does not round the noise away."""
+    """Gradients need one floating dtype, precise enough not to round the noise away."""
     if {part.dtype for part in parts} not in ({tf.float32}, {tf.float64}):
         raise TypeError(
             "The parts of the state must be all float32 or all float64. "
@@ -41,7 +82,7 @@ def require_real(parts: Parts) -> None:
 
 
 def select(is_chosen: tf.Tensor, chosen: Any, other: Any) -> Any:
-    """Chain by chain, one of two nests."""
+    """Takes each chain's values from the nest `chosen` if `is_chosen`, and else from `other`."""
 
     def choose(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         padding = [1] * (first.shape.rank - is_chosen.shape.rank)
@@ -68,63 +109,22 @@ def to_float64(parts: Parts) -> Parts:
     return [tf.cast(part, tf.float64) for part in parts]
 
 
+def gradient(function: Callable[[Parts], tf.Tensor], position: Parts) -> Parts:
+    """The gradient of the sum of `function`, which is each chain's own as they do not interact."""
+    pairs = zip(autodiff.gradient(function, position), position, strict=True)
+    return [tf.ensure_shape(slope, part.shape) for slope, part in pairs]
+
+
+def broadcasts_to(shape: tf.TensorShape, target: tf.TensorShape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return shape.rank <= target.rank and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def _event_axes(part: tf.Tensor, chains: tf.TensorShape) -> list[int]:
     return list(range(chains.rank, part.shape.rank))
 
 
-# MERGED _aliases:
-# Names for what the kernels take. The docstring of `tfp_bdl.mcmc` has the conventions.
-
-
-# A tensor or a list of them, whose leading axes are chains.
-ChainState: TypeAlias = Nest
-# A kernel's named tuple. Each starts with the same five fields, from `step` on.
-KernelResults: TypeAlias = Any
-# `(*state_parts) -> [*chains]`.
-LogPriorFn: TypeAlias = Callable[..., TensorLike]
-# `(*state_parts, batch) -> [*chains, examples]`.
-LogLikelihoodFn: TypeAlias = Callable[..., TensorLike]
-# One for all the parts of the state, or one for each.
-Bijectors: TypeAlias = tfb.Bijector | Sequence[tfb.Bijector] | None
-# From the step's index to a value.
-Schedule: TypeAlias = Callable[[tf.Tensor], TensorLike]
-StepSizeSpec: TypeAlias = TensorLike | Sequence[TensorLike] | Schedule
-# `(state_parts, seed) -> state_parts`.
-NewStateFn: TypeAlias = Callable[[Parts, tf.Tensor], Parts]
-# `(state_parts, seed) -> (state_parts, log q(old | new) - log q(new | old))`.
-ProposalFn: TypeAlias = Callable[[Parts, tf.Tensor], tuple[Parts, TensorLike]]
-
-
-# MERGED _step_size:
-# A kernel's `step_size` in all its forms.
-
-
-class StepSize:
-    """A number, a tensor, a list with one of those per state part, or a function of the step."""
-
-    def __init__(self, value: StepSizeSpec) -> None:
-        self._value = value if callable(value) else tf.nest.map_structure(_checked, value)
-        self.cycles = schedules.cycles_of(value)
-
-    def at(self, step: tf.Tensor, dtype: tf.DType) -> Any:
-        value = self._value(step) if callable(self._value) else self._value
-        if not tf.nest.is_nested(value):
-            return _cast(value, dtype)
-        return [_cast(size, dtype) for size in tf.nest.flatten(value)]
-
-    def per_part(self, step: tf.Tensor, parts: Parts) -> Parts:
-        sizes = self.at(step, parts[0].dtype)
-        sizes = sizes if isinstance(sizes, list) else [sizes] * len(parts)
-        if len(sizes) != len(parts) or not all(map(_broadcasts_to, sizes, parts)):
-            raise ValueError(
-                "`step_size` must broadcast to every part of the state, or be a list with an entry "
-                f"for each. Received: shapes {[tuple(size.shape) for size in sizes]}, for a state "
-                f"of shapes {[tuple(part.shape) for part in parts]}"
-            )
-        return sizes
-
-
-def _checked(size: Any) -> Any:
+def _check_step_size(size: Any) -> Any:
     if tf.is_symbolic_tensor(size) or isinstance(size, tf.Variable):
         return size
     if np.ndim(size) == 0:
@@ -132,12 +132,3 @@ def _checked(size: Any) -> Any:
     if not np.all(np.isfinite(size) & (np.asarray(size) > 0)):
         raise ValueError(checks.message("step_size", "positive and finite", size))
     return size
-
-
-def _cast(size: Any, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(size, dtype_hint=dtype), dtype)
-
-
-def _broadcasts_to(size: tf.Tensor, part: tf.Tensor) -> bool:
-    pairs = zip(size.shape[::-1], part.shape[::-1], strict=False)
-    return size.shape.rank <= part.shape.rank and all(a in (1, b) for a, b in pairs)

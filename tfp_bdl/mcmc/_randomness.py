@@ -17,14 +17,14 @@ _WORDS_PER_ORDER = 3 * _ROUNDS
 
 
 def key_from(seed: Any) -> tf.Tensor:
-    """A key for `noise` from any of TFP's seeds. Unlike there, an integer is stateless."""
+    """A key for `noise` from any of TFP's seeds. Unlike in TFP, an integer seed is stateless."""
     if isinstance(seed, numbers.Integral):
         return noise.make_key(tf.constant(checks.seed(seed), tf.uint32), "kernel")
     return tf.bitcast(tfp.random.sanitize_seed(seed), tf.uint32)
 
 
 class Permutation:
-    """A random permutation of `range(size)` that costs only as much as is read of it.
+    """A random permutation of `range(size)`, computed only at the positions that are read.
 
     Each round is a Feistel step on the largest grid that fits in `size`, then a rotation of the
     whole range. Both are bijections, so no row comes twice.
@@ -50,7 +50,7 @@ class Permutation:
 
 
 class Randomness:
-    """Independent streams. Asking one twice gives the same draw."""
+    """One step's independent random streams. Calling a method twice gives the same draw."""
 
     def __init__(self, key: tf.Tensor, step: tf.Tensor) -> None:
         words = tf.concat(_words([_WORDS_PER_ORDER + 3], key, step), 0)

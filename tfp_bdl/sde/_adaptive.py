@@ -1,7 +1,7 @@
-"""Adaptive steps, chosen by a PI controller.
+"""Adaptive steps, chosen by a PI controller from an estimate of each step's error.
 
 Times are counted in ticks, the 2**24 equal parts of the Brownian tree's interval. Steps end on
-them, so the shorter retry of a rejected step follows exactly the same path.
+ticks, so the shorter retry of a rejected step follows exactly the same path.
 """
 
 import dataclasses
@@ -12,104 +12,29 @@ import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend import noise
-from tfp_bdl.sde import _fixed, _methods, _results, _state
-from tfp_bdl.sde._brownian import BrownianTree, Increment, Span, StepNoise
+from tfp_bdl.sde import _fixed, _methods, _results, _state, _times
+from tfp_bdl.sde._brownian import BrownianTree, Increment, StepNoise
 from tfp_bdl.sde._equation import combined
 from tfp_bdl.sde._methods import GAUSS_POINTS, Advance, Carry, Stepper
-from tfp_bdl.sde._options import Options
 from tfp_bdl.sde._results import Status
-from tfp_bdl.sde._state import Parts, Times
-
-# MERGED _error:
-# How large the error of an adaptive step is, in units of the tolerance.
-#
-# With additive noise a step is judged by its own increment. Where the noise depends on the state,
-# that would bias the solution: refusing some increments breaks the cancellation on which methods of
-# low order rely (Gaines & Lyons 1997). There a step is judged by a rehearsal with made-up noise, so
-# that its length is settled before its increment is seen.
-
+from tfp_bdl.sde._state import Parts
+from tfp_bdl.sde._times import Span, Times
 
 _SMALLEST_ERROR = 1e-10
-# Short of a step's end, where a drift that is given piece by piece may rightly switch.
-_LATE = 1 - 2**-10
+# A share of a step just short of its end, since a piecewise drift may jump exactly at the end.
+_NEAR_END = 1 - 2**-10
+# The dummy noise's key is derived from this word. Changing it would change a seed's steps.
+_DUMMY_NOISE_PURPOSE = "rehearsal"
 
 
-@dataclasses.dataclass(frozen=True)
-class Judge:
-    stepper: Stepper
-    rtol: float
-    atol: float
-
-    @property
-    def rehearses(self) -> bool:
-        is_additive = self.stepper.equation.diffusion.is_additive
-        return not (is_additive and self.stepper.method.drift_order > 1)
-
-    def error(
-        self, state: Parts, span: Span, trial: Advance, attempt: tf.Tensor, is_last: tf.Tensor
-    ) -> tf.Tensor:
-        step = self._rehearsal(state, span, attempt) if self.rehearses else trial.step
-        assert step.error is not None
-        diffusion, unseen = self.stepper.equation.diffusion, []
-        if diffusion.is_additive and not diffusion.is_constant:
-            unseen += self._bends(state, span)
-        if step.late_error and self.stepper.is_guarded:
-            # A drift need not exist at the final time: a bridge's is infinite there.
-            share = tf.where(is_last, _methods.SHARK_STAGE, _LATE)
-            unseen.append(step.late_error(tf.cast(share, span.size.dtype)))
-        after = _state.plus(state, (1, step.change))
-        allowed = [
-            self.atol + self.rtol * tf.maximum(tf.abs(old), tf.abs(new))
-            for old, new in zip(state, after, strict=True)
-        ]
-        # A jump in time cannot be placed more finely than the tree's shortest step.
-        is_divisible = span.last - span.first > 1
-        errors = [tf.where(is_divisible, _root_mean_square(each, allowed), 0.0) for each in unseen]
-        return tf.reduce_max([_root_mean_square(step.error(), allowed), *errors])
-
-    def _rehearsal(self, state: Parts, span: Span, attempt: tf.Tensor) -> _methods.Stride:
-        """Heun's step with increments of a fixed size, on the large side, and random signs."""
-        path = StepNoise(noise.make_key(tf.constant(0), "rehearsal"))
-        draws = self.stepper.draw(span._replace(first=attempt), state, path).change
-        signs = [draw if draw is None else tf.sign(draw) for draw in draws]
-        made_up = Increment(_state.times(tf.sqrt(2 * span.size), signs), _state.times(0, signs))
-        terms = self.stepper.terms(span, made_up)
-        return _methods.BY_NAME["heun"].step(terms, state, (), span.time, span.size)
-
-    def _bends(self, state: Parts, span: Span) -> list[Parts]:
-        """The noise that a step misses by taking the diffusion to be linear in time.
-
-        Gauss's points are irrational, so no period can hide between them and the step's ends.
-        """
-        equation = self.stepper.equation
-
-        def at(share: float) -> Any:
-            return equation.scales(span.time + share * span.size, state)
-
-        before, after = at(0), at(1)
-        bends = [combined((1, at(s)), (s - 1, before), (-s, after)) for s in GAUSS_POINTS]
-        spreads = [equation.diffusion.spreads(bend, state) for bend in bends]
-        return [_state.times(tf.sqrt(span.size), spread) for spread in spreads]
-
-
-def _root_mean_square(errors: Parts, allowed: Parts) -> tf.Tensor:
-    squares = sum(tf.reduce_sum(tf.square(e / a)) for e, a in zip(errors, allowed, strict=True))
-    count = sum(tf.cast(tf.size(part), tf.float32) for part in allowed)
-    error = tf.sqrt(tf.cast(squares, tf.float32) / tf.maximum(count, 1.0))
-    return tf.where(tf.math.is_nan(error), np.inf, tf.maximum(error, _SMALLEST_ERROR))
-
-
-# MERGED _adaptive
-
-
-class _Pace(NamedTuple):
+class _GrowthPolicy(NamedTuple):
     first_step: float  # As a share of the interval.
     fastest_growth: float
 
 
-_BOLD = _Pace(1 / 16, 10.0)
-# The signs of a rehearsal can cancel and hide its error, but seldom many times in a row.
-_WARY = _Pace(2**-10, 1.25)
+_FAST_GROWTH = _GrowthPolicy(1 / 16, 10.0)
+# A trial step with dummy noise can underestimate the error, so steps grow slowly.
+_SLOW_GROWTH = _GrowthPolicy(2**-10, 1.25)
 
 
 class _LoopState(NamedTuple):
@@ -126,11 +51,79 @@ class _LoopState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Controller:
+class ErrorEstimator:
+    """Estimates the error of a step, in units of the tolerance.
+
+    With additive noise the estimate uses the step's own increment. Where the noise depends on the
+    state, that would bias the solution, because rejecting some increments breaks the cancellation
+    on which methods of low order rely (Gaines & Lyons 1997). The estimate then comes from a trial
+    step with dummy noise, so that a step's length is independent of its increment.
+    """
+
+    stepper: Stepper
+    rtol: float
+    atol: float
+
+    @property
+    def uses_dummy_noise(self) -> bool:
+        is_additive = self.stepper.equation.diffusion.is_additive
+        return not (is_additive and self.stepper.method.drift_order > 1)
+
+    def error(
+        self, state: Parts, span: Span, trial: Advance, attempt: tf.Tensor, is_last: tf.Tensor
+    ) -> tf.Tensor:
+        step = self._dummy_step(state, span, attempt) if self.uses_dummy_noise else trial.step
+        assert step.error is not None
+        diffusion, other_errors = self.stepper.equation.diffusion, []
+        if diffusion.is_additive and not diffusion.is_constant:
+            other_errors += self._curvature_errors(state, span)
+        if step.switch_error and self.stepper.is_guarded:
+            # A drift need not exist at the final time: a bridge's is infinite there.
+            share = tf.where(is_last, _methods.SHARK_STAGE, _NEAR_END)
+            other_errors.append(step.switch_error(tf.cast(share, span.size.dtype)))
+        after = _state.add(state, step.change)
+        allowed = [
+            self.atol + self.rtol * tf.maximum(tf.abs(old), tf.abs(new))
+            for old, new in zip(state, after, strict=True)
+        ]
+        # A jump in time cannot be placed more finely than the tree's shortest step.
+        is_divisible = span.last - span.first > 1
+        errors = [
+            tf.where(is_divisible, _root_mean_square(each, allowed), 0.0) for each in other_errors
+        ]
+        return tf.reduce_max([_root_mean_square(step.error(), allowed), *errors])
+
+    def _dummy_step(self, state: Parts, span: Span, attempt: tf.Tensor) -> _methods.StepResult:
+        """Heun's step with increments of a fixed size, on the large side, and random signs."""
+        path = StepNoise(noise.make_key(tf.constant(0), _DUMMY_NOISE_PURPOSE))
+        draws = self.stepper.draw(span._replace(first=attempt), state, path).change
+        signs = [draw if draw is None else tf.sign(draw) for draw in draws]
+        dummy = Increment(_state.scaled(tf.sqrt(2 * span.size), signs), _state.scaled(0, signs))
+        terms = self.stepper.terms(span, dummy)
+        return _methods.BY_NAME["heun"].step(terms, state, (), span.time, span.size)
+
+    def _curvature_errors(self, state: Parts, span: Span) -> list[Parts]:
+        """The noise that a step misses by taking the diffusion to be linear in time.
+
+        The Gauss points are irrational, so they cannot alias a periodic diffusion with the ends.
+        """
+        equation = self.stepper.equation
+
+        def at(share: float) -> Any:
+            return equation.scales(span.time + share * span.size, state)
+
+        before, after = at(0), at(1)
+        residuals = [combined((1, at(s)), (s - 1, before), (-s, after)) for s in GAUSS_POINTS]
+        stddevs = [equation.diffusion.stddevs(residual, state) for residual in residuals]
+        return [_state.scaled(tf.sqrt(span.size), stddev) for stddev in stddevs]
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptiveStepLoop:
     """Solves from the tick `start` through the ticks `stops`, in steps up to `longest` ticks."""
 
     stepper: Stepper
-    judge: Judge
+    estimator: ErrorEstimator
     tree: BrownianTree
     start: Any
     stops: Any
@@ -140,21 +133,22 @@ class Controller:
     is_valid: Any
 
     @classmethod
-    def planned(cls, stepper: Stepper, options: Options, times: Times) -> Self:
-        tree = stepper.path
+    def planned(
+        cls, estimator: ErrorEstimator, times: Times, max_step_size: Any, max_steps: int
+    ) -> Self:
+        stepper, tree = estimator.stepper, estimator.stepper.path
         assert isinstance(tree, BrownianTree)
         first, last, wanted = map(tree._ticks, times[:3])  # noqa: SLF001
-        stops, rows = _methods.stops_and_rows(first, last, wanted)
-        longest = _state.as_type(options.longest_step(times) / tree._leaf, tf.float32)  # noqa: SLF001
-        judge, limit = Judge(stepper, options.rtol, options.atol), options.step_limit(times)
+        stops, rows = _times.stops_and_rows(first, last, wanted)
+        longest = _state.as_type(max_step_size / tree._leaf, tf.float32)  # noqa: SLF001
         first, stops = tf.convert_to_tensor(first), tf.convert_to_tensor(stops)
-        return cls(stepper, judge, tree, first, stops, rows, longest, limit, times.is_valid)
+        return cls(stepper, estimator, tree, first, stops, rows, longest, max_steps, times.is_valid)
 
     def run(self) -> _methods.Integration:
         (done,) = tf.while_loop(self._is_running, lambda p: [self._attempt(p)], [self._begin()])
         is_cut_short = done.tick < self.stops[-1]
         status = _results.first_failure(done.status, _results.when(is_cut_short, Status.MAX_STEPS))
-        is_reached = tf.range(_methods.length(self.stops)) < done.slot
+        is_reached = tf.range(_times.length(self.stops)) < done.slot
         saved = [
             _results.nan_unless(
                 tf.reshape(is_reached, [-1] + [1] * part.shape.rank), buffer.stack()
@@ -163,29 +157,29 @@ class Controller:
         ]
         if self.stepper.is_guarded and self.stepper.method.is_reversible:
             status = _results.first_failure(status, self._stability(done))
-            saved = _results.void_if(tf.equal(status, int(Status.UNSTABLE)), saved)
+            saved = _results.nan_if(tf.equal(status, int(Status.UNSTABLE)), saved)
         no_sum = tf.zeros([], self.stepper.equation.dtype)
         return _methods.Integration(
             saved, no_sum, done.carry, self._grid(done), done.rejected, status
         )
 
     @property
-    def _pace(self) -> _Pace:
-        return _WARY if self.judge.rehearses else _BOLD
+    def _policy(self) -> _GrowthPolicy:
+        return _SLOW_GROWTH if self.estimator.uses_dummy_noise else _FAST_GROWTH
 
     def _begin(self) -> _LoopState:
         initial, start = self.stepper.equation.initial, self.start
         return _LoopState(
             carry=self.stepper.start(self._span(start, start).time, initial),
             tick=start,
-            wanted=self._pace.first_step * tf.cast(self.stops[-1] - start, tf.float32),
+            wanted=self._policy.first_step * tf.cast(self.stops[-1] - start, tf.float32),
             last_error=tf.constant(1.0),
             accepted=tf.constant(0),
             rejected=tf.constant(0),
             slot=tf.constant(0),
             status=_results.when(tf.logical_not(self.is_valid), Status.BAD_TIMES),
             path_indices=tf.fill([self.max_steps + 1], start),
-            buffers=_methods.new_buffers(initial, _methods.length(self.stops)),
+            buffers=_state.new_buffers(initial, _times.length(self.stops)),
         )
 
     def _is_running(self, now: _LoopState) -> tf.Tensor:
@@ -199,7 +193,7 @@ class Controller:
         trial = self.stepper.advance(now.carry, span, self.stepper.draw(span, state))
         is_finite = _state.all_finite(trial.carry.state)
         attempt, is_last = now.accepted + now.rejected, tf.equal(end, self.stops[-1])
-        error = self.judge.error(state, span, trial, attempt, is_last)
+        error = self.estimator.error(state, span, trial, attempt, is_last)
         error = tf.where(is_finite, error, np.inf)
         accept = error <= 1
         choose, taken = functools.partial(tf.where, accept), tf.cast(accept, tf.int32)
@@ -216,14 +210,14 @@ class Controller:
             slot=now.slot + taken * tf.cast(tf.equal(end, stop), tf.int32),
             status=tf.where(accept | (end - now.tick > 1), now.status, failure),
             path_indices=tf.tensor_scatter_nd_update(now.path_indices, [[now.accepted + 1]], [end]),
-            buffers=_methods.write_parts(now.buffers, now.slot, carry.state),
+            buffers=_state.write_parts(now.buffers, now.slot, carry.state),
         )
 
     def _growth(self, error: tf.Tensor, last_error: tf.Tensor) -> tf.Tensor:
         """The next step's length over this one's. Below 0.9 if error > 1, as last_error <= 1."""
         q = self.stepper.method.additive_order + 0.5
         growth = 0.9 * error ** (-0.4 / q) * last_error ** (0.1 / q)
-        return tf.clip_by_value(growth, 0.2, self._pace.fastest_growth)
+        return tf.clip_by_value(growth, 0.2, self._policy.fastest_growth)
 
     def _span(self, first: tf.Tensor, last: tf.Tensor) -> Span:
         dtype, tree = self.stepper.equation.dtype, self.tree
@@ -235,14 +229,21 @@ class Controller:
         """Shorter steps do not bring reversible Heun's two estimates of the state together."""
         whole = self._span(self.start, done.tick)
         mean_size = whole.size / tf.cast(done.accepted, whole.size.dtype)
-        last = _fixed.Suspect.at(done.carry, whole.time + whole.size, mean_size)
+        last = _fixed.LargestStep.at(done.carry, whole.time + whole.size, mean_size)
         is_unstable = _fixed.steps_were_unstable(self.stepper, last, done.carry.state, whole)
         return _results.when(is_unstable, Status.UNSTABLE)
 
-    def _grid(self, done: _LoopState) -> _methods.Grid:
+    def _grid(self, done: _LoopState) -> _times.Grid:
         """The accepted steps, for a backward pass, which takes their lengths as given."""
         steps = self._span(done.path_indices[:-1], done.path_indices[1:])
-        return _methods.Grid.of(steps, steps.last, self.stops, done.accepted)
+        return _times.Grid.of(steps, steps.last, self.stops, done.accepted)
+
+
+def _root_mean_square(errors: Parts, allowed: Parts) -> tf.Tensor:
+    squares = sum(tf.reduce_sum(tf.square(e / a)) for e, a in zip(errors, allowed, strict=True))
+    count = sum(tf.cast(tf.size(part), tf.float32) for part in allowed)
+    error = tf.sqrt(tf.cast(squares, tf.float32) / tf.maximum(count, 1.0))
+    return tf.where(tf.math.is_nan(error), np.inf, tf.maximum(error, _SMALLEST_ERROR))
 
 
 def _round_end(tick: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:

@@ -3,7 +3,7 @@
 Each step's start is recovered, and the step is differentiated there. Solving the SDE backwards
 recovers it in constant memory: that is the stochastic adjoint (Li et al. 2020), which is exact for
 a reversible method and otherwise converges as the steps shrink. Backpropagation through an unknown
-number of steps takes the accepted ones again instead, and keeps their starts.
+number of steps instead replays the accepted steps, and stores the state at the start of each.
 """
 
 import contextlib
@@ -12,18 +12,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfp_bdl.sde import _methods, _results, _state
-from tfp_bdl.sde._brownian import Increment, Span
-from tfp_bdl.sde._methods import Carry, Grid, Integration, Stepper
+from tfp_bdl.sde import _results, _state, _times
+from tfp_bdl.sde._brownian import Increment
+from tfp_bdl.sde._methods import Carry, Integration, Stepper
 from tfp_bdl.sde._results import Status
 from tfp_bdl.sde._state import Parts
+from tfp_bdl.sde._times import Grid, Span
 
 # From a step's index, the carry at its end, its span and its noise, to the carry at its start.
-Recall = Callable[[tf.Tensor, Carry, Span, Increment], Carry]
+_Recover = Callable[[tf.Tensor, Carry, Span, Increment], Carry]
 
-# How far the way back may miss the initial state, relative to the size of the solution.
-_REVERSIBLE_MISS = 0.01
-_ADJOINT_MISS = 1.0
+# How far the backward solve may miss the initial state, relative to the size of the solution.
+_REVERSIBLE_TOLERANCE = 0.01
+_ADJOINT_TOLERANCE = 1.0
 _FIRST_ORDER = (
     "Second derivatives of an SDE need fixed steps between ends that the trace knows, and "
     "`gradient` set to backprop."
@@ -34,10 +35,10 @@ _NOT_RECOVERED = (
 )
 
 
-def with_sweep(
+def with_backward_sweep(
     stepper: Stepper, forward: Callable[[], Integration], *, keep_states: bool
 ) -> Integration:
-    """Runs `forward` unrecorded, and gives its results the sweep's gradient."""
+    """Runs `forward` outside any tape, and attaches the sweep as its results' custom gradient."""
     parameters, initial = stepper.equation.parameters(), stepper.equation.initial
     # `init_scope` pauses eager tapes, which would otherwise hold on to every step.
     with tf.init_scope() if tf.executing_eagerly() else contextlib.nullcontext():
@@ -67,9 +68,9 @@ def _gradients(
     ito_cotangent: Any,
     keep_states: bool,
 ) -> Parts:
-    recall = _replayed(stepper, run.grid) if keep_states else _solved_backwards(stepper, run)
+    recover = _replayed(stepper, run.grid) if keep_states else _solved_backwards(stepper, run)
     carry, adjoint, totals, miss = _sweep(
-        stepper, run, parameters, cotangents, ito_cotangent, recall
+        stepper, run, parameters, cotangents, ito_cotangent, recover
     )
     initial = stepper.equation.initial
     (of_state,), more = _pull_back(
@@ -78,17 +79,14 @@ def _gradients(
         parameters,
         adjoint,
     )
-    is_sound, checks = tf.equal(run.status, int(Status.SUCCESS)), []
+    is_valid, checks = tf.equal(run.status, int(Status.SUCCESS)), []
     if not keep_states:
-        is_recovered = _is_recovered(
-            stepper, tf.maximum(miss, _distance(stepper, carry.state, initial)), run.carry.state
-        )
-        is_sound, checks = (
-            is_sound & is_recovered,
-            _results.require(is_recovered | ~is_sound, _NOT_RECOVERED),
-        )
+        miss = tf.maximum(miss, _distance(stepper, carry.state, initial))
+        is_recovered = _is_recovered(stepper, miss, run.carry.state)
+        checks = _results.require(is_recovered | ~is_valid, _NOT_RECOVERED)
+        is_valid &= is_recovered
     with tf.control_dependencies(checks):
-        return [_results.nan_unless(is_sound, g) for g in (*of_state, *_added(totals, more))]
+        return [_results.nan_unless(is_valid, g) for g in (*of_state, *_state.add(totals, more))]
 
 
 def _sweep(
@@ -97,9 +95,9 @@ def _sweep(
     parameters: Parts,
     cotangents: Parts,
     ito_cotangent: Any,
-    recall: Recall,
+    recover: _Recover,
 ) -> tuple[Carry, Carry, Parts, tf.Tensor]:
-    """The first carry, its gradient, the parameters' gradients, and the error of the way back.
+    """The first carry, its gradient, the parameters' gradients, and the backward solve's error.
 
     That error is the largest distance from a state that the forward pass kept.
     """
@@ -111,7 +109,7 @@ def _sweep(
             miss = tf.maximum(miss, _distance(stepper, carry.state, kept))
         span = grid.span(index)
         noise = stepper.draw(span, carry.state)
-        carry = recall(index, carry, span, noise)
+        carry = recover(index, carry, span, noise)
         of_state = _at_stop(grid, index, cotangents, adjoint.state, tf.add)
         adjoint, gradients = _pull_back(
             lambda start: stepper.advance(start, span, noise)[:2],
@@ -119,7 +117,7 @@ def _sweep(
             parameters,
             (adjoint._replace(state=of_state), ito_cotangent),
         )
-        return index - 1, carry, adjoint, _added(totals, gradients), miss
+        return index - 1, carry, adjoint, _state.add(totals, gradients), miss
 
     zeros = tf.nest.map_structure(tf.zeros_like, (run.carry.differentiable(), parameters))
     start = (grid.num_steps - 1, run.carry, *zeros, tf.zeros([], stepper.equation.dtype))
@@ -127,35 +125,36 @@ def _sweep(
     return tf.while_loop(lambda index, *_: index >= 0, step, start, parallel_iterations=1)[1:]
 
 
-def _solved_backwards(stepper: Stepper, run: Integration) -> Recall:
-    def recall(index: tf.Tensor, carry: Carry, span: Span, noise: Increment) -> Carry:
+def _solved_backwards(stepper: Stepper, run: Integration) -> _Recover:
+    def recover(index: tf.Tensor, carry: Carry, span: Span, noise: Increment) -> Carry:
         if run.grid.has_early_stops and not stepper.method.is_reversible:
             # Where the forward state was kept, the error made so far can be dropped.
             carry = carry._replace(state=_kept_or(run, index, carry.state))
-        return stepper.retreat(carry, span, noise)
+        return stepper.step_back(carry, span, noise)
 
-    return recall
+    return recover
 
 
-def _replayed(stepper: Stepper, grid: Grid) -> Recall:
+def _replayed(stepper: Stepper, grid: Grid) -> _Recover:
     def step(index: Any, carry: Carry, buffers: list[Any]) -> tuple[Any, ...]:
         span, kept = grid.span(index), tf.nest.flatten(carry.differentiable())
         after = stepper.advance(carry, span, stepper.draw(span, carry.state)).carry
-        return index + 1, after, _methods.write_parts(buffers, index, kept)
+        return index + 1, after, _state.write_parts(buffers, index, kept)
 
     first = stepper.start(grid.times[0], stepper.equation.initial)
     like = first.differentiable()
-    buffers = _methods.new_buffers(tf.nest.flatten(like), _methods.length(grid.sizes))
+    buffers = _state.new_buffers(tf.nest.flatten(like), _times.length(grid.sizes))
     _, _, buffers = tf.while_loop(lambda i, *_: i < grid.num_steps, step, (0, first, buffers))
 
-    def recall(index: tf.Tensor, carry: Carry, *_: Any) -> Carry:
+    def recover(index: tf.Tensor, carry: Carry, *_: Any) -> Carry:
         start = tf.nest.pack_sequence_as(like, [buffer.read(index) for buffer in buffers])
-        return start._replace(lost=carry.lost)
+        return start._replace(compensation=carry.compensation)
 
-    return recall
+    return recover
 
 
 def _kept_or(run: Integration, index: Any, parts: Parts) -> Parts:
+    """The forward pass's state if this step ends on a stop, and else `parts`."""
     return _at_stop(run.grid, index, run.saved, parts, lambda _, kept: kept)
 
 
@@ -186,10 +185,6 @@ def _dense_like(source: Any, gradient: Any) -> tf.Tensor:
     return tf.ensure_shape(tf.convert_to_tensor(gradient), source.shape)
 
 
-def _added(first: Parts, second: Parts) -> Parts:
-    return [a + b for a, b in zip(first, second, strict=True)]
-
-
 def _distance(stepper: Stepper, first: Parts, second: Parts) -> tf.Tensor:
     return tf.linalg.global_norm(stepper.equation.without_totals(_state.minus(first, second)))
 
@@ -197,6 +192,6 @@ def _distance(stepper: Stepper, first: Parts, second: Parts) -> tf.Tensor:
 def _is_recovered(stepper: Stepper, miss: tf.Tensor, final: Parts) -> tf.Tensor:
     """Whether solving backwards came near enough to the forward states to trust its gradient."""
     initial, final = map(stepper.equation.without_totals, (stepper.equation.initial, final))
-    limit = _REVERSIBLE_MISS if stepper.method.is_reversible else _ADJOINT_MISS
+    limit = _REVERSIBLE_TOLERANCE if stepper.method.is_reversible else _ADJOINT_TOLERANCE
     # The 1 covers a solution that starts at zero, and happens to end near it.
     return miss <= limit * (1 + tf.linalg.global_norm([*initial, *final]))

@@ -1,4 +1,4 @@
-"""Brownian paths that are pure functions of a key, so that a backward pass meets the same noise.
+"""Brownian paths that are pure functions of a key, so that a backward pass sees the same noise.
 
 Over a step of length h a path has an increment W ~ N(0, h) and, independently, a space-time Levy
 area H ~ N(0, h / 12): the time average of the bridge that is left once W is taken out.
@@ -13,16 +13,17 @@ import tensorflow as tf
 
 from tfp_bdl._backend import noise
 from tfp_bdl._backend.on_tensorflow import compiling
-from tfp_bdl._base import Nest, TensorLike, checks
-from tfp_bdl.sde import _results, _state
+from tfp_bdl._base import Nest, TensorLike, checks, configs
+from tfp_bdl.sde import _results, _state, _times
+from tfp_bdl.sde._times import Span
 
 # An integer or a pair of them. None draws a new one in every call.
 Seed: TypeAlias = int | Sequence[int] | np.ndarray | tf.Tensor | None
 
 # A tree halves its interval down to this many equal leaves. Their ends are its ticks.
-LEAVES = 2**24
+_LEAVES = 2**24
 
-_FEWEST_DRAWS = 256
+_MIN_DRAWS = 256
 _INTEGER = tf.TensorSpec([], tf.int32)
 _KEY = tf.TensorSpec([2], tf.uint32)
 
@@ -39,21 +40,15 @@ class Increment(NamedTuple):
     change: Nest
     levy_area: Nest
 
-
-class Span(NamedTuple):
-    """A step: its start, its length, and its ends as ticks of a tree or positions in a grid."""
-
-    time: tf.Tensor
-    size: tf.Tensor
-    first: tf.Tensor
-    last: tf.Tensor
+    def __repr__(self) -> str:
+        return configs.describe(self)
 
 
 class StepNoise:
     """The path of one fixed grid: independent draws, keyed on the step's index."""
 
     def __init__(self, seed: Seed) -> None:
-        self._key = key_of(seed)
+        self._key = _key_from(seed)
 
     def _draw(self, span: Span, like: tf.Tensor, stream: int, with_area: bool) -> Increment:
         def normal(counter: tf.Tensor) -> tf.Tensor:
@@ -83,30 +78,34 @@ class BrownianTree:
 
     Args:
         initial_time: Where the path starts. Like every time, it may be a tensor.
-        final_time: Where it ends.
-        seed: Sets the path: an integer or a pair of them, which may be a tensor. None draws one.
+        final_time: Where the path ends.
+        seed: An integer or a pair of integers, which may be a tensor. None gives a random path.
     """
 
     def __init__(
         self, initial_time: TensorLike = 0.0, final_time: TensorLike = 1.0, *, seed: Seed = None
     ) -> None:
-        self.initial_time, self.final_time = _state.interval(initial_time, final_time)
-        self._leaf = (self.final_time - self.initial_time) / LEAVES
-        self._key = key_of(seed)
+        self.initial_time, self.final_time = _times.interval(initial_time, final_time)
+        self._leaf = (self.final_time - self.initial_time) / _LEAVES
+        self._seed, self._key = seed, _key_from(seed)
 
+    def __repr__(self) -> str:
+        return configs.describe(self, seed=self._seed)
+
+    @tf.autograph.experimental.do_not_convert
     def increment(self, start: TensorLike, end: TensorLike, *, like: Nest) -> Increment:
         """Reads the path between two times, as `solve` would.
 
         Args:
             start: A time within the tree's interval.
-            end: Another, not before `start`.
+            end: A time within that interval, and not before `start`.
             like: A state: a tensor or a nest of them. Each element has a path of its own.
 
         Returns:
             An `Increment`, whose fields have the structure, shapes and dtype of `like`. They
                 are NaN if times that a trace did not know turn out to be wrong.
         """
-        times = _state.Times.checked(
+        times = _times.Times.checked(
             self.initial_time, self.final_time, [start, end], "(start, end)"
         )
         span = Span(None, None, *tf.unstack(self._ticks(times.wanted)))
@@ -116,8 +115,8 @@ class BrownianTree:
         return Increment(*(tf.nest.pack_sequence_as(like, d) for d in zip(*draws, strict=True)))
 
     def _ticks(self, times: Any) -> Any:
-        xp, (times, origin, leaf) = _state.in_one_library(times, self.initial_time, self._leaf)
-        return xp.clip(xp.asarray(xp.rint((times - origin) / leaf), np.int32), 0, LEAVES)
+        xp, (times, origin, leaf) = _times.in_one_namespace(times, self.initial_time, self._leaf)
+        return xp.clip(xp.asarray(xp.rint((times - origin) / leaf), np.int32), 0, _LEAVES)
 
     def _draw(self, span: Span, like: tf.Tensor, stream: int, with_area: bool) -> Increment:
         unit = _tree_reader(like.dtype)(_size(like), self._key, stream, span.first, span.last)
@@ -128,7 +127,7 @@ class BrownianTree:
 Path = StepNoise | BrownianTree
 
 
-def key_of(seed: Seed) -> tf.Tensor:
+def _key_from(seed: Seed) -> tf.Tensor:
     if seed is None:
         # An op, so that a traced function follows a new path in every call.
         seed = tf.random.uniform([2], maxval=2**31 - 1, dtype=tf.int32)
@@ -141,9 +140,9 @@ def key_of(seed: Seed) -> tf.Tensor:
 
 
 def _size(like: tf.Tensor) -> tf.Tensor:
-    """How many to draw. Outside XLA each new size costs a compilation, so small ones share one."""
+    """How many to draw. Outside XLA each size is compiled anew, so small ones share one."""
     is_compiled = compiling.is_in_xla()
-    return tf.size(like) if is_compiled else tf.maximum(tf.size(like), _FEWEST_DRAWS)
+    return tf.size(like) if is_compiled else tf.maximum(tf.size(like), _MIN_DRAWS)
 
 
 def _shaped(draws: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
@@ -190,7 +189,7 @@ def _read_tree(size: Any, key: tf.Tensor, first: Any, last: Any, dtype: tf.DType
     def descend(width: Any, nodes: list[Increment], total: Increment) -> tuple[Any, ...]:
         starts, half, children = tf.unstack(ends - ends % width), width // 2, []
         for side, (start, node) in enumerate(zip(starts, nodes, strict=True)):
-            left, right = _halves(node, key, (LEAVES + start) // width, width)
+            left, right = _halves(node, key, (_LEAVES + start) // width, width)
             counts = ~is_inside(start, width) & ((side == 0) | tf.not_equal(*starts))
             total = joined(total, left, start, half, counts)
             total = joined(total, right, start + half, half, counts)
@@ -203,15 +202,15 @@ def _read_tree(size: Any, key: tf.Tensor, first: Any, last: Any, dtype: tf.DType
 
     change, area = (tf.cast(_normal_pair(size, key, 0)[i], dtype) for i in range(2))
     root, zero = Increment(change, area / 12**0.5), tf.zeros_like(change)
-    total = joined(Increment(zero, zero), root, 0, LEAVES, True)
-    _, _, total = tf.while_loop(is_open, descend, (LEAVES, [root, root], total))
+    total = joined(Increment(zero, zero), root, 0, _LEAVES, True)
+    _, _, total = tf.while_loop(is_open, descend, (_LEAVES, [root, root], total))
     return Increment(total.change, total.levy_area / tf.cast(tf.maximum(last - first, 1), dtype))
 
 
 def _halves(node: Increment, key: tf.Tensor, number: Any, width: Any) -> list[Increment]:
     """The two halves of a node, drawn given the whole. Nodes are numbered as in a heap."""
     dtype = node.change.dtype
-    length = tf.cast(width, dtype) / LEAVES
+    length = tf.cast(width, dtype) / _LEAVES
     z, q = (tf.cast(draws, dtype) for draws in _normal_pair(tf.size(node.change), key, number))
     z, q = z * tf.sqrt(length / 16), q * tf.sqrt(length / 12)
     tilt, area = 1.5 * node.levy_area + z, node.levy_area / 4 - z / 2

@@ -12,169 +12,17 @@ from tfp_bdl._base import Nest, checks
 from tfp_bdl.sde import _state
 from tfp_bdl.sde._state import Parts, Structure
 
-# MERGED _diffusion:
-# The user's diffusion, checked, and how it turns Brownian increments into changes of the state.
-
-
 # A factor or a matrix, a nest with one per part, or a function to either from t or (t, state).
 DiffusionLike: TypeAlias = Nest | Callable[..., Nest]
 # The diffusion's value for each part of the state that has noise, by the part's position.
 Scales = dict[int, tf.Tensor]
-
-_NOISES = ("additive", "diagonal", "general")
-_CALCULI = ("ito", "stratonovich")
-
-
-class Diffusion:
-    """`at(t, parts)` is its value.
-
-    Attributes:
-        is_general: Whether the scales are matrices, which all multiply one Brownian motion.
-        is_additive: Whether they are free of the state, whatever `noise` says. The calculi then
-            agree, and every method is sound.
-    """
-
-    def __init__(
-        self, given: Any, structure: Structure, noise: str = "additive", calculus: str = "ito"
-    ) -> None:
-        self.is_general = checks.one_of("noise", noise, _NOISES) == "general"
-        self.is_ito = checks.one_of("calculus", calculus, _CALCULI) == "ito"
-        self.is_constant = not callable(given)
-        self.is_additive = self.is_constant or not _reads_state(given, noise)
-        self._structure = structure
-        self.at: Callable[[Any, Parts], Scales]
-        if self.is_constant:
-            constant = self._checked(given)
-            self.at = lambda t, parts: constant
-        elif self.is_additive:
-            self.at = lambda t, parts: self._checked(given(t))
-        else:
-            self.at = lambda t, parts: self._checked(given(t, structure.pack(parts)))
-
-    def motion(self, position: int, part: tf.Tensor, scale: tf.Tensor) -> tuple[int, tf.Tensor]:
-        """Which stream of the path drives a part, and a tensor of that stream's shape."""
-        if not self.is_general:
-            return position, part
-        width = scale.shape[-1] or tf.shape(scale)[-1]
-        return 0, tf.zeros_like(part[..., :1]) + tf.zeros([width], part.dtype)
-
-    def apply(self, scales: Scales, draws: Parts) -> Parts:
-        product = _matrix_times if self.is_general else tf.multiply
-        return [
-            None if draw is None or position not in scales else product(scales[position], draw)
-            for position, draw in enumerate(draws)
-        ]
-
-    def spreads(self, scales: Scales, parts: Parts) -> Parts:
-        """The standard deviation that each element of the state gains in unit time."""
-        sizes = {i: tf.norm(g, axis=-1) if self.is_general else g for i, g in scales.items()}
-        return [sizes.get(position, 0) + tf.zeros_like(part) for position, part in enumerate(parts)]
-
-    def _checked(self, value: Any) -> Scales:
-        parts = self._structure.initial
-        if self._structure.is_nested and tf.nest.is_nested(value):
-            values = self._structure.flatten("diffusion", value)
-        else:
-            values = [value] * len(parts)
-        scales = {
-            position: _state.as_type(scale, self._structure.dtype)
-            for position, scale in enumerate(values)
-            if not _is_silent(scale)
-        }
-        for position, scale in scales.items():
-            (_check_matrix if self.is_general else _check_factor)(scale, parts[position])
-        if self.is_general:
-            _check_one_motion([parts[i].shape[:-1] + g.shape[-1:] for i, g in scales.items()])
-        return scales
-
-
-def combined(*terms: tuple[Any, Scales]) -> Scales:
-    """The sum of each `factor * scales`."""
-    positions = sorted({position for _, scales in terms for position in scales})
-    return {
-        i: sum(factor * scales[i] for factor, scales in terms if i in scales) for i in positions
-    }
-
-
-def _matrix_times(matrix: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-    if matrix.shape.rank == 2:
-        return tf.tensordot(draws, matrix, [[-1], [-1]])
-    return tf.reduce_sum(matrix * draws[..., tf.newaxis, :], -1)
-
-
-def _reads_state(function: Callable[..., Any], noise: str) -> bool:
-    signature = inspect.signature(function)
-    of_time, of_state = (_accepts(signature, count) for count in (1, 2))
-    if noise == "additive":
-        if of_time:
-            return False
-        rule = (
-            "constant or a function of time alone, since the noise is additive. For a function of "
-            "(t, state), set `noise` to 'diagonal' or 'general'"
-        )
-    else:
-        is_variadic = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
-        if noise == "diagonal" and not of_state and of_time:
-            rule = (
-                "a function of (t, state) for diagonal noise, since a single argument would be the "
-                "time. For a function of time alone, leave `noise` at 'additive'"
-            )
-            raise TypeError(checks.message("diffusion", rule, function))
-        if of_time != of_state or (of_state and is_variadic):
-            return of_state
-        rule = "a function of (t, state) or of t alone, with no default for a second argument"
-    raise TypeError(checks.message("diffusion", rule, function))
-
-
-def _accepts(signature: inspect.Signature, count: int) -> bool:
-    try:
-        signature.bind(*[0.0] * count)
-    except TypeError:
-        return False
-    return True
-
-
-def _is_silent(scale: Any) -> bool:
-    is_number = isinstance(scale, numbers.Number)
-    return scale is None or (is_number and checks.number("diffusion", scale) == 0)
-
-
-def _check_factor(scale: tf.Tensor, part: tf.Tensor) -> None:
-    if not _broadcasts(scale.shape, part.shape):
-        rule = (
-            f"a factor for each element, which broadcasts to the state's shape, {part.shape}; a "
-            "matrix needs noise='general'"
-        )
-        raise ValueError(checks.message("diffusion", rule, scale.shape))
-
-
-def _check_matrix(scale: tf.Tensor, part: tf.Tensor) -> None:
-    has_rows = part.shape.rank >= 1 and scale.shape.rank >= 2
-    has_rows = has_rows and scale.shape[-2:-1].is_compatible_with(part.shape[-1:])
-    if not has_rows or not _broadcasts(scale.shape[:-1], part.shape):
-        rule = f"a matrix [..., d, m] for noise='general', where the state [..., d] is {part.shape}"
-        raise ValueError(checks.message("diffusion", rule, scale.shape))
-
-
-def _check_one_motion(shapes: list[tf.TensorShape]) -> None:
-    if not all(shape.is_compatible_with(shapes[0]) for shape in shapes):
-        rule = "matrices with the same batch axes and columns, since the parts share their noise"
-        raise ValueError(checks.message("diffusion", rule, shapes))
-
-
-def _broadcasts(shape: tf.TensorShape, target: tf.TensorShape) -> bool:
-    sizes = zip(reversed(list(shape)), reversed(list(target)), strict=False)
-    fits = all(ours in (1, theirs, None) or theirs is None for ours, theirs in sizes)
-    return fits and shape.rank <= target.rank
-
-
-# MERGED _equation
-
-
 # From a scalar time and a state to a nest like the state.
 DriftFn: TypeAlias = Callable[[tf.Tensor, Nest], Nest]
 # The same, on flat states.
 Field: TypeAlias = Callable[[Any, Parts], Parts]
+
+_NOISES = ("additive", "diagonal", "general")
+_CALCULI = ("ito", "stratonovich")
 
 
 class Equation:
@@ -190,7 +38,7 @@ class Equation:
     def __init__(
         self,
         drift: Field,
-        diffusion: Diffusion,
+        diffusion: "Diffusion",
         initial: Parts,
         *,
         totals: Parts | None = None,
@@ -234,6 +82,70 @@ class Equation:
         return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
+class Diffusion:
+    """The user's diffusion, and how it turns Brownian increments into changes of the state.
+
+    Attributes:
+        at: A function from `(t, parts)` to the diffusion's scales.
+        is_general: Whether the scales are matrices, which all multiply one Brownian motion.
+        is_additive: Whether the scales are independent of the state, whatever `noise` says. The two
+            calculi then agree, and every method converges.
+    """
+
+    def __init__(
+        self, given: Any, structure: Structure, noise: str = "additive", calculus: str = "ito"
+    ) -> None:
+        self.is_general = checks.one_of("noise", noise, _NOISES) == "general"
+        self.is_ito = checks.one_of("calculus", calculus, _CALCULI) == "ito"
+        self.is_constant = not callable(given)
+        self.is_additive = self.is_constant or not _reads_state(given, noise)
+        self._structure = structure
+        self.at: Callable[[Any, Parts], Scales]
+        if self.is_constant:
+            constant = self._checked(given)
+            self.at = lambda t, parts: constant
+        elif self.is_additive:
+            self.at = lambda t, parts: self._checked(given(t))
+        else:
+            self.at = lambda t, parts: self._checked(given(t, structure.pack(parts)))
+
+    def motion(self, position: int, part: tf.Tensor, scale: tf.Tensor) -> tuple[int, tf.Tensor]:
+        """Which stream of the path drives a part, and a tensor of that stream's shape."""
+        if not self.is_general:
+            return position, part
+        width = scale.shape[-1] or tf.shape(scale)[-1]
+        return 0, tf.zeros_like(part[..., :1]) + tf.zeros([width], part.dtype)
+
+    def apply(self, scales: Scales, draws: Parts) -> Parts:
+        product = _matrix_times if self.is_general else tf.multiply
+        return [
+            None if draw is None or position not in scales else product(scales[position], draw)
+            for position, draw in enumerate(draws)
+        ]
+
+    def stddevs(self, scales: Scales, parts: Parts) -> Parts:
+        """The standard deviation that each element of the state gains in unit time."""
+        sizes = {i: tf.norm(g, axis=-1) if self.is_general else g for i, g in scales.items()}
+        return [sizes.get(position, 0) + tf.zeros_like(part) for position, part in enumerate(parts)]
+
+    def _checked(self, value: Any) -> Scales:
+        parts = self._structure.initial
+        if self._structure.is_nested and tf.nest.is_nested(value):
+            values = self._structure.flatten("diffusion", value)
+        else:
+            values = [value] * len(parts)
+        scales = {
+            position: _state.as_type(scale, self._structure.dtype)
+            for position, scale in enumerate(values)
+            if not _is_zero(scale)
+        }
+        for position, scale in scales.items():
+            (_check_matrix if self.is_general else _check_factor)(scale, parts[position])
+        if self.is_general:
+            _check_one_motion([parts[i].shape[:-1] + g.shape[-1:] for i, g in scales.items()])
+        return scales
+
+
 def checked_drift(name: str, function: DriftFn, structure: Structure) -> Field:
     if not callable(function):
         raise TypeError(checks.message(name, "a function of (t, state)", function))
@@ -246,6 +158,14 @@ def checked_drift(name: str, function: DriftFn, structure: Structure) -> Field:
     return drift
 
 
+def combined(*terms: tuple[Any, Scales]) -> Scales:
+    """The sum of each `factor * scales`."""
+    positions = sorted({position for _, scales in terms for position in scales})
+    return {
+        i: sum(factor * scales[i] for factor, scales in terms if i in scales) for i in positions
+    }
+
+
 def _like(name: str, part: tf.Tensor, rate: Any) -> tf.Tensor:
     rate = _state.as_type(rate, part.dtype)
     if rate.shape.rank == 0 and part.shape.rank != 0:
@@ -253,3 +173,75 @@ def _like(name: str, part: tf.Tensor, rate: Any) -> tf.Tensor:
     if not rate.shape.is_compatible_with(part.shape):
         raise ValueError(checks.message(name, f"of the state's shape, {part.shape}", rate.shape))
     return rate if rate.shape == part.shape else tf.ensure_shape(rate, part.shape)
+
+
+def _matrix_times(matrix: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+    if matrix.shape.rank == 2:
+        return tf.tensordot(draws, matrix, [[-1], [-1]])
+    return tf.reduce_sum(matrix * draws[..., tf.newaxis, :], -1)
+
+
+def _reads_state(function: Callable[..., Any], noise: str) -> bool:
+    signature = inspect.signature(function)
+    of_time, of_state = (_accepts(signature, count) for count in (1, 2))
+    if noise == "additive":
+        if of_time:
+            return False
+        rule = (
+            "constant or a function of time alone, since the noise is additive. For a function of "
+            "(t, state), set `noise` to 'diagonal' or 'general'"
+        )
+    else:
+        is_variadic = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+        if noise == "diagonal" and not of_state and of_time:
+            rule = (
+                "a function of (t, state) for diagonal noise, since a single argument would be the "
+                "time. For a function of time alone, leave `noise` at 'additive'"
+            )
+            raise TypeError(checks.message("diffusion", rule, function))
+        if of_time != of_state or (of_state and is_variadic):
+            return of_state
+        rule = "a function of (t, state) or of t alone, with no default for a second argument"
+    raise TypeError(checks.message("diffusion", rule, function))
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[0.0] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_zero(scale: Any) -> bool:
+    is_number = isinstance(scale, numbers.Number)
+    return scale is None or (is_number and checks.number("diffusion", scale) == 0)
+
+
+def _check_factor(scale: tf.Tensor, part: tf.Tensor) -> None:
+    if not _broadcasts(scale.shape, part.shape):
+        rule = (
+            f"a factor for each element, which broadcasts to the state's shape, {part.shape}; a "
+            "matrix needs noise='general'"
+        )
+        raise ValueError(checks.message("diffusion", rule, scale.shape))
+
+
+def _check_matrix(scale: tf.Tensor, part: tf.Tensor) -> None:
+    has_rows = part.shape.rank >= 1 and scale.shape.rank >= 2
+    has_rows = has_rows and scale.shape[-2:-1].is_compatible_with(part.shape[-1:])
+    if not has_rows or not _broadcasts(scale.shape[:-1], part.shape):
+        rule = f"a matrix [..., d, m] for noise='general', where the state [..., d] is {part.shape}"
+        raise ValueError(checks.message("diffusion", rule, scale.shape))
+
+
+def _check_one_motion(shapes: list[tf.TensorShape]) -> None:
+    if not all(shape.is_compatible_with(shapes[0]) for shape in shapes):
+        rule = "matrices with the same batch axes and columns, since the parts share their noise"
+        raise ValueError(checks.message("diffusion", rule, shapes))
+
+
+def _broadcasts(shape: tf.TensorShape, target: tf.TensorShape) -> bool:
+    sizes = zip(reversed(list(shape)), reversed(list(target)), strict=False)
+    fits = all(ours in (1, theirs, None) or theirs is None for ours, theirs in sizes)
+    return fits and shape.rank <= target.rank

@@ -1,4 +1,10 @@
-"""Fixed steps, in a loop that TensorFlow can differentiate."""
+"""Fixed steps, in a loop that TensorFlow can differentiate, and the test of their stability.
+
+Unstable steps can leave a state that is finite but far from the truth. An instability makes the
+largest move of a solve, so the loop records where that move began, and the drift is examined once,
+there. A solve that is merely coarse must pass, so the test requires both a cause of instability
+and growth that this cause explains.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,39 +13,108 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl.sde import _methods, _results, _state
-from tfp_bdl.sde._brownian import BrownianTree, Span
+from tfp_bdl.sde import _methods, _results, _state, _times
+from tfp_bdl.sde._brownian import BrownianTree
 from tfp_bdl.sde._equation import Field
 from tfp_bdl.sde._methods import Carry, Stepper, without_noise
-from tfp_bdl.sde._options import Options
 from tfp_bdl.sde._results import Status
-from tfp_bdl.sde._state import Parts, Times
-
-# MERGED _stability:
-# Whether steps were unstable, which can leave a state that is finite and far from the truth.
-#
-# An instability makes the largest move of a solve. So the loop only remembers where that move began,
-# and the drift is examined there, once. A solve that is merely coarse must pass, so each test asks
-# for two things: a cause, and growth that it explains.
-
+from tfp_bdl.sde._state import Parts
+from tfp_bdl.sde._times import Span, Times
 
 # The drift's move must have outgrown its first one, and the noise, by this factor.
 _GROWTH = 10.0
 # By how much more than the equation a step must amplify a mode, as a logarithm.
 _EXCESS = 0.05
-# One mode, or one pair, rules the drift if it leaves no more than this share unexplained.
+# One mode, or one pair, dominates the drift if it leaves no more than this share unexplained.
 _RESIDUAL = 0.1
-# Of the state's size: far enough above float32's rounding for a finite difference.
-_NUDGE = 0.01
+# The step of a finite difference, relative to the state. It is far above float32's rounding.
+_PERTURBATION = 0.01
 # How far reversible Heun's drift may be from the true one. On a linear SDE, half this share of the
 # state is then error.
 _LARGEST_DEFECT = 0.25
 
 
-class Suspect(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FixedStepLoop:
+    """Solves over a grid of steps that is laid out in advance."""
+
+    stepper: Stepper
+    grid: _times.Grid
+    stops: Any
+    rows: Any
+    duration: Any
+    status: Any  # A failure, if symbolic times turn out to be wrong or to need too many steps.
+
+    @classmethod
+    def planned(cls, stepper: Stepper, times: Times, step_size: Any, max_steps: int) -> Self:
+        dtype = stepper.equation.dtype.as_numpy_dtype
+        nodes = _times.fixed_nodes(times.start, times.end, step_size, times.wanted, max_steps)
+        xp = _times.namespace(nodes)
+        count = xp.count_nonzero(nodes < times.end)
+        rule = f"at least the {count} steps that `step_size` needs"
+        fits = _times.require(count <= max_steps, "max_steps", rule, max_steps)
+        is_a_length = (step_size > 0) & (step_size < np.inf)
+        is_valid = times.is_valid & is_a_length & (count > 0)
+        status = xp.where(fits, int(Status.SUCCESS), int(Status.MAX_STEPS))
+        status = _times.namespace(is_valid).where(is_valid, status, int(Status.BAD_TIMES))
+        if xp is not np:  # A failed solve still takes one step, to carry NaN into the gradients.
+            count = tf.where(fits & is_valid, count, 1)
+        stops, rows = _times.stops_and_rows(0, count, _times.nearest(nodes, times.wanted))
+        positions = indices = xp.arange(xp.size(nodes), dtype=np.int32)
+        if isinstance(stepper.path, BrownianTree):
+            indices = stepper.path._ticks(nodes)  # noqa: SLF001
+        starts, sizes = xp.asarray(nodes[:-1], dtype), xp.asarray(nodes[1:] - nodes[:-1], dtype)
+        steps = Span(starts, sizes, indices[:-1], indices[1:])
+        grid = _times.Grid.of(steps, positions[1:], stops, count if xp is not np else int(count))
+        duration = _state.as_type(times.end - times.start, stepper.equation.dtype)
+        return cls(stepper, grid, stops, rows, duration, status)
+
+    def run(self) -> _methods.Integration:
+        stepper, grid, initial = self.stepper, self.grid, self.stepper.equation.initial
+
+        def step(index: Any, carry: Carry, ito_sum: Any, buffers: Any, largest: Any) -> Any:
+            span = grid.span(index)
+            after, ito_term, _ = stepper.advance(carry, span, stepper.draw(span, carry.state))
+            if buffers:  # Each step overwrites the next stop's entry, until it gets there.
+                buffers = _state.write_parts(buffers, tf.gather(grid.slots, index), after.state)
+            if largest:
+                start = LargestStep.at(carry, span.time, span.size)
+                largest = largest.updated(stepper, start, after)
+            return index + 1, after, ito_sum + ito_term, buffers, largest
+
+        first = stepper.start(grid.times[0], initial)
+        buffers = []
+        if grid.has_early_stops:
+            buffers = _state.new_buffers(initial, _times.length(self.stops))
+        largest: Any = ()  # A loop variable cannot be None.
+        if stepper.is_guarded:
+            largest = LargestStep.at(first, grid.times[0], grid.sizes[0])
+        _, carry, ito_sum, buffers, largest = tf.while_loop(
+            lambda index, *_: index < grid.num_steps,
+            step,
+            (0, first, tf.zeros([], initial[0].dtype), buffers, largest),
+            maximum_iterations=_times.length(grid.sizes),  # XLA's gradient needs it.
+        )
+        saved = [buffer.stack() for buffer in buffers] or [p[tf.newaxis] for p in carry.state]
+        # Every method adds to the state, so once it is not finite it stays so.
+        is_finite = _state.all_finite(carry.state)
+        fatal = self.status  # A failure that invalidates the states at all times.
+        if largest:
+            whole = Span(grid.times[0], self.duration, None, None)
+            is_unstable = steps_were_unstable(stepper, largest, carry.state, whole)
+            is_unstable &= is_finite & (grid.num_steps > 1)  # An error needs a step to grow in.
+            fatal = _results.first_failure(fatal, _results.when(is_unstable, Status.UNSTABLE))
+        status = _results.when(~is_finite, Status.NON_FINITE)
+        if not _times.are_known(fatal):
+            saved = _results.nan_if(tf.not_equal(fatal, int(Status.SUCCESS)), saved)
+            status = _results.first_failure(fatal, status)
+        return _methods.Integration(saved, ito_sum, carry, grid, 0, status)
+
+
+class LargestStep(NamedTuple):
     """The start of the step that moved furthest."""
 
-    move: tf.Tensor  # Times the step's length, so that a sliver of a step is not chosen.
+    move: tf.Tensor  # Times the step's length, so that a very short step is not chosen.
     time: tf.Tensor
     size: tf.Tensor
     points: list[Parts]  # The state and, for reversible Heun, its second estimate.
@@ -49,8 +124,8 @@ class Suspect(NamedTuple):
         points = tf.nest.map_structure(tf.stop_gradient, [carry.state, *carry.extra[:1]])
         return cls(tf.zeros_like(time), time, size, points)
 
-    def or_step(self, stepper: Stepper, start: "Suspect", end: Carry) -> "Suspect":
-        """This one, or the step from `start` to `end` if that moved further."""
+    def updated(self, stepper: Stepper, start: "LargestStep", end: Carry) -> "LargestStep":
+        """The step from `start` to `end` if it moved further than this one, and else this one."""
         moves = _state.minus([end.state, *end.extra[:1]][-1], start.points[-1])
         move = start.size * _state.largest(stepper.equation.without_totals(moves))
         is_further = move > self.move
@@ -61,46 +136,50 @@ class Suspect(NamedTuple):
         )
 
 
-def steps_were_unstable(stepper: Stepper, suspect: Suspect, final: Parts, whole: Span) -> tf.Tensor:
-    """`final` is the state at the end of the `whole` solve."""
+def steps_were_unstable(
+    stepper: Stepper, largest: LargestStep, final: Parts, whole: Span
+) -> tf.Tensor:
+    """Tests the largest step for instability. `final` is the state after the `whole` solve."""
     equation = stepper.equation
 
     def drift(_: Any, state: Parts) -> Parts:
-        """Held at one time, since a force that varies in time is no instability."""
-        return equation.drift(suspect.time, state)
+        """The drift at a fixed time, since a force that varies in time is not an instability."""
+        return equation.drift(largest.time, state)
 
     def size(*states: Parts) -> tf.Tensor:
         return _state.largest([part for s in states for part in equation.without_totals(s)])
 
-    y, h, initial = suspect.points[0], suspect.size, equation.initial
+    y, h, initial = largest.points[0], largest.size, equation.initial
     rate = drift(None, y)
-    noise = size(equation.diffusion.spreads(equation.scales(suspect.time, initial), initial))
+    noise = size(equation.diffusion.stddevs(equation.scales(largest.time, initial), initial))
     if stepper.method.is_reversible:
-        # It follows the drift at z, which leaves y exponentially wherever the drift contracts.
-        z = suspect.points[1]
+        # Reversible Heun reads the drift at z, which diverges from y wherever the drift contracts.
+        z = largest.points[1]
         defect = _state.minus(*(_two_steps(stepper, drift, y, second, h) for second in (z, y)))
-        mean_rate = _state.times(1 / whole.size, _state.minus(final, initial))
-        is_misled = size(defect) > _LARGEST_DEFECT * 2 * h * size(rate, mean_rate)
+        mean_rate = _state.scaled(1 / whole.size, _state.minus(final, initial))
+        is_drift_wrong = size(defect) > _LARGEST_DEFECT * 2 * h * size(rate, mean_rate)
         reach = tf.maximum(size(initial, y, final), 3 * noise * tf.sqrt(whole.size))
-        return is_misled & (size(_state.minus(z, y)) > reach)
+        return is_drift_wrong & (size(_state.minus(z, y)) > reach)
 
     def h_jacobian_times(direction: Parts) -> Parts:
-        nudge = _NUDGE * size(y) / size(direction)
-        moved = _state.plus(y, (nudge, [*direction, *[None] * (len(y) - len(direction))]))
+        perturbation = _PERTURBATION * size(y) / size(direction)
+        moved = _state.plus(y, (perturbation, [*direction, *[None] * (len(y) - len(direction))]))
         change = _state.minus(drift(None, moved), rate)
-        return equation.without_totals(_state.times(h / nudge, change))
+        return equation.without_totals(_state.scaled(h / perturbation, change))
 
     def is_amplified() -> tf.Tensor:
-        mode = _ruling_mode(h_jacobian_times, equation.without_totals(rate))
-        return _excess(*mode, stepper.method.drift_order) > _EXCESS
+        mode = _dominant_eigenvalue(h_jacobian_times, equation.without_totals(rate))
+        return _excess_growth(*mode, stepper.method.drift_order) > _EXCESS
 
-    # Without growth the drift is not asked off the path, where it may not be defined.
+    # The drift may be undefined off the path, so it is evaluated there only after growth.
     first_move = h * size(equation.drift(whole.time, initial)) + noise * tf.sqrt(h)
     return tf.cond(h * size(rate) > _GROWTH * first_move, is_amplified, lambda: tf.constant(False))
 
 
-def _ruling_mode(operator: Callable[[Parts], Parts], start: Parts) -> tuple[tf.Tensor, tf.Tensor]:
-    """The eigenvalue that rules `start`, by two of Arnoldi's steps. It is 0 if none does."""
+def _dominant_eigenvalue(
+    operator: Callable[[Parts], Parts], start: Parts
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The eigenvalue whose mode dominates `start`, from two Arnoldi steps, or 0 if none does."""
     first = _unit(start)
     image = operator(first)
     a = _dot(first, image)
@@ -119,7 +198,7 @@ def _ruling_mode(operator: Callable[[Parts], Parts], start: Parts) -> tuple[tf.T
     return real, tf.where(is_pair & ~is_single, imaginary, zero)
 
 
-def _excess(real: tf.Tensor, imaginary: tf.Tensor, order: int) -> tf.Tensor:
+def _excess_growth(real: tf.Tensor, imaginary: tf.Tensor, order: int) -> tf.Tensor:
     """log |R(z)| beyond any true growth. A step multiplies a mode by R, exp(z) up to `order`."""
     parts = [1 + real, imaginary]
     if order == 2:
@@ -136,96 +215,16 @@ def _length(parts: Parts) -> tf.Tensor:
 
 
 def _unit(parts: Parts) -> Parts:
-    """A zero vector becomes any other, so that the drift is never handed a NaN."""
+    """Normalises a vector. Zero becomes a constant vector, so the drift never receives a NaN."""
     largest = _state.largest(parts)
     # Scaled first, since the squares of a state that has blown up would overflow.
     parts = [tf.where(largest > 0, part / largest, tf.ones_like(part)) for part in parts]
-    return _state.times(1 / _length(parts), parts)
+    return _state.scaled(1 / _length(parts), parts)
 
 
 def _two_steps(stepper: Stepper, drift: Field, y: Parts, z: Parts, h: Any) -> Parts:
-    """How far they move y. What alternates in z cancels over two steps, as in a solve."""
+    """The change in y over two steps without noise, in which z's oscillation cancels."""
     terms = without_noise(drift, len(y))
     first = stepper.method.step(terms, y, stepper.method.start(terms, 0, z), 0, h)
-    second = stepper.method.step(terms, _state.plus(y, (1, first.change)), first.extra, 0, h)
-    return _state.plus(first.change, (1, second.change))
-
-
-# MERGED _fixed
-
-
-@dataclasses.dataclass(frozen=True)
-class March:
-    stepper: Stepper
-    grid: _methods.Grid
-    stops: Any
-    rows: Any
-    duration: Any
-    status: Any  # Other than success, if tensors of times could not be laid out.
-
-    @classmethod
-    def planned(cls, stepper: Stepper, options: Options, times: Times) -> Self:
-        dtype = stepper.equation.dtype.as_numpy_dtype
-        most = options.step_limit(times)
-        nodes = _methods.fixed_nodes(times.start, times.end, options.step_size, times.wanted, most)
-        xp = _state.library_of(nodes)
-        count = xp.count_nonzero(nodes < times.end)
-        rule = f"at least the {count} steps that `step_size` needs"
-        fits = _state.require(count <= most, "max_steps", rule, most)
-        is_a_length = (options.step_size > 0) & (options.step_size < np.inf)
-        is_valid = times.is_valid & is_a_length & (count > 0)
-        status = xp.where(fits, int(Status.SUCCESS), int(Status.MAX_STEPS))
-        status = _state.library_of(is_valid).where(is_valid, status, int(Status.BAD_TIMES))
-        if xp is not np:  # One step is taken even so, to carry NaN into the gradients.
-            count = tf.where(fits & is_valid, count, 1)
-        stops, rows = _methods.stops_and_rows(0, count, _methods.nearest(nodes, times.wanted))
-        positions = indices = xp.arange(xp.size(nodes), dtype=np.int32)
-        if isinstance(stepper.path, BrownianTree):
-            indices = stepper.path._ticks(nodes)  # noqa: SLF001
-        starts, sizes = xp.asarray(nodes[:-1], dtype), xp.asarray(nodes[1:] - nodes[:-1], dtype)
-        steps = Span(starts, sizes, indices[:-1], indices[1:])
-        grid = _methods.Grid.of(steps, positions[1:], stops, count if xp is not np else int(count))
-        duration = _state.as_type(times.end - times.start, stepper.equation.dtype)
-        return cls(stepper, grid, stops, rows, duration, status)
-
-    def run(self) -> _methods.Integration:
-        stepper, grid, initial = self.stepper, self.grid, self.stepper.equation.initial
-
-        def step(index: Any, carry: Carry, ito_sum: Any, buffers: Any, suspects: Any) -> Any:
-            span = grid.span(index)
-            after, ito_term, _ = stepper.advance(carry, span, stepper.draw(span, carry.state))
-            if buffers:  # Each step overwrites the next stop's entry, until it gets there.
-                buffers = _methods.write_parts(buffers, tf.gather(grid.slots, index), after.state)
-            suspects = [
-                suspect.or_step(stepper, Suspect.at(carry, span.time, span.size), after)
-                for suspect in suspects
-            ]
-            return index + 1, after, ito_sum + ito_term, buffers, suspects
-
-        first = stepper.start(grid.times[0], initial)
-        buffers = (
-            _methods.new_buffers(initial, _methods.length(self.stops))
-            if grid.has_early_stops
-            else []
-        )
-        suspects = [Suspect.at(first, grid.times[0], grid.sizes[0])] if stepper.is_guarded else []
-        _, carry, ito_sum, buffers, suspects = tf.while_loop(
-            lambda index, *_: index < grid.num_steps,
-            step,
-            (0, first, tf.zeros([], initial[0].dtype), buffers, suspects),
-            maximum_iterations=_methods.length(grid.sizes),  # XLA's gradient needs it.
-        )
-        saved = [buffer.stack() for buffer in buffers] or [p[tf.newaxis] for p in carry.state]
-        # Every method adds to the state, so once it is not finite it stays so.
-        is_finite = _state.all_finite(carry.state)
-        unplaced = self.status  # A failure that spoils every state.
-        for suspect in suspects:
-            whole = Span(grid.times[0], self.duration, None, None)
-            is_unstable = steps_were_unstable(stepper, suspect, carry.state, whole)
-            is_unstable &= is_finite & (grid.num_steps > 1)  # An error needs a step to grow in.
-            unplaced = _results.first_failure(unplaced, _results.when(is_unstable, Status.UNSTABLE))
-        status = _results.when(~is_finite, Status.NON_FINITE)
-        if not _state.are_known(unplaced):
-            saved = _results.void_if(tf.not_equal(unplaced, int(Status.SUCCESS)), saved)
-            status = _results.first_failure(unplaced, status)
-        return _methods.Integration(saved, ito_sum, carry, grid, 0, status)
+    second = stepper.method.step(terms, _state.add(y, first.change), first.extra, 0, h)
+    return _state.add(first.change, second.change)

@@ -13,7 +13,7 @@ from tfp_bdl.sde._state import Parts, Structure
 
 # A matrix counts as singular in directions 1e-5 times as strong as its strongest, or less.
 _RIDGE = 1e-14
-_OUT_OF_REACH = 1e-4  # Of the difference of the drifts.
+_RESIDUAL_TOLERANCE = 1e-4  # Relative to the difference of the drifts.
 
 
 @tf.autograph.experimental.do_not_convert
@@ -48,9 +48,10 @@ def solve_with_kl(
     Args:
         drift_fn: The drift that the paths follow.
         prior_drift_fn: The other drift, in the same form.
-        diffusion: Of both SDEs, as for `solve`. Where it gives no noise the drifts must agree, or
-            else the KL is infinite, and the solve fails with `Status.NON_FINITE`.
-        initial_state: Of both SDEs. If their first states differ in law, add the KL of those.
+        diffusion: The diffusion of both SDEs, as for `solve`. Where it is zero the drifts must
+            agree. Otherwise the KL is infinite, and the solve fails with `Status.NON_FINITE`.
+        initial_state: The initial state of both SDEs. If the two start from different
+            distributions, add the KL between those yourself.
         batch_ndims: How many leading axes of the state count separate paths. The KL is summed over
             the other axes, and over the parts.
         noise: `"additive"`, `"diagonal"` or `"general"`.
@@ -71,7 +72,7 @@ def solve_with_kl(
     def with_kl(t: Any, parts: Parts) -> Parts:
         state = parts[:-1]
         rates = drift(t, state)
-        gaps = list(map(_Gap, rates, prior_drift(t, state)))
+        gaps = list(map(_DriftGap, rates, prior_drift(t, state)))
         return [*rates, rate_of(gaps, shared.at(t, state), int(batch_ndims))]
 
     no_kl = _per_path(tf.zeros_like(structure.initial[0]), int(batch_ndims))
@@ -81,7 +82,7 @@ def solve_with_kl(
     return results._replace(states=structure.pack(states)), kl
 
 
-class _Gap:
+class _DriftGap:
     """The difference of two drifts, and how much of it may be their rounding."""
 
     def __init__(self, drift: tf.Tensor, prior: tf.Tensor) -> None:
@@ -89,49 +90,53 @@ class _Gap:
         self.rounding = 8 * np.finfo(drift.dtype.as_numpy_dtype).eps * (abs(drift) + abs(prior))
 
 
-def _diagonal_rate(gaps: list[_Gap], scales: Scales, batch_ndims: int) -> tf.Tensor:
+def _diagonal_rate(gaps: list[_DriftGap], scales: Scales, batch_ndims: int) -> tf.Tensor:
     total = 0
     for position, gap in enumerate(gaps):
         scale = scales.get(position, tf.zeros([], gap.value.dtype))
-        is_silent = tf.equal(scale, 0)
-        push = tf.where(is_silent, tf.zeros_like(gap.value), gap.value)
-        push /= tf.where(is_silent, tf.ones_like(scale), scale)
-        is_unreachable = is_silent & ~(abs(gap.value) <= gap.rounding)
-        total += _per_path(tf.square(push) / 2 + _infinite_if(is_unreachable, push), batch_ndims)
+        is_noiseless = tf.equal(scale, 0)
+        control = tf.where(is_noiseless, tf.zeros_like(gap.value), gap.value)
+        control /= tf.where(is_noiseless, tf.ones_like(scale), scale)
+        is_unreachable = is_noiseless & ~(abs(gap.value) <= gap.rounding)
+        total += _per_path(
+            tf.square(control) / 2 + _infinite_if(is_unreachable, control), batch_ndims
+        )
     return total
 
 
-def _general_rate(gaps: list[_Gap], scales: Scales, batch_ndims: int) -> tf.Tensor:
-    silent = [gap for position, gap in enumerate(gaps) if position not in scales]
-    total = _diagonal_rate(silent, {}, batch_ndims)
+def _general_rate(gaps: list[_DriftGap], scales: Scales, batch_ndims: int) -> tf.Tensor:
+    noiseless = [gap for position, gap in enumerate(gaps) if position not in scales]
+    total = _diagonal_rate(noiseless, {}, batch_ndims)
     if not scales:
         return total
     rows = [g + tf.zeros_like(gaps[i].value)[..., tf.newaxis] for i, g in scales.items()]
     value = tf.concat([gaps[position].value for position in scales], -1)
     rounding = tf.concat([gaps[position].rounding for position in scales], -1)
-    rate = _least_push(*(tf.cast(x, tf.float64) for x in (tf.concat(rows, -2), value, rounding)))
+    rate = _least_norm_rate(
+        *(tf.cast(x, tf.float64) for x in (tf.concat(rows, -2), value, rounding))
+    )
     return total + _per_path(tf.cast(rate, value.dtype), batch_ndims)
 
 
-def _least_push(matrix: tf.Tensor, gap: tf.Tensor, rounding: tf.Tensor) -> tf.Tensor:
+def _least_norm_rate(matrix: tf.Tensor, gap: tf.Tensor, rounding: tf.Tensor) -> tf.Tensor:
     """|u|^2 / 2 of the shortest u with `matrix` u = `gap`; infinite if there is none.
 
     A pseudo-inverse would do, but its gradient is not finite where two singular values are equal.
     """
     lengths = tf.stop_gradient(tf.norm(matrix, axis=-1))  # So that the rows' units do not matter.
-    is_silent = tf.equal(lengths, 0)
-    is_unreachable = is_silent & ~(abs(gap) <= rounding)
+    is_noiseless = tf.equal(lengths, 0)
+    is_unreachable = is_noiseless & ~(abs(gap) <= rounding)
     weights = tf.math.reciprocal_no_nan(lengths)
     matrix, gap, rounding = matrix * weights[..., tf.newaxis], gap * weights, rounding * weights
     gram = tf.matmul(matrix, matrix, transpose_a=True)
     ridge = _RIDGE * tf.cast(tf.shape(matrix)[-2], tf.float64)
     root = tf.linalg.cholesky(tf.linalg.set_diag(gram, tf.linalg.diag_part(gram) + ridge))
     target = tf.linalg.matvec(matrix, gap, transpose_a=True)[..., tf.newaxis]
-    push = tf.linalg.cholesky_solve(root, target)[..., 0]
-    miss = tf.norm(tf.linalg.matvec(matrix, push) - gap, axis=-1)
-    allowed = _OUT_OF_REACH * tf.norm(gap, axis=-1) + tf.norm(rounding, axis=-1)
+    control = tf.linalg.cholesky_solve(root, target)[..., 0]
+    miss = tf.norm(tf.linalg.matvec(matrix, control) - gap, axis=-1)
+    allowed = _RESIDUAL_TOLERANCE * tf.norm(gap, axis=-1) + tf.norm(rounding, axis=-1)
     is_unreachable = tf.reduce_any(is_unreachable, -1) | (miss > allowed)
-    return tf.reduce_sum(tf.square(push), -1) / 2 + _infinite_if(is_unreachable, push)
+    return tf.reduce_sum(tf.square(control), -1) / 2 + _infinite_if(is_unreachable, control)
 
 
 def _infinite_if(condition: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""What a solve returns, and how a failure is made known."""
+"""What a solve returns, and how it reports a failure."""
 
 import enum
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow import compiling
-from tfp_bdl._base import Nest
+from tfp_bdl._base import Nest, configs
 
 
 class Status(enum.IntEnum):
@@ -49,6 +49,12 @@ class Results(NamedTuple):
     num_rejected_steps: tf.Tensor
     status: tf.Tensor
 
+    def __repr__(self) -> str:
+        fields = {name: configs.show(value) for name, value in self._asdict().items()}
+        names = {str(int(status)): status.name for status in Status}
+        fields["status"] = names.get(fields["status"], fields["status"])
+        return f"Results({', '.join(f'{name}={text}' for name, text in fields.items())})"
+
 
 _ADVICE = {
     Status.MAX_STEPS: "The SDE solver ran out of steps. Raise `max_steps`, `rtol` or `atol`.",
@@ -90,7 +96,7 @@ def failure_checks(status: tf.Tensor) -> list[Any]:
 
 
 def require(condition: tf.Tensor, advice: str) -> list[Any]:
-    """Control dependencies that raise an error. XLA cannot: use `nan_unless` as well."""
+    """Control dependencies that raise an error. XLA cannot raise, so also use `nan_unless`."""
     if compiling.is_in_xla():
         return []
     return [tf.raw_ops.Assert(condition=condition, data=[advice])]
@@ -101,6 +107,6 @@ def nan_unless(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     return value * tf.cast(tf.where(condition, 1.0, float("nan")), value.dtype)
 
 
-def void_if(condition: tf.Tensor, states: list[tf.Tensor]) -> list[tf.Tensor]:
-    """For a failure that cannot be placed in time."""
+def nan_if(condition: tf.Tensor, states: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Invalidates the states at all times, for a failure whose time is not known."""
     return [nan_unless(~condition, part) for part in states]

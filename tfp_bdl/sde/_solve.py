@@ -1,66 +1,28 @@
-"""The solver's entry point."""
+"""The solver's entry point: it checks the settings, and runs the loop that they call for."""
 
-from typing import Any
+import dataclasses
+import math
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base import Nest, TensorLike, checks
-from tfp_bdl.sde import _adjoint, _methods, _results, _state
-from tfp_bdl.sde._adaptive import Controller
+from tfp_bdl.sde import _adjoint, _methods, _results, _state, _times
+from tfp_bdl.sde._adaptive import AdaptiveStepLoop, ErrorEstimator
 from tfp_bdl.sde._brownian import BrownianTree, Path, Seed, StepNoise
 from tfp_bdl.sde._equation import Diffusion, DiffusionLike, DriftFn, Equation, checked_drift
-from tfp_bdl.sde._fixed import March
+from tfp_bdl.sde._fixed import FixedStepLoop
 from tfp_bdl.sde._methods import GAUSS_POINTS, Stepper
-from tfp_bdl.sde._options import Options
 from tfp_bdl.sde._results import Results, Status
-from tfp_bdl.sde._state import Structure, Times
+from tfp_bdl.sde._state import Structure
+from tfp_bdl.sde._times import Times
 
-# MERGED _integrate:
-# From checked arguments to results: the steps, their gradient, and the states that were wanted.
-
-
-def new_path(options: Options, times: Times, seed: Seed) -> Path:
-    if options.step_size is None:
-        return BrownianTree(times.start, times.end, seed=seed)
-    return StepNoise(seed)
-
-
-def sweeps(options: Options, times: Times) -> bool:
-    """Whether the gradient evaluates the equation again, and is not recorded on the way.
-
-    A record of unknown length would make XLA reserve every intermediate for `max_steps` steps.
-    """
-    return options.gradient != "backprop" or not options.knows_length(times)
-
-
-def integrate(
-    equation: Equation, options: Options, path: Path, times: Times
-) -> tuple[Results, tf.Tensor]:
-    """The results, with flat states, and over fixed steps the equation's Ito integral."""
-    is_adaptive = options.step_size is None
-    # Gauss's points keep the variance better. Fixed steps must keep their seeds' paths.
-    knots = GAUSS_POINTS if is_adaptive else (0.0, 1.0)
-    stepper = Stepper(equation, _methods.BY_NAME[options.method], path, options.is_guarded, knots)
-    plan = (Controller if is_adaptive else March).planned(stepper, options, times)
-    if sweeps(options, times):
-        run = _adjoint.with_sweep(stepper, plan.run, keep_states=options.gradient == "backprop")
-    else:
-        run = plan.run()
-    states = [_rows(*pair, plan.rows) for pair in zip(equation.initial, run.saved, strict=True)]
-    if not _state.are_known(plan.rows, times.is_valid):
-        states = _results.void_if(tf.equal(run.status, int(Status.BAD_TIMES)), states)
-    counts = map(tf.convert_to_tensor, (run.grid.num_steps, run.num_rejected_steps, run.status))
-    return Results(_state.as_type(times.wanted, equation.dtype), states, *counts), run.ito_sum
-
-
-def _rows(initial: tf.Tensor, saved: tf.Tensor, rows: Any) -> tf.Tensor:
-    if _state.are_known(rows) and np.array_equal(rows - 1, np.arange(saved.shape[0] or 0)):
-        return saved
-    return tf.gather(tf.concat([initial[tf.newaxis], saved], 0), rows)
-
-
-# MERGED _solve
+_GRADIENTS = ("backprop", "adjoint", "reversible")
+_TOLERANCE = 1e-3
+_MAX_STEPS = 4096
+# Noise that depends on the state has methods of lower order.
+_MAX_STEPS_OF_LOW_ORDER = 16_384
 
 
 @tf.autograph.experimental.do_not_convert
@@ -108,9 +70,9 @@ def solve(
     0.37 +- 0.33
 
     Args:
-        drift_fn: From a scalar time and a state to a nest like the state. It must be a pure
-            function in TensorFlow ops; AutoGraph does not convert it, so branch with `tf.where`.
-            Gradients reach every variable and tensor that it reads.
+        drift_fn: A function from a scalar time and a state to a nest like the state. It must be
+            pure and written in TensorFlow ops. AutoGraph does not convert it, so branch with
+            `tf.where`. Gradients reach every variable and tensor that it reads.
         diffusion: A tensor for every part of the state, or a nest of them, with 0 or None for a
             part without noise; or a function of the time that returns either. For diagonal noise
             the function takes `(t, state)`, and for general noise it may. Gradients reach what it
@@ -121,8 +83,8 @@ def solve(
             and the diffusion broadcasts to the state. With `"general"`, a state `[..., d]` has m
             of them, and the diffusion is `[..., d, m]`; the parts of a nest share those m.
         calculus: `"ito"` or `"stratonovich"`. They differ only if the diffusion reads the state.
-        initial_time: Where to start. Every time may be a tensor that a trace does not know; none
-            has a gradient.
+        initial_time: Where to start. Any time may be a symbolic tensor, but gradients do not flow
+            to times.
         final_time: Where to end, after `initial_time`.
         step_size: The length of fixed steps, or None for adaptive ones. Without `brownian`, another
             length gives another path.
@@ -131,25 +93,26 @@ def solve(
             unless `brownian` is given.
         method: `"shark"` for additive noise, `"euler"` for Ito's calculus and fixed steps,
             `"reversible_heun"` for Stratonovich's, `"milstein"` for diagonal noise, or `"heun"`
-            for any. A diffusion that does not read the state takes them all. The default is ShARK
-            for such a diffusion and else Heun, unless `gradient` is `"reversible"`.
+            for any. If the diffusion does not depend on the state, every method is allowed and the
+            default is ShARK. Otherwise it is Heun. `gradient="reversible"` selects reversible Heun.
         rtol: Adaptive steps keep the root mean square of error / (atol + rtol |y|) below 1, over
             the whole state. It defaults to `atol`, or else to 1e-3.
-        atol: It defaults to `rtol`, or else to 1e-3. Neither goes with a `step_size`.
+        atol: The absolute tolerance. It defaults to `rtol`, or else to 1e-3. Neither tolerance may
+            be combined with `step_size`.
         max_step_size: The longest adaptive step. A pulse that is narrower may be missed. By default
             it is sqrt(rtol / 10) of the interval, a hundredth at 1e-3, but at least 16 /
             `max_steps` of it.
-        max_steps: How many steps may be tried, at most 2**22. If a trace cannot count them, the
-            default is 4,096, or 16,384 if the diffusion reads the state.
+        max_steps: How many steps may be tried, at most 2**22. If their number is not known while
+            tracing, the default is 4,096, or 16,384 if the diffusion depends on the state.
         gradient: `"backprop"` is exact, in memory that grows with the steps; XLA reserves
             `max_steps` states if it cannot count them. `"adjoint"` takes constant memory, and
             converges as the steps shrink. `"reversible"` is exact in constant memory, and uses
             reversible Heun. Those two solve the SDE backwards, and fail where that is unstable, as
             when the drift decays fast. Second derivatives need `"backprop"` and steps that a trace
             can count.
-        brownian: A path to follow, instead of `seed`. Adaptive steps make their own if need be.
+        brownian: A Brownian path to follow, in place of `seed`.
         raise_on_failure: Whether a `status` other than `Status.SUCCESS` raises an error. XLA cannot
-            raise. Where none is raised, the states from the failure on are not finite.
+            raise. If no error is raised, the states from the failure on are not finite.
         seed: An integer or a pair of them, which may be a tensor. With None every call follows a
             new path, also in a `tf.function`.
 
@@ -203,7 +166,7 @@ def solve_equation(
     max_step_size: Any = None,
     max_steps: Any = None,
 ) -> Results:
-    """`solve`, with flat states."""
+    """What `solve` and `solve_with_kl` share. The states of its results are a flat list."""
     steps = {"step_size": step_size, "max_step_size": max_step_size, "max_steps": max_steps}
     options = Options.checked(
         method, gradient, rtol=rtol, atol=atol, diffusion=equation.diffusion, **steps
@@ -212,7 +175,7 @@ def solve_equation(
     path: Path = new_path(options, times, seed) if brownian is None else brownian
     if brownian is not None:
         times = times._replace(is_valid=times.is_valid & _covers(brownian, times, seed))
-    if sweeps(options, times):
+    if options.needs_backward_sweep(times):
         equation.freeze()
     results, _ = integrate(equation, options, path, times)
     if not raise_on_failure:
@@ -221,13 +184,184 @@ def solve_equation(
         return tf.nest.map_structure(tf.identity, results)
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The checked settings of `solve`, or of the SDE-BNN layer.
+
+    `is_guarded` turns on three safeguards of accuracy: a default maximum step size, compensated
+    summation and the stability test. The layer skips them, since training adapts it to its steps.
+    """
+
+    method: str
+    gradient: str
+    step_size: Any  # None for adaptive steps.
+    rtol: float
+    atol: float
+    max_steps: int | None
+    max_step_size: Any
+    is_additive: bool
+    is_guarded: bool
+
+    @classmethod
+    def checked(
+        cls,
+        method: Any,
+        gradient: Any,
+        *,
+        step_size: Any = None,
+        rtol: Any = None,
+        atol: Any = None,
+        max_steps: Any = None,
+        max_step_size: Any = None,
+        diffusion: Diffusion | None = None,
+        is_guarded: bool = True,
+    ) -> Self:
+        """Without a `diffusion`, the noise is additive."""
+        gradient = checks.one_of("gradient", gradient, _GRADIENTS)
+        if step_size is not None:
+            if any(setting is not None for setting in (rtol, atol, max_step_size)):
+                rule = "None if `rtol`, `atol` or `max_step_size` is given"
+                raise ValueError(checks.message("step_size", rule, step_size))
+            step_size = _times.scalar("step_size", step_size, checks.positive)
+        if max_step_size is not None:
+            max_step_size = checks.positive("max_step_size", _times.read(max_step_size))
+        is_additive = diffusion is None or diffusion.is_additive
+        method = _check_method(method, gradient, is_additive, is_adaptive=step_size is None)
+        if diffusion is not None and not is_additive:
+            _check_convergence(method, diffusion)
+        return cls(
+            method=method,
+            gradient=gradient,
+            step_size=step_size,
+            rtol=checks.non_negative("rtol", _first_given(rtol, atol, _TOLERANCE)),
+            atol=checks.positive("atol", _first_given(atol, rtol, _TOLERANCE)),
+            max_steps=_check_max_steps(max_steps),
+            max_step_size=max_step_size,
+            is_additive=is_additive,
+            is_guarded=is_guarded,
+        )
+
+    def _knows_length(self, times: Times) -> bool:
+        """Whether a trace can tell about how many steps there will be."""
+        is_fixed = self.step_size is not None
+        return is_fixed and _times.are_known(times.start, times.end, self.step_size)
+
+    def needs_backward_sweep(self, times: Times) -> bool:
+        """Whether the gradient evaluates the equation again, instead of using a tape's record.
+
+        A record of unknown length would make XLA reserve every intermediate for `max_steps` steps.
+        """
+        return self.gradient != "backprop" or not self._knows_length(times)
+
+    def step_limit(self, times: Times) -> int:
+        if self.max_steps is not None:
+            return self.max_steps
+        if self._knows_length(times):
+            return 2 * _times.STEP_LIMIT
+        return _MAX_STEPS if self.is_additive else _MAX_STEPS_OF_LOW_ORDER
+
+    def longest_step(self, times: Times) -> Any:
+        """Bounds adaptive steps, since an error estimate misses a pulse between its stages.
+
+        The default shrinks with the tolerance, as it must for a solve to converge, but leaves
+        nearly all of `max_steps` to the error estimate.
+        """
+        if self.max_step_size is not None:
+            return self.max_step_size
+        fewest = min(math.sqrt(10 / (self.rtol or self.atol)), self.step_limit(times) / 16)
+        return (times.end - times.start) / fewest if self.is_guarded and fewest > 1 else math.inf
+
+
+def new_path(options: Options, times: Times, seed: Seed) -> Path:
+    if options.step_size is None:
+        return BrownianTree(times.start, times.end, seed=seed)
+    return StepNoise(seed)
+
+
+def integrate(
+    equation: Equation, options: Options, path: Path, times: Times
+) -> tuple[Results, tf.Tensor]:
+    """Returns the results, with flat states, and the equation's Ito integral over fixed steps."""
+    is_adaptive = options.step_size is None
+    # The Gauss points preserve the variance better, but stored seeds of fixed steps use the ends.
+    points = GAUSS_POINTS if is_adaptive else (0.0, 1.0)
+    stepper = Stepper(equation, _methods.BY_NAME[options.method], path, options.is_guarded, points)
+    max_steps = options.step_limit(times)
+    loop: AdaptiveStepLoop | FixedStepLoop
+    if is_adaptive:
+        estimator = ErrorEstimator(stepper, options.rtol, options.atol)
+        loop = AdaptiveStepLoop.planned(estimator, times, options.longest_step(times), max_steps)
+    else:
+        loop = FixedStepLoop.planned(stepper, times, options.step_size, max_steps)
+    if options.needs_backward_sweep(times):
+        run = _adjoint.with_backward_sweep(
+            stepper, loop.run, keep_states=options.gradient == "backprop"
+        )
+    else:
+        run = loop.run()
+    states = [_rows(*pair, loop.rows) for pair in zip(equation.initial, run.saved, strict=True)]
+    if not _times.are_known(loop.rows, times.is_valid):
+        states = _results.nan_if(tf.equal(run.status, int(Status.BAD_TIMES)), states)
+    counts = map(tf.convert_to_tensor, (run.grid.num_steps, run.num_rejected_steps, run.status))
+    return Results(_state.as_type(times.wanted, equation.dtype), states, *counts), run.ito_sum
+
+
+def _rows(initial: tf.Tensor, saved: tf.Tensor, rows: Any) -> tf.Tensor:
+    """The states at the solution times, selected from the initial state and those at the stops."""
+    if _times.are_known(rows) and np.array_equal(rows - 1, np.arange(saved.shape[0] or 0)):
+        return saved
+    return tf.gather(tf.concat([initial[tf.newaxis], saved], 0), rows)
+
+
 def _covers(tree: Any, times: Times, seed: Seed) -> Any:
+    """Checks the user's tree. For symbolic times, it returns whether the tree covers them."""
     if not isinstance(tree, BrownianTree):
         raise TypeError(checks.message("brownian", "a `BrownianTree`", tree))
     if seed is not None:
         raise ValueError(checks.message("seed", "None if `brownian` is given", seed))
     covered = tree.initial_time, tree.final_time
-    _, (first, last, start, end) = _state.in_one_library(*covered, times.start, times.end)
+    _, (first, last, start, end) = _times.in_one_namespace(*covered, times.start, times.end)
     covers = (first <= start) & (end <= last) & (end - start >= (last - first) / 2**14)
     rule = f"a tree that covers ({start}, {end}), and is at most 2**14 times as long"
-    return _state.require(covers, "brownian", rule, covered)
+    return _times.require(covers, "brownian", rule, covered)
+
+
+def _first_given(*values: Any) -> Any:
+    return next(value for value in values if value is not None)
+
+
+def _check_method(method: Any, gradient: str, is_additive: bool, is_adaptive: bool) -> str:
+    if method is None and gradient == "reversible":
+        return "reversible_heun"
+    if method is None:
+        return "shark" if is_additive else "heun"
+    method = checks.one_of("method", method, _methods.BY_NAME)
+    if gradient == "reversible" and not _methods.BY_NAME[method].is_reversible:
+        rule = "'reversible_heun' for gradient='reversible'"
+        raise ValueError(checks.message("method", rule, method))
+    if is_adaptive and method == "euler":
+        rule = "other than Euler's for adaptive steps, which need an error estimate"
+        raise ValueError(checks.message("method", rule, method))
+    return method
+
+
+def _check_convergence(method: str, diffusion: Diffusion) -> None:
+    """Refuses a method that would silently converge to the solution of the other calculus."""
+    calculus = "ito" if diffusion.is_ito else "stratonovich"
+    allowed = [name for name, each in _methods.BY_NAME.items() if calculus in each.calculi]
+    if diffusion.is_general:  # Without the Levy areas between motions it would not have its order.
+        allowed.remove("milstein")
+    if method in allowed:
+        return
+    noise = "general" if diffusion.is_general else "diagonal"
+    rule = f"one of {allowed} for {noise} noise that depends on the state, and {calculus=}"
+    if _methods.BY_NAME[method].is_reversible:
+        rule += ". gradient='reversible' needs Stratonovich's calculus; 'adjoint' takes either"
+    raise ValueError(checks.message("method", rule, method))
+
+
+def _check_max_steps(max_steps: Any) -> int | None:
+    max_steps = checks.optional_integer("max_steps", max_steps)
+    if max_steps is not None and max_steps > _times.STEP_LIMIT:
+        raise ValueError(checks.message("max_steps", f"at most {_times.STEP_LIMIT}", max_steps))
+    return max_steps

@@ -1,23 +1,17 @@
-"""States as flat lists of tensors of one type, and their arithmetic."""
+"""The state of an SDE as a flat list of tensors of one dtype, and arithmetic on such lists."""
 
-import functools
-import types
-from typing import Any, NamedTuple, Self
+from typing import Any, TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._base import checks
 
-# MERGED _state
-
-
-# A state's tensors. In a list of noises, None stands for a part that has none.
-Parts = list[Any]
+# A state's tensors. In a list of noises, None stands for a part that has no noise.
+Parts: TypeAlias = list[Any]
 
 
 class Structure:
-    """The nest that a user's state comes in, and its first value."""
+    """The nested structure of the user's state, and its initial value as a flat list."""
 
     def __init__(self, initial_state: Any) -> None:
         self.initial = to_parts("initial_state", initial_state)
@@ -56,29 +50,29 @@ def as_type(value: Any, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
 
 
-def times(factor: Any, parts: Parts) -> Parts:
+def scaled(factor: Any, parts: Parts) -> Parts:
     return [part if part is None else factor * part for part in parts]
 
 
 def plus(parts: Parts, *terms: tuple[Any, Parts]) -> Parts:
     """`parts` plus each `(factor, parts)`."""
     for factor, others in terms:
-        is_one = isinstance(factor, int) and factor == 1
-        parts = [
-            part if other is None else part + (other if is_one else factor * other)
-            for part, other in zip(parts, others, strict=True)
-        ]
+        parts = add(parts, scaled(factor, others))
     return parts
+
+
+def add(first: Parts, second: Parts) -> Parts:
+    return [a if b is None else a + b for a, b in zip(first, second, strict=True)]
 
 
 def minus(first: Parts, second: Parts) -> Parts:
     return [a if b is None else a - b for a, b in zip(first, second, strict=True)]
 
 
-def compensated_sum(parts: Parts, change: Parts, lost: Parts) -> tuple[Parts, Parts]:
-    """Kahan's summation: `parts + change + lost`, and what rounding has left out of that."""
-    change = plus(change, (1, lost))
-    total = plus(parts, (1, change))
+def compensated_sum(parts: Parts, change: Parts, compensation: Parts) -> tuple[Parts, Parts]:
+    """Kahan's summation: `parts + change + compensation`, and the rounding error of that sum."""
+    change = add(change, compensation)
+    total = add(parts, change)
     return total, [tf.stop_gradient(part) for part in minus(change, minus(total, parts))]
 
 
@@ -91,121 +85,14 @@ def all_finite(parts: Parts) -> tf.Tensor:
     return tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in parts])
 
 
-# MERGED _times:
-# Times, in float64: NumPy's where a trace knows them, and tensors where it does not.
-#
-# Known times are checked at once, and lay out steps that are constants of the graph. The same code
-# does both jobs for tensors, whose arrays are padded to a length that XLA knows.
+def new_buffers(parts: Parts, size: Any) -> list[tf.TensorArray]:
+    """A `TensorArray` of `size` per part. The first entry is filled, which tells XLA its shape."""
+    buffers = [
+        tf.TensorArray(part.dtype, size, element_shape=part.shape, clear_after_read=False)
+        for part in parts
+    ]
+    return write_parts(buffers, 0, parts)
 
 
-_FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
-
-_TENSORFLOW = types.SimpleNamespace(
-    all=tf.reduce_all,
-    arange=tf.range,
-    asarray=as_type,
-    ceil=tf.math.ceil,
-    clip=tf.clip_by_value,
-    concatenate=functools.partial(tf.concat, axis=0),
-    count_nonzero=functools.partial(tf.math.count_nonzero, dtype=tf.int32),
-    isfinite=tf.math.is_finite,
-    maximum=tf.maximum,
-    minimum=tf.minimum,
-    rint=tf.math.rint,
-    searchsorted=tf.searchsorted,
-    size=tf.size,
-    sort=tf.sort,
-    take=tf.gather,
-    where=tf.where,
-)
-
-
-class Times(NamedTuple):
-    """Where a solve starts and ends, and when it reports the state."""
-
-    start: Any
-    end: Any
-    wanted: Any
-    is_valid: Any = True  # Only times that are not known can be found wrong so late.
-
-    @classmethod
-    def checked(cls, start: Any, end: Any, wanted: Any, name: str = "solution_times") -> Self:
-        start, end = interval(start, end)
-        given = read([end] if wanted is None else wanted)
-        xp, (first, last, times) = in_one_library(start, end, given)
-        rule = f"a rising sequence of times from `initial_time`, {start}, to `final_time`, {end}"
-        if tf.TensorShape(times.shape).rank != 1 or times.shape[0] == 0:
-            raise ValueError(checks.message(name, rule, wanted))
-        slack = rounding(first, last)
-        is_inside = xp.all((times >= first - slack) & (times <= last + slack))
-        is_rising = xp.all(times[1:] >= times[:-1]) & (first < last) & xp.isfinite(last - first)
-        is_valid = require(is_inside & is_rising, name, rule, wanted)
-        return cls(start, end, xp.clip(times, first, last), is_valid)
-
-
-def read(value: Any) -> Any:
-    """`value` with its known tensors as numbers; or, if it has another, as a float64 tensor."""
-
-    def known(leaf: Any) -> Any:
-        if not tf.is_tensor(leaf):
-            return leaf
-        static = tf.get_static_value(tf.convert_to_tensor(leaf))
-        return leaf if static is None else static
-
-    value = tf.nest.map_structure(known, value)
-    if are_known(*tf.nest.flatten(value)):
-        return value
-    leaves = tf.nest.map_structure(lambda leaf: as_type(leaf, tf.float64), value)
-    return tf.stop_gradient(tf.convert_to_tensor(leaves))
-
-
-def scalar(name: str, value: Any, check: Any = checks.number) -> Any:
-    value = read(value)
-    if are_known(value):
-        return check(name, value)
-    if not value.shape.is_compatible_with([]):
-        raise TypeError(checks.message(name, "one number, which the whole batch shares", value))
-    return tf.ensure_shape(value, [])
-
-
-def interval(initial_time: Any, final_time: Any) -> tuple[Any, Any]:
-    start, end = scalar("initial_time", initial_time), scalar("final_time", final_time)
-    if are_known(start, end) and end <= start:
-        raise ValueError(checks.message("final_time", f"after `initial_time`, {start}", end))
-    return start, end
-
-
-def require(condition: Any, name: str, rule: str, value: Any) -> Any:
-    """Raises if `condition` is known to be false. Otherwise the solve's status must answer."""
-    if are_known(condition) and not condition:
-        raise ValueError(checks.message(name, rule, value))
-    return condition
-
-
-def are_known(*values: Any) -> bool:
-    return not any(map(tf.is_tensor, values))
-
-
-def library_of(*values: Any) -> Any:
-    """NumPy, or the few of its functions that times need, for tensors."""
-    return np if are_known(*values) else _TENSORFLOW
-
-
-def in_one_library(*times: Any) -> tuple[Any, list[Any]]:
-    xp = library_of(*times)
-    return xp, [xp.asarray(time, np.float64) for time in times]
-
-
-def rounding(start: Any, end: Any) -> Any:
-    """How far float32 may have moved a time in this interval."""
-    xp, (start, end) = in_one_library(start, end)
-    return _FLOAT32_ROUNDING * xp.maximum(abs(start), abs(end))
-
-
-def distinct(values: Any, last: Any) -> Any:
-    """The values in order, each once. A tensor keeps its length, and repeats `last` at the end."""
-    if are_known(values):
-        return np.unique(values)
-    values = tf.sort(values)
-    is_repeat = tf.concat([[False], tf.equal(values[1:], values[:-1])], 0)
-    return tf.sort(tf.where(is_repeat, last, values))
+def write_parts(buffers: list[tf.TensorArray], index: Any, parts: Parts) -> list[tf.TensorArray]:
+    return [buffer.write(index, part) for buffer, part in zip(buffers, parts, strict=True)]

@@ -1,0 +1,212 @@
+"""The times of a solve, and the grid of steps between them.
+
+Times are float64. Those that are known while tracing are NumPy values, which are checked at once
+and give a constant grid. The same code handles symbolic tensors, whose arrays it pads to a length
+that XLA knows.
+
+A node is a time at which a step starts or ends. A stop is a node whose state is kept, as the last
+node's always is. A stop's slot is its position among the stops.
+"""
+
+import functools
+import math
+import types
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import tensorflow as tf
+
+from tfp_bdl._base import checks
+from tfp_bdl.sde._state import as_type
+
+STEP_LIMIT = 2**22
+_FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+
+_TENSORFLOW = types.SimpleNamespace(
+    all=tf.reduce_all,
+    arange=tf.range,
+    asarray=as_type,
+    ceil=tf.math.ceil,
+    clip=tf.clip_by_value,
+    concatenate=functools.partial(tf.concat, axis=0),
+    count_nonzero=functools.partial(tf.math.count_nonzero, dtype=tf.int32),
+    isfinite=tf.math.is_finite,
+    maximum=tf.maximum,
+    minimum=tf.minimum,
+    rint=tf.math.rint,
+    searchsorted=tf.searchsorted,
+    size=tf.size,
+    sort=tf.sort,
+    take=tf.gather,
+    where=tf.where,
+)
+
+
+class Times(NamedTuple):
+    """Where a solve starts and ends, and when it reports the state."""
+
+    start: Any
+    end: Any
+    wanted: Any
+    is_valid: Any = True  # A tensor, if the times can be checked only at run time.
+
+    @classmethod
+    def checked(cls, start: Any, end: Any, wanted: Any, name: str = "solution_times") -> Self:
+        start, end = interval(start, end)
+        given = read([end] if wanted is None else wanted)
+        xp, (first, last, times) = in_one_namespace(start, end, given)
+        rule = f"a rising sequence of times from `initial_time`, {start}, to `final_time`, {end}"
+        if tf.TensorShape(times.shape).rank != 1 or times.shape[0] == 0:
+            raise ValueError(checks.message(name, rule, wanted))
+        slack = _rounding(first, last)
+        is_inside = xp.all((times >= first - slack) & (times <= last + slack))
+        is_rising = xp.all(times[1:] >= times[:-1]) & (first < last) & xp.isfinite(last - first)
+        is_valid = require(is_inside & is_rising, name, rule, wanted)
+        return cls(start, end, xp.clip(times, first, last), is_valid)
+
+
+class Span(NamedTuple):
+    """A step: its start, its length, and its ends as ticks of a tree or positions in a grid."""
+
+    time: tf.Tensor
+    size: tf.Tensor
+    first: tf.Tensor
+    last: tf.Tensor
+
+
+class Grid(NamedTuple):
+    """Tables with a row per step. Past `num_steps` they hold padding."""
+
+    times: tf.Tensor
+    sizes: tf.Tensor
+    path_indices: tf.Tensor  # Of each node: its tick in a tree, or else its position.
+    slots: tf.Tensor  # The first stop at or after the step's end.
+    is_stop: tf.Tensor  # Whether the step ends there.
+    num_steps: Any
+    has_early_stops: bool  # Whether there may be one before the last node.
+
+    @classmethod
+    def of(cls, steps: Span, ends: Any, stops: Any, num_steps: Any) -> Self:
+        """`ends` holds the node at which each step ends, numbered as in `stops`."""
+        xp = namespace(ends, stops)
+        slots = xp.minimum(xp.asarray(xp.searchsorted(stops, ends), np.int32), xp.size(stops) - 1)
+        path_indices = xp.concatenate([steps.first[:1], steps.last])
+        tables = steps.time, steps.size, path_indices, slots, xp.take(stops, slots) == ends
+        return cls._make([*map(tf.convert_to_tensor, tables), num_steps, stops.shape[0] != 1])
+
+    def span(self, index: tf.Tensor) -> Span:
+        time, size, first = (
+            tf.gather(t, index) for t in (self.times, self.sizes, self.path_indices)
+        )
+        return Span(time, size, first, tf.gather(self.path_indices, index + 1))
+
+
+def fixed_nodes(start: Any, end: Any, step_size: Any, times: Any, most: int = STEP_LIMIT) -> Any:
+    """Nodes `step_size` apart, and one more for each of `times` that lies between them.
+
+    If `step_size` divides the interval up to rounding, the nodes are evenly spaced, so that
+    rounding adds no tiny last step. A tensor of nodes is padded with `end`, and has room for `most`
+    steps if their number is not known.
+    """
+    if are_known(start, end, step_size):
+        if (end - start) / step_size > STEP_LIMIT:
+            rule = f"large enough for at most {STEP_LIMIT} steps"
+            raise ValueError(checks.message("step_size", rule, step_size))
+        most = math.ceil((end - start) / step_size)
+    xp, (start, end, step_size, times) = in_one_namespace(start, end, step_size, times)
+    count, slack = (end - start) / step_size, xp.minimum(_rounding(start, end), step_size / 2)
+    is_even = (xp.rint(count) >= 1) & (abs(count - xp.rint(count)) * step_size <= 2 * slack)
+    count = xp.where(is_even, xp.rint(count), xp.ceil(count))
+    spacing = xp.where(is_even, (end - start) / count, step_size)
+    # The extra node reveals a solve that needs more than `most` steps.
+    positions = xp.arange(most + 2, dtype=np.float64)
+    nodes = xp.where(positions < count, start + spacing * positions, end)
+    is_off = abs(xp.take(nodes, nearest(nodes, times)) - times) > xp.minimum(slack, step_size / 100)
+    return _distinct(xp.concatenate([nodes, xp.where(is_off, times, end)]), end)
+
+
+def nearest(nodes: Any, times: Any) -> Any:
+    xp, (nodes, times) = in_one_namespace(nodes, times)
+    return xp.asarray(xp.searchsorted((nodes[1:] + nodes[:-1]) / 2, times), np.int32)
+
+
+def stops_and_rows(first: Any, last: Any, wanted: Any) -> tuple[Any, Any]:
+    """The stops, and where each wanted node lies among the initial state and them."""
+    xp = namespace(first, last, wanted)
+    first, last, wanted = (xp.asarray(nodes, np.int32) for nodes in (first, last, wanted))
+    is_first = wanted == first
+    stops = _distinct(xp.concatenate([xp.where(is_first, last, wanted), last[None]]), last)
+    slots = xp.minimum(xp.searchsorted(stops, wanted), xp.size(stops) - 1)
+    return stops, xp.where(is_first, 0, slots + 1)
+
+
+def length(table: Any) -> Any:
+    return table.shape[0] or tf.size(table)
+
+
+def read(value: Any) -> Any:
+    """`value` with its tensors replaced by their values, or a float64 tensor if any is symbolic."""
+
+    def known(leaf: Any) -> Any:
+        if not tf.is_tensor(leaf):
+            return leaf
+        static = tf.get_static_value(tf.convert_to_tensor(leaf))
+        return leaf if static is None else static
+
+    value = tf.nest.map_structure(known, value)
+    if are_known(*tf.nest.flatten(value)):
+        return value
+    leaves = tf.nest.map_structure(lambda leaf: as_type(leaf, tf.float64), value)
+    return tf.stop_gradient(tf.convert_to_tensor(leaves))
+
+
+def scalar(name: str, value: Any, check: Any = checks.number) -> Any:
+    value = read(value)
+    if are_known(value):
+        return check(name, value)
+    if not value.shape.is_compatible_with([]):
+        raise TypeError(checks.message(name, "one number, which the whole batch shares", value))
+    return tf.ensure_shape(value, [])
+
+
+def interval(initial_time: Any, final_time: Any) -> tuple[Any, Any]:
+    start, end = scalar("initial_time", initial_time), scalar("final_time", final_time)
+    if are_known(start, end) and end <= start:
+        raise ValueError(checks.message("final_time", f"after `initial_time`, {start}", end))
+    return start, end
+
+
+def require(condition: Any, name: str, rule: str, value: Any) -> Any:
+    """Raises if `condition` is known to be false. The caller must check a symbolic one."""
+    if are_known(condition) and not condition:
+        raise ValueError(checks.message(name, rule, value))
+    return condition
+
+
+def are_known(*values: Any) -> bool:
+    return not any(map(tf.is_tensor, values))
+
+
+def namespace(*values: Any) -> Any:
+    """NumPy if all the values are known, and else TensorFlow's functions under NumPy's names."""
+    return np if are_known(*values) else _TENSORFLOW
+
+
+def in_one_namespace(*times: Any) -> tuple[Any, list[Any]]:
+    xp = namespace(*times)
+    return xp, [xp.asarray(time, np.float64) for time in times]
+
+
+def _rounding(start: Any, end: Any) -> Any:
+    """How far float32 may have moved a time in this interval."""
+    xp, (start, end) = in_one_namespace(start, end)
+    return _FLOAT32_ROUNDING * xp.maximum(abs(start), abs(end))
+
+
+def _distinct(values: Any, last: Any) -> Any:
+    """The values in order, each once. A tensor keeps its length, and repeats `last` at the end."""
+    if are_known(values):
+        return np.unique(values)
+    values = tf.sort(values)
+    is_repeat = tf.concat([[False], tf.equal(values[1:], values[:-1])], 0)
+    return tf.sort(tf.where(is_repeat, last, values))
