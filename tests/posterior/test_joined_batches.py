@@ -6,7 +6,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import graphs, posteriors
-from tfp_bdl._posterior import passes as _passes
+from tfp_bdl._posterior import predicting
 
 NORMAL = bdl.likelihoods.Normal(0.5)
 
@@ -19,9 +19,9 @@ def by_hand(model, posterior):
     return np.array(found)
 
 
-@pytest.mark.parametrize("chunk_bytes", [1, _passes.CHUNK_BYTES])
+@pytest.mark.parametrize("chunk_bytes", [1, predicting.CHUNK_BYTES])
 def test_predictions_and_scores_are_those_of_the_whole_batches(chunk_bytes, monkeypatch):
-    monkeypatch.setattr(_passes, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(predicting, "CHUNK_BYTES", chunk_bytes)
     model = graphs.network()
     posterior = bdl.Posterior.merge(
         [posteriors.perturbed(model, NORMAL, 2, seed=s) for s in (0, 1)]

@@ -9,7 +9,7 @@ import tfp_bdl as bdl
 from tests import posteriors
 from tests.backends import tf
 from tests.posteriors import ROWS, WORDS, perturbed
-from tfp_bdl._posterior import running as _lineup
+from tfp_bdl._store import draws
 
 LIKELIHOOD = bdl.likelihoods.Normal(1.0)
 
@@ -37,7 +37,7 @@ def assert_each_is_its_own(models, x):
 
 @pytest.mark.parametrize("stack_bytes", [1, 2**20])
 def test_a_frozen_backbone_runs_once_for_all_chains(stack_bytes, monkeypatch):
-    monkeypatch.setattr(_lineup, "STACK_BYTES", stack_bytes)
+    monkeypatch.setattr(draws, "STACK_BYTES", stack_bytes)
     counting, frozen = Counting(), layers.Dense(3, trainable=False)
     model = keras.Sequential([keras.Input((4,)), frozen, counting, layers.Dense(1)])
     posterior = bdl.Posterior.merge([perturbed(model, LIKELIHOOD, 3, seed=s) for s in range(2)])

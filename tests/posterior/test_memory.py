@@ -6,7 +6,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import problems
-from tfp_bdl._posterior import passes as _passes
+from tfp_bdl._posterior import predicting
 from tfp_bdl._store.draws import Snapshot
 from tfp_bdl.likelihoods import _prediction
 from tfp_bdl.plots import _weights
@@ -45,9 +45,11 @@ def test_a_batch_that_is_too_large_to_score_is_split(monkeypatch):
     likelihood = bdl.likelihoods.Categorical()
     posterior = bdl.Posterior.from_model(model, num_draws=3, likelihood=likelihood)
     scores, outputs = posterior.evaluate(X, Y), posterior.predict_draws(X)
-    sizes, run = set(), _passes.Chunk.run
-    monkeypatch.setattr(_passes, "CHUNK_BYTES", 1500)  # Four examples.
-    monkeypatch.setattr(_passes.Chunk, "run", lambda c, *rest: sizes.add(c.size) or run(c, *rest))
+    sizes, run = set(), predicting.Chunk.run
+    monkeypatch.setattr(predicting, "CHUNK_BYTES", 1500)  # Four examples.
+    monkeypatch.setattr(
+        predicting.Chunk, "run", lambda c, *rest: sizes.add(c.size) or run(c, *rest)
+    )
     assert posterior.evaluate(X, Y) == pytest.approx(scores)
     np.testing.assert_allclose(posterior.predict_draws(X), outputs, atol=1e-6)
     assert sizes == {4, 3}

@@ -10,9 +10,8 @@ import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
 from tfp_bdl import likelihoods, metrics
-from tfp_bdl._base import reporting as progress
-from tfp_bdl._posterior import evaluation as _evaluation
-from tfp_bdl._posterior import passes as _passes
+from tfp_bdl._base import reporting
+from tfp_bdl._posterior import evaluation, predicting
 
 X, Y = problems.classification()
 X = np.round(np.abs(X) * 3)  # Whole numbers, which every dtype holds.
@@ -64,8 +63,8 @@ def test_one_example(posterior, logits):
 def test_evaluate_in_pieces_equals_the_metrics_of_the_whole(posterior, monkeypatch):
     posterior = posterior.reweight([1, 2, 0, 3, 4, 5])
     whole = posterior.predict(X)
-    monkeypatch.setattr(_passes, "CHUNK_BYTES", 4000)
-    monkeypatch.setattr(_evaluation, "GROUP_BYTES", 1000)
+    monkeypatch.setattr(predicting, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(evaluation, "GROUP_BYTES", 1000)
     np.testing.assert_allclose(posterior.predict(X, batch_size=5).mean(), whole.mean(), atol=1e-6)
     assert posterior.evaluate(bdl.batches(X, Y, batch_size=5)) == pytest.approx(
         {
@@ -113,10 +112,10 @@ def test_merging_other_architectures(posterior):
 def test_the_progress_bar_waits_until_it_is_needed(posterior, capsys, monkeypatch):
     posterior.predict(X, verbose=0)
     assert not capsys.readouterr().out
-    monkeypatch.setattr(progress, "_SECONDS_BEFORE_PROGRESS", 1000)
+    monkeypatch.setattr(reporting, "_SECONDS_BEFORE_PROGRESS", 1000)
     posterior.predict(X)
     assert not capsys.readouterr().out
-    monkeypatch.setattr(progress, "_SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr(reporting, "_SECONDS_BEFORE_PROGRESS", 0)
     posterior.predict(X, batch_size=24)
     assert "12/12" in capsys.readouterr().out
 

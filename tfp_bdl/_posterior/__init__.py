@@ -1,7 +1,7 @@
 """`Posterior`, and how its draws are run to predict, score and serve."""
 
+from tfp_bdl._posterior.evaluation import total_log_likelihoods
 from tfp_bdl._posterior.per_draw import (
-    BATCH_SIZE,
     FEWEST_DRAWS,
     LARGEST_R_HAT,
     Batches,
@@ -12,21 +12,26 @@ from tfp_bdl._posterior.per_draw import (
     check_posterior,
     cycle_labels,
     draw_groups,
+    held_in_memory,
     input_columns,
+    log_likelihoods,
     median_of_finite,
     read_draws,
     replayable_inputs,
     scalar_columns,
     split_r_hat,
 )
-from tfp_bdl._posterior.posterior import Posterior, draws_of, held_in_memory, log_likelihoods
-from tfp_bdl._posterior.predicting import require_posterior_likelihood
-from tfp_bdl._posterior.sources import GaussianDraws, by_position
+from tfp_bdl._posterior.posterior import Posterior, draws_of
+from tfp_bdl._posterior.predicting import BATCH_SIZE, require_posterior_likelihood
+from tfp_bdl._posterior.sources import GaussianDraws, by_position, gaussian_draws
+from tfp_bdl._store import NEW_SEEDS, SHARED_SEED, chains_sharing_a_seed
 
 __all__ = [
     "BATCH_SIZE",
     "FEWEST_DRAWS",
     "LARGEST_R_HAT",
+    "NEW_SEEDS",
+    "SHARED_SEED",
     "Batches",
     "GaussianDraws",
     "HeadDraws",
@@ -35,10 +40,12 @@ __all__ = [
     "bulk_size",
     "by_position",
     "chain_labels",
+    "chains_sharing_a_seed",
     "check_posterior",
     "cycle_labels",
     "draw_groups",
     "draws_of",
+    "gaussian_draws",
     "held_in_memory",
     "input_columns",
     "log_likelihoods",
@@ -48,4 +55,5 @@ __all__ = [
     "require_posterior_likelihood",
     "scalar_columns",
     "split_r_hat",
+    "total_log_likelihoods",
 ]

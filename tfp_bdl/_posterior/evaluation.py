@@ -1,19 +1,21 @@
-"""Scores accumulated over chunks of examples and groups of draws."""
+"""Scoring a posterior on data, a chunk of examples and a few draws at a time."""
 
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
+from tfp_bdl._base import Inputs, Nest, Targets, Verbose, checks
 from tfp_bdl._data import arrays
 from tfp_bdl._model import head_targets, head_weights
-from tfp_bdl._posterior.passes import Chunk, Passes
-from tfp_bdl._posterior.predicting import Predict
+from tfp_bdl._posterior.predicting import BATCH_SIZE, Chunk, Passes, require_posterior_likelihood
+from tfp_bdl._store import Draw, Draws
 from tfp_bdl.likelihoods import (
+    Likelihoods,
     Prediction,
     draw_log_likelihoods,
     interval_covers,
@@ -43,13 +45,14 @@ class _Scored(NamedTuple):
     sample_weight: np.ndarray | None
 
 
-def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str, float]:
+def evaluate(passes: Passes, weights: np.ndarray) -> dict[str, float]:
+    """The scores of the mixture in which the draws have these shares."""
     totals: dict[str, _Totals] = collections.defaultdict(_Totals)
     joint_totals, weights = _Totals(), weights / len(passes.noises)
     for chunk in passes:
         mixtures: dict[str, _HeadMixture] = collections.defaultdict(_HeadMixture)
         joint = _LogMixture()
-        for group, heads in _groups(passes, chunk, predict, weights):
+        for group, heads in _groups(passes, chunk, weights):
             per_head = [mixtures[name].add(head, weights[group]) for name, head in heads.items()]
             sample_weight = [head.sample_weight for head in heads.values()]
             joint.add(
@@ -67,26 +70,62 @@ def evaluate(passes: Passes, weights: np.ndarray, predict: Predict) -> dict[str,
     return scores
 
 
-def total_log_likelihoods(passes: Passes, predict: Predict) -> tuple[np.ndarray, int]:
-    """log p(data | draw), for each draw; and the number of examples."""
-    totals, count = np.zeros(passes.num_draws), 0
+def total_log_likelihoods(
+    draws: Sequence[Draw],
+    likelihood: Likelihoods,
+    x: Inputs,
+    y: Targets = None,
+    sample_weight: Nest = None,
+    *,
+    batch_size: int = BATCH_SIZE,
+    verbose: Verbose = 0,
+) -> tuple[np.ndarray, int]:
+    """log p(data | draw) for each draw, and the number of examples."""
+    require_posterior_likelihood(likelihood)
+    passes = Passes(
+        Draws(draws), likelihood, x, y, sample_weight, batch_size=batch_size, verbose=verbose
+    )
+    totals, count = np.zeros(len(draws)), 0
     for chunk in passes:
         count += chunk.size
-        for group, heads in _groups(passes, chunk, predict, np.ones(passes.num_draws)):
+        for group, heads in _groups(passes, chunk, np.ones(len(draws))):
             each = [draw_log_likelihoods(*head) for head in heads.values()]
             totals[group] += np.sum(each, axis=(0, 2))
     return totals, count
 
 
+def cycle_weights(
+    draws: Draws, likelihood: Likelihoods, x: Inputs, y: Targets, **options: Any
+) -> np.ndarray:
+    """The draws' shares, if each cycle is weighted by the harmonic mean of its likelihoods."""
+    pairs = zip(draws, recorded(draws, "cycle"), strict=True)
+    cycles = [f"{draw.chain.id}/{cycle}" for draw, cycle in pairs]
+    if x is None:
+        raise ValueError(checks.message("x", "the training data to weight by cycle", x))
+    totals, _ = total_log_likelihoods(draws, likelihood, x, y, **options)
+    labels, cycle_of = np.unique(cycles, return_inverse=True)
+    # The cycle's weight K / sum(1 / likelihood), shared among its K draws.
+    log_shares = [-special.logsumexp(-totals[cycle_of == c]) for c in range(len(labels))]
+    return special.softmax(np.take(log_shares, cycle_of))
+
+
+def recorded(draws: Draws, name: str) -> list[Any]:
+    """The field of each draw's record by which `Posterior.reweight` is asked to weight."""
+    values = [getattr(draw.record, name) for draw in draws]
+    if None in values:
+        raise ValueError(f"`by` must be something that every draw records. Received: by={name!r}")
+    return values
+
+
 def _groups(
-    passes: Passes, chunk: Chunk, predict: Predict, weights: np.ndarray
+    passes: Passes, chunk: Chunk, weights: np.ndarray
 ) -> Iterator[tuple[slice, dict[str, _Scored]]]:
     size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
     names = passes.head_names
-    for noise, start in itertools.product(passes.noises, range(0, passes.num_draws, size)):
+    for noise, start in itertools.product(passes.noises, range(0, len(passes.draws), size)):
         group = slice(start, start + size)
-        outputs = chunk.run(range(passes.num_draws)[group], noise)
-        predictions: list[Any] = predict(outputs, weights[group])
+        outputs = chunk.run(range(len(passes.draws))[group], noise)
+        predictions: list[Any] = passes.predictions(outputs, weights[group])
         if len({each.outputs.shape[1] for each in predictions if each}) > 1:
             raise ValueError(
                 "Heads are scored together, so they must have equally many rows. Score one at a "
@@ -124,6 +163,8 @@ class _Totals:
 
 
 class _LogMixture:
+    """Each example's log density under the mixture of the draws added so far."""
+
     def __init__(self) -> None:
         self._log_prob = np.array(-np.inf)
 
@@ -140,11 +181,10 @@ class _LogMixture:
 
 
 class _HeadMixture:
-    """What the scores need of one head's mixture on one chunk; each part is linear in the draws.
+    """Sums over the draws of what one head's scores need, on one chunk.
 
-    A user's distribution may lack a mean or a CDF, and targets that are not draws of it, such as
-    censored ones, are not to be measured against those. Then the scores that need them are left
-    out.
+    A score that needs the mean or the CDF is left out if a user's distribution lacks that, or if
+    the targets are not draws of the distribution, as censored targets are not.
     """
 
     def __init__(self) -> None:
@@ -175,7 +215,7 @@ class _HeadMixture:
             self._score_errors(totals)
             self._score_coverage(totals)
             return
-        # A user's `log_prob` may take what is no label, such as a probability.
+        # A user's `log_prob` may accept targets that are not labels, such as probabilities.
         is_plain = takes_draws(self._head.prediction.likelihood)
         with contextlib.nullcontext() if is_plain else contextlib.suppress(ValueError):
             self._score_labels(totals)

@@ -1,6 +1,12 @@
-"""Reading a posterior draw by draw, for `diagnostics` and `plots`."""
+"""What each draw of a posterior predicts, and how well the chains agree on that.
+
+A network's weights have symmetries, so chains that agree on every prediction can differ in every
+weight. So R-hat and the effective sample size are computed on predictions. Both use ranks (Vehtari
+et al. 2021), because probabilities have heavy tails.
+"""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,18 +16,17 @@ from scipy import special, stats
 
 from tfp_bdl._base import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import Columns, arrays, streams
-from tfp_bdl._model import PerHead, head_targets, head_weights, per_head
-from tfp_bdl._posterior.passes import Chunk, Passes
-from tfp_bdl._posterior.posterior import Posterior, draws_of, lineup_of
-from tfp_bdl._posterior.predicting import means_of, predict_all, require_posterior_likelihood
-from tfp_bdl._store import columns_of_draws
+from tfp_bdl._model import PerHead, head_targets, head_weights
+from tfp_bdl._posterior.evaluation import total_log_likelihoods
+from tfp_bdl._posterior.noise import Reruns, means_of
+from tfp_bdl._posterior.posterior import Posterior, draws_of
+from tfp_bdl._posterior.predicting import Chunk, Passes, require_posterior_likelihood
 from tfp_bdl.likelihoods import Prediction
 from tfp_bdl.metrics import unmasked
 
-# MERGED _per_draw
-
-
-BATCH_SIZE = 256
+FEWEST_DRAWS = 4
+LARGEST_R_HAT = 1.1
+_MOST_PREDICTIONS = 2000
 
 Batches = Callable[[], Iterator[streams.Rows]]
 
@@ -60,6 +65,16 @@ def check_posterior(posterior: Posterior) -> Posterior:
     return posterior
 
 
+def held_in_memory(posterior: Posterior) -> Posterior:
+    """The same posterior, which no longer needs its store."""
+    draws = [dataclasses.replace(draw, values=draw.read()) for draw in draws_of(posterior)]
+    return Posterior(draws, posterior.likelihood)
+
+
+def log_likelihoods(posterior: Posterior, *data: Any) -> tuple[np.ndarray, int]:  # SHIM
+    return total_log_likelihoods(draws_of(posterior), posterior.likelihood, *data)
+
+
 def read_draws(
     posterior: Posterior,
     x: Inputs,
@@ -78,16 +93,21 @@ def read_draws(
     """
     if targets:
         require_posterior_likelihood(posterior.likelihood)
-    options: dict[str, Any] = {"verbose": verbose, "mixes_noise": mixes_noise}
+    options: dict[str, Any] = {"batch_size": batch_size, "verbose": verbose}
+    draws, likelihood = draws_of(posterior), posterior.likelihood
     passes = _KeepingTargets(
-        lineup_of(posterior), x, y, sample_weight, batch_size=batch_size, **options
+        draws, likelihood, x, y, sample_weight, mixes_noise=mixes_noise, **options
     )
-    outputs, predictions, reruns = predict_all(posterior.likelihood, passes, posterior.weights)
-    if reruns and not mixes_noise:
+    outputs = passes.run_all()
+    if passes.has_noise:
+        reruns = Reruns(passes, posterior.weights)
+        predictions = reruns.predictions(passes, outputs)
+    else:
+        predictions = passes.predictions(outputs, posterior.weights)
+    if passes.has_noise and not mixes_noise:
         means = reruns.means
     else:
-        likelihoods = per_head(posterior.likelihood, passes.head_names)
-        means = list(map(means_of, outputs.values, likelihoods))
+        means = list(map(means_of, outputs.values, passes.likelihoods))
     is_scored = [targets and prediction is not None for prediction in predictions]
     y, weights = keras.tree.map_structure(arrays.join, *passes.targets) if targets else (None, None)
     names, values = passes.head_names, map(_without_padding, means, outputs.masks)
@@ -96,16 +116,16 @@ def read_draws(
 
 
 def input_columns(posterior: Posterior) -> Columns:
-    """Those of the data frames of training, which later ones are matched to."""
-    return columns_of_draws(lineup_of(posterior).chains)
+    """The labels of the data frames of training, which later frames are matched to."""
+    return draws_of(posterior).columns
 
 
 def replayable_inputs(
     posterior: Posterior, x: Inputs, y: Targets, sample_weight: Nest, batch_size: int
 ) -> Batches:
-    """The batches come preprocessed."""
+    """A function that iterates over the preprocessed batches again at each call."""
     raw = streams.replayable(x, y, sample_weight, batch_size, input_columns(posterior))
-    return lambda: map(lineup_of(posterior).preprocessed, raw())
+    return lambda: map(draws_of(posterior).preprocessed, raw())
 
 
 def draw_groups(labels: Iterable[Hashable]) -> list[np.ndarray]:
@@ -117,30 +137,13 @@ def draw_groups(labels: Iterable[Hashable]) -> list[np.ndarray]:
 
 
 def chain_labels(posterior: Posterior) -> list[np.ndarray]:
+    """The positions of each chain's draws."""
     return draw_groups(posterior.chains)
 
 
 def cycle_labels(posterior: Posterior) -> list[np.ndarray]:
-    """A chain without cycles counts as one."""
+    """The positions of each cycle's draws. A chain without cycles counts as one cycle."""
     return draw_groups(zip(posterior.chains, posterior.cycles, strict=True))
-
-
-def _without_padding(values: np.ndarray, mask: Any) -> np.ndarray:
-    if mask is None:
-        return values
-    return np.where(unmasked(mask, values.shape[1:]), values, np.nan)
-
-
-# MERGED _agreement:
-# R-hat and effective sample size, on predictions.
-#
-# A network's weights have symmetries, so chains that agree on every prediction can differ in every
-# weight. Both statistics are taken on ranks (Vehtari et al. 2021): probabilities have heavy tails.
-
-
-FEWEST_DRAWS = 4
-LARGEST_R_HAT = 1.1
-_MOST_PREDICTIONS = 2000
 
 
 def scalar_columns(heads: list[HeadDraws]) -> np.ndarray:
@@ -163,14 +166,8 @@ def split_r_hat(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
     return np.fmax(_bulk_r_hat(values, chains), _bulk_r_hat(np.abs(values - centre), chains))
 
 
-def _bulk_r_hat(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
-    scores = _normal_scores(values, chains)
-    within = scores.var(axis=0, ddof=1).mean(axis=0)
-    with np.errstate(divide="ignore", invalid="ignore"):  # Of a prediction that never changes.
-        return np.sqrt(_pooled_variance(scores) / within)
-
-
 def bulk_size(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
+    """The effective sample size of each prediction. The arguments are as in `split_r_hat`."""
     scores = _normal_scores(values, chains)
     with np.errstate(divide="ignore", invalid="ignore"):
         sizes = scores.shape[0] * scores.shape[1] / _autocorrelation_time(scores)
@@ -181,13 +178,26 @@ def bulk_size(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
     return np.where(np.ptp(scores, axis=(0, 1)) > 0, sizes, np.nan)
 
 
+def _without_padding(values: np.ndarray, mask: Any) -> np.ndarray:
+    if mask is None:
+        return values
+    return np.where(unmasked(mask, values.shape[1:]), values, np.nan)
+
+
+def _bulk_r_hat(values: np.ndarray, chains: Sequence[np.ndarray]) -> np.ndarray:
+    scores = _normal_scores(values, chains)
+    within = scores.var(axis=0, ddof=1).mean(axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):  # Of a prediction that never changes.
+        return np.sqrt(_pooled_variance(scores) / within)
+
+
 def _pooled_variance(scores: np.ndarray) -> np.ndarray:
-    """Within the chains and between them, which overstates the posterior's until they mix."""
+    """The variance within and between chains. It overstates the posterior's until they mix."""
     return scores.var(axis=0).mean(axis=0) + scores.mean(axis=0).var(axis=0, ddof=1)
 
 
 def _autocorrelation_time(scores: np.ndarray) -> np.ndarray:
-    """Summed over pairs of lags, until a pair's is negative (Geyer 1992)."""
+    """Sums the autocorrelations over pairs of lags, until a pair is negative (Geyer 1992)."""
     length = len(scores)
     spectrum = np.abs(np.fft.rfft(scores - scores.mean(axis=0), 2 * length, axis=0)) ** 2
     products = np.fft.irfft(spectrum, axis=0)[:length].mean(axis=1)

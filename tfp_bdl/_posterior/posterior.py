@@ -1,37 +1,21 @@
-"""The object that every method ends in."""
+"""`Posterior`, which every inference method returns."""
 
 import copy
-import functools
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
-from scipy import special
 
-from tfp_bdl._base import Inputs, Nest, PathLike, Targets, TensorLike, Verbose, checks, warn
-from tfp_bdl._model import PerHead, check_likelihood, check_same_order, read_compiled_loss
+from tfp_bdl._base import Inputs, Nest, PathLike, Targets, TensorLike, Verbose, checks, configs
+from tfp_bdl._model import PerHead, check_likelihood, read_compiled_loss
 from tfp_bdl._posterior import evaluation, sources
-from tfp_bdl._posterior.passes import Passes
-from tfp_bdl._posterior.predicting import predict_all, predictor, require_posterior_likelihood
-from tfp_bdl._posterior.running import DrawCache
-from tfp_bdl._posterior.served_model import assemble
-from tfp_bdl._posterior.sources import RandomLayerDraws
-from tfp_bdl._store import (
-    NEW_SEEDS,
-    SHARED_SEED,
-    Draw,
-    chains_sharing_a_seed,
-    check_same_columns,
-    in_memory,
-    open_store,
-    write_store,
-)
+from tfp_bdl._posterior.noise import Reruns
+from tfp_bdl._posterior.predicting import BATCH_SIZE, Passes, require_posterior_likelihood
+from tfp_bdl._posterior.served import served_model
+from tfp_bdl._store import Draw, Draws, open_store, write_store
 from tfp_bdl._units import weights_in_users_model
-from tfp_bdl.likelihoods import Likelihood, Likelihoods, normalize_weights, without_floor
-
-_BATCH_SIZE = 256
+from tfp_bdl.likelihoods import Likelihoods, normalize_weights
 
 
 class Posterior:
@@ -65,7 +49,7 @@ class Posterior:
     0.9
 
     Args:
-        draws: Those of a source of draws. Only a new method needs this constructor.
+        draws: The draws. Only the author of a new inference method needs this constructor.
         likelihood: What to predict with: one, or a list or dict with one per head. With None there
             is only `predict_draws`.
     """
@@ -73,7 +57,7 @@ class Posterior:
     def __init__(self, draws: Sequence[Draw], likelihood: Likelihoods) -> None:
         if not draws:
             raise ValueError("A posterior needs at least one draw. Received: none")
-        self._draws = tuple(draws)
+        self._draws = draws if isinstance(draws, Draws) else Draws(draws)
         self._likelihood = check_likelihood(likelihood)
         self._weights = normalize_weights([draw.weight for draw in draws], len(draws))
 
@@ -128,12 +112,7 @@ class Posterior:
             ValueError: If the model is unbuilt, or has nothing random for several draws to differ
                 in.
         """
-        if not isinstance(model, keras.Layer) or not model.built:
-            raise ValueError(checks.message("model", "a built Keras model", model))
-        if dropout not in (None, True, False):
-            raise TypeError(checks.message("dropout", "True, False or None", dropout))
-        num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
-        draws = RandomLayerDraws(model, num_draws, dropout, seed).draws()
+        draws = sources.random_layer_draws(model, num_draws, dropout, seed)
         return cls(draws, read_compiled_loss(model) if likelihood is None else likelihood)
 
     def __len__(self) -> int:
@@ -151,26 +130,27 @@ class Posterior:
         chosen = np.atleast_1d(np.arange(len(self))[index])
         return type(self)([self._draws[i] for i in chosen], self._likelihood)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lineup"}
-
     def __repr__(self) -> str:
-        return f"Posterior(draws={len(self)}, chains={len(set(self.chains))})"
+        method = configs.show(self.settings.get("method"))
+        return (
+            f"Posterior(method={method}, draws={len(self)}, chains={len(set(self.chains))}, "
+            f"likelihood={configs.show(self._likelihood)})"
+        )
 
     @property
     def likelihood(self) -> Likelihoods:
-        """What reads the model's outputs; for several heads it may be a list or dict. Or None."""
+        """The likelihood of the model's outputs, or None. Several heads may have a list or dict."""
         return self._likelihood
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What made it, chosen or given. It is saved.
+        """The settings that made the posterior, whether chosen or given. `save` keeps them.
 
-        There is the `method` and, after sampling, the `temperature`, `prior`, `epochs`,
+        They include the `method` and, after sampling, the `temperature`, `prior`, `epochs`,
         `batch_size` and `num_data`, and the `columns` of data frames. Where merged chains differ, a
-        list has each one's value.
+        list has each chain's value.
         """
-        of_chains = list({draw.chain.id: draw.chain.settings for draw in self._draws}.values())
+        of_chains = list({chain.id: chain.settings for chain in self._draws.chains}.values())
         names = dict.fromkeys(name for settings in of_chains for name in settings)
         values = {name: [settings.get(name) for settings in of_chains] for name in names}
         return copy.deepcopy(
@@ -208,9 +188,10 @@ class Posterior:
     def get_weights(self, index: int) -> list[np.ndarray]:
         """The network's weights in one draw. The draws' shares of the mixture are in `weights`.
 
-        The draws of `from_model` all have the model's own: they differ in what its layers draw.
-        Those of `laplace` predict through the linearised network, and not as the model would.
-        If `sample` standardised the data, they are the weights for data in its own units.
+        The draws of `from_model` all have the model's own weights, and differ in what its layers
+        draw. The draws of `laplace` predict through the linearised network, so the model with their
+        weights would predict differently. If `sample` standardised the data, the weights returned
+        are for data in its original units.
 
         Args:
             index: The draw's position; a negative one counts from the end.
@@ -220,14 +201,14 @@ class Posterior:
 
         Raises:
             ValueError: If `sample` standardised the data, and the model's first and last layers
-                cannot take that in, as one without a bias cannot take a shift.
+                cannot absorb that. For example, a layer without a bias cannot absorb a shift.
         """
         draw = self._draws[index]
         weights = [np.array(value) for value in draw.weights()]
         return weights_in_users_model(draw.chain.function.model, weights)
 
     def predict(
-        self, x: Inputs, *, batch_size: int = _BATCH_SIZE, verbose: Verbose = "auto"
+        self, x: Inputs, *, batch_size: int = BATCH_SIZE, verbose: Verbose = "auto"
     ) -> PerHead:
         """The predictive distribution for some inputs. It holds every draw's outputs.
 
@@ -244,14 +225,17 @@ class Posterior:
             MemoryError: At once, if the outputs would take over half of the machine's memory.
         """
         require_posterior_likelihood(self._likelihood)
-        passes = Passes(
-            self._lineup, x, None, batch_size=batch_size, verbose=verbose, mixes_noise=True
-        )
-        _, predictions, _ = predict_all(self._likelihood, passes, self._weights)
+        options: dict[str, Any] = {"batch_size": batch_size, "verbose": verbose}
+        passes = Passes(self._draws, self._likelihood, x, mixes_noise=True, **options)
+        outputs = passes.run_all()
+        if passes.has_noise:
+            predictions = Reruns(passes, self._weights).predictions(passes, outputs)
+        else:
+            predictions = passes.predictions(outputs, self._weights)
         return keras.tree.pack_sequence_as(passes.structure, predictions)
 
     def predict_draws(
-        self, x: Inputs, *, batch_size: int = _BATCH_SIZE, verbose: Verbose = "auto"
+        self, x: Inputs, *, batch_size: int = BATCH_SIZE, verbose: Verbose = "auto"
     ) -> PerHead:
         """Each draw's raw outputs, such as logits. It needs no likelihood.
 
@@ -267,7 +251,7 @@ class Posterior:
         Raises:
             MemoryError: At once, if the outputs would take over half of the machine's memory.
         """
-        passes = Passes(self._lineup, x, None, batch_size=batch_size, verbose=verbose)
+        passes = Passes(self._draws, None, x, batch_size=batch_size, verbose=verbose)
         return keras.tree.pack_sequence_as(passes.structure, passes.run_all().values)
 
     def evaluate(
@@ -276,7 +260,7 @@ class Posterior:
         y: Targets = None,
         *,
         sample_weight: Nest = None,
-        batch_size: int = _BATCH_SIZE,
+        batch_size: int = BATCH_SIZE,
         verbose: Verbose = "auto",
     ) -> dict[str, float]:
         """The scores of the mixture, in memory that grows with neither the draws nor the data.
@@ -299,11 +283,10 @@ class Posterior:
             ValueError: If the posterior has no likelihood; `with_likelihood` gives it one.
         """
         require_posterior_likelihood(self._likelihood)
-        lineup, weights = self._with_a_share()
-        passes = Passes(
-            lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose, mixes_noise=True
-        )
-        return evaluation.evaluate(passes, weights, predictor(self._likelihood, passes))
+        draws, shares = self._with_a_share()
+        options: dict[str, Any] = {"batch_size": batch_size, "verbose": verbose}
+        passes = Passes(draws, self._likelihood, x, y, sample_weight, mixes_noise=True, **options)
+        return evaluation.evaluate(passes, shares)
 
     def as_model(self, *, level: float = 0.9) -> keras.Model:
         """The whole mixture as one Keras model, to serve, convert or differentiate.
@@ -338,7 +321,7 @@ class Posterior:
         """
         level = checks.fraction("level", level, zero=False, one=False)
         require_posterior_likelihood(self._likelihood)
-        return assemble(*self._with_a_share(), self._likelihood, level)
+        return served_model(*self._with_a_share(), self._likelihood, level)
 
     def reweight(
         self,
@@ -346,7 +329,7 @@ class Posterior:
         x: Inputs = None,
         y: Targets = None,
         *,
-        batch_size: int = _BATCH_SIZE,
+        batch_size: int = BATCH_SIZE,
         verbose: Verbose = "auto",
     ) -> Self:
         """The same draws with other shares of the mixture.
@@ -373,10 +356,12 @@ class Posterior:
         if not isinstance(by, str):
             weights = by
         elif checks.one_of("by", by, ("equal", "step_size", "cycle")) == "cycle":
-            weights = self._cycle_weights(x, y, batch_size, verbose)
+            weights = evaluation.cycle_weights(
+                self._draws, self._likelihood, x, y, batch_size=batch_size, verbose=verbose
+            )
         else:
-            weights = None if by == "equal" else _known("step_size", self.step_sizes)
-        return type(self)(_weighted(self._draws, weights), self._likelihood)
+            weights = None if by == "equal" else evaluation.recorded(self._draws, "step_size")
+        return type(self)(sources.reweighted(self._draws, weights), self._likelihood)
 
     def with_likelihood(self, likelihood: Likelihoods) -> Self:
         """The same draws, read by another likelihood.
@@ -402,25 +387,13 @@ class Posterior:
             A posterior of all the draws, in order. Each keeps its id in `chains`.
 
         Raises:
-            ValueError: If their likelihoods differ, which `with_likelihood` mends; or if they were
-                trained on data frames with different columns.
+            ValueError: If their likelihoods differ, which `with_likelihood` corrects; or if they
+                were trained on data frames with different columns.
         """
         parts = [self, *others] if not isinstance(self, Iterable) else [*self, *others]
         if not parts or not all(isinstance(part, Posterior) for part in parts):
             raise TypeError(f"`merge` must be given one posterior or more. Received: {parts!r}")
-        kinds = [keras.tree.map_structure(_identity_of, _as_given(part)) for part in parts]
-        if any(kind != kinds[0] for kind in kinds):
-            raise ValueError(
-                "Merged posteriors must have the same likelihood; `with_likelihood` sets it. "
-                f"Received: {kinds}"
-            )
-        draws = [draw for part in parts for draw in _weighted(draws_of(part), part.weights)]
-        check_same_order({draw.chain.function.model for draw in draws})
-        check_same_columns({draw.chain: None for draw in draws})
-        if echoes := chains_sharing_a_seed(draws):
-            count = len({*echoes, *echoes.values()})
-            warn(f"{count} of the chains {SHARED_SEED} {NEW_SEEDS}")
-        return Posterior(draws, next(filter(_has_noise_floor, parts), parts[0]).likelihood)
+        return Posterior(*sources.merged_draws([(draws_of(p), p.likelihood) for p in parts]))
 
     @classmethod
     def from_chain(
@@ -446,7 +419,7 @@ class Posterior:
         Raises:
             ValueError: If the states are not finite, do not fit the model, or hold no sample.
         """
-        return cls(*sources.read(target, states, results, likelihood))
+        return cls(*sources.mcmc_draws(target, states, results, likelihood))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes the posterior to a directory, whole or not at all, for `load` to open.
@@ -489,7 +462,7 @@ class Posterior:
             skip_damaged: Whether to warn of damaged or missing draws, instead of raising.
 
         Returns:
-            A posterior of the draws that are there now. It needs a local directory to stay.
+            A posterior of the draws that are there now. A local directory must remain in place.
 
         Raises:
             FileNotFoundError: If `path` holds no posterior.
@@ -504,95 +477,15 @@ class Posterior:
                 raise ValueError(f"{store.path} holds no samples yet.")
         return cls(draws, likelihood)
 
-    @functools.cached_property
-    def _lineup(self) -> DrawCache:
-        return DrawCache(self._draws)
-
-    def _with_a_share(self) -> tuple[DrawCache, np.ndarray]:
+    def _with_a_share(self) -> tuple[Draws, np.ndarray]:
         """The draws that count in the mixture, and their shares."""
         counts = self._weights > 0
-        return lineup_of(self if counts.all() else self[counts]), self._weights[counts]
-
-    def _cycle_weights(
-        self, x: Inputs, y: Targets, batch_size: int, verbose: Verbose
-    ) -> np.ndarray:
-        cycles = zip(self.chains, _known("cycle", self.cycles), strict=True)
-        _, group_of = np.unique(
-            [f"{chain}/{cycle}" for chain, cycle in cycles], return_inverse=True
-        )
-        if x is None:
-            raise ValueError(checks.message("x", "the training data to weight by cycle", x))
-        totals, _ = log_likelihoods(self, x, y, batch_size=batch_size, verbose=verbose)
-        # The cycle's weight K / sum(1 / likelihood), shared among its K draws.
-        groups = range(group_of.max() + 1)
-        log_shares = np.array([-special.logsumexp(-totals[group_of == g]) for g in groups])
-        return special.softmax(log_shares[group_of])
+        return draws_of(self if counts.all() else self[counts]), self._weights[counts]
 
 
-def draws_of(posterior: Posterior) -> tuple[Draw, ...]:
-    """A posterior's draws, for other rooms. It refuses anything that is not a posterior."""
+def draws_of(posterior: Posterior) -> Draws:
+    """A posterior's draws. Anything that is not a posterior is refused."""
     if not isinstance(posterior, Posterior):
         rule = "a `tfp_bdl.Posterior`, such as `collector.posterior`"
         raise TypeError(checks.message("posterior", rule, posterior))
     return posterior._draws  # noqa: SLF001
-
-
-def lineup_of(posterior: Posterior) -> DrawCache:
-    draws_of(posterior)
-    return posterior._lineup  # noqa: SLF001
-
-
-def log_likelihoods(
-    posterior: Posterior,
-    x: Inputs,
-    y: Targets,
-    sample_weight: Nest = None,
-    *,
-    batch_size: int = _BATCH_SIZE,
-    verbose: Verbose = 0,
-) -> tuple[np.ndarray, int]:
-    """log p(data | draw), for each draw; and the number of examples."""
-    require_posterior_likelihood(posterior.likelihood)
-    lineup = lineup_of(posterior)
-    passes = Passes(lineup, x, y, sample_weight, batch_size=batch_size, verbose=verbose)
-    return evaluation.total_log_likelihoods(passes, predictor(posterior.likelihood, passes))
-
-
-def held_in_memory(posterior: Posterior) -> Posterior:
-    """The same samples, which no longer need their store."""
-    draws = [
-        in_memory(draw.chain, draw.record, draw.read(), draw.own_key).reweighted(draw.weight)
-        for draw in draws_of(posterior)
-    ]
-    return Posterior(draws, posterior.likelihood)
-
-
-def _weighted(draws: Sequence[Draw], weights: Any) -> list[Draw]:
-    """The draws with these weights, scaled to a mean of 1."""
-    scaled = normalize_weights(weights, len(draws)) * len(draws)
-    return [draw.reweighted(float(weight)) for draw, weight in zip(draws, scaled, strict=True)]
-
-
-def _known(name: str, values: list[Any]) -> list[Any]:
-    if None in values:
-        raise ValueError(f"`by` must be something that every draw records. Received: by={name!r}")
-    return values
-
-
-def _has_noise_floor(posterior: Posterior) -> bool:
-    return bool(np.any(posterior.settings.get("has_noise_floor")))
-
-
-def _as_given(posterior: Posterior) -> Likelihoods:
-    """Without the floor that `sample` put under a noise scale, which differs from fold to fold."""
-    if not _has_noise_floor(posterior):
-        return posterior.likelihood
-    return keras.tree.map_structure(without_floor, posterior.likelihood)
-
-
-def _identity_of(likelihood: Likelihood | None) -> str:
-    if likelihood is None:
-        return "None"
-    settings = {k: v for k, v in vars(likelihood).items() if k[0] != "_" and k != "name"}
-    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):  # Arrays may differ anywhere.
-        return f"{type(likelihood).__name__}({settings})"

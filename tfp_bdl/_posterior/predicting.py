@@ -1,172 +1,263 @@
-"""Turning the outputs of draws into a `Prediction` for each head."""
+"""Predicting with every draw, in bounded memory and in one pass over the inputs.
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+Inputs are gathered into chunks. Each draw is read once per chunk, and run on all its batches.
+What the draws have in common, such as a frozen backbone, runs once per batch.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from tfp_bdl import likelihoods
-from tfp_bdl._backend import ops
-from tfp_bdl._base import Tensor, TensorLike, checks
-from tfp_bdl._data import Rows
-from tfp_bdl._model import Outputs, common_keys, per_head
-from tfp_bdl._posterior.passes import Chunk, Passes
-from tfp_bdl._posterior.running import DrawCache
+from tfp_bdl._base import Inputs, Nest, Progress, Targets, Tensor, Verbose, checks
+from tfp_bdl._data import Rows, arrays, streams
+from tfp_bdl._model import Outputs, head_names, keys_of_mixture, per_head
+from tfp_bdl._posterior.running import Runner
+from tfp_bdl._store import DrawGroup, Draws, Stack
 from tfp_bdl.likelihoods import (
     Likelihoods,
     ModelPrediction,
     Prediction,
     check_last_layer,
-    draw_means,
     look_like_probabilities,
 )
 
-# MERGED _noisy:
-# The prediction of a model that draws noise of its own, and the split of its uncertainty.
-#
-# The mixture's components differ in their draw and in their noise. Only the first is epistemic: it
-# is the disagreement of the draws' means, once each is averaged over the noise.
-
-
-_UNSEEDED = (
-    "The model draws noise from `tf.random`, which cannot be repeated, so it cannot be told apart "
-    "from the doubt about the weights. Draw it with `keras.random` instead."
+BATCH_SIZE = 256
+CHUNK_BYTES = 128 * 2**20  # The inputs, and the memory that scoring one draw's outputs takes.
+_COPIES_TO_SCORE = 28  # Scoring makes this many copies of the outputs, mostly in float64.
+_COPIES_TO_SUMMARISE = 2  # A summary has the shape of one draw's outputs, in float64.
+_CANNOT_SPLIT = (
+    "A batch of `x` is too large to run whole, and cannot be split, since the model does not give "
+    "a row for each of its rows. Make the batches smaller."
 )
 
 
-def reader_of_means(task: str) -> likelihoods.Likelihood:
-    """A likelihood whose outputs are a task's means or probabilities themselves."""
-    if task == "regression":
-        return likelihoods.Normal(1.0)
-    kind = likelihoods.Bernoulli if task == "binary" else likelihoods.Categorical
-    return kind(from_logits=False)
+class _Piece(NamedTuple):
+    """A batch, or some of its rows. `cost` is its share of `CHUNK_BYTES`."""
+
+    rows: Rows
+    cost: int
+    layout: list[Any]
+    ends_batch: bool
+    is_joined: bool
 
 
-def split(of_draws: Tensor, of_components: Tensor, of_likelihood: Tensor) -> tuple[Tensor, Tensor]:
-    """The epistemic and the aleatoric part, which add up to the mixture's whole uncertainty."""
-    epistemic = ops.minimum(of_draws, of_components)
-    return epistemic, of_likelihood + (of_components - epistemic)
+class Passes:
+    """Runs a posterior's draws over some data. Iterating gives the data's chunks, once.
 
-
-class Reruns:
-    """Runs a prediction's inputs again under other noise, for the summaries that need that."""
+    Attributes:
+        structure: The nest in which the model returns its outputs.
+        head_names: The names of those outputs.
+        likelihoods: Each head's likelihood, or None where it is not scored.
+        bytes_per_example: The size of one draw's outputs.
+        has_noise: Whether a model draws noise of its own in inference.
+        noises: For `Chunk.run`, an entry for each time that the draws are in the mixture. There is
+            one entry, None, unless the model has noise and `mixes_noise` is given.
+        batches: If the model has noise, a copy of the batches that `run_all` has run.
+    """
 
     def __init__(
-        self, lineup: DrawCache, batches: list[Rows], heads: list[Any], weights: np.ndarray
+        self,
+        draws: Draws,
+        likelihood: Likelihoods,
+        x: Inputs,
+        y: Targets = None,
+        sample_weight: Nest = None,
+        *,
+        batch_size: int,
+        verbose: Verbose,
+        mixes_noise: bool = False,
     ) -> None:
-        """`heads` has each one's likelihood or None, and `weights` each draw's share."""
-        self._lineup, self._batches, self._heads, self.weights = lineup, batches, heads, weights
-        self.is_seeded = not any(each.has_unseeded_noise for each in lineup.functions)
+        self.draws = draws
+        raw = streams.weighted(x, y, sample_weight, batch_size, draws.columns)
+        batches = map(draws.preprocessed, raw)
+        first = next(batches)
+        example, self._is_joined = streams.first_examples(first, 1), streams.is_joined(first)
+        self.bytes_per_example, self._feature_bytes = _measure(draws, example)
+        function = draws.functions[0]
+        self.structure = function.structure
+        self.head_names = head_names(function.model, function.structure)
+        self.likelihoods = per_head(likelihood, self.head_names)
+        self._check_last_layers()
+        self.has_noise = any(each.has_noise for each in draws.functions)
+        self.noises: Any = [None]
+        if self.has_noise and mixes_noise:
+            self.noises = keys_of_mixture(range(len(draws)), len(draws))
+        self.batches: list[Rows] = []
+        self._input_bytes = max(_num_bytes(example.x) / _size(example), 1)
+        self._batches = itertools.chain([first], batches)
+        count, self._components = arrays.count_batches(x, batch_size), len(draws) * len(self.noises)
+        self._most_examples = (count or 0) * _size(first)
+        self._progress = Progress(verbose, count and count * self._components, unit="batch")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = self._lineup.draws, self._batches, self._heads, self.weights, self.is_seeded
-        return _unpickled, state
+    def __iter__(self) -> Iterator["Chunk"]:
+        pending: list[_Piece] = []
+        size = 0
+        for piece in itertools.chain.from_iterable(map(self._pieces, self._batches)):
+            if pending and (size + piece.cost > CHUNK_BYTES or piece.layout != pending[0].layout):
+                yield Chunk(self.draws, pending, self._progress)
+                pending, size = [], 0
+            pending.append(piece)
+            size += piece.cost
+        yield Chunk(self.draws, pending, self._progress)
+        self._progress.finish()
 
-    @functools.cached_property
-    def means(self) -> list[np.ndarray]:
-        """Per head, each draw's means or else its outputs, averaged over the noise."""
-        draws, by_chunk = range(len(self.weights)), []
-        keys = common_keys(len(draws))
-        for chunk in self._chunks():
-            totals: Any = [0.0] * len(self._heads)
-            for noise in keys:
-                found = map(means_of, chunk.run(draws, noise).values, self._heads)
-                totals = [total + each for total, each in zip(totals, found, strict=True)]
-            by_chunk.append(totals)
-        return [np.concatenate(parts, axis=1) / len(keys) for parts in zip(*by_chunk, strict=True)]
-
-    def joint_outputs(self, head: int, count: int, rng: np.random.Generator) -> np.ndarray:
-        """`[count, examples, ...]`. Each has one draw, and other noise for each example."""
-        draws, by_chunk = rng.choice(len(self.weights), count, p=self.weights), []
-        for chunk in self._chunks():
-            keys = rng.integers(2**32, size=(count, 1, 2), dtype="uint32")
-            keys = np.broadcast_to(keys, (count, len(self.weights), 2))
-            each = (
-                chunk.run(range(draw, draw + 1), noise, shares_noise=False).values[head]
-                for draw, noise in zip(draws, keys, strict=True)
+    def run_all(self) -> Outputs:
+        """The outputs of all the draws for all the data, under each of `noises` in turn."""
+        self._refuse_beyond_memory(self._most_examples)
+        chunks, examples = [], 0
+        for chunk in self:
+            examples += chunk.size  # Data of unknown length is refused as soon as it is too long.
+            self._refuse_beyond_memory(examples)
+            chunks.append(self._run_mixture(chunk))
+            if self.has_noise:
+                self.batches += [arrays.copy(piece.rows) for piece in chunk.pieces]
+        if len(chunks) == 1:
+            return chunks[0]
+        shapes = {tuple(values.shape[2:] for values in chunk.values) for chunk in chunks}
+        if len(shapes) > 1:
+            raise ValueError(
+                "The batches of `x` must give outputs of one shape; pad them, or use `evaluate`. "
+                f"Received: {shapes}"
             )
-            by_chunk.append(np.concatenate(list(each)))
-        return np.concatenate(by_chunk, axis=1)
+        masks = [arrays.join(*parts) for parts in zip(*(c.masks for c in chunks), strict=True)]
+        return Outputs(_concatenated(chunks), masks)
 
-    def _chunks(self) -> Iterator[Chunk]:
-        return iter(Passes(self._lineup, iter(self._batches), None, batch_size=1, verbose=0))
+    def predictions(self, outputs: Outputs, weights: np.ndarray) -> list[Prediction | None]:
+        """Each scored head's prediction, from some draws' outputs and their shares."""
+        self._check_last_layers()  # Some chains have been traced only since the first check.
+        found: list[Prediction | None] = []
+        heads = zip(self.likelihoods, *outputs, strict=True)
+        for head, (likelihood, values, mask) in enumerate(heads):
+            if likelihood is None:
+                found.append(None)
+                continue
+            if getattr(likelihood, "from_logits", False):
+                check_last_layer(likelihood, is_squashed=look_like_probabilities(values[0]))
+            options = {"weights": weights, "mask": mask, **self.facts_of(head)}
+            found.append(ModelPrediction(values, likelihood, **options))
+        return found
+
+    def facts_of(self, head: int) -> dict[str, Any]:
+        """The arguments of `ModelPrediction` that describe a head."""
+        places = "y", f"y[{self.head_names[head]!r}]", f"y[{head}]"
+        labels = next(filter(None, map(self.draws.columns.get, places)), None)
+        lost = (each.masks_lost_in[head] for each in self.draws.functions if each.masks_lost_in)
+        return {
+            "columns": {"y": labels} if labels else {},
+            "mask_lost_in": next(filter(None, lost), None),
+        }
+
+    def _check_last_layers(self) -> None:
+        for function in self.draws.functions:
+            pairs = zip(self.likelihoods, function.is_squashed, strict=False)
+            for likelihood, is_squashed in pairs:
+                if likelihood is not None:
+                    check_last_layer(likelihood, is_squashed=is_squashed)
+
+    def _run_mixture(self, chunk: "Chunk") -> Outputs:
+        each = [chunk.run(range(len(self.draws)), noise) for noise in self.noises]
+        if len(each) == 1:
+            return each[0]
+        values = zip(*(outputs.values for outputs in each), strict=True)
+        return Outputs(list(map(np.concatenate, values)), each[0].masks)
+
+    def _refuse_beyond_memory(self, examples: int) -> None:
+        count = self._components
+        needed = (count + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
+        if needed > checks.total_memory() / 2:
+            raise MemoryError(
+                f"The outputs of {count} draws on `x` take {needed / 1e9:.1f} GB, more "
+                "than half of the memory. Predict on part of `x`, or use `evaluate`, which streams."
+            )
+
+    def _pieces(self, batch: Rows) -> Iterator[_Piece]:
+        """The batch, split to fit in a chunk. Once any batch is a joined one, none is split."""
+        self._is_joined |= streams.is_joined(batch)
+        size = _size(batch)
+        # Where the lengths of sequences vary, the outputs may grow with the inputs.
+        growth = max(_num_bytes(batch.x) / size / self._input_bytes, 1)
+        made = _COPIES_TO_SCORE * self.bytes_per_example + self._feature_bytes
+        each = int(_num_bytes(batch) / size + made * growth)
+        rows = size if self._is_joined else max(CHUNK_BYTES // max(each, 1), 1)
+        for start in range(0, size, rows):
+            part = batch if self._is_joined else arrays.take(batch, slice(start, start + rows))
+            layout = [self._is_joined, *_layout(part)]
+            yield _Piece(part, each * _size(part), layout, start + rows >= size, self._is_joined)
 
 
-class NoisyPrediction(ModelPrediction):
-    """`Prediction` defines its methods. `head` is its position among the model's outputs."""
+class Chunk:
+    """Consecutive batches whose examples have one shape."""
 
-    def __init__(self, *args: Any, reruns: Reruns, head: int, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._reruns, self._head = reruns, head
+    def __init__(self, draws: Draws, pieces: list[_Piece], progress: Progress) -> None:
+        self.pieces, self._inputs = pieces, [arrays.as_tensors(piece.rows.x) for piece in pieces]
+        self._draws, self._progress = draws, progress
+        self._features_of: Any = None  # The group and the runners that computed `_features`.
+        self._features: list[list[Tensor]] = []
+        self.size = sum(streams.count_examples(piece.rows) for piece in pieces)
+        targets = ((piece.rows.y, piece.rows.sample_weight) for piece in pieces)
+        self.y, self.sample_weight = keras.tree.map_structure(arrays.join, *targets)
 
-    def epistemic(self) -> np.ndarray:
-        return np.array(self._parts[0])
+    def run(
+        self, chosen: range, noise: np.ndarray | None = None, *, shares_noise: bool = True
+    ) -> Outputs:
+        """Per head, the outputs of the draws at these positions, `[draws, examples, ...]`.
 
-    def aleatoric(self) -> np.ndarray:
-        return np.array(self._parts[1])
+        `noise` may give every draw of the posterior a key for the model's own noise. Without
+        `shares_noise`, each example gets different noise from that key.
+        """
+        stacked: list[np.ndarray] = []
+        for group, positions, stack in self._draws.stacks(self._inputs[0], chosen):
+            keys = None if noise is None else noise[positions]
+            values, masks = self._run_stack(group, stack, keys, shares_noise)
+            del stack  # Frees it before the next one is read.
+            if len(positions) == len(chosen):
+                return Outputs(values, masks)
+            stacked = stacked or [np.empty((len(chosen), *v.shape[1:]), v.dtype) for v in values]
+            if [v.shape[1:] for v in values] != [s.shape[1:] for s in stacked]:
+                raise ValueError(
+                    "The merged posteriors must give outputs of one shape. Received: "
+                    f"{[s.shape[1:] for s in stacked]} and {[v.shape[1:] for v in values]}"
+                )
+            for target, value in zip(stacked, values, strict=True):
+                target[np.subtract(positions, chosen.start)] = value
+        return Outputs(stacked, masks)
 
-    def stddev(self) -> np.ndarray:
-        return self._of_draws.stddev() if self._spreads_over_draws else super().stddev()
+    def _run_stack(
+        self, group: DrawGroup, stack: Stack, noise: np.ndarray | None, shares_noise: bool
+    ) -> Outputs:
+        def stack_for(index: int) -> Stack:
+            if noise is None:
+                return stack
+            return stack.with_noise(noise if shares_noise else noise + index)
 
-    def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        return (
-            self._of_draws.interval(level) if self._spreads_over_draws else super().interval(level)
+        options = {"is_joined": self.pieces[0].is_joined, "shares_noise": shares_noise}
+        runners: dict[Any, Any] = {}  # On JAX each batch size has its own runner.
+        for x in self._inputs:
+            if (lengths := _lengths(x)) not in runners:
+                runners[lengths] = Runner.of(group.function, stack_for(0), x, **options)
+        if self._features_of != (group, runners):
+            self._features_of, self._features = (group, runners), []
+        results = []
+        for index, (x, piece) in enumerate(zip(self._inputs, self.pieces, strict=True)):
+            runner = runners[_lengths(x)]
+            if index == len(self._features):
+                self._features.append(runner.features(stack, x))
+            results.append(runner(stack_for(index), x, self._features[index]))
+            if piece.ends_batch:
+                self._progress.advance(len(stack.keys))
+            elif any(each.shape[1] != _lengths(x)[0] for each in results[-1].values):
+                raise ValueError(_CANNOT_SPLIT)
+        values, masks = (zip(*parts, strict=True) for parts in zip(*results, strict=True))
+        return Outputs(
+            [np.concatenate(v, axis=1) for v in values], [arrays.join(*m) for m in masks]
         )
-
-    def quantile(self, q: TensorLike) -> np.ndarray:
-        return self._of_draws.quantile(q) if self._spreads_over_draws else super().quantile(q)
-
-    def sample(self, num_samples: int, *, seed: int | None = None) -> np.ndarray:
-        rng = np.random.default_rng(checks.seed(seed))
-        outputs = self._reruns.joint_outputs(
-            self._head, checks.integer("num_samples", num_samples), rng
-        )
-        as_one_draw = Prediction(outputs.reshape(1, -1, *outputs.shape[2:]), self.likelihood)
-        [flat] = as_one_draw.sample(1, seed=int(rng.integers(2**31)))
-        return flat.reshape(*outputs.shape[:2], *flat.shape[1:])
-
-    @property
-    def _spreads_over_draws(self) -> bool:
-        """Whether a spread is that of a classifier's probabilities, without the noise's share."""
-        return self.task != "regression" and self._reruns.is_seeded
-
-    @functools.cached_property
-    def _of_draws(self) -> Prediction:
-        if not self._reruns.is_seeded:
-            raise NotImplementedError(_UNSEEDED)
-        means, reader = self._reruns.means[self._head], reader_of_means(self.task)
-        return Prediction(means, reader, weights=self._reruns.weights)
-
-    @functools.cached_property
-    def _parts(self) -> tuple[Tensor, Tensor]:
-        return split(self._of_draws.epistemic(), super().epistemic(), super().aleatoric())
-
-
-def means_of(outputs: np.ndarray, likelihood: likelihoods.Likelihood | None) -> np.ndarray:
-    """Each draw's means or class probabilities, or else its outputs."""
-    try:
-        return outputs if likelihood is None else draw_means(Prediction(outputs, likelihood))
-    except NotImplementedError:  # A user's distribution may have no mean.
-        return outputs
-
-
-def _unpickled(draws: Any, batches: Any, heads: Any, weights: Any, is_seeded: bool) -> Reruns:
-    reruns = Reruns(DrawCache(draws), batches, heads, weights)
-    reruns.is_seeded = is_seeded
-    return reruns
-
-
-# MERGED _predicting
-
-
-# Turns outputs and the draws' weights into a prediction per head, or None where it is not scored.
-Predict = Callable[[Outputs, np.ndarray], list[Prediction | None]]
 
 
 def require_posterior_likelihood(likelihood: Likelihoods) -> None:
-    if not any(leaf is not None for leaf in keras.tree.flatten(likelihood)):
+    if all(leaf is None for leaf in keras.tree.flatten(likelihood)):
         raise ValueError(
             "This posterior needs a `likelihood`, since the model's loss was not one. Use "
             "`posterior.with_likelihood(tfp_bdl.likelihoods.Normal(scale))`, say, or "
@@ -174,56 +265,48 @@ def require_posterior_likelihood(likelihood: Likelihoods) -> None:
         )
 
 
-def predictor(likelihood: Likelihoods, passes: Passes) -> Predict:
-    likelihoods = per_head(likelihood, passes.head_names)
-
-    def check_last_layers() -> None:
-        for function in passes.lineup.functions:
-            for likelihood, is_squashed in zip(likelihoods, function.is_squashed, strict=False):
-                if likelihood is not None:
-                    check_last_layer(likelihood, is_squashed=is_squashed)
-
-    def predict(outputs: Outputs, weights: np.ndarray) -> list[Prediction | None]:
-        check_last_layers()  # Again, for the chains that had not been traced.
-        for likelihood, values in zip(likelihoods, outputs.values, strict=True):
-            if getattr(likelihood, "from_logits", False):
-                check_last_layer(likelihood, is_squashed=look_like_probabilities(values[0]))
-        heads = enumerate(zip(likelihoods, *outputs, strict=True))
-        return [
-            likelihood
-            and ModelPrediction(values, likelihood, weights=weights, mask=mask, **_of(passes, head))
-            for head, (likelihood, values, mask) in heads
-        ]
-
-    check_last_layers()
-    return predict
+def _measure(draws: Draws, example: Rows) -> tuple[int, int]:
+    """The bytes of one draw's outputs for an example, and of the features that the draws share."""
+    is_joined = streams.is_joined(example)
+    key = is_joined, repr(_layout(example.x))
+    if key not in draws.measured_sizes:
+        x = arrays.as_tensors(example.x)
+        group, _, stack = next(draws.stacks(x, range(1)))
+        runner = Runner.of(group.function, stack, x, is_joined=is_joined)
+        if is_joined or (sizes := runner.bytes_per_example()) is None:
+            features, size = runner.features(stack, x), _size(example)
+            outputs = runner(stack, x, features).values
+            sizes = _num_bytes(outputs) // size, _num_bytes(features) // size
+        draws.measured_sizes[key] = sizes
+    return draws.measured_sizes[key]
 
 
-def predict_all(
-    likelihood: Likelihoods, passes: Passes, weights: np.ndarray
-) -> tuple[Outputs, list[Prediction | None], Reruns | None]:
-    """Runs all the data. There are reruns only for a model with noise of its own."""
-    predict, repeats = predictor(likelihood, passes), len(passes.noises)
-    outputs = passes.run_all()
-    predictions = predict(outputs, np.tile(weights, repeats))
-    if not passes.has_noise:
-        return outputs, predictions, None
-    heads = per_head(likelihood, passes.head_names)
-    reruns = Reruns(passes.lineup, passes.batches, heads, weights)
-
-    def noisy(head: int, plain: Prediction) -> Prediction:
-        options = {"weights": plain.weights, "mask": plain.mask, **_of(passes, head)}
-        return NoisyPrediction(plain.outputs, plain.likelihood, reruns=reruns, head=head, **options)
-
-    return outputs, [each and noisy(head, each) for head, each in enumerate(predictions)], reruns
+def _concatenated(chunks: list[Outputs]) -> list[np.ndarray]:
+    """Each head's values over all the chunks. Empties `chunks`, so that nothing is held twice."""
+    ends = np.sum([[each.shape[1] for each in chunk.values] for chunk in chunks], axis=0)
+    pairs = zip(chunks[0].values, ends, strict=True)
+    joined = [np.empty((len(first), end, *first.shape[2:]), first.dtype) for first, end in pairs]
+    del pairs
+    while chunks:
+        for head, value in enumerate(chunks.pop().values):
+            ends[head] -= value.shape[1]
+            joined[head][:, ends[head] : ends[head] + value.shape[1]] = value
+    return joined
 
 
-def _of(passes: Passes, head: int) -> dict[str, Any]:
-    """What a `ModelPrediction` knows of a head."""
-    places = "y", f"y[{passes.head_names[head]!r}]", f"y[{head}]"
-    labels = next(filter(None, map(passes.columns.get, places)), None)
-    lost = (each.masks_lost_in[head] for each in passes.lineup.functions if each.masks_lost_in)
-    return {
-        "columns": {"y": labels} if labels else {},
-        "mask_lost_in": next(filter(None, lost), None),
-    }
+def _size(batch: Rows) -> int:
+    """At least 1, to divide by: a joined batch may have an empty part, such as no edges."""
+    return max(streams.count_examples(batch), 1)
+
+
+def _lengths(x: Nest) -> tuple[int, ...]:
+    return tuple(map(len, arrays.leaves(x)))
+
+
+def _num_bytes(nest: Nest) -> int:
+    return sum(np.asarray(array).nbytes for array in arrays.leaves(nest))
+
+
+def _layout(nest: Nest) -> list[Any]:
+    """What the examples of two batches must agree in, to run through one trace."""
+    return [(a.shape[1:], a.dtype.kind in "OSU" or a.dtype) for a in arrays.leaves(nest)]

@@ -1,75 +1,194 @@
-"""Running a model on the weights of many draws, in one call."""
+"""Running a model on the weights of many draws, for `predict` and for `as_model`.
+
+The model's graph is cut so that work which the draws have in common is done once. The cut follows
+the graph and not the layers, so it finds a frozen backbone in any kind of model.
+"""
 
 import functools
-import itertools
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
-import numpy as np
+from tfp_bdl._backend import autodiff, compiling, ops, replicas
+from tfp_bdl._base import Nest, Shape, Tensor
+from tfp_bdl._data import arrays
+from tfp_bdl._graph import graphs, programs
+from tfp_bdl._model import ModelFunction, Outputs
+from tfp_bdl._store import Stack
 
-from tfp_bdl._backend import compiling, ops, replicas
-from tfp_bdl._base import Nest, Tensor
-from tfp_bdl._data import arrays, streams
-from tfp_bdl._graph import graphs
-from tfp_bdl._model import (
-    ModelFunction,
-    Outputs,
-    Preprocess,
-    has_preprocessor,
-    preprocess_all,
-    preprocessor_layers,
-    preprocessor_of,
-)
-from tfp_bdl._posterior.cutting import CutGraph
-from tfp_bdl._store import Chain, Draw, Values
+# The size of a layer's output, over all draws and examples, past which a loop is as fast.
+_MOST_TO_VECTORIZE = 2**16
 
-# MERGED many_draws
+_ELEMENTWISE = {
+    *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Square", "Sqrt", "Rsqrt", "Exp", "Log"),
+    *("Maximum", "Minimum", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Erf"),
+    *("Softplus", "SelectV2", "Identity", "Cast", "BiasAdd", "Placeholder"),
+}
+_OF_DENSE_NETWORKS = {*_ELEMENTWISE, "MatMul", "Softmax", "ConcatV2", "BroadcastTo", "Shape"}
 
 
-_MOST_AT_ONCE = 2**16  # Numbers in a layer, of all draws and examples. Past it a loop is as fast.
+def run_draws(
+    function: "CutFunction",
+    draws: Stack,
+    x: Nest,
+    features: Sequence[Tensor] | None = None,
+    noise: Sequence[Tensor] = (),
+    *,
+    vectorize: bool,
+) -> Outputs:
+    """Each head's outputs, `[draws, examples, ...]`, and its mask. The caller traces this.
+
+    Args:
+        function: The model, cut for the weights in which these draws differ.
+        draws: Their weights and keys.
+        x: A batch of inputs.
+        features: `function.features` of `x`, if the caller has them from an earlier stack.
+        noise: `function.noise` of each draw, stacked, if the function has `noise_tensors`.
+        vectorize: Whether to run all draws at once, as `function.suits_vectorizing` advises.
+            Otherwise they run in a loop, which holds one draw's activations at a time.
+    """
+    given = function.features(draws.shared, x) if features is None else features
+
+    @compiling.as_written
+    def run_one(draw: list[Tensor]) -> list[Tensor]:
+        key, own, own_noise = draw[0], draw[1 : 1 + len(draws.own)], draw[1 + len(draws.own) :]
+        weights = draws.shared | dict(zip(draws.own, own, strict=True))
+        return function.rest(weights, x, key, given, own_noise)
+
+    stacked, like = [draws.keys, *draws.own.values(), *noise], function.outputs
+    if vectorize:
+        found = compiling.vectorize_draws(run_one, stacked)
+    elif function.for_export:
+        found = autodiff.one_after_another(run_one, stacked, draws.keys.shape[0], like.values)
+    else:
+        found = compiling.loop_over_draws(run_one, stacked, arrays.leaves(like))
+    # A mask follows from the inputs, so the first draw's stands for all.
+    values, masks = found[: len(like.values)], iter(found[len(like.values) :])
+    return Outputs(values, [None if mask is None else next(masks)[0] for mask in like.masks])
 
 
-class Stack(NamedTuple):
-    """Some draws of one function. Weights are known by their positions."""
+class CutFunction:
+    """A model's graph in three parts: `features`, `noise`, and the `rest`.
 
-    shared: dict[int, Tensor]
-    own: dict[int, Tensor]  # Each has a leading axis of draws.
-    keys: Tensor  # `uint32[draws, 2]`, or with two more words for the model's own noise.
+    `features` read only the inputs and the shared weights. `noise` reads only a draw's weights and
+    key, and is a separate part only for export, because converters cannot draw random numbers.
 
-    def weights_of(self, draw: Any) -> dict[int, Tensor]:
-        return self.shared | {i: stacked[draw] for i, stacked in self.own.items()}
+    Args:
+        function: The model.
+        program: Its trace, from `function.program_to_run`.
+        own: The positions of the weights in which the draws differ.
+        xla: Whether to compile the parts with XLA.
+        for_export: Whether the parts go into a served model, which gives no masks, and which may be
+            differentiated or converted to LiteRT or ONNX.
+    """
 
-    def with_noise(self, keys: Tensor) -> "Stack":
-        return self._replace(keys=ops.concatenate([self.keys, ops.cast(keys, "uint32")], 1))
+    def __init__(
+        self,
+        function: ModelFunction,
+        program: graphs.Program,
+        own: Collection[int],
+        *,
+        xla: bool = False,
+        for_export: bool = False,
+    ) -> None:
+        self.program, self.for_export, self.outputs = program, for_export, program.outputs
+        self.feature_tensors: list[programs.Value] = []
+        self.noise_tensors: list[programs.Value] = []
+        self._early_effects: list[programs.Operation] = []
+        self._width: int | None = None
+        substitutes = autodiff.SUBSTITUTES if for_export else None
+        self._replay = functools.partial(program.replay, substitutes=substitutes)
+        if for_export:
+            self.outputs = Outputs(program.outputs.values, [None] * len(program.outputs.values))
+        self.features, self.rest = self._features, self._rest
+        if for_export and program.has_custom_gradient:  # A copy of the graph would lose it.
+            self.rest = functools.partial(_run_uncut, function)
+            return
+        self._cut(own)
+        if xla:
+            self.features = compiling.jit(self._features, xla=True)
+            self.rest = compiling.jit(self._rest, xla=True)
+            self._width = None
+
+    def suits_vectorizing(self, draws: int, examples: int) -> bool:
+        """Vectorising pays only for a small dense network, where a loop's overhead dominates."""
+        return self._width is not None and self._width * draws * examples <= _MOST_TO_VECTORIZE
+
+    def noise(self, weights: Mapping[int, Tensor], key: Tensor) -> list[Tensor]:
+        return self._replay(self._feeds(weights, None, key), self.noise_tensors)
+
+    def _features(self, shared: Mapping[int, Tensor], x: Nest) -> list[Tensor]:
+        return self._replay(self._feeds(shared, x), self.feature_tensors, self._early_effects)
+
+    def _rest(
+        self,
+        weights: Mapping[int, Tensor],
+        x: Nest,
+        key: Tensor,
+        features: Sequence[Tensor],
+        noise: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """One draw's heads, followed by those of their masks that exist."""
+        given = zip([*self.feature_tensors, *self.noise_tensors], [*features, *noise], strict=True)
+        feeds = self._feeds(weights, x, key) | {old.name: new for old, new in given}
+        return self._replay(feeds, arrays.leaves(self.outputs), self._effects)
+
+    def _cut(self, own: Collection[int]) -> None:
+        program, (weights, x, key) = self.program, self.program.inputs
+        stateful = [each for each in program.operations if program.has_effect(each)]
+        random = filter(program.may_vary, stateful)
+        inputs = [tensor.op for tensor in arrays.leaves(x)]
+        of_inputs = program.downstream(inputs)
+        of_draw = program.downstream([*(weights[i].op for i in own), key.op, *random])
+        # Shapes are computed again in each part, so that converters see which of them are fixed.
+        early = program.downstream(inputs, through=programs.reads_values) - of_draw
+        if all(each.type in _ELEMENTWISE for each in early):  # Too little work to be worth sharing.
+            early = set()
+        fixes_noise = self.for_export and autodiff.KEEPS_NOISE and key.shape[0] == 2
+        noisy = program.downstream([key.op]) - of_inputs if fixes_noise else set()
+        self._early_effects = [each for each in stateful if each in early]
+        self._effects = [each for each in stateful if each not in early and each in of_inputs]
+
+        def is_handed_over(tensor: Tensor) -> bool:
+            return program.can_hand_over(tensor) and (tensor.op in noisy or tensor.op in early)
+
+        wanted = [tensor.op for tensor in arrays.leaves(self.outputs)]
+        late, read = program.upstream([*wanted, *self._effects], is_handed_over)
+        self.feature_tensors = [tensor for tensor in read if tensor.op in early]
+        self.noise_tensors = [tensor for tensor in read if tensor.op in noisy]
+        self._width = _dense_width([each for each in late if each in of_draw])
+
+    def _feeds(
+        self, weights: Mapping[int, Tensor], x: Nest, key: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        old_weights, old_x, old_key = self.program.inputs
+        pairs = [(old_weights[i], value) for i, value in weights.items()]
+        pairs += zip(arrays.leaves(old_x), arrays.leaves(x), strict=False)
+        return {old.name: new for old, new in [*pairs, (old_key, key)] if new is not None}
 
 
 class Runner:
-    """Gives each head's outputs, `[draws, examples, ...]`, and its mask, for stacks of one layout.
+    """`run_draws`, traced once for all stacks and batches of one layout.
 
     It uses XLA if the model does. Under a strategy, the current one or else the model's, each batch
     is spread over this worker's replicas.
     """
 
-    def __init__(self, program: graphs.Program, stack: Stack, strategy: Any, *, xla: bool) -> None:
-        self._program, self._strategy = program, strategy
-        self._stages = stages = CutGraph(program, stack.own)
-        self._layout = list(stack.shared), list(stack.own)
-        self._rest = compiling.jit(stages.rest, xla=True) if xla else stages.rest
-        self._features = compiling.jit(stages.features, xla=True) if xla else stages.features
-        weights, x, key = program.specs
-        shared = [weights[i] for i in stack.shared]
-        own = [compiling.spec([None, *weights[i].shape], weights[i].dtype) for i in stack.own]
-        draws = [*own, compiling.spec([None, *key.shape], "uint32")]
-        features = (
-            [] if strategy else [compiling.spec(t.shape, t.dtype) for t in stages.feature_tensors]
-        )
-        self._width = None if xla or strategy else stages.dense_width()
+    def __init__(self, function: CutFunction, stack: Stack, strategy: Any) -> None:
+        self._function, self._strategy = function, strategy
+        self._shared, self._own = list(stack.shared), list(stack.own)
+        weights, x, key = function.program.specs
+        shared = [weights[i] for i in self._shared]
+        own = [compiling.spec([None, *weights[i].shape], weights[i].dtype) for i in self._own]
+        keys = compiling.spec([None, *key.shape], "uint32")
+        # Under a strategy each replica computes the features of its own rows.
+        handed = [] if strategy else function.feature_tensors
+        features = [compiling.spec(tensor.shape, tensor.dtype) for tensor in handed]
+        self._features = compiling.for_specs(self._features_of, shared, x) if features else None
         self._traced = functools.cache(
-            lambda way: compiling.for_specs(way, shared, draws, x, features)
+            lambda vectorize: compiling.for_specs(
+                functools.partial(self._run, vectorize), shared, own, keys, x, features
+            )
         )
-        self._prepare = compiling.for_specs(self._features_of, shared, x) if features else None
 
     @classmethod
     def of(
@@ -81,7 +200,10 @@ class Runner:
         is_joined: bool = False,
         shares_noise: bool = True,
     ) -> "Runner | EagerRunner":
-        """A joined batch cannot be split, among replicas or into examples that share noise."""
+        """The function's cached runner for stacks and batches like these.
+
+        A joined batch cannot be split, among replicas or into examples that share noise.
+        """
         shares_noise = shares_noise and not is_joined
         if function.is_eager:
             return EagerRunner(function, shares_noise)
@@ -91,67 +213,47 @@ class Runner:
         function.refuse_live(program.variables, stack.shared | stack.own)
         return function.kept(
             (program, tuple(stack.own), strategy),
-            lambda: cls(program, stack, strategy, xla=xla),
+            lambda: cls(CutFunction(function, program, stack.own, xla=xla), stack, strategy),
         )
 
     def bytes_per_example(self) -> tuple[int, int] | None:
-        """Of one draw's outputs, and of the features; None if only a run would show them."""
-        groups = self._program.outputs.values, self._stages.feature_tensors
-        outputs, features = map(self._program.bytes_per_example, groups)
+        """The sizes of one draw's outputs and of the features; None if only a run shows them."""
+        parts = self._function.outputs.values, self._function.feature_tensors
+        outputs, features = map(self._function.program.bytes_per_example, parts)
         return None if outputs is None or features is None else (outputs, features)
 
     def features(self, stack: Stack, x: Nest) -> list[Tensor]:
         """The work that is the same for all stacks with these shared weights."""
-        return self._prepare(list(stack.shared.values()), x) if self._prepare else []
+        return self._features(list(stack.shared.values()), x) if self._features else []
 
     def __call__(self, stack: Stack, x: Nest, features: list[Tensor]) -> Outputs:
-        draws = [*stack.own.values(), stack.keys]
-        way: Callable[..., Outputs] = self._spread if self._strategy else self._loop
-        if (
-            self._width
-            and self._width * len(stack.keys) * len(arrays.leaves(x)[0]) <= _MOST_AT_ONCE
-        ):
-            way = self._together
-        return self._traced(way)(list(stack.shared.values()), draws, x, features)
+        sizes = len(stack.keys), len(arrays.leaves(x)[0])
+        run = self._traced(not self._strategy and self._function.suits_vectorizing(*sizes))
+        return run(list(stack.shared.values()), list(stack.own.values()), stack.keys, x, features)
 
     def _features_of(self, shared: list[Tensor], x: Nest) -> list[Tensor]:
-        return self._features(dict(zip(self._layout[0], shared, strict=True)), x)
+        return self._function.features(dict(zip(self._shared, shared, strict=True)), x)
 
-    def _loop(self, shared: Nest, draws: Nest, x: Nest, features: Nest) -> Outputs:
-        like = arrays.leaves(self._program.outputs)
-        over = functools.partial(compiling.loop_over_draws, like=like)
-        return self._mapped(over, shared, draws, x, features)
-
-    def _together(self, *arguments: Nest) -> Outputs:
-        return self._mapped(compiling.vectorize_draws, *arguments)
-
-    def _mapped(
-        self, over: Callable[..., Nest], shared: Nest, draws: Nest, x: Nest, features: Nest
+    def _run(
+        self, vectorize: bool, shared: Nest, own: Nest, keys: Tensor, x: Nest, features: Nest
     ) -> Outputs:
-        @compiling.as_written
-        def one(draw: list[Tensor]) -> list[Tensor]:
-            *own, key = draw
-            weights = dict(zip(itertools.chain(*self._layout), [*shared, *own], strict=True))
-            return arrays.leaves(self._rest(weights, x, key, features))
+        def run(x: Nest, shared: Nest, own: Nest, keys: Tensor, features: Nest = None) -> Outputs:
+            stack = Stack(
+                dict(zip(self._shared, shared, strict=True)),
+                dict(zip(self._own, own, strict=True)),
+                keys,
+            )
+            return run_draws(self._function, stack, x, features, vectorize=vectorize)
 
-        found, outputs = iter(over(one, draws)), self._program.outputs
-        values = [next(found) for _ in outputs.values]
-        return Outputs(values, [None if mask is None else next(found)[0] for mask in outputs.masks])
-
-    def _spread(self, shared: Nest, draws: Nest, x: Nest, _: Nest) -> Outputs:
-        def swapped(outputs: Outputs) -> Outputs:
-            values = [ops.swapaxes(each, 0, 1) for each in outputs.values]
-            return Outputs(values, outputs.masks)
-
-        @compiling.as_written
-        def on_replica(x: Nest, shared: Nest, draws: Nest) -> Outputs:
-            return swapped(self._loop(shared, draws, x, self._features_of(shared, x)))
-
-        return swapped(replicas.map_rows(self._strategy, on_replica, x, shared, draws))
+        if not self._strategy:
+            return run(x, shared, own, keys, features)
+        # The replicas' results are joined on their first axis, so the examples must come first.
+        on_replica = compiling.as_written(lambda *arguments: _transposed(run(*arguments)))
+        return _transposed(replicas.map_rows(self._strategy, on_replica, x, shared, own, keys))
 
 
 class EagerRunner(NamedTuple):
-    """As `Runner`, for a model that is not to be traced."""
+    """As `Runner`, for a model that must not be traced."""
 
     function: ModelFunction
     shares_noise: bool
@@ -169,154 +271,24 @@ class EagerRunner(NamedTuple):
         return Outputs(list(map(ops.stack, values)), each[0].masks)
 
 
-# MERGED _lineup:
-# Sorting a posterior's draws into those that can run together, and stacking their weights.
+def _run_uncut(
+    function: ModelFunction, weights: Mapping[int, Tensor], x: Nest, key: Tensor, *_: Any
+) -> list[Tensor]:
+    whole = compiling.jit(function.pass_to_run(), autograph=True)
+    return whole([weights[i] for i in sorted(weights)], x, key).values
 
 
-STACK_BYTES = 16 * 2**20  # A stack ends with the draw that takes it to this size.
+def _dense_width(operations: Sequence[programs.Operation]) -> int | None:
+    """The widest output for one example, if these are the operations of a dense network."""
+    shapes = [tensor.shape for each in operations for tensor in each.outputs]
+    if all(each.type in _OF_DENSE_NETWORKS for each in operations) and all(map(_is_flat, shapes)):
+        return max((shape[-1] or 1 for shape in shapes if len(shape)), default=1)
+    return None
 
 
-class DrawGroup:
-    """Draws of one function of the weights, though perhaps of several chains.
-
-    Attributes:
-        positions: Those of its draws in the posterior.
-        common: The weights that all its chains share.
-    """
-
-    def __init__(self, function: ModelFunction, positions: list[int], common: Values) -> None:
-        self.function, self.positions, self.common = function, positions, common
-
-    def bytes_held(self) -> int:
-        """By the weights of all its draws, with the common ones held once."""
-        sizes = [math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in self.function.slots]
-        return sum(
-            n * (1 if i in self.common else len(self.positions)) for i, n in enumerate(sizes)
-        )
-
-    def joined(self, other: "DrawGroup") -> "DrawGroup | None":
-        """None if that would repeat many weights, as for two chains on different backbones."""
-        common = {
-            i: value
-            for i, value in self.common.items()
-            if i in other.common
-            and (value is other.common[i] or np.array_equal(value, other.common[i]))
-        }
-        both = DrawGroup(self.function, sorted([*self.positions, *other.positions]), common)
-        return both if both.bytes_held() <= 1.2 * (self.bytes_held() + other.bytes_held()) else None
-
-    def own_values(self, draw: Draw) -> Values:
-        shared = draw.chain.shared
-        own = self.function.as_arguments(draw.read(), shared)
-        return {i: value for i, value in shared.items() if i not in self.common} | own
-
-    def stack(self, draws: Sequence[Draw], values: Sequence[Values]) -> Stack:
-        """`values` are the draws' `own_values`. They are emptied, so that none is held twice."""
-        own = {}
-        for i in sorted(set().union(*values)):
-            rows = [each.pop(i) if i in each else self.common[i] for each in values]
-            own[i] = self._tensor(i, np.stack(rows) if rows[1:] else np.expand_dims(rows[0], 0))
-        shared = {i: tensor for i, tensor in self._common_tensors.items() if i not in own}
-        return Stack(shared, own, ops.namespace().cast([draw.key() for draw in draws], "uint32"))
-
-    @functools.cached_property
-    def _common_tensors(self) -> dict[int, Tensor]:
-        return {i: self._tensor(i, self.common[i]) for i in sorted(self.common)}
-
-    def _tensor(self, position: int, value: np.ndarray) -> Tensor:
-        return ops.namespace().cast(value, self.function.slots[position].dtype)
+def _is_flat(shape: Shape) -> bool:
+    return getattr(shape, "rank", 0) is not None and len(shape) <= 2 and None not in shape[1:]
 
 
-class DrawBatch(NamedTuple):
-    """Some of a cohort's draws, ready to run."""
-
-    cohort: DrawGroup
-    positions: list[int]
-    stack: Stack
-
-
-class DrawCache:
-    """A posterior's draws, and what is worth keeping from one prediction to the next."""
-
-    def __init__(self, draws: Sequence[Draw]) -> None:
-        self.draws = draws
-        self.chains: dict[Chain, list[int]] = {}
-        for position, draw in enumerate(draws):
-            self.chains.setdefault(draw.chain, []).append(position)
-        self.functions = list(dict.fromkeys(chain.function for chain in self.chains))
-        self.probes: dict[Hashable, tuple[int, int]] = {}  # For `Passes`.
-        self._cohorts: dict[Hashable, list[DrawGroup]] = {}
-        self._whole: dict[DrawGroup, DrawBatch] = {}
-
-    def preprocessed(self, batch: streams.Rows) -> streams.Rows:
-        """The batch as the models take it, if any has a preprocessor."""
-        return preprocess_all(self._preprocessors, batch) if self._preprocessors else batch
-
-    @functools.cached_property
-    def _preprocessors(self) -> list[Preprocess]:
-        if not any(has_preprocessor(each.model) for each in self.functions):
-            return []
-
-        def kind(chain: Chain) -> Hashable:
-            has_weights = any(each.weights for each in preprocessor_layers(chain.function.model))
-            return chain if has_weights else chain.function
-
-        chains = {kind(chain): chain for chain in self.chains}.values()
-        return [preprocessor_of(c.function.model, c.shared) for c in chains]
-
-    def cohorts(self, x: Nest) -> list[DrawGroup]:
-        """Models are alike if their graphs are, for inputs like `x`. With None, if they are one."""
-        is_compared = x is not None and len(self.functions) > 1
-        # On JAX each length of batch has a graph of its own.
-        if is_compared and not streams.is_joined(streams.Rows(x)):
-            x = keras.tree.map_structure(_of_any_batch, x)
-        kinds = {
-            each: (each.program_for(x).fingerprint, each.linearized)
-            if is_compared and not each.is_eager
-            else each
-            for each in self.functions
-        }
-        if (key := tuple(kinds.values())) not in self._cohorts:
-            found: list[DrawGroup] = []
-            for chain, positions in self.chains.items():
-                new = DrawGroup(chain.function, positions, chain.shared)
-                for index, old in enumerate(found):
-                    if kinds[old.function] == kinds[new.function] and (both := old.joined(new)):
-                        found[index] = both
-                        break
-                else:
-                    found.append(new)
-            self._cohorts.setdefault(key, found)
-        return self._cohorts[key]
-
-    def squads(self, x: Nest, chosen: range) -> Iterator[DrawBatch]:
-        """The chosen draws, read a few at a time."""
-        for cohort in (cohorts := self.cohorts(x)):
-            positions = [position for position in cohort.positions if position in chosen]
-            if positions == cohort.positions and cohort in self._whole:
-                yield self._whole[cohort]
-            else:
-                yield from self._read(cohort, positions, STACK_BYTES // len(cohorts))
-
-    def _read(
-        self, cohort: DrawGroup, positions: list[int], bytes_to_keep: int
-    ) -> Iterator[DrawBatch]:
-        start, size, values = 0, 0, []
-        for stop, position in enumerate(positions, 1):
-            values.append(cohort.own_values(self.draws[position]))
-            size += sum(np.asarray(value).nbytes for value in values[-1].values())
-            if size < STACK_BYTES and stop < len(positions):
-                continue
-            members = positions[start:stop]
-            squad = DrawBatch(
-                cohort, members, cohort.stack([self.draws[i] for i in members], values)
-            )
-            if members == cohort.positions and size < bytes_to_keep:
-                self._whole[cohort] = squad
-            start, size, values = stop, 0, []
-            yield squad
-            del squad  # Before the next is read.
-
-
-def _of_any_batch(part: Any) -> Any:
-    return None if part is None else compiling.spec([None, *part.shape[1:]], part.dtype)
+def _transposed(outputs: Outputs) -> Outputs:
+    return Outputs([ops.swapaxes(each, 0, 1) for each in outputs.values], outputs.masks)

@@ -1,6 +1,8 @@
-"""Independent draws of a Gaussian over the weights, made anew each time that they are read."""
+"""Making the draws of a posterior: from a Gaussian, `tfp.mcmc`, random layers, or a merge."""
 
+import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,15 +11,33 @@ import numpy as np
 
 from tfp_bdl._backend import noise, positions_of
 from tfp_bdl._base import Nest, checks, rounding, warn
-from tfp_bdl._model import ModelFunction, dropout_scope, find_random_layers, read_compiled_loss
-from tfp_bdl._store import Chain, Draw, Record, Source, Values, in_memory
-from tfp_bdl.likelihoods import Likelihoods
+from tfp_bdl._data import check_column_order
+from tfp_bdl._model import (
+    ModelFunction,
+    check_same_order,
+    dropout_scope,
+    find_random_layers,
+    read_compiled_loss,
+)
+from tfp_bdl._store import (
+    NEW_SEEDS,
+    SHARED_SEED,
+    Chain,
+    Draw,
+    Draws,
+    Record,
+    Values,
+    chains_sharing_a_seed,
+)
+from tfp_bdl.likelihoods import Likelihood, Likelihoods, normalize_weights, without_floor
 
-# MERGED gaussian
+_HARMLESS_NON_FINITE_SHARE = 0.01
+_RECENT_DRAWS = 200
+_SMALLER_STEPS = "Most likely the steps were too large: lower the proposal's scale or `step_size`."
 
 
 class Spread(Protocol):
-    """A zero-mean Gaussian over some of the weights, laid end to end."""
+    """A zero-mean Gaussian over the flattened and concatenated weights at `positions`."""
 
     @property
     def positions(self) -> Sequence[int]: ...
@@ -25,53 +45,88 @@ class Spread(Protocol):
     def draw(self, rng: np.random.Generator) -> np.ndarray: ...
 
 
-class GaussianDraws(Source):
-    """About the weights in `chain.shared`.
+class HasModel(Protocol):
+    """The attributes of `mcmc.ModelTarget`, which this package may not import."""
 
-    Attributes:
-        extras: For each draw, any other weights of its own, such as BatchNorm's statistics.
-    """
+    model: keras.Model
+    likelihood: Likelihoods
 
-    def __init__(self, chain: Chain, spreads: Sequence[Spread], num_draws: int, seed: int) -> None:
-        super().__init__(chain, [Record()] * num_draws, is_markov=False)
-        self._spreads, self._seed = spreads, seed
-        self.extras: dict[int, Values] = {}
 
-    def read(self, index: int) -> Values:
-        rng, values = np.random.default_rng([self._seed, index]), dict(self.extras.get(index, {}))
-        for spread in self._spreads:
+@dataclasses.dataclass(frozen=True)
+class _GaussianValues:
+    """Generates one draw's weights at each call, so that they are never all in memory."""
+
+    chain: Chain
+    spreads: Sequence[Spread]
+    seed: tuple[int, int]
+
+    def __call__(self) -> Values:
+        rng, values = np.random.default_rng(self.seed), {}
+        for spread in self.spreads:
             for i, own in by_position(spread.draw(rng), spread.positions, self.chain).items():
                 mean = self.chain.shared[i]
                 values[i] = np.asarray(mean + own, mean.dtype)
         return values
 
 
+def gaussian_draws(
+    chain: Chain, spreads: Sequence[Spread], num_draws: int, seed: int
+) -> list[Draw]:
+    """Independent draws from a Gaussian whose mean is `chain.shared`."""
+    return [
+        Draw(chain, Record(), _GaussianValues(chain, spreads, (seed, index)), is_markov=False)
+        for index in range(num_draws)
+    ]
+
+
+class GaussianDraws:  # SHIM
+    def __init__(self, chain: Chain, spreads: Sequence[Spread], num_draws: int, seed: int) -> None:
+        self.chain, self.records = chain, [Record()] * num_draws
+        self._draws = gaussian_draws(chain, spreads, num_draws, seed)
+        self.extras: dict[int, Values] = {}
+
+    def draws(self) -> list[Any]:
+        for index, draw in enumerate(self._draws):
+            vars(draw)["index"] = index
+        return [d.updated(self.extras[i]) if self.extras else d for i, d in enumerate(self._draws)]
+
+
 def by_position(vector: np.ndarray, positions: Sequence[int], chain: Chain) -> Values:
-    """Some of the chain's weights in their own shapes, from where they are laid end to end."""
+    """Splits a vector into the chain's weights at these positions, in their own shapes."""
     shapes = [tuple(chain.function.variables[i].shape) for i in positions]
     parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
     return dict(zip(positions, map(np.reshape, parts, shapes), strict=True))
 
 
-# MERGED kernel_states:
-# The states of a `tfp.mcmc` chain as draws of a model's weights.
+def random_layer_draws(
+    model: keras.Model, num_draws: int, dropout: bool | None, seed: int | None
+) -> list[Draw]:
+    """The draws of `Posterior.from_model`, which share all their weights and differ in a key."""
+    if not isinstance(model, keras.Layer) or not model.built:
+        raise ValueError(checks.message("model", "a built Keras model", model))
+    if dropout not in (None, True, False):
+        raise TypeError(checks.message("dropout", "True, False or None", dropout))
+    num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
+    # A variational model's Dropout is only a regulariser, so by default it is off.
+    is_variational = bool(find_random_layers(model))
+    is_asked_for = dropout is not None
+    if dropout is None:
+        dropout = not is_variational and num_draws > 1
+    scope = dropout_scope(model, is_asked_for=is_asked_for) if dropout else False
+    if not dropout and num_draws > 1 and not is_variational:
+        raise ValueError(checks.message("num_draws", "1 for a deterministic model", num_draws))
+    shared = {index: variable.numpy() for index, variable in enumerate(model.weights)}
+    method = "dropout" if dropout else "variational" if is_variational else "point estimate"
+    chain = Chain(ModelFunction(model, dropout=scope), shared, settings={"method": method})
+    stream = int(noise.make_key(seed, "draws")[1])
+    keys = [(seed, (stream + index) % 2**32) for index in range(num_draws)]
+    return [Draw(chain, Record(), {}, key, is_markov=False) for key in keys]
 
 
-_HARMLESS_NON_FINITE_SHARE = 0.01
-_RECENT_DRAWS = 200
-
-
-class HasModel(Protocol):
-    """What is read of an `mcmc.ModelTarget`, which this room may not import."""
-
-    model: keras.Model
-    likelihood: Likelihoods
-
-
-def read(
+def mcmc_draws(
     source: keras.Model | HasModel, states: Nest, results: Nest, likelihood: Likelihoods
 ) -> tuple[list[Draw], Likelihoods]:
-    """The draws, chain after chain, and the likelihood to read them with."""
+    """The draws of `Posterior.from_chain`, one chain's after another's, and their likelihood."""
     model = source if isinstance(source, keras.Model) else getattr(source, "model", None)
     if not isinstance(model, keras.Model) or not model.trainable_weights:
         rule = "a `mcmc.ModelTarget`, or a built Keras model with trainable weights"
@@ -99,8 +154,33 @@ def read(
             values = {
                 i: np.array(part[row, column]) for i, part in zip(indices, parts, strict=True)
             }
-            draws.append(in_memory(chain, record, values))
+            draws.append(Draw(chain, record, values))
     return draws, likelihood
+
+
+def merged_draws(parts: Sequence[tuple[Draws, Likelihoods]]) -> tuple[Draws, Likelihoods]:
+    """The draws and the likelihood of `Posterior.merge`, from those of each posterior."""
+    kinds = [keras.tree.map_structure(_identity_of, _as_given(*part)) for part in parts]
+    if any(kind != kinds[0] for kind in kinds):
+        raise ValueError(
+            "Merged posteriors must have the same likelihood; `with_likelihood` sets it. "
+            f"Received: {kinds}"
+        )
+    scaled = [reweighted(draws, [draw.weight for draw in draws]) for draws, _ in parts]
+    merged = Draws([draw for draws in scaled for draw in draws])
+    check_same_order({function.model for function in merged.functions})
+    for chain in merged.chains:
+        check_column_order(chain.settings.get("columns", {}), merged.columns)
+    if repeated := chains_sharing_a_seed(merged):
+        warn(f"{len({*repeated, *repeated.values()})} of the chains {SHARED_SEED} {NEW_SEEDS}")
+    with_floor = [likelihood for draws, likelihood in parts if _has_noise_floor(draws)]
+    return merged, with_floor[0] if with_floor else parts[0][1]
+
+
+def reweighted(draws: Sequence[Draw], weights: Any) -> list[Draw]:
+    """The draws with these weights, scaled to a mean of 1."""
+    scaled = (normalize_weights(weights, len(draws)) * len(draws)).tolist()
+    return [dataclasses.replace(d, weight=w) for d, w in zip(draws, scaled, strict=True)]
 
 
 def _as_draws_by_chains(states: Any, variables: list[Any]) -> list[np.ndarray]:
@@ -120,7 +200,7 @@ def _as_draws_by_chains(states: Any, variables: list[Any]) -> list[np.ndarray]:
 
 
 def _records(results: Any, count: int) -> dict[int, Record]:
-    """By row, what is known of the draws that are samples."""
+    """The record of each row that is a sample, and not exploration or adaptation."""
     if results is None:
         return dict.fromkeys(range(count), Record())
     if np.shape(getattr(results, "step", 0)) != (count,):
@@ -150,7 +230,9 @@ def _check_health(parts: list[np.ndarray]) -> None:
     moved = [(part != part[:1]).reshape(count, chains, -1).any(axis=(0, 2)) for part in recent]
     stuck = np.sum(~np.any(moved, axis=0))
     if count > 1 and stuck:
-        _warn(f"{stuck} of {chains} chains never moved in their last {count} draws.")
+        warn(
+            f"{stuck} of {chains} chains never moved in their last {count} draws. {_SMALLER_STEPS}"
+        )
 
 
 def _warn_of_divergence(results: Any) -> None:
@@ -158,37 +240,29 @@ def _warn_of_divergence(results: Any) -> None:
     if hasattr(results, "num_non_finite"):
         count, steps = np.max(results.num_non_finite), np.max(results.step)
         if count > _HARMLESS_NON_FINITE_SHARE * steps:
-            _warn(f"A chain met a NaN or infinite log density in {count} of its {steps} steps.")
+            warn(
+                f"A chain met a NaN or infinite log density in {count} of its {steps} steps. "
+                f"{_SMALLER_STEPS}"
+            )
 
 
-def _warn(fault: str) -> None:
-    advice = "Most likely the steps were too large: lower the proposal's scale or `step_size`."
-    warn(f"{fault} {advice}")
+def _has_noise_floor(draws: Draws) -> bool:
+    return any(chain.settings.get("has_noise_floor") for chain in draws.chains)
 
 
-# MERGED random_layers:
-# Draws of a model with variational layers or dropout: one set of weights, and a key each.
+def _as_given(draws: Draws, likelihood: Likelihoods) -> Likelihoods:
+    """The likelihood without the floor that `sample` put under a noise scale.
+
+    The floor depends on the data, so it differs between the folds of a cross-validation.
+    """
+    if not _has_noise_floor(draws):
+        return likelihood
+    return keras.tree.map_structure(without_floor, likelihood)
 
 
-class RandomLayerDraws(Source):
-    """The draws of `Posterior.from_model`, which share all their weights and differ in a key."""
-
-    def __init__(self, model: keras.Model, num_draws: int, dropout: bool | None, seed: int) -> None:
-        # In a variational model the other layers hold the posterior. Its Dropout is only a
-        # regulariser, and so is off by default.
-        is_variational = bool(find_random_layers(model))
-        is_asked_for = dropout is not None
-        if dropout is None:
-            dropout = not is_variational and num_draws > 1
-        scope = dropout_scope(model, is_asked_for=is_asked_for) if dropout else False
-        if not dropout and num_draws > 1 and not is_variational:
-            raise ValueError(checks.message("num_draws", "1 for a deterministic model", num_draws))
-        shared = {index: variable.numpy() for index, variable in enumerate(model.weights)}
-        method = "dropout" if dropout else "variational" if is_variational else "point estimate"
-        chain = Chain(ModelFunction(model, dropout=scope), shared, settings={"method": method})
-        stream = int(noise.make_key(seed, "draws")[1])
-        keys = [(seed, (stream + index) % 2**32) for index in range(num_draws)]
-        super().__init__(chain, [Record()] * num_draws, keys=keys, is_markov=False)
-
-    def read(self, index: int) -> Values:
-        return {}
+def _identity_of(likelihood: Likelihood | None) -> str:
+    if likelihood is None:
+        return "None"
+    settings = {k: v for k, v in vars(likelihood).items() if k[0] != "_" and k != "name"}
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):  # Arrays may differ anywhere.
+        return f"{type(likelihood).__name__}({settings})"

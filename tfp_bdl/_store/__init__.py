@@ -1,18 +1,20 @@
 """Draws in memory and on disk, and the file format of a store."""
 
-from tfp_bdl._store.chain_folder import ChainFolder, header_for, serialize_for_store
-from tfp_bdl._store.directory import Store, open_store, write_store
+from tfp_bdl._store import migrations
+from tfp_bdl._store.chain_folder import ChainFolder
+from tfp_bdl._store.directory import Store, open_store, serialize_for_store, write_store
 from tfp_bdl._store.draws import (
     NEW_SEEDS,
     SHARED_SEED,
     Chain,
     Draw,
+    DrawGroup,
+    Draws,
     Record,
-    Source,
+    Stack,
     Values,
     chains_sharing_a_seed,
-    check_same_columns,
-    columns_of_draws,
+    header_for,
     in_memory,
 )
 from tfp_bdl._store.files import (
@@ -31,17 +33,18 @@ __all__ = [
     "ChainFolder",
     "DamagedFileError",
     "Draw",
+    "DrawGroup",
+    "Draws",
     "Lock",
     "Record",
-    "Source",
+    "Stack",
     "Store",
     "Values",
     "chains_sharing_a_seed",
-    "check_same_columns",
-    "columns_of_draws",
     "header_for",
     "in_memory",
     "local_path",
+    "migrations",
     "open_store",
     "read_arrays",
     "read_header",

@@ -1,4 +1,7 @@
-"""The files of one chain in a store. docs/store.md has the format."""
+"""One chain's folder in a store: its model, its shared weights, and a file for each draw.
+
+docs/reference/store.md defines the format.
+"""
 
 import contextlib
 import dataclasses
@@ -18,53 +21,218 @@ from tfp_bdl._model import (
     ModelFunction,
     change_between,
     holds_code,
-    model_config,
-    model_from_config,
     outline_in_inference,
     shorten_keras_error,
 )
-from tfp_bdl._store import files
-from tfp_bdl._store.draws import Chain, Draw, Key, Record, Snapshot, Source, Values
-from tfp_bdl._units import Units, units_of
-from tfp_bdl.likelihoods import Likelihoods
+from tfp_bdl._store import files, migrations
+from tfp_bdl._store.draws import Chain, Draw, Record, Values
+from tfp_bdl._units import Units, units_of, wrap_in_units
 
-# MERGED stored:
-# A draw whose weights stay on disk, and the header that describes it there.
+_CHAIN_FIELDS = (
+    *("id", "run", "num_draws", "variables", "model", "state", "outline", "units", "jit_compile"),
+    *("dropout", "linearized", "priors", "settings", "markov"),
+)
+_RECORD_FIELDS = {field.name for field in dataclasses.fields(Record)}
+_DRAW_FILE = re.compile(r"draw-[0-9]{12}\.npz")
+_MOST_WEIGHTS_TO_REBUILD = 2**24  # A trial rebuild allocates all the weights again.
 
 
-class StoredDraw(Source):
-    def __init__(
-        self, path: Path, chain: Chain, record: Record, key: Key | None, *, is_markov: bool
-    ) -> None:
-        super().__init__(chain, [record], keys=None if key is None else [key], is_markov=is_markov)
-        self._path, self.location = path, path.parent.parent
+@dataclasses.dataclass(frozen=True)
+class StoredValues:
+    """Reads a draw's weights from their file at each call.
 
-    def read(self, index: int) -> Values:
-        return files.read_arrays(self._path)
+    Attributes:
+        staging: If the store is a temporary copy, the object whose lifetime that copy shares.
+    """
+
+    path: Path
+    staging: files.Staging | None
+
+    def __call__(self) -> Values:
+        return files.read_arrays(self.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the weights, since it may be opened where the store is not."""
-        key = self.keys and self.keys[0]
-        return Snapshot, (self.chain, self.records[0], self.read(0), key, self.is_markov)
+        """A pickle holds the weights themselves, since it may be opened without the store."""
+        return dict, (self(),)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self  # It never changes.
+        return self
 
 
-def header_for(record: Record, *, weight: float = 1.0, key: Key | None = None) -> dict[str, Any]:
-    return dataclasses.asdict(record) | {"weight": weight, "key": key}
+class ChainFolder:
+    """Writes and reads the files of one chain."""
+
+    def __init__(
+        self, path: Path, *, has_checksums: bool = True, staging: files.Staging | None = None
+    ) -> None:
+        self.path, self._has_checksums, self._staging = path, has_checksums, staging
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """The content of `chain.json`, with every field of the current format."""
+        path = self.path / "chain.json"
+        content = migrations.upgrade_chain(
+            files.read_json(path, needs_checksum=self._has_checksums)
+        )
+        check_fields(path, content, _CHAIN_FIELDS)
+        return content
+
+    @property
+    def blueprint(self) -> Blueprint:
+        content = self.description
+        execution = {"jit_compile": False} if content["jit_compile"] is False else {}
+        parts = content["variables"], content["model"], content["state"]
+        return Blueprint(*parts, execution=execution, outline=content["outline"])
+
+    def describe(
+        self, chain: Chain, *, is_markov: bool, run: Any = None, num_draws: int | None = None
+    ) -> None:
+        """Creates the folder, with everything but the draws."""
+        model = chain.function.blueprint
+        self.path.mkdir(parents=True)
+        files.write_arrays(self.path / "shared.npz", chain.shared)
+        description = {
+            "id": chain.id,
+            "run": run,
+            "num_draws": num_draws,
+            "variables": model.variables,
+            "model": _storable_config(model),
+            "state": model.state,
+            "jit_compile": model.execution.get("jit_compile"),
+            **chain.function.options,
+            "priors": chain.priors,
+            "markov": is_markov,
+            "settings": chain.settings,
+        }
+        if model.outline:
+            description["outline"] = model.outline
+        if units := units_of(chain.function.model):
+            description["units"] = dataclasses.asdict(units)
+        files.write_json(self.path / "chain.json", description)
+
+    def add(self, number: int, draw: Draw) -> Draw:
+        """Writes a draw's file, and returns the same draw with its weights left on disk.
+
+        The draw's values may be variables, which are then copied one at a time.
+        """
+        path = self._draw_path(number)
+        header = dataclasses.asdict(draw.record) | {"weight": draw.weight, "key": draw.own_key}
+        files.write_arrays(path, draw.read(), header)
+        return dataclasses.replace(draw, values=StoredValues(path, self._staging))
+
+    def write(self, number: int, chain: Chain, record: Record, values: Any) -> Draw:
+        return self.add(number, Draw(chain, record, values))
+
+    def remove(self, number: int) -> None:
+        self._draw_path(number).unlink(missing_ok=True)
+
+    def is_unused(self) -> bool:
+        """Whether the folder holds nothing but what `describe` writes."""
+        names = {path.name.removesuffix(".partial").lstrip(".") for path in self.path.iterdir()}
+        return names <= {"shared.npz", "chain.json"}
+
+    def read_function(
+        self,
+        model: keras.Model | None,
+        custom_objects: dict[str, Any] | None,
+        known: dict[Any, ModelFunction],
+    ) -> ModelFunction:
+        """The function of the user's `model`, or else of the stored architecture.
+
+        `known` caches the functions, so that chains which share a model share its trace.
+        """
+        content, stored = self.description, self.blueprint
+        if model is None:
+            with explaining_failed_rebuild("model", stored.config):
+                blueprint = dataclasses.replace(stored, custom_objects=custom_objects or {})
+                network = blueprint.build(safe_mode=True)
+        else:
+            network = wrap_in_units(model, Units(**content["units"]))
+        dropout, linearized = content["dropout"], tuple(content["linearized"])
+        if (key := (network, dropout, linearized)) not in known:
+            known[key] = ModelFunction(network, dropout=dropout, linearized=linearized)
+        if model is not None:
+            _check_same_model(known[key].blueprint, stored, has_dropout=bool(dropout))
+        return known[key]
+
+    def read_chain(self, function: ModelFunction) -> Chain:
+        content, shared = self.description, files.read_arrays(self.path / "shared.npz")
+        return Chain(function, shared, content["id"], content["priors"], content["settings"])
+
+    def read_draws(self, chain: Chain, *, skip_damaged: bool = False) -> list[Draw]:
+        """The draws in the order of their numbers, with their weights left on disk."""
+        draws, faults = [], []
+        paths = sorted(path for path in self.path.iterdir() if _DRAW_FILE.fullmatch(path.name))
+        for path in paths:
+            try:
+                header = files.read_header(path)
+                if skip_damaged:
+                    files.read_arrays(path)
+            except FileNotFoundError:
+                continue  # A running collector has thinned this draw away since the listing.
+            except files.DamagedFileError as error:
+                faults.append(str(error))
+                continue
+            draws.append(self._stored_draw(path, chain, migrations.upgrade_draw(header)))
+        expected = self.description["num_draws"]
+        if expected not in (None, len(paths)):
+            faults.append(f"{self.path} holds {len(paths)} of its {expected} draws.")
+        report_damage(faults, skip_damaged)
+        return draws
+
+    def _stored_draw(self, path: Path, chain: Chain, header: dict[str, Any]) -> Draw:
+        is_markov = migrations.is_markov(self.description, header)
+        key, weight = header.pop("key"), header.pop("weight")
+        _refuse_unknown(path, header.keys() - _RECORD_FIELDS)
+        values = StoredValues(path, self._staging)
+        return Draw(chain, Record(**header), values, key, weight, is_markov)
+
+    def _draw_path(self, number: int) -> Path:
+        return self.path / f"draw-{number:012d}.npz"
 
 
-def from_header(path: Path, chain: Chain, header: dict[str, Any], is_markov: bool | None) -> Draw:
-    """If the store does not record `is_markov`, draws without a key count as a Markov chain."""
-    fields = dict(header)
-    weight, key = fields.pop("weight", 1.0), fields.pop("key", None)
-    refuse_unknown(path, fields.keys() - {field.name for field in dataclasses.fields(Record)})
-    is_markov = key is None if is_markov is None else is_markov
-    return Draw(StoredDraw(path, chain, Record(**fields), key, is_markov=is_markov), 0, weight)
+def is_needed_to_load(name: str) -> bool:
+    """Whether `Posterior.load` reads a file of this name in a chain's folder."""
+    return name in ("chain.json", "shared.npz") or bool(_DRAW_FILE.fullmatch(name))
 
 
-def refuse_unknown(path: Path, fields: Collection[str]) -> None:
+def check_fields(path: Path, content: Mapping[str, Any], fields: Collection[str]) -> None:
+    """Refuses a JSON file that does not have exactly these fields."""
+    if missing := sorted(set(fields) - content.keys()):
+        raise files.DamagedFileError(f"{path} lacks the fields {missing}.")
+    _refuse_unknown(path, content.keys() - set(fields))
+
+
+def report_damage(faults: list[str], skip_damaged: bool) -> None:
+    """Raises an error for the faults or, with `skip_damaged`, warns of each."""
+    if faults and not skip_damaged:
+        advice = (
+            "`Posterior.load(path, skip_damaged=True)` opens the draws that are whole; to resume "
+            "collecting, delete the damaged files."
+        )
+        raise files.DamagedFileError(" ".join([*faults[:5], advice]))
+    for fault in faults:
+        warn(f"{fault} Going on with the other draws.")
+
+
+@contextlib.contextmanager
+def explaining_failed_rebuild(argument: str, config: Any) -> Iterator[None]:
+    """Turns a failure to rebuild `config` into a request for `argument` of `Posterior.load`."""
+    if config is None:
+        raise ValueError(
+            f"`{argument}` must be given, because Keras could not serialise this store's "
+            f"{argument}. Received: {argument}=None"
+        )
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{argument}` must be given, or else `custom_objects`: Keras could not rebuild this "
+            f"store's {argument}. {shorten_keras_error(error)}"
+        ) from error
+
+
+def _refuse_unknown(path: Path, fields: Collection[str]) -> None:
     if fields:
         raise ValueError(
             f"{path} has the fields {sorted(fields)}, which this tfp_bdl does not know and which "
@@ -72,52 +240,31 @@ def refuse_unknown(path: Path, fields: Collection[str]) -> None:
         )
 
 
-# MERGED architecture:
-# Models, likelihoods and priors as a store holds them: configs that are free of code.
-
-
-_MOST_WEIGHTS_TO_TRY = 2**24  # A trial allocates them all again.
-
-
-def serialize_for_store(value: Any) -> Any:
-    """The config of a likelihood or a prior, or None if there is none that is free of code."""
-    try:
-        config = model_config(value)
-    except (NotImplementedError, TypeError, ValueError):
-        return None
-    return None if holds_code(config) else config
-
-
-def storable_model(model: Blueprint) -> Any:
-    """Its config, unless that holds code. It warns if the config alone will not bring it back."""
-    if problem := model.problem or _problem_with(model):
+def _storable_config(model: Blueprint) -> Any:
+    """The model's config, or None if that holds code. Warns if `load` cannot rebuild the model."""
+    if problem := model.problem or _problem_in_rebuilding(model):
         warn(f"The weights are stored, but `Posterior.load` will need `model=`. {problem}")
     return None if holds_code(model.config) else model.config
 
 
-def storable_likelihood(likelihood: Likelihoods) -> Any:
-    config = serialize_for_store(likelihood)
-    if config is None and likelihood is not None:
-        warn(
-            "`Posterior.load` will need `likelihood=`. This one holds a Python lambda, or does not "
-            "keep its arguments in attributes of the same names."
-        )
-    return config
+def _problem_in_rebuilding(model: Blueprint) -> str | None:
+    if holds_code(model.config):
+        return "The model holds a Python lambda, and a store holds no code."
+    # In a strategy's scope, new variables would wait for the other workers to create theirs.
+    if model.size > _MOST_WEIGHTS_TO_REBUILD or replicas.is_in_scope():
+        return None
+    state = random.getstate()  # Initializers draw their seeds from Python's generator.
+    try:
+        with silenced():
+            model.build(safe_mode=True)
+    except Exception as error:  # An error in the user's layers must not end their run.
+        return f"Or `custom_objects=` may do. Keras cannot rebuild it: {shorten_keras_error(error)}"
+    finally:
+        random.setstate(state)
+    return None
 
 
-def read_likelihood(config: Any, custom_objects: dict[str, Any] | None) -> Likelihoods:
-    with _rebuilding("likelihood", config):
-        return model_from_config(config, custom_objects, safe_mode=True)
-
-
-def read_model(stored: Blueprint, custom_objects: dict[str, Any] | None) -> keras.Model:
-    with _rebuilding("model", stored.config):
-        return dataclasses.replace(stored, custom_objects=custom_objects or {}).build(
-            safe_mode=True
-        )
-
-
-def check_fit(model: Blueprint, stored: Blueprint, *, has_dropout: bool) -> None:
+def _check_same_model(model: Blueprint, stored: Blueprint, *, has_dropout: bool) -> None:
     """Refuses a model that would compute something else with the stored weights."""
     if len(model.variables) != len(stored.variables):
         raise ValueError(
@@ -138,178 +285,3 @@ def check_fit(model: Blueprint, stored: Blueprint, *, has_dropout: bool) -> None
         raise ValueError(
             f"`model` must be the one that the stored weights were fitted in, but {change}."
         )
-
-
-def _problem_with(model: Blueprint) -> str | None:
-    if holds_code(model.config):
-        return "The model holds a Python lambda, and a store holds no code."
-    # In a strategy's scope, new variables would wait for the other workers to make theirs.
-    if model.size > _MOST_WEIGHTS_TO_TRY or replicas.is_in_scope():
-        return None
-    state = random.getstate()  # Initializers draw their seeds from it.
-    try:
-        with silenced():
-            model.build(safe_mode=True)
-    except Exception as error:  # It is the user's code, and must not end their run.
-        return f"Or `custom_objects=` may do. Keras cannot rebuild it: {shorten_keras_error(error)}"
-    finally:
-        random.setstate(state)
-    return None
-
-
-@contextlib.contextmanager
-def _rebuilding(argument: str, config: Any) -> Iterator[None]:
-    """Explains why `Posterior.load` needs `argument`."""
-    if config is None:
-        raise ValueError(
-            f"`{argument}` must be given: Keras could not serialise this store's. "
-            f"Received: {argument}=None"
-        )
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"`{argument}` must be given, or else `custom_objects`: Keras could not rebuild this "
-            f"store's {argument}. {shorten_keras_error(error)}"
-        ) from error
-
-
-# MERGED chain_folder
-
-
-_REQUIRED = ("id", "run", "num_draws", "variables", "model")
-_OPTIONAL = (
-    *("state", "dropout", "linearized", "priors", "markov", "settings", "jit_compile"),
-    *("outline", "units"),
-)
-_DRAW = re.compile(r"draw-[0-9]{12}\.npz")
-
-
-class ChainFolder:
-    """Without `has_checksums` it is of format 1."""
-
-    def __init__(self, path: Path, *, has_checksums: bool = True) -> None:
-        self.path, self._has_checksums = path, has_checksums
-
-    @functools.cached_property
-    def description(self) -> dict[str, Any]:
-        path = self.path / "chain.json"
-        content = files.read_json(path, needs_checksum=self._has_checksums)
-        check_fields(path, content, _REQUIRED, _OPTIONAL)
-        return content
-
-    @property
-    def blueprint(self) -> Blueprint:
-        content = self.description
-        execution = {"jit_compile": False} if content.get("jit_compile") is False else {}
-        parts = content["variables"], content["model"], content.get("state", [])
-        return Blueprint(*parts, execution=execution, outline=content.get("outline"))
-
-    @property
-    def units(self) -> Units:
-        return Units(**self.description.get("units", {}))
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """Those of its `ModelFunction`."""
-        content = self.description
-        return {
-            "dropout": content.get("dropout", False),
-            "linearized": tuple(content.get("linearized", ())),
-        }
-
-    def describe(
-        self, chain: Chain, *, is_markov: bool, run: Any = None, num_draws: int | None = None
-    ) -> None:
-        model = chain.function.blueprint
-        self.path.mkdir(parents=True)
-        files.write_arrays(self.path / "shared.npz", chain.shared)
-        description = {
-            "id": chain.id,
-            "run": run,
-            "num_draws": num_draws,
-            "variables": model.variables,
-            "model": storable_model(model),
-            "state": model.state,
-            "jit_compile": model.execution.get("jit_compile"),
-            **chain.function.options,
-            "priors": chain.priors,
-            "markov": is_markov,
-            "settings": chain.settings,
-        }
-        if model.outline:
-            description["outline"] = model.outline
-        if units := units_of(chain.function.model):
-            description["units"] = dataclasses.asdict(units)
-        files.write_json(self.path / "chain.json", description)
-
-    def write(self, number: int, chain: Chain, header: Any, values: Mapping[int, Any]) -> Draw:
-        """`header` is from `stored.header_for`."""
-        files.write_arrays(self._draw_path(number), values, header)
-        return self._open(self._draw_path(number), chain, header)
-
-    def remove(self, number: int) -> None:
-        self._draw_path(number).unlink(missing_ok=True)
-
-    def is_unused(self) -> bool:
-        """Whether it holds nothing but what `describe` writes."""
-        names = {path.name.removesuffix(".partial").lstrip(".") for path in self.path.iterdir()}
-        return names <= {"shared.npz", "chain.json"}
-
-    def read_chain(self, function: ModelFunction) -> Chain:
-        shared = files.read_arrays(self.path / "shared.npz")
-        priors, settings = self.description.get("priors"), self.description.get("settings", {})
-        return Chain(function, shared, self.description["id"], priors, settings)
-
-    def read_draws(self, chain: Chain, *, skip_damaged: bool = False) -> list[Draw]:
-        draws, faults = [], []
-        paths = sorted(path for path in self.path.iterdir() if _DRAW.fullmatch(path.name))
-        for path in paths:
-            try:
-                header = files.read_header(path)
-                if skip_damaged:
-                    files.read_arrays(path)
-            except FileNotFoundError:
-                continue  # A live collector has thinned it away since the listing.
-            except files.DamagedFileError as error:
-                faults.append(str(error))
-                continue
-            draws.append(self._open(path, chain, header))
-        expected = self.description["num_draws"]
-        if expected not in (None, len(paths)):
-            faults.append(f"{self.path} holds {len(paths)} of its {expected} draws.")
-        report(faults, skip_damaged)
-        return draws
-
-    def _open(self, path: Path, chain: Chain, header: Any) -> Draw:
-        return from_header(path, chain, header, self.description.get("markov"))
-
-    def _draw_path(self, number: int) -> Path:
-        return self.path / f"draw-{number:012d}.npz"
-
-
-def is_read(name: str) -> bool:
-    """Whether loading needs the file of this name."""
-    return name in ("chain.json", "shared.npz") or bool(_DRAW.fullmatch(name))
-
-
-def check_fields(
-    path: Path,
-    content: Mapping[str, Any],
-    required: Collection[str],
-    optional: Collection[str] = (),
-) -> None:
-    if missing := sorted(set(required) - content.keys()):
-        raise files.DamagedFileError(f"{path} lacks the fields {missing}.")
-    refuse_unknown(path, content.keys() - {*required, *optional})
-
-
-def report(faults: list[str], skip_damaged: bool) -> None:
-    if faults and not skip_damaged:
-        advice = (
-            "`Posterior.load(path, skip_damaged=True)` opens the draws that are whole; to resume "
-            "collecting, delete the damaged files."
-        )
-        raise files.DamagedFileError(" ".join([*faults[:5], advice]))
-    for fault in faults:
-        warn(f"{fault} Going on with the other draws.")

@@ -1,7 +1,10 @@
-"""A store's directory: a manifest, and a folder for each chain. docs/store.md has the format."""
+"""A store: a manifest and a folder for each chain, on a disk or in a bucket.
+
+A store in a bucket is written and read through a temporary local copy.
+docs/reference/store.md defines the format.
+"""
 
 import contextlib
-import functools
 import itertools
 import shutil
 import uuid
@@ -11,20 +14,17 @@ from typing import Any
 
 import keras
 
-from tfp_bdl._model import ModelFunction
-from tfp_bdl._store import chain_folder, files
-from tfp_bdl._store.chain_folder import ChainFolder, check_fields, report
+from tfp_bdl._base import warn
+from tfp_bdl._model import ModelFunction, holds_code, model_config, model_from_config
+from tfp_bdl._store import chain_folder, files, migrations
+from tfp_bdl._store.chain_folder import ChainFolder, StoredValues
 from tfp_bdl._store.draws import Draw
 from tfp_bdl._store.files import Bucket, Lock, Staging, is_address
-from tfp_bdl._units import wrap_in_units
 from tfp_bdl.likelihoods import Likelihoods
 
-# MERGED directory
-
-
-FORMAT = "tfp_bdl.posterior"
-VERSION = 2
-MANIFEST = "posterior.json"
+_FORMAT = "tfp_bdl.posterior"
+_VERSION = 2
+_MANIFEST = "posterior.json"
 _FIELDS = ("format", "version", "chains", "has_likelihood", "likelihood")
 _START = "start.json"
 
@@ -32,7 +32,7 @@ _START = "start.json"
 class Store:
     """A directory of chains. It counts as a store only once its manifest has been written.
 
-    If it is a temporary copy, the draws that are read from it keep its `staging` alive.
+    If the directory is a temporary copy, the draws that are read from it keep `staging` alive.
     """
 
     def __init__(self, path: Path, *, staging: Staging | None = None) -> None:
@@ -41,7 +41,7 @@ class Store:
         self.path, self._staging = path, staging
 
     def exists(self) -> bool:
-        return (self.path / MANIFEST).exists()
+        return (self.path / _MANIFEST).exists()
 
     def lock(self, *, is_abandoned: Callable[[], bool] | None = None) -> Lock:
         return Lock(self.path / ".lock", is_abandoned=is_abandoned)
@@ -58,23 +58,33 @@ class Store:
         _delete([folder for folder in folders if folder.is_unused()])
 
     def new_folder(self) -> ChainFolder:
-        # A fresh name: a posterior that still points at a replaced store must fail, not misread.
+        # Names are never reused, so that a posterior of a replaced store cannot read the new draws.
         return ChainFolder(self.path / f"chain-{uuid.uuid4().hex[:12]}")
 
     def commit(self, folders: Sequence[ChainFolder], likelihood: Likelihoods) -> None:
+        """Writes the manifest, which makes the directory a store of these folders."""
+        config = serialize_for_store(likelihood)
+        if config is None and likelihood is not None:
+            warn(
+                "`Posterior.load` will need `likelihood=`. This likelihood holds a Python lambda, "
+                "or does not keep its arguments in attributes of the same names."
+            )
         manifest = {
-            "format": FORMAT,
-            "version": VERSION,
+            "format": _FORMAT,
+            "version": _VERSION,
             "chains": [folder.path.name for folder in folders],
             "has_likelihood": likelihood is not None,
-            "likelihood": chain_folder.storable_likelihood(likelihood),
+            "likelihood": config,
         }
-        files.write_json(self.path / MANIFEST, manifest)
+        files.write_json(self.path / _MANIFEST, manifest)
 
     def folders(self) -> list[ChainFolder]:
         manifest = self._manifest()
-        paths = [self.path / name for name in manifest["chains"]]
-        return [ChainFolder(path, has_checksums=manifest["version"] > 1) for path in paths]
+        has_checksums = migrations.has_checksums(manifest)
+        return [
+            ChainFolder(self.path / name, has_checksums=has_checksums, staging=self._staging)
+            for name in manifest["chains"]
+        ]
 
     def likelihood_config(self) -> Any:
         """None if there is no likelihood, or it could not be serialised."""
@@ -83,60 +93,39 @@ class Store:
     def read_likelihood(self, custom_objects: dict[str, Any] | None) -> Likelihoods:
         if not self._manifest()["has_likelihood"]:
             return None
-        return chain_folder.read_likelihood(self.likelihood_config(), custom_objects)
+        config = self.likelihood_config()
+        with chain_folder.explaining_failed_rebuild("likelihood", config):
+            return model_from_config(config, custom_objects, safe_mode=True)
 
     def read_draws(
         self, model: Any, custom_objects: dict[str, Any] | None, *, skip_damaged: bool
     ) -> list[Draw]:
         folders, draws, faults = self.folders(), [], []
-        function_of = functools.cache(ModelFunction)  # Chains that share a model share its trace.
-        for folder, given in zip(folders, _one_each(model, len(folders)), strict=True):
+        functions: dict[Any, ModelFunction] = {}
+        for folder, given in zip(folders, _model_per_chain(model, len(folders)), strict=True):
             try:
-                if given is None:
-                    made = chain_folder.read_model(folder.blueprint, custom_objects)
-                    function = function_of(made, **folder.options)
-                else:
-                    function = function_of(wrap_in_units(given, folder.units), **folder.options)
-                    has_dropout = bool(function.dropout)
-                    chain_folder.check_fit(
-                        function.blueprint, folder.blueprint, has_dropout=has_dropout
-                    )
-                chain = folder.read_chain(function)
+                chain = folder.read_chain(folder.read_function(given, custom_objects, functions))
             except (files.DamagedFileError, FileNotFoundError) as error:
                 faults.append(str(error))
             else:
                 draws += folder.read_draws(chain, skip_damaged=skip_damaged)
-        if faults and len(faults) == len(folders):  # There is nothing to go on with.
+        if faults and len(faults) == len(folders):  # No chain is left to open.
             raise files.DamagedFileError(" ".join(faults[:5]))
-        report(faults, skip_damaged)
-        for draw in draws:
-            draw.source.staging = self._staging
+        chain_folder.report_damage(faults, skip_damaged)
         return draws
 
     def write(self, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool) -> None:
-        """Stores all the draws, or leaves the directory as it was."""
-        lock = self.lock()
-        try:
-            self.write_unlocked(draws, likelihood, overwrite=overwrite)
-        finally:
-            lock.release()
-
-    def write_unlocked(
-        self, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool
-    ) -> None:
+        """Stores all the draws, or leaves the directory as it was. The caller holds the lock."""
         replaced = self._to_replace(draws, overwrite) if self.exists() else []
         folders = []
         try:
             for chain, group in itertools.groupby(draws, lambda draw: draw.chain):
                 members = list(group)
                 folders.append(self.new_folder())
-                is_markov = all(draw.source.is_markov for draw in members)
+                is_markov = all(draw.is_markov for draw in members)
                 folders[-1].describe(chain, is_markov=is_markov, num_draws=len(members))
                 for number, draw in enumerate(members):
-                    header = chain_folder.header_for(
-                        draw.record, weight=draw.weight, key=draw.own_key
-                    )
-                    folders[-1].write(number, chain, header, draw.read())
+                    folders[-1].add(number, draw)
             self.commit(folders, likelihood)
         except Exception:
             _delete(folders)
@@ -145,9 +134,9 @@ class Store:
 
     def _to_replace(self, draws: Sequence[Draw], overwrite: bool) -> list[ChainFolder]:
         if not overwrite:
-            raise occupied_error(str(self.path))
-        locations = {draw.source.location for draw in draws}
-        if any(location and location.resolve() == self.path.resolve() for location in locations):
+            raise _occupied_error(str(self.path))
+        stored = [draw.values for draw in draws if isinstance(draw.values, StoredValues)]
+        if self.path.resolve() in {values.path.parent.parent.resolve() for values in stored}:
             raise ValueError(
                 "`path` must not be the store that this posterior reads its draws from. "
                 f"Received: path={str(self.path)!r}"
@@ -156,34 +145,73 @@ class Store:
 
     def _manifest(self) -> dict[str, Any]:
         if not self.exists():
-            raise FileNotFoundError(f"{self.path} holds no samples: it has no {MANIFEST}.")
-        path = self.path / MANIFEST
+            raise FileNotFoundError(f"{self.path} holds no samples: it has no {_MANIFEST}.")
+        path = self.path / _MANIFEST
         manifest = files.read_json(path)
-        if manifest.get("format") != FORMAT or not isinstance(manifest.get("version"), int):
+        if manifest.get("format") != _FORMAT or not isinstance(manifest.get("version"), int):
             raise ValueError(f"{path} lacks the `format` and `version` that tfp_bdl writes.")
-        if manifest["version"] > VERSION:
+        if manifest["version"] > _VERSION:
             raise ValueError(
-                f"{path} has format version {manifest['version']}, newer than the {VERSION} that "
+                f"{path} has format version {manifest['version']}, newer than the {_VERSION} that "
                 "this tfp_bdl reads. Upgrade tfp_bdl."
             )
-        if manifest["version"] > 1:
+        if migrations.has_checksums(manifest):
             manifest = files.read_json(path, needs_checksum=True)
-        check_fields(path, manifest, _FIELDS)
+        chain_folder.check_fields(path, manifest, _FIELDS)
         if any(Path(name).name != name or name[:6] != "chain-" for name in manifest["chains"]):
-            raise ValueError(
-                f"{self.path / MANIFEST} names a folder that is not one of its chains."
-            )
+            raise ValueError(f"{path} names a folder that is not one of its chains.")
         return manifest
 
 
-def occupied_error(path: str) -> FileExistsError:
+def write_store(
+    path: Any, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool
+) -> None:
+    """Writes all the draws, or none, to a local directory or a bucket's address."""
+    if not is_address(path):
+        store = _local(path)
+        with contextlib.ExitStack() as stack:
+            stack.callback(store.lock().release)
+            store.write(draws, likelihood, overwrite=overwrite)
+        return
+    bucket = Bucket(path)
+    _to_replace(bucket, overwrite)  # Refuses before the work is done.
+    with contextlib.closing(Staging()) as staging:
+        store = Store(staging.path)
+        store.write(draws, likelihood, overwrite=False)
+        _upload(store, bucket, overwrite)
+
+
+@contextlib.contextmanager
+def open_store(path: Any) -> Iterator[Store]:
+    """The store in a local directory, or a copy of the one at an address."""
+    if not is_address(path):
+        yield _local(path)
+        return
+    bucket, staging = Bucket(path), Staging()
+    with staging.standing_for(bucket.address):
+        for folder in _chains(bucket, staging):
+            for name in filter(chain_folder.is_needed_to_load, bucket.files_in(folder)):
+                bucket.download(f"{folder}/{name}", staging.path)
+        yield Store(staging.path, staging=staging)
+
+
+def serialize_for_store(value: Any) -> Any:
+    """The config of a likelihood or a prior, or None if it has no config that is free of code."""
+    try:
+        config = model_config(value)
+    except (NotImplementedError, TypeError, ValueError):
+        return None
+    return None if holds_code(config) else config
+
+
+def _occupied_error(path: str) -> FileExistsError:
     return FileExistsError(
         "`path` already holds a posterior. Choose another, or pass `overwrite=True`. "
         f"Received: path={path!r}"
     )
 
 
-def _one_each(model: Any, chains: int) -> Sequence[keras.Model | None]:
+def _model_per_chain(model: Any, chains: int) -> Sequence[keras.Model | None]:
     if model is None or isinstance(model, keras.Layer):
         return [model] * chains
     if not isinstance(model, list | tuple) or len(model) != chains:
@@ -199,39 +227,6 @@ def _delete(folders: Sequence[ChainFolder]) -> None:
         shutil.rmtree(folder.path, ignore_errors=True)
 
 
-# MERGED places:
-# A store on a disk or in a bucket. One in a bucket is staged as a local one, and copied.
-
-
-def write_store(
-    path: Any, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool
-) -> None:
-    """To a local directory or an address: all the draws, or none."""
-    if not is_address(path):
-        _local(path).write(draws, likelihood, overwrite=overwrite)
-        return
-    bucket = Bucket(path)
-    _to_replace(bucket, overwrite)  # Refuses before the work is done.
-    with contextlib.closing(Staging()) as staging:
-        store = Store(staging.path)
-        store.write_unlocked(draws, likelihood, overwrite=False)
-        _upload(store, bucket, overwrite)
-
-
-@contextlib.contextmanager
-def open_store(path: Any) -> Iterator[Store]:
-    """The store in a local directory, or a copy of the one at an address."""
-    if not is_address(path):
-        yield _local(path)
-        return
-    bucket, staging = Bucket(path), Staging()
-    with staging.standing_for(bucket.address):
-        for folder in _chains(bucket, staging):
-            for name in filter(chain_folder.is_read, bucket.files_in(folder)):
-                bucket.download(f"{folder}/{name}", staging.path)
-        yield Store(staging.path, staging=staging)
-
-
 def _local(path: Any) -> Store:
     return Store(files.local_path("path", path, or_else=", or a bucket's address as a string"))
 
@@ -241,27 +236,27 @@ def _upload(store: Store, bucket: Bucket, overwrite: bool) -> None:
     try:
         for folder in folders:
             bucket.upload_folder(folder)
-        replaced = _to_replace(bucket, overwrite)  # There is no lock, so look again.
+        replaced = _to_replace(bucket, overwrite)  # A bucket has no lock, so look again.
     except Exception:
         for folder in folders:
             bucket.discard(folder.name)
         raise
     # The folders stay if this fails: a request can fail after the manifest has arrived.
-    bucket.upload_whole(store.path / MANIFEST)
+    bucket.upload_whole(store.path / _MANIFEST)
     for name in replaced:
         bucket.discard(name)
 
 
 def _to_replace(bucket: Bucket, overwrite: bool) -> list[str]:
-    if not bucket.has(MANIFEST):
+    if not bucket.has(_MANIFEST):
         return []
     if not overwrite:
-        raise occupied_error(bucket.address)
+        raise _occupied_error(bucket.address)
     with contextlib.closing(Staging()) as staging, staging.standing_for(bucket.address):
         return _chains(bucket, staging)
 
 
 def _chains(bucket: Bucket, staging: Staging) -> list[str]:
-    """Fetches the manifest, and gives the folders that it names."""
-    bucket.download(MANIFEST, staging.path)
+    """Downloads the manifest, and returns the names of the chains' folders."""
+    bucket.download(_MANIFEST, staging.path)
     return [folder.path.name for folder in Store(staging.path).folders()]

@@ -1,0 +1,40 @@
+"""What earlier releases stored is upgraded in memory, by pure functions."""
+
+import pytest
+
+from tfp_bdl._store import migrations
+
+FORMAT_1_CHAIN = {"id": "a", "run": None, "num_draws": 1, "variables": [], "model": None}
+
+
+def test_only_format_1_may_lack_checksums():
+    assert [migrations.has_checksums({"version": n}) for n in (1, 2)] == [False, True]
+
+
+def test_a_chain_gets_the_documented_defaults_and_keeps_what_it_has():
+    old = FORMAT_1_CHAIN | {"dropout": "all"}
+    new = migrations.upgrade_chain(old)
+    assert old == FORMAT_1_CHAIN | {"dropout": "all"}
+    assert new.items() >= old.items()
+    assert (new["state"], new["settings"], new["units"], new["priors"]) == ([], {}, {}, None)
+    assert migrations.upgrade_chain(FORMAT_1_CHAIN)["dropout"] is False
+    assert migrations.upgrade_chain(new) == new
+
+
+def test_a_draw_gets_a_weight_and_a_key():
+    assert migrations.upgrade_draw({"step": 7}) == {"step": 7, "weight": 1.0, "key": None}
+    assert migrations.upgrade_draw({"weight": 2.0, "key": [1, 2]}) == {"weight": 2.0, "key": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("recorded", "key", "expected"),
+    [
+        ({}, None, True),
+        ({}, [1, 2], False),
+        ({"markov": False}, None, False),
+        ({"markov": True}, [1, 2], True),
+    ],
+)
+def test_where_a_store_does_not_say_draws_with_a_key_are_independent(recorded, key, expected):
+    description = migrations.upgrade_chain(FORMAT_1_CHAIN | recorded)
+    assert migrations.is_markov(description, {"key": key}) is expected
