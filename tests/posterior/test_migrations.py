@@ -38,3 +38,18 @@ def test_a_draw_gets_a_weight_and_a_key():
 def test_where_a_store_does_not_say_draws_with_a_key_are_independent(recorded, key, expected):
     description = migrations.upgrade_chain(FORMAT_1_CHAIN | recorded)
     assert migrations.is_markov(description, {"key": key}) is expected
+
+
+def test_an_old_call_of_sample_is_keyed_by_chain_and_loses_what_it_chose():
+    old = {"temperature": 0.1, "sampler": [], "data": "hash", "validation_data": None, "epochs": 3}
+    old |= {"prior": ["normal"], "model": [[None, None, "weights"]]}
+    upgraded = migrations.upgrade_sample_call(old, {"temperature": "auto"}, ["dense"])
+    assert upgraded == {
+        "epochs": 3,
+        "prior": {"chain 0": "normal"},
+        "model": {"chain 0": "dense"},
+        "given weights": {"chain 0": "weights"},
+        "data's hash": "hash",
+    }
+    given = migrations.upgrade_sample_call(old | {"data": None}, {"temperature": 0.1}, ["dense"])
+    assert (given["temperature"], given["data"]) == (0.1, {})

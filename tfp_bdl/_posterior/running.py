@@ -49,18 +49,17 @@ def run_draws(
     given = function.features(draws.shared, x) if features is None else features
 
     @compiling.as_written
-    def run_one(draw: list[Tensor]) -> list[Tensor]:
-        key, own, own_noise = draw[0], draw[1 : 1 + len(draws.own)], draw[1 + len(draws.own) :]
-        weights = draws.shared | dict(zip(draws.own, own, strict=True))
-        return function.rest(weights, x, key, given, own_noise)
+    def run_one(draw: Nest) -> list[Tensor]:
+        own, key, own_noise = draw
+        return function.rest(draws.shared | own, x, key, given, own_noise)
 
-    stacked, like = [draws.keys, *draws.own.values(), *noise], function.outputs
+    stacked, like = (draws.own, draws.keys, list(noise)), function.outputs
     if vectorize:
         found = compiling.vectorize_draws(run_one, stacked)
-    elif function.for_export:
-        found = autodiff.one_after_another(run_one, stacked, draws.keys.shape[0], like.values)
     else:
-        found = compiling.loop_over_draws(run_one, stacked, arrays.leaves(like))
+        found = compiling.loop_over_draws(
+            run_one, stacked, arrays.leaves(like), for_export=function.for_export
+        )
     # A mask follows from the inputs, so the first draw's stands for all.
     values, masks = found[: len(like.values)], iter(found[len(like.values) :])
     return Outputs(values, [None if mask is None else next(masks)[0] for mask in like.masks])

@@ -290,7 +290,7 @@ class ServedDraws(keras.Layer):
         heads = function.outputs.values
         like = [compiling.spec([self._num_draws, *each.shape], each.dtype) for each in heads]
         stacked = ops.on_device(keys.astype(compiling.WORDS))
-        return autodiff.one_after_another(run, stacked, len(keys), like)
+        return compiling.loop_over_draws(run, stacked, like, for_export=True)
 
     def get_config(self) -> dict[str, Any]:
         model = self.function.blueprint

@@ -2,7 +2,7 @@
 
 from tfp_bdl._store import migrations
 from tfp_bdl._store.chain_folder import ChainFolder
-from tfp_bdl._store.directory import Store, open_store, serialize_for_store, write_store
+from tfp_bdl._store.directory import Store, open_store, write_store
 from tfp_bdl._store.draws import (
     NEW_SEEDS,
     SHARED_SEED,
@@ -16,6 +16,7 @@ from tfp_bdl._store.draws import (
     chains_sharing_a_seed,
     header_for,
     in_memory,
+    serialize_for_store,
 )
 from tfp_bdl._store.files import (
     DamagedFileError,

@@ -15,10 +15,10 @@ from typing import Any
 import keras
 
 from tfp_bdl._base import warn
-from tfp_bdl._model import ModelFunction, holds_code, model_config, model_from_config
+from tfp_bdl._model import ModelFunction, model_from_config
 from tfp_bdl._store import chain_folder, files, migrations
 from tfp_bdl._store.chain_folder import ChainFolder, StoredValues
-from tfp_bdl._store.draws import Draw
+from tfp_bdl._store.draws import Draw, serialize_for_store
 from tfp_bdl._store.files import Bucket, Lock, Staging, is_address
 from tfp_bdl.likelihoods import Likelihoods
 
@@ -193,15 +193,6 @@ def open_store(path: Any) -> Iterator[Store]:
             for name in filter(chain_folder.is_needed_to_load, bucket.files_in(folder)):
                 bucket.download(f"{folder}/{name}", staging.path)
         yield Store(staging.path, staging=staging)
-
-
-def serialize_for_store(value: Any) -> Any:
-    """The config of a likelihood or a prior, or None if it has no config that is free of code."""
-    try:
-        config = model_config(value)
-    except (NotImplementedError, TypeError, ValueError):
-        return None
-    return None if holds_code(config) else config
 
 
 def _occupied_error(path: str) -> FileExistsError:

@@ -17,6 +17,8 @@ from tfp_bdl._model import (
     ModelFunction,
     Preprocess,
     has_preprocessor,
+    holds_code,
+    model_config,
     preprocess_all,
     preprocessor_layers,
     preprocessor_of,
@@ -303,6 +305,15 @@ class Draws(tuple[Draw, ...]):
             else:
                 groups.append(new)
         return groups
+
+
+def serialize_for_store(value: Any) -> Any:
+    """The config of a likelihood or a prior, or None if it has no config that is free of code."""
+    try:
+        config = model_config(value)
+    except (NotImplementedError, TypeError, ValueError):
+        return None
+    return None if holds_code(config) else config
 
 
 def _overlaid(draw: Draw, values: Values) -> Values:
