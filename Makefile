@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# A process more than two cores, since the tests of replicas and workers mostly wait.
-PYTEST := -m pytest -q -n 3 --dist loadfile
+# A file stays in one process, since its tests share fitted models.
+PYTEST := -m pytest -q -n 2 --dist loadfile
 
 # The samplers' exact answers, the frozen release, the API and the layout, and each room's cheapest.
 QUICK := tests/releases tests/optimizers/test_exact_posteriors.py tests/callbacks/test_plan.py \
@@ -39,13 +39,16 @@ ON_JAX := tests/backend/test_jax.py tests/examples/test_check_device.py \
 	$(addprefix tests/posterior/test_,own_noise.py preprocessors.py) tests/test_same_run.py \
 	$(addprefix tests/test_,data.py families.py large_counts.py likelihoods.py noise.py priors.py)
 
-.PHONY: test quick test-oldest test-jax lint docs api figures demo
+.PHONY: test test-slow quick test-oldest test-jax lint docs api figures demo
 
 test: .venv/with-dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/with-dev
+	$(BIN)/python $(PYTEST) -m slow --dist worksteal
 
 quick: .venv/with-dev
-	$(BIN)/python $(PYTEST) $(QUICK)
+	$(BIN)/python $(PYTEST) -m 'not slow' $(QUICK)
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)

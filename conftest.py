@@ -12,20 +12,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import hypothesis
-import keras
 import pytest
-
-# For the tests of several devices. It can be done only before the backend starts.
-if keras.backend.backend() == "jax":
-    import jax
-
-    jax.config.update("jax_num_cpu_devices", 2)
-else:
-    import tensorflow as tf
-
-    tf.config.set_logical_device_configuration(
-        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
-    )
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
@@ -33,23 +20,50 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_sessionstart(session):
+    """Makes several CPU devices, which is possible only before the backend starts."""
+    if session.config.pluginmanager.has_plugin("dsession"):
+        return  # xdist's controller runs no test, so it need not import a backend.
+    if _backend() == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 2)
+    else:
+        import tensorflow as tf
+
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 3
+        )
+    gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage yet.
+
+
+def _backend():
+    import keras
+
+    return keras.backend.backend()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _fresh_module():
+    """Freezes what earlier files left, so that each collection scans only this file's objects."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _fresh_keras():
+    """Frees the last test's graphs and iterators: left for later, that can block for a minute."""
+    import keras
+
+    gc.collect()
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol():
-    """Frees each test's graphs and iterators as it ends; left for later, that can block a minute.
-
-    What survives is frozen, so that the next collection has only the next test's objects to scan.
-    """
-    gc.collect()
-    gc.freeze()
-    return (yield)
 
 
 # What a test may ask for itself that JAX lacks, if TensorFlow is not installed or not the backend.
@@ -67,6 +81,6 @@ def pytest_runtest_call():
         ours = [f.f_code.co_name for f in frames if f.f_globals["__name__"].startswith("tfp_bdl")]
         has_own_likelihood = ("_law", "for_tfp") in itertools.pairwise(ours)
         is_asked_for = not ours or ours[0] in _OF_TENSORFLOW or has_own_likelihood
-        if keras.backend.backend() == "jax" and is_asked_for and "tensorflow" in str(error).lower():
+        if _backend() == "jax" and is_asked_for and "tensorflow" in str(error).lower():
             pytest.skip("needs TensorFlow")
         raise

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
-from tests import problems
+from tests import problems, processes
 
 
 def test_every_object_loads_in_a_new_process_in_safe_mode(tmp_path):
@@ -29,7 +29,7 @@ def test_every_object_loads_in_a_new_process_in_safe_mode(tmp_path):
         model.save(tmp_path / f"{index}.keras")
         model.train_on_batch(x, y)
         np.savez(tmp_path / f"{index}.npz", x=x, y=y, outputs=model(x))
-    result = problems.run_python(RELOAD, tmp_path)
+    result = processes.run_python(RELOAD, tmp_path)
     assert result.stdout.split() == ["same"] * len(cases), result.stderr
 
 
@@ -44,6 +44,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*.keras"):
 """
 
 
+@pytest.mark.slow
 def test_another_backend_gets_a_clear_error():
     code = "import keras; keras.backend.backend = lambda: 'torch'; import tfp_bdl"
     assert "KERAS_BACKEND=tensorflow" in problems.run_python(code).stderr
