@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 import tfp_bdl as bdl
 from benchmarks import common
 from tfp_bdl import initializers
-from tfp_bdl._model.function import ModelFunction
+from tfp_bdl._model import ModelFunction
 
 STARTS = (
     "iblm",

@@ -85,7 +85,7 @@ def torchsde_gradient(noise):
     def solve(f, g, y):
         equation = type("Equation", (), {"noise_type": "diagonal", "sde_type": "ito"})()
         equation.f, equation.g = f, g
-        times = torch.tensor([0.0, 1 - 1e-6])  # So that rounding adds no sliver of a step.
+        times = torch.tensor([0.0, 1 - 1e-6])  # So that rounding adds no tiny extra step.
         return torchsde.sdeint(equation, y, times, Draws(y), "euler", 1 / STEPS)[-1]
 
     sizes = [SIZE, 1, BATCH * FEATURES]
