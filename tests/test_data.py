@@ -15,6 +15,11 @@ def order(dataset):
     return np.concatenate([x for x, _ in dataset]).tolist()
 
 
+def test_it_shows_its_size_and_seed():
+    dataset = bdl.batches(ROWS, batch_size=8, seed=1)
+    assert repr(dataset) == str(dataset) == "batches(examples=40, batch_size=8, seed=1)"
+
+
 @settings(max_examples=10)
 @given(st.integers(1, 30), st.integers(1, 40))
 def test_an_epoch_holds_each_pair_once(size, batch_size):

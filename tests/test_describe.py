@@ -63,3 +63,8 @@ def test_a_subclass_whose_config_raises_is_still_described():
             raise NotImplementedError
 
     assert configs.describe(Broken(3, size=2), value=4) == "Broken(value=4, size=2)"
+
+
+def test_an_empty_tuple_is_not_taken_for_a_default_on_each_axis():
+    assert configs.describe(Holder(3, size=())) == "Holder(value=3, size=())"
+    assert configs.describe(Holder(3, size=(1, 1))) == "Holder(value=3)"

@@ -5,7 +5,7 @@ import resource
 import psutil
 import pytest
 
-from tfp_bdl._base import checks as memory
+from tfp_bdl._base import checks
 
 
 @pytest.mark.parametrize(
@@ -21,20 +21,20 @@ def test_the_least_limit_of_any_enclosing_cgroup_counts(
     own_groups, controller, limits, tmp_path, monkeypatch
 ):
     (tmp_path / "own").write_text(own_groups)
-    name = memory._CGROUP_LIMITS[controller][1]
+    name = checks._CGROUP_LIMITS[controller][1]
     for group, limit in limits.items():
         (tmp_path / group).mkdir(parents=True, exist_ok=True)
         (tmp_path / group / name).write_text(f"{limit}\n")
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setitem(memory._CGROUP_LIMITS, controller, (tmp_path, name))
-    assert memory.total_memory() == 2**28
+    monkeypatch.setattr(checks, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setitem(checks._CGROUP_LIMITS, controller, (tmp_path, name))
+    assert checks.total_memory() == 2**28
 
 
 def test_what_a_limit_on_the_address_space_leaves_counts():
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30, before[1]))
     try:
-        left = memory.total_memory()
+        left = checks.total_memory()
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
     assert left == pytest.approx(2**30, rel=0.2)

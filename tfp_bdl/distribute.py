@@ -1,4 +1,4 @@
-"""Training on several hosts, on TensorFlow. On one host a strategy's scope is the only change."""
+"""Training on several hosts, on TensorFlow. On one host, a strategy's scope is all you need."""
 
 import contextlib
 import functools
@@ -20,10 +20,12 @@ _Function = Callable[[Any], Any]
 def prepare(model: keras.Model) -> keras.Model:
     """Makes `fit` and `evaluate` work under `MultiWorkerMirroredStrategy`.
 
-    Keras 3.16 fails there when it averages the first batch over the replicas to learn its shape,
-    when it averages scalar logs over an axis, and when it loops over `steps_per_execution` steps
-    with an all-reduce in them. This mends all three, and gives every worker the chief's order of
-    `tfp_bdl.batches`. Under `MirroredStrategy` it allows a first batch that splits unevenly, and
+    Keras 3.16 fails under that strategy in three places: when it averages the first batch over the
+    replicas to learn its shape, when it averages scalar logs over an axis, and when it loops over
+    `steps_per_execution` steps that hold an all-reduce. `prepare` works around all three, and gives
+    every worker the chief's order of `tfp_bdl.batches`.
+
+    Under `MirroredStrategy`, `prepare` allows a first batch that splits unevenly and a
     `steps_per_execution` above 1. It is harmless under any other strategy, or none.
 
     Call it on every worker, before or after `compile`, and again after loading.
@@ -86,7 +88,7 @@ def _make_function(model: keras.Model, kind: str, has_workers: bool, force: bool
 
 @contextlib.contextmanager
 def _replaced(model: keras.Model, name: str, method: _Function) -> Iterator[None]:
-    """The model may already have a method of its own there, as after `SGFS.prepare`."""
+    """Replaces a method for a while. The instance may have its own, as after `SGFS.prepare`."""
     attributes = vars(model)
     own = {name: attributes[name]} if name in attributes else {}
     attributes[name] = method

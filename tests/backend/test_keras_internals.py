@@ -1,5 +1,8 @@
 """A failure here means that a private part of Keras has moved."""
 
+import ast
+import inspect
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -43,21 +46,17 @@ def test_two_configs_can_share_a_layer():
     assert first.layer is second.layer is not shared
 
 
-def test_the_package_imports_and_trains_though_private_keras_has_moved():
-    """Only names that Keras itself has already bound are hidden."""
-    code = """
-import keras, numpy as np, pytest
-from keras.src.backend import common
-del common.AutocastScope
-import tfp_bdl as bdl
-model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-model.compile("sgd", bdl.likelihoods.Normal(1.0))
-model.train_on_batch(np.ones((1, 1)), np.ones(1))
-with pytest.raises(ImportError, match="AutocastScope"):
-    bdl.layers.SDEBNN(keras.layers.Dense(1), num_data=1)(np.ones((1, 1)))
-"""
-    result = problems.run_python(code)
-    assert result.returncode == 0, result.stderr
+def test_a_private_name_that_has_moved_breaks_only_its_feature(monkeypatch):
+    """tests/test_layout.py checks that no other file imports from `keras.src`."""
+    imports = [n for n in ast.parse(inspect.getsource(keras_internals)).body if hasattr(n, "names")]
+    assert imports
+    assert not [node for node in imports if "keras.src" in ast.unparse(node)]
+    monkeypatch.delattr("keras.src.backend.common.AutocastScope")
+    model = problems.dense(1, inputs=1)
+    model.compile("sgd", bdl.likelihoods.Normal(1.0))
+    model.train_on_batch(np.ones((1, 1)), np.ones(1))
+    with pytest.raises(ImportError, match="AutocastScope"):
+        keras_internals.without_autocast()
 
 
 def test_layers_are_found_inside_nested_models():
@@ -124,7 +123,7 @@ def test_a_layer_can_tell_its_forward_pass_and_read_a_variable_unrounded():
 
     class Spy(keras.layers.Dense):
         def call(self, inputs):
-            passes.append(keras_internals.forward_pass())
+            passes.append(keras_internals.notes_of_pass())
             with keras_internals.without_autocast():
                 types.append(self.bias.value.dtype.name)
             return inputs

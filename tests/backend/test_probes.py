@@ -1,8 +1,4 @@
-"""What is read from Keras's frames, and what happens when a later Keras keeps it elsewhere."""
-
-import inspect
-import textwrap
-import warnings
+"""What is read from Keras's frames, and the error if a later Keras keeps it elsewhere."""
 
 import keras
 import numpy as np
@@ -11,25 +7,9 @@ import tensorflow as tf
 
 import tfp_bdl as bdl
 from tests import methods, problems
-from tests.methods import SIZE, X, Y
+from tests.methods import X, Y
 from tfp_bdl._keras import datasets, fitting, keras_internals, probes
 from tfp_bdl.callbacks._run import Run
-
-
-@pytest.fixture
-def rename(monkeypatch):
-    """Replaces a method of `keras.Model` by its own source, with one name changed."""
-
-    def rename(method, old, new):
-        original = inspect.unwrap(getattr(keras.Model, method))
-        source = textwrap.dedent(inspect.getsource(original))
-        assert old in source
-        scope = original.__globals__ | {new: original.__globals__.get(old)}
-        exec(source.replace(old, new).replace(f"self.{new}", f"self.{old}"), scope)
-        changed = tf.autograph.experimental.do_not_convert(scope[method])
-        monkeypatch.setattr(keras.Model, method, changed)
-
-    return rename
 
 
 def test_what_a_callback_can_learn_of_the_fit():
@@ -122,48 +102,19 @@ def test_a_users_own_fit_is_a_hand_written_loop():
     assert collector.posterior.steps == [2, 4]
 
 
-def test_without_the_private_iterator_a_run_still_resumes_exactly(rename, tmp_path):
-    def script(folder, epochs):
-        keras.utils.set_random_seed(0)
-        collector = bdl.callbacks.SampleCollector(every=2, directory=folder / "samples")
-        callbacks = [collector, bdl.callbacks.BackupAndRestore(folder / "backup")]
-        data, model = bdl.batches(X, Y, batch_size=8).repeat(), methods.compiled("sgd")
-        problems.fit(model, data, epochs=epochs, steps_per_epoch=4, callbacks=callbacks)
-        return methods.all_weights(collector.posterior)
-
-    expected = script(tmp_path / "alone", epochs=3)
-    rename("fit", "epoch_iterator", "batches")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", bdl.BayesWarning)
-        script(tmp_path, epochs=1)
-        np.testing.assert_array_equal(script(tmp_path, epochs=3), expected)
+def test_a_probe_raises_if_keras_lacks_its_method_or_its_variable():
+    with pytest.raises(probes.LostProbeError, match=r"cannot find `Model\.renamed`"):
+        probes.locals_of("renamed", "x")
+    look = keras.callbacks.LambdaCallback(on_train_begin=lambda _: probes.locals_of("fit", "gone"))
+    with pytest.raises(probes.LostProbeError, match="cannot find `gone` of `fit`"):
+        methods.compiled("sgd").fit(X, Y, callbacks=[look], verbose=0)
 
 
-def test_without_it_a_sampler_refuses_arrays_that_it_cannot_shuffle(rename):
-    rename("fit", "epoch_iterator", "batches")
-    model = methods.compiled(bdl.optimizers.SGLD(0.1, num_data=SIZE))
-    with pytest.raises(probes.LostProbeError, match="cannot find `epoch_iterator`"):
-        model.fit(X, Y, callbacks=[bdl.callbacks.SampleCollector()], verbose=0)
-    assert model.optimizer.iterations.numpy() == 0
-
-
-def test_without_the_list_of_losses_the_nll_is_left_out_of_the_logs(rename):
-    rename("compute_loss", "losses", "terms")
-    model = methods.compiled("sgd", methods.mean_field())
-    with pytest.warns(bdl.BayesWarning, match="Logging `nll` is skipped"):
-        logs = model.fit(X, Y, verbose=0).history
-    assert set(logs) == {"loss", "kl"}
-
-
-@pytest.mark.parametrize(
-    ("method", "old", "new"),
-    [("fit", "TFEpochIterator", "Batches"), ("train_step", "data)", "batch)")],
-)
-def test_what_would_change_the_numbers_on_replicas_is_refused(rename, method, old, new):
+def test_a_fit_on_replicas_whose_peek_cannot_be_found_is_refused(monkeypatch):
     with methods.mirrored(2).scope():
-        model = methods.compiled(bdl.optimizers.VSGD())
-    rename(method, old, new)
-    with pytest.raises(RuntimeError, match="tfp_bdl cannot find"):
+        model = methods.compiled("sgd")
+    monkeypatch.setattr(probes, "callee_of_fit", lambda: (model, "Batches.__init__", {"Batches"}))
+    with pytest.raises(probes.LostProbeError, match="peeks at the data"):
         problems.fit(model, bdl.batches(X, Y, batch_size=8))
 
 

@@ -74,7 +74,7 @@ def test_overwriting_is_asked_for_and_removes_only_the_old_chains(pair, bucket):
 
 @pytest.mark.parametrize("failing", ["draw-", "posterior.json"])
 def test_an_upload_that_fails_leaves_the_old_posterior(failing, pair, bucket, staged, monkeypatch):
-    def put_file(system, source, target):
+    def put_file(system, source, target, **_):
         if failing in target:
             system.pipe(target, b"half")
             raise OSError("The line is down.")
@@ -91,13 +91,15 @@ def test_an_upload_that_fails_leaves_the_old_posterior(failing, pair, bucket, st
 
 
 def test_faults_name_the_address(pair, bucket, staged):
-    with pytest.raises(FileNotFoundError, match=f"{ADDRESS} holds no samples"):
+    with pytest.raises(
+        FileNotFoundError, match=f"(?s)holds no samples.*copy of {ADDRESS}|{ADDRESS} holds no"
+    ):
         Posterior.load(ADDRESS)
     pair[0].save(ADDRESS)
     with pytest.raises(NotADirectoryError, match="is a file"):
         pair[0].save(f"{ADDRESS}/posterior.json")
     bucket.pipe(bucket.glob(f"{ADDRESS}/*/draw-*")[0], b"cut")
-    with pytest.raises(ValueError, match=f"{ADDRESS}/chain-.* is truncated"):
+    with pytest.raises(ValueError, match=f"(?s)/chain-.* is truncated.*copy of {ADDRESS}"):
         Posterior.load(ADDRESS)
     assert not staged()
     with pytest.warns(bdl.BayesWarning, match="truncated"):
@@ -127,12 +129,13 @@ def test_an_address_is_a_name_and_no_pattern(pair, bucket):
 
 
 def test_saving_to_an_object_store_makes_no_bucket(pair, bucket, monkeypatch):
+    def put_file(system, file, path, **_):
+        system.pipe(path, Path(file).read_bytes())
+
     made = []
     monkeypatch.setattr(fsspec.core, "url_to_fs", lambda _: (bucket, "/bucket/run"))
     monkeypatch.setattr(type(bucket), "makedirs", lambda *path, **_: made.append(path))
-    monkeypatch.setattr(
-        type(bucket), "put_file", lambda _, file, path: bucket.pipe(path, Path(file).read_bytes())
-    )
+    monkeypatch.setattr(type(bucket), "put_file", put_file)
     pair[1].save("s3://bucket/run")
     assert_same(Posterior.load("s3://bucket/run"), pair[1])
     assert not made

@@ -7,7 +7,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import problems
-from tfp_bdl._data import arrays as frames
+from tfp_bdl._data import arrays
 from tfp_bdl._keras.datasets import Ordered
 
 X = pd.DataFrame(problems.classification()[0], columns=list("abcd"))
@@ -99,13 +99,13 @@ def test_labels_of_any_type_are_matched_also_after_saving(frame, labels, tmp_pat
     ],
 )
 def test_other_labels_are_refused_unless_they_are_a_frames_defaults(trained, given, order):
-    columns = frames.columns_of(x=pd.DataFrame(columns=trained))
+    columns = arrays.columns_of(x=pd.DataFrame(columns=trained))
     frame = pd.DataFrame([range(len(given))], columns=given)
     if order is None:
         with pytest.raises(ValueError, match="`x` must have the columns"):
-            frames.match_columns("x", frame, columns)
+            arrays.match_columns("x", frame, columns)
     else:
-        assert np.asarray(frames.match_columns("x", frame, columns)).tolist() == [order]
+        assert np.asarray(arrays.match_columns("x", frame, columns)).tolist() == [order]
 
 
 def test_chains_and_batches_with_other_labels_are_refused():

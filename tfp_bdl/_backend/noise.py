@@ -1,13 +1,13 @@
-"""Internal: normal draws as a pure function of a key, a step and the element's position.
+"""Normal draws as a pure function of a key, a step and the element's position.
 
-Noise, not the gradient, is what a sampler pays for. Every operation here is element-wise, so XLA
+A sampler's update costs mostly its noise. Every operation here is element-wise, so XLA
 fuses the draw into the update that uses it and the noise is never written to memory. The bits are
 Threefry-2x32-13 (Salmon et al. 2011, "Parallel random numbers: as easy as 1, 2, 3") of the counter
 (position, step). They are the same on both backends, compiled or not, and on every replica.
 
 No arithmetic is in int32, which TensorFlow does on the host even where it has a GPU.
 
-Limits: 2**31 elements a draw; steps repeat after 2**32.
+A draw has at most 2**31 elements, and the noise repeats after 2**32 steps.
 """
 
 import zlib
@@ -75,7 +75,7 @@ def normal_from_bits(bits: Tensor) -> Tensor:
     scaled_tail = _signed_value(bits & (2**31 - 1)) + 0.5
     # The quantile is nearly linear in sqrt(-log2 p).
     depth = ops.sqrt(_negative_log2(scaled_tail * 2.0**-32)) - 1.0
-    # Signed after the division, XLA would store the quotient and compute the bits a second time.
+    # With the sign applied after the division, XLA would store the quotient and redo the bits.
     sign = ops.where(_signed_value(bits) < 0, -1.0, 1.0)
     numerator = _polynomial(_QUANTILE_NUMERATOR, depth) * sign
     return numerator / _polynomial(_QUANTILE_DENOMINATOR, depth)
@@ -89,7 +89,7 @@ def _negative_log2(x: Tensor) -> Tensor:
 
 
 def _signed_value(words: Tensor) -> Tensor:
-    """In float32. A CPU converts signed integers faster than unsigned ones."""
+    """The words as int32, in float32. A CPU converts signed integers faster than unsigned ones."""
     return ops.cast(ops.bitcast(words, "int32"), "float32")
 
 

@@ -96,10 +96,13 @@ class ArrayOps:
         return self._special.expit(tensor)
 
     def softmax(self, tensor: Tensor) -> Tensor:
-        return self._special.softmax(tensor, axis=-1)
+        powers = np.exp(tensor - tensor.max(-1, keepdims=True))
+        powers /= np.einsum("...i->...", powers)[..., None]  # `sum` is slow along a short axis.
+        return powers
 
     def softplus(self, tensor: Tensor) -> Tensor:
-        return self._numpy.logaddexp(tensor, 0)
+        # `np.logaddexp` is not vectorised, and several times slower.
+        return np.maximum(tensor, 0) + np.log1p(np.exp(-np.abs(tensor)))
 
     def lgamma(self, tensor: Tensor) -> Tensor:
         return self._special.gammaln(tensor)
@@ -161,7 +164,7 @@ class ArrayOps:
         return state
 
     def assert_all(self, is_valid: Tensor, values: Tensor, before: str, after: str) -> None:
-        """There is no graph to raise in."""
+        """Does nothing: only a graph of TensorFlow's can raise."""
 
 
 OPS = ArrayOps()

@@ -1,4 +1,8 @@
-"""Argument checks. Each returns the clean value, or names the argument, the rule and the value."""
+"""Checks that refuse a call before it starts: of its arguments, and of the memory it may use.
+
+A check of an argument returns the clean value, or raises an error that names the argument, the
+rule and the value.
+"""
 
 import contextlib
 import math
@@ -10,7 +14,12 @@ from typing import Any
 
 import psutil
 
-# MERGED checks
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# Under cgroup v2 and v1, the root of the hierarchy and the file that holds a group's limit.
+_CGROUP_LIMITS = {
+    "": (Path("/sys/fs/cgroup"), "memory.max"),
+    "memory": (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes"),
+}
 
 
 def message(name: str, rule: str, value: Any) -> str:
@@ -77,6 +86,11 @@ def seed(value: Any) -> int:
     return int(value)
 
 
+def total_memory() -> int:
+    """The bytes that this process may use: the least of the machine's memory and any limits."""
+    return min([psutil.virtual_memory().total, *_cgroup_limits(), *_process_limits()])
+
+
 def _unwrap(value: Any) -> Any:
     """A scalar array or eager tensor as a Python number."""
     if hasattr(value, "numpy"):
@@ -84,25 +98,8 @@ def _unwrap(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
-# MERGED memory:
-# The memory that this process may use, by which a job is refused before it starts.
-
-
-_OWN_CGROUPS = Path("/proc/self/cgroup")
-# Under cgroup v2 and v1, the root of the hierarchy and the file that holds a group's limit.
-_CGROUP_LIMITS = {
-    "": (Path("/sys/fs/cgroup"), "memory.max"),
-    "memory": (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes"),
-}
-
-
-def total_memory() -> int:
-    """In bytes: the least of the machine's memory, a container's limit and the process's own."""
-    return min([psutil.virtual_memory().total, *_cgroup_limits(), *_process_limits()])
-
-
 def _cgroup_limits() -> Iterator[int]:
-    """A limit can be on any group above the process's own, as Slurm's and systemd's are."""
+    """The limits of the process's cgroup and those above it, where Slurm and systemd put them."""
     groups = dict(line.split(":", 2)[1:] for line in _read(_OWN_CGROUPS).splitlines())
     for controller, (root, name) in _CGROUP_LIMITS.items():
         own = PurePosixPath(groups.get(controller, "/").lstrip("/"))
@@ -111,7 +108,7 @@ def _cgroup_limits() -> Iterator[int]:
 
 
 def _process_limits() -> Iterator[int]:
-    """What `ulimit -v` and `ulimit -d` leave; a backend reserves much of it without using it."""
+    """What is left under `ulimit -v` and `ulimit -d`, which count memory that is only reserved."""
     if psutil.LINUX:
         process = psutil.Process()
         used = process.memory_info()

@@ -17,7 +17,11 @@ _MISSING = inspect.Parameter.empty
 
 
 def from_attributes(instance: Any, **optional: Any) -> dict[str, Any]:
-    """Each constructor argument from the attribute of its name; `optional` ones if accepted."""
+    """A config of the constructor's arguments, each read from the attribute of its name.
+
+    So a user's subclass is saved with all its arguments. The entries of `optional` are added if the
+    constructor accepts them.
+    """
     parameters = inspect.signature(type(instance)).parameters.values()
     takes_anything = any(p.kind is p.VAR_KEYWORD for p in parameters)
     names = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -47,7 +51,7 @@ def revived(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def packed(value: Any) -> Any:
-    """An array as JSON that is short and exact, as Keras's lists of numbers are not."""
+    """An array as short and exact JSON, unlike Keras's lists of numbers. Other values stay."""
     if not isinstance(value, np.ndarray):
         return value
     np.save(file := io.BytesIO(), value, allow_pickle=False)
@@ -178,7 +182,7 @@ def _is_default(value: Any, text: str, default: Any, name: str, class_name: str)
     if isinstance(default, str) and text.endswith("()"):  # "he_normal" is `HeNormal()`.
         return _squashed(text) == _squashed(default)
     if isinstance(default, int | tuple) and isinstance(value, tuple | list):  # Strides per axis.
-        return tuple(value) in (default, (default,) * len(value))
+        return show(tuple(value)) in (show(default), show((default,) * max(len(value), 1)))
     chosen_by_keras = {
         "activation": "linear",
         "data_format": keras.config.image_data_format(),

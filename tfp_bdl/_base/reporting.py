@@ -1,4 +1,4 @@
-"""The package's one warning, which points at the user's own line."""
+"""What the package tells the user while it works: warnings and progress bars."""
 
 import contextlib
 import inspect
@@ -12,10 +12,7 @@ import keras
 from tfp_bdl._base import checks
 from tfp_bdl._base.types import Verbose
 
-# MERGED warning
-
-
-# A warning from a callback or a training step has these between it and the user's code.
+# The packages whose frames can lie between the user's code and a warning.
 _NOT_THE_USERS = {
     "tfp_bdl",
     "keras",
@@ -26,12 +23,13 @@ _NOT_THE_USERS = {
     "functools",
     "optree",
 }
+_SECONDS_BEFORE_PROGRESS = 2.0
 
 
 class BayesWarning(UserWarning):
-    """A result may not be what was meant. Every warning of this package is one.
+    """The class of all tfp_bdl's warnings, each of which says that a result may be unintended.
 
-    A filter makes them errors, or silences them, and leaves other packages' warnings alone:
+    Filter on it to turn these warnings into errors, or to silence them, without affecting others:
 
     >>> import warnings
     >>> with warnings.catch_warnings():
@@ -40,6 +38,7 @@ class BayesWarning(UserWarning):
 
 
 def warn(message: str, category: type[BayesWarning] = BayesWarning) -> None:
+    """Warns, pointing at the innermost line of the user's own code."""
     frame, level = inspect.currentframe(), 1
     while frame and not _is_the_users(frame):
         frame, level = frame.f_back, level + 1
@@ -47,21 +46,8 @@ def warn(message: str, category: type[BayesWarning] = BayesWarning) -> None:
 
 
 def silenced() -> contextlib.AbstractContextManager[None]:
-    """For work that the user has not asked for, whose warnings would only puzzle them."""
+    """Silences the warnings of internal work, which would only puzzle the user."""
     return warnings.catch_warnings(action="ignore")
-
-
-def _is_the_users(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    # AutoGraph runs a user's `tf.function` from a temporary file, whose lines tell them nothing.
-    return package not in _NOT_THE_USERS and "__autograph_generated" not in frame.f_code.co_filename
-
-
-# MERGED progress:
-# Keras's progress bar, shown only if the wait is noticeable.
-
-
-_SECONDS_BEFORE_PROGRESS = 2.0
 
 
 def check_verbose(verbose: Verbose) -> Verbose:
@@ -71,7 +57,10 @@ def check_verbose(verbose: Verbose) -> Verbose:
 
 
 class Progress:
-    """A bar over `total` units of work, or over an unknown number if that is None."""
+    """Keras's progress bar over `total` units of work, or over an unknown number if that is None.
+
+    With `verbose="auto"` it appears only once the wait has become noticeable.
+    """
 
     def __init__(self, verbose: Verbose, total: int | None, *, unit: str, title: str = "") -> None:
         delay = {"auto": _SECONDS_BEFORE_PROGRESS, 0: math.inf, 1: 0}[check_verbose(verbose)]
@@ -95,3 +84,9 @@ class Progress:
         if self._is_shown:
             self._bar.target = self._done
             self._bar.update(self._done, finalize=True)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    # AutoGraph runs a user's `tf.function` from a temporary file, whose lines tell them nothing.
+    return package not in _NOT_THE_USERS and "__autograph_generated" not in frame.f_code.co_filename

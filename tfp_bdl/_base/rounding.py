@@ -1,4 +1,4 @@
-"""Noticing a chain whose moves are about as small as the gaps between floats."""
+"""Detecting a chain whose steps are about as small as the gaps between floating-point numbers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,10 @@ FEWEST_GAPS_IN_A_STEP, FEWEST_GAPS_IN_A_SPREAD = 2, 30
 
 
 def problem(values: Sequence[Any], moves: Sequence[Any], fewest_gaps: float) -> str | None:
-    """`moves` has the typical size of a change in each element of `values`; 0 if unknown."""
+    """The text of a warning if some element moves by fewer than `fewest_gaps` gaps, or None.
+
+    `moves` has the typical size of a change in each element of `values`, or 0 if that is unknown.
+    """
     for value, move in zip(map(np.abs, values), map(np.abs, moves), strict=True):
         if value.dtype.kind != "f":
             continue
@@ -26,7 +29,7 @@ def problem(values: Sequence[Any], moves: Sequence[Any], fewest_gaps: float) -> 
 
 
 def problem_in_draws(states: Sequence[Any]) -> str | None:
-    """Each of `states` is `[draws, ...]`."""
+    """As `problem`, for the spread of draws. Each of `states` is `[draws, ...]`."""
     parts = [
         part
         for part in map(np.asarray, states)

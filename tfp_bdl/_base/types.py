@@ -8,9 +8,9 @@ import keras
 
 # A leaf, or lists, tuples and dicts of leaves, as `keras.tree` reads them.
 Nest: TypeAlias = Any
-# Of TensorFlow or JAX, whichever is Keras's backend. On JAX, NumPy arrays give NumPy arrays.
+# A tensor of Keras's backend. On JAX, NumPy arrays give NumPy arrays.
 Tensor: TypeAlias = Any
-# One of TensorFlow Probability's, which is imported only when one is asked for.
+# A distribution of TensorFlow Probability, which is imported only when one is asked for.
 Distribution: TypeAlias = Any
 # Anything that converts to one tensor: a number, a list, an array, a tensor or a variable.
 TensorLike: TypeAlias = Any

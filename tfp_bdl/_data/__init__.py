@@ -1,8 +1,8 @@
-"""Users' arrays and batches."""
+"""Users' data: arrays and frames, passes over it in batches, its size and its fingerprint."""
 
 from tfp_bdl._data import arrays, streams
-from tfp_bdl._data.arrays import Columns, as_tensors, check_column_order
-from tfp_bdl._data.batching import as_batch, batched, batches, keeps_float64
+from tfp_bdl._data.arrays import Columns, as_batch, as_tensors, check_column_order, keeps_float64
+from tfp_bdl._data.batching import batched, batches
 from tfp_bdl._data.counting import (
     batches_in_one_pass,
     check_num_data_after_pass,

@@ -1,4 +1,8 @@
-"""Data as people pass it, turned into nests of arrays."""
+"""Data as users pass it, turned into checked nests of arrays.
+
+A data frame's columns are matched by label to those that the model was trained on. A target whose
+sample weight is 0 counts as missing, and may hold any value.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -7,14 +11,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfp_bdl._backend import is_variable, ops
+from tfp_bdl._backend import ops
 from tfp_bdl._base import Inputs, Nest, checks
 from tfp_bdl._keras import Ordered, datasets
 
-# MERGED arrays
+# Each frame's column labels, as text, by its place in the data: "x", "y" or "x['numbers']", say.
+Columns = dict[str, list[str]]
+
+# How pandas and polars label the columns of a frame that was made from an array.
+_DEFAULT_LABELS = ("{}", "column_{}")
+_MISSING_TARGET_HINT = "Leave a missing target out, or give it a `sample_weight` of 0."
 
 
 def is_stream(x: Inputs) -> bool:
+    """Whether `x` yields batches, as a dataset or a generator does."""
     return datasets.is_tf_dataset(x) or isinstance(x, keras.utils.PyDataset | Iterator)
 
 
@@ -29,8 +39,8 @@ def as_arrays(name: str, data: Nest, *, hint: str = "") -> Nest:
         return tuple(as_arrays(f"{name}[{i}]", part, hint=hint) for i, part in enumerate(data))
     if data is None:
         return None
-    array = as_array(name, data)
-    require_finite(name, array, hint)
+    array = _as_array(name, data)
+    _require_finite(name, array, hint)
     return array
 
 
@@ -60,7 +70,7 @@ def count_batches(x: Inputs, batch_size: int) -> int | None:
         return None
     while isinstance(x, Mapping) or holds_several(x):
         x = next(iter(x.values() if isinstance(x, Mapping) else x))
-    return -(-(x.shape[0] if is_variable(x) else len(x)) // batch_size)
+    return -(-(x.shape[0] if ops.is_variable(x) else len(x)) // batch_size)
 
 
 def leaves(nest: Nest) -> list[Any]:
@@ -80,6 +90,22 @@ def as_tensors(nest: Nest) -> Nest:
     return keras.tree.map_structure(lambda a: a if a is None else ops.on_device(a), nest)
 
 
+def as_batch(nest: Nest) -> Nest:
+    """Tensors for a training step, in the dtypes that `fit` would feed."""
+    return as_tensors(keras.tree.map_structure(as_fed, nest))
+
+
+def keeps_float64() -> bool:
+    return "float64" in (keras.config.floatx(), keras.config.dtype_policy().compute_dtype)
+
+
+def as_fed(array: np.ndarray | None) -> np.ndarray | None:
+    """Turns float64 into float32 as `fit` does, unless the model may compute in float64."""
+    if array is None or array.dtype != np.float64 or keeps_float64():
+        return array
+    return array.astype(np.float32)
+
+
 def take(nest: Nest, rows: Any) -> Nest:
     return keras.tree.map_structure(lambda array: None if array is None else array[rows], nest)
 
@@ -89,11 +115,12 @@ def copy(nest: Nest) -> Nest:
 
 
 def join(*parts: Any) -> np.ndarray | None:
-    """One array's batches end to end, to be mapped over nests."""
+    """Concatenates the batches of one array. It is meant to be mapped over nests."""
     return None if parts[0] is None else np.concatenate(parts)
 
 
 def holds_several(data: Any) -> bool:
+    """Whether a list or tuple holds several arrays, and not the rows of one."""
     if not isinstance(data, list | tuple) or not data:
         return False
     first = data[0]
@@ -103,8 +130,97 @@ def holds_several(data: Any) -> bool:
     return isinstance(first, Mapping) or np.ndim(first) > 0
 
 
-def as_array(name: str, data: Any) -> np.ndarray:
-    """What is missing, in pandas or under a NumPy mask, becomes NaN."""
+def columns_of(**nests: Nest) -> Columns:
+    """The labels of the frames in the named nests, or of those behind a `tfp_bdl.batches`."""
+    found: Columns = {}
+
+    def note(place: str, frame: Any) -> None:
+        found[place] = _labels(frame)
+
+    for name, nest in nests.items():
+        if isinstance(nest, Ordered):
+            found.update(nest.contents.columns)
+        else:
+            _map_frames(note, name, nest)
+    return found
+
+
+def match_columns(name: str, data: Nest, columns: Columns) -> Nest:
+    """The data with each frame's columns in the order of `columns`. A moved one is an array."""
+
+    def match(place: str, frame: Any) -> Any:
+        order = _order(place, _labels(frame), columns.get(place))
+        return frame if order is None else _as_array(place, frame)[:, order]
+
+    return _map_frames(match, name, data) if columns else data
+
+
+def check_column_order(given: Columns, wanted: Columns) -> None:
+    """Refuses another order, for frames that are arrays already and so cannot be reordered."""
+    for place, labels in given.items():
+        if _order(place, labels, wanted.get(place)) is not None:
+            raise ValueError(
+                f"The columns of `{place}` must be in one order throughout: {wanted[place]}. "
+                f"Received: {labels}"
+            )
+
+
+def as_targets(
+    y: Nest, sample_weight: Nest, columns: Columns | None = None, name: str = "y"
+) -> tuple[Nest, Nest]:
+    """The targets and their weights as nests of arrays, with data frames matched to `columns`.
+
+    The weights are nested as `y` is, unless one for each example was given for all the heads.
+    """
+    if sample_weight is None:
+        y = as_arrays(name, match_columns(name, y, columns or {}), hint=_MISSING_TARGET_HINT)
+        return y, None
+    if y is None:
+        raise ValueError("`sample_weight` needs the targets `y` that it weighs. Received: y=None")
+    if not isinstance(y, Mapping) and not holds_several(y):
+        return _checked_head(y, _single_weights(sample_weight), columns or {}, name)
+    parts = dict(y) if isinstance(y, Mapping) else dict(enumerate(y))
+    given = _weights_by_head(sample_weight, list(parts), name)
+    pairs = [
+        _head_with_weights(parts[key], given[key], columns, f"{name}[{key!r}]") for key in parts
+    ]
+    targets, weights = (
+        dict(zip(y, each, strict=True)) if isinstance(y, Mapping) else each
+        for each in zip(*pairs, strict=True)
+    )
+    first = leaves(weights)[0]
+    is_shared = all(each is sample_weight for each in given.values()) and first.size == len(first)
+    return targets, first if is_shared else weights
+
+
+def example_weights(sample_weight: Nest) -> np.ndarray | None:
+    """How many times each example counts, if there are weights.
+
+    An example with one weight counts that many times. One with several weights counts once, unless
+    all of them are 0.
+    """
+    distinct = {id(each): each for each in leaves(sample_weight)}.values()
+    if not distinct:
+        return None
+    columns = np.hstack([each.reshape(len(each), -1) for each in distinct])
+    return np.asarray(columns[:, 0] if columns.shape[1] == 1 else columns.any(axis=1), np.float64)
+
+
+def without_missing(y: Nest, sample_weight: Nest) -> Nest:
+    """The targets, as masked arrays if there are weights."""
+
+    def masked(targets: Any, weights: Any) -> Any:
+        if targets is None:
+            return None
+        return np.ma.masked_array(targets, _broadcast_weights(weights, targets, "y") == 0)
+
+    if isinstance(sample_weight, np.ndarray):
+        return keras.tree.map_structure(lambda each: masked(each, sample_weight), y)
+    return y if sample_weight is None else keras.tree.map_structure(masked, y, sample_weight)
+
+
+def _as_array(name: str, data: Any) -> np.ndarray:
+    """A value that is missing, in pandas or under a NumPy mask, becomes NaN."""
     if not ops.is_dense(data) or hasattr(data, "tocoo"):
         raise TypeError(f"`{name}` must be dense. Received: {type(data).__name__}")
     if not ops.has_value(data):
@@ -128,7 +244,7 @@ def as_array(name: str, data: Any) -> np.ndarray:
     return array
 
 
-def require_finite(name: str, array: np.ndarray, hint: str = "") -> None:
+def _require_finite(name: str, array: np.ndarray, hint: str = "") -> None:
     # The extremes catch NaN too, without a temporary array of the data's size.
     if array.dtype.kind == "f" and array.size and not np.isfinite([array.min(), array.max()]).all():
         index = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
@@ -136,69 +252,14 @@ def require_finite(name: str, array: np.ndarray, hint: str = "") -> None:
         raise ValueError(f"{problem}. {hint}" if hint else problem)
 
 
-# MERGED frames:
-# Matching a data frame's columns, by label, to those that a model was trained on.
-
-
-# Each frame's column labels, as text, by its place in the data: "x", "y" or "x['numbers']", say.
-Columns = dict[str, list[str]]
-
-# How pandas and polars label the columns of a frame that was made from an array.
-_DEFAULT_LABELS = ("{}", "column_{}")
-
-
-def columns_of(**nests: Nest) -> Columns:
-    """A dataset of `tfp_bdl.batches` stands for the frames that it was made from."""
-    found: Columns = {}
-
-    def note(place: str, frame: Any) -> None:
-        found[place] = _labels(frame)
-
-    for name, nest in nests.items():
-        if isinstance(nest, Ordered):
-            found.update(nest.contents.columns)
-        else:
-            _map_frames(note, name, nest)
-    return found
-
-
-def match_columns(name: str, data: Nest, columns: Columns) -> Nest:
-    """The data, in which a frame whose columns had to move has become an array."""
-
-    def match(place: str, frame: Any) -> Any:
-        order = _order(place, _labels(frame), columns.get(place))
-        return frame if order is None else as_array(place, frame)[:, order]
-
-    return _map_frames(match, name, data) if columns else data
-
-
-def matched_together(name: str, y: Any, weights: Any, columns: Columns) -> tuple[Any, Any]:
-    """One head's targets, `matched`, and weights whose columns have moved with theirs."""
-    if (labels := _labels(y)) and np.shape(weights) == y.shape:
-        weights = match_columns("sample_weight", weights, {"sample_weight": labels})
-        if (order := _order(name, labels, columns.get(name))) is not None:
-            weights = as_array("sample_weight", weights)[:, order]
-    return match_columns(name, y, columns), weights
-
-
-def check_column_order(given: Columns, wanted: Columns) -> None:
-    """For frames that have become arrays already, whose columns can no longer be moved."""
-    for place, labels in given.items():
-        if _order(place, labels, wanted.get(place)) is not None:
-            raise ValueError(
-                f"The columns of `{place}` must be in one order throughout: {wanted[place]}. "
-                f"Received: {labels}"
-            )
-
-
 def _order(place: str, given: list[str], wanted: list[str] | None) -> list[int] | None:
-    """Where each wanted column is among the given ones; None if they are to stay as they are."""
+    """The position of each wanted column among the given ones; None if none has to move."""
     if wanted is None or given == wanted:
         return None
     if len(set(given)) == len(given) == len(wanted) and set(given) == set(wanted):
         positions = {label: position for position, label in enumerate(given)}
         return [positions[label] for label in wanted]
-    # Default labels say no more than an array does, unless the other frame has one elsewhere.
+    # A frame with default labels is read by position, unless a label of both is at two positions.
     if len(given) == len(wanted) and (_are_default(given) or _are_default(wanted)):
         in_place = {new for new, old in zip(given, wanted, strict=True) if new == old}
         if set(given) & set(wanted) == in_place:
@@ -228,7 +289,7 @@ def _may_hold_frames(data: Any) -> bool:
 
 
 def _labels(data: Any) -> list[str]:
-    """Empty for anything but a frame. An Arrow table's `columns` are its values."""
+    """A frame's column labels, or else none. An Arrow table has them as `column_names`."""
     names = (name for name in ("column_names", "columns") if hasattr(type(data), name))
     return list(map(_as_text, getattr(data, next(names, ""), ())))
 
@@ -241,73 +302,15 @@ def _as_text(label: Any) -> str:
     return str(int(label) if is_whole else label)
 
 
-# MERGED weighting:
-# Targets with their sample weights. A target of weight 0 is missing, and may be anything.
-
-
-_HINT = "Leave a missing target out, or give it a `sample_weight` of 0."
-
-
-def as_targets(
-    y: Nest, sample_weight: Nest, columns: Columns | None = None, name: str = "y"
-) -> tuple[Nest, Nest]:
-    """Nests of arrays, with data frames matched to `columns`.
-
-    The weights are nested as `y` is, unless one for each example was given for all the heads.
-    """
-    if sample_weight is None:
-        y = as_arrays(name, match_columns(name, y, columns or {}), hint=_HINT)
-        return y, None
-    if y is None:
-        raise ValueError("`sample_weight` needs the targets `y` that it weighs. Received: y=None")
-    if not isinstance(y, Mapping) and not holds_several(y):
-        return _of_one_head(y, _only(sample_weight), columns or {}, name)
-    parts = dict(y) if isinstance(y, Mapping) else dict(enumerate(y))
-    given = _by_key(sample_weight, list(parts), name)
-    pairs = [_of_part(parts[key], given[key], columns, f"{name}[{key!r}]") for key in parts]
-    targets, weights = (
-        dict(zip(y, each, strict=True)) if isinstance(y, Mapping) else each
-        for each in zip(*pairs, strict=True)
-    )
-    first = leaves(weights)[0]
-    is_shared = all(each is sample_weight for each in given.values()) and first.size == len(first)
-    return targets, first if is_shared else weights
-
-
-def example_weights(sample_weight: Nest) -> np.ndarray | None:
-    """How many times each example counts, if there are weights.
-
-    One weight for each example repeats it. With more, it counts once if any of it is read.
-    """
-    distinct = {id(each): each for each in leaves(sample_weight)}.values()
-    if not distinct:
-        return None
-    columns = np.hstack([each.reshape(len(each), -1) for each in distinct])
-    return np.asarray(columns[:, 0] if columns.shape[1] == 1 else columns.any(axis=1), np.float64)
-
-
-def without_missing(y: Nest, sample_weight: Nest) -> Nest:
-    """The targets, as masked arrays if there are weights."""
-
-    def masked(targets: Any, weights: Any) -> Any:
-        if targets is None:
-            return None
-        return np.ma.masked_array(targets, _laid_over(weights, targets, "y") == 0)
-
-    if isinstance(sample_weight, np.ndarray):
-        return keras.tree.map_structure(lambda each: masked(each, sample_weight), y)
-    return y if sample_weight is None else keras.tree.map_structure(masked, y, sample_weight)
-
-
-def _of_part(y: Nest, weights: Nest, columns: Columns | None, name: str) -> Nest:
+def _head_with_weights(y: Nest, weights: Nest, columns: Columns | None, name: str) -> Nest:
     y, found = as_targets(y, None if y is None else weights, columns, name)
     if found is None:  # Keras needs weights for all the heads, or for none.
         found = keras.tree.map_structure(lambda a: a if a is None else np.ones(len(a)), y)
     return y, found
 
 
-def _by_key(sample_weight: Nest, keys: list[Any], name: str) -> dict[Any, Nest]:
-    """One array serves every head."""
+def _weights_by_head(sample_weight: Nest, keys: list[Any], name: str) -> dict[Any, Nest]:
+    """The weights of each head. A single array serves them all."""
     if isinstance(sample_weight, Mapping):
         given = dict(sample_weight)
     elif isinstance(sample_weight, list | tuple) and any(
@@ -325,7 +328,7 @@ def _by_key(sample_weight: Nest, keys: list[Any], name: str) -> dict[Any, Nest]:
     return {key: given.get(key) for key in keys}
 
 
-def _only(sample_weight: Nest) -> Any:
+def _single_weights(sample_weight: Nest) -> Any:
     if not isinstance(sample_weight, Mapping) and not holds_several(sample_weight):
         return sample_weight
     if len(sample_weight) != 1:
@@ -337,23 +340,32 @@ def _only(sample_weight: Nest) -> Any:
     )
 
 
-def _of_one_head(
+def _checked_head(
     y: Any, sample_weight: Any, columns: Columns, name: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    y, sample_weight = matched_together(name, y, sample_weight, columns)
+    y, sample_weight = _matched_together(name, y, sample_weight, columns)
     weights = as_arrays("sample_weight", sample_weight)
     if weights.dtype.kind not in "biuf" or weights.min(initial=0) < 0:
         found = weights.min() if weights.dtype.kind in "if" else weights.dtype
         raise ValueError(f"`sample_weight` must hold numbers >= 0. Received: {found}")
-    targets = as_array(name, y)
-    is_read = _laid_over(weights, targets, name) > 0
+    targets = _as_array(name, y)
+    is_read = _broadcast_weights(weights, targets, name) > 0
     if targets.dtype.kind == "f":
-        require_finite(name, np.where(is_read, targets, 0), _HINT)
+        _require_finite(name, np.where(is_read, targets, 0), _MISSING_TARGET_HINT)
     return targets, weights if weights.dtype.kind == "f" else weights.astype(np.float32)
 
 
-def _laid_over(weights: np.ndarray, targets: np.ndarray, name: str) -> np.ndarray:
-    """A view in the targets' shape. The weights have their leading axes."""
+def _matched_together(name: str, y: Any, weights: Any, columns: Columns) -> tuple[Any, Any]:
+    """Matches one head's targets to `columns`, and moves the weights' columns with theirs."""
+    if (labels := _labels(y)) and np.shape(weights) == y.shape:
+        weights = match_columns("sample_weight", weights, {"sample_weight": labels})
+        if (order := _order(name, labels, columns.get(name))) is not None:
+            weights = _as_array("sample_weight", weights)[:, order]
+    return match_columns(name, y, columns), weights
+
+
+def _broadcast_weights(weights: np.ndarray, targets: np.ndarray, name: str) -> np.ndarray:
+    """The weights broadcast to the targets' shape, whose leading axes they must have."""
     shape = (*weights.shape, *[1] * targets.ndim)
     sizes = (*targets.shape, *[1] * weights.ndim)
     pairs = zip(shape, sizes, strict=True)

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 import keras
-import numpy as np
 
 from tfp_bdl._backend import late
 from tfp_bdl._base import Inputs, Nest, checks
@@ -28,16 +27,16 @@ def batches(
 ) -> Inputs:
     """A dataset of `(x, y)` batches whose order is a function of the seed and the epoch.
 
-    Samplers assume fresh random batches, which `model.fit(x, y)` on arrays does not give. Pass
-    `shuffle=False` to `fit`, or Keras warns that it will not shuffle a dataset. The data is held in
-    memory.
+    Samplers need a new random order of the examples in each epoch. This dataset gives one that is
+    reproducible, so that a resumed run sees the same batches. It holds the data in memory. Pass
+    `shuffle=False` to `fit`, or Keras warns that it will not shuffle a dataset.
 
-    Each complete pass over this dataset is an epoch; a pass that is abandoned is repeated. So for
-    shorter epochs use `.repeat()` and `steps_per_epoch`, not `.take()`.
+    Each complete pass over the dataset is an epoch, and a pass that is abandoned is repeated. So
+    for shorter epochs use `.repeat()` and `steps_per_epoch`, not `.take()`.
 
     On TensorFlow it is a `tf.data.Dataset` with autotuning off, so a costly `.map` after it should
-    give `num_parallel_calls`. On JAX it is a `keras.utils.PyDataset` of NumPy arrays, in another
-    order, which has `repeat`, `map` and `prefetch`.
+    give `num_parallel_calls`. On JAX it is a `keras.utils.PyDataset` of NumPy arrays, which also
+    has `repeat`, `map` and `prefetch`. The same seed shuffles differently on the two backends.
 
     >>> import tfp_bdl as bdl
     >>> data = bdl.batches(list(range(100)), batch_size=40, seed=0)
@@ -46,16 +45,17 @@ def batches(
     ([40, 40, 20], False)
 
     Args:
-        x: An array, list, tensor or pandas object, or a dict or tuple of them.
+        x: The inputs: an array, list, tensor or pandas object, or a dict or tuple of them.
         y: The targets, in any of those forms. With None the batches hold `x` alone.
-        batch_size: Examples per batch; under a strategy, of all replicas together.
-        sample_weight: What multiplies the log-likelihood of each example, or of each target; for
-            several heads, one array or one for each. The batches then hold it third. A target of
-            weight 0 is never read, so it may be NaN or out of range.
+        batch_size: The number of examples in a batch. Under a strategy, all replicas share them.
+        sample_weight: Weights that multiply the log-likelihood of each example, or of each target.
+            For several heads, give one array for all or one for each. The batches are then
+            `(x, y, sample_weight)`. A target of weight 0 is never read, so it may be NaN or out of
+            range.
         drop_remainder: Whether to leave out a short last batch, so that shapes are static.
         initial_epoch: The epoch of the first pass, for resuming by hand. A run that is restored by
             `callbacks.BackupAndRestore` does not need it.
-        seed: Sets the order.
+        seed: The seed of the shuffling.
 
     Returns:
         A dataset for `fit`, whose `len` is the number of batches in an epoch.
@@ -82,22 +82,6 @@ def batches(
 
     position = checks.integer("initial_epoch", initial_epoch, minimum=0) * num_batches
     contents = Contents(size, min(batch_size, size), columns, sample_weight is not None)
-    rows = keras.tree.map_structure(_as_fed, parts[0] if y is None else parts)
+    rows = keras.tree.map_structure(arrays.as_fed, parts[0] if y is None else parts)
     options = {"seed": seed, "position": position, "num_batches": num_batches}
     return batched.dataset(rows, contents, is_even=drop_remainder, **options)
-
-
-def as_batch(nest: Nest) -> Nest:
-    """Tensors for a training step."""
-    return arrays.as_tensors(keras.tree.map_structure(_as_fed, nest))
-
-
-def keeps_float64() -> bool:
-    return "float64" in (keras.config.floatx(), keras.config.dtype_policy().compute_dtype)
-
-
-def _as_fed(array: np.ndarray | None) -> np.ndarray | None:
-    """As `fit` feeds arrays, unless the model may compute in float64."""
-    if array is None or array.dtype != np.float64 or keeps_float64():
-        return array
-    return array.astype(np.float32)

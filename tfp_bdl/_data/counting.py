@@ -1,7 +1,7 @@
-"""Checking `num_data` against the number of examples that `fit` was given.
+"""The size and the columns of the data that `fit` was given, and the check of `num_data`.
 
-A count is refused only if nothing could explain the difference. The data is read only for that
-last step: a batch need not have a row for each example, as one of joined graphs does not.
+`num_data` is refused only if nothing could explain its difference from the count. A batch is read
+only just before refusing, since it need not have a row for each example, as with joined graphs.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +14,20 @@ from tfp_bdl._base import warn
 from tfp_bdl._data import arrays
 from tfp_bdl._keras import FitCall, Ordered, datasets, fitting
 
-# MERGED fitted:
-# What can be known of the data that `fit` was given, without reading it.
+_TOLERANCE = 1.04  # An error of this ratio changes the posterior's width by 2%.
+_TOLERANCE_IN_DOUBT = 1.5
+_BATCHES_TO_COMPARE = 8
+
+
+class _Count(NamedTuple):
+    """A number of examples, with the range that a short last batch leaves open for `num_data`."""
+
+    examples: int
+    fewest: int
+    most: int
+
+    def admits(self, num_data: int, tolerance: float = _TOLERANCE) -> bool:
+        return self.fewest / tolerance <= num_data <= self.most * tolerance
 
 
 def fits_on_arrays(x: Any) -> bool:
@@ -23,7 +35,7 @@ def fits_on_arrays(x: Any) -> bool:
 
 
 def count_fit_examples(fit: FitCall) -> int | None:
-    """The exact number, which leaves out those of `validation_split`."""
+    """The exact number of examples, without those of `validation_split`; None if unknown."""
     if isinstance(fit.x, Ordered):
         return fit.x.contents.examples
     if not fit.has_arrays:
@@ -32,7 +44,7 @@ def count_fit_examples(fit: FitCall) -> int | None:
 
 
 def batches_in_one_pass(fit: FitCall) -> int | None:
-    """None also for a dataset that goes over its examples several times."""
+    """None if unknown, or if the dataset goes over its examples several times."""
     return None if datasets.repeats(fit.x) else fit.num_batches
 
 
@@ -46,27 +58,11 @@ def fit_columns(fit: FitCall) -> arrays.Columns:
     return arrays.columns_of(x=fit.x, y=fit.y)
 
 
-# MERGED counting
-
-
-_TOLERANCE = 1.04  # It changes the posterior's width by 2%.
-_TOLERANCE_IN_DOUBT = 1.5
-_BATCHES_TO_COMPARE = 8
-
-
-class _Count(NamedTuple):
-    """`num_data` may leave out a short last batch, or include one that was dropped."""
-
-    examples: int
-    fewest: int
-    most: int
-
-    def admits(self, num_data: int, tolerance: float = _TOLERANCE) -> bool:
-        return self.fewest / tolerance <= num_data <= self.most * tolerance
-
-
 def check_num_data_before_fit(fit: FitCall, num_data: int, *, may_index: bool) -> bool:
-    """Returns whether the data states its size. `may_index` allows reading a `PyDataset`."""
+    """Checks `num_data` if the data states its size, and returns whether it does.
+
+    `may_index` allows reading batches of a `PyDataset`.
+    """
     x = fit.x
     if isinstance(x, datasets.Ordered):
         examples, size = x.contents.examples, x.contents.batch_size
@@ -77,7 +73,7 @@ def check_num_data_before_fit(fit: FitCall, num_data: int, *, may_index: bool) -
     elif isinstance(x, keras.utils.PyDataset):
         return may_index and _check_py_dataset(fit, num_data)
     elif total := count_fit_examples(fit):
-        _judge(fit, num_data, _Count(total, total, total))
+        _refuse_if_wrong(fit, num_data, _Count(total, total, total))
         return True
     else:
         return False
@@ -85,12 +81,12 @@ def check_num_data_before_fit(fit: FitCall, num_data: int, *, may_index: bool) -
         return True
     if _rows(_first_batch(x)) not in (min(size, examples), size, examples % size):
         return False
-    _judge(fit, num_data, count)
+    _refuse_if_wrong(fit, num_data, count)
     return True
 
 
 def check_num_data_after_pass(fit: FitCall, num_data: int, seen: int, batches: int) -> None:
-    """For data that does not state its size, once `fit` has `seen` all its examples."""
+    """Checks `num_data` against the examples `seen` in a pass over data of unstated size."""
     x, count = fit.x, _Count(seen, seen, seen + seen // batches)
     if count.admits(num_data) or datasets.repeats(x):
         return
@@ -98,9 +94,9 @@ def check_num_data_after_pass(fit: FitCall, num_data: int, seen: int, batches: i
     if is_dataset and _rows(_first_batch(x)) is None:
         return
     if is_dataset and (not datasets.is_tf_dataset(x) or datasets.is_one_pass(x)):
-        _judge(fit, num_data, count)
+        _refuse_if_wrong(fit, num_data, count)
     else:
-        _doubt(num_data, count)
+        _warn_if_far(num_data, count)
 
 
 def _check_py_dataset(fit: FitCall, num_data: int) -> bool:
@@ -117,17 +113,17 @@ def _check_py_dataset(fit: FitCall, num_data: int) -> bool:
     others = np.unique(np.linspace(0, max(batches - 2, 0), _BATCHES_TO_COMPARE).astype(int))
     if last > size or any(_rows(x[index]) != size for index in others.tolist()):
         return False
-    _judge(fit, num_data, count)
+    _refuse_if_wrong(fit, num_data, count)
     return True
 
 
-def _judge(fit: FitCall, num_data: int, count: _Count) -> None:
+def _refuse_if_wrong(fit: FitCall, num_data: int, count: _Count) -> None:
     if count.admits(num_data):
         return
     if num_data > count.most and fitting.has_other_workers(fit.model):
         return
     if num_data > count.most and datasets.may_leave_out(fit.x):
-        _doubt(num_data, count)
+        _warn_if_far(num_data, count)
         return
     raise ValueError(
         f"`num_data` must be the number of training examples, which is {count.examples} in this "
@@ -137,7 +133,7 @@ def _judge(fit: FitCall, num_data: int, count: _Count) -> None:
     )
 
 
-def _doubt(num_data: int, count: _Count) -> None:
+def _warn_if_far(num_data: int, count: _Count) -> None:
     if not count.admits(num_data, _TOLERANCE_IN_DOUBT):
         warn(
             f"A pass over the data has {count.examples} examples. Unless that is a part of the "
@@ -152,7 +148,7 @@ def _first_batch(data: Any) -> Any:
 
 
 def _rows(batch: Any) -> int | None:
-    """None if the parts of the batch differ in length."""
+    """The number of rows, or None if the parts of the batch differ in length."""
     shapes = [leaf.shape for leaf in keras.tree.flatten(batch) if hasattr(leaf, "shape")]
     lengths = {shape[0] for shape in shapes if len(shape)}
     return lengths.pop() if len(lengths) == 1 else None

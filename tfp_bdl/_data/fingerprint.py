@@ -1,10 +1,9 @@
-"""Telling training data from other data, whatever the order of its rows.
+"""A fingerprint that tells the training data from other data, in any order of its rows.
 
 A fingerprint has an entry for the inputs, the targets, the weights and their pairing. A dataset is
 read twice. Inputs that change between the two, as augmented ones do, are known by their moments.
 """
 
-import itertools
 import math
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,19 +13,20 @@ import keras
 import numpy as np
 
 from tfp_bdl._base import Inputs, Nest
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._keras import datasets
 
 Fingerprint: TypeAlias = dict[str, dict[str, Any]]
 _Hashes: TypeAlias = dict[str, np.ndarray]  # For each part, a hash of each of its rows.
 
-# A longer pass is read only for a run of many epochs, of which two more passes are a small share.
+# A pass of more bytes is read only for a run of many epochs, to which two passes add little.
 _MOST_BYTES, _MANY_EPOCHS = 2**30, 10
 _SLICES, _FEWEST_BATCHES, _STANDARD_ERRORS = 8, 8, 6.0
 _SKETCH_SIZE = 256
 _NUMBERS_AT_A_TIME = 2**22
-_NAMES = "inputs", "targets", "sample weights"
+# The names of a fingerprint's entries.
+_PARTS = _INPUTS, _TARGETS, _WEIGHTS = "inputs", "targets", "sample weights"
 _PAIRING, _SOURCE = "pairing of inputs and targets", "arrays behind the dataset"
 _MOMENTS = "inputs' mean or spread"
 
@@ -44,11 +44,11 @@ def fingerprint_arrays(rows: Rows) -> Fingerprint:
 def fingerprint_dataset(
     data: Inputs, *, examples: int | None, is_finite: bool, epochs: float = 0
 ) -> Fingerprint:
-    """Empty if the data cannot be read: it is too large, or its passes have no known length.
+    """A dataset's fingerprint, which is empty if it is too large or its length is unknown.
 
     Args:
         data: A dataset, or a generator, whose batches are used up.
-        examples: How many there are, if the user has said so.
+        examples: The number of examples, if the user has given it.
         is_finite: Whether a pass ends, though the dataset may not say when.
         epochs: How many passes the run makes over it.
     """
@@ -84,21 +84,20 @@ def fingerprint_dataset(
 
 
 def fingerprint_differences(old: Fingerprint, new: Fingerprint) -> list[str]:
-    """The parts that differ. Other inputs or targets imply another pairing, which goes unsaid."""
+    """The names of the entries that differ. If a part differs, the derived entries are left out."""
     found = [name for name in old if name in new and _differ(old[name], new[name])]
-    weights = _NAMES[2]
-    if _NAMES[1] in old and _NAMES[1] in new and (weights in old) != (weights in new):
-        found.append(weights)
-    return [name for name in found if name in _NAMES] or found
+    if _TARGETS in old and _TARGETS in new and (_WEIGHTS in old) != (_WEIGHTS in new):
+        found.append(_WEIGHTS)
+    return [name for name in found if name in _PARTS] or found
 
 
 def are_comparable(old: Fingerprint, new: Fingerprint) -> bool:
-    """Not by the targets alone: balanced sets of one size have the same labels."""
-    return bool(old.keys() & new.keys() & {_NAMES[0], _SOURCE, _MOMENTS})
+    """Whether both describe the inputs. Balanced data sets of one size have the same targets."""
+    return bool(old.keys() & new.keys() & {_INPUTS, _SOURCE, _MOMENTS})
 
 
 def fingerprint_without_inputs(fingerprint: Fingerprint) -> Fingerprint:
-    return {k: v for k, v in fingerprint.items() if k not in (_NAMES[0], _PAIRING, _MOMENTS)}
+    return {k: v for k, v in fingerprint.items() if k not in (_INPUTS, _PAIRING, _MOMENTS)}
 
 
 def _entry(hashes: np.ndarray, slack: float) -> dict[str, Any]:
@@ -112,6 +111,7 @@ def _entry(hashes: np.ndarray, slack: float) -> dict[str, Any]:
 
 
 def _differ(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Compares two entries by their moments, by their exact sums, or else by their sketches."""
     if "means" in old:
         if len(old["means"]) != len(new["means"]):
             return True
@@ -130,11 +130,12 @@ def _differ(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 
 def _stable_entries(first: _Pass, second: _Pass, *, dropped: float) -> Fingerprint:
+    """The entries on which two passes agree. A pass may lack the share `dropped` of the rows."""
     found = {}
     for name, hashes in first.hashes.items():
         again = np.isin(_numbered(hashes), _numbered(second.hashes.get(name, hashes[:0])))
         slack = max(dropped, 1 - float(again.mean()))
-        if slack <= 0.5 or name == _NAMES[2]:  # That there are weights at all is worth knowing.
+        if slack <= 0.5 or name == _WEIGHTS:  # That there are weights at all is worth knowing.
             found[name] = _entry(hashes, slack)
     if len(moments := np.array(first.moments + second.moments)) >= 2 * _FEWEST_BATCHES:
         means = np.average(moments, 0, first.batch_sizes + second.batch_sizes)
@@ -155,10 +156,7 @@ def _moments_of(x: Nest) -> np.ndarray:
 
 
 def _batches(data: Inputs) -> Iterator[Rows]:
-    if isinstance(data, keras.utils.PyDataset):
-        indices = itertools.islice(itertools.count(), data.num_batches)
-        return (_rows_of(data[index]) for index in indices)
-    return (_rows_of(element) for element in data)
+    return map(_rows_of, streams.elements(data))
 
 
 def _rows_of(element: Nest) -> Rows:
@@ -166,27 +164,27 @@ def _rows_of(element: Nest) -> Rows:
 
 
 def _read(batches: Iterable[Rows], examples: int | None, most_bytes: float) -> _Pass:
-    """Up to `examples`, or to the end. It is empty if that takes too many bytes."""
+    """Reads up to `examples`, or to the end. The result is empty if that takes too many bytes."""
     parts, sizes, moments, rows, size_in_bytes = [], [], [], 0, 0
     for batch in batches:
         batch = keras.tree.map_structure(_as_rows, batch)
         parts.append(_hash_parts(batch))
         moments.append(_moments_of(batch.x))
-        sizes.append(len(arrays.leaves(batch.x if batch.y is None else batch.y)[0]))
+        sizes.append(streams.excerpt_length(batch))
         rows += sizes[-1]
         size_in_bytes += sum(leaf.nbytes for leaf in arrays.leaves(batch))
         if size_in_bytes * max((examples or 0) / rows, 1) > most_bytes:
             return _Pass({}, [], [])
         if examples and rows >= examples:
             break
-    names = [name for name in (*_NAMES, _PAIRING) if parts and all(name in p for p in parts)]
+    names = [name for name in (*_PARTS, _PAIRING) if parts and all(name in p for p in parts)]
     hashes = {name: np.concatenate([p[name] for p in parts]) for name in names}
     return _Pass(hashes, sizes, moments)
 
 
 def _hash_parts(rows: Rows) -> _Hashes:
     by_leaf = [[_hash_rows(_as_rows(leaf)) for leaf in arrays.leaves(part)] for part in rows]
-    found = {name: _joined(each) for name, each in zip(_NAMES, by_leaf, strict=True) if each}
+    found = {name: _joined(each) for name, each in zip(_PARTS, by_leaf, strict=True) if each}
     if len(found) > 1 and len(set(map(len, found.values()))) == 1:
         found[_PAIRING] = _joined(found.values())
     return found
@@ -195,7 +193,7 @@ def _hash_parts(rows: Rows) -> _Hashes:
 def _as_rows(leaf: Any) -> Any:
     if leaf is None:
         return None
-    leaf = getattr(leaf, "flat_values", leaf)  # A ragged tensor's.
+    leaf = getattr(leaf, "flat_values", leaf)  # Of a ragged tensor.
     return np.atleast_1d(np.asarray(leaf.values if hasattr(leaf, "dense_shape") else leaf))
 
 
@@ -207,7 +205,7 @@ def _joined(hashes: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _hash_rows(array: np.ndarray) -> np.ndarray:
-    """The same for any numeric type, and for `[n]` as for `[n, 1]`."""
+    """A hash of each row, which is the same in any numeric dtype and for `[n]` as for `[n, 1]`."""
     table = array.reshape(len(array), array.size // max(len(array), 1))
     factors = _mixed(np.arange(1, table.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     blocks = np.array_split(table, table.size // _NUMBERS_AT_A_TIME + 1)

@@ -56,7 +56,7 @@ class OrderedDataset(keras.utils.PyDataset, Ordered):
         return batch
 
     def on_epoch_begin(self) -> None:
-        probes.stop_shuffling()  # It would move the last batch, and differ after a restore.
+        probes.stop_shuffling()  # Keras's shuffling would differ after a restore.
         distribution = keras.distribution.distribution()
         size, last = self.contents.batch_size, self.contents.examples % self.contents.batch_size
         is_short = self.order.batches_per_epoch * size > self.contents.examples
@@ -70,10 +70,12 @@ class OrderedDataset(keras.utils.PyDataset, Ordered):
             )
 
     def repeat(self, count: int | None = None) -> Self:
-        """That many passes, each in a new order; with None, without end."""
+        """A dataset of `count` passes, each in a new order. With None it never ends."""
         other = copy.copy(self)
-        is_endless = count in (None, -1) or self._passes is None
-        other._passes = None if is_endless else (self._passes or 0) * checks.integer("count", count)  # noqa: SLF001
+        if count in (None, -1) or self._passes is None:
+            other._passes = None  # noqa: SLF001
+        else:
+            other._passes = self._passes * checks.integer("count", count)  # noqa: SLF001
         return other
 
     def map(self, function: Callable[..., Nest], num_parallel_calls: Any = None) -> Self:
@@ -84,7 +86,7 @@ class OrderedDataset(keras.utils.PyDataset, Ordered):
         return other
 
     def prefetch(self, buffer_size: Any = None) -> Self:
-        """Keras reads ahead for itself."""
+        """Changes nothing, since Keras reads ahead by itself."""
         return self
 
 
@@ -98,7 +100,7 @@ def dataset(
 
 
 def of_varied(batches: Iterator[Nest], examples: Sequence[Nest]) -> Any:
-    """`fit` compiles its step anew for each shape."""
+    """A generator will do, since `fit` on JAX compiles its step for each shape."""
     return batches
 
 

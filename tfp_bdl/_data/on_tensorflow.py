@@ -11,8 +11,8 @@ from tfp_bdl._keras import Contents, Order, Ordered, fitting
 _SEED, _POSITION = 0, 1
 
 
-class TabledOrder(Order):
-    """It is held in a table, because a strategy's scope would turn variables into mirrored ones."""
+class _TabledOrder(Order):
+    """An order that is kept in a lookup table, since a strategy's scope would mirror variables."""
 
     def __init__(self, seed: int, position: int, batches_per_epoch: int) -> None:
         self._table = tf.lookup.experimental.MutableHashTable(
@@ -54,6 +54,8 @@ class OrderedDataset(fitting.WrappedDataset, Ordered):
         self.order, self.contents = order, contents
         self._position_before_peek: int | None = None
 
+    __repr__ = __str__ = Ordered.__repr__
+
     def cardinality(self) -> tf.Tensor:
         side = fitting.side_of_peek()
         if side == "before":
@@ -75,13 +77,13 @@ class OrderedDataset(fitting.WrappedDataset, Ordered):
 def dataset(
     arrays: Nest, contents: Contents, *, seed: int, position: int, num_batches: int, is_even: bool
 ) -> Any:
-    """Batches of the arrays' rows, from `position` on. With `is_even` none of them is short."""
+    """Batches of the arrays' rows, from the batch `position` on. With `is_even`, none is short."""
     size, batch_size = contents.examples, contents.batch_size
     with tf.device("CPU:0"):
         tensors = tf.nest.map_structure(
             lambda a: a if a is None else tf.convert_to_tensor(a), arrays
         )
-        order = TabledOrder(seed, position, num_batches)
+        order = _TabledOrder(seed, position, num_batches)
     order.arrays = tensors
 
     # A single function, since tf.data optimises each one anew for every iterator.
@@ -108,7 +110,7 @@ def dataset(
 
 
 def of_varied(batches: Iterator[Nest], examples: Sequence[Nest]) -> Any:
-    """For `fit`, batches whose lengths vary along the axes on which those of `examples` do.
+    """A dataset of the batches, whose shapes may vary along the axes where `examples` differ.
 
     From a generator, Keras would take each length that the first two batches share as fixed.
     """
@@ -125,7 +127,10 @@ def of_varied(batches: Iterator[Nest], examples: Sequence[Nest]) -> Any:
 
 
 def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], tf.Tensor]:
-    """From a seed and an epoch, the first `used` rows of it and of the next, `[epochs, used]`."""
+    """A function from a seed and an epoch to the shuffled rows of `epochs` epochs from there on.
+
+    The result is `[epochs, used]`: each epoch uses the first `used` of the `size` rows.
+    """
 
     @tf.function(autograph=False)
     def rows_from(seed: tf.Tensor, first: tf.Tensor) -> tf.Tensor:

@@ -24,7 +24,10 @@ class Scaling(NamedTuple):
         return {"shift": self.shift.tolist(), "scale": self.scale.tolist()}
 
     def only(self, is_scaled: np.ndarray, may_shift: np.ndarray) -> "Scaling":
-        """A column that may not be shifted is divided by its root mean square."""
+        """This scaling for the columns `is_scaled`, and none for the others.
+
+        A column that may not be shifted is divided by its root mean square.
+        """
         scale = np.where(may_shift, self.scale, np.hypot(self.shift, self.scale))
         return Scaling(
             np.where(is_scaled & may_shift, self.shift, 0), np.where(is_scaled, scale, 1)
@@ -32,7 +35,7 @@ class Scaling(NamedTuple):
 
 
 def column_scaling(table: np.ndarray) -> Scaling:
-    """`table` is `[rows, columns]`, with NaN for what is missing."""
+    """The scaling of a table `[rows, columns]`, in which a missing value is NaN."""
     others = ~is_binary(table)
     shift, scale = np.zeros(len(others)), np.ones(len(others))
     if others.sum() >= _FEWEST_PIXELS and _share_a_range(table[:, others]):
@@ -44,12 +47,12 @@ def column_scaling(table: np.ndarray) -> Scaling:
 
 
 def is_binary(table: np.ndarray) -> np.ndarray:
-    """Standardised, a rare 1 would become a very large input."""
+    """Which columns hold only 0 and 1. Standardising would make a rare 1 a very large input."""
     return np.all((table == 0) | (table == 1) | np.isnan(table), axis=0)
 
 
 def _share_a_range(table: np.ndarray) -> bool:
-    """As pixels do. One that is dark in training need not be so later."""
+    """Whether the columns are like pixels: one that is dark in training may be lit later."""
     low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
     return bool(np.median(high - low) >= 0.9 * (high.max() - low.min()))
 

@@ -1,8 +1,11 @@
-"""One pass over data in any form, as batches of arrays."""
+"""Passes over data in any form, as batches of arrays.
+
+An excerpt is a random part of the training data that is small enough to hold in memory.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,11 +15,11 @@ from tfp_bdl._data import arrays
 from tfp_bdl._data.arrays import Columns, check_column_order, columns_of, match_columns
 from tfp_bdl._keras import Ordered, datasets
 
-# MERGED streams
+_MOST_EXAMPLES, _MOST_BYTES = 2**15, 2**28  # The largest excerpt.
 
 
 class Rows(NamedTuple):
-    """Some examples, as nests of arrays. What they do not have is None."""
+    """Some examples, as nests of arrays. A part that the data lacks is None."""
 
     x: Nest
     y: Nest = None
@@ -24,44 +27,31 @@ class Rows(NamedTuple):
 
 
 def as_rows(x: Nest, y: Nest, sample_weight: Nest, columns: Columns | None = None) -> Rows:
-    """Data frames are matched to `columns`."""
+    """Checked arrays of equal length, with data frames matched to `columns`."""
     rows = as_batch(x, y, sample_weight, columns)
     arrays.count_examples(x=rows.x, y=rows.y)
     return rows
 
 
 def as_batch(x: Nest, y: Nest, sample_weight: Nest, columns: Columns | None = None) -> Rows:
-    """As `as_rows`, for a dataset's batch, which may be joined."""
+    """As `as_rows`, for a dataset's batch, whose parts may differ in length."""
     x = arrays.as_arrays("x", match_columns("x", x, columns or {}))
     return Rows(x, *arrays.as_targets(y, sample_weight, columns))
 
 
 def is_joined(batch: Rows) -> bool:
-    """Whether its parts differ in length, as those of joined graphs do. It must then stay whole."""
+    """Whether the parts differ in length, as for joined graphs. Such a batch cannot be cut."""
     return len({part.shape[0] for part in arrays.leaves(batch[:2])}) > 1
 
 
 def count_examples(batch: Rows) -> int:
-    """A joined batch has as many as it has targets; without those, as its shortest part."""
+    """For a joined batch, the number of targets, or else the length of the shortest input."""
     return min(map(len, arrays.leaves(batch.y) or arrays.leaves(batch.x)))
 
 
 def first_examples(batch: Rows, count: int) -> Rows:
-    """All of a joined batch."""
+    """The first `count` examples, or the whole of a joined batch."""
     return batch if is_joined(batch) else arrays.take(batch, slice(count))
-
-
-def with_columns(x: Inputs, y: Targets) -> tuple[Inputs, Columns]:
-    """The data, still whole, and the columns of its frames; of a dataset, its first batch's."""
-    if isinstance(x, Iterator):
-        first = list(itertools.islice(x, 1))
-        x = itertools.chain(first, x)
-    elif isinstance(x, keras.utils.PyDataset) and not isinstance(x, Ordered):
-        first = [x[0]] if x.num_batches != 0 else []
-    else:
-        return x, columns_of(x=x, y=y)
-    inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(first[0] if first else None)
-    return x, columns_of(x=inputs, y=targets)
 
 
 def weighted(
@@ -71,6 +61,7 @@ def weighted(
     batch_size: int,
     columns: Columns | None = None,
 ) -> Iterator[Rows]:
+    """One pass, with sample weights. A dataset keeps its own batches."""
     batch_size = checks.integer("batch_size", batch_size)
     if not arrays.is_stream(x):
         return _slices(as_rows(x, y, sample_weight, columns), batch_size)
@@ -97,14 +88,58 @@ def replayable(
     return lambda: weighted(x, y, sample_weight, batch_size, columns)
 
 
+def elements(data: Any) -> Iterator[Any]:
+    """The batches of a dataset or a generator, as it gives them."""
+    if isinstance(data, keras.utils.PyDataset):
+        return (data[index] for index in itertools.islice(itertools.count(), data.num_batches))
+    return iter(data)
+
+
 def require_alone(y: Targets, sample_weight: Nest) -> None:
-    """Refuses what a dataset `x` has to bring itself."""
+    """Refuses targets and weights given beside a dataset, which must yield its own."""
     for name, value in (("y", y), ("sample_weight", sample_weight)):
         if value is not None:
             raise ValueError(
                 f"`{name}` must be None when `x` is a dataset, which yields its own, as "
                 f"`(x, y, sample_weight)`. Received: {name} of type {type(value).__name__}"
             )
+
+
+def excerpt_of_arrays(rows: Rows, batch_size: int) -> list[Rows]:
+    """Always the same rows, shuffled so that sorted data gives batches like those of training."""
+    size = arrays.count_examples(x=rows.x)
+    affordable = _MOST_BYTES * size // max(_count_bytes(rows), 1)
+    chosen = np.random.default_rng(0).permutation(size)
+    chosen = chosen[: min(_MOST_EXAMPLES, max(affordable, batch_size))]
+    parts = np.array_split(chosen, -(-len(chosen) // batch_size))
+    return [arrays.take(rows, part) for part in parts]
+
+
+def excerpt_of_dataset(data: Inputs, *, examples: int | None = None) -> list[Rows]:
+    """The first batches, up to `examples` examples. Those of a generator are used up."""
+    data = datasets.without_repeat(data)
+    with datasets.unmoved(data):
+        for order in datasets.orders_of(data):  # The same batches, wherever a run has resumed.
+            order.seed, order.position = 0, 0
+        return excerpt_of_batches(
+            weighted(_shuffled_elements(data), None, None, 1), examples=examples
+        )
+
+
+def excerpt_of_batches(batches: Iterable[Rows], *, examples: int | None = None) -> list[Rows]:
+    """The first batches, up to `examples` examples."""
+    found, count, size_in_bytes = [], 0, 0
+    for rows in batches:
+        found.append(rows)
+        count, size_in_bytes = count + excerpt_length(rows), size_in_bytes + _count_bytes(rows)
+        if count >= min(examples or _MOST_EXAMPLES, _MOST_EXAMPLES) or size_in_bytes >= _MOST_BYTES:
+            break
+    return found
+
+
+def excerpt_length(rows: Rows) -> int:
+    """The number of targets if there are any, since an input's rows may be a graph's nodes."""
+    return len(arrays.leaves(rows.x if rows.y is None else rows.y)[0])
 
 
 def _unweighted(rows: Rows) -> tuple[Nest, Nest]:
@@ -122,76 +157,33 @@ def _slices(rows: Rows, batch_size: int) -> Iterator[Rows]:
 
 
 def _batches_of(source: Inputs, columns: Columns | None) -> Iterator[Rows]:
+    if _is_endless(source):
+        raise ValueError("`x` must be finite. Received: a dataset that repeats forever")
     is_empty = True
-    for element in _elements(source):
+    for element in elements(source):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(element)
         columns = columns_of(x=x, y=y) | (columns or {})  # Later batches match the first.
         batch = as_batch(x, y, None if y is None else sample_weight, columns)
         if not is_joined(batch):
-            arrays.count_examples(x=batch.x)  # It refuses an empty one.
+            arrays.count_examples(x=batch.x)  # Refuses an empty batch.
         yield batch
         is_empty = False
     if is_empty:
         raise ValueError("`x` must not be empty. Received: a dataset with no batches")
 
 
-def _elements(source: Any) -> Iterator[Any]:
-    is_py_dataset = isinstance(source, keras.utils.PyDataset)
-    if (is_py_dataset and source.num_batches is None) or (
-        datasets.is_tf_dataset(source) and datasets.is_endless(source)
-    ):
-        raise ValueError("`x` must be finite. Received: a dataset that repeats forever")
-    return (source[i] for i in range(source.num_batches)) if is_py_dataset else iter(source)
+def _is_endless(data: Any) -> bool:
+    if isinstance(data, keras.utils.PyDataset):
+        return data.num_batches is None
+    return datasets.is_tf_dataset(data) and datasets.is_endless(data)
 
 
-# MERGED excerpts:
-# A random part of the training data that is small enough to hold, in batches.
-
-
-_MOST_EXAMPLES, _MOST_BYTES = 2**15, 2**28
-
-
-def excerpt_of_arrays(rows: Rows, batch_size: int) -> list[Rows]:
-    """Shuffled, since a batch of one class is like no batch of training. Always the same ones."""
-    size = arrays.count_examples(x=rows.x)
-    fitting = _MOST_BYTES * size // max(_count_bytes(rows), 1)
-    chosen = np.random.default_rng(0).permutation(size)
-    chosen = chosen[: min(_MOST_EXAMPLES, max(fitting, batch_size))]
-    parts = np.array_split(chosen, -(-len(chosen) // batch_size))
-    return [arrays.take(rows, part) for part in parts]
-
-
-def excerpt_of_dataset(data: Inputs, *, examples: int | None = None) -> list[Rows]:
-    """Its first batches, up to `examples`. A generator's are used up."""
-    data = datasets.without_repeat(data)
-    with datasets.unmoved(data):
-        for order in datasets.orders_of(data):  # The same batches, wherever a run has resumed.
-            order.seed, order.position = 0, 0
-        return excerpt_of_batches(weighted(_count_elements(data), None, None, 1), examples=examples)
-
-
-def excerpt_of_batches(batches: Iterable[Rows], *, examples: int | None = None) -> list[Rows]:
-    """The first ones, up to `examples`."""
-    found, count, size_in_bytes = [], 0, 0
-    for rows in batches:
-        found.append(rows)
-        count, size_in_bytes = count + excerpt_length(rows), size_in_bytes + _count_bytes(rows)
-        if count >= min(examples or _MOST_EXAMPLES, _MOST_EXAMPLES) or size_in_bytes >= _MOST_BYTES:
-            break
-    return found
-
-
-def excerpt_length(rows: Rows) -> int:
-    """The targets' if there are any, since an input's rows may be the nodes of graphs."""
-    return len(arrays.leaves(rows.x if rows.y is None else rows.y)[0])
-
-
-def _count_elements(data: Inputs) -> Iterator[Any]:
-    if not isinstance(data, keras.utils.PyDataset) or isinstance(data, datasets.Ordered):
-        return iter(cast(Iterable[Any], data))
-    count = data.num_batches  # Its batches may be sorted, as `fit` shuffles their order.
-    order = itertools.count() if count is None else np.random.default_rng(0).permutation(count)
-    return (data[int(index)] for index in order)
+def _shuffled_elements(data: Any) -> Iterator[Any]:
+    """A user's `PyDataset` may be sorted, since `fit` shuffles the order of its batches."""
+    may_be_sorted = isinstance(data, keras.utils.PyDataset) and not isinstance(data, Ordered)
+    if not may_be_sorted or data.num_batches is None:
+        return elements(data)
+    return (data[int(index)] for index in np.random.default_rng(0).permutation(data.num_batches))
 
 
 def _count_bytes(rows: Rows) -> int:

@@ -1,4 +1,4 @@
-"""A jaxpr as a graph that can be read, compared, and run in parts."""
+"""A jaxpr as a graph that can be read, compared, run in parts and linearised."""
 
 import dataclasses
 import functools
@@ -17,9 +17,6 @@ from tfp_bdl._backend.on_jax import compiling
 from tfp_bdl._base import Nest, Tensor, warn
 from tfp_bdl._graph import programs
 from tfp_bdl._graph.programs import Graph, digest, ending_of
-
-# MERGED graphs
-
 
 # TensorFlow's names for the primitives, and the small compiled functions, that we look for.
 _TYPES = {
@@ -126,7 +123,7 @@ class Program(Graph):
 
     @property
     def has_custom_gradient(self) -> bool:
-        """One would be replayed with its equation."""
+        """On JAX a custom gradient is replayed with its equation, so it is no obstacle."""
         return False
 
     @property
@@ -153,9 +150,34 @@ def tables_in(values: Iterable[Any]) -> list[Any]:
     return []
 
 
+def linearized(
+    run: Callable[[list[Tensor]], tuple[list[Tensor], Nest]],
+    weights: list[Tensor],
+    deviations: dict[int, Tensor],
+) -> tuple[list[Tensor], Nest]:
+    program = Program(run, [compiling.batch_specs(weights)])
+    [placeholders], (heads, masks) = program.inputs, program.outputs
+    raw = programs.before_endings(heads)
+
+    def forward(chosen: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        feeds = {each.name: chosen.get(i, weights[i]) for i, each in enumerate(placeholders)}
+        found = program.replay(feeds, [*raw, *jax.tree.leaves(masks)])
+        return found[: len(raw)], found[len(raw) :]
+
+    centre = {i: weights[i] for i in deviations}
+    values, changes, found = jax.jvp(forward, (centre,), (deviations,), has_aux=True)
+    moved = {
+        each.name: value if change.dtype == jax.dtypes.float0 else value + change
+        for each, value, change in zip(raw, values, changes, strict=True)
+    }
+    unmoved = {each.name: weight for each, weight in zip(placeholders, weights, strict=True)}
+    found_masks = jax.tree.unflatten(jax.tree.structure(masks), found)
+    return program.replay(unmoved | moved, heads), found_masks
+
+
 @functools.cache
 def _check_activations() -> None:
-    """How JAX spells them is no promise of its own."""
+    """Warns if this JAX writes an activation with primitives that we do not recognise."""
     names, known = ("softmax", "sigmoid", "softplus", "exponential"), object.__new__(Program)
     spec = jax.ShapeDtypeStruct((2, 3), "float32")
     known._read(lambda x: [keras.activations.get(name)(x) for name in names], [spec])
@@ -178,7 +200,7 @@ def _type_of(equation: Any) -> str:
 
 
 def _recognise_softmax(node: Node) -> None:
-    """JAX 0.10 writes it as `exp(x - max(x))` over its sum. That becomes one operation of x."""
+    """Joins `exp(x - max(x))` over its sum, as JAX 0.10 writes a softmax, into one operation."""
     if node.type != "RealDiv" or len(node.inputs) != 2 or node.inputs[0].op.type != "Exp":
         return
     powers, total = node.inputs[0], _chain(node.inputs[1], node.inputs[0])
@@ -205,40 +227,10 @@ def _chain(end: Edge, start: Edge) -> list[Node]:
 
 
 def _constants_in(closed: Any) -> Iterator[Any]:
-    """Its own, and those of the functions and loops that it calls."""
+    """The constants of a jaxpr, and of the functions and loops that it calls."""
     yield from getattr(closed, "consts", ())
     for equation in getattr(closed, "jaxpr", closed).eqns:
         for value in jax.tree.leaves(list(equation.params.values())):
             if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
                 yield from _constants_in(value)
         yield from (each.val for each in equation.invars if isinstance(each, core.Literal))
-
-
-# MERGED linearizing:
-# A network to first order in some of its weights.
-
-
-def linearized(
-    run: Callable[[list[Tensor]], tuple[list[Tensor], Nest]],
-    weights: list[Tensor],
-    deviations: dict[int, Tensor],
-) -> tuple[list[Tensor], Nest]:
-    program = Program(run, [compiling.batch_specs(weights)])
-    [placeholders], (heads, masks) = program.inputs, program.outputs
-    raw = programs.before_endings(heads)
-
-    def forward(chosen: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        feeds = {each.name: chosen.get(i, weights[i]) for i, each in enumerate(placeholders)}
-        found = program.replay(feeds, [*raw, *jax.tree.leaves(masks)])
-        return found[: len(raw)], found[len(raw) :]
-
-    centre = {i: weights[i] for i in deviations}
-    values, changes, found = jax.jvp(forward, (centre,), (deviations,), has_aux=True)
-    moved = {
-        each.name: value if change.dtype == jax.dtypes.float0 else value + change
-        for each, value, change in zip(raw, values, changes, strict=True)
-    }
-    unmoved = {each.name: weight for each, weight in zip(placeholders, weights, strict=True)}
-    return program.replay(unmoved | moved, heads), jax.tree.unflatten(
-        jax.tree.structure(masks), found
-    )

@@ -1,4 +1,4 @@
-"""Reading a traced function's graph. JAX's operations go by TensorFlow's names here."""
+"""Reading a traced function's graph, on either backend. Operations have TensorFlow's names."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 from tfp_bdl._base import Nest
 
-# It has a `type`, and `inputs` and `outputs`, which are values.
+# A node of a graph. It has a `type`, and `inputs` and `outputs`, which are values.
 Operation: TypeAlias = Any
 # A tensor of a graph. It has an `op`, a `name`, a `shape` and a `dtype`.
 Value: TypeAlias = Any
 
-# They only rearrange values, so that probabilities stay probabilities.
+# Operations that only rearrange values, so that probabilities stay probabilities.
 _TRANSPARENT = {
     *("Cast", "Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Pack"),
 }
@@ -20,13 +20,13 @@ _LINKS = (*_SQUASHING, "Exp", "Softplus")
 
 
 class Graph:
-    """What both backends' programs have.
+    """The base of each backend's `Program`.
 
     Attributes:
-        operations: Each comes after those that it reads.
-        specs: The function's arguments.
-        inputs: Their values in the graph.
-        outputs: Its results. Each is an `Identity` of what the function returned.
+        operations: The graph's nodes, each after those that it reads.
+        specs: The specs of the function's arguments.
+        inputs: The arguments' values in the graph.
+        outputs: The function's results. Each is an `Identity` of what the function returned.
     """
 
     operations: list[Operation]
@@ -50,7 +50,7 @@ class Graph:
     def upstream(
         self, wanted: Iterable[Operation], is_given: Callable[[Value], bool]
     ) -> tuple[list[Operation], list[Value]]:
-        """All that must run for the wanted operations to, and the given tensors that it reads."""
+        """The operations needed to run the wanted ones, and the given tensors that they read."""
         needed, read = set(wanted), {}
         for operation in reversed(self.operations):
             for tensor in operation.inputs if operation in needed else ():
@@ -71,7 +71,7 @@ def origin_of(output: Value) -> Value:
 
 
 def is_squashed(value: Value) -> bool:
-    """Whether it came from a softmax or a sigmoid."""
+    """Whether the value came from a softmax or a sigmoid."""
     while value.op.type in _TRANSPARENT and value.op.inputs:
         value = value.op.inputs[0]
     return value.op.type in _SQUASHING
@@ -80,7 +80,7 @@ def is_squashed(value: Value) -> bool:
 def ending_of(head: Value) -> list[Operation]:
     """The activation that keeps a head in its range, and what follows it; or nothing.
 
-    Where steps are stacked there is one for each. They are in an order in which they can run.
+    A head that stacks steps has an activation for each. The operations are in running order.
     """
     operation = head.op
     if operation.type in _LINKS:
@@ -92,7 +92,7 @@ def ending_of(head: Value) -> list[Operation]:
 
 
 def before_endings(heads: Sequence[Value]) -> list[Value]:
-    """What goes into each of the heads' last activations; a head itself, if it has none."""
+    """The inputs of the heads' last activations, and the heads that have no such activation."""
     endings = list(map(ending_of, heads))
     raw = [op.inputs[0] for ending in endings for op in ending if op.type in _LINKS]
     return raw + [head for head, ending in zip(heads, endings, strict=True) if not ending]

@@ -1,4 +1,7 @@
-"""Recognising `tf.data`, which either backend can train on, without importing TensorFlow."""
+"""What a dataset says of itself without being read: its pipeline, its length and its order.
+
+Either backend can train on `tf.data`, so this file recognises it without importing TensorFlow.
+"""
 
 import contextlib
 import dataclasses
@@ -6,7 +9,64 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-# MERGED datasets
+# Stages that give every element of their source, perhaps changed, reordered or repeated.
+_KEEPING_ALL = (
+    *("MapDataset", "PrefetchDataset", "OptionsDataset", "CacheDataset", "ShuffleDataset"),
+    *("RepeatDataset", "OrderedDataset"),
+)
+_TAKING_PART = ("TakeDataset", "SkipDataset", "ShardDataset")
+# After one of these stages, a pass may hold an example several times. A generator is a flat map.
+_MULTIPLYING = ("RepeatDataset", "FlatMapDataset", "DirectedInterleaveDataset")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a `tfp_bdl.batches` dataset was made of. `batch_size` is that of a whole batch."""
+
+    examples: int
+    batch_size: int
+    columns: dict[str, list[str]]
+    is_weighted: bool
+    is_mapped: bool = False
+
+    def mapped(self) -> Self:
+        """The contents after a `.map`, which may have moved the columns."""
+        return dataclasses.replace(self, columns={}, is_mapped=True)
+
+
+class Order:
+    """A seed, and a position in the endless sequence of batches that the seed determines.
+
+    Attributes:
+        position: The number of the batch that the next pass starts with.
+        arrays: The examples, nested as a batch is.
+    """
+
+    arrays: Any
+
+    def __init__(self, seed: int, position: int, batches_per_epoch: int) -> None:
+        self.batches_per_epoch, self.first_position = batches_per_epoch, position
+        self.seed: Any = seed
+        self.position: Any = position
+
+    def read(self) -> tuple[int, int]:
+        return int(self.seed), int(self.position)
+
+
+class Ordered:
+    """What `tfp_bdl.batches` returns, on either backend: a dataset that is drawn in an order."""
+
+    order: Order
+    contents: Contents
+
+    def __repr__(self) -> str:
+        contents, seed = self.contents, int(self.order.seed)
+        return f"batches(examples={contents.examples}, batch_size={contents.batch_size}, {seed=})"
+
+
+class Batching(NamedTuple):
+    examples: int
+    batch_size: int
 
 
 def is_tf_dataset(data: Any) -> bool:
@@ -15,7 +75,7 @@ def is_tf_dataset(data: Any) -> bool:
 
 
 def count_batches(dataset: Any) -> int | None:
-    """Of a `tf.data.Dataset`; None if it repeats or does not say."""
+    """The length of a `tf.data.Dataset`; None if it is endless or unknown."""
     count = int(dataset.cardinality())
     return count if count >= 0 else None
 
@@ -42,7 +102,7 @@ def repeats(data: Any) -> bool:
 
 
 def without_repeat(data: Any) -> Any:
-    """The dataset that `data` repeats, if it does so last; otherwise `data`."""
+    """The dataset before a final `.repeat`, or `data` itself if there is none."""
     inner = data
     while type(inner).__name__ in ("_PrefetchDataset", "_OptionsDataset"):
         [inner] = sources_of(inner)
@@ -57,51 +117,6 @@ def keeps_remainder(data: Any) -> bool:
     return all(spec.shape[:1].num_elements() is None for spec in specs if hasattr(spec, "shape"))
 
 
-# MERGED ordering:
-# Where a `tfp_bdl.batches` dataset has got to, and finding that from a dataset built on it.
-
-
-@dataclasses.dataclass(frozen=True)
-class Contents:
-    """What a `tfp_bdl.batches` dataset was made of. `batch_size` is that of a whole batch."""
-
-    examples: int
-    batch_size: int
-    columns: dict[str, list[str]]
-    is_weighted: bool
-    is_mapped: bool = False
-
-    def mapped(self) -> Self:
-        """A function of the batches may move their columns."""
-        return dataclasses.replace(self, columns={}, is_mapped=True)
-
-
-class Order:
-    """A seed, and a position in the endless sequence of batches that the seed determines.
-
-    Attributes:
-        position: Of the batch that the next pass starts with.
-        arrays: The examples, nested as a batch is.
-    """
-
-    arrays: Any
-
-    def __init__(self, seed: int, position: int, batches_per_epoch: int) -> None:
-        self.batches_per_epoch, self.first_position = batches_per_epoch, position
-        self.seed: Any = seed
-        self.position: Any = position
-
-    def read(self) -> tuple[int, int]:
-        return int(self.seed), int(self.position)
-
-
-class Ordered:
-    """What `tfp_bdl.batches` returns, on either backend: a dataset that is drawn in an order."""
-
-    order: Order
-    contents: Contents
-
-
 def orders_of(data: Any) -> list[Order]:
     """The orders of all the `tfp_bdl.batches` that `data` is built on."""
     if isinstance(data, Ordered):
@@ -112,32 +127,13 @@ def orders_of(data: Any) -> list[Order]:
 
 @contextlib.contextmanager
 def unmoved(data: Any) -> Iterator[None]:
-    """Passes over `data` inside it do not count as epochs."""
+    """Puts the order of `data` back afterwards, so that the block's passes are not epochs."""
     places = {order: order.read() for order in orders_of(data)}
     try:
         yield
     finally:
         for order, (seed, position) in places.items():
             order.seed, order.position = seed, position
-
-
-# MERGED pipelines:
-# What the stages of a `tf.data` pipeline say of its examples, without reading any.
-
-
-# Each gives every element of its source, perhaps changed, in another order or again and again.
-_KEEPING_ALL = (
-    *("MapDataset", "PrefetchDataset", "OptionsDataset", "CacheDataset", "ShuffleDataset"),
-    *("RepeatDataset", "OrderedDataset"),
-)
-_TAKING_PART = ("TakeDataset", "SkipDataset", "ShardDataset")
-# After one of these, a pass may hold an example several times. A generator is a flat map.
-_MULTIPLYING = ("RepeatDataset", "FlatMapDataset", "DirectedInterleaveDataset")
-
-
-class Batching(NamedTuple):
-    examples: int
-    batch_size: int
 
 
 def batching_of(dataset: Any) -> Batching | None:
@@ -152,12 +148,12 @@ def batching_of(dataset: Any) -> Batching | None:
 
 def may_leave_out(dataset: Any) -> bool:
     """Whether the dataset may be a part of a larger one."""
-    return any(_is(each, _TAKING_PART) for each in _all(dataset))
+    return any(_is(each, _TAKING_PART) for each in _stages(dataset))
 
 
 def is_one_pass(dataset: Any) -> bool:
-    """Whether it batches its examples itself, and gives each of them once."""
-    stages = list(_all(dataset))
+    """Whether the dataset batches its examples itself, and gives each of them once."""
+    stages = list(_stages(dataset))
     is_batched = any(_is(each, ("BatchDataset", "GroupByWindowDataset")) for each in stages)
     return is_batched and not any(_is(each, _TAKING_PART + _MULTIPLYING) for each in stages)
 
@@ -168,10 +164,10 @@ def _before_maps_and_shuffles(dataset: Any) -> Any:
     return dataset
 
 
-def _all(dataset: Any) -> Iterator[Any]:
+def _stages(dataset: Any) -> Iterator[Any]:
     yield dataset
     for source in sources_of(dataset):
-        yield from _all(source)
+        yield from _stages(source)
 
 
 def _is(stage: Any, kinds: tuple[str, ...]) -> bool:

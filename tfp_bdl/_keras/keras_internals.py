@@ -1,4 +1,4 @@
-"""Every private attribute and import of Keras that we use. Its tests say when one has moved.
+"""Keras's private attributes and imports. The tests of this file say when one has moved.
 
 Imports are late, so that a move breaks the feature that needs it and not `import tfp_bdl`.
 """
@@ -19,13 +19,13 @@ _CARRIED_MASK = "tfp_bdl_mask"
 
 
 def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
-    """From `on_train_begin`, it makes `fit` start at that epoch."""
+    """Makes `fit` start at that epoch, if called from `on_train_begin`."""
     model._initial_epoch = epoch
 
 
 @contextlib.contextmanager
 def in_step_with(callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
-    """Inside it, `on_train_batch_end` runs on the thread of `fit`, before its next step."""
+    """Makes `on_train_batch_end` run on the thread of `fit`, before the next step."""
     was_async, callbacks._async_train = callbacks._async_train, False
     try:
         yield
@@ -43,7 +43,7 @@ def learning_rate_source(optimizer: keras.Optimizer) -> LearningRate:
 
 
 def mask_of(outputs: Tensor) -> Tensor | None:
-    """Keras's, or else the one that `carry_mask` has left."""
+    """The tensor's Keras mask, or else the mask that `carry_mask` has left on it."""
     from keras.src.backend.common.masking import get_keras_mask
 
     mask = get_keras_mask(outputs)
@@ -57,19 +57,19 @@ def set_mask(tensor: Tensor, mask: Tensor | None) -> None:
 
 
 def carry_mask(tensor: Tensor, mask: Tensor) -> None:
-    """As `set_mask`, but no layer sees it."""
+    """As `set_mask`, but only `mask_of` sees the mask, and no layer does."""
     leave_note(tensor, _CARRIED_MASK, mask)
 
 
 def masked_copy(outputs: Tensor) -> Tensor:
-    """A new tensor with the same values and mask, and no memory of logits before a softmax."""
+    """A new tensor with the same values and mask, but without Keras's cached logits."""
     copy = ops.identity(outputs)
     set_mask(copy, mask_of(outputs))
     return copy
 
 
 def leave_note(tensor: Tensor, name: str, value: Any) -> None:
-    """As Keras does a mask, on a tensor that may refuse attributes."""
+    """Attaches a value to a tensor as Keras attaches a mask: some tensors refuse attributes."""
     from keras.src.backend.common.tensor_attributes import set_tensor_attr
 
     set_tensor_attr(tensor, name, value)
@@ -92,14 +92,14 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
 
 
 def sharing_objects() -> contextlib.AbstractContextManager[None]:
-    """Inside it, a layer that nested models share is serialised and rebuilt as one layer."""
+    """A scope in which a layer that nested models share is serialised and rebuilt as one layer."""
     from keras.src.saving import serialization_lib
 
     return serialization_lib.ObjectSharingScope()
 
 
 def in_safe_mode(is_safe: bool | None) -> contextlib.AbstractContextManager[None]:
-    """Inside it, Keras neither runs stored code nor opens a path that is given as a vocabulary."""
+    """A scope in which Keras neither runs stored code nor opens a vocabulary's path."""
     from keras.src.saving import serialization_lib
 
     return serialization_lib.SafeModeScope(is_safe)
@@ -107,7 +107,7 @@ def in_safe_mode(is_safe: bool | None) -> contextlib.AbstractContextManager[None
 
 @contextlib.contextmanager
 def loading_apart() -> Iterator[None]:
-    """Inside another object's `from_config`, a model is rebuilt at once and as if it were alone."""
+    """Within another object's `from_config`, rebuilds a model at once and shares no layers."""
     with (
         _replacing_global("serialization_deferred_build_state", None),
         _replacing_global("shared_objects/id_to_obj_map", None),
@@ -125,7 +125,8 @@ def shallow_copy(
 ) -> keras.Layer:
     """A copy of every layer, to be called but not saved. It shares the variables.
 
-    Its `tf.function`s have no traces yet. A layer gives way to `replace(layer)`, if that is one.
+    The copy's `tf.function`s have no traces yet. Where `replace(layer)` returns a layer, that one
+    is used in place of a copy.
     """
     copies: dict[int, keras.Layer] = {}
 
@@ -163,7 +164,7 @@ def shallow_copy(
 
 
 def wrap_operations(copy: keras.Layer, wrap: Callable[[Any], Any]) -> None:
-    """A functional model's shallow copy then runs `wrap(operation)` for what is not a layer."""
+    """Makes a functional model's shallow copy run `wrap(operation)` for each non-layer."""
     if isinstance(copy, keras.Function):
         operation_of = copy._get_operation_for_node
 
@@ -175,7 +176,7 @@ def wrap_operations(copy: keras.Layer, wrap: Callable[[Any], Any]) -> None:
 
 
 def watch_conversions(copy: keras.Layer, see: Callable[[Any, Any], None]) -> None:
-    """A layer's shallow copy then calls `see(old, new)` as Keras casts or reshapes an input."""
+    """Makes a layer's shallow copy call `see(old, new)` when Keras casts or reshapes an input."""
 
     def watched(convert: Callable[..., Any]) -> Callable[..., Any]:
         def run(given: Any, *settings: Any) -> Any:
@@ -194,12 +195,8 @@ def watch_conversions(copy: keras.Layer, see: Callable[[Any, Any], None]) -> Non
             vars(copy)[name] = watched(getattr(copy, name))
 
 
-def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    return all(map(operator.is_, first, second))
-
-
 def is_emptied(variable: keras.Variable) -> bool:
-    """Whether it has no value here, as in a step on JAX outside any stateless call."""
+    """Whether the variable has no value, as in a step on JAX outside any stateless call."""
     from keras.src.backend.common.stateless_scope import get_stateless_scope
 
     scope = get_stateless_scope()
@@ -208,7 +205,7 @@ def is_emptied(variable: keras.Variable) -> bool:
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Without those of its sublayers."""
+    """The layer's weights, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
@@ -219,7 +216,7 @@ def made_trainable(model: keras.Layer) -> list[keras.Variable]:
 
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:
-    """Inside it a variable is read in its own type, even in a mixed-precision layer's `call`."""
+    """A scope in which a variable is read in its own dtype, even under mixed precision."""
     from keras.src.backend.common import AutocastScope
 
     return AutocastScope(None)
@@ -238,7 +235,7 @@ def forward_pass() -> object:
 
 @contextlib.contextmanager
 def keeping_training_mode() -> Iterator[None]:
-    """Keras would hand one call's `training` on to the later layers that are not given theirs."""
+    """Stops a call's `training` from leaking to the later layers that are not given their own."""
     context = _call_context()
     before = getattr(context, "training", None)
     try:
@@ -250,7 +247,7 @@ def keeping_training_mode() -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_mode(*, training: bool) -> Iterator[None]:
-    """Layers inside it inherit `training`, as they would from a layer around them."""
+    """Layers called in the block inherit `training`, as they would from a layer around them."""
     from keras.src.layers.layer import CallContext
 
     context = CallContext(entry_layer=None)
@@ -260,31 +257,12 @@ def in_mode(*, training: bool) -> Iterator[None]:
 
 
 def seeding_with(generator: Any) -> contextlib.AbstractContextManager[None]:
-    """Inside it, `keras.random` calls `generator.next` where it is given no seed."""
+    """A scope in which `keras.random` calls `generator.next` where it is given no seed."""
     return _replacing_global("global_seed_generator", generator)
 
 
-@contextlib.contextmanager
-def _replacing_global(name: str, value: Any) -> Iterator[None]:
-    """Keras keeps its globals for each thread."""
-    from keras.src.backend.common import global_state
-
-    outer = global_state.get_global_attribute(name)
-    global_state.set_global_attribute(name, value)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(name, outer)
-
-
-def _call_context() -> Any:
-    from keras.src.backend.common import global_state
-
-    return global_state.get_global_attribute("current_call_ctx")
-
-
 def take_arguments_as(wrapper: keras.Layer, layer: keras.Layer) -> None:
-    """Keras then hands the wrapper masks and `training` as it would the layer."""
+    """Makes Keras pass masks and `training` to the wrapper as it would to the layer."""
     names = (
         *("_call_signature", "call_signature_parameters", "_allow_non_tensor_positional_args"),
         *("_call_has_training_arg", "_call_has_mask_arg"),
@@ -326,3 +304,26 @@ def is_rematerialized(layer: keras.Layer) -> bool:
     """Whether the layer was made in a `RematScope` that may cover it."""
     remat = layer._remat_mode
     return remat is not None and (remat.mode != "list_of_layers" or layer.name in remat.layer_names)
+
+
+def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(map(operator.is_, first, second))
+
+
+@contextlib.contextmanager
+def _replacing_global(name: str, value: Any) -> Iterator[None]:
+    """Replaces one of Keras's globals, which are kept for each thread."""
+    from keras.src.backend.common import global_state
+
+    outer = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, outer)
+
+
+def _call_context() -> Any:
+    from keras.src.backend.common import global_state
+
+    return global_state.get_global_attribute("current_call_ctx")

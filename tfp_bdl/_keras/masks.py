@@ -2,8 +2,8 @@
 
 Keras 3.16 sets `supports_masking = False` on recurrent layers, `Bidirectional` and
 `TimeDistributed`, and no version hands a mask on through a convolution or an operation. Here the
-mask goes on as a note, which `keras_internals.mask_of` reads and layers do not. So the model
-computes what it always did, and its likelihood still leaves the padding out.
+mask is carried on as a note on the tensor, which `keras_internals.mask_of` reads and layers do not.
+So the model's outputs do not change, and its likelihood still leaves the padding out.
 """
 
 import functools
@@ -28,7 +28,7 @@ _STEPWISE = {
 
 
 class _Padding(NamedTuple):
-    """Of a tensor's steps. With neither field, the steps are not those of a padded input."""
+    """The mask of a tensor's steps, or where it was lost. With neither, there is no padding."""
 
     mask: Tensor | None = None
     lost_in: str | None = None
@@ -39,7 +39,7 @@ class _Padding(NamedTuple):
 
 
 def may_drop_one(model: keras.Layer) -> bool:
-    """Whether it makes a mask, or has a recurrent layer that its code may hand one to."""
+    """Whether the model makes a mask, or has a recurrent layer that would drop a given one."""
     found = keras_internals.all_layers(model)
     drops = (isinstance(each, _RECURRENT) and not each.supports_masking for each in found)
     return any(drops) or any(map(makes_one, found))
@@ -52,11 +52,13 @@ def makes_one(layer: keras.Layer) -> bool:
 
 
 def follow(copy: keras.Layer) -> None:
-    """Makes the next call of a model's shallow copy leave its notes on the outputs."""
+    """Makes the next call of a model's shallow copy carry its masks to the outputs."""
     if not may_drop_one(copy):
         return
     tracker, found = _MaskTracker(), keras_internals.all_layers(copy)
-    parts = {part for e in found if _is_whole(e) for part in keras_internals.all_layers(e)[1:]}
+    parts = {
+        part for e in found if _hides_sublayers(e) for part in keras_internals.all_layers(e)[1:]
+    }
 
     def call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Nest:
         return tracker.run(layer, layer.unfollowed_call, *args, **kwargs)
@@ -79,7 +81,7 @@ def lost_in(head: Tensor) -> str | None:
 
 
 def hand_over(source: Tensor, target: Tensor) -> None:
-    """Gives one head the mask of another, as Keras would have, or the note of its loss."""
+    """Gives `target` the mask of `source`, or the note of where that mask was lost."""
     if (mask := keras_internals.mask_of(source)) is not None:
         keras_internals.set_mask(target, mask)
     elif (place := lost_in(source)) is not None:
@@ -114,35 +116,12 @@ def recover(head: Tensor) -> None:
         note_loss(head, "a hand-written step, whose inputs the likelihood cannot see")
 
 
-def _scored_batch() -> tuple[Nest, Nest]:
-    """The inputs, or None, and the outputs. `compute_loss` itself deletes the inputs."""
-    if found := probes.locals_of("_compute_loss", "x", "y_pred"):
-        return found[0], found[1]
-    [heads] = probes.locals_of("compute_loss", "y_pred") or [None]
-    return keras.utils.unpack_x_y_sample_weight(probes.step_data())[0], heads
-
-
-def _followed_pass(model: keras.Model, x: Nest) -> Nest:
-    copy = keras_internals.shallow_copy(model)
-    follow(copy)
-    with keras_internals.without_autocast():  # TensorFlow would keep a loop that reads variables.
-        values = [(each, ops.stop_gradient(each.value)) for each in model.variables]
-    with keras.StatelessScope(values, initialize_variables=False):
-        return copy(x, training=False)
-
-
-def _may_give_padded_steps(model: keras.Model) -> bool:
-    layers = keras_internals.all_layers(model)
-    keep_steps = [each.return_sequences for each in layers if isinstance(each, keras.layers.RNN)]
-    return any(map(makes_one, layers)) and (not keep_steps or any(keep_steps))
-
-
 class _MaskTracker:
     """Sees each layer's inputs and outputs in one pass."""
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Tensor, _Padding]] = {}  # The tensor keeps its id in use.
-        self._latest: tuple[Tensor, str] | None = None  # A sequence, and the layer that gave it.
+        self._latest: tuple[Tensor, str] | None = None  # The last sequence, and its layer's name.
 
     def run(self, operation: Any, function: Any, /, *args: Any, **kwargs: Any) -> Nest:
         is_layer = isinstance(operation, keras.Layer)
@@ -164,7 +143,7 @@ class _MaskTracker:
             elif id(result) in self._seen or has_parts:
                 self._note(result, self._padding_of(result))
             else:
-                self._note(result, _after(operation, sources, result))
+                self._note(result, _padding_after(operation, sources, result))
         if isinstance(operation, _RECURRENT) and not operation.return_sequences:
             self._latest = None
         elif results and len(_shape(results[0])) > 2:
@@ -197,10 +176,33 @@ class _MaskTracker:
             note_loss(tensor, padding.lost_in)
 
 
+def _scored_batch() -> tuple[Nest, Nest]:
+    """The inputs, or None, and the outputs. `compute_loss` itself deletes the inputs."""
+    if found := probes.locals_of("_compute_loss", "x", "y_pred"):
+        return found[0], found[1]
+    [heads] = probes.locals_of("compute_loss", "y_pred") or [None]
+    return keras.utils.unpack_x_y_sample_weight(probes.step_data())[0], heads
+
+
+def _followed_pass(model: keras.Model, x: Nest) -> Nest:
+    copy = keras_internals.shallow_copy(model)
+    follow(copy)
+    with keras_internals.without_autocast():  # TensorFlow would keep a loop that reads variables.
+        values = [(each, ops.stop_gradient(each.value)) for each in model.variables]
+    with keras.StatelessScope(values, initialize_variables=False):
+        return copy(x, training=False)
+
+
+def _may_give_padded_steps(model: keras.Model) -> bool:
+    layers = keras_internals.all_layers(model)
+    keep_steps = [each.return_sequences for each in layers if isinstance(each, keras.layers.RNN)]
+    return any(map(makes_one, layers)) and (not keep_steps or any(keep_steps))
+
+
 def _computed_masks(
     layer: keras.Layer, first: Nest, sources: list[tuple[Tensor, _Padding]]
 ) -> list[Tensor | None]:
-    """The layer's own answer for its outputs, were it handed the masks."""
+    """The masks that the layer would compute for its outputs, if it were given its inputs'."""
     masks = {id(tensor): padding.mask for tensor, padding in sources}
     is_asked = layer.supports_masking and not isinstance(layer, _RECURRENT)
     if not is_asked or all(mask is None for mask in masks.values()):
@@ -209,7 +211,9 @@ def _computed_masks(
     return keras.tree.flatten(layer.compute_mask(first, given))
 
 
-def _after(operation: Any, sources: list[tuple[Tensor, _Padding]], result: Tensor) -> _Padding:
+def _padding_after(
+    operation: Any, sources: list[tuple[Tensor, _Padding]], result: Tensor
+) -> _Padding:
     """The padding of a result for which Keras has no mask."""
     padded = [each for each in sources if each[1].exists and _has_steps_of(each[0], result)]
     if not padded:
@@ -223,8 +227,8 @@ def _after(operation: Any, sources: list[tuple[Tensor, _Padding]], result: Tenso
     return _Padding(lost_in=f"{operation.name!r}")
 
 
-def _is_whole(layer: keras.Layer) -> bool:
-    """Whether its outputs have its first input's steps or none, whatever its parts do."""
+def _hides_sublayers(layer: keras.Layer) -> bool:
+    """Whether the outputs have the first input's steps or none, whatever the sublayers do."""
     attention = layers.Attention, layers.MultiHeadAttention, layers.GroupQueryAttention
     return isinstance(layer, (*_RECURRENT, layers.TimeDistributed, *attention))
 
@@ -233,13 +237,13 @@ def _is_stepwise(operation: Any) -> bool:
     kind = type(operation)
     if kind.__module__.startswith("keras.") and kind.__name__ in _STEPWISE:
         return True
-    # Ours and Keras's convolutions, unless they make the sequence shorter.
+    # A convolution, ours or Keras's, keeps the steps unless it shortens the sequence.
     keeps_length = getattr(operation, "strides", None) == (1,) and hasattr(operation, "kernel_size")
     return keeps_length and (operation.padding != "valid" or operation.kernel_size == (1,))
 
 
 def _has_steps_of(source: Tensor, result: Tensor) -> bool:
-    """A sequence has an axis of features, unless it has lost one of length 1."""
+    """Whether `result` is a sequence of the same length. It may have lost a last axis of size 1."""
     old, new = _shape(source), _shape(result)
     if min(len(old), len(new)) < 2 or old[1] != new[1]:
         return False

@@ -1,4 +1,4 @@
-"""What can be seen and done of a running `fit`, from its step and from its callbacks."""
+"""Reading and steering a running `fit` on TensorFlow, from its step and from its callbacks."""
 
 import functools
 import threading
@@ -41,9 +41,9 @@ def is_in_train_step() -> bool:
 
 
 def is_in_trace_of_step(tensor: tf.Tensor) -> bool:
-    """Whether it is computed in a model's step itself, and not in a function or loop inside one.
+    """Whether the tensor is computed in a model's step itself, not in a nested function or loop.
 
-    Only then is every gradient that may be taken in it known to `autodiff.count_watchers`.
+    Only then does `autodiff.count_watchers` know of every gradient that may be taken through it.
     """
     data = probes.step_data(probes.STEPS)
     data = probes.step_data_of_tensorflow() if data is None else data
@@ -59,12 +59,12 @@ def fit_of_step() -> FitCall | None:
 
 
 def has_other_workers(model: keras.Model) -> bool:
-    """Whether other processes train it too, perhaps each on its own shard of the data."""
+    """Whether other processes train the model too, perhaps each on its own shard of the data."""
     return replicas.Workers(model).are_several
 
 
 def protect_weights(model: keras.Model) -> None:
-    """From now on, neither an error nor Ctrl-C in `fit` empties the model. Here neither can."""
+    """Keeps the weights through an error or Ctrl-C in `fit`, which only JAX would lose them to."""
 
 
 def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
@@ -92,19 +92,19 @@ def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
 
 
 def while_scoring(action: Callable[[], None]) -> None:
-    """From a regularizer, it runs `action` inside `compute_loss`, where metrics can be updated."""
+    """Called from a regularizer, runs `action` inside `compute_loss`, where metrics can update."""
     action()
 
 
 def is_squashed(outputs: Any) -> bool:
-    """Whether they came from a softmax or a sigmoid, as far as can be seen."""
+    """Whether the outputs came from a softmax or a sigmoid, as far as can be seen."""
     return keras_internals.is_squashed(outputs) or (
         tf.is_symbolic_tensor(outputs) and programs.is_squashed(outputs)
     )
 
 
 def mask_in_metric(outputs: Any) -> tf.Tensor | None:
-    """That of a head which a metric is given."""
+    """The mask of a head that is passed to a metric."""
     return keras_internals.mask_of(outputs)
 
 
@@ -118,7 +118,7 @@ def build(model: keras.Model, fit: FitCall) -> None:
 
 
 def output_specs(model: keras.Model, fit: FitCall) -> Nest:
-    """Things with the shapes of the model's outputs on the data of `fit`."""
+    """Tensors or specs with the shapes of the model's outputs on the data of `fit`."""
     x_spec = keras.utils.unpack_x_y_sample_weight(replicas.specs_of_one(_element_spec(fit)))[0]
     if model.run_eagerly:  # It may not be traceable.
         return model(tf.nest.map_structure(_zeros_for, x_spec), training=False)
@@ -128,7 +128,7 @@ def output_specs(model: keras.Model, fit: FitCall) -> Nest:
 
 
 def note_step() -> None:
-    """Called in a training step, for `has_added_loss`."""
+    """Called in a training step. On JAX it records what `has_added_loss` needs."""
 
 
 def has_added_loss(model: keras.Model) -> bool:
@@ -137,7 +137,11 @@ def has_added_loss(model: keras.Model) -> bool:
 
 
 def recover(fit: FitCall) -> None:
-    """Gives the variables back any values that a failing `fit` has taken from them."""
+    """Refills the variables that a failing `fit` has emptied, which happens only on JAX."""
+
+
+def must_run_eagerly(model: keras.Layer) -> bool:
+    return bool(getattr(model, "run_eagerly", False))
 
 
 def build_for(model: keras.Model, element_spec: Nest) -> None:
@@ -147,7 +151,7 @@ def build_for(model: keras.Model, element_spec: Nest) -> None:
 
 
 def replace_peek(model: keras.Model, build: Callable[[Any], None]) -> None:
-    """Under a strategy, `fit` and `evaluate` call `build(dataset)` and do not peek at a batch."""
+    """Under a strategy, makes `fit` and `evaluate` call `build(dataset)` and not read a batch."""
     if not hasattr(model, "_maybe_symbolic_build"):
         raise LostProbeError("where `fit` peeks at the data")
 
@@ -176,7 +180,7 @@ class WrappedDataset(tf.data.Dataset):
 
 
 def side_of_peek() -> Literal["before", "after"] | None:
-    """Where `fit` is, for a dataset that it asks for its cardinality.
+    """Tells a dataset's `cardinality` whether `fit` is just before or just after its peek.
 
     Under a strategy `fit` peeks at a batch, to build the model. It asks just before, as it makes
     its private iterator, and just after, as it resets that.
@@ -184,11 +188,7 @@ def side_of_peek() -> Literal["before", "after"] | None:
     if (found := probes.callee_of_fit()) is None:
         return None
     model, callee, names = found
-    is_default = model.distribute_strategy is tf.distribute.get_strategy()
-    if (tf.distribute.has_strategy() or not is_default) and not {
-        "TFEpochIterator",
-        "reset",
-    } <= names:
+    if replicas.is_mirrored(model) and not {"TFEpochIterator", "reset"} <= names:
         raise LostProbeError("where `fit` peeks at the data, which would shift its order,")
     if callee == "TFEpochIterator.__init__":
         return "before"
@@ -196,7 +196,7 @@ def side_of_peek() -> Literal["before", "after"] | None:
 
 
 def _element_spec(fit: FitCall) -> Nest:
-    """Of a batch. For arrays, Keras builds a whole input pipeline to answer."""
+    """The specs of a batch. For arrays, Keras builds a whole input pipeline to find them."""
     if isinstance(fit.x, tf.data.Dataset):
         return fit.x.element_spec
     return fit.ask_adapter(lambda adapter: adapter.get_tf_dataset().element_spec)
@@ -204,7 +204,3 @@ def _element_spec(fit: FitCall) -> Nest:
 
 def _zeros_for(spec: tf.TensorSpec) -> tf.Tensor:
     return tf.zeros([size or 1 for size in spec.shape], spec.dtype)
-
-
-def must_run_eagerly(model: keras.Layer) -> bool:
-    return bool(getattr(model, "run_eagerly", False))

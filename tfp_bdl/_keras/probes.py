@@ -1,12 +1,12 @@
-"""What Keras tells no public hook, read from its frames on the stack. No other file does that.
+"""Probes: what Keras tells no public hook, read from its frames on the stack.
 
 A frame counts only if Keras's own module defines its method, so a user's function, override or
-patch named `fit` is never taken for Keras's. What is read is a parameter of the public method,
-unless a comment says otherwise.
+patch named `fit` is never taken for Keras's. A probe reads parameters of the public method, unless
+a comment says otherwise.
 
-None means that Keras's method is not running, as in a hand-written loop. If it is running and is
-not as expected, `LostProbeError` is raised: a number or a refusal must not rest on a guess. Code
-that only warns may go on without its answer, inside `skipping`.
+A probe returns None if Keras's method is not running, as in a hand-written loop. If the method is
+missing or is not as expected, the probe raises `LostProbeError`, since no result may rest on a
+guess.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ def skipping(what: str) -> Iterator[None]:
 
 
 class FitCall:
-    """A call of `Model.fit`. Each part is read on demand, so losing one does not cost the rest."""
+    """A running call of `Model.fit`, whose arguments are read on demand."""
 
     def __init__(self, frame: FrameType) -> None:
         self._frame, self._thread = frame, threading.get_ident()
@@ -99,7 +99,7 @@ class FitCall:
 
     @property
     def initial_epoch(self) -> int:
-        """The one that was given, until `on_train_begin` has returned; then a restored one."""
+        """The argument until `on_train_begin` has returned, and then any restored epoch."""
         return _read(self._frame, "initial_epoch")
 
     @property
@@ -109,19 +109,19 @@ class FitCall:
 
     @property
     def callback_list(self) -> keras.callbacks.CallbackList:
-        """Once `fit` has made it, which is before the first hook."""
+        """The `CallbackList`, which `fit` has made by the time of the first hook."""
         return _read(self._frame, "callbacks")
 
     @property
     def num_batches(self) -> int | None:
-        """In one pass over the data; None if it repeats or does not say."""
+        """The batches in one pass over the data; None if it is endless or of unknown length."""
         if datasets.is_tf_dataset(self.x):
             return datasets.count_batches(self.x)
         return self.ask_adapter(lambda adapter: adapter.num_batches)
 
     @property
     def is_failing(self) -> bool:
-        """Whether an error is on its way out of it, as its last hooks run."""
+        """Whether `fit` is running its last hooks because an exception is leaving it."""
         error = sys.exception()
         return bool(error and error.__traceback__ and error.__traceback__.tb_frame is self._frame)
 
@@ -130,7 +130,7 @@ class FitCall:
         return self._frame.f_locals.get(name)
 
     def has_ended(self) -> bool:
-        """Keras calls no hook when `fit` raises."""
+        """Whether the call has left the stack. Keras calls no hook when `fit` raises."""
         return self._frame not in _frames(sys._current_frames().get(self._thread))
 
     @property
@@ -177,7 +177,7 @@ def running_loss() -> LossCall | None:
         return None
 
     def compiled_loss() -> Tensor | None:
-        return next(iter(_read(frame, "losses")), None)  # A private local, which it comes first in.
+        return next(iter(_read(frame, "losses")), None)  # A private local, with that loss first.
 
     return LossCall(_read(frame, "self"), _read(frame, "y_pred"), compiled_loss, _is_training())
 
@@ -200,7 +200,7 @@ def is_building() -> bool:
 
 
 def stop_shuffling() -> None:
-    """From a `PyDataset`'s hook, it makes Keras's adapter read the batches in their own order."""
+    """Called from a `PyDataset`'s hook, makes Keras read the batches in their own order."""
     for frame in _frames(inspect.currentframe()):
         if frame.f_code.co_name == "on_epoch_begin" and _is_of_keras(frame):
             _read(frame, "self").shuffle = False
@@ -208,7 +208,7 @@ def stop_shuffling() -> None:
 
 
 def locals_of(method: str, *names: str, thread: threading.Thread | None = None) -> list[Any] | None:
-    """Of the innermost call of a method of Keras's `Model`, on this thread or a paused one."""
+    """Local variables of the innermost call of a `Model` method, on this or a paused thread."""
     frame = _innermost(method, thread=thread)
     return None if frame is None else [_read(frame, name) for name in names]
 
@@ -223,7 +223,7 @@ def step_data(steps: tuple[str, ...] = ("train_step",)) -> Nest:
 
 
 def step_data_of_tensorflow() -> Nest:
-    """What a private function of Keras passes to any `train_step`; None on a replica's thread."""
+    """The batch that Keras's private wrapper passes to `train_step`; None on a replica's thread."""
     for frame in _frames(inspect.currentframe()):
         if frame.f_code.co_name == "one_step_on_data" and _is_of_keras(frame):
             step = frame.f_locals.get("step_function")
@@ -232,7 +232,7 @@ def step_data_of_tensorflow() -> Nest:
 
 
 def rows_of(data: Nest) -> Tensor | None:
-    """A target if there is one, since an input's rows may be the nodes of a graph, say."""
+    """A tensor with a row for each example. Targets come first: inputs may be a graph's nodes."""
     parts = data[1::-1] if isinstance(data, tuple | list) else data
     leaves = keras.tree.flatten(parts)
     return next((e for e in leaves if ops.is_tensor(e) and ops.static_shape(e) != ()), None)
@@ -246,23 +246,37 @@ def calling_object(kinds: tuple[type, ...]) -> Any:
 
 def outermost_layer() -> keras.Layer | None:
     """The model or layer whose call is the present forward pass."""
-    for frame in reversed(list(_frames(inspect.currentframe()))):
-        is_call = frame.f_code.co_name in ("__call__", "stateless_call") and _is_of_keras(frame)
-        if is_call and isinstance(layer := frame.f_locals.get("self"), keras.Layer):
-            return layer
-    return None
+    return next((frame.f_locals["self"] for frame in reversed(_frames_of_pass())), None)
+
+
+def count_traces_in_pass() -> int:
+    """How many functions, loops and branches TensorFlow is tracing inside this forward pass."""
+    return sum(frame.f_code.co_name == "func_graph_from_py_func" for frame in _frames_of_pass())
 
 
 def callee_of_fit() -> tuple[keras.Model, str, set[str]] | None:
-    """The model of the innermost `fit`, what that is calling, and all the names in its code."""
+    """Of the innermost `fit`: its model, the function that it is calling, and its code's names."""
     if (fit := _innermost("fit")) is None:
         return None
     callee = next(frame for frame in _frames(inspect.currentframe()) if frame.f_back is fit)
     return _read(fit, "self"), callee.f_code.co_qualname, set(fit.f_code.co_names)
 
 
+def _frames_of_pass() -> list[FrameType]:
+    """The frames from here out to the outermost call of a layer; none outside such a call."""
+    frames = list(_frames(sys._getframe(1)))
+    while frames and not _is_layer_call(frames[-1]):
+        frames.pop()
+    return frames
+
+
+def _is_layer_call(frame: FrameType) -> bool:
+    is_call = frame.f_code.co_name in ("__call__", "stateless_call") and _is_of_keras(frame)
+    return is_call and isinstance(frame.f_locals.get("self"), keras.Layer)
+
+
 def _is_training() -> bool:
-    """Of a running `compute_loss`, which deletes its own `training` argument."""
+    """Whether a running `compute_loss`, which deletes its `training` argument, is training."""
     return not (is_building() or _innermost("evaluate", "test_on_batch", "test_step"))
 
 

@@ -1,4 +1,7 @@
-"""JSON and array files that are written whole or not at all, and never unpickled."""
+"""The file system under a store: whole files, the writer's lock, and copies in a bucket.
+
+A JSON or array file is written whole or not at all, has a checksum, and is never unpickled.
+"""
 
 import contextlib
 import io
@@ -22,24 +25,26 @@ import numpy as np
 from tfp_bdl._backend import late
 from tfp_bdl._base import checks
 
-# MERGED files
-
-
 _CHECKSUM = "crc32"
 # A `Path` drops one of the slashes of "gs://". A single letter is a drive.
 _REMOTE = re.compile(r"://|^[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
+# Without `flock`, a first try may only clear away the lock file of a process that has ended.
+_SECONDS_TO_TRY = 0.2
+_held: weakref.WeakValueDictionary[Path, "Lock"] = weakref.WeakValueDictionary()
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss")
 
 
 class DamagedFileError(ValueError):
     """A file of a store is cut short or corrupt."""
 
 
-def is_file_address(path: Any) -> bool:
-    return isinstance(path, str) and path.startswith(("file://", "local://"))
+def is_address(path: Any) -> bool:
+    """Whether `path` is a bucket's address. It must be a string, since a `Path` drops a slash."""
+    return isinstance(path, str) and "://" in path and not _is_file_address(path)
 
 
 def local_path(name: str, path: Any, *, or_else: str = "") -> Path:
-    if is_file_address(path):
+    if _is_file_address(path):
         path = url2pathname(path.partition("://")[2].removeprefix("localhost"))
     if not isinstance(path, str | os.PathLike):
         raise TypeError(checks.message(name, "a path", path))
@@ -58,10 +63,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path, *, needs_checksum: bool = False) -> dict[str, Any]:
     with _reading(path):
         content = json.loads(path.read_bytes())
-        if (needs_checksum or _CHECKSUM in content) and content.pop(_CHECKSUM) != _checksum(
-            content
-        ):
-            raise ValueError("Its checksum is wrong.")
+        if needs_checksum or _CHECKSUM in content:
+            stored = content.pop(_CHECKSUM)
+            if stored != _checksum(content):
+                raise ValueError("Its checksum is wrong.")
         return dict(content.items())
 
 
@@ -85,6 +90,140 @@ def read_header(path: Path) -> Any:
         return json.loads(_read_member(archive, archive.getinfo("header.npy")).item())
 
 
+class Lock:
+    """Locks a directory for one writer, or raises `FileExistsError` at once.
+
+    A lock ends with its process, however that ends. A forked child neither keeps nor frees it.
+
+    Args:
+        path: The lock file, in that directory.
+        is_abandoned: Whether the holder's work has ended without a release, as a `fit` that
+            raised has. This process may then take the lock again.
+    """
+
+    def __init__(self, path: Path, *, is_abandoned: Callable[[], bool] | None = None) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path = path.resolve()
+        if (holder := _held.get(path)) is not None:
+            holder.release_if_abandoned()
+        try:
+            self._lock = _acquired(filelock.FileLock, path)
+        except FileExistsError:
+            raise
+        except OSError:  # filelock does this itself only for ENOSYS, and NFS answers ENOLCK.
+            self._lock = _acquired(filelock.SoftFileLock, path.with_name(f"{path.name}.owner"))
+        self._is_abandoned, _held[path] = is_abandoned, self
+
+    def release(self) -> None:
+        self._is_abandoned = None  # Its closure may hold the training data.
+        self._lock.release()
+
+    def release_if_abandoned(self) -> None:
+        if self._is_abandoned is not None and self._is_abandoned():
+            self.release()
+
+
+class Bucket:
+    """A directory at an address that fsspec knows. Names are relative to it, with forward slashes.
+
+    fsspec is given lists of files, since its recursive `get`, `put` and `rm` would read an address
+    with brackets or a star as a pattern.
+    """
+
+    def __init__(self, address: str) -> None:
+        fsspec = late.require_extra("fsspec", "remote")
+        try:
+            self._system, root = fsspec.core.url_to_fs(address)
+        except ValueError as error:
+            rule = f"a local directory, or an address that fsspec knows ({error})"
+            raise ValueError(checks.message("path", rule, address)) from error
+        if not address.partition("://")[2].strip("/"):
+            raise ValueError(checks.message("path", "an address with a name after `://`", address))
+        self.address, self._root = address.rstrip("/"), root.rstrip("/")
+        self._has_folders = address.partition("://")[0] not in _OBJECT_STORES
+        self._system.invalidate_cache()
+        if self._system.isfile(self._root):
+            raise NotADirectoryError(f"A store is a directory, but {address} is a file.")
+
+    def has(self, name: str) -> bool:
+        self._system.invalidate_cache()  # Another process may have written it since.
+        return self._system.exists(self._at(name))
+
+    def files_in(self, folder: str) -> list[str]:
+        """The names of the folder's files; none if the folder is missing."""
+        try:
+            entries = self._system.ls(self._at(folder), detail=True)
+        except FileNotFoundError:
+            return []
+        return [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
+
+    def download(self, name: str, directory: Path) -> None:
+        """Copies a file into `directory`. A missing file is left for its reader to report."""
+        if self.has(name):
+            (directory / name).parent.mkdir(exist_ok=True)
+            self._system.get_file(self._at(name), str(directory / name))
+
+    def download_folder(self, name: str, directory: Path, is_wanted: Callable[[str], bool]) -> None:
+        """Copies into `directory` the folder's files whose names are wanted, if it exists."""
+        paths = self._system.find(self._at(name), maxdepth=1)
+        if wanted := list(filter(is_wanted, (path.rpartition("/")[2] for path in paths))):
+            (directory / name).mkdir(exist_ok=True)
+            targets = [str(directory / name / file) for file in wanted]
+            self._system.get([self._at(f"{name}/{file}") for file in wanted], targets)
+
+    def upload_folder(self, folder: Path) -> None:
+        if self._has_folders:  # In an object store, `makedirs` would create a misspelt bucket.
+            self._system.makedirs(self._at(folder.name), exist_ok=True)
+        paths = sorted(folder.iterdir())
+        targets = [self._at(f"{folder.name}/{path.name}") for path in paths]
+        self._system.put(list(map(str, paths)), targets)
+
+    def upload_whole(self, file: Path) -> None:
+        """Uploads under a hidden name first, since some file systems show a half-written file."""
+        partial = f".{file.name}.{uuid.uuid4().hex[:12]}.partial"
+        try:
+            self._system.put_file(str(file), self._at(partial))
+            try:  # fsspec's own `mv`, like its `rm`, reads a name with brackets as a pattern.
+                self._system.cp_file(self._at(partial), self._at(file.name))
+            except NotImplementedError:  # A system that cannot copy, as SFTP, has a true rename.
+                self._system.mv(self._at(partial), self._at(file.name))
+        finally:
+            self.discard(partial)
+
+    def discard(self, name: str) -> None:
+        """Removes a file or folder that the manifest does not name. A failure is harmless."""
+        with contextlib.suppress(Exception):  # Each system has errors of its own.
+            for path in self._system.find(self._at(name)):
+                self._system.rm_file(path)
+            if self._has_folders:
+                self._system.rmdir(self._at(name))
+
+    def _at(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+
+class Staging:
+    """A temporary directory, which is removed with this object or as the process ends."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="tfp_bdl-"))
+        self.close = weakref.finalize(self, _remove, self.path, os.getpid())
+
+    @contextlib.contextmanager
+    def standing_for(self, address: str) -> Iterator[None]:
+        """If the block raises, notes the address on the error and removes this directory."""
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"{self.path} is a temporary copy of {address}.")
+            self.close()
+            raise
+
+
+def _is_file_address(path: Any) -> bool:
+    return isinstance(path, str) and path.startswith(("file://", "local://"))
+
+
 def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
@@ -93,7 +232,7 @@ def _checksum(content: dict[str, Any]) -> int:
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     with _reading(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
         # No CRC covers the table of contents, where a wrong length hides an entry and a wrong name
-        # shadows one. The archive's last record counts them, in 16 bits.
+        # shadows one. The archive's last record counts the entries, which `zipfile` does not check.
         file.seek(-12, os.SEEK_END)
         if int.from_bytes(file.read(2), "little") != min(len(set(archive.namelist())), 0xFFFF):
             raise ValueError("An entry is lost.")
@@ -115,6 +254,7 @@ def _storable(array: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a hidden file, which takes the place of `path` once the block has written it."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -157,47 +297,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise DamagedFileError(f"{path} is truncated or corrupt.") from error
 
 
-# MERGED lock:
-# One writer at a time. A lock ends with its process, however that ends.
-
-
-# Without `flock`, a first try may only clear away the lock file of a process that has ended.
-_SECONDS_TO_TRY = 0.2
-
-_held: weakref.WeakValueDictionary[Path, "Lock"] = weakref.WeakValueDictionary()
-
-
-class Lock:
-    """Takes a file as a lock on its directory, or raises `FileExistsError` at once.
-
-    Args:
-        path: The file.
-        is_abandoned: Whether the holder's work has ended without a release, as a `fit` that
-            raised has. This process may then take the lock again.
-    """
-
-    def __init__(self, path: Path, *, is_abandoned: Callable[[], bool] | None = None) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path = path.resolve()
-        if (holder := _held.get(path)) is not None:
-            holder.release_if_abandoned()
-        try:
-            self._lock = _acquired(filelock.FileLock, path)
-        except FileExistsError:
-            raise
-        except OSError:  # filelock does this itself only for ENOSYS, and NFS answers ENOLCK.
-            self._lock = _acquired(filelock.SoftFileLock, path.with_name(f"{path.name}.owner"))
-        self._is_abandoned, _held[path] = is_abandoned, self
-
-    def release(self) -> None:
-        self._is_abandoned = None  # It may hold the training data.
-        self._lock.release()
-
-    def release_if_abandoned(self) -> None:
-        if self._is_abandoned is not None and self._is_abandoned():
-            self.release()
-
-
 def _acquired(kind: type[filelock.BaseFileLock], path: Path) -> filelock.BaseFileLock:
     lock = kind(path, timeout=_SECONDS_TO_TRY, thread_local=False)
     try:
@@ -209,108 +308,6 @@ def _acquired(kind: type[filelock.BaseFileLock], path: Path) -> filelock.BaseFil
             f"has ended, on another machine, delete {path.name} there."
         ) from None
     return lock
-
-
-# MERGED bucket:
-# A directory at an address that fsspec knows, and a local one to stage its files in.
-
-
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss")
-
-
-def is_address(path: Any) -> bool:
-    """Only a string can be one: a `Path` drops one of the slashes."""
-    return isinstance(path, str) and "://" in path and not is_file_address(path)
-
-
-class Bucket:
-    """Names are relative to the address, with forward slashes."""
-
-    def __init__(self, address: str) -> None:
-        fsspec = late.require_extra("fsspec", "remote")
-        try:
-            self._system, root = fsspec.core.url_to_fs(address)
-        except ValueError as error:
-            rule = f"a local directory, or an address that fsspec knows ({error})"
-            raise ValueError(checks.message("path", rule, address)) from error
-        if not address.partition("://")[2].strip("/"):
-            raise ValueError(checks.message("path", "an address with a name after `://`", address))
-        self.address, self._root = address.rstrip("/"), root.rstrip("/")
-        self._has_folders = address.partition("://")[0] not in _OBJECT_STORES
-        self._system.invalidate_cache()
-        if self._system.isfile(self._root):
-            raise NotADirectoryError(f"A store is a directory, but {address} is a file.")
-
-    def has(self, name: str) -> bool:
-        self._system.invalidate_cache()  # Another process may have written it since.
-        return self._system.exists(self._at(name))
-
-    def files_in(self, folder: str) -> list[str]:
-        """Their names within it; none if it is missing."""
-        try:
-            entries = self._system.ls(self._at(folder), detail=True)
-        except FileNotFoundError:
-            return []
-        return [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
-
-    def download(self, name: str, directory: Path) -> None:
-        """A missing file is passed over, for its reader to report."""
-        target = directory / name
-        target.parent.mkdir(exist_ok=True)
-        try:
-            self._system.get_file(self._at(name), str(target))
-        except FileNotFoundError:
-            target.unlink(missing_ok=True)
-
-    def upload_folder(self, folder: Path) -> None:
-        if self._has_folders:  # In an object store, `makedirs` would create a misspelt bucket.
-            self._system.makedirs(self._at(folder.name), exist_ok=True)
-        for file in sorted(folder.iterdir()):
-            self._system.put_file(str(file), self._at(f"{folder.name}/{file.name}"))
-
-    def upload_whole(self, file: Path) -> None:
-        """Under a hidden name first, since not every system hides a file that is half written."""
-        partial = f".{file.name}.{uuid.uuid4().hex[:12]}.partial"
-        try:
-            self._system.put_file(str(file), self._at(partial))
-            try:  # fsspec's own `mv`, like its `rm`, reads a name with brackets as a pattern.
-                self._system.cp_file(self._at(partial), self._at(file.name))
-            except NotImplementedError:  # A system that cannot copy, as SFTP, has a true rename.
-                self._system.mv(self._at(partial), self._at(file.name))
-        finally:
-            self.discard(partial)
-
-    def discard(self, name: str) -> None:
-        """Removes a file or a folder that nothing names, if it can."""
-        with contextlib.suppress(Exception):  # Each system has errors of its own.
-            for path in self._system.find(self._at(name)):
-                self._system.rm_file(path)
-            if self._has_folders:
-                self._system.rmdir(self._at(name))
-
-    def _at(self, name: str) -> str:
-        return f"{self._root}/{name}"
-
-
-class Staging:
-    """A temporary directory, which is removed with this object or as the process ends."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="tfp_bdl-"))
-        self.close = weakref.finalize(self, _remove, self.path, os.getpid())
-
-    @contextlib.contextmanager
-    def standing_for(self, address: str) -> Iterator[None]:
-        """An error inside it names the address in place of this directory, and removes that."""
-        try:
-            yield
-        except Exception as error:
-            error.args = tuple(
-                each.replace(str(self.path), address) if isinstance(each, str) else each
-                for each in error.args
-            )
-            self.close()
-            raise
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -1,1 +1,1 @@
-"""JAX's side. Each name does what its twin in `on_tensorflow` says."""
+"""The twins for JAX. Each name does what its twin in `on_tensorflow` documents."""

@@ -1,4 +1,4 @@
-"""Tracing and compiling functions. JAX has no AutoGraph, and compiles all that it traces."""
+"""Tracing, compiling and vectorising functions. JAX compiles all that it traces."""
 
 import contextlib
 import functools
@@ -13,9 +13,6 @@ from jax.extend import core
 
 from tfp_bdl._backend.on_jax.ops import available
 from tfp_bdl._base import DType, Nest, Tensor
-
-# MERGED compiling
-
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SOME_LENGTH = 7
@@ -92,11 +89,11 @@ def rehearse(action: Callable[[], None]) -> None:
 
 
 def outside_trace() -> contextlib.AbstractContextManager[None]:
-    """What is made outside a trace here is NumPy's, or a trace of its own."""
+    """Not needed: what callers make outside a trace is a NumPy array or a trace of its own."""
     return contextlib.nullcontext()
 
 
-def outside_control_flow() -> contextlib.AbstractContextManager[Hashable]:
+def outside_control_flow(most: int = 2**31) -> contextlib.AbstractContextManager[Hashable]:
     """JAX cannot leave a loop, and raises if a value from one is used after it."""
     return contextlib.nullcontext()
 
@@ -119,10 +116,6 @@ def has_xla() -> bool:
 
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
-
-
-# MERGED updating:
-# Applying an optimizer's update to one variable. The whole step is compiled already.
 
 
 Move: TypeAlias = Callable[[], tuple[Tensor, Sequence[Tensor]]]
@@ -169,7 +162,7 @@ def scaled(gradient: Any, factor: Tensor) -> Any:
 
 
 def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-    """A step keeps only what it assigns to `optimizer.variables`."""
+    """A step keeps only what it assigns to `optimizer.variables`, so all must be listed."""
     return list(variables)
 
 
@@ -195,10 +188,6 @@ def _assign(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> No
         variable.assign(value)
 
 
-# MERGED vectorizing:
-# Running a function on each example of a batch, or on each draw.
-
-
 def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
     return jax.vmap(lambda example: function(jax.tree.map(lambda row: row[None], example)))(batch)
 
@@ -215,10 +204,6 @@ def loop_over_draws(
     for_export: bool = False,
 ) -> list[Tensor]:
     return jax.lax.map(function, draws)
-
-
-# MERGED precision:
-# Keeping float32 products in float32. GPUs round their factors to TF32, and TPUs to bfloat16.
 
 
 @contextlib.contextmanager

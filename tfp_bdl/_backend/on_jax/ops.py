@@ -50,6 +50,12 @@ class JaxOps(ArrayOps):
     def rsqrt(self, tensor: Tensor) -> Tensor:
         return jax.lax.rsqrt(tensor)
 
+    def softmax(self, tensor: Tensor) -> Tensor:
+        return special.softmax(tensor, axis=-1)
+
+    def softplus(self, tensor: Tensor) -> Tensor:
+        return jnp.logaddexp(tensor, 0)
+
     def bitcast(self, tensor: Tensor, dtype: DType) -> Tensor:
         return jax.lax.bitcast_convert_type(tensor, np.dtype(dtype))
 

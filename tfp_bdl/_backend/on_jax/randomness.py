@@ -1,4 +1,4 @@
-"""The backend's own generators, for noise that no store or backup has to name."""
+"""The backend's own generators, for noise that need not be the same on both backends."""
 
 from collections.abc import Callable
 from typing import Any

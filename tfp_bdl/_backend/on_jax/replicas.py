@@ -9,7 +9,7 @@ import keras
 
 from tfp_bdl._base import Tensor
 
-# MERGED replicas
+_Result = TypeVar("_Result")
 
 
 def count() -> int:
@@ -37,7 +37,7 @@ def is_mirrored(model: keras.Model) -> bool:
 
 
 def spread(strategy: Any, batch: Any) -> Any:
-    """Inside a compiled function, the rows need not divide evenly."""
+    """Shards the rows. Inside a compiled function they need not divide evenly."""
 
     def lay(rows: Tensor) -> Tensor:
         layout = strategy.get_data_layout(rows.shape).backend_layout
@@ -62,14 +62,9 @@ def map_rows(strategy: Any, function: Callable[..., Any], x: Any, *others: Seque
     return function(spread(strategy, x), *others)
 
 
-# MERGED workers:
-# The processes that train a model together. On JAX there may be only one.
-
-
-_Result = TypeVar("_Result")
-
-
 class Workers:
+    """On JAX only one process may train a model."""
+
     def __init__(self, model: keras.Layer | None) -> None:
         if jax.process_count() > 1:
             raise NotImplementedError(
@@ -82,4 +77,4 @@ class Workers:
         return function()
 
     def copy_from_chief(self, variables: Iterable[keras.Variable]) -> None:
-        """They are the chief's."""
+        """Nothing to copy: there is one process."""

@@ -1,1 +1,1 @@
-"""TensorFlow's side. `mcmc` and `sde` import from it directly, under either backend."""
+"""The twins for TensorFlow. `mcmc` and `sde` import them directly, under either backend."""

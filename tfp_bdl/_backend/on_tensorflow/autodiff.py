@@ -1,4 +1,4 @@
-"""Gradients, and what can be seen of those that a user takes."""
+"""Taking gradients, and detecting those that a user takes."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,22 +10,22 @@ import tensorflow as tf
 from tfp_bdl._backend.on_tensorflow.compiling import for_any_batch, loop_over_draws
 from tfp_bdl._base import Nest
 
-# MERGED autodiff
-
-
 Mark: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 PullBack: TypeAlias = Callable[[Sequence[tf.Tensor | None]], list[tf.Tensor | None]]
 
 
 def gradient(function: Callable[[Nest], Nest], at: Nest, cotangents: Nest = None) -> Nest:
-    """Dense, and zero where nothing depends on `at`. Without `cotangents`, of the results' sum."""
+    """The gradient of the results' sum, or with `cotangents` the vector-Jacobian product.
+
+    It is dense, and zero where no result depends on `at`.
+    """
     return with_extra(lambda at: (function(at), None), at, cotangents)[0]
 
 
 def with_extra(
     function: Callable[[Nest], tuple[Nest, Nest]], at: Nest, cotangents: Nest = None
 ) -> tuple[Nest, Nest]:
-    """As `gradient`, of the first of two results; and the second."""
+    """As `gradient`, for a function of two results: the first's gradient, and the second."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(at)
         value, extra = function(at)
@@ -34,9 +34,10 @@ def with_extra(
 
 
 def to_marks(run: Callable[[Mark], tuple[list[tf.Tensor], Nest]]) -> tuple[Nest, PullBack]:
-    """The second result of `run(mark)`, and the gradients of its first in what it has marked.
+    """Differentiates `run(mark)` with respect to the tensors that it passes through `mark`.
 
-    The function takes a cotangent or None for each of the first, and may be called in a loop.
+    `run` returns a list of values and an extra result. This returns the extra result, and a
+    function from a cotangent or None for each value to the gradients. A loop may call that.
     """
     marked: list[tf.Tensor] = []
 
@@ -63,7 +64,7 @@ def minimizer(
     variables: Sequence[keras.Variable],
     optimizer: keras.Optimizer,
 ) -> Callable[..., None]:
-    """A compiled step on `loss(*batch)`, which calls the model."""
+    """A compiled step of the optimizer on `loss(*batch)`, which calls the model."""
 
     @tf.function(autograph=False)
     def step(*batch: Nest) -> None:
@@ -75,12 +76,12 @@ def minimizer(
 
 
 def written_out(function: Callable[..., tuple[Nest, Callable[..., Nest]]]) -> Callable[..., Nest]:
-    """`function` returns its value and a faster gradient. JAX's compiler needs no such help."""
+    """A custom gradient: `function` returns its value and a faster gradient, which JAX ignores."""
     return tf.custom_gradient(function)
 
 
 def noting_use(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
-    """The value. `note` is called if a gradient is taken through it, as that of a loss is."""
+    """Returns the value, and calls `note` if a gradient is taken through it."""
 
     def backward(upstream: tf.Tensor) -> tf.Tensor:
         note()
@@ -90,7 +91,7 @@ def noting_use(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
 
 
 def count_watchers(tensors: list[tf.Tensor]) -> int:
-    """How many gradients are being taken in any of them: 0, 1, or 2 for several."""
+    """How many tapes watch any of the tensors: 0, 1, or 2 for several or a persistent one."""
     from tensorflow.python.ops import gradients_util
 
     return gradients_util.PossibleTapeGradientTypes(tensors)
@@ -98,7 +99,7 @@ def count_watchers(tensors: list[tf.Tensor]) -> int:
 
 @contextlib.contextmanager
 def noting_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]:
-    """Its function gives the `value` of each variable that was read as it is, past any scope."""
+    """Yields a function that lists the variables which the block read past a stateless scope."""
     with tf.GradientTape(watch_accessed_variables=is_on) as tape:
         yield tape.watched_variables
 

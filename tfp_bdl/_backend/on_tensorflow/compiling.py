@@ -1,4 +1,8 @@
-"""Tracing and compiling functions."""
+"""Tracing, compiling and vectorising functions.
+
+It also has what a traced function needs from its backend: assigning variables in a branch, and
+products in full precision.
+"""
 
 import contextlib
 import functools
@@ -13,11 +17,8 @@ import tensorflow as tf
 
 from tfp_bdl._base import DType, Nest, warn
 
-# MERGED compiling
-
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_FEWEST_TO_FUSE = 1000
+_FEWEST_TO_FUSE = 1000  # Elements of a tensor. For fewer, a call of XLA costs more than it saves.
 
 # What a run raises for bad data, what XLA raises for an operation that it lacks, and what tracing
 # raises for code that needs values.
@@ -29,30 +30,31 @@ WORDS = "int64"
 
 
 def as_written(function: _Function) -> _Function:
-    """Keeps AutoGraph from rewriting it, and all that it calls."""
+    """Keeps AutoGraph from rewriting the function and all that it calls."""
     return tf.autograph.experimental.do_not_convert(function)
 
 
 def with_autograph(function: _Function) -> _Function:
-    """For a user's code, which may need AutoGraph, inside ours, which has it off."""
+    """Turns AutoGraph on for a user's function that is called from ours, which has it off."""
     return tf.autograph.to_graph(function)
 
 
 def jit(
     function: Callable[..., Any], *, xla: bool = False, autograph: bool = False, loose: bool = False
 ) -> Callable[..., Any]:
-    """With `loose` it is traced anew less often, where shapes vary."""
+    """Traces the function. With `loose`, arguments of varying shapes cause fewer new traces."""
     return tf.function(
         function, jit_compile=xla or None, autograph=autograph, reduce_retracing=loose
     )
 
 
 def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
-    """As `jit`, for eager calls on arguments like these. Its machine code is freed with it.
+    """As `jit`, for eager calls on arguments `like` these, but its machine code is freed with it.
 
     A device keeps all that XLA has compiled for it, and the eager devices last as long as the
-    process. A session has a CPU device of its own, but shares no table or variable with them, and
-    would copy its arguments to an accelerator in each call.
+    process. So the function runs in a session, which has a CPU device of its own. A session is not
+    used if the function reads a table or a variable, which it could not share, or if there is an
+    accelerator, to which it would copy the arguments in each call.
     """
     from tensorflow.python.eager import context
 
@@ -77,6 +79,7 @@ def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable
 
 
 def for_specs(function: Callable[..., Any], *specs: Nest) -> Callable[..., Any]:
+    """Traces the function now, for arguments of these specs."""
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
@@ -94,7 +97,7 @@ def for_any_length(function: Callable[..., Any], *like: Any) -> Callable[..., An
 
 
 def in_double(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
-    """A function of a batch, run where there is float64. On JAX that is in NumPy."""
+    """Runs a function of a batch in a library that has float64. On JAX, that is NumPy."""
     return functools.partial(for_any_batch, jit(function))
 
 
@@ -117,7 +120,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
 
 
 def softplus(raw: tf.Tensor) -> tf.Tensor:
-    """For a `fused` function, whose gradient is written out."""
+    """A softplus that is fast under XLA, for a `fused` function with a custom gradient."""
     if raw.dtype != tf.float32 or not is_in_xla():
         return tf.nn.softplus(raw)
     # XLA's log1p is slow. log1p(e) = 2 atanh(z) with z <= 1/3, where seven terms are exact.
@@ -127,12 +130,12 @@ def softplus(raw: tf.Tensor) -> tf.Tensor:
 
 
 def spec(shape: Sequence[int | None], dtype: DType) -> tf.TensorSpec:
-    """JAX cannot trace for an unknown length, and takes None for some length."""
+    """A length of None is unknown. JAX cannot trace for that, and uses an arbitrary length."""
     return tf.TensorSpec(shape, dtype)
 
 
 def batch_specs(batch: Nest) -> Nest:
-    """For all numbers of examples; on JAX, for this one."""
+    """The specs of a batch of any number of examples; on JAX, of this number."""
     return tf.nest.map_structure(
         lambda t: t if t is None else spec([None, *t.shape[1:]], t.dtype), batch
     )
@@ -159,8 +162,11 @@ def widened(first: Nest, second: Nest) -> Nest:
 
 
 def rehearse(action: Callable[[], None]) -> None:
-    """Runs its Python code, and leaves nothing in a function that is being traced."""
-    action() if tf.executing_eagerly() else tf.function(action).get_concrete_function()
+    """Runs the action's Python code, and adds no operation to a function being traced."""
+    if tf.executing_eagerly():
+        action()
+    else:
+        tf.function(action).get_concrete_function()
 
 
 @contextlib.contextmanager
@@ -175,15 +181,12 @@ def current_trace() -> Any:
 
 
 @contextlib.contextmanager
-def outside_control_flow() -> Iterator[Hashable]:
-    """Adds operations before the loops and branches being traced, to the trace that it yields."""
-    graph = current_trace()
-    if not getattr(graph, "is_control_flow_graph", False):
-        yield graph
-        return
-    while getattr(graph, "is_control_flow_graph", False):
-        graph = graph.outer_graph
-    with graph.as_default():
+def outside_control_flow(most: int = 2**31) -> Iterator[Hashable]:
+    """Adds operations outside up to `most` enclosing loops and branches, and yields that trace."""
+    graph = inner = current_trace()
+    while most and getattr(graph, "is_control_flow_graph", False):
+        graph, most = graph.outer_graph, most - 1
+    with contextlib.nullcontext() if graph is inner else graph.as_default():
         yield graph
 
 
@@ -228,13 +231,6 @@ def has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
-# MERGED updating:
-# Applying an optimizer's update to one variable, compiled whether or not the model is.
-#
-# XLA can slow a model's convolutions, but an update gains from it always: unfused, each of its
-# operations is a pass over memory.
-
-
 # It gives what to add to the variable, and the slots' next values.
 Move: TypeAlias = Callable[[], tuple[tf.Tensor, Sequence[tf.Tensor]]]
 
@@ -268,7 +264,7 @@ def write(variable: Any, slots: Sequence[Any], move: Move) -> None:
 def write_one_of(variable: Any, slots: Sequence[Any], cases: Sequence[tuple[Any, Move]]) -> None:
     """Computes only the move whose condition holds. Exactly one must."""
     for condition, move in cases:
-        run_if(condition, functools.partial(write, variable, slots, move))
+        _run_if(condition, functools.partial(write, variable, slots, move))
 
 
 def assign_one_of(
@@ -281,21 +277,11 @@ def assign_one_of(
             variable.assign(value)
 
     for condition, compute in cases:
-        run_if(condition, functools.partial(assign, compute))
-
-
-def run_if(condition: tf.Tensor, action: Callable[[], None]) -> None:
-    """`tf.cond` as a loop of at most one turn: XLA runs a branch on one core, a loop on all."""
-
-    def body(_: tf.Tensor) -> list[tf.Tensor]:
-        action()
-        return [tf.constant(False)]
-
-    tf.while_loop(lambda pending: pending, body, [condition])
+        _run_if(condition, functools.partial(assign, compute))
 
 
 def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    """What is done inside it waits for the batch.
+    """Makes the operations of the block wait for the batch.
 
     Keras 3.13 reads the batch inside the step's graph. Where data of unknown length ends, that
     fails, but whatever does not wait for it runs, such as counting the step. The last layer's
@@ -305,12 +291,12 @@ def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
 
 
 def scaled(gradient: Any, factor: tf.Tensor) -> Any:
-    """A sparse one stays sparse."""
+    """The gradient times a scalar. A sparse gradient stays sparse."""
     return tf.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
 
 
 def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-    """Of those that a step assigns and no file holds, the ones that an optimizer must list."""
+    """Which of these unsaved variables an optimizer must list, for a step to assign them."""
     return []
 
 
@@ -332,10 +318,6 @@ def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[An
     return optimizer._distribution_strategy.scope()
 
 
-# MERGED vectorizing:
-# Running a function on each example of a batch, or on each draw, vectorised where that pays.
-
-
 def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
     """The stacked results of `function` on each example, which it gets as a batch of one."""
 
@@ -352,6 +334,7 @@ def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def vectorize_draws(function: Callable[[Any], list[tf.Tensor]], draws: Any) -> list[tf.Tensor]:
+    """The stacked results of `function` on each draw. The draws lie along a leading axis."""
     return tf.vectorized_map(function, draws)
 
 
@@ -382,6 +365,37 @@ def loop_over_draws(
     dtypes = [each.dtype for each in like]
     indices = tf.range(tf.shape(last)[0])
     return tf.map_fn(of_draw, indices, fn_output_signature=dtypes, parallel_iterations=1)
+
+
+@contextlib.contextmanager
+def full_precision(feature: str) -> Iterator[None]:
+    """Keeps the block's float32 products in float32, which GPUs and TPUs would round.
+
+    If a function is being traced on entry, it runs later, so rounding then stays off, with a
+    warning that names `feature`. Without an accelerator nothing changes.
+    """
+    if not has_accelerator():
+        yield
+        return
+    with _rounding.held_off():
+        if not tf.executing_eagerly() and _rounding.leave_off():
+            warn(
+                f"{feature} needs float32 products in full precision, which GPUs and TPUs round by "
+                "default. That rounding is now off for the whole process, which may slow other "
+                "models. To choose that yourself, and see no warning, first call "
+                "`tf.config.experimental.enable_tensor_float_32_execution(False)`."
+            )
+        yield
+
+
+def _run_if(condition: tf.Tensor, action: Callable[[], None]) -> None:
+    """`tf.cond` as a loop of at most one iteration: XLA runs a branch on one core only."""
+
+    def body(_: tf.Tensor) -> list[tf.Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    tf.while_loop(lambda pending: pending, body, [condition])
 
 
 def _loop_appending(
@@ -416,23 +430,20 @@ def _loop_appending(
 
 
 def _can_vectorize(operation: tf.Operation) -> bool:
-    """The gradient of a recurrent layer's loop takes minutes. Words and groups would fail."""
+    """A loop's gradient would take minutes, and strings and grouped convolutions would fail."""
     if operation.type.startswith("Conv") and operation.type.endswith(("2D", "3D")):
         channels = operation.get_attr("data_format").index(b"C")
         return operation.inputs[0].shape[channels] == operation.inputs[1].shape[-2]
-    is_compiled = "_XlaMustCompile" in operation.node_def.attr  # As Keras's grouped ones are.
+    is_compiled = "_XlaMustCompile" in operation.node_def.attr  # Keras's grouped convolutions are.
     return not (is_compiled or operation.type.endswith("While") or "StringSplit" in operation.type)
 
 
-# MERGED precision:
-# Keeping float32 products in float32. GPUs round their factors to TF32, and TPUs to bfloat16.
-#
-# TensorFlow has one switch for both, for the whole process. A GPU's kernel reads it as it runs and
-# XLA as it compiles, so setting it around a trace would do nothing.
+class _RoundingSwitch:
+    """TensorFlow's switch for TF32 and bfloat16 products, which is off while any thread holds it.
 
-
-class _Switch:
-    """Off while any thread holds it; the last one to leave puts it back."""
+    There is one switch for the whole process. A GPU's kernel reads it as it runs and XLA as it
+    compiles, so setting it only around a trace would do nothing.
+    """
 
     def __init__(self) -> None:
         self._lock, self._holders, self._rounds_afterwards = threading.Lock(), 0, False
@@ -453,31 +464,10 @@ class _Switch:
                     tf.config.experimental.enable_tensor_float_32_execution(True)
 
     def leave_off(self) -> bool:
-        """For a holder to call. Returns whether it would have gone back on."""
+        """Keeps the switch off after its holders leave. Returns whether it would have gone on."""
         with self._lock:
             was_on, self._rounds_afterwards = self._rounds_afterwards, False
         return was_on
 
 
-_switch = _Switch()
-
-
-@contextlib.contextmanager
-def full_precision(feature: str) -> Iterator[None]:
-    """What runs inside it, or is traced inside it, multiplies in full precision.
-
-    A function that was being traced on entry runs later, so then the switch stays off, with a
-    warning that names `feature`. Without an accelerator it is left alone.
-    """
-    if not has_accelerator():
-        yield
-        return
-    with _switch.held_off():
-        if not tf.executing_eagerly() and _switch.leave_off():
-            warn(
-                f"{feature} needs float32 products in full precision, which GPUs and TPUs round by "
-                "default. That rounding is now off for the whole process, which may slow other "
-                "models. To choose that yourself, and see no warning, first call "
-                "`tf.config.experimental.enable_tensor_float_32_execution(False)`."
-            )
-        yield
+_rounding = _RoundingSwitch()

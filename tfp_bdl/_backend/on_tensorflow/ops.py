@@ -1,4 +1,4 @@
-"""TensorFlow's operations under NumPy's names, for `_backend.ops`."""
+"""The operations of `_backend.ops` in TensorFlow."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,17 +35,17 @@ left_shift, right_shift, bitcast = tf.bitwise.left_shift, tf.bitwise.right_shift
 diag, diagonal, solve_lower = tf.linalg.diag, tf.linalg.diag_part, tf.linalg.triangular_solve
 identity, stop_gradient, ensure_shape = tf.identity, tf.stop_gradient, tf.ensure_shape
 is_tensor, add_bias = tf.is_tensor, tf.nn.bias_add
-# The first gives a Python number or None; the second, something to pass to `reshape`.
+# `static_value` gives a Python number or None. `dynamic_shape` can be passed to `reshape`.
 static_value, dynamic_shape = tf.get_static_value, tf.shape
 
 
 def convert(value: TensorLike) -> tf.Tensor:
-    """A sparse gradient's repeated rows are summed."""
+    """A dense tensor. The repeated rows of a sparse gradient are summed."""
     return tf.convert_to_tensor(value)
 
 
 def cast(value: TensorLike, dtype: DType) -> tf.Tensor:
-    """On JAX a 64-bit dtype stands for the widest that there is."""
+    """Converts and casts. On JAX with 64 bits off, a 64-bit dtype means the 32-bit one."""
     if isinstance(value, keras.Variable | tf.Variable):
         value = convert(value)
     if tf.is_tensor(value):
@@ -67,12 +67,12 @@ def has_value(value: Any) -> bool:
 
 
 def static_shape(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
-    """None if not even its rank is known."""
+    """The lengths known while tracing; None if not even the rank is known."""
     return None if tensor.shape.rank is None else tuple(tensor.shape)
 
 
 def shape(tensor: tf.Tensor) -> tuple[Any, ...]:
-    """Numbers where they are known while tracing, and tensors elsewhere."""
+    """The lengths: numbers where they are known while tracing, and tensors elsewhere."""
     if tensor.shape.is_fully_defined():
         return tuple(tensor.shape)
     lengths = tf.shape(tensor)
@@ -107,9 +107,8 @@ def word_range(stop: TensorLike) -> tf.Tensor:
 def unstack(tensor: TensorLike, num: int | None = None, axis: int = 0) -> list[tf.Tensor]:
     if num and not axis and tf.is_tensor(tensor) and tensor.dtype == tf.uint32:
         tensor.shape[:1].assert_is_compatible_with([num])
-        return [
-            tensor[index] for index in range(num)
-        ]  # A GPU can slice words, but not unpack them.
+        # A GPU can slice a uint32 tensor, but cannot unpack one.
+        return [tensor[index] for index in range(num)]
     return tf.unstack(tensor, num, axis)
 
 
@@ -127,7 +126,7 @@ def concatenate(parts: Sequence[TensorLike], axis: int = 0) -> tf.Tensor:
 
 
 def split(tensor: tf.Tensor, sizes: int | Sequence[int], axis: int = 0) -> list[tf.Tensor]:
-    """Into that many equal parts, or into parts of those lengths."""
+    """Splits into `sizes` equal parts, or into parts of the lengths `sizes`."""
     return tf.split(tensor, sizes, axis)
 
 
@@ -142,17 +141,17 @@ def swapaxes(tensor: tf.Tensor, first: int, second: int) -> tf.Tensor:
 
 
 def inner_products(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-    """Of each column of one matrix with each of the other, for any leading axes."""
+    """The product of each column of one matrix with each of the other, for any leading axes."""
     return tf.matmul(first, second, transpose_a=True)
 
 
 def triangular_factor(matrix: tf.Tensor) -> tf.Tensor:
-    """The R of its QR decomposition."""
+    """The R of the matrix's QR decomposition."""
     return tf.linalg.qr(matrix).r
 
 
 def solve_positive(matrices: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Positive definite systems, on the host. It may overwrite them; NaN where one is not."""
+    """Solves on the host, and may overwrite `matrices`. NaN where one is not positive definite."""
     with tf.device("CPU:0"):  # An accelerator may round products to half precision.
         return tf.linalg.cholesky_solve(tf.linalg.cholesky(matrices), right).numpy()
 
@@ -167,7 +166,7 @@ def while_loop(
     state: Sequence[Any],
     most: int | None = None,
 ) -> Nest:
-    """One turn at a time, so that only one turn's tensors are held."""
+    """Runs one iteration at a time, so that only one iteration's tensors are held."""
     return tf.while_loop(condition, body, state, maximum_iterations=most, parallel_iterations=1)
 
 

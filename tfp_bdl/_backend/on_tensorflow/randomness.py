@@ -1,4 +1,7 @@
-"""The backend's own generators, for noise that no store or backup has to name. Seeds are pairs."""
+"""The backend's own generators, for noise that need not be the same on both backends.
+
+A seed is a pair of integers. Noise that a store or a backup must reproduce is in `noise.py`.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,7 +11,7 @@ import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow import compiling
 
-# From a shape, a `uint32[2]` key and a stream to float32 draws: `noise.normal`.
+# `noise.normal`: a function from a shape, a `uint32[2]` key and a stream to float32 draws.
 Portable = Callable[[Any, tf.Tensor, Any], tf.Tensor]
 
 _PHILOX = 1
@@ -22,7 +25,7 @@ def fold_in(seed: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
 
 
 def signs(shape: Any, seed: Any) -> tf.Tensor:
-    """-1 or 1, in float32."""
+    """Random signs, -1 or 1, in float32."""
     return 2 * tf.cast(tf.random.stateless_uniform(shape, seed) < 0.5, tf.float32) - 1
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic across the replicas of a `tf.distribute` strategy. On one device it adds nothing."""
+"""The replicas and workers of a `tf.distribute` strategy. On one device nothing here adds work."""
 
 import builtins
 import contextlib
@@ -15,11 +15,9 @@ import tensorflow as tf
 from tfp_bdl._backend.on_tensorflow.compiling import is_in_control_flow_of
 from tfp_bdl._base import Nest
 
-# MERGED replicas
-
-
 # Every replica gets the same number of rows, so a TPU can compile for that number.
 _STATIC_SHAPES = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
+_Result = TypeVar("_Result")
 
 
 def count() -> int:
@@ -29,17 +27,17 @@ def count() -> int:
 
 
 def in_sync() -> int:
-    """By how much Keras expects a loss to be divided, also outside a step."""
+    """The number of replicas by which Keras expects a loss to be divided, also outside a step."""
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
 def number() -> tf.Tensor | None:
-    """Of the replica that runs the present step; None if it is the only one."""
+    """The index of the replica that runs the present step; None if it is the only one."""
     return None if count() == 1 else tf.distribute.get_replica_context().replica_id_in_sync_group
 
 
 def scope_of(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
-    """In which to make variables for the model."""
+    """The scope in which to make variables for the model."""
     is_current = model.distribute_strategy is tf.distribute.get_strategy()
     return contextlib.nullcontext() if is_current else model.distribute_strategy.scope()
 
@@ -50,21 +48,21 @@ def is_in_scope() -> bool:
 
 
 def is_mirrored(model: keras.Model) -> bool:
-    """Whether its steps must run through a strategy."""
+    """Whether the model's steps must run through a strategy."""
     return is_in_scope() or model.distribute_strategy is not tf.distribute.get_strategy()
 
 
 def spread(strategy: Any, batch: Any) -> Any:
-    """A batch of a step that is not mirrored, laid over the devices that it is to run on."""
+    """Shards the batch of a step that is not mirrored over the devices. Only JAX does so."""
     return batch
 
 
 def strategy_for(model: keras.Layer) -> Any:
-    """The one to spread predictions over, if any: the current one, or else the model's."""
+    """The strategy to spread predictions over, if any: the current one, or else the model's."""
     strategy = getattr(model, "distribute_strategy", None)
     if strategy is None or tf.distribute.has_strategy():
         strategy = tf.distribute.get_strategy()
-    if is_tpu(strategy):  # Outside it, even one core is not used.
+    if is_tpu(strategy):  # A TPU is used only through its strategy, even with one core.
         return strategy
     if strategy.num_replicas_in_sync == 1:
         return None
@@ -107,7 +105,7 @@ def total(values: Any) -> Any:
 
 
 def on_first(value: tf.Tensor) -> tf.Tensor:
-    """Zero on the other replicas, so that a sum over them all gives `value` exactly."""
+    """`value` on the first replica and zero on the others, so that their sum is exactly `value`."""
     if count() == 1:
         return value
     is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
@@ -136,17 +134,11 @@ def map_rows(
     return tf.nest.map_structure(join, *strategy.experimental_local_results(results))
 
 
-# MERGED workers:
-# Keeping the workers of a `MultiWorkerMirroredStrategy` in step. On one worker it does nothing.
-#
-# Every worker must make the same calls, in the same order.
-
-
-_Result = TypeVar("_Result")
-
-
 class Workers:
-    """The processes that train a model together. The chief is the one with the first replica."""
+    """The processes that train a model together. The chief is the one with the first replica.
+
+    Every worker must make the same calls, in the same order.
+    """
 
     def __init__(self, model: keras.Layer | None) -> None:
         self._strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
@@ -173,7 +165,7 @@ class Workers:
         return outcome["result"]
 
     def copy_from_chief(self, variables: Iterable[keras.Variable]) -> None:
-        """Outside a training step, assigning to a variable changes only one worker's copies."""
+        """Gives every worker the chief's values. Outside a step, `assign` changes only its own."""
         if not self.are_several:
             return
         for variable in variables:
