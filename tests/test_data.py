@@ -15,9 +15,9 @@ def order(dataset):
     return np.concatenate([x for x, _ in dataset]).tolist()
 
 
-def test_it_shows_its_size_and_seed():
+def test_it_shows_its_sizes():
     dataset = bdl.batches(ROWS, batch_size=8, seed=1)
-    assert repr(dataset) == str(dataset) == "batches(examples=40, batch_size=8, seed=1)"
+    assert repr(dataset) == str(dataset) == "batches(examples=40, batch_size=8)"
 
 
 @settings(max_examples=10)

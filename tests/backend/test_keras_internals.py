@@ -5,6 +5,7 @@ import inspect
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tfp_bdl as bdl

@@ -60,8 +60,8 @@ class Ordered:
     contents: Contents
 
     def __repr__(self) -> str:
-        contents, seed = self.contents, int(self.order.seed)
-        return f"batches(examples={contents.examples}, batch_size={contents.batch_size}, {seed=})"
+        examples, batch_size = self.contents.examples, self.contents.batch_size
+        return f"batches({examples=}, {batch_size=})"
 
 
 class Batching(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow.compiling import for_any_batch, loop_over_draws
+from tfp_bdl._backend.on_tensorflow.compiling import for_any_batch
 from tfp_bdl._base import Nest
 
 Mark: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
@@ -184,10 +184,6 @@ def holder_of(tables: Sequence[Any]) -> Any:
 def served_variable(value: tf.Tensor) -> Any:
     """One that Keras does not save."""
     return tf.Variable(value, trainable=False)
-
-
-def one_after_another(function: Any, draws: Nest, count: int, like: list[tf.Tensor]) -> Any:
-    return loop_over_draws(function, draws, like, for_export=True)
 
 
 def _reals_in(inputs: Nest) -> list[tf.Tensor]:
