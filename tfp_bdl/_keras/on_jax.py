@@ -1,4 +1,4 @@
-"""What can be seen and done of a running `fit`, from its step and from its callbacks."""
+"""What can be seen and done of a running `fit` on JAX. `on_tensorflow` documents each name."""
 
 import functools
 import signal
@@ -16,15 +16,7 @@ from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._graph import graphs, programs
 from tfp_bdl._keras import datasets, keras_internals, probes
 from tfp_bdl._keras.probes import FitCall, LostProbeError
-
-# MERGED donation:
-# Keeping a model's weights through an error or Ctrl-C in `fit`.
-#
-# Keras empties the variables and donates their arrays to the compiled step. However `fit` ends, it
-# refills the variables from `model._jax_state`. But it writes that only some time after a step, so in
-# between the weights are lost. Here `_jax_state` is written before the variables are emptied, and
-# again before Ctrl-C can act on a step that has taken its arrays.
-
+from tfp_bdl._keras.stateless import Applied, apply
 
 _PURGE = "_purge_model_variables"
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
@@ -34,15 +26,176 @@ _PARTS = {
     "test_function": (*_WEIGHTS, "metrics_variables"),
     "predict_function": _WEIGHTS,
 }
+_HOOK = "_aggregate_additional_loss"
+
+_inputs: weakref.WeakKeyDictionary[keras.Model, Nest] = weakref.WeakKeyDictionary()
 
 
-def protect(model: keras.Model) -> None:
-    for method in (_PURGE, "_get_jax_state"):
-        probes.require_method(method)
+def training_batch() -> Tensor | None:
+    return probes.rows_of(probes.step_data())
+
+
+def batch_of_any_step() -> Tensor | None:
+    """Callers read only the batch's length, which is static in a trace."""
+    return training_batch()
+
+
+def is_in_train_step() -> bool:
+    return probes.step_data() is not None
+
+
+def is_in_trace_of_step(tensor: Tensor) -> bool:
+    batch = jax.tree.leaves(probes.step_data(probes.STEPS))
+    return bool(batch) and autodiff.trace_of(tensor) is autodiff.trace_of(batch[0])
+
+
+def fit_of_step() -> FitCall | None:
+    return probes.running_fit()
+
+
+def has_other_workers(model: keras.Model) -> bool:
+    return jax.process_count() > 1
+
+
+def protect_weights(model: keras.Model) -> None:
+    """Keeps the weights through an error or Ctrl-C in `fit`.
+
+    Keras empties the variables and donates their buffers to the compiled step. However `fit` ends,
+    it refills them from `model._jax_state`. But it writes that only some time after a step, so in
+    between the weights would be lost. Here `_jax_state` is written before the variables are
+    emptied, and again before Ctrl-C can interrupt a step whose buffers have been donated.
+    """
+    if not all(hasattr(keras.Model, method) for method in (_PURGE, "_get_jax_state")):
+        raise LostProbeError("where `fit` empties the variables")
     vars(model)[_PURGE] = functools.partial(_purge, model)
 
 
-def sync(model: keras.Model) -> None:
+def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
+    """Keras 3.16 seeds each pass with its number in this `fit`, so every `fit` has one order."""
+    iterator, model = fit.epoch_iterator, fit.model
+    if not hasattr(iterator, "_get_iterator"):
+        raise LostProbeError("where `fit` starts a pass over the data")
+    start_pass = iterator._get_iterator
+
+    def start_seeded_pass() -> Any:
+        _refill(model)
+        iterator.data_adapter._epoch = seed_of_pass()
+        return start_pass()
+
+    iterator._get_iterator = start_seeded_pass
+
+
+def while_scoring(action: Callable[[], None]) -> None:
+    """Regularizers run before `compute_loss` here, which then calls a hook on each penalty."""
+    if (found := probes.locals_of("compute_loss_and_updates", "self", "x")) is None:
+        return
+    model, x = found
+    if not hasattr(type(model), _HOOK):
+        raise LostProbeError("where `compute_loss` adds the penalties")
+    hook = vars(model).get(_HOOK)
+    if (
+        not isinstance(hook, _PendingActions) or hook.x is not x
+    ):  # A pass that dropped its penalties.
+        hook = vars(model)[_HOOK] = _PendingActions(model, x)
+    hook.actions.append(action)
+
+
+def is_squashed(outputs: Any) -> bool:
+    """A model that Keras is scoring is traced anew, so it is refused before `fit` empties it.
+
+    The outputs have no history in the pass that builds the loss.
+    """
+    if not isinstance(outputs, jax.core.Tracer):
+        return keras_internals.is_squashed(outputs)
+    model, x, heads = probes.locals_of("_compute_loss", "self", "x", "y_pred") or (None,) * 3
+    places = [i for i, head in enumerate(keras.tree.flatten(heads)) if head is outputs]
+    if not places:
+        return autodiff.is_squashed(outputs)
+    program = graphs.Program(lambda: keras.tree.flatten(_call(model, x).outputs), [])
+    return places[0] < len(program.outputs) and programs.is_squashed(program.outputs[places[0]])
+
+
+def mask_in_metric(outputs: Any) -> Tensor | None:
+    """A training step loses the masks as it takes the gradient, so they are computed anew.
+
+    The compiler drops the rest of that pass.
+    """
+    mask = keras_internals.mask_of(outputs)
+    if mask is not None or len(getattr(outputs, "shape", ())) < 3:
+        return mask
+    if (found := probes.locals_of("train_step", "self", "x", "y_pred", *_WEIGHTS)) is None:
+        return None
+    model, x, heads, trainable, others = found
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    again = apply(model, variables, [*trainable, *others], lambda copy: copy(x, training=False))
+    pairs = zip(keras.tree.flatten(heads), keras.tree.flatten(again.outputs), strict=False)
+    return next((keras_internals.mask_of(new) for old, new in pairs if old is outputs), None)
+
+
+def build(model: keras.Model, fit: FitCall) -> None:
+    """Nothing to do: `fit` makes all the variables before its first hook."""
+
+
+def output_specs(model: keras.Model, fit: FitCall) -> Nest:
+    with datasets.unmoved(fit.x):
+        batch = fit.ask_adapter(lambda adapter: next(iter(adapter.get_jax_iterator())))
+    x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    if model.run_eagerly:
+        return _call(model, x).outputs
+    return jax.eval_shape(lambda x: _call(model, x).outputs, x)
+
+
+def note_step() -> None:
+    if (found := probes.locals_of("train_step", "self", "x")) is not None:
+        _inputs[found[0]] = compiling.batch_specs(found[1])
+
+
+def has_added_loss(model: keras.Model) -> bool:
+    """A step leaves no such loss behind, so the model is traced anew on its inputs."""
+    if model not in _inputs or must_run_eagerly(model):
+        return False
+    return bool(
+        jax.eval_shape(lambda x: _call(model, x, training=True).added_losses, _inputs[model])
+    )
+
+
+def recover(fit: FitCall) -> None:
+    """`fit` empties the variables before a step, and leaves them so if tracing that raises."""
+    model = fit.local("self")
+    groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
+    state = fit.local("state") or ()
+    for variables, values in zip((*groups, model.metrics_variables), state, strict=False):
+        for variable, value in zip(variables, values, strict=True):
+            if variable._value is None and not value.is_deleted():
+                variable.assign(value)
+
+
+def must_run_eagerly(model: keras.Layer) -> bool:
+    """As Keras does for a layer that JAX cannot trace, such as one that reads strings."""
+    layers = keras_internals.all_layers(model)
+    return bool(getattr(model, "run_eagerly", False)) or not all(e.supports_jit for e in layers)
+
+
+class _PendingActions:
+    """Replaces the model's hook until its first call, and runs `actions` in the pass on `x`."""
+
+    def __init__(self, model: keras.Model, x: Nest) -> None:
+        self._model, self.x, self.actions = model, x, list[Callable[[], None]]()
+
+    def __call__(self, loss: Tensor) -> Tensor:
+        del vars(self._model)[_HOOK]
+        found = probes.locals_of("compute_loss_and_updates", "x")
+        for action in self.actions if found is not None and found[0] is self.x else ():
+            action()
+        return getattr(self._model, _HOOK)(loss)
+
+
+def _call(model: keras.Model, x: Nest, *, training: bool = False) -> Applied:
+    """A pass on the present weights, which leaves nothing behind."""
+    return apply(model, [], [], lambda copy: copy(x, training=training))
+
+
+def _refill(model: keras.Model) -> None:
     """Refills the variables between two steps, as Keras does when a callback reads its model."""
     reader = keras.callbacks.Callback()
     reader.set_model(model)
@@ -86,11 +239,11 @@ class _ProtectedStep:
         # Python runs handlers only on the main thread, so nothing interrupts another.
         if threading.current_thread() is not threading.main_thread() or not callable(handler):
             return run()
-        return _HeldSigint(handler, is_donated).during(run)
+        return _DelayedSigint(handler, is_donated).during(run)
 
 
-class _HeldSigint:
-    """Ctrl-C acts at once, as in a long trace or a wait for data, unless it must wait."""
+class _DelayedSigint:
+    """A handler that delays Ctrl-C while `must_wait()`. In a long trace it still acts at once."""
 
     def __init__(self, users_handler: Callable[..., Any], must_wait: Callable[[], bool]) -> None:
         self._users_handler, self._must_wait = users_handler, must_wait
@@ -123,176 +276,5 @@ class _HeldSigint:
 
     def _restore(self) -> None:
         current: object = signal.getsignal(signal.SIGINT)
-        if current is self:  # The user's may have set another.
+        if current is self:  # The user's handler may have set another.
             signal.signal(signal.SIGINT, self._users_handler)
-
-
-# MERGED fitting
-
-
-_HOOK = "_aggregate_additional_loss"
-_inputs: weakref.WeakKeyDictionary[keras.Model, Nest] = weakref.WeakKeyDictionary()
-
-
-def training_batch() -> Tensor | None:
-    return probes.rows_of(probes.step_data())
-
-
-def batch_of_any_step() -> Tensor | None:
-    """Only its length is read, which a trace knows."""
-    return training_batch()
-
-
-def is_in_train_step() -> bool:
-    return probes.step_data() is not None
-
-
-def is_in_trace_of_step(tensor: Tensor) -> bool:
-    batch = jax.tree.leaves(probes.step_data(probes.STEPS))
-    return bool(batch) and autodiff.trace_of(tensor) is autodiff.trace_of(batch[0])
-
-
-def fit_of_step() -> FitCall | None:
-    return probes.running_fit()
-
-
-def has_other_workers(model: keras.Model) -> bool:
-    return jax.process_count() > 1
-
-
-def protect_weights(model: keras.Model) -> None:
-    protect(model)
-
-
-def reshuffle(fit: FitCall, seed_of_pass: Callable[[], int]) -> None:
-    """Keras 3.16 seeds each pass with its number in this `fit`, so every `fit` has one order."""
-    iterator, model = fit.epoch_iterator, fit.model
-    if not hasattr(iterator, "_get_iterator"):
-        raise LostProbeError("where `fit` starts a pass over the data")
-    start_pass = iterator._get_iterator
-
-    def start_seeded_pass() -> Any:
-        sync(model)
-        iterator.data_adapter._epoch = seed_of_pass()
-        return start_pass()
-
-    iterator._get_iterator = start_seeded_pass
-
-
-def while_scoring(action: Callable[[], None]) -> None:
-    """Regularizers run before `compute_loss` here, which then calls a hook on each penalty."""
-    if (found := probes.locals_of("compute_loss_and_updates", "self", "x")) is None:
-        return
-    model, x = found
-    if not hasattr(type(model), _HOOK):
-        raise LostProbeError("where `compute_loss` adds the penalties")
-    hook = vars(model).get(_HOOK)
-    if not isinstance(hook, _Pending) or hook.x is not x:  # A pass that dropped its penalties.
-        hook = vars(model)[_HOOK] = _Pending(model, x)
-    hook.actions.append(action)
-
-
-def is_squashed(outputs: Any) -> bool:
-    """A model that Keras is scoring is traced anew, so it is refused before `fit` empties it.
-
-    The outputs have no history in the pass that builds the loss.
-    """
-    if not isinstance(outputs, jax.core.Tracer):
-        return keras_internals.is_squashed(outputs)
-    probes.require_method("_compute_loss")
-    model, x, heads = probes.locals_of("_compute_loss", "self", "x", "y_pred") or (None,) * 3
-    places = [i for i, head in enumerate(keras.tree.flatten(heads)) if head is outputs]
-    if not places:
-        return autodiff.is_squashed(outputs)
-    program = graphs.Program(lambda: keras.tree.flatten(_called(model, x)), [])
-    return places[0] < len(program.outputs) and programs.is_squashed(program.outputs[places[0]])
-
-
-def mask_in_metric(outputs: Any) -> Tensor | None:
-    """A training step loses the masks as it takes the gradient, so they are computed anew.
-
-    The compiler drops the rest of that pass.
-    """
-    mask, names = (
-        keras_internals.mask_of(outputs),
-        ("trainable_variables", "non_trainable_variables"),
-    )
-    if mask is not None or len(getattr(outputs, "shape", ())) < 3:
-        return mask
-    if (found := probes.locals_of("train_step", "self", "x", "y_pred", *names)) is None:
-        return None
-    model, x, heads, *values = found
-    variables = [*model.trainable_variables, *model.non_trainable_variables]
-    pairs = list(zip(variables, [*values[0], *values[1]], strict=True))
-    with keras.StatelessScope(pairs, initialize_variables=False):
-        again = keras.tree.flatten(_called(model, x))
-    twins = zip(keras.tree.flatten(heads), again, strict=False)
-    return next((keras_internals.mask_of(new) for old, new in twins if old is outputs), None)
-
-
-def build(model: keras.Model, fit: FitCall) -> None:
-    """`fit` has made them all before its first hook."""
-
-
-def output_specs(model: keras.Model, fit: FitCall) -> Nest:
-    with datasets.unmoved(fit.x):
-        batch = fit.ask_adapter(lambda adapter: next(iter(adapter.get_jax_iterator())))
-    x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-    return (
-        _called(model, x) if model.run_eagerly else jax.eval_shape(lambda x: _called(model, x), x)
-    )
-
-
-def note_step() -> None:
-    if (found := probes.locals_of("train_step", "self", "x")) is not None:
-        _inputs[found[0]] = compiling.batch_specs(found[1])
-
-
-def has_added_loss(model: keras.Model) -> bool:
-    """A step leaves no such loss behind, so the model is traced anew on its inputs."""
-    losses: list[Tensor] = []
-    if model in _inputs and not must_run_eagerly(model):
-        jax.eval_shape(lambda x: _called(model, x, losses), _inputs[model])
-    return bool(losses)
-
-
-def recover(fit: FitCall) -> None:
-    """`fit` empties the variables before a step, and leaves them so if tracing that raises."""
-    model = fit.local("self")
-    groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
-    for variables, values in zip(
-        (*groups, model.metrics_variables), fit.local("state") or (), strict=False
-    ):
-        for variable, value in zip(variables, values, strict=True):
-            if variable._value is None and not value.is_deleted():
-                variable.assign(value)
-
-
-class _Pending:
-    """It stands in for the model's hook until that is first called, in the pass on `x`."""
-
-    def __init__(self, model: keras.Model, x: Nest) -> None:
-        self._model, self.x, self.actions = model, x, list[Callable[[], None]]()
-
-    def __call__(self, loss: Tensor) -> Tensor:
-        del vars(self._model)[_HOOK]
-        found = probes.locals_of("compute_loss_and_updates", "x")
-        for action in self.actions if found is not None and found[0] is self.x else ():
-            action()
-        return getattr(self._model, _HOOK)(loss)
-
-
-def _called(model: keras.Model, x: Nest, losses: list[Tensor] | None = None) -> Nest:
-    """Its outputs, from a pass that leaves nothing behind. With `losses`, as in training."""
-    pairs, is_training = [(each, each.value) for each in model.variables], losses is not None
-    with keras.StatelessScope(pairs, is_training, initialize_variables=False) as scope:
-        outputs = keras_internals.shallow_copy(model)(x, training=is_training)
-    if losses is not None:
-        losses += scope.losses
-    return outputs
-
-
-def must_run_eagerly(model: keras.Layer) -> bool:
-    """As Keras does for a layer that JAX cannot trace, such as one that reads strings."""
-    layers = keras_internals.all_layers(model)
-    return bool(getattr(model, "run_eagerly", False)) or not all(e.supports_jit for e in layers)

@@ -96,12 +96,8 @@ def refresh_normalization(model: keras.Layer) -> None:
 
 def positions_read(variables: Sequence[keras.Variable], reads: Sequence[Any]) -> list[int]:
     """The positions of the variables that are among `reads`, which are the backend's own."""
-    if not reads:
-        return []
     read = set(map(id, reads))
-    # In an empty scope, a variable's `value` is the backend's own variable or array.
-    with keras.StatelessScope(initialize_variables=False), keras_internals.without_autocast():
-        return [i for i, variable in enumerate(variables) if id(variable.value) in read]
+    return [position for position, variable in enumerate(variables) if id(variable._value) in read]
 
 
 def captured_weights_error(variables: Sequence[keras.Variable]) -> ValueError:

@@ -1,27 +1,32 @@
-"""A Keras model seen statistically: a function of its weights, with heads and a log density."""
+"""A Keras model as a function of its weights, with its heads, its log density and its copies."""
 
-from tfp_bdl._model.batch_norm import (
-    BATCH_NORM_BATCH_FACTOR,
-    BatchNormRefresher,
-    batch_norm_inputs,
-    batch_norm_layers,
-)
+from tfp_bdl._keras import captured_weights_error as live_weights_error
+from tfp_bdl._keras import positions_read as variables_among
+from tfp_bdl._model.batch_norm import BATCH_NORM_BATCH_FACTOR, BatchNormRefresher, batch_norm_inputs
 from tfp_bdl._model.blueprint import (
     Blueprint,
-    copy_model,
-    copy_weights,
-    derive_seed,
-    global_seeds,
     holds_code,
-    is_graph,
-    leaf_layers,
     model_config,
     model_from_config,
     outline_of,
     shorten_keras_error,
 )
-from tfp_bdl._model.dropout import dropout_scope
-from tfp_bdl._model.function import ModelFunction, Outputs
+from tfp_bdl._model.copying import (
+    copy_model,
+    copy_weights,
+    is_graph,
+    leaf_layers,
+    prepend_preprocessor,
+)
+from tfp_bdl._model.function import (
+    ADDED_LOSS,
+    ModelFunction,
+    Outputs,
+    batch_norm_layers,
+    cudnn_layers,
+    forward_pass,
+    training_pass,
+)
 from tfp_bdl._model.heads import (
     PerHead,
     check_likelihood,
@@ -48,37 +53,29 @@ from tfp_bdl._model.identity import (
     warn_of_unknown_data,
 )
 from tfp_bdl._model.log_density import LogDensity, NotFixedError, VariablePrior, with_prior
-from tfp_bdl._model.preprocessed_data import (
+from tfp_bdl._model.preprocessing import (
     Preprocess,
-    prepend_preprocessor,
+    has_preprocessor,
+    mark_preprocessed,
     preprocess_all,
     preprocess_call,
     preprocessed_pairs,
+    preprocessor_layers,
     preprocessor_of,
     preprocessor_seeds,
     raw_inputs,
-)
-from tfp_bdl._model.preprocessing import (
-    has_preprocessor,
-    mark_preprocessed,
-    preprocessor_layers,
     unmark_preprocessed,
 )
 from tfp_bdl._model.random_layers import (
     RandomLayer,
     common_keys,
+    derive_seed,
+    dropout_scope,
     find_random_layers,
+    global_seeds,
     keys_of_mixture,
 )
-from tfp_bdl._model.stateless import (
-    ADDED_LOSS,
-    call_overlaid,
-    call_with,
-    cudnn_layers,
-    live_weights_error,
-    training_pass,
-    variables_among,
-)
+from tfp_bdl._model.stateless import call_overlaid, call_with
 from tfp_bdl._model.watching import Watcher
 
 __all__ = [
@@ -111,6 +108,7 @@ __all__ = [
     "derive_seed",
     "dropout_scope",
     "find_random_layers",
+    "forward_pass",
     "global_seeds",
     "has_preprocessor",
     "has_stock_loss",

@@ -18,7 +18,9 @@ from tfp_bdl._backend import compiling, ops, positions_of
 from tfp_bdl._base import Nest, Tensor, silenced
 from tfp_bdl._data import Rows, as_batch, streams
 from tfp_bdl._keras import fitting, keras_internals
-from tfp_bdl._model import blueprint, preprocessed_data, stateless
+from tfp_bdl._model.function import batch_norm_layers, training_pass
+from tfp_bdl._model.preprocessing import preprocessor_of, preprocessor_seeds
+from tfp_bdl._model.random_layers import derive_seed
 
 # A pass without gradients needs less memory than a step, so its batch can be larger by this factor.
 BATCH_NORM_BATCH_FACTOR = 4
@@ -27,21 +29,15 @@ BATCH_NORM_BATCH_FACTOR = 4
 _SHARE, _FEWEST_EXAMPLES = 0.3, 512
 
 # By the positions of a layer's two statistics, their values in each of its calls.
-_Noted: TypeAlias = dict[tuple[int, ...], list[list[Tensor]]]
-
-
-def batch_norm_layers(model: keras.Layer) -> list[keras.Layer]:
-    """A frozen one keeps its statistics, in training too."""
-    found, kind = keras_internals.all_layers(model), keras.layers.BatchNormalization
-    return [each for each in found if isinstance(each, kind) and each.trainable]
+_Moments: TypeAlias = dict[tuple[int, ...], list[list[Tensor]]]
 
 
 def batch_norm_inputs(
     batches: Sequence[Rows], *, trained_on: float, seed: int, step: int
 ) -> Iterator[Rows]:
-    """As many as a draw can afford. Draws get different ones, so that their errors cancel."""
-    wanted, first = max(_SHARE * trained_on, _FEWEST_EXAMPLES), blueprint.derive_seed(seed, step)
-    first %= len(batches)
+    """The batches to measure one draw on. Draws get different ones, so that their errors cancel."""
+    wanted = max(_SHARE * trained_on, _FEWEST_EXAMPLES)
+    first = derive_seed(seed, step) % len(batches)
     for batch in itertools.chain(batches[first:], batches[:first]):
         yield batch
         if (wanted := wanted - streams.excerpt_length(batch)) <= 0:
@@ -56,9 +52,9 @@ class BatchNormRefresher:
         for layer in (each for each in batch_norm_layers(self._model) if each.built):
             # A call then leaves its batch's own moments, and waits for no other replica.
             vars(layer).update(momentum=0.0, synchronized=False)
-            vars(layer)["call"] = types.MethodType(self._noting(layer), layer)
+            vars(layer)["call"] = types.MethodType(self._recording(layer), layer)
         self._slots = positions_of(self._model.weights, self._model.variables)
-        self._noted: _Noted = {}
+        self._moments: _Moments = {}
         self._pass, self._lock = self._one_pass, threading.Lock()
         if not fitting.must_run_eagerly(model):
             self._pass = compiling.jit(self._one_pass, autograph=True, loose=True)
@@ -72,12 +68,12 @@ class BatchNormRefresher:
             for i, v in enumerate(self._model.variables)
         ]
         sums: dict[tuple[int, ...], Any] = collections.defaultdict(int)
-        seeds = preprocessed_data.preprocessor_seeds(0)
-        preprocess = preprocessed_data.preprocessor_of(self._model, dict(enumerate(weights)), seeds)
+        seeds = preprocessor_seeds(0)
+        preprocess = preprocessor_of(self._model, dict(enumerate(weights)), seeds)
         for batch in map(preprocess, batches):
-            with self._lock:  # Tracing writes to `_noted`.
-                values, noted = self._pass(values, as_batch(batch.x))
-            for positions, calls in noted.items():
+            with self._lock:  # Tracing writes to `_moments`.
+                values, by_layer = self._pass(values, as_batch(batch.x))
+            for positions, calls in by_layer.items():
                 for mean, variance in np.array(calls, np.float64):
                     moments = np.stack([np.ones_like(mean), mean, variance + mean**2])
                     sums[positions] += streams.excerpt_length(batch) * moments
@@ -87,13 +83,16 @@ class BatchNormRefresher:
             found[of_variance] = (second / count - found[of_mean] ** 2).clip(0)
         return {i: value.astype(self._model.weights[i].dtype) for i, value in found.items()}
 
-    def _one_pass(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], _Noted]:
-        self._noted = {}
-        with silenced():  # What it warns a sampler of is no matter here.
-            return stateless.training_pass(self._model, values, x)[2], self._noted
+    def _one_pass(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], _Moments]:
+        self._moments = {}
+        with silenced():  # The warning about an added loss concerns only sampling.
+            return training_pass(self._model, values, x)[2], self._moments
 
-    def _noting(self, layer: keras.Layer) -> Callable[..., Tensor]:
-        """A shared layer has moments for each of its calls. One that runs in inference has none."""
+    def _recording(self, layer: keras.Layer) -> Callable[..., Tensor]:
+        """A `call` for the layer that records its batch's moments.
+
+        A shared layer has moments for each of its calls. One that runs in inference has none.
+        """
         statistics = layer.moving_mean, layer.moving_variance
         positions = tuple(positions_of(statistics, self._model.weights))
 
@@ -102,7 +101,7 @@ class BatchNormRefresher:
             before = statistics[0].value
             outputs = type(layer).call(copy, *args, **kwargs)
             if statistics[0].value is not before:
-                self._noted.setdefault(positions, []).append([each.value for each in statistics])
+                self._moments.setdefault(positions, []).append([each.value for each in statistics])
             return outputs
 
         return call

@@ -1,4 +1,4 @@
-"""A model as a function of its weights."""
+"""A model as a function of its weights, in inference and in training."""
 
 import functools
 import itertools
@@ -11,12 +11,26 @@ import numpy as np
 
 from tfp_bdl._backend import autodiff, compiling, ops, replicas
 from tfp_bdl._base import Nest, Tensor, warn
+from tfp_bdl._data import Rows, arrays
 from tfp_bdl._graph import graphs, programs
-from tfp_bdl._keras import fitting, keras_internals, masks
-from tfp_bdl._model import preprocessing, random_layers, stateless
+from tfp_bdl._keras import (
+    Applied,
+    apply,
+    captured_weights_error,
+    fitting,
+    keras_internals,
+    masks,
+    positions_read,
+)
+from tfp_bdl._model import preprocessing, random_layers
 from tfp_bdl._model.blueprint import Blueprint
-from tfp_bdl._model.dropout import HeldDropout, Scope, substituted
+from tfp_bdl._model.random_layers import DropoutScope, HeldDropout
 
+ADDED_LOSS = (
+    "The model has an activity regularizer, or calls `add_loss`. A sampler counts that term once "
+    "for each example, as a part of the likelihood, so the draws are not of the posterior that the "
+    "likelihood and the prior define. Remove it, unless that is what you mean."
+)
 _SEED_STATE = "seed_generator_state"  # Keras's name for the variable.
 
 _Made = TypeVar("_Made")
@@ -30,7 +44,7 @@ class Outputs(NamedTuple):
 
 
 class _Tracing(NamedTuple):
-    """What two traces for the same inputs can differ in."""
+    """How two traces for the same inputs can differ."""
 
     xla: bool
     key_size: int = 2
@@ -41,7 +55,7 @@ class ModelFunction:
     """Runs a model, as it is now, in inference mode on given weights.
 
     It neither changes the model nor follows later edits of it, and threads may share it. It is
-    traced once for all weights, keys and batch sizes. `many_draws.Runner` runs the trace.
+    traced once for all weights, keys and batch sizes.
 
     Args:
         model: A built model.
@@ -66,18 +80,18 @@ class ModelFunction:
         self,
         model: keras.Model,
         *,
-        dropout: Scope = False,
+        dropout: DropoutScope = False,
         linearized: Sequence[int] = (),
         use_cudnn: bool = True,
     ) -> None:
-        preprocessing.build(preprocessing.preprocessor_layers(model))
+        preprocessing.build_preprocessor(model)
         self.model, self.blueprint = keras_internals.shallow_copy(model), Blueprint.of(model)
         if linearized or not use_cudnn:
-            stateless.turn_off(self.model)
+            _turn_off_cudnn(self.model)
         self.dropout, self.linearized = dropout, tuple(linearized)
-        self.options = {"dropout": dropout} | (
-            {"linearized": list(linearized)} if linearized else {}
-        )
+        self.options: dict[str, Any] = {"dropout": dropout}
+        if linearized:
+            self.options["linearized"] = list(linearized)
         self.is_eager = fitting.must_run_eagerly(model) and not linearized
         self.uses_xla = bool(getattr(model, "jit_compile", False))
         self.variables = list(model.weights)
@@ -86,11 +100,12 @@ class ModelFunction:
         self.is_squashed: list[bool] = []
         self.masks_lost_in: list[str | None] = []
         self.has_noise = self.has_unseeded_noise = self._reads_its_batch = False
-        self._running, inner = substituted(self.model, dropout)
+        self._running, inner = random_layers.with_held_dropout(self.model, dropout)
         self._random = [*random_layers.find_random_layers(self._running), *inner]
         self._dropouts = [each for each in self._random if isinstance(each, HeldDropout)]
-        if not dropout:  # Stored keys count only the variational layers then.
+        if not dropout:  # Stored keys then count only the variational layers, so those go first.
             self._random.sort(key=self._dropouts.__contains__)
+        # For each dropout layer, which of its calls act in inference; None until the first pass.
         self._forced: list[list[bool]] | None = None if dropout else [[] for _ in self._dropouts]
         weights = set(map(id, self.variables))
         self._generators = [v for v in self._running.variables if id(v) not in weights]
@@ -102,7 +117,7 @@ class ModelFunction:
         return _unpickled, (self.blueprint.portable(), self.dropout, self.linearized)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self  # It never changes.
+        return self  # It is immutable.
 
     def __call__(
         self, weights: Mapping[int, Tensor], x: Nest, key: Tensor, *, shares_noise: bool = True
@@ -135,7 +150,7 @@ class ModelFunction:
         return self._program(x, _Tracing(xla, key_size, shares_noise and self._can_share_noise))
 
     def pass_to_run(self) -> Callable[..., Outputs]:
-        """What `program_to_run` has traced."""
+        """The function that `program_to_run` has traced."""
         return self._forward_by_example if self._can_share_noise else self.forward
 
     def as_arguments(self, own: dict[int, Any], shared: Mapping[int, Any]) -> dict[int, Any]:
@@ -145,22 +160,21 @@ class ModelFunction:
         return others | dict(enumerate(deviations, len(self.variables)))
 
     def kept(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
-        """What `make` gave the first time that it was asked for under this key."""
+        """Caches the result of `make` under `key`."""
         with self._tracing:
             if key not in self._kept:
                 self._kept[key] = make()
             return self._kept[key]
 
     def refuse_live(self, read: Sequence[Any], weights: Mapping[int, Any]) -> None:
-        """A variable that the model reads for itself does no harm while it has the draws' value."""
-        live = stateless.variables_among(self.variables, read) if read else []
-        if stale := [
-            i for i in live if np.any(self.variables[i].numpy() != np.asarray(weights[i]))
-        ]:
-            raise stateless.live_weights_error([self.variables[i] for i in stale])
+        """Refuses a captured variable among `read`, unless it has the value in `weights`."""
+        live = positions_read(self.variables, read)
+        stale = [i for i in live if np.any(self.variables[i].numpy() != np.asarray(weights[i]))]
+        if stale:
+            raise captured_weights_error([self.variables[i] for i in stale])
 
     def strategy(self) -> Any:
-        """What spreads batches over devices, if anything does."""
+        """The distribution strategy that spreads batches over devices, if there is one."""
         return replicas.strategy_for(self.model)
 
     @functools.cached_property
@@ -171,7 +185,7 @@ class ModelFunction:
         return graphs.tables_in(v for v in held if not isinstance(v, keras.Layer))
 
     def forward(self, weights: Sequence[Tensor], x: Nest, key: Tensor) -> Outputs:
-        """The pass itself, for a caller that traces it and checks what it reads."""
+        """The forward pass, for a caller that traces it and checks for captured variables."""
         weights, deviations = list(weights[: len(self.variables)]), weights[len(self.variables) :]
         if self._forced is None:
             self._forced = self._dropout_in_training(weights, x, key)
@@ -192,7 +206,7 @@ class ModelFunction:
         return self.has_noise and not self.has_unseeded_noise and not self._reads_its_batch
 
     def _forward_by_example(self, weights: Sequence[Tensor], x: Nest, key: Tensor) -> Outputs:
-        return random_layers.by_example(lambda example: self.forward(weights, example, key), x)
+        return _by_example(lambda example: self.forward(weights, example, key), x)
 
     def _heads_and_masks(
         self, x: Nest, key: Tensor, forced: list[list[bool]], weights: list[Tensor]
@@ -210,7 +224,7 @@ class ModelFunction:
                 "acts in training and is called in inference. Call them whatever `training` is, "
                 "and not inside a part that is called with `training=False`."
             )
-        self._note_changes(call.assigned)
+        self._note_changes([variable for variable, _ in call.updates])
         heads = keras.tree.flatten(call.outputs)
         self.structure = keras.tree.map_structure(lambda _: 0, call.outputs)
         self._note_squashed(map(keras_internals.is_squashed, heads))
@@ -218,11 +232,11 @@ class ModelFunction:
         return heads, [keras_internals.mask_of(head) for head in heads]
 
     def _note_squashed(self, seen: Iterable[bool]) -> None:
-        """Not every trace shows it."""
+        """A softmax does not show in every trace, so one sighting is enough."""
         self.is_squashed = list(map(any, itertools.zip_longest(seen, self.is_squashed)))
 
     def _note_changes(self, assigned: list[keras.Variable]) -> None:
-        """Reads what a pass in inference assigned. No pass sees what an earlier one did."""
+        """Learns, from the variables that a pass assigned, whether the model is random."""
         known = set(map(id, [*self.variables, *self._generators]))
         seeds = [each for each in assigned if each.name == _SEED_STATE]
         if outside := [each.path for each in seeds if id(each) not in known]:
@@ -255,7 +269,7 @@ class ModelFunction:
         forced: list[list[bool]],
         *,
         training: bool,
-    ) -> stateless.Call:
+    ) -> Applied:
         for layer, calls in zip(self._dropouts, forced, strict=True):
             layer.calls.start(calls)
         key, of_noise = (key, key) if key.shape[0] == 2 else (key[:2], key[2:])
@@ -263,9 +277,8 @@ class ModelFunction:
         values = [*weights, *random_layers.seeds_for(self._generators, of_noise)]
         unseeded = random_layers.KeyedGenerator(of_noise)
         with random_layers.holding(self._random, key), keras_internals.seeding_with(unseeded):
-            call = stateless.call_with(
-                self._running, variables, values, x, training=training, may_read_live=True
-            )
+            forward = forward_pass(x, training=training)
+            call = apply(self._running, variables, values, forward, watched=())
         self.has_noise |= unseeded.count > 0 and not training
         return call
 
@@ -278,8 +291,11 @@ class ModelFunction:
             self._call(weights, x, key, [[] for _ in self._dropouts], training=True)
 
         try:
-            train() if self.is_eager and ops.has_value(key) else compiling.rehearse(train)
-        except Exception as error:  # It is the user's code, and may need more than inference does.
+            if self.is_eager and ops.has_value(key):
+                train()
+            else:
+                compiling.rehearse(train)
+        except Exception as error:  # The user's code may need more in training than it gets here.
             warn(f"All Dropout layers act, since the model did not run in training mode: {error}")
             return [[True] for _ in self._dropouts]
         return [layer.calls.acted for layer in self._dropouts]
@@ -318,8 +334,78 @@ class ModelFunction:
         return traces[-1][1]
 
 
+def forward_pass(x: Nest, *, training: bool, use_cudnn: bool = True) -> Callable[[Any], Nest]:
+    """The `call` for `apply` that runs a model as `predict` does, after any preprocessor.
+
+    The outputs carry the padding masks that Keras would have dropped on the way. cuDNN's LSTM and
+    GRU have no second derivative and cannot be vectorised, so a caller may turn them off.
+    """
+
+    def call(copy: keras.Layer) -> Nest:
+        masks.follow(copy)
+        if not use_cudnn:
+            _turn_off_cudnn(copy)
+        inputs = preprocessing.batch_for(copy, Rows(x), training=training).x
+        return copy(inputs, training=training)
+
+    return call
+
+
+def training_pass(
+    model: keras.Layer, values: Sequence[Tensor], x: Nest
+) -> tuple[Nest, list[Tensor], list[Tensor]]:
+    """The outputs, `model.losses`, and the next `values`, which are those of `model.variables`."""
+    preprocessing.build_preprocessor(model)
+    forward = forward_pass(x, training=True)
+    result = apply(model, model.variables, values, lambda copy: (forward(copy), copy.losses))
+    if result.added_losses:
+        warn(ADDED_LOSS)
+    outputs, losses = result.outputs
+    return outputs, losses, result.state
+
+
+def cudnn_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The layers that would use cuDNN on a GPU, if their settings suit it."""
+    kinds = keras.layers.LSTM, keras.layers.GRU
+    layers = keras_internals.all_layers(model)
+    return [layer for layer in layers if isinstance(layer, kinds) and layer.use_cudnn]
+
+
+def batch_norm_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Those whose statistics move in training. A frozen one keeps its statistics."""
+    found, kind = keras_internals.all_layers(model), keras.layers.BatchNormalization
+    return [each for each in found if isinstance(each, kind) and each.trainable]
+
+
+def _turn_off_cudnn(copy: keras.Layer) -> None:
+    for layer in cudnn_layers(copy):
+        vars(layer)["use_cudnn"] = False
+
+
+def _by_example(run: Callable[[Nest], Nest], x: Nest) -> Nest:
+    """As `run(x)`, but each example is a batch of its own, and so gets the same noise."""
+    layout: list[Nest] = []
+
+    def of_one(parts: list[Tensor]) -> list[Tensor]:
+        layout[:] = [run(_refilled(x, parts))]
+        return [ops.squeeze(each, 0) for each in arrays.leaves(layout[0])]
+
+    parts = arrays.leaves(x)
+    if all(map(ops.has_value, parts)):  # The model may not be traceable.
+        rows = [of_one([part[i : i + 1] for part in parts]) for i in range(len(parts[0]))]
+        found = list(map(ops.stack, zip(*rows, strict=True)))
+    else:
+        found = compiling.map_examples(of_one, parts)
+    return _refilled(layout[0], found)
+
+
+def _refilled(nest: Nest, leaves: Sequence[Tensor]) -> Nest:
+    remaining = iter(leaves)
+    return keras.tree.map_structure(lambda old: None if old is None else next(remaining), nest)
+
+
 def _unpickled(
-    blueprint: Blueprint, dropout: Scope, linearized: Sequence[int] = ()
+    blueprint: Blueprint, dropout: DropoutScope, linearized: Sequence[int]
 ) -> ModelFunction:
     return ModelFunction(blueprint.unpickle(), dropout=dropout, linearized=linearized)
 

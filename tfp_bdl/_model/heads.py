@@ -1,4 +1,4 @@
-"""Matching likelihoods and targets to a model's heads.
+"""The likelihood and the targets of each of a model's heads, as given or from its compiled loss.
 
 A head is one of the model's outputs. They are counted in the order of `keras.tree.flatten`.
 """
@@ -15,11 +15,28 @@ from tfp_bdl._data import arrays
 from tfp_bdl._keras import keras_internals
 from tfp_bdl.likelihoods import Likelihood, Likelihoods
 
-# MERGED heads
-
-
 # A result for each head, nested as the model's outputs are. With one head, the result itself.
 PerHead: TypeAlias = Nest
+
+_CROSS_ENTROPIES = {
+    "SparseCategoricalCrossentropy": likelihoods.Categorical,
+    "CategoricalCrossentropy": likelihoods.Categorical,
+    "BinaryCrossentropy": likelihoods.Bernoulli,
+}
+_FUNCTIONS = {
+    "sparse_categorical_crossentropy": "SparseCategoricalCrossentropy",
+    "categorical_crossentropy": "CategoricalCrossentropy",
+    "binary_crossentropy": "BinaryCrossentropy",
+}
+_PLAIN_OPTIONS = {"label_smoothing": (0,), "ignore_class": (None,), "axis": (-1,)}
+_MEAN_REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
+_REPLACEMENTS = {
+    "binary": "Bernoulli()",
+    "categorical": "Categorical()",
+    "poisson": "Poisson()",
+    "absolute": "Laplace(scale)",
+    "huber": "Laplace(scale)",
+}
 
 
 def check_likelihood(likelihood: Likelihoods) -> Likelihoods:
@@ -105,32 +122,9 @@ def _arrange(argument: str, values: Any, names: list[str]) -> list[Any]:
     return flat
 
 
-# MERGED compiled_loss:
-# Reading the likelihood off a model's compiled loss.
-
-
-_CROSS_ENTROPIES = {
-    "SparseCategoricalCrossentropy": likelihoods.Categorical,
-    "CategoricalCrossentropy": likelihoods.Categorical,
-    "BinaryCrossentropy": likelihoods.Bernoulli,
-}
-_FUNCTIONS = {
-    "sparse_categorical_crossentropy": "SparseCategoricalCrossentropy",
-    "categorical_crossentropy": "CategoricalCrossentropy",
-    "binary_crossentropy": "BinaryCrossentropy",
-}
-_PLAIN_OPTIONS = {"label_smoothing": (0,), "ignore_class": (None,), "axis": (-1,)}
-_MEAN_REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
-_REPLACEMENTS = {
-    "binary": "Bernoulli()",
-    "categorical": "Categorical()",
-    "poisson": "Poisson()",
-    "absolute": "Laplace(scale)",
-    "huber": "Laplace(scale)",
-}
-
-
 class Objection(NamedTuple):
+    """Why a compiled loss is not a likelihood, as the two parts of an error message."""
+
     problem: str
     received: str
 
@@ -141,7 +135,7 @@ def read_compiled_loss(model: keras.Model) -> Likelihoods:
 
 
 def require_compiled_likelihood(model: keras.Model, outputs: Nest = None) -> None:
-    """Raises the `objection`, if there is one, for a caller that also takes a `likelihood`."""
+    """Raises `objection_to_loss`, if there is one, for a caller that also takes a `likelihood`."""
     if found := objection_to_loss(model, outputs):
         raise ValueError(
             f"{found.problem} Or, if the loss is scaled as you mean it, give the `likelihood` to "
@@ -154,9 +148,9 @@ def objection_to_loss(
 ) -> Objection | None:
     """Why the compiled loss is not the batch mean of a negative log-likelihood, if it is not.
 
-    `outputs` are the model's, or their specs. With them, a stock cross-entropy is also faulted
-    where it would average over several labels. `trusts_own` passes a loss that the user wrote,
-    which may be scaled rightly, and a model whose loss is not compiled.
+    `outputs` are the model's, or their specs. With them, a stock cross-entropy is also refused
+    where it would average over several labels. `trusts_own` accepts a loss that the user wrote,
+    which may be scaled correctly, and a model without a compiled loss.
     """
     losses = [loss for loss in keras.tree.flatten(getattr(model, "loss", None)) if loss is not None]
     if trusts_own and not (losses := [loss for loss in losses if not _is_the_users(loss)]):

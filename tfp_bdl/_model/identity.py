@@ -1,8 +1,10 @@
 """Whether two runs are the same run: the one comparison behind resuming, backups and loading.
 
-A run's identity is a dict of JSON. Its `model` is an outline, and its `data` and `validation_data`
-are fingerprints. What only one of two identities has is passed over, since releases of this library
-and of Keras add settings.
+A run's identity is a dict of JSON. Its `data` and `validation_data` are fingerprints, and its
+`code` has hashes of the user's own functions. Its `model` is an outline: each layer's settings, the
+wiring and the vocabularies, without the names, seeds and line numbers that differ between two
+starts of one script. A key that only one of two identities has is ignored, since releases of this
+library and of Keras add settings.
 """
 
 import base64
@@ -23,13 +25,29 @@ from tfp_bdl._base import warn
 from tfp_bdl._data import are_comparable, fingerprint_differences
 from tfp_bdl._keras import keras_internals
 
-# MERGED identity
-
-
 Identity: TypeAlias = Mapping[str, Any]
 
 _DATA = ("data", "validation_data")
 _MOST_TO_NAME = 4
+# Each version of Python has other instructions, so only equal versions compare their hashes.
+_PYTHON = "Python {}.{}".format(*sys.version_info)
+_IGNORED_METHODS = ("get_config", "from_config", "__repr__", "__str__")
+
+# The keys of a config that an outline leaves out.
+_GENERATED = ("name", "module", "registered_name", "shared_object_id", "seed", "compile_config")
+_INITIALIZATION = (
+    *("initializer", "initial_scale"),
+    *("build_config", "build_input_shape", "batch_shape"),
+)
+_SET_BY_CALLBACKS = ("kl_weight",)
+_IGNORED_SUFFIXES = ("_name", "_seed", "_initializer")
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
+_VOCABULARY = ("vocabulary", "vocabulary_size", "idf_weights")
+
+# The keys that matter only in training: in any layer, in a library's layers, and for dropout.
+_TRAINING_SUFFIXES = ("dtype", "trainable", "regularizer", "constraint")
+_TRAINING = ("stddev", "momentum", "estimator", "kl_estimator", "gradient", "prior", "num_data")
+_DROPOUT = ("rate", "dropout", "recurrent_dropout")
 
 
 def change_between(old: Identity, new: Identity) -> str | None:
@@ -37,10 +55,11 @@ def change_between(old: Identity, new: Identity) -> str | None:
     changes = []
     for name in (name for name in new if name in old):
         if name in _DATA and old[name] is not None and new[name] is not None:
-            parts = fingerprint_differences(old[name], new[name])
-            changes += [f"`{name}` differs in the {' and the '.join(parts)}"] * bool(parts)
+            if parts := fingerprint_differences(old[name], new[name]):
+                changes.append(f"`{name}` differs in the {' and the '.join(parts)}")
         elif name in _DATA:
-            changes += [f"only one has `{name}`"] * (old[name] != new[name])
+            if old[name] != new[name]:
+                changes.append(f"only one has `{name}`")
         elif isinstance(old[name], dict | list) and isinstance(new[name], dict | list):
             changes += [f"in `{name}`, {each}" for each in _changes(old[name], new[name], "")][:2]
         else:
@@ -49,13 +68,88 @@ def change_between(old: Identity, new: Identity) -> str | None:
 
 
 def warn_of_unknown_data(old: Identity, new: Identity, place: Any) -> None:
-    """Called as a run carries on."""
+    """Warns, as a run resumes, if its data cannot be compared with the earlier data."""
     if "data" in old and not are_comparable(old["data"], new["data"]):
         warn(
             f"The run in {place} carries on, but its data cannot be compared with this data, which "
             "is a generator, or is too large to read for so short a run. If the data is new, use a "
             "new directory."
         )
+
+
+def hash_users_code(models: Iterable[keras.Layer], loss: Any) -> dict[str, str]:
+    """Hashes, by name, of the user's methods in layers and losses, and of functions they hold.
+
+    No config shows such code. Comments and layout do not change a hash.
+    """
+    owners = [layer for model in models for layer in keras_internals.all_layers(model)]
+    owners += keras.tree.flatten(loss)
+    held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    found: dict[str, set[str]] = {}
+    for function in (each for value in (*owners, *held) for each in _functions_of(value)):
+        name = f"{function.__qualname__} in {_PYTHON}"
+        found.setdefault(name, set()).add(_hash_code(function.__code__, function.__doc__))
+    return {name: " ".join(sorted(hashes)) for name, hashes in found.items()}
+
+
+def model_outline(
+    config: Any, state: list[dict[str, Any]], inner: Sequence[Any] = (), *, is_live: bool = False
+) -> dict[str, Any]:
+    """The outline of a `Blueprint`. `inner` has the configs of layers that `config` lacks."""
+    found: dict[str, Any] = {"state": {}}
+    for entry in state:
+        found["state"].setdefault(entry["class"], []).append(_state(entry))
+    parts = {"config": config, "inner": inner}
+    return found | {key: clean_config(part, is_live=is_live) for key, part in parts.items() if part}
+
+
+def clean_config(config: Any, *, is_live: bool = False) -> Any:
+    """Any Keras config, as JSON, without what differs between two starts of a script.
+
+    A lambda's code is unpacked only if the config `is_live`, which means that it was made in this
+    process and not read from disk.
+    """
+    if isinstance(config, list | tuple):
+        return [clean_config(item, is_live=is_live) for item in config]
+    if not isinstance(config, dict):
+        return config
+    kind, settings = config.get("class_name"), config.get("config", {})
+    if kind == "__lambda__":
+        parts = settings.get("value") or settings.values()  # A `Lambda` layer names them.
+        return {"class_name": "lambda"} | (_lambda(*parts) if is_live else {})
+    if kind == "__keras_tensor__":
+        return settings["keras_history"]
+    if kind == "__tuple__":
+        return clean_config(settings, is_live=is_live)
+    if isinstance(kind, str) and kind.endswith("DTypePolicy"):
+        return settings.get("name", kind)
+    if kind in _LOOKUPS:  # Whether it was given or adapted, the vocabulary is in the state.
+        config = config | {"config": {k: v for k, v in settings.items() if k not in _VOCABULARY}}
+    if isinstance(config.get("layers"), list):
+        config = _with_positions(config)
+    found = {
+        k: clean_config(v, is_live=is_live) for k, v in config.items() if not _is_incidental(k)
+    }
+    if "module" in config and not _is_of_a_library(config):
+        found["own"] = True
+    return found
+
+
+def outline_in_inference(outline: Any, *, has_dropout: bool, is_own: bool = False) -> Any:
+    """Drops the settings that act only in training. A user's own settings may always act."""
+    if isinstance(outline, list):
+        return [
+            outline_in_inference(each, has_dropout=has_dropout, is_own=is_own) for each in outline
+        ]
+    if not isinstance(outline, dict):
+        return outline
+    is_own = outline.get("own", False) if "class_name" in outline else is_own
+    skipped = () if is_own else (*_TRAINING, *(() if has_dropout else _DROPOUT))
+    return {
+        key: outline_in_inference(value, has_dropout=has_dropout, is_own=is_own or key == "state")
+        for key, value in outline.items()
+        if key not in skipped and not key.endswith(_TRAINING_SUFFIXES)
+    }
 
 
 def _changes(old: Any, new: Any, key: str, owner: str = "") -> Iterator[str]:
@@ -75,7 +169,8 @@ def _changes(old: Any, new: Any, key: str, owner: str = "") -> Iterator[str]:
         for pair in zip(old, new, strict=True):
             yield from _changes(*pair, key, owner)
     elif old != new and repr(old) != repr(new):  # NaN is not equal to itself.
-        yield f"{owner}{key}{'=' * bool(key)}{_shown(old)} became {_shown(new)}"
+        setting = f"{key}=" if key else ""
+        yield f"{owner}{setting}{_shown(old)} became {_shown(new)}"
 
 
 def _are_nests(items: list[Any]) -> bool:
@@ -88,37 +183,15 @@ def _shown(value: Any) -> str:
     return repr(value) if isinstance(value, str) and len(value) < 80 else reprlib.repr(value)
 
 
-# MERGED bytecode:
-# Hashes of the user's own code, which no config shows. Comments and layout do not change them.
-
-
-# Each version of Python has other instructions, so only equal versions compare them.
-PYTHON = "Python {}.{}".format(*sys.version_info)
-
-_COMPUTE_NOTHING = ("get_config", "from_config", "__repr__", "__str__")
-
-
-def hash_users_code(models: Iterable[keras.Layer], loss: Any) -> dict[str, str]:
-    """By name, the methods of the user's layers and losses, and the functions that they hold."""
-    owners = [layer for model in models for layer in keras_internals.all_layers(model)]
-    owners += keras.tree.flatten(loss)
-    held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
-    found: dict[str, set[str]] = {}
-    for function in (each for value in (*owners, *held) for each in _functions_of(value)):
-        name = f"{function.__qualname__} in {PYTHON}"
-        found.setdefault(name, set()).add(hash_function(function.__code__, function.__doc__))
-    return {name: " ".join(sorted(hashes)) for name, hashes in found.items()}
-
-
-def hash_function(code: types.CodeType, docstring: str | None = None) -> str:
+def _hash_code(code: types.CodeType, docstring: str | None = None) -> str:
     return hashlib.sha256(repr(_instructions(code, docstring)).encode()).hexdigest()[:12]
 
 
 def _functions_of(value: Any) -> Iterator[types.FunctionType]:
-    """Not those of an installed library, which change as it is upgraded."""
+    """An object's methods, or a function. Installed code is left out, since upgrades change it."""
     is_keras_object = hasattr(type(value), "get_config")
     classes = type(value).__mro__ if is_keras_object else ()
-    methods = [v for cls in classes for k, v in vars(cls).items() if k not in _COMPUTE_NOTHING]
+    methods = [v for cls in classes for k, v in vars(cls).items() if k not in _IGNORED_METHODS]
     for each in map(inspect.unwrap, filter(inspect.isfunction, methods or [value])):
         if inspect.isfunction(each) and not _is_installed(each):
             yield each
@@ -137,85 +210,9 @@ def _instructions(value: Any, docstring: str | None = None) -> Any:
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
-# MERGED outline:
-# A model's configuration in a form that is the same in every start of one script.
-#
-# Keras makes up names and seeds, and puts a lambda's file and line among its bytes. An outline has
-# none of these. It has each layer's settings, how the layers are wired, and their vocabularies.
-
-
-_MADE_UP = ("name", "module", "registered_name", "shared_object_id", "seed", "compile_config")
-# They say how the weights were first made, or on what shapes, and not what is computed.
-_OF_THE_START = ("initializer", "initial_scale", "build_config", "build_input_shape", "batch_shape")
-_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
-_OF_LOOKUPS = ("vocabulary", "vocabulary_size", "idf_weights")
-_SET_BY_CALLBACKS = ("kl_weight",)
-_SUFFIXES = ("_name", "_seed", "_initializer")
-_OF_ANY_LAYERS_TRAINING = ("dtype", "trainable", "regularizer", "constraint")
-_OF_TRAINING = ("stddev", "momentum", "estimator", "kl_estimator", "gradient", "prior", "num_data")
-_OF_DROPOUT = ("rate", "dropout", "recurrent_dropout")
-
-
-def of(
-    config: Any, state: list[dict[str, Any]], inner: Sequence[Any] = (), *, is_live: bool = False
-) -> dict[str, Any]:
-    """From a `Blueprint`'s parts. `inner` has the configs of layers that `config` does not show."""
-    found: dict[str, Any] = {"state": {}}
-    for entry in state:
-        found["state"].setdefault(entry["class"], []).append(_state(entry))
-    parts = {"config": config, "inner": inner}
-    return found | {key: clean_config(part, is_live=is_live) for key, part in parts.items() if part}
-
-
-def clean_config(config: Any, *, is_live: bool = False) -> Any:
-    """Any Keras config, as JSON, without what differs between two starts of a script.
-
-    A lambda's code is unpacked only if the config `is_live`: made just now, and not read from disk.
-    """
-    if isinstance(config, list | tuple):
-        return [clean_config(item, is_live=is_live) for item in config]
-    if not isinstance(config, dict):
-        return config
-    kind, settings = config.get("class_name"), config.get("config", {})
-    if kind == "__lambda__":
-        parts = settings.get("value") or settings.values()  # A `Lambda` layer names them.
-        return {"class_name": "lambda"} | (_lambda(*parts) if is_live else {})
-    if kind == "__keras_tensor__":
-        return settings["keras_history"]
-    if kind == "__tuple__":
-        return clean_config(settings, is_live=is_live)
-    if isinstance(kind, str) and kind.endswith("DTypePolicy"):
-        return settings.get("name", kind)
-    if kind in _LOOKUPS:  # Whether it was given or adapted, the vocabulary is in the state.
-        config = config | {"config": {k: v for k, v in settings.items() if k not in _OF_LOOKUPS}}
-    if isinstance(config.get("layers"), list):
-        config = _with_positions(config)
-    found = {
-        k: clean_config(v, is_live=is_live) for k, v in config.items() if not _is_incidental(k)
-    }
-    return found | ({"own": True} if "module" in config and not _is_of_a_library(config) else {})
-
-
-def outline_in_inference(outline: Any, *, has_dropout: bool, is_own: bool = False) -> Any:
-    """Without the settings that act only in training. Those of a user's layer might act always."""
-    if isinstance(outline, list):
-        return [
-            outline_in_inference(each, has_dropout=has_dropout, is_own=is_own) for each in outline
-        ]
-    if not isinstance(outline, dict):
-        return outline
-    is_own = outline.get("own", False) if "class_name" in outline else is_own
-    skipped = () if is_own else (*_OF_TRAINING, *(() if has_dropout else _OF_DROPOUT))
-    return {
-        key: outline_in_inference(value, has_dropout=has_dropout, is_own=is_own or key == "state")
-        for key, value in outline.items()
-        if key not in skipped and not key.endswith(_OF_ANY_LAYERS_TRAINING)
-    }
-
-
 def _is_incidental(key: str) -> bool:
-    is_named = key in (*_MADE_UP, *_OF_THE_START, *_SET_BY_CALLBACKS)
-    return key != "class_name" and (is_named or key.endswith(_SUFFIXES))
+    is_named = key in (*_GENERATED, *_INITIALIZATION, *_SET_BY_CALLBACKS)
+    return key != "class_name" and (is_named or key.endswith(_IGNORED_SUFFIXES))
 
 
 def _is_of_a_library(config: dict[str, Any]) -> bool:
@@ -251,7 +248,7 @@ def _with_positions(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _position(layer: dict[str, Any], index: int) -> str:
-    """The name that a user gives an input decides which of a dict's arrays it takes."""
+    """A named input keeps its name, which decides the array that it takes from a dict."""
     is_named_input = layer["class_name"] == "InputLayer" and not re.fullmatch(
         r"(input_layer|keras_tensor)(_\d+)?", layer["name"]
     )
@@ -263,8 +260,8 @@ def _unwrapped(ends: Any) -> Any:
 
 
 def _lambda(code: str, defaults: Any, closure: Any) -> dict[str, Any]:
-    digest = hash_function(marshal.loads(base64.decodebytes(code.encode())))
-    return {f"code in {PYTHON}": digest, "defaults": defaults, "closure": closure}
+    digest = _hash_code(marshal.loads(base64.decodebytes(code.encode())))
+    return {f"code in {_PYTHON}": digest, "defaults": defaults, "closure": closure}
 
 
 def _state(entry: dict[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from tfp_bdl import priors
 from tfp_bdl._backend import autodiff, ops
 from tfp_bdl._base import Nest, Tensor, TensorLike
 from tfp_bdl._data import Rows
-from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import preprocessing
+from tfp_bdl._keras import apply, keras_internals
+from tfp_bdl._model.function import forward_pass
 from tfp_bdl._model.heads import scored_heads
-from tfp_bdl._model.stateless import Call, call_with
+from tfp_bdl._model.preprocessing import batch_for, build_preprocessor, mark_preprocessed
 from tfp_bdl.likelihoods import Likelihoods, combine_weights, log_probs, sum_per_example
 
 
@@ -22,7 +22,7 @@ class NotFixedError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class VariablePrior:
-    """One variable's prior: ours together with Keras's regularizer, either of which may be None.
+    """One variable's prior: a `Prior` together with a Keras regularizer, either of which may be None.
 
     A regularizer's penalty is on the scale of the mean loss, so it counts `num_data` times.
     """
@@ -36,9 +36,8 @@ class VariablePrior:
         total = ops.zeros([], value.dtype)
         if self.prior is not None:
             factor = priors.factor_beside_loss(self.prior, temperature, num_data=1)
-            total += ops.cast(factor, total.dtype) * ops.cast(
-                self.prior.log_prob(value), total.dtype
-            )
+            log_prob = ops.cast(self.prior.log_prob(value), total.dtype)
+            total += ops.cast(factor, total.dtype) * log_prob
         if self.regularizer is not None:
             penalty = ops.sum(self.regularizer(value))  # Keras sums one of any shape.
             total -= self.num_data * ops.cast(penalty, total.dtype)
@@ -73,15 +72,12 @@ class LogDensity:
     def log_likelihood(
         self, weights: Sequence[Tensor], x: Nest, y: Nest, sample_weight: Nest = None
     ) -> Tensor:
-        """Of each example, with the model in inference mode. It has a second derivative."""
+        """One value for each example, in inference mode. It is twice differentiable."""
         raw = Rows(x, y, sample_weight)
-        x, y, sample_weight = preprocessing.batch_for(self.model, raw, training=False)
-        x = preprocessing.mark_preprocessed(x)
-        call = _require_fixed(
-            call_with(self.model, self.variables, weights, x, training=False, use_cudnn=False)
-        )
+        x, y, sample_weight = batch_for(self.model, raw, training=False)
+        outputs = self._outputs(self.variables, weights, mark_preprocessed(x), training=False)
         terms = []
-        heads = scored_heads(self.model, self.likelihood, call.outputs, y, sample_weight)
+        heads = scored_heads(self.model, self.likelihood, outputs, y, sample_weight)
         for likelihood, target, head, own in heads:
             own = combine_weights(keras_internals.mask_of(head), own)
             terms.append(sum_per_example(log_probs(likelihood, target, head, own)))
@@ -89,7 +85,27 @@ class LogDensity:
 
     def require_fixed_function(self, x: Nest) -> None:
         """Refuses a model that trains on another function than it predicts with."""
-        _require_fixed(call_with(self.model, [], [], x, training=True, use_cudnn=False))
+        self._outputs([], [], x, training=True)
+
+    def _outputs(
+        self,
+        variables: Sequence[keras.Variable],
+        values: Sequence[Tensor],
+        x: Nest,
+        *,
+        training: bool,
+    ) -> Nest:
+        build_preprocessor(self.model)
+        forward = forward_pass(x, training=training, use_cudnn=False)
+        result = apply(self.model, variables, values, forward)
+        changed = result.changed(self.model.non_trainable_variables)
+        if changed or result.added_losses:
+            fault = f"changes {changed}" if changed else "adds a loss of its own"
+            raise NotFixedError(
+                "The model must be a fixed function of its weights, with nothing but the prior and "
+                f"the likelihood. Received: a model that {fault} when called"
+            )
+        return result.outputs
 
 
 def with_prior(
@@ -104,13 +120,3 @@ def with_prior(
         return loss_gradient
     factor = priors.factor_beside_loss(prior, temperature, num_data)
     return loss_gradient - prior.score(weights) * factor
-
-
-def _require_fixed(call: Call) -> Call:
-    if call.changed or call.adds_loss:
-        fault = f"changes {call.changed}" if call.changed else "adds a loss of its own"
-        raise NotFixedError(
-            "The model must be a fixed function of its weights, with nothing but the prior and the "
-            f"likelihood. Received: a model that {fault} when called"
-        )
-    return call

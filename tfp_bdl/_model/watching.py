@@ -1,4 +1,4 @@
-"""Joining a running `fit` from an optimizer or a layer, which Keras gives no hook at its start."""
+"""A callback that an optimizer or a layer adds to a running `fit`, since they have no hooks."""
 
 from collections.abc import Callable, Hashable
 from typing import Self
@@ -15,7 +15,7 @@ class Watcher(keras.callbacks.Callback):
     """A callback that adds itself to a `fit`, once, and runs the checks that need one.
 
     Attributes:
-        after_first_call: Checks of what the first call of the training function has shown.
+        after_first_call: Checks to run once the training function has been traced and has run.
     """
 
     def __init__(self, fit: FitCall) -> None:
@@ -29,27 +29,28 @@ class Watcher(keras.callbacks.Callback):
 
     @classmethod
     def of(cls, fit: FitCall | None) -> Self | None:
-        """None without a `fit`, or before that has made its list of callbacks."""
+        """The watcher of `fit`, added if need be. None before `fit` has made its callback list."""
         if fit is None or not isinstance(fit.callback_list, keras.callbacks.CallbackList):
             return None
         callbacks = fit.callback_list.callbacks
         for each in callbacks:
             if isinstance(each, cls) and each._fit and each._fit.is_same_call(fit):  # noqa: SLF001
                 return each
-        # A user's own `CallbackList` may hold that of an earlier `fit`.
-        callbacks[:] = [*(each for each in callbacks if not isinstance(each, cls)), new := cls(fit)]
+        # A user's own `CallbackList` may hold the watcher of an earlier `fit`.
+        new = cls(fit)
+        callbacks[:] = [*(each for each in callbacks if not isinstance(each, cls)), new]
         new.set_model(fit.model)
         fitting.protect_weights(fit.model)
         return new
 
     def is_first(self, job: Hashable) -> bool:
-        """True the first time that it is asked of this job in this `fit`."""
+        """True only the first time that this `fit` asks about `job`."""
         is_new = job not in self._done
         self._done.add(job)
         return is_new
 
     def check_num_data(self, num_data: int, *, is_reading: bool = False) -> None:
-        """Now if the data states its size, or else after the first pass over it.
+        """Checks `num_data` now if the data states its size, or else after the first pass.
 
         `is_reading` says that `fit` may be reading its data ahead, on another thread.
         """
@@ -77,7 +78,7 @@ class Watcher(keras.callbacks.Callback):
         unchecked, self._unchecked_num_data = self._unchecked_num_data, []
         if not unchecked or self._fit is None or not self._has_made_one_pass(self._fit):
             return
-        # Keras's own list of metrics starts with the mean loss, which its step gives the examples.
+        # Keras's first metric is the mean loss, whose count is the number of examples seen.
         if seen := round(float(keras.Model.metrics.fget(self.model)[0].count.numpy())):
             for num_data in unchecked:
                 check_num_data_after_pass(self._fit, num_data, seen, self._batches)

@@ -1,7 +1,13 @@
 """Standardising a model's inputs and outputs, so that it can be sampled on raw data."""
 
-from tfp_bdl._units.choice import Floors, choose_units, floors_for, with_floors
-from tfp_bdl._units.outputs import CLASSIFIERS, real_heads
+from tfp_bdl._units.outputs import (
+    CLASSIFIERS,
+    Floors,
+    choose_units,
+    floors_for,
+    real_heads,
+    with_floors,
+)
 from tfp_bdl._units.wrapper import (
     Units,
     network_of,

@@ -8,7 +8,7 @@ which functions the model computes. Any other reader, such as an embedding, a lo
 import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -16,80 +16,84 @@ import numpy as np
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._data import Rows, arrays, as_batch
-from tfp_bdl._keras import keras_internals
+from tfp_bdl._keras import apply, is_users_layer, keras_internals
 
-NUDGE = 20.0
+NUDGE = 20.0  # Added to a layer's result, to see how the outputs follow it.
 _ROWS_AT_A_TIME = 256
 _MOST_ROWS, _MOST_NUMBERS = 64, 2**16  # Of real inputs, in one pass.
 _AFFINE = (keras.layers.RNN, keras.layers.BatchNormalization, keras.layers.LayerNormalization)
 
-# It is given a layer and its input, and returns the input to go on with.
-_Watcher = Callable[[keras.Layer, np.ndarray], np.ndarray]
 # An affine layer, and the position in its input that has weights of its own.
-Channel = tuple[keras.Layer, int]
+Channel: TypeAlias = tuple[keras.Layer, int]
+# Given a layer of the model and its shallow copy, it may change the copy.
+_Edit: TypeAlias = Callable[[keras.Layer, keras.Layer], None]
 
 
 class ColumnUse(NamedTuple):
     """What reads one column of an input.
 
     Attributes:
-        channels: Those that get its values unchanged.
-        has_others: Whether it also reaches the outputs in any other way.
+        channels: The channels that get its values unchanged.
+        has_other_uses: Whether it also reaches the outputs in any other way.
     """
 
     channels: set[Channel]
-    has_others: bool
+    has_other_uses: bool
 
 
-class Arrivals(NamedTuple):
-    """How two versions of some inputs arrive, in a model whose trainable weights are all zero.
+class LayerInputs(NamedTuple):
+    """What the layers get from two versions of some inputs, with all trainable weights at zero.
 
     Attributes:
-        inputs: For each affine layer, `[entries, channels]` of each version, over all its calls.
-        has_others: Whether the versions also differ at another layer, or at the outputs.
+        of_affine: For each affine layer, `[entries, channels]` of each version, over all its calls.
+        differ_elsewhere: Whether the versions also differ at another layer, or at the outputs.
     """
 
-    inputs: dict[keras.Layer, tuple[np.ndarray, np.ndarray]]
-    has_others: bool
+    of_affine: dict[keras.Layer, tuple[np.ndarray, np.ndarray]]
+    differ_elsewhere: bool
 
 
 class Response(NamedTuple):
-    """The heads after `NUDGE` was added to what one layer computes, and after it was taken away."""
+    """The heads after `NUDGE` was added to one layer's result, and after it was subtracted."""
 
     layer: keras.Layer
     raised: list[np.ndarray]
     lowered: list[np.ndarray]
 
 
-def outputs(model: keras.Layer, x: Nest, *, zeroed: Sequence[keras.Variable] = ()) -> list[Tensor]:
-    """The heads, from an eager pass that leaves the model as it is."""
-    return keras.tree.flatten(nested_outputs(model, x, zeroed=zeroed))
+def outputs(
+    model: keras.Layer, x: Nest, *, zeroed: Sequence[keras.Variable] = (), edit: _Edit | None = None
+) -> Nest:
+    """From an eager pass on a copy of the model, with zeros in place of some variables."""
+
+    def call(copy: keras.Layer) -> Nest:
+        for original, layer in zip(*map(keras_internals.all_layers, (model, copy)), strict=True):
+            if edit is not None and layer is not original:
+                edit(original, layer)
+        return copy(as_batch(x), training=False)
+
+    zeros = [np.zeros(variable.shape, variable.dtype) for variable in zeroed]
+    return apply(model, zeroed, zeros, call, watched=()).outputs
 
 
-def nested_outputs(model: keras.Layer, x: Nest, *, zeroed: Sequence[keras.Variable] = ()) -> Nest:
-    with keras.StatelessScope([(each, np.zeros(each.shape, each.dtype)) for each in zeroed]):
-        return keras_internals.shallow_copy(model)(as_batch(x), training=False)
+def heads(model: keras.Layer, x: Nest, **options: Any) -> list[np.ndarray]:
+    """`outputs`, as a list of float64 arrays."""
+    return list(map(_as_numbers, keras.tree.flatten(outputs(model, x, **options))))
 
 
 def first_reader(model: keras.Layer, x: Nest) -> tuple[keras.Layer, np.ndarray] | None:
-    """The first layer with weights that is called, and its input."""
-    calls: list[tuple[keras.Layer, np.ndarray]] = []
-
-    def note(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
-        calls.extend([(layer, inputs)] * bool(layer.trainable_weights and not calls))
-        return inputs
-
-    outputs(_watched(model, note), x)
-    return calls[0] if calls else None
+    """The first layer with trainable weights that is called, and its input."""
+    calls, _ = _record_calls(model, x)
+    return next(((layer, inputs) for layer, inputs in calls if layer.trainable_weights), None)
 
 
 def example_of(batch: Rows) -> Nest:
-    """Its first inputs; or all of them, if its parts differ in length, as joined graphs do."""
+    """A batch's first example, or all of it if its arrays differ in length, as in joined graphs."""
     return arrays.take(batch.x, slice(1)) if _has_one_length(batch) else batch.x
 
 
 def first_rows(batches: Sequence[Rows]) -> Nest:
-    """The first few inputs, in their order; or all the first batch's, if it must stay whole."""
+    """The inputs of the first few examples, or of the first batch if that must stay whole."""
     if not _has_one_length(batches[0]):
         return batches[0].x
     one = example_of(batches[0])
@@ -102,54 +106,54 @@ def first_rows(batches: Sequence[Rows]) -> Nest:
     return arrays.take(joined, slice(count))
 
 
-def arrivals(model: keras.Layer, before: Nest, after: Nest) -> Arrivals:
+def layer_inputs(model: keras.Layer, before: Nest, after: Nest) -> LayerInputs:
     """Zero weights leave out what a residual branch adds, which those weights can scale."""
-    received: list[np.ndarray] = []
     calls: dict[keras.Layer, list[np.ndarray]] = {}
     differs: list[bool] = []
 
-    def note(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
-        received.append(inputs)
-        return inputs
-
-    def undo(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
-        old = received.pop(0) if received else inputs
-        if old.shape != inputs.shape or not is_affine(layer):
-            differs.append(_differ(old, inputs))
-            return inputs
-        pair = np.stack([_by_channel(layer, each) for each in (old, inputs)])
+    def undo(layer: keras.Layer, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        if old.shape != new.shape or not is_affine(layer):
+            differs.append(_differ(old, new))
+            return new
+        pair = np.stack([_by_channel(layer, each) for each in (old, new)])
         calls.setdefault(layer, []).append(pair)
         return old
 
-    zeroed = model.trainable_weights
-    first = outputs(_watched(model, note), before, zeroed=zeroed)
-    second = outputs(_watched(model, undo), after, zeroed=zeroed)
-    differs += map(_differ, map(_as_numbers, first), map(_as_numbers, second))
+    differs += map(_differ, *_run_both(model, before, after, undo, model.trainable_weights))
     stacked = {layer: np.concatenate(pairs, axis=1) for layer, pairs in calls.items()}
-    return Arrivals({layer: (old, new) for layer, (old, new) in stacked.items()}, any(differs))
+    return LayerInputs({layer: (old, new) for layer, (old, new) in stacked.items()}, any(differs))
 
 
-def uses(
+def column_uses(
     model: keras.Layer, example: Nest, leaf: int, low: np.ndarray, high: np.ndarray, columns: Any
 ) -> list[ColumnUse]:
-    """Moves each of some columns of one input from its `low` to its `high`, in a row of its own."""
+    """What reads each of `columns` in the input at position `leaf`.
+
+    Each column is moved from its `low` value to its `high` one, in a row of its own.
+    """
     found, count = [], _ROWS_AT_A_TIME if _is_one_row(example) else 1
     for start in range(0, len(columns), count):
         some = columns[start : start + count]
         moved = np.where(np.arange(len(low)) == some[:, np.newaxis], high, low)
         before, after = (_filled(example, leaf, each, len(some)) for each in (low, moved))
         size = np.maximum(np.abs(low), np.abs(high))[some]
-        found += _compare(model, before, after, (high - low)[some], size)
+        found += _follow_moves(model, before, after, (high - low)[some], size)
     return found
 
 
 def responses(model: keras.Layer, x: Nest) -> Iterator[Response]:
     """For each layer with weights, from the last that is called to the first."""
-    called: dict[keras.Layer, None] = {}
-    outputs(_watched(model, lambda layer, inputs: called.setdefault(layer) or inputs), x)
-    for layer in filter(_computes_outputs, reversed(called)):
-        passes = (outputs(_nudged(model, layer, sign * NUDGE), x) for sign in (1, -1))
-        yield Response(layer, *([_as_numbers(head) for head in heads] for heads in passes))
+    calls, _ = _record_calls(model, x)
+    for layer in filter(_computes_outputs, reversed(dict(calls))):
+        raised, lowered = (heads(model, x, edit=_nudging(layer, n)) for n in (NUDGE, -NUDGE))
+        yield Response(layer, raised, lowered)
+
+
+def is_affine(layer: keras.Layer) -> bool:
+    """A user's own layer, or a subclass, may do anything with its inputs."""
+    if isinstance(layer, keras.layers.TimeDistributed):
+        return is_affine(layer.layer)
+    return not is_users_layer(layer) and (isinstance(layer, _AFFINE) or _has_kernel(layer))
 
 
 def has_bias(layer: keras.Layer) -> bool:
@@ -157,11 +161,12 @@ def has_bias(layer: keras.Layer) -> bool:
 
 
 def rounding_of(layer: keras.Layer) -> float:
+    """The relative rounding error of the layer's inputs."""
     return 2.0**-7 if "16" in layer.compute_dtype else 2.0**-22
 
 
 def is_untrained(layer: keras.Layer) -> bool:
-    """Whether all its weights are as its initializers made them, as far as they can be asked."""
+    """Whether the layer's weights are as its initializers made them, where that can be checked."""
     return all(
         np.allclose(made, variable.numpy(), 1e-5, 1e-7)
         for owner in keras_internals.all_layers(layer)
@@ -183,41 +188,63 @@ def _initial_value(layer: keras.Layer, variable: keras.Variable) -> Tensor | Non
     return initializer(tuple(variable.shape), dtype=variable.dtype)
 
 
-def _compare(
+def _follow_moves(
     model: keras.Layer, before: Nest, after: Nest, moves: np.ndarray, sizes: np.ndarray
 ) -> list[ColumnUse]:
     """A move that arrives whole at an affine layer is undone there, to see what else it does."""
-    received: list[np.ndarray] = []
     channels: list[set[Channel]] = [set() for _ in moves]
-    has_others = np.zeros(len(moves), bool)
+    has_other_uses = np.zeros(len(moves), bool)
 
     def has_rows(values: np.ndarray) -> bool:
         return len(moves) == 1 or values.shape[:1] == moves.shape
 
-    def note(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
-        received.append(inputs)
-        return inputs
-
-    def undo(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
-        old = received.pop(0) if received else inputs
-        if old.shape != inputs.shape or not has_rows(old):
-            return inputs
+    def undo(layer: keras.Layer, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        if old.shape != new.shape or not has_rows(old):
+            return new
         tolerances = 1e-3 * moves + rounding_of(layer) * sizes
-        change = (inputs - old).reshape(len(moves), -1)
+        change = (new - old).reshape(len(moves), -1)
         is_whole = np.abs(change - moves[:, None]) <= tolerances[:, None]
         is_whole &= is_affine(layer) & (change != 0)
         for row in np.flatnonzero(is_whole.any(axis=1)):
             reached = _by_channel(layer, is_whole[row].reshape(-1, *old.shape[1:])).any(axis=0)
             channels[row] |= {(layer, index) for index in np.flatnonzero(reached).tolist()}
-        inputs = np.where(is_whole.reshape(old.shape), old, inputs)
-        has_others[:] |= _rows_that_differ(old, inputs, len(moves))
+        new = np.where(is_whole.reshape(old.shape), old, new)
+        has_other_uses[:] |= _rows_that_differ(old, new, len(moves))
+        return new
+
+    for old, new in zip(*_run_both(model, before, after, undo), strict=True):
+        if has_rows(old):
+            has_other_uses |= _rows_that_differ(old, new, len(moves))
+    return list(map(ColumnUse, channels, has_other_uses.tolist()))
+
+
+def _record_calls(
+    model: keras.Layer, x: Nest, zeroed: Sequence[keras.Variable] = ()
+) -> tuple[list[tuple[keras.Layer, np.ndarray]], list[np.ndarray]]:
+    """Each watched layer and its input, in the order of the calls, and the heads."""
+    calls = []
+
+    def record(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
+        calls.append((layer, inputs))
         return inputs
 
-    heads = outputs(_watched(model, note), before), outputs(_watched(model, undo), after)
-    for old, new in zip(*(map(_as_numbers, each) for each in heads), strict=True):
-        if has_rows(old):
-            has_others |= _rows_that_differ(old, new, len(moves))
-    return list(map(ColumnUse, channels, has_others.tolist()))
+    return calls, heads(model, x, zeroed=zeroed, edit=_watching(record))
+
+
+def _run_both(
+    model: keras.Layer,
+    before: Nest,
+    after: Nest,
+    choose: Callable[[keras.Layer, np.ndarray, np.ndarray], np.ndarray],
+    zeroed: Sequence[keras.Variable] = (),
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The heads for two inputs. In the second pass a layer gets `choose(layer, old, new)`."""
+    calls, first = _record_calls(model, before, zeroed)
+
+    def replay(layer: keras.Layer, new: np.ndarray) -> np.ndarray:
+        return choose(layer, calls.pop(0)[1] if calls else new, new)
+
+    return first, heads(model, after, zeroed=zeroed, edit=_watching(replay))
 
 
 def _by_channel(layer: keras.Layer, inputs: np.ndarray) -> np.ndarray:
@@ -261,10 +288,10 @@ def _is_one_row(example: Nest) -> bool:
     return all(len(leaf) == 1 for leaf in arrays.leaves(example))
 
 
-def _watched(model: keras.Layer, watch: _Watcher) -> keras.Layer:
-    """A copy that shows `watch` the first input of each layer that might rely on its units."""
+def _watching(watch: Callable[[keras.Layer, np.ndarray], np.ndarray]) -> _Edit:
+    """Each layer that might rely on the units of its first input gets `watch(layer, input)`."""
 
-    def watching(original: keras.Layer) -> Callable[..., Nest]:
+    def edit(original: keras.Layer, copy: keras.Layer) -> None:
         def call(layer: keras.Layer, *arguments: Any, **options: Any) -> Nest:
             first: Any = arguments[0] if arguments else None
             if ops.is_tensor(first) and ops.has_value(first) and _is_numeric(first):
@@ -273,44 +300,30 @@ def _watched(model: keras.Layer, watch: _Watcher) -> keras.Layer:
                     arguments = ops.namespace().cast(changed, first.dtype), *arguments[1:]
             return type(layer).call(layer, *arguments, **options)
 
-        return call
-
-    copy = keras_internals.shallow_copy(model)
-    for original, layer in zip(*map(keras_internals.all_layers, (model, copy)), strict=True):
         # Augmentation acts only in training, where it needs to know the range of the pixels.
-        augments = hasattr(layer, "value_range") or isinstance(layer, keras.layers.GaussianNoise)
-        if layer is not original and (
-            augments or is_affine(layer) or keras_internals.own_weights(layer)
-        ):
-            vars(layer)["call"] = types.MethodType(watching(original), layer)
-    return copy
+        augments = hasattr(copy, "value_range") or isinstance(copy, keras.layers.GaussianNoise)
+        if augments or is_affine(copy) or keras_internals.own_weights(copy):
+            vars(copy)["call"] = types.MethodType(call, copy)
+
+    return edit
 
 
-def _nudged(model: keras.Layer, original: keras.Layer, nudge: float) -> keras.Layer:
-    """A copy in which a layer adds `nudge` to its result, before any activation."""
-    copy = keras_internals.shallow_copy(model)
-    position = keras_internals.all_layers(model).index(original)
-    layer = keras_internals.all_layers(copy)[position]
-    layer = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
+def _nudging(target: keras.Layer, nudge: float) -> _Edit:
+    """The layer `target` adds `nudge` to its result, before any activation."""
+    target = target.layer if isinstance(target, keras.layers.TimeDistributed) else target
 
     def call(layer: keras.Layer, *arguments: Any, **options: Any) -> Nest:
         results = type(layer).call(layer, *arguments, **options)
         return keras.tree.map_structure(lambda each: each + ops.cast(nudge, each.dtype), results)
 
-    if _has_kernel(layer):
-        activation = layer.activation or (lambda values: values)
-        vars(layer)["activation"] = lambda values: activation(values + nudge)
-    else:
-        vars(layer)["call"] = types.MethodType(call, layer)
-    return copy
+    def edit(original: keras.Layer, copy: keras.Layer) -> None:
+        if original is target and _has_kernel(copy):
+            activation = copy.activation or (lambda values: values)
+            vars(copy)["activation"] = lambda values: activation(values + nudge)
+        elif original is target:
+            vars(copy)["call"] = types.MethodType(call, copy)
 
-
-def is_affine(layer: keras.Layer) -> bool:
-    """A user's own layer, or a subclass, may do anything with its inputs."""
-    if isinstance(layer, keras.layers.TimeDistributed):
-        return is_affine(layer.layer)
-    is_stock = type(layer).__module__.partition(".")[0] in ("keras", "tfp_bdl")
-    return is_stock and (isinstance(layer, _AFFINE) or _has_kernel(layer))
+    return edit
 
 
 def _has_kernel(layer: keras.Layer) -> bool:
@@ -321,7 +334,7 @@ def _has_kernel(layer: keras.Layer) -> bool:
 
 
 def _computes_outputs(layer: keras.Layer) -> bool:
-    """`LearnedScale` and `LearnedOutputs` only append to them."""
+    """`LearnedScale` and `LearnedOutputs` do not: they only append columns."""
     appends = type(layer).__module__.startswith("tfp_bdl.") and not _has_kernel(layer)
     return bool(layer.trainable_weights) and not appends and not isinstance(layer, keras.Model)
 

@@ -1,25 +1,32 @@
-"""A model that standardises a network's inputs, and gives its outputs in the targets' units."""
+"""A model that standardises a network's inputs, and gives its outputs in the targets' units.
+
+For a plain network, the same shifts and scales can instead be folded into its weights.
+"""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from tfp_bdl._backend import ops, replicas
 from tfp_bdl._base import Nest, Tensor
-from tfp_bdl._data import arrays, keeps_float64
-from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import call_with, mark_preprocessed
+from tfp_bdl._data import arrays
+from tfp_bdl._keras import apply, keras_internals
+from tfp_bdl._model import forward_pass, mark_preprocessed
 from tfp_bdl.likelihoods import expm1, softplus
 
-# MERGED wrapper
+_NO_SUCH_WEIGHTS = (
+    "This posterior standardises the data around the model, and no weights of the model alone "
+    "compute a draw's function. Use `predict_draws` or `as_model`; or standardise the data "
+    "yourself, and sample again."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """Lists of numbers, with one for each column along the last axis; so it is JSON as a dict.
+    """The shifts and scales around a network, as JSON, with a number for each column.
 
     Attributes:
         inputs: By `input_keys`, the `shift` and `scale` of each input that is standardised, and
@@ -36,7 +43,7 @@ class Units:
 
 @keras.saving.register_keras_serializable("tfp_bdl")
 class InUnits(keras.Model):
-    """Its weights are the network's, which sees and makes numbers near unit scale."""
+    """Wraps a network whose inputs and outputs are near unit scale. It adds no weights."""
 
     def __init__(self, network: keras.Model, units: Units, **kwargs: Any) -> None:
         super().__init__(**{"dtype": network.variable_dtype, **kwargs, "autocast": False})
@@ -48,7 +55,7 @@ class InUnits(keras.Model):
 
     @property
     def preprocessor(self) -> Any:
-        """A task's, which runs before the inputs are standardised."""
+        """A keras-hub task's preprocessor, which runs before the inputs are standardised."""
         return self.network.preprocessor
 
     @property
@@ -74,7 +81,7 @@ class InUnits(keras.Model):
         return cls(network, Units(**config["units"]), name=config["name"])
 
     def get_build_config(self) -> None:
-        """The network has one of its own."""
+        """None, since the network is rebuilt from its own build config."""
 
 
 class _ToUnits(keras.Layer):
@@ -86,7 +93,7 @@ class _ToUnits(keras.Layer):
         self.supports_masking = self.built = True
 
     def call(self, head: Tensor) -> Tensor:
-        return in_units(head, *self._scaling)
+        return _in_units(head, *self._scaling)
 
 
 def wrap_in_units(model: keras.Model, units: Units) -> keras.Model:
@@ -105,7 +112,7 @@ def units_of(model: keras.Layer) -> Units:
 
 
 def input_keys(model: keras.Layer, x: Nest) -> list[str]:
-    """For each array of `x`. A functional model takes one input by its position or by its name."""
+    """A key for each array of `x`, the same whether an input is given by position or by name."""
     paths = ["/".join(map(str, path)) or "0" for path, _ in keras.tree.flatten_with_path(x)]
     declared = model.inputs if isinstance(model, keras.Function) else []
     if not declared or isinstance(model.input, Mapping) or not isinstance(x, Mapping):
@@ -115,10 +122,9 @@ def input_keys(model: keras.Layer, x: Nest) -> list[str]:
 
 
 def standardized(model: keras.Layer, x: Nest, scalings: Mapping[str, Any]) -> Nest:
-    of_leaves = map(scalings.get, input_keys(model, x))
-    return keras.tree.pack_sequence_as(
-        x, list(map(_standardized, keras.tree.flatten(x), of_leaves))
-    )
+    pairs = zip(keras.tree.flatten(x), input_keys(model, x), strict=True)
+    leaves = [_standardized(leaf, scalings.get(key)) for leaf, key in pairs]
+    return keras.tree.pack_sequence_as(x, leaves)
 
 
 def _standardized(x: Tensor, scaling: Mapping[str, Any] | None) -> Tensor:
@@ -137,8 +143,10 @@ def _standardized(x: Tensor, scaling: Mapping[str, Any] | None) -> Tensor:
     return ops.where(is_padding, x, (x - shift) / scale)
 
 
-def in_units(head: Tensor, shift: np.ndarray, scale: np.ndarray, is_softplus: np.ndarray) -> Tensor:
-    """An output that a likelihood reads through a softplus has that softplus scaled."""
+def _in_units(
+    head: Tensor, shift: np.ndarray, scale: np.ndarray, is_softplus: np.ndarray
+) -> Tensor:
+    """Where a likelihood takes the softplus of an output, it is the softplus that is scaled."""
     head = _as_float(head)
     shift, scale = ops.cast(shift, head.dtype), ops.cast(scale, head.dtype)
     if not is_softplus.any():
@@ -152,19 +160,11 @@ def _as_float(values: Tensor) -> Tensor:
     return values if ops.dtype_of(values) == "float64" else ops.cast(values, "float32")
 
 
-# MERGED folding:
-# A standardised network's weights, as those of the same network on data in its own units.
-
-
-_NO_SUCH_WEIGHTS = (
-    "This posterior standardises the data around the model, and no weights of the model alone "
-    "compute a draw's function. Use `predict_draws` or `as_model`; or standardise the data "
-    "yourself, and sample again."
-)
-
-
 def weights_in_users_model(model: keras.Layer, weights: list[np.ndarray]) -> list[np.ndarray]:
-    """The units go into the first and the last layer. The result is checked on a few inputs."""
+    """The weights with which the bare network computes what `model` does with `weights`.
+
+    The units are folded into its first and last layers, and the result is checked on a few inputs.
+    """
     network, units = network_of(model), units_of(model)
     if not units:
         return weights
@@ -198,7 +198,7 @@ def weights_in_users_model(model: keras.Layer, weights: list[np.ndarray]) -> lis
 def _fold_input(
     weights: dict[int, np.ndarray], layer: keras.Layer, shift: np.ndarray, scale: np.ndarray
 ) -> None:
-    kernel, bias = _keys(layer)
+    kernel, bias = _kernel_and_bias_ids(layer)
     weights[kernel] = weights[kernel] / scale[:, np.newaxis]
     if shift.any():
         offsets = weights[kernel] * shift[:, np.newaxis]
@@ -213,63 +213,22 @@ def _fold_output(
     scale: np.ndarray,
     is_softplus: np.ndarray,
 ) -> None:
-    kernel, bias = _keys(layer)
+    kernel, bias = _kernel_and_bias_ids(layer)
     count = weights[kernel].shape[-1]
     weights[kernel] = weights[kernel] * scale[:count]
     if bias in weights:
         weights[bias] = weights[bias] * scale[:count] + shift[:count]
     for key in (id(each) for each in model.weights if each.name == "raw_scale"):
         rest = shift[count:], scale[count:], is_softplus[count:]
-        weights[key] = np.asarray(in_units(weights[key], *rest))
+        weights[key] = np.asarray(_in_units(weights[key], *rest))
 
 
-def _keys(layer: keras.Layer) -> tuple[int, int]:
+def _kernel_and_bias_ids(layer: keras.Layer) -> tuple[int, int]:
     return id(keras_internals.own_weights(layer)[0]), id(layer.bias)
 
 
 def _outputs(model: keras.Layer, weights: list[np.ndarray], x: np.ndarray) -> np.ndarray:
     values, inputs = arrays.as_tensors(weights), arrays.as_tensors(x.astype(np.float32))
-    inputs = mark_preprocessed(inputs)
-    call = call_with(model, model.weights, values, inputs, training=False)
-    return np.hstack([np.reshape(head, (len(x), -1)) for head in keras.tree.flatten(call.outputs)])
-
-
-# MERGED problems:
-# Data that stays far from unit scale.
-
-
-# Past these sizes, a prior and initial weights near 1 cannot fit the data.
-LARGEST, SMALLEST = 30.0, 0.01
-_COARSEST_SPACING = 0.01  # Of float32 at a column's values, as a share of their deviation.
-_CURE = (
-    "Standardise them: subtract the training mean, and divide by the deviation. Or give a `prior` "
-    "that suits them."
-)
-
-
-class Problem(NamedTuple):
-    """It `is_by_choice` if the user gave the prior or the weights, and so chose the scale."""
-
-    text: str
-    is_by_choice: bool
-    cure: str = _CURE
-
-
-def too_far(subject: str, size: float, obstacle: str, is_by_choice: bool) -> Problem:
-    """`obstacle` says why the data was not standardised, if that was not by choice."""
-    text = (
-        f"{subject} are far from unit scale, at a size of about {size:.3g}, so a prior and "
-        "initial weights near 1 do not suit them."
-    )
-    return Problem(text if is_by_choice else f"{text} {obstacle}", is_by_choice)
-
-
-def is_too_fine(shift: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """For each column, whether float32 would round away much of how it varies."""
-    spacing = np.spacing(np.abs(shift).astype(np.float32))
-    return (spacing > _COARSEST_SPACING * scale) & (not keeps_float64())
-
-
-def too_fine(subject: str) -> Problem:
-    text = f"{subject} vary too little, for their size, to be told apart in float32."
-    return Problem(text, False, "Subtract their training mean, or any round number near it.")
+    forward = forward_pass(mark_preprocessed(inputs), training=False)
+    heads = keras.tree.flatten(apply(model, model.weights, values, forward).outputs)
+    return np.hstack([np.reshape(head, (len(x), -1)) for head in heads])

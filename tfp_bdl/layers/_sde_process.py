@@ -1,5 +1,6 @@
-"""An SDE-BNN as one SDE, over the weights, their KL and the activations."""
+"""An SDE-BNN as one SDE, over its weights, their KL and the activations, and its two networks."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from tfp_bdl._backend import Layout
 from tfp_bdl._base import checks
-from tfp_bdl._keras import keras_internals
+from tfp_bdl._keras import apply, has_users_layer, keras_internals
 from tfp_bdl._model import RandomLayer
 from tfp_bdl.sde import (
     Diffusion,
@@ -26,15 +27,14 @@ from tfp_bdl.sde import (
     new_path,
 )
 
-# MERGED vector_field:
-# A Keras model of a state, and perhaps of the time, as a pure function of its weights.
-
-
+ESTIMATORS = ("standard", "full", "stl")
 _NOISY = (keras.layers.GaussianNoise, keras.layers.GaussianDropout, keras.layers.AlphaDropout)
 
 
 class VectorField:
-    """Builds `model` for states of `shape`, and checks it. `name` is the user's argument.
+    """A Keras model of a state, and perhaps of the time, as a pure function of its weights.
+
+    It builds `model` for states of `shape`, and checks it. `name` is the user's argument.
 
     Attributes:
         variables: The weights that were made trainable, even if they are frozen now.
@@ -54,35 +54,35 @@ class VectorField:
         return _read(self.variables)
 
     def bind(self) -> Callable[[Sequence[tf.Tensor], tf.Tensor, tf.Tensor], tf.Tensor]:
-        """A function of `(weights, time, state)`.
+        """The model as a function of `(weights, time, state)`.
 
-        The model's other variables are read now. A `Posterior` supplies their values through a
-        `StatelessScope`, which is hidden inside the scope opened here, and has ended by the time of
-        a backward pass.
+        Its other variables are read now. A `Posterior` supplies their values in a scope that has
+        ended by the time of a backward pass.
         """
         own = set(map(id, self.variables))
         others = [variable for variable in self._model.variables if id(variable) not in own]
-        fixed = list(zip(others, _read(others), strict=True))
+        variables, fixed = [*self.variables, *others], _read(others)
+        watched = self.variables if has_users_layer(self._model) else ()
 
         def field(weights: Sequence[tf.Tensor], time: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
             def times(shape: Sequence[int]) -> tf.Tensor:
                 return tf.fill([state.shape[0] or tf.shape(state)[0], *shape], time)
 
-            with keras_internals.without_autocast():  # It would cast them to half precision.
-                scope = keras.StatelessScope([*zip(self.variables, weights, strict=True), *fixed])
-            with scope:
-                return tf.cast(self._call(state, times), state.dtype)
+            call = functools.partial(self._call, state=state, times=times)
+            result = apply(self._model, variables, [*weights, *fixed], call, watched=watched)
+            return tf.cast(result.outputs, state.dtype)
 
         return field
 
-    def _call(self, state: Any, times: Callable[[Sequence[int]], Any]) -> Any:
+    def _call(self, model: keras.Layer, state: Any, times: Callable[[Sequence[int]], Any]) -> Any:
+        """`times(shape)` gives the time, in that shape for each example."""
         if self._takes_two:
-            return self._model(state, times([1]), training=False)
-        if not self._inputs or isinstance(self._model, keras.Sequential):
-            return self._model(state, training=False)
+            return model(state, times([1]), training=False)
+        if not self._inputs or isinstance(model, keras.Sequential):
+            return model(state, training=False)
         others = [times([size or 1 for size in time.shape[1:]]) for time in self._inputs[1:]]
         inputs = keras.tree.pack_sequence_as(self._model.input, [state, *others])
-        return self._model(inputs, training=False)
+        return model(inputs, training=False)
 
     def _check_shape(self, name: str, shape: tuple[Any, ...], dtype: str) -> None:
         rule = f"a model from a state of shape {shape}, or from (state, time), to that shape"
@@ -91,9 +91,8 @@ class VectorField:
             raise ValueError(f"`{name}` must be {rule}. Received: a dict of inputs, with no order")
         if len(declared) > 2 or (declared and not _fits(declared[0], shape)):
             raise ValueError(f"`{name}` must be {rule}. Received: one with inputs {declared}")
-        outputs = self._call(
-            keras.KerasTensor(shape, dtype), lambda rest: keras.KerasTensor((None, *rest), dtype)
-        )
+        state = keras.KerasTensor(shape, dtype)
+        outputs = self._call(self._model, state, lambda n: keras.KerasTensor((None, *n), dtype))
         if keras.tree.is_nested(outputs) or not _fits(outputs.shape, shape):
             found = keras.tree.map_structure(lambda output: tuple(output.shape), outputs)
             raise ValueError(f"`{name}` must be {rule}. Received: one with outputs {found}")
@@ -138,12 +137,6 @@ def _required_arguments(function: Any) -> int:
     return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
-# MERGED process
-
-
-ESTIMATORS = ("standard", "full", "stl")
-
-
 class Solution(NamedTuple):
     times: tf.Tensor
     weights: tf.Tensor  # [times, number of weights]
@@ -164,7 +157,7 @@ def solver_options(
 
 
 class Process:
-    """The state is `[weights, KL per weight, activations]`; without inputs, the first two.
+    """The SDE whose state is `[weights, KL per weight, activations]`, the last only with inputs.
 
     If it is `standardized`, the state holds the weights less their prior mean, w(0) exp(-t).
     """
@@ -227,14 +220,11 @@ class Process:
         )
 
 
-# MERGED drift:
-# The drift network: what an SDE-BNN's posterior adds to the drift of its prior.
-
-
 @keras.saving.register_keras_serializable("tfp_bdl.layers")
 class BottleneckDrift(keras.Layer):
-    """A narrow MLP from all the weights to their drift, so its cost is linear in their number.
+    """The drift network: what an SDE-BNN's posterior adds to the drift of its prior.
 
+    It is a narrow MLP from all the weights to their drift, so its cost is linear in their number.
     Each layer is (x W + b) sigmoid(a t + c) + d t. The last starts at zero, and so the posterior
     starts as the prior.
     """

@@ -1,4 +1,4 @@
-"""Gradients, and what can be seen of those that a user takes."""
+"""Gradients on JAX, and what its tracers show of them. The TensorFlow twin documents each name."""
 
 import contextlib
 import functools
@@ -17,9 +17,12 @@ from tfp_bdl._backend.on_jax.ops import OPS
 from tfp_bdl._backend.variables import positions_of
 from tfp_bdl._base import Nest, Tensor
 
-# MERGED tracers:
-# What JAX's private tracers show: the transformations around a value, and where it came from.
+Mark: TypeAlias = Callable[[Tensor], Tensor]
+PullBack: TypeAlias = Callable[[Sequence[Tensor | None]], list[Tensor | None]]
 
+# Keras would not hand such variables to a compiled function, which would take them for constants.
+KEEPS_NOISE = False
+SUBSTITUTES: dict[str, Callable[..., Tensor]] = {}
 
 _OF_GRADIENTS = ("JVPTracer", "LinearizeTracer")
 # They only rearrange values, so that probabilities stay probabilities.
@@ -31,13 +34,126 @@ _CALLS = {"jit", "pjit", "closed_call", "checkpoint", "remat2", "custom_jvp_call
 _LIBRARIES = tuple(str(Path(library.__file__).parent) for library in (jax, keras))
 
 
-def gradient_traces(tensor: Tensor) -> list[Any]:
-    """Those of the gradients being taken in it. One from outside a `jit` does not show."""
+def gradient(function: Callable[[Nest], Nest], at: Nest, cotangents: Nest = None) -> Nest:
+    return with_extra(lambda at: (function(at), None), at, cotangents)[0]
+
+
+def with_extra(
+    function: Callable[[Nest], tuple[Nest, Nest]], at: Nest, cotangents: Nest = None
+) -> tuple[Nest, Nest]:
+    value, pull_back, extra = jax.vjp(function, jax.tree.map(OPS.convert, at), has_aux=True)
+    given = jax.tree.map(jnp.ones_like, value) if cotangents is None else cotangents
+    return pull_back(jax.tree.map(_cotangent, value, given))[0], extra
+
+
+def to_marks(run: Callable[[Mark], tuple[list[Tensor], Nest]]) -> tuple[Nest, PullBack]:
+    """The gradient in a marked tensor is found as the gradient in zeros that are added to it."""
+    specs = []
+
+    def measure(tensor: Tensor) -> Tensor:
+        specs.append((tensor.shape, tensor.dtype))
+        return tensor
+
+    def nudged(zeros: list[Tensor]) -> Nest:
+        remaining = iter(zeros)
+        return run(lambda tensor: tensor + next(remaining))
+
+    jax.eval_shape(lambda: run(measure))
+    values, back, extra = jax.vjp(nudged, [jnp.zeros(*each) for each in specs], has_aux=True)
+    return extra, lambda cotangents: back(list(map(_cotangent, values, cotangents)))[0]
+
+
+def minimizer(
+    loss: Callable[..., Tensor],
+    model: keras.Layer,
+    variables: Sequence[keras.Variable],
+    optimizer: keras.Optimizer,
+) -> Callable[..., None]:
+    everything, trained = model.variables, positions_of(variables, model.variables)
+
+    def replaced(values: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+        by_position = dict(zip(trained, weights, strict=True))
+        return [by_position.get(i, value) for i, value in enumerate(values)]
+
+    def scored(weights: list[Tensor], values: list[Tensor], batch: Nest) -> Nest:
+        return _on_values(everything, replaced(values, weights), lambda: loss(*batch))
+
+    @jax.jit
+    def move(values: list[Tensor], slots: list[Tensor], batch: Nest) -> list[Tensor]:
+        weights = [values[i] for i in trained]
+        gradients, values = jax.grad(scored, has_aux=True)(weights, values, batch)
+        weights, slots = optimizer.stateless_apply(slots, gradients, weights)
+        return [*replaced(values, weights), *slots]
+
+    def step(*batch: Nest) -> None:
+        values, slots = ([v.value for v in each] for each in (everything, optimizer.variables))
+        moved = move(values, slots, batch)
+        for variable, value in zip([*everything, *optimizer.variables], moved, strict=True):
+            variable.assign(value)
+
+    return step
+
+
+def written_out(function: Callable[..., tuple[Nest, Callable[..., Nest]]]) -> Callable[..., Nest]:
+    return lambda *arguments: function(*arguments)[0]
+
+
+def noting_use(value: Tensor, note: Callable[[], None]) -> Tensor:
+    def backward(_: None, cotangent: Tensor) -> tuple[Tensor]:
+        note()
+        return (cotangent,)
+
+    noted = jax.custom_vjp(lambda value: value)
+    noted.defvjp(lambda value: (value, None), backward)
+    return noted(value)
+
+
+def count_watchers(tensors: list[Tensor]) -> int:
+    traces = {id(trace) for tensor in tensors for trace in _gradient_traces(tensor)}
+    return min(len(traces), 2)
+
+
+@contextlib.contextmanager
+def noting_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]:
+    """On JAX a captured variable is a constant of the trace, which `Program.variables` lists."""
+    yield list
+
+
+class TracedCall:
+    def __init__(self, function: Callable[[Nest], dict[str, Tensor]]) -> None:
+        def run(inputs: Nest, values: list[Tensor]) -> dict[str, Tensor]:
+            return _on_values(self._variables, values, lambda: function(inputs))[0]
+
+        self._variables: Sequence[keras.Variable] = ()
+        self._run = jax.jit(run)
+
+    def __call__(self, inputs: Nest, variables: Sequence[keras.Variable]) -> dict[str, Tensor]:
+        self._variables = variables
+        inputs = jax.tree.map(OPS.convert, keras.tree.lists_to_tuples(inputs))
+        return self._run(inputs, [variable.value for variable in variables])
+
+
+def holder_of(tables: Sequence[Any]) -> Any:
+    return None
+
+
+def served_variable(value: Tensor) -> Any:
+    raise NotImplementedError("No noise is kept on JAX.")
+
+
+def one_after_another(
+    function: Callable[[Nest], list[Tensor]], draws: Nest, count: int, like: list[Tensor]
+) -> list[Tensor]:
+    return jax.lax.map(function, draws)
+
+
+def _gradient_traces(tensor: Tensor) -> list[Any]:
+    """The traces of the gradients being taken in a tensor. One outside a `jit` does not show."""
     return [each._trace for each in _unwrapped(tensor) if type(each).__name__ in _OF_GRADIENTS]
 
 
 def trace_of(tensor: Tensor) -> Any:
-    """That of the innermost `jit`, `checkpoint` or loop which it is in; None if it has a value."""
+    """The trace of the innermost `jit`, `checkpoint` or loop around a tensor, or None."""
     *_, innermost = _unwrapped(tensor)
     return innermost._trace if isinstance(innermost, jax.core.Tracer) else None
 
@@ -51,6 +167,24 @@ def is_squashed(tracer: Tensor) -> bool:
     # Under `grad` alone only the tangent has a history, and adding a constant leaves none in it.
     tangents = [each.tangent for each in wrappers if type(each).__name__ in _OF_GRADIENTS]
     return any(map(_was_squashed, tangents)) and bool(jnp.all((innermost >= 0) & (innermost <= 1)))
+
+
+def _on_values(
+    variables: Sequence[keras.Variable], values: Sequence[Tensor], function: Callable[[], Nest]
+) -> tuple[Nest, list[Tensor]]:
+    """Makes variables the arguments of a compiled function, which would take them for constants.
+
+    It returns the function's result and the variables' next values.
+    """
+    pairs = list(zip(variables, values, strict=True))
+    with keras.StatelessScope(pairs, initialize_variables=False) as scope:
+        return function(), list(map(scope.get_current_value, variables))
+
+
+def _cotangent(value: Tensor, given: Tensor | None) -> Tensor:
+    if not jnp.issubdtype(value.dtype, jnp.inexact):
+        return np.zeros(value.shape, jax.dtypes.float0)
+    return jnp.zeros_like(value) if given is None else jnp.asarray(given, value.dtype)
 
 
 def _unwrapped(tensor: Tensor) -> Iterator[Tensor]:
@@ -106,142 +240,3 @@ def _require_readable_tracers() -> None:
             f"tfp_bdl cannot tell probabilities from logits in JAX {jax.__version__}. Upgrade "
             "tfp_bdl, or install a JAX that it is tested with: 0.10 to 0.12."
         )
-
-
-# MERGED autodiff
-
-
-Mark: TypeAlias = Callable[[Tensor], Tensor]
-PullBack: TypeAlias = Callable[[Sequence[Tensor | None]], list[Tensor | None]]
-
-
-def gradient(function: Callable[[Nest], Nest], at: Nest, cotangents: Nest = None) -> Nest:
-    return with_extra(lambda at: (function(at), None), at, cotangents)[0]
-
-
-def with_extra(
-    function: Callable[[Nest], tuple[Nest, Nest]], at: Nest, cotangents: Nest = None
-) -> tuple[Nest, Nest]:
-    value, pull_back, extra = jax.vjp(function, jax.tree.map(OPS.convert, at), has_aux=True)
-    given = jax.tree.map(jnp.ones_like, value) if cotangents is None else cotangents
-    return pull_back(jax.tree.map(_cotangent, value, given))[0], extra
-
-
-def to_marks(run: Callable[[Mark], tuple[list[Tensor], Nest]]) -> tuple[Nest, PullBack]:
-    """The gradient in a marked tensor is that in zeros which are added to it."""
-    specs = []
-
-    def measure(tensor: Tensor) -> Tensor:
-        specs.append((tensor.shape, tensor.dtype))
-        return tensor
-
-    def nudged(zeros: list[Tensor]) -> Nest:
-        remaining = iter(zeros)
-        return run(lambda tensor: tensor + next(remaining))
-
-    jax.eval_shape(lambda: run(measure))
-    values, back, extra = jax.vjp(nudged, [jnp.zeros(*each) for each in specs], has_aux=True)
-    return extra, lambda cotangents: back(list(map(_cotangent, values, cotangents)))[0]
-
-
-def minimizer(
-    loss: Callable[..., Tensor],
-    model: keras.Layer,
-    variables: Sequence[keras.Variable],
-    optimizer: keras.Optimizer,
-) -> Callable[..., None]:
-    everything, trained = model.variables, positions_of(variables, model.variables)
-
-    def replaced(values: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
-        by_position = dict(zip(trained, weights, strict=True))
-        return [by_position.get(i, value) for i, value in enumerate(values)]
-
-    def scored(weights: list[Tensor], values: list[Tensor], batch: Nest) -> Nest:
-        pairs = zip(everything, replaced(values, weights), strict=True)
-        with keras.StatelessScope(list(pairs)) as scope:
-            return loss(*batch), list(map(scope.get_current_value, everything))
-
-    @jax.jit
-    def move(values: list[Tensor], slots: list[Tensor], batch: Nest) -> list[Tensor]:
-        weights = [values[i] for i in trained]
-        gradients, values = jax.grad(scored, has_aux=True)(weights, values, batch)
-        weights, slots = optimizer.stateless_apply(slots, gradients, weights)
-        return [*replaced(values, weights), *slots]
-
-    def step(*batch: Nest) -> None:
-        values, slots = ([v.value for v in each] for each in (everything, optimizer.variables))
-        moved = move(values, slots, batch)
-        for variable, value in zip([*everything, *optimizer.variables], moved, strict=True):
-            variable.assign(value)
-
-    return step
-
-
-def written_out(function: Callable[..., tuple[Nest, Callable[..., Nest]]]) -> Callable[..., Nest]:
-    return lambda *arguments: function(*arguments)[0]
-
-
-def noting_use(value: Tensor, note: Callable[[], None]) -> Tensor:
-    def backward(_: None, cotangent: Tensor) -> tuple[Tensor]:
-        note()
-        return (cotangent,)
-
-    noted = jax.custom_vjp(lambda value: value)
-    noted.defvjp(lambda value: (value, None), backward)
-    return noted(value)
-
-
-def count_watchers(tensors: list[Tensor]) -> int:
-    traces = {id(trace) for tensor in tensors for trace in gradient_traces(tensor)}
-    return min(len(traces), 2)
-
-
-@contextlib.contextmanager
-def noting_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]:
-    """Such a read is a constant of the trace here, where `Program.variables` has it."""
-    yield list
-
-
-def _cotangent(value: Tensor, given: Tensor | None) -> Tensor:
-    if not jnp.issubdtype(value.dtype, jnp.inexact):
-        return np.zeros(value.shape, jax.dtypes.float0)
-    return jnp.zeros_like(value) if given is None else jnp.asarray(given, value.dtype)
-
-
-# MERGED serving:
-# What a served model needs in order to be differentiated and exported.
-
-
-# Keras would not hand such variables to a compiled function, which would take them for constants.
-KEEPS_NOISE = False
-SUBSTITUTES: dict[str, Callable[..., Tensor]] = {}
-
-
-class TracedCall:
-    def __init__(self, function: Callable[[Nest], dict[str, Tensor]]) -> None:
-        def run(inputs: Nest, values: list[Tensor]) -> dict[str, Tensor]:
-            pairs = list(zip(self._variables, values, strict=True))
-            with keras.StatelessScope(pairs, initialize_variables=False):
-                return function(inputs)
-
-        self._variables: Sequence[keras.Variable] = ()
-        self._run = jax.jit(run)
-
-    def __call__(self, inputs: Nest, variables: Sequence[keras.Variable]) -> dict[str, Tensor]:
-        self._variables = variables
-        inputs = jax.tree.map(OPS.convert, keras.tree.lists_to_tuples(inputs))
-        return self._run(inputs, [variable.value for variable in variables])
-
-
-def holder_of(tables: Sequence[Any]) -> Any:
-    return None
-
-
-def served_variable(value: Tensor) -> Any:
-    raise NotImplementedError("No noise is kept on JAX.")
-
-
-def one_after_another(
-    function: Callable[[Nest], list[Tensor]], draws: Nest, count: int, like: list[Tensor]
-) -> list[Tensor]:
-    return jax.lax.map(function, draws)
