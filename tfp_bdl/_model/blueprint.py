@@ -215,7 +215,7 @@ def restore_state(model: keras.Layer, entries: list[dict[str, Any]]) -> None:
 
 
 def _describe_variables(model: keras.Layer) -> list[dict[str, Any]]:
-    """The result is the same on both backends, though JAX holds a layer's noise state in 32 bits."""
+    """It is the same on both backends, though JAX holds a layer's noise state in 32 bits."""
     return [
         {
             "path": v.path,

@@ -22,7 +22,7 @@ class NotFixedError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class VariablePrior:
-    """One variable's prior: a `Prior` together with a Keras regularizer, either of which may be None.
+    """One variable's prior: a `Prior` and a Keras regularizer, either of which may be None.
 
     A regularizer's penalty is on the scale of the mean loss, so it counts `num_data` times.
     """

@@ -94,7 +94,7 @@ def floors_for(likelihood: Likelihoods, heads: Sequence[RealHead]) -> Floors:
     found = []
     for each in keras.tree.flatten(likelihood):
         served = [(head.y, head.width) for head in heads if head.likelihood is each]
-        found.append(floor_for(each, served))
+        found.append(floor_for(each, served) if served else None)
     return found
 
 

@@ -67,9 +67,11 @@ def outputs(
     """From an eager pass on a copy of the model, with zeros in place of some variables."""
 
     def call(copy: keras.Layer) -> Nest:
-        for original, layer in zip(*map(keras_internals.all_layers, (model, copy)), strict=True):
-            if edit is not None and layer is not original:
-                edit(original, layer)
+        if edit is not None:
+            originals, copies = map(keras_internals.all_layers, (model, copy))
+            for original, layer in zip(originals, copies, strict=True):
+                if layer is not original:  # An unbuilt layer is not copied.
+                    edit(original, layer)
         return copy(as_batch(x), training=False)
 
     zeros = [np.zeros(variable.shape, variable.dtype) for variable in zeroed]
