@@ -8,11 +8,8 @@ import pytest
 from keras import layers
 
 import tfp_bdl as bdl
-from tfp_bdl._data.streams import Rows
-from tfp_bdl._inference import chain as _chain
-from tfp_bdl._units import choice
-from tfp_bdl._units import outputs as targets
-from tfp_bdl._units import wrapper as scaling
+from tfp_bdl._data import Rows, column_scaling
+from tfp_bdl._units import choose_units, floors_for, real_heads
 from tfp_bdl.likelihoods import Categorical, Censored, Normal, Poisson, ZeroInflated
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
@@ -41,8 +38,8 @@ def sample(model=network, x=X, y=Y, likelihood=None, **options):
 
 def choose(model, x, y=T, likelihood=None, **options):
     batches = [Rows(keras.tree.map_structure(np.asarray, x), y)]
-    heads = targets.real_heads(model, likelihood or Normal(), batches)
-    return choice.choose_units(model, heads, batches, **{"may_scale": True} | options)
+    heads = real_heads(model, likelihood or Normal(), batches)
+    return choose_units(model, heads, batches, **{"may_scale": True} | options)
 
 
 @pytest.fixture(scope="module")
@@ -179,24 +176,26 @@ def test_weights_that_were_trained_on_raw_targets_are_not_pulled_to_unit_scale()
         sample(trained, Z, Y, Normal(3e4))
 
 
-def test_data_that_cannot_be_standardised_is_refused_before_any_step(monkeypatch):
-    monkeypatch.setattr(_chain.RunningChain, "__init__", None)
+def test_data_that_cannot_be_standardised_is_refused_before_any_step():
+    never = [keras.callbacks.LambdaCallback(on_train_begin=lambda _: pytest.fail("It began."))]
     with pytest.raises(ValueError, match=r"targets are far from unit scale.*bounded"):
-        sample(lambda: keras.Sequential([layers.Dense(1, "tanh")]), Z, Y, Normal(1e4))
+        sample(
+            lambda: keras.Sequential([layers.Dense(1, "tanh")]), Z, Y, Normal(1e4), callbacks=never
+        )
     with pytest.raises(ValueError, match="features that reach the layer"):
-        sample(lambda: network(first=[layers.Lambda(keras.ops.square)]), X, T)
+        sample(lambda: network(first=[layers.Lambda(keras.ops.square)]), X, T, callbacks=never)
 
 
 def test_pixels_share_one_scale_so_that_a_dark_one_is_not_blown_up():
     pixels = np.random.default_rng(1).integers(0, 256, (200, 64)).astype(float)
     pixels[:, 0] = np.arange(200) % 3
-    assert len(set(scaling.column_scaling(pixels).scale)) == 1
+    assert len(set(column_scaling(pixels).scale)) == 1
 
 
 def test_a_constant_group_gives_the_noise_a_floor():
     def floors(y, likelihood):
-        heads = targets.real_heads(network(), likelihood, [Rows(Z, y)])
-        return choice.floors_for(likelihood, heads)
+        heads = real_heads(network(), likelihood, [Rows(Z, y)])
+        return floors_for(likelihood, heads)
 
     tied = np.where(Z[:, :1] > 0, 0, Y)
     assert floors(tied, Normal()) == [[pytest.approx(0.003 * tied.std(), rel=0.2)]]

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 from tests.inference.test_units import T, Y, Z, choose, network, sample
-from tfp_bdl._units import wrapper as scaling
+from tfp_bdl._data import column_scaling
 from tfp_bdl.likelihoods import Bernoulli, Normal, Poisson
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
@@ -116,12 +116,12 @@ def test_a_price_times_a_quantity_is_scaled_and_not_shifted():
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
 def test_a_column_of_mostly_zeros_is_scaled_by_its_other_values(unit):
-    found = scaling.column_scaling(unit * np.c_[[0, 0, 0, 0, 2, 2]])
+    found = column_scaling(unit * np.c_[[0, 0, 0, 0, 2, 2]])
     np.testing.assert_allclose(found, [[0], [2 * unit]])
 
 
 def test_a_constants_rounding_errors_are_not_blown_up():
-    assert not scaling.column_scaling(np.c_[[0.3, 0.1 + 0.2, 0.3, 0.1 + 0.2]]).changes.any()
+    assert not column_scaling(np.c_[[0.3, 0.1 + 0.2, 0.3, 0.1 + 0.2]]).changes.any()
 
 
 def test_tiny_features_that_cannot_be_standardised_are_refused():

@@ -11,7 +11,7 @@ from keras import layers
 import tfp_bdl as bdl
 from tests import posteriors, problems, tasks
 from tests.backends import ON_JAX, only_tensorflow, tf
-from tfp_bdl._model import stateless as substitution
+from tfp_bdl._model import training_pass
 
 LIKELIHOOD = bdl.likelihoods.Categorical()
 
@@ -102,7 +102,7 @@ class Around(keras.Model):
 def test_a_training_pass_takes_raw_inputs(wrap):
     task, x, _ = tasks.images()
     model, x = wrap(task), keras.ops.convert_to_tensor(x)
-    outputs = substitution.training_pass(
+    outputs = training_pass(
         model, [keras.ops.convert_to_tensor(each.numpy()) for each in model.variables], x
     )[0]
     np.testing.assert_allclose(outputs, task.predict(x), atol=1e-5)

@@ -56,8 +56,8 @@ class Blueprint:
             config, state = model_config(model), state_of(model)
         except Exception as error:  # A model that is never saved need not have a working config.
             problem = f"Keras cannot serialise it: {shorten_keras_error(error)}"
-            outline = identity.model_outline(None, [], _inner_configs(model), is_live=True)
-            return cls(variables, problem=problem, outline=outline)
+            of_layers = identity.model_outline(None, [], _inner_configs(model), is_live=True)
+            return cls(variables, problem=problem, outline=of_layers)
         trainable = tuple(bool(variable.trainable) for variable in model.weights)
         execution = {k: bool(getattr(model, k, False)) for k in ("run_eagerly", "jit_compile")}
         inner, custom = _inner_configs(model), custom_objects_of(model)
