@@ -44,6 +44,6 @@ def test_added_losses_are_returned_and_not_left_in_the_model():
 @only_tensorflow
 def test_a_weight_that_an_earlier_trace_has_captured_is_refused():
     dense = built(keras.layers.Dense(1))
-    trace = tf.function(lambda: X @ dense.kernel).get_concrete_function()
+    trace = tf.function(lambda: tf.matmul(X, dense.kernel)).get_concrete_function()
     with pytest.raises(ValueError, match=r"reads \['.*kernel'\] as they are now"):
         apply(dense, [dense.kernel], [np.float32([[2]])], lambda _: trace())
