@@ -67,6 +67,7 @@ class ModelFunction:
 
     Attributes:
         model: A shallow copy, to be called or looked at. `blueprint` is what saves it.
+        has_preprocessor: Whether it is a keras-hub task with a preprocessor.
         structure: The nest in which the model returns its outputs; known after the first call.
         is_squashed: Per head, whether it ends in a softmax or sigmoid; likewise.
         masks_lost_in: Per head, where its padding mask was lost, or None; likewise.
@@ -93,6 +94,7 @@ class ModelFunction:
         if linearized:
             self.options["linearized"] = list(linearized)
         self.is_eager = fitting.must_run_eagerly(model) and not linearized
+        self.has_preprocessor = preprocessing.has_preprocessor(model)
         self.uses_xla = bool(getattr(model, "jit_compile", False))
         self.variables = list(model.weights)
         self.slots = [*self.variables, *(self.variables[i] for i in linearized)]

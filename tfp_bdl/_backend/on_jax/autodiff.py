@@ -141,12 +141,6 @@ def served_variable(value: Tensor) -> Any:
     raise NotImplementedError("No noise is kept on JAX.")
 
 
-def one_after_another(
-    function: Callable[[Nest], list[Tensor]], draws: Nest, count: int, like: list[Tensor]
-) -> list[Tensor]:
-    return jax.lax.map(function, draws)
-
-
 def _gradient_traces(tensor: Tensor) -> list[Any]:
     """The traces of the gradients being taken in a tensor. One outside a `jit` does not show."""
     return [each._trace for each in _unwrapped(tensor) if type(each).__name__ in _OF_GRADIENTS]
