@@ -1,4 +1,6 @@
+import keras
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn.metrics
 from scipy import special
@@ -60,6 +62,25 @@ def test_regression_scores_agree_with_the_prediction(likelihood):
     assert metrics.interval_coverage(prediction, LABELS, 0.8) == inside.mean()
     rmse = np.sqrt(np.mean((prediction.mean()[:, 0] - LABELS) ** 2))
     assert metrics.rmse(prediction, LABELS) == pytest.approx(rmse)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "scores"),
+    [
+        (bdl.likelihoods.Normal(1.0), [metrics.nll, metrics.rmse, metrics.interval_coverage]),
+        (bdl.likelihoods.Bernoulli(), [metrics.nll, metrics.accuracy, metrics.brier_score]),
+    ],
+    ids=["regression", "labels"],
+)
+def test_a_frames_columns_are_matched_to_those_of_training(likelihood, scores):
+    x, y = np.ones((4, 1)), pd.DataFrame({"a": [1.0, 1, 1, 0], "b": [0.0, 0, 0, 0]})
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2, use_bias=False)])
+    model.set_weights([np.array([[1.0, -2.0]])])
+    prediction = bdl.laplace(model, x, y, likelihood=likelihood, num_draws=4, seed=0).predict(x)
+    weights = pd.DataFrame({"a": [1, 2, 3, 4], "b": [1, 0, 0, 0]})
+    for score in scores:
+        expected = score(prediction, y.to_numpy(), sample_weight=weights.to_numpy())
+        assert score(prediction, y[["b", "a"]], sample_weight=weights[["b", "a"]]) == expected
 
 
 @pytest.mark.parametrize(

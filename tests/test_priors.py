@@ -105,9 +105,18 @@ def test_around_finds_the_weights_again_in_a_part_or_a_copy():
 
 
 def test_a_plain_prior_is_saved_as_it_was_released():
-    """A backup resumes only if its sampler's config is the same."""
+    """A store holds a hash of its sampler's config."""
     config = priors.serialize(priors.StudentT(2.0))
     assert (config["module"], config["config"]) == ("tfp_bdl.priors", {"scale": 2.0, "df": 3.0})
+
+
+def test_a_prior_without_a_config_still_has_a_repr():
+    class Hidden(priors.Normal):
+        def __init__(self, width):
+            super().__init__(width)
+
+    assert repr(priors.StudentT(2.0)) == "StudentT(scale=2.0, df=3.0)"
+    assert repr(Hidden(2.0)) == "Hidden"
 
 
 def test_iblm_starts_at_the_exact_posterior_under_around():

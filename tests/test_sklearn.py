@@ -77,6 +77,11 @@ def test_string_labels_in_a_pipeline_under_cross_validation():
     assert cross_val_score(pipeline, FRAME, labels, cv=2, scoring="neg_log_loss").min() > -0.25
 
 
+def test_the_repr_gives_the_options_that_were_set():
+    estimator = bdl.sklearn.BayesianRegressor(likelihood=bdl.likelihoods.Normal(2.0), chains=2)
+    assert repr(estimator) == "BayesianRegressor(chains=2, likelihood=Normal(scale=2.0))"
+
+
 @pytest.mark.parametrize("name", bdl.sklearn.__all__)
 @pytest.mark.parametrize(
     "check",

@@ -49,6 +49,7 @@ def test_cycles_are_compared():
     diversity = diagnostics.cycle_diversity(posterior, EYE)
     assert diversity.between_cycles == pytest.approx(6 / 7)
     np.testing.assert_allclose(diversity.disagreement, [[0, 3, 6], [3, 0, 3], [6, 3, 0]])
+    assert repr(diversity) == "Diversity(cycles=3, between_cycles=0.857, mean_disagreement=4)"
     assert diagnostics.r_hat(posterior, EYE, across="cycles").min() > 1.5
 
 

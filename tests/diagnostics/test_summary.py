@@ -60,6 +60,7 @@ def test_faults_that_the_draws_alone_show(options, expected, words):
     report = summary(problem.chain(40, **options), problem.x)
     assert kinds(report) == ([expected] if expected else [])
     assert words in " ".join(str(report).split())
+    assert not expected or repr(report.findings[0]).startswith(f"Finding(kind={expected!r}, ")
 
 
 @pytest.mark.parametrize(

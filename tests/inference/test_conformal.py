@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import keras
 import numpy as np
@@ -106,7 +107,10 @@ def test_several_heads_and_the_margin_of_a_served_model():
 
 def test_what_cannot_be_guaranteed_is_refused():
     x, y = skewed_data(np.random.default_rng(0), 18, 1)
-    conformal = bdl.conformalize(reading(likelihoods.Normal(), [2]), x, y)
+    conformal = bdl.conformalize(reading(likelihoods.Normal(), [2]), x, y, seed=3)
+    assert re.fullmatch(
+        r"Conformal\(.*Posterior.*, held_out_examples=18, seed=3\)", repr(conformal)
+    )
     with pytest.raises(ValueError, match=r"needs 19 held-out examples or more. Received: 18"):
         conformal.interval(x, 0.95)
     with pytest.raises(TypeError, match="no classifier head"):

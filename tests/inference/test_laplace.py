@@ -12,7 +12,7 @@ import tfp_bdl as bdl
 from tests import backends, posteriors
 from tests.backends import ON_JAX, tf, tfd
 from tfp_bdl import likelihoods
-from tfp_bdl._inference import laplace_curvature as fisher
+from tfp_bdl._inference import laplace_sweeps
 from tfp_bdl.priors import Normal
 
 rng = np.random.default_rng(0)
@@ -27,10 +27,6 @@ PRIOR = Normal(0.7)
 
 def flat(values):
     return np.concatenate([np.ravel(each) for each in values]).astype(np.float64)
-
-
-def chosen(model, posterior):
-    return [v for v in model.weights if v.path in posterior.settings["weights"]]
 
 
 def covariance_of(posterior):
@@ -59,21 +55,20 @@ def jacobian(model, x, variables):
         parts = backends.jax.jit(backends.jax.jacrev(outputs_at))([v.value for v in variables])
         return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], -1)
 
-    @tf.function
-    def of_outputs(x):
-        with tf.GradientTape(persistent=True) as tape:
-            outputs = tf.reshape(model(x), [len(x), -1])
-            cast = [tf.cast(outputs, v.dtype) for v in variables]  # LoRA's are always float32.
-        pairs = zip(cast, variables, strict=True)
-        parts = [tape.jacobian(each, v.value, experimental_use_pfor=False) for each, v in pairs]
-        return [tf.reshape(part, [len(x), tf.shape(outputs)[1], -1]) for part in parts]
+    @tf.function(autograph=False)
+    def gradient(x, direction):
+        with tf.GradientTape() as tape:
+            outputs = tf.reshape(model(x), [-1])
+        parts = tape.gradient(outputs, [v.value for v in variables], direction)
+        return tf.concat([tf.cast(tf.reshape(part, [-1]), "float64") for part in parts], 0)
 
-    return np.concatenate(of_outputs(x), -1)
+    outputs, x = np.asarray(model(x)), tf.constant(x)
+    rows = [gradient(x, direction) for direction in np.eye(outputs.size, dtype=outputs.dtype)]
+    return np.reshape(rows, (len(outputs), outputs[0].size, -1))
 
 
-def softmax_curvature(model, x, variables, classes=3, mask=1):
-    """Of each place's label, summed."""
-    j = jacobian(model, x, variables)
+def softmax_curvature(model, x, j, classes=3, mask=1):
+    """The sum over each place's label, from the Jacobian `j`."""
     j = (j.reshape(len(x), -1, classes, j.shape[-1]) * mask).reshape(-1, classes, j.shape[-1])
     p = special.softmax(np.reshape(model(x), (-1, classes)), -1)
     hessians = p[:, :, None] * np.eye(classes) - p[:, :, None] * p[:, None]
@@ -170,7 +165,8 @@ def test_a_network_has_the_gaussian_of_its_explicit_jacobian(network):
     model, x = network()
     y, mask = (x % 3, (x > 0)[..., None, None]) if x is TOKENS else (LABELS, 1)
     variables = model.trainable_weights
-    curvature = softmax_curvature(model, x, variables, mask=mask)
+    j = jacobian(model, x, variables)
+    curvature = softmax_curvature(model, x, j, mask=mask)
     options = {
         "prior": PRIOR,
         "likelihood": likelihoods.Categorical(),
@@ -184,7 +180,7 @@ def test_a_network_has_the_gaussian_of_its_explicit_jacobian(network):
     found, expected = np.diag(covariance_of(diagonal)), 1 / np.diag(precision)
     np.testing.assert_allclose(np.sort(found), np.sort(expected), rtol=1e-5)
     weights = dict(zip(map(id, model.weights), posterior.get_weights(1), strict=True))
-    change = jacobian(model, x, variables) @ flat(weights[id(v)] - v.numpy() for v in variables)
+    change = j @ flat(weights[id(v)] - v.numpy() for v in variables)
     moved = posterior.predict_draws(x)[1] - np.asarray(model(x))
     np.testing.assert_allclose(moved.reshape(change.shape), change, atol=1e-5 if ON_JAX else 1e-6)
 
@@ -193,7 +189,8 @@ def test_a_network_has_the_gaussian_of_its_explicit_jacobian(network):
 @pytest.mark.parametrize("curvature", ["full", "diagonal"])
 def test_a_last_softmax_over_padded_steps_is_read_through_its_logits(curvature):
     model, x = padded_sequences()
-    expected = softmax_curvature(model, x, model.layers[-1].weights, mask=(x > 0)[..., None, None])
+    j = jacobian(model, x, model.layers[-1].weights)
+    expected = softmax_curvature(model, x, j, mask=(x > 0)[..., None, None])
     expected = np.diag(np.diag(expected)) if curvature == "diagonal" else expected
     model.layers[-1].activation = keras.activations.softmax
     model.compile("sgd", "sparse_categorical_crossentropy")
@@ -275,7 +272,7 @@ def test_random_probes_estimate_the_curvature_of_many_outputs(monkeypatch):
     model = keras.Sequential([keras.Input((3,)), layers.Dense(2, "tanh"), layers.Dense(3)])
     options = {"layers": "all", "prior": PRIOR, "likelihood": likelihoods.Categorical(), "seed": 0}
     exact = np.linalg.inv(covariance_of(bdl.laplace(model, X, LABELS, **options)))
-    monkeypatch.setattr(fisher, "MOST_EXACT", 2)
+    monkeypatch.setattr(laplace_sweeps, "MOST_EXACT", 2)
     posterior = bdl.laplace(model, X, LABELS, **options)
     error = np.linalg.norm(np.linalg.inv(covariance_of(posterior)) - exact) / np.linalg.norm(exact)
     assert 0 < error < (0.08 if ON_JAX else 0.05) and not posterior.settings["exact_curvature"]
@@ -385,5 +382,6 @@ def test_operations_that_cannot_be_vectorised(case):
     model = keras.Sequential([first, *body, layers.Flatten(), layers.Dense(3)])
     options = {"layers": "all", "prior": PRIOR, "likelihood": likelihoods.Categorical()}
     found = np.linalg.inv(covariance_of(bdl.laplace(model, x, LABELS[:3], **options)))
-    expected = softmax_curvature(model, tf.constant(x), model.trainable_weights)
+    x = tf.constant(x)
+    expected = softmax_curvature(model, x, jacobian(model, x, model.trainable_weights))
     np.testing.assert_allclose(found, expected + np.eye(len(found)) / 0.49, atol=1e-4)

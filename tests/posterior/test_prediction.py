@@ -173,3 +173,8 @@ def test_a_scale_that_is_set_later_may_be_an_array_or_a_variable():
 def test_examples_are_not_taken_for_the_last_axis(likelihood):
     with pytest.raises(ValueError, match=r"outputs\.shape"):
         Prediction(np.ones((2, 4)), likelihood).mean()
+
+
+def test_the_repr_gives_the_task_and_the_sizes():
+    prediction = Prediction(OUTPUTS, likelihoods.Normal())
+    assert repr(prediction) == "Prediction(task='regression', draws=3, examples=5)"

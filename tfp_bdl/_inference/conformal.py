@@ -19,90 +19,70 @@ from tfp_bdl._posterior import (
     read_draws,
     require_posterior_likelihood,
 )
-from tfp_bdl.likelihoods import Prediction, checked_targets
-
-# MERGED scores:
-# How unlike a prediction a target is, and the threshold that held-out targets set for that.
+from tfp_bdl.likelihoods import Prediction, Scorer
 
 
-def threshold(scores: np.ndarray, level: float) -> np.ndarray:
-    """A new score is at most this with probability `level` or more. `scores` has a row each."""
-    rank = math.ceil((len(scores) + 1) * level - 1e-9)
-    if rank > len(scores):
-        raise ValueError(
-            f"A `level` of {level} needs {math.ceil(level / (1 - level) - 1e-9)} held-out examples "
-            f"or more. Received: {len(scores)} in `conformalize`"
-        )
-    return np.partition(scores, max(rank - 1, 0), axis=0)[max(rank - 1, 0)]
+def conformalize(
+    posterior: Posterior,
+    x: Inputs,
+    y: Targets = None,
+    *,
+    seed: int | None = None,
+    verbose: Verbose = "auto",
+) -> "Conformal":
+    """Split conformal prediction: intervals and sets that cover what they claim.
 
+    The guarantee needs only that new examples are exchangeable with the held-out ones; the
+    likelihood and the posterior may be wrong. It holds on average over examples, and for each
+    output alone. A level needs at least `level / (1 - level)` held-out examples: 9 for 0.9.
 
-def excess(prediction: Prediction, y: np.ndarray, level: float) -> np.ndarray:
-    """By how many standard deviations each target lies outside its interval; negative inside."""
-    low, high = prediction.interval(level)
-    return np.maximum(low - y, y - high) / prediction.stddev()
+    The intervals are those of Romano, Patterson & Candes 2019, [Conformalized Quantile
+    Regression](https://arxiv.org/abs/1905.03222), in units of the predictive standard deviation.
+    The sets are those of Romano, Sesia & Candes 2020, [Classification with Valid and Adaptive
+    Coverage](https://arxiv.org/abs/2006.02544).
 
+    >>> import keras
+    >>> import numpy as np
+    >>> import tfp_bdl as bdl
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.normal(size=(1000, 1))
+    >>> y = rng.normal(x, 0.3)
+    >>> identity = keras.layers.Dense(1, kernel_initializer="ones")
+    >>> model = keras.Sequential([keras.Input((1,)), identity])
+    >>> too_sure = bdl.likelihoods.Normal(0.1)
+    >>> posterior = bdl.Posterior.from_model(model, num_draws=1, likelihood=too_sure)
+    >>> [round(end.item(), 1) for end in posterior.predict([[0.0]]).interval(0.9)]
+    [-0.2, 0.2]
+    >>> [round(end.item(), 1) for end in bdl.conformalize(posterior, x, y).interval([[0.0]], 0.9)]
+    [-0.5, 0.5]
 
-def widened(prediction: Prediction, level: float, by: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The targets whose `excess` is at most `by`; where there are none, the interval's middle."""
-    (low, high), stddev = prediction.interval(level), prediction.stddev()
-    # A count can tie with the threshold, and must not be left out by rounding.
-    margin, middle = (by + 1e-12 * (1 + np.abs(by))) * stddev, (low + high) / 2
-    return np.minimum(low - margin, middle), np.maximum(high + margin, middle)
+    Args:
+        posterior: A posterior with a likelihood.
+        x: Inputs that no training or tuning has used, or a dataset of them with their targets.
+        y: Their targets; None with a dataset.
+        seed: Sets the random choice of each set's last class. An input always gets the same set.
+        verbose: 1 shows a progress bar, 0 none, and `"auto"` one after two seconds.
 
+    Returns:
+        A `Conformal`, with `interval` for regression and `sets` for classifiers.
 
-def class_scores(prediction: Prediction, uniforms: np.ndarray) -> np.ndarray:
-    """For each class, the probability of the likelier ones, and a uniform share of its own.
-
-    The likeliest class scores 0, so that no set is empty.
+    Raises:
+        ValueError: If the outputs are padded sequences, whose steps are not exchangeable.
     """
-    probabilities = prediction.mean()
-    uniforms = uniforms[: len(probabilities)]  # Of joined graphs, another head may have more rows.
-    if prediction.task == "binary":
-        probabilities = np.stack([1 - probabilities, probabilities], axis=-1)
-    order = np.argsort(-probabilities, axis=-1, kind="stable")
-    ranked = np.take_along_axis(probabilities, order, axis=-1)
-    scores = np.cumsum(ranked, axis=-1) - uniforms.reshape(-1, *[1] * (ranked.ndim - 1)) * ranked
-    scores[..., 0] = 0
-    return np.take_along_axis(scores, np.argsort(order, axis=-1), axis=-1)
-
-
-def uniforms_of(x: Nest, seed: int) -> np.ndarray:
-    """A uniform number for each example, from its inputs: the same in any batch, on any day."""
-
-    def as_bytes(value: np.ndarray) -> bytes:
-        if value.dtype.kind in "OSU":
-            return b"\0".join(v if isinstance(v, bytes) else v.encode() for v in value.flat)
-        return (value.astype(np.float32) + 0).tobytes()  # -0.0 is 0.0.
-
-    columns = [each.reshape(len(each), -1) for each in arrays.leaves(x)]
-    rows = (b"".join(map(as_bytes, row)) for row in zip(*columns, strict=True))
-    digests = (hashlib.blake2b(row, digest_size=6, key=str(seed).encode()) for row in rows)
-    return np.array([int.from_bytes(each.digest()) / 2**48 for each in digests])
-
-
-# MERGED calibration
-
-
-class _HeldOut(NamedTuple):
-    """A head's held-out examples. A classifier's scores do not depend on the level."""
-
-    shape: tuple[int, ...]  # Of one example's outputs.
-    scores: np.ndarray | None = None
-    prediction: Prediction | None = None
-    y: Any = None
+    return Conformal(posterior, x, y, seed=seed, verbose=verbose)
 
 
 class Conformal:
     """A posterior that held-out data have calibrated. `tfp_bdl.conformalize` makes one.
 
-    It can be pickled, as its posterior can.
+    It can be pickled whenever its posterior can.
 
     Args:
-        posterior: As for `conformalize`.
-        x: As for `conformalize`.
-        y: As for `conformalize`.
-        seed: As for `conformalize`.
-        verbose: As for `conformalize`.
+        posterior: A posterior with a likelihood.
+        x: The held-out inputs, or a dataset of them with their targets.
+        y: Their targets; None with a dataset.
+        seed: Sets the random choice of each set's last class.
+        verbose: 1 shows a progress bar, 0 none, and `"auto"` one after two seconds.
     """
 
     def __init__(
@@ -122,6 +102,10 @@ class Conformal:
             h.prediction and _held_out(h.prediction, h.y, uniforms) for h in found.heads
         ]
 
+    def __repr__(self) -> str:
+        examples = max(len(head.y) for head in self._heads if head)
+        return f"Conformal({self._posterior!r}, held_out_examples={examples}, seed={self._seed})"
+
     def interval(self, x: Inputs, level: float = 0.9) -> PerHead:
         """The posterior's interval, with each end moved by a multiple of the example's `stddev`.
 
@@ -137,10 +121,10 @@ class Conformal:
             ValueError: If there were too few held-out examples for this level.
             TypeError: If no head is a regression.
         """
-        return self._answer(x, level, True, lambda p, _, by: widened(p, level, by))
+        return self._answer(x, level, True, lambda p, _, by: _widened(p, level, by))
 
     def sets(self, x: Inputs, level: float = 0.9) -> PerHead:
-        """Adaptive prediction sets: the likeliest classes, and more of them where it is unsure.
+        """Adaptive prediction sets: the likeliest classes, and more where the model is unsure.
 
         No set is empty, so the coverage is the accuracy where that is above `level`.
 
@@ -159,13 +143,13 @@ class Conformal:
         """
 
         def chosen(prediction: Prediction, uniforms: np.ndarray, most: np.ndarray) -> np.ndarray:
-            found = class_scores(prediction, uniforms) <= most[..., np.newaxis]
+            found = _class_scores(prediction, uniforms) <= most[..., np.newaxis]
             return found[:, 0] if prediction.task == "binary" and most.shape == (1,) else found
 
         return self._answer(x, level, False, chosen)
 
     def margin(self, level: float = 0.9) -> PerHead:
-        """What `interval` moves each end by, for use beside `posterior.as_model(level=level)`.
+        """How far `interval` moves each end, for use beside `posterior.as_model(level=level)`.
 
         The ends are then `low - margin * stddev` and `high + margin * stddev`.
 
@@ -202,8 +186,8 @@ class Conformal:
         for index in asked:
             if (index, level) not in self._thresholds:
                 held: Any = self._heads[index]
-                own = excess(held.prediction, held.y, level) if is_regression else held.scores
-                self._thresholds[index, level] = threshold(_finite(own), level)
+                own = _excess(held.prediction, held.y, level) if is_regression else held.scores
+                self._thresholds[index, level] = _threshold(_finite(own), level)
         heads = range(len(self._heads))
         return [np.array(self._thresholds[i, level]) if i in asked else None for i in heads]
 
@@ -216,7 +200,7 @@ class Conformal:
                 if streams.is_joined(streams.Rows(*batch)):
                     joined.append(arrays.digest(batch[0]))
                 else:
-                    uniforms.append(uniforms_of(batch[0], self._seed))
+                    uniforms.append(_hashed_uniforms(batch[0], self._seed))
                 yield batch
 
         found = read_draws(
@@ -235,54 +219,13 @@ class Conformal:
         return found, np.concatenate(uniforms)
 
 
-def conformalize(
-    posterior: Posterior,
-    x: Inputs,
-    y: Targets = None,
-    *,
-    seed: int | None = None,
-    verbose: Verbose = "auto",
-) -> Conformal:
-    """Split conformal prediction: intervals and sets that cover what they claim.
+class _HeldOut(NamedTuple):
+    """A head's held-out examples. A classifier's scores do not depend on the level."""
 
-    The guarantee needs only that new examples are exchangeable with the held-out ones; the
-    likelihood and the posterior may be wrong. It is on average over examples, and for each output
-    alone. A level needs at least `level / (1 - level)` held-out examples: 9 for 0.9.
-
-    The intervals are those of Romano, Patterson & Candes 2019, [Conformalized Quantile
-    Regression](https://arxiv.org/abs/1905.03222), in units of the predictive standard deviation.
-    The sets are those of Romano, Sesia & Candes 2020, [Classification with Valid and Adaptive
-    Coverage](https://arxiv.org/abs/2006.02544).
-
-    >>> import keras
-    >>> import numpy as np
-    >>> import tfp_bdl as bdl
-    >>> rng = np.random.default_rng(0)
-    >>> x = rng.normal(size=(1000, 1))
-    >>> y = rng.normal(x, 0.3)
-    >>> identity = keras.layers.Dense(1, kernel_initializer="ones")
-    >>> model = keras.Sequential([keras.Input((1,)), identity])
-    >>> too_sure = bdl.likelihoods.Normal(0.1)
-    >>> posterior = bdl.Posterior.from_model(model, num_draws=1, likelihood=too_sure)
-    >>> [round(end.item(), 1) for end in posterior.predict([[0.0]]).interval(0.9)]
-    [-0.2, 0.2]
-    >>> [round(end.item(), 1) for end in bdl.conformalize(posterior, x, y).interval([[0.0]], 0.9)]
-    [-0.5, 0.5]
-
-    Args:
-        posterior: One with a likelihood.
-        x: Inputs that no training or tuning has used, or a dataset of them with their targets.
-        y: Their targets; None with a dataset.
-        seed: Sets the coin that decides on a set's last class. An input always gets the same set.
-        verbose: 1 shows a progress bar, 0 none, and `"auto"` one after two seconds.
-
-    Returns:
-        A `Conformal`, with `interval` for regression and `sets` for classifiers.
-
-    Raises:
-        ValueError: If the outputs are padded sequences, whose steps are not exchangeable.
-    """
-    return Conformal(posterior, x, y, seed=seed, verbose=verbose)
+    shape: tuple[int, ...]  # Of one example's outputs.
+    y: np.ndarray
+    scores: np.ndarray | None = None  # For a classifier.
+    prediction: Prediction | None = None  # For a regression.
 
 
 def _held_out(prediction: Prediction, y: Targets, uniforms: np.ndarray) -> _HeldOut:
@@ -290,12 +233,13 @@ def _held_out(prediction: Prediction, y: Targets, uniforms: np.ndarray) -> _Held
         raise ValueError(
             "Each output is calibrated alone, on all the held-out examples, so none may be padding."
         )
-    shape, y = prediction.outputs.shape[2:], checked_targets(prediction, y)
+    shape, y = prediction.outputs.shape[2:], Scorer(prediction, y).checked_targets()
     if prediction.task == "regression":
-        return _HeldOut(shape, prediction=prediction, y=y)
-    of_classes = class_scores(prediction, uniforms)
+        return _HeldOut(shape, y, prediction=prediction)
+    of_classes = _class_scores(prediction, uniforms)
     labels = y.argmax(axis=-1) if y.ndim == of_classes.ndim else y.astype(int)
-    return _HeldOut(shape, np.take_along_axis(of_classes, labels[..., np.newaxis], -1)[..., 0])
+    scores = np.take_along_axis(of_classes, labels[..., np.newaxis], -1)[..., 0]
+    return _HeldOut(shape, labels, scores)
 
 
 def _finite(own: np.ndarray) -> np.ndarray:
@@ -304,3 +248,58 @@ def _finite(own: np.ndarray) -> np.ndarray:
             "The posterior's mean and standard deviation must be finite on the held-out data."
         )
     return own
+
+
+def _threshold(scores: np.ndarray, level: float) -> np.ndarray:
+    """The conformal quantile: a new score is at most this with probability `level` or more."""
+    rank = math.ceil((len(scores) + 1) * level - 1e-9)
+    if rank > len(scores):
+        raise ValueError(
+            f"A `level` of {level} needs {math.ceil(level / (1 - level) - 1e-9)} held-out examples "
+            f"or more. Received: {len(scores)} in `conformalize`"
+        )
+    return np.partition(scores, max(rank - 1, 0), axis=0)[max(rank - 1, 0)]
+
+
+def _excess(prediction: Prediction, y: np.ndarray, level: float) -> np.ndarray:
+    """By how many standard deviations each target lies outside its interval; negative inside."""
+    low, high = prediction.interval(level)
+    return np.maximum(low - y, y - high) / prediction.stddev()
+
+
+def _widened(prediction: Prediction, level: float, by: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The targets whose `_excess` is at most `by`; where there are none, the interval's middle."""
+    (low, high), stddev = prediction.interval(level), prediction.stddev()
+    # A count can tie with the threshold, and must not be left out by rounding.
+    margin, middle = (by + 1e-12 * (1 + np.abs(by))) * stddev, (low + high) / 2
+    return np.minimum(low - margin, middle), np.maximum(high + margin, middle)
+
+
+def _class_scores(prediction: Prediction, uniforms: np.ndarray) -> np.ndarray:
+    """For each class, the probability of the likelier ones, and a uniform share of its own.
+
+    The likeliest class scores 0, so that no set is empty.
+    """
+    probabilities = prediction.mean()
+    uniforms = uniforms[: len(probabilities)]  # Of joined graphs, another head may have more rows.
+    if prediction.task == "binary":
+        probabilities = np.stack([1 - probabilities, probabilities], axis=-1)
+    order = np.argsort(-probabilities, axis=-1, kind="stable")
+    ranked = np.take_along_axis(probabilities, order, axis=-1)
+    scores = np.cumsum(ranked, axis=-1) - uniforms.reshape(-1, *[1] * (ranked.ndim - 1)) * ranked
+    scores[..., 0] = 0
+    return np.take_along_axis(scores, np.argsort(order, axis=-1), axis=-1)
+
+
+def _hashed_uniforms(x: Nest, seed: int) -> np.ndarray:
+    """A uniform number for each example, from its inputs: the same in any batch or process."""
+
+    def as_bytes(value: np.ndarray) -> bytes:
+        if value.dtype.kind in "OSU":
+            return b"\0".join(v if isinstance(v, bytes) else v.encode() for v in value.flat)
+        return (value.astype(np.float32) + 0).tobytes()  # -0.0 is 0.0.
+
+    columns = [each.reshape(len(each), -1) for each in arrays.leaves(x)]
+    rows = (b"".join(map(as_bytes, row)) for row in zip(*columns, strict=True))
+    digests = (hashlib.blake2b(row, digest_size=6, key=str(seed).encode()) for row in rows)
+    return np.array([int.from_bytes(each.digest()) / 2**48 for each in digests])

@@ -14,10 +14,15 @@ from tfp_bdl._backend import compiling, ops, path_of, positions_of
 from tfp_bdl._base import Inputs, Progress, Targets, Verbose, check_verbose, checks
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._graph import graphs, programs
-from tfp_bdl._inference import laplace_noise, laplace_sweeps
-from tfp_bdl._inference.laplace_curvature import BlockPosterior, Evidence, Fisher
-from tfp_bdl._inference.laplace_noise import Batches, NoiseScales
-from tfp_bdl._inference.laplace_sweeps import KINDS, CurvaturePlan
+from tfp_bdl._inference.laplace_gaussian import (
+    UNKNOWN,
+    Batches,
+    BlockPosterior,
+    Evidence,
+    NoiseScales,
+)
+from tfp_bdl._inference.laplace_plan import KINDS, CurvaturePlan
+from tfp_bdl._inference.laplace_sweeps import ByBackpropagation, Fisher, OfOutputLayers, Sweep
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import (
     ModelFunction,
@@ -34,129 +39,8 @@ from tfp_bdl._posterior import GaussianDraws, Posterior
 from tfp_bdl._store import Chain, Record, Values, in_memory
 from tfp_bdl.likelihoods import Likelihoods, takes_draws
 
-# MERGED choice:
-# Reading `laplace`'s arguments: which weights, which likelihood and which prior.
-
-
 _Entry: TypeAlias = keras.Layer | keras.Variable | str
 WeightChoice: TypeAlias = _Entry | Collection[_Entry]
-
-
-def weights_of(
-    model: keras.Model, layers: WeightChoice, program: graphs.Program, heads: Sequence[int]
-) -> list[int]:
-    """Their positions in `model.weights`. `heads` are the scored ones."""
-    if isinstance(layers, str) and layers == "all":
-        chosen = model.trainable_weights
-    elif isinstance(layers, str) and layers == "last":
-        found = _last_layers(model, program, heads)
-        chosen = [variable for layer in found for variable in _learned(layer, is_own=True)]
-    else:
-        entries = layers if isinstance(layers, list | tuple | set) else [layers]
-        chosen = [variable for entry in entries for variable in _named(model, entry)]
-    if not chosen:
-        raise ValueError(checks.message("layers", "a choice of some trainable weights", layers))
-    if unfit := [v.path for v in chosen if v.dtype not in ("float32", "float64")]:
-        raise ValueError(f"The chosen weights must be float32 or float64. Received: {unfit}")
-    priors.require_unconstrained(chosen)
-    return sorted(set(positions_of(chosen, model.weights)))
-
-
-def laplace_likelihood(model: keras.Model, given: Likelihoods) -> Likelihoods:
-    """That of a mean squared error is `noise.UNKNOWN`."""
-    if any(each is not None for each in keras.tree.flatten(check_likelihood(given))):
-        return given
-    losses = [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
-    if not losses or None in map(_of_loss, losses):
-        raise ValueError(
-            "`likelihood` must be given, unless each compiled loss is a likelihood, a "
-            f"cross-entropy or a mean squared error. Received: a model with {losses=}"
-        )
-    if any(getattr(loss, "ignore_class", None) is not None for loss in losses):
-        raise ValueError(
-            "The loss must have no `ignore_class`, which a likelihood would score. Leave those "
-            "examples out, or mask those steps, and give the `likelihood`."
-        )
-    # Other loss weights only steered the training: each head's targets are evidence once.
-    if 0 in keras.tree.flatten(weights := keras_internals.loss_weights(model)):
-        raise ValueError(
-            "A head with a loss weight of 0 was not trained. Give the `likelihood`, with None for "
-            f"that head. Received: loss_weights={weights!r}"
-        )
-    return keras.tree.map_structure(_of_loss, model.loss)
-
-
-def require_draws(likelihood: Likelihoods) -> None:
-    """The Fisher matrix of `distribution` is not that of other targets."""
-    if not all(each is None or takes_draws(each) for each in keras.tree.flatten(likelihood)):
-        rule = "neither censored nor one with a `log_prob` of its own; `sample` takes those"
-        raise ValueError(checks.message("likelihood", rule, likelihood))
-
-
-def normals_of(prior: Any, function: ModelFunction, positions: list[int]) -> dict[int, Any]:
-    """Each weight's prior, by position. For `"auto"` it is a standard normal, to be scaled."""
-    if isinstance(prior, str):
-        checks.one_of("prior", prior, ["auto"])
-        return dict.fromkeys(positions, priors.Normal())
-    found = priors.resolve(priors.check_spec(prior), [function.variables[i] for i in positions])
-    if any(type(each) is not priors.Normal for each in found):
-        rule = '"auto", or `priors.Normal` for every chosen weight'
-        raise ValueError(checks.message("prior", rule, prior))
-    return dict(zip(positions, found, strict=True))
-
-
-def _of_loss(loss: Any) -> likelihoods.Likelihood | None:
-    is_squared = is_squared_error(loss)
-    return laplace_noise.UNKNOWN if is_squared else likelihood_of(loss)
-
-
-def _last_layers(
-    model: keras.Model, program: graphs.Program, heads: Sequence[int]
-) -> set[keras.Layer]:
-    """On each branch into a head, the last with a matrix: so not a normalisation or a scale."""
-    weights, x, _ = program.inputs
-    of_inputs = program.downstream(
-        (each.op for each in arrays.leaves(x)), through=programs.reads_values
-    )
-    placeholders = dict(zip(map(id, model.weights), weights, strict=True))
-    owners = {
-        placeholders[id(variable)].op: layer
-        for layer in keras_internals.all_layers(model)
-        for variable in _learned(layer, is_own=True)
-        if len(variable.shape) > 1
-    }
-    found, pending = set(), {program.outputs.values[head].op for head in heads}
-    for operation in reversed(program.operations):
-        if operation in pending and operation in of_inputs:
-            constants = [each.op for each in operation.inputs if each.op not in of_inputs]
-            read, _ = program.upstream(constants, lambda t: not programs.reads_values(t.op))
-            found |= (applied := {owners[each] for each in read if each in owners})
-            pending |= set() if applied else {each.op for each in operation.inputs}
-    return found
-
-
-def _learned(layer: keras.Layer, *, is_own: bool = False) -> list[keras.Variable]:
-    """Its trainable weights; of a frozen layer, those that training once set."""
-    found = layer.trainable_weights or keras_internals.made_trainable(layer)
-    own = set(map(id, keras_internals.own_weights(layer)))
-    return [variable for variable in found if not is_own or id(variable) in own]
-
-
-def _named(model: keras.Model, entry: Any) -> list[keras.Variable]:
-    if any(entry is variable for variable in model.weights):
-        return [entry]
-    name = entry if isinstance(entry, str) else None
-    found = [one for one in keras_internals.all_layers(model) if one is entry or one.name == name]
-    if not (weights := [variable for layer in found for variable in _learned(layer)]):
-        raise ValueError(
-            '`layers` must be "last", "all", or a list of the model\'s layers with weights, of '
-            f"their names, or of its variables. Received: {entry!r}"
-        )
-    return weights
-
-
-# MERGED call
-
 
 _FAULTS: tuple[type[Exception], ...] = (
     *compiling.BAD_DATA,
@@ -208,12 +92,12 @@ def laplace(
 
     Args:
         model: A trained Keras model.
-        x: All its training inputs, or a dataset of them with their targets. It is read twice
-            where the noise of several outputs is to be found; a generator is then held in memory.
+        x: All the training inputs, or a dataset of them with their targets. The data is read twice
+            if the noise of several outputs must be estimated; a generator is then held in memory.
         y: Their targets; None with a dataset.
-        layers: Whose weights are uncertain. `"last"` is the last layer with a kernel on each branch
-            into a head, even a frozen one; `"all"` is every trainable weight. Or a list of layers,
-            nested models, their names, or variables.
+        layers: The weights that are uncertain. `"last"` is the last layer with a kernel on each
+            branch into a head, even a frozen one, and `"all"` is every trainable weight. You can
+            also give a list of layers, nested models, their names, or variables.
         curvature: `"full"`; `"kronecker"`, which factors each dense or convolutional layer and is
             diagonal elsewhere; or `"diagonal"`. `"auto"` takes the first for up to 2,048 weights,
             and then the second while its factors are at most 8,192 wide and fit in memory.
@@ -243,38 +127,39 @@ def laplace(
         raise ValueError(checks.message("model", "built, and without variational layers", model))
     curvature = checks.one_of("curvature", curvature, ("auto", *KINDS))
     num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
-    likelihood = laplace_likelihood(model, likelihood)
-    require_draws(likelihood)
+    likelihood = _likelihood_for(model, likelihood)
+    _require_draws(likelihood)
     read = functools.partial(preprocessed_pairs, model, x, y, batch_size)
     first, function = next(batches := read()), ModelFunction(model, use_cudnn=False)
     check_verbose(verbose)
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
     trained = Posterior([in_memory(Chain(function, values), Record(), {})], likelihood)
     few = streams.first_examples(streams.Rows(*first), 2)
-    trained.evaluate(iter([few[:2]]), verbose=0)  # Do model, data and likelihood fit?
+    trained.evaluate(iter([few[:2]]), verbose=0)  # Checks the data against the model.
     program = function.program_for(arrays.as_tensors(first[0]), xla=False)
     names = head_names(model, function.structure)
-    fisher = Fisher(per_head(likelihood, names), names)
-    positions = weights_of(model, layers, program, fisher.heads)
-    normals = normals_of(prior, function, positions)
-    plan = CurvaturePlan.of(model, function, program, positions, fisher, curvature)
+    of_heads = per_head(likelihood, names)
+    scored = [head for head, each in enumerate(of_heads) if each is not None]
+    positions = _chosen_positions(model, layers, program, scored)
+    normals = _normal_priors(prior, function, positions)
+    plan = CurvaturePlan.of(model, function, program, positions, of_heads, curvature)
 
     weights = [ops.on_device(value) for value in values.values()]
     noise = NoiseScales(likelihood, names, function, program.outputs)
-    count = arrays.count_batches(x, batch_size)
-    progress = Progress(verbose, count and count * (1 + noise.need_a_pass), unit="batch")
+    count, passes = arrays.count_batches(x, batch_size), 2 if noise.needs_a_pass else 1
+    progress = Progress(verbose, count and count * passes, unit="batch")
     again = None if isinstance(x, Iterator) else read
     batches = noise.measure(weights, itertools.chain([first], batches), again, progress)
     # In float32 the log-likelihood would be too coarse to choose the noise by.
     fisher = Fisher(per_head(noise.as_likelihood(dtype="float64"), names), names)
     if plan.heads is None:
-        sweep: laplace_sweeps.Sweep = laplace_sweeps.ByBackpropagation(plan, fisher, weights, seed)
+        sweep: Sweep = ByBackpropagation(plan, fisher, weights, seed)
     else:
-        sweep = laplace_sweeps.OfOutputLayers(plan, fisher, weights)
+        sweep = OfOutputLayers(plan, fisher, weights)
     num_data = _run(sweep, batches, trained, progress)
 
     blocks = sweep.blocks(lambda some: _of_priors("scale", normals, values, some))
-    centred = _laid_out(values, positions) - _of_priors("loc", normals, values, positions)
+    centred = _concatenated(values, positions) - _of_priors("loc", normals, values, positions)
     distance = np.sum(np.square(centred / _of_priors("scale", normals, values, positions)))
     eigenvalues = np.concatenate([block.eigenvalues.ravel() for block in blocks])
     log_likelihood, num_targets = sweep.fit
@@ -308,12 +193,12 @@ def laplace(
 
 @compiling.full_precision("`laplace`")
 def _run(
-    sweep: laplace_sweeps.Sweep,
+    sweep: Sweep,
     batches: Batches,
     trained: Posterior,
     progress: Progress,
 ) -> int:
-    """Returns the number of examples."""
+    """Gives the sweep all the batches, and returns the number of examples."""
     count = 0
     for x, y in batches:
         try:
@@ -323,7 +208,7 @@ def _run(
                     "The log-likelihood is not finite. Check the model on `x`."
                 )
         except _FAULTS:
-            trained.evaluate(iter([(x, y)]), verbose=0)  # It names a fault of the data plainly.
+            trained.evaluate(iter([(x, y)]), verbose=0)  # Raises a clear error for bad data.
             raise
         count += streams.count_examples(streams.Rows(x, y))
         progress.advance()
@@ -335,8 +220,120 @@ def _of_priors(
     name: str, normals: dict[int, Any], values: Values, positions: Sequence[int]
 ) -> np.ndarray:
     each = {i: np.broadcast_to(getattr(normals[i], name), values[i].shape) for i in positions}
-    return _laid_out(each, positions)
+    return _concatenated(each, positions)
 
 
-def _laid_out(values: Values, positions: Sequence[int]) -> np.ndarray:
+def _concatenated(values: Values, positions: Sequence[int]) -> np.ndarray:
     return np.concatenate([np.ravel(values[i]) for i in positions], dtype=np.float64)
+
+
+def _chosen_positions(
+    model: keras.Model, layers: WeightChoice, program: graphs.Program, heads: Sequence[int]
+) -> list[int]:
+    """The positions in `model.weights` that `layers` chooses. `heads` are the scored heads."""
+    if isinstance(layers, str) and layers == "all":
+        chosen = model.trainable_weights
+    elif isinstance(layers, str) and layers == "last":
+        found = _last_layers(model, program, heads)
+        chosen = [variable for layer in found for variable in _learned(layer, is_own=True)]
+    else:
+        entries = layers if isinstance(layers, list | tuple | set) else [layers]
+        chosen = [variable for entry in entries for variable in _named(model, entry)]
+    if not chosen:
+        raise ValueError(checks.message("layers", "a choice of some trainable weights", layers))
+    if unfit := [v.path for v in chosen if v.dtype not in ("float32", "float64")]:
+        raise ValueError(f"The chosen weights must be float32 or float64. Received: {unfit}")
+    priors.require_unconstrained(chosen)
+    return sorted(set(positions_of(chosen, model.weights)))
+
+
+def _likelihood_for(model: keras.Model, given: Likelihoods) -> Likelihoods:
+    """The given likelihood, or else that of the loss: `UNKNOWN` for a mean squared error."""
+    if any(each is not None for each in keras.tree.flatten(check_likelihood(given))):
+        return given
+    losses = [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
+    if not losses or None in map(_of_loss, losses):
+        raise ValueError(
+            "`likelihood` must be given, unless each compiled loss is a likelihood, a "
+            f"cross-entropy or a mean squared error. Received: a model with {losses=}"
+        )
+    if any(getattr(loss, "ignore_class", None) is not None for loss in losses):
+        raise ValueError(
+            "The loss must have no `ignore_class`, which a likelihood would score. Leave those "
+            "examples out, or mask those steps, and give the `likelihood`."
+        )
+    # Other loss weights only steered the training: each head's targets are evidence once.
+    if 0 in keras.tree.flatten(weights := keras_internals.loss_weights(model)):
+        raise ValueError(
+            "A head with a loss weight of 0 was not trained. Give the `likelihood`, with None for "
+            f"that head. Received: loss_weights={weights!r}"
+        )
+    return keras.tree.map_structure(_of_loss, model.loss)
+
+
+def _require_draws(likelihood: Likelihoods) -> None:
+    """The distribution's Fisher matrix is right only for targets that are drawn from it."""
+    if not all(each is None or takes_draws(each) for each in keras.tree.flatten(likelihood)):
+        rule = "neither censored nor one with a `log_prob` of its own; `sample` takes those"
+        raise ValueError(checks.message("likelihood", rule, likelihood))
+
+
+def _normal_priors(prior: Any, function: ModelFunction, positions: list[int]) -> dict[int, Any]:
+    """Each weight's prior, by position. For `"auto"` it is a standard normal, to be scaled."""
+    if isinstance(prior, str):
+        checks.one_of("prior", prior, ["auto"])
+        return dict.fromkeys(positions, priors.Normal())
+    found = priors.resolve(priors.check_spec(prior), [function.variables[i] for i in positions])
+    if any(type(each) is not priors.Normal for each in found):
+        rule = '"auto", or `priors.Normal` for every chosen weight'
+        raise ValueError(checks.message("prior", rule, prior))
+    return dict(zip(positions, found, strict=True))
+
+
+def _of_loss(loss: Any) -> likelihoods.Likelihood | None:
+    return UNKNOWN if is_squared_error(loss) else likelihood_of(loss)
+
+
+def _last_layers(
+    model: keras.Model, program: graphs.Program, heads: Sequence[int]
+) -> set[keras.Layer]:
+    """The last layer with a matrix on each branch into a head; so not a normalisation."""
+    weights, x, _ = program.inputs
+    of_inputs = program.downstream(
+        (each.op for each in arrays.leaves(x)), through=programs.reads_values
+    )
+    placeholders = dict(zip(map(id, model.weights), weights, strict=True))
+    owners = {
+        placeholders[id(variable)].op: layer
+        for layer in keras_internals.all_layers(model)
+        for variable in _learned(layer, is_own=True)
+        if len(variable.shape) > 1
+    }
+    found, pending = set(), {program.outputs.values[head].op for head in heads}
+    for operation in reversed(program.operations):
+        if operation in pending and operation in of_inputs:
+            constants = [each.op for each in operation.inputs if each.op not in of_inputs]
+            read, _ = program.upstream(constants, lambda t: not programs.reads_values(t.op))
+            found |= (applied := {owners[each] for each in read if each in owners})
+            pending |= set() if applied else {each.op for each in operation.inputs}
+    return found
+
+
+def _learned(layer: keras.Layer, *, is_own: bool = False) -> list[keras.Variable]:
+    """A layer's trainable weights; for a frozen layer, those that were once trainable."""
+    found = layer.trainable_weights or keras_internals.made_trainable(layer)
+    own = set(map(id, keras_internals.own_weights(layer)))
+    return [variable for variable in found if not is_own or id(variable) in own]
+
+
+def _named(model: keras.Model, entry: Any) -> list[keras.Variable]:
+    if any(entry is variable for variable in model.weights):
+        return [entry]
+    name = entry if isinstance(entry, str) else None
+    found = [one for one in keras_internals.all_layers(model) if one is entry or one.name == name]
+    if not (weights := [variable for layer in found for variable in _learned(layer)]):
+        raise ValueError(
+            '`layers` must be "last", "all", or a list of the model\'s layers with weights, of '
+            f"their names, or of its variables. Received: {entry!r}"
+        )
+    return weights

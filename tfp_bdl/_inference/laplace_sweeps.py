@@ -2,174 +2,107 @@
 
 import abc
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import autodiff, compiling, ops
-from tfp_bdl._base import Nest, Shape, Tensor, checks
+from tfp_bdl._backend import autodiff, compiling, ops, randomness
+from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._data import arrays, streams
-from tfp_bdl._graph import graphs, programs
-from tfp_bdl._inference import laplace_layers
-from tfp_bdl._inference.laplace_curvature import RANDOM_PROBES, Block, Fisher, Scales
-from tfp_bdl._inference.laplace_layers import LinearMap, Tap, TappedModel, by_place, run_model
-from tfp_bdl._model import ModelFunction, Outputs, live_weights_error, variables_among
-from tfp_bdl.likelihoods import count_elements, law_at, unpadded, untempered
+from tfp_bdl._inference.laplace_gaussian import Block, Scales
+from tfp_bdl._inference.laplace_plan import CurvaturePlan, LinearMap, Tap, by_place, run_model
+from tfp_bdl._model import Outputs, head_targets
+from tfp_bdl.likelihoods import (
+    Distribution,
+    Likelihood,
+    count_elements,
+    distribution_at,
+    log_probs,
+    unpadded,
+)
 
-# MERGED plan:
-# Which curvature to compute, and how, from one trace of the model.
-
-
-_EXAMPLES = 7919  # A prime, so that the trace shows where the examples' axis has gone.
-# Whether a tap cannot give that curvature, after a backward pass.
-_IS_UNFIT: dict[str, Callable[[Tap], bool]] = {
-    "full": lambda _: True,
-    "kronecker": lambda tap: _mixes_examples(tap.inputs.shape),
-    "diagonal": lambda tap: tap.inputs.shape[0] != _EXAMPLES,
-}
-KINDS = tuple(_IS_UNFIT)
-# For "auto". An eigendecomposition takes the cube of the size; of 2,048, a few seconds.
-_LARGEST_MATRIX = {"full": 2048, "kronecker": 8192}
-_BYTES_PER_ENTRY = 5 * 8  # The sum, a batch's term, the eigenvectors and LAPACK's room.
+MOST_EXACT = 128  # Outputs of an example. Each takes a backward pass.
+_RANDOM_PROBES = 32
+_MOST_GRADIENTS = 2**25  # The most numbers to hold at once, of the examples' own gradients.
+_PENDING_BYTES = 32 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class CurvaturePlan:
-    """How the chosen weights are divided, for one `kind` of curvature.
+class Fisher:
+    """The likelihood's Fisher matrix in the model's outputs, as a sum of probes' outer products."""
 
-    Attributes:
-        calls: The linear maps whose curvature comes from their taps, once for each call.
-        others: The positions of the other chosen weights.
-        heads: If the scored heads are linear in the chosen weights, the one that each call gives.
-    """
+    likelihoods: list[Any]  # One per head, or None.
+    names: list[str]
 
-    function: ModelFunction
-    tapped: TappedModel
-    kind: str
-    calls: list[LinearMap]
-    others: list[int]
-    heads: list[int] | None
+    def fit(self, outputs: Outputs, y: Nest) -> Tensor:
+        """The log-likelihood, and the number of targets, as `float64[2]`."""
+        targets = head_targets(y, self.names, [each is not None for each in self.likelihoods])
+        total = ops.zeros([2], "float64")
+        for head, likelihood, values, mask in self._scored(outputs):
+            each = ops.cast(log_probs(likelihood, targets[head], values, mask), "float64")
+            total += ops.stack([ops.sum(each), ops.sum(unpadded(ops.ones_like(each), mask))])
+        return total
 
-    @classmethod
-    def of(
-        cls,
-        model: keras.Model,
-        function: ModelFunction,
-        program: graphs.Program,
-        positions: list[int],
-        fisher: Fisher,
-        curvature: str,
-    ) -> Self:
-        """`program` is the function's."""
-        chosen = [function.variables[i] for i in positions]
-        if live := variables_among(chosen, program.variables):
-            raise live_weights_error([chosen[i] for i in live])
-        tapped = TappedModel(model, positions)
-        traced, outputs, taps, laws = _rehearsed(tapped, program, fisher)
+    def exact_count(self, outputs: Outputs) -> int | None:
+        """How many probes give the matrix exactly; None if they are to be random."""
+        distributions = [
+            distribution_at(each, values) for _, each, values, _ in self._scored(outputs)
+        ]
+        sizes: list[Any] = [
+            count_elements(p.shape[1:])
+            for distribution in distributions
+            for p, _ in distribution.fisher_information()
+        ]
+        is_known = (
+            all(distribution.fisher_information() for distribution in distributions)
+            and None not in sizes
+        )
+        return sum(sizes) if is_known and sum(sizes) <= MOST_EXACT else None
 
-        def planned(kind: str, is_unfit: Callable[[Tap], bool], heads: list[int] | None) -> Any:
-            unfit = {tap.map for tap in taps if heads is None and is_unfit(tap)}
-            calls = [tap.map for tap in taps if tap.map not in unfit]
-            others = sorted(set(positions).difference(*(each.positions for each in calls)))
-            return cls(function, tapped, kind, calls, others, heads)
+    def probe(self, outputs: Outputs, index: Tensor, seed: Tensor) -> list[Tensor]:
+        """A cotangent for each head. `seed` is an `int32[2]`."""
+        is_exact, start = self.exact_count(outputs) is not None, 0
+        cotangents = [ops.zeros_like(values) for values in outputs.values]
+        seed = randomness.fold_in(seed, index)
 
-        others = set(positions).difference(*(tap.map.positions for tap in taps))
-        heads = None if others else laplace_layers.heads_of(traced, outputs, taps, fisher, laws)
-        for likelihood, head in zip(fisher.likelihoods, outputs.values, strict=True):
-            plain = untempered(likelihood)
-            if not (getattr(plain, "from_logits", True) or programs.ending_of(head)):
-                raise ValueError(
-                    "Probabilities cannot be linearised, so the model must give logits, or have "
-                    "Keras's own softmax or sigmoid as its last step, outside any loop."
-                )
-        plans = {kind: planned(kind, is_unfit, heads) for kind, is_unfit in _IS_UNFIT.items()}
-        if curvature == "kronecker" and not plans[curvature].calls:
-            raise ValueError(
-                '`curvature` must be "full" or "diagonal" here: a Kronecker curvature needs a '
-                "stock Dense or Conv layer among `layers`, without LoRA and outside any loop."
-            )
-        if curvature == "auto":
-            curvature = next(kind for kind, plan in plans.items() if plan.is_affordable())
-        plans[curvature].refuse_beyond_memory()
-        return plans[curvature]
+        def noise_like(parameter: Tensor) -> Tensor:
+            nonlocal start
+            if is_exact:
+                size = math.prod(shape := parameter.shape[1:])
+                start += size
+                return ops.reshape(ops.one_hot(index + size - start, size, parameter.dtype), shape)
+            start += 1
+            signs = randomness.signs(ops.dynamic_shape(parameter), seed + start)
+            return ops.cast(signs, parameter.dtype)
 
-    @property
-    def maps(self) -> list[LinearMap]:
-        return list(dict.fromkeys(self.calls))
+        def probed(head: int, likelihood: Likelihood, mask: Tensor, values: Tensor) -> Tensor:
+            distribution = distribution_at(likelihood, values)
+            terms = [
+                parameter
+                * ops.stop_gradient(_root_times(distribution, each, noise_like(parameter)))
+                for parameter, each in distribution.fisher_information()
+            ] or [_log_prob_of_a_sample(distribution, seed - head)]
+            return ops.add_n([ops.sum(unpadded(term, mask)) for term in terms])
 
-    def is_affordable(self) -> bool:
-        if self.kind == "diagonal":
-            return True
-        sides = self._sides()
-        return 0 < max(sides, default=0) <= _LARGEST_MATRIX[self.kind] and self._fits()
+        gain = 1.0 if is_exact else _RANDOM_PROBES**-0.5
+        for head, likelihood, values, mask in self._scored(outputs):
+            total = functools.partial(probed, head, likelihood, mask)
+            cotangents[head] = gain * autodiff.gradient(total, ops.identity(values))
+        return cotangents
 
-    def refuse_beyond_memory(self) -> None:
-        if not self._fits():
-            poorer = " or ".join(f'"{kind}"' for kind in KINDS[KINDS.index(self.kind) + 1 :])
-            raise MemoryError(
-                f"The {self.kind} curvature of these weights needs {self._bytes() / 1e9:,.1f} GB, "
-                f"more than half of the memory. Choose fewer `layers`{poorer and ', or ' + poorer}."
-            )
-
-    def _fits(self) -> bool:
-        return self._bytes() <= checks.total_memory() / 2
-
-    def _sides(self) -> list[int]:
-        """Of the square matrices that it decomposes."""
-        if self.kind == "kronecker":
-            return [side for each in self.maps for side in (each.fan_in, each.width)]
-        return self._sizes() if self.kind == "full" else []
-
-    def _sizes(self) -> list[int]:
-        others = sum(math.prod(self.function.variables[i].shape) for i in self.others)
-        return [*(each.fan_in * each.width for each in self.maps), others]
-
-    def _bytes(self) -> int:
-        return _BYTES_PER_ENTRY * (sum(side**2 for side in self._sides()) + sum(self._sizes()))
-
-
-def _rehearsed(
-    tapped: TappedModel, program: graphs.Program, fisher: Fisher
-) -> tuple[graphs.Program, Outputs, list[Tap], dict[int, laplace_layers.LawKind]]:
-    """A trace for `_EXAMPLES` examples; its outputs, its taps, and what each head's law is."""
-    maps: list[LinearMap] = []
-    laws = {}
-
-    def forward(weights: list[Tensor], x: Nest) -> Nest:
-        outputs, taps = tapped.forward(weights, x)
-        maps[:] = [tap.map for tap in taps]
-        for head in fisher.heads:
-            law = law_at(fisher.likelihoods[head], outputs.values[head])
-            laws[head] = laplace_layers.LawKind(law.task, bool(law.information()))
-        return outputs, [(tap.inputs, tap.outputs) for tap in taps]
-
-    def spec_of(part: Any) -> Any:
-        return None if part is None else compiling.spec([_EXAMPLES, *part.shape[1:]], part.dtype)
-
-    weights, x, _ = program.specs
-    traced = graphs.Program(forward, [weights, keras.tree.map_structure(spec_of, x)])
-    outputs, ends = traced.outputs
-    taps = [Tap(each, *map(programs.origin_of, own)) for each, own in zip(maps, ends, strict=True)]
-    tapped.note_ties(traced, outputs, taps)
-    return traced, outputs, [tap for tap in taps if tap.map not in tapped.unseen], laws
-
-
-def _mixes_examples(shape: Shape) -> bool:
-    """As a layer on a table does, whose gradient is summed over them."""
-    return (count_elements(shape) or 0) % _EXAMPLES != 0
-
-
-# MERGED sweeps
-
-
-_MOST_GRADIENTS = 2**25  # Numbers, of the examples whose own gradients are held at once.
+    def _scored(self, outputs: Outputs) -> Iterator[tuple[int, Likelihood, Tensor, Tensor]]:
+        for head, likelihood in enumerate(self.likelihoods):
+            if likelihood is not None:
+                yield head, likelihood, outputs.values[head], outputs.masks[head]
 
 
 class Sweep(abc.ABC):
-    """It is given the batches one by one.
+    """Sums the curvature over batches, which it is given one by one.
 
     Attributes:
         fit: The log-likelihood so far, and the number of targets.
@@ -183,16 +116,22 @@ class Sweep(abc.ABC):
 
     @abc.abstractmethod
     def add(self, x: Nest, y: Nest) -> None:
-        """They are nests of tensors."""
+        """Adds one batch. `x` and `y` are nests of tensors."""
 
     @abc.abstractmethod
     def blocks(self, scales: Scales) -> list[Block]: ...
 
 
 class OfOutputLayers(Sweep):
+    """For layers that give a head's parameters directly, and so need no backward pass.
+
+    At each place the Fisher matrix in the layer's outputs is diag(d) - p p', where p is zero unless
+    the head is categorical.
+    """
+
     def __init__(self, plan: CurvaturePlan, fisher: Fisher, weights: list[Tensor]) -> None:
         super().__init__(plan, fisher, weights)
-        self._sums = {each: laplace_layers.OutputCurvature(each, plan.kind) for each in plan.maps}
+        self._sums = {each: _OutputCurvature(each, plan.kind) for each in plan.maps}
         self._run = compiling.jit(self._rows)
 
     def add(self, x: Nest, y: Nest) -> None:
@@ -205,12 +144,43 @@ class OfOutputLayers(Sweep):
         return [each.block(scales) for each in self._sums.values()]
 
     def _rows(self, x: Nest, weights: list[Tensor]) -> Nest:
-        plan = self._plan
-        return laplace_layers.rows_of(plan.tapped, weights, x, plan.heads or (), self._fisher)
+        """The outputs of a pass, and the terms of each tap."""
+        heads, likelihoods = self._plan.heads or [], self._fisher.likelihoods
+        maps: list[LinearMap] = []
+
+        def distribution_of(outputs: Outputs, head: int) -> Distribution:
+            return distribution_at(likelihoods[head], outputs.values[head])
+
+        def run(mark: autodiff.Mark) -> Nest:
+            outputs, taps = self._plan.tapped.forward(weights, x, mark)
+            maps[:] = [tap.map for tap in taps]
+            pairs = [distribution_of(outputs, head).fisher_information() for head in heads]
+            parameters = [parameter for own in pairs for parameter, _ in own]
+            information = [[each for _, each in own] for own in pairs]
+            return parameters, (outputs, [tap.inputs for tap in taps], information)
+
+        (outputs, inputs, information), pull_back = autodiff.to_marks(run)
+        rows, places = [], itertools.count()
+        count = sum(map(len, information))
+        for number, (linear, head) in enumerate(zip(maps, heads, strict=True)):
+            distribution, mask = distribution_of(outputs, head), outputs.masks[head]
+            own = {next(places): each for each in information[number]}
+            if distribution.task == "categorical":
+                d = p = unpadded(distribution.marginals("float64").mean(), mask)
+            else:
+                roots = {place: unpadded(ops.sqrt(each), mask) for place, each in own.items()}
+                alone = [
+                    [root if i == place else None for i in range(count)]
+                    for place, root in roots.items()
+                ]
+                slopes = [by_place(pull_back(each)[number], linear.width) for each in alone]
+                d, p = ops.add_n(list(map(ops.square, slopes))), None
+            rows.append(_by_row(linear, linear.patches(inputs[number]), d, p, mask))
+        return outputs, rows
 
 
 class ByBackpropagation(Sweep):
-    """A backward pass for each probe. The weights of `plan.others` need each example's own."""
+    """A backward pass for each probe. `plan.others` need a gradient for each example."""
 
     def __init__(
         self, plan: CurvaturePlan, fisher: Fisher, weights: list[Tensor], seed: int
@@ -219,10 +189,8 @@ class ByBackpropagation(Sweep):
         self._rng = np.random.default_rng(seed)
         self._of_maps: Nest = None
         self._of_others: Any = 0
-        self._run, self._run_others = (
-            compiling.jit(self._factors),
-            compiling.jit(self._gradients),
-        )
+        self._run = compiling.jit(self._factors)
+        self._run_others = compiling.jit(self._gradients)
         sizes = [sum(math.prod(weights[i].shape) for i in plan.others), 1]
         sizes += [each.fan_in * each.width for each in plan.maps if plan.kind == "diagonal"]
         self._rows = max(_MOST_GRADIENTS // max(sizes), 1)
@@ -251,9 +219,9 @@ class ByBackpropagation(Sweep):
         count, outputs, sums = compiling.for_any_batch(self._run, x, self._weights, seed)
         self.fit += np.asarray(self._fit_of((outputs, y)))
         sums = keras.tree.map_structure(lambda each: np.asarray(each, np.float64), sums)
-        self._of_maps = (
-            keras.tree.map_structure(np.add, self._of_maps, sums) if self._of_maps else sums
-        )
+        if self._of_maps:
+            sums = keras.tree.map_structure(np.add, self._of_maps, sums)
+        self._of_maps = sums
         for index in range(int(count)) if self._plan.others else ():
             rows = compiling.for_any_batch(
                 self._run_others, (x, outputs), self._weights, ops.cast(index, "int32"), seed
@@ -283,7 +251,7 @@ class ByBackpropagation(Sweep):
             terms = map(self._of_probe, self._plan.maps, patches, cotangents)
             return index + 1, [total + term for total, term in zip(totals, terms, strict=True)]
 
-        count, is_diagonal = exact or RANDOM_PROBES, self._plan.kind == "diagonal"
+        count, is_diagonal = exact or _RANDOM_PROBES, self._plan.kind == "diagonal"
         shapes = [(m.fan_in if is_diagonal else m.width, m.width) for m in self._plan.maps]
         totals = [ops.namespace().zeros(shape, "float64") for shape in shapes]
         if totals:
@@ -330,6 +298,91 @@ class ByBackpropagation(Sweep):
         x, outputs = batch
         probe = self._fisher.probe(Outputs(*outputs), index, seed)
         return compiling.map_examples(of_example, (x, probe))
+
+
+class _PlaceTerms(NamedTuple):
+    """A tap's patches, and its `d` and `p`, with a row for each place of each example."""
+
+    patches: Tensor
+    d: Tensor
+    p: Tensor | None
+
+
+class _OutputCurvature:
+    """Sums one map's curvature, in float64."""
+
+    def __init__(self, linear: LinearMap, kind: str) -> None:
+        self._map, self._kind = linear, kind
+        self._pending: list[list[np.ndarray]] = []
+        self._sums: list[np.ndarray] = []
+        self._count = self._pending_count = 0
+        columns = linear.fan_in * linear.width if kind == "full" else linear.fan_in + linear.width
+        self._most_pending = max(_PENDING_BYTES // (8 * columns), 1)
+
+    def add(self, rows: _PlaceTerms) -> None:
+        self._pending.append([np.asarray(each) for each in rows if each is not None])
+        self._pending_count += len(rows.d)
+        if self._pending_count >= self._most_pending:
+            self._flush()
+
+    def block(self, scales: Scales) -> Block:
+        self._flush()
+        if self._kind == "kronecker":
+            inputs, outputs = self._sums
+            return Block.kronecker(self._map.positions, scales, inputs / self._count, outputs)
+        make = Block.full if self._kind == "full" else Block.diagonal
+        return make(self._map.positions, scales, *self._sums)
+
+    def _flush(self) -> None:
+        """Adds the pending rows. One large product is faster than a product for each batch."""
+        parts = [np.concatenate(each) for each in zip(*self._pending, strict=True)]
+        for start in range(0, self._pending_count, self._most_pending):
+            rows = [each[start : start + self._most_pending].astype(np.float64) for each in parts]
+            is_data = ~np.isnan(rows[0][:, 0]) | rows[1].any(axis=1)
+            terms = self._terms(*(rows if is_data.all() else [each[is_data] for each in rows]))
+            self._sums = list(map(np.add, self._sums, terms)) if self._sums else terms
+            self._count += is_data.sum()
+        self._pending, self._pending_count = [], 0
+
+    def _terms(self, a: np.ndarray, d: np.ndarray, p: np.ndarray | None = None) -> list[np.ndarray]:
+        if p is not None:  # Rounded to float32, they would give diag(p) - p p' a false direction.
+            d = p = p / np.maximum(p.sum(axis=1, keepdims=True), 0.5)
+        if self._kind == "diagonal":
+            return [np.square(a).T @ (d if p is None else d - p * p)]
+        if self._kind == "kronecker":
+            return [a.T @ a, np.diag(d.sum(axis=0)) - (0 if p is None else p.T @ p)]
+        width = self._map.width
+        full = np.zeros((self._map.fan_in * width,) * 2)
+        if p is not None:
+            products = (a[:, :, np.newaxis] * p[:, np.newaxis]).reshape(len(a), len(full))
+            full -= products.T @ products
+        for unit in range(width):
+            scaled = a * np.sqrt(d[:, unit : unit + 1])
+            full[unit::width, unit::width] += scaled.T @ scaled
+        return [full]
+
+
+def _by_row(
+    linear: LinearMap, patches: Tensor, d: Tensor, p: Tensor | None, mask: Tensor | None
+) -> _PlaceTerms:
+    if mask is not None:  # Padding must not count in the mean of the patches' products.
+        is_data = ops.any(ops.reshape(d, [*ops.shape(patches)[:2], -1]) > 0, -1)
+        patches = ops.where(is_data[..., None], patches, np.nan)
+    d, p = (each if each is None else ops.reshape(each, [-1, linear.width]) for each in (d, p))
+    return _PlaceTerms(ops.reshape(patches, [-1, linear.fan_in]), d, p)
+
+
+def _root_times(distribution: Distribution, information: Tensor, noise: Tensor) -> Tensor:
+    """R times the noise, where R R' is the Fisher matrix."""
+    scaled = ops.sqrt(information) * noise
+    if distribution.task != "categorical":
+        return scaled
+    return scaled - information * ops.sum(scaled, -1, keepdims=True)
+
+
+def _log_prob_of_a_sample(distribution: Distribution, seed: Tensor) -> Tensor:
+    """The Fisher matrix is the covariance of this term's gradient, even if it has no formula."""
+    return distribution.log_prob(ops.stop_gradient(randomness.sample(distribution, seed)))
 
 
 def _moment(taps: Sequence[Tap], patches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

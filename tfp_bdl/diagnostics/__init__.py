@@ -1,4 +1,4 @@
-"""Did it work? `summary` says what looks wrong with a posterior, and what to change."""
+"""Checks of a posterior. Start with `summary`, which says what looks wrong and what to change."""
 
 from tfp_bdl.diagnostics._arviz import to_arviz
 from tfp_bdl.diagnostics._mixing import Diversity, cycle_diversity, effective_sample_size, r_hat

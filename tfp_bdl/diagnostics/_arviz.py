@@ -18,7 +18,8 @@ from tfp_bdl._posterior import (
     read_draws,
 )
 from tfp_bdl._store import Record
-from tfp_bdl.likelihoods import draw_log_likelihoods
+from tfp_bdl.diagnostics._temperatures import mean_kinetic_temperature
+from tfp_bdl.likelihoods import Scorer
 
 # An `arviz.InferenceData`, or from ArviZ 1.0 on an `xarray.DataTree`. Both packages are optional.
 ArvizData: TypeAlias = Any
@@ -42,7 +43,7 @@ def to_arviz(
     | `sample_stats` | `step`, `cycle`, `step_size` and `kinetic_temperature`, where recorded |
 
     Args:
-        posterior: With equal weights, and chains of equal length.
+        posterior: A posterior whose draws have equal shares, in chains of equal length.
         x: The inputs, or a dataset. For `az.loo`, the training data of a run at temperature 1.
         y: Their targets, for the log-likelihoods; None with a dataset.
         sample_weight: What multiplies each log-likelihood, as in training.
@@ -69,10 +70,8 @@ def to_arviz(
         "sample_stats": _statistics([draw.record for draw in draws_of(posterior)]),
     }
     if has_targets:
-        terms = [
-            draw_log_likelihoods(h.prediction, h.y, h.sample_weight) for h in heads if h.prediction
-        ]
-        groups["log_likelihood"] = {"y": np.sum(terms, axis=0)}
+        scorers = [Scorer(h.prediction, h.y, h.sample_weight) for h in heads if h.prediction]
+        groups["log_likelihood"] = {"y": np.sum([s.log_likelihoods() for s in scorers], axis=0)}
     data = {
         group: {name: values[grid] for name, values in variables.items()}
         for group, variables in groups.items()
@@ -138,9 +137,7 @@ def _statistics(records: list[Record]) -> dict[str, np.ndarray]:
         name: [getattr(record, name) for record in records]
         for name in ("step", "cycle", "step_size")
     }
-    columns["kinetic_temperature"] = [
-        r.kinetic and sum(e[1] for e in r.kinetic) / sum(e[2] for e in r.kinetic) for r in records
-    ]
+    columns["kinetic_temperature"] = [mean_kinetic_temperature([each]) for each in records]
     return {name: np.array(values) for name, values in columns.items() if None not in values}
 
 

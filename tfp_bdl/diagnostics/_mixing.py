@@ -1,4 +1,4 @@
-"""R-hat and effective sample size of each prediction."""
+"""How well chains and cycles mix, as seen in their predictions: R-hat, ESS and diversity."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,10 +21,7 @@ from tfp_bdl._posterior import (
     split_r_hat,
 )
 
-# MERGED _mixing
-
-
-Statistic = Callable[[np.ndarray, Sequence[np.ndarray]], np.ndarray]
+_Statistic = Callable[[np.ndarray, Sequence[np.ndarray]], np.ndarray]
 
 
 def r_hat(
@@ -36,14 +33,14 @@ def r_hat(
 ) -> PerHead:
     """The split, rank-normalised R-hat of each prediction.
 
-    It is near 1 where the halves of all the chains agree, in location and in spread. The draws'
-    shares play no part, and longer chains lose their first draws.
+    R-hat is near 1 where the halves of all the chains agree, in location and in spread. The
+    draws' shares are ignored, and longer chains are cut to the shortest by dropping early draws.
 
     Vehtari et al. 2021, [Rank-Normalization, Folding, and Localization: An Improved R-hat for
     Assessing Convergence of MCMC](https://arxiv.org/abs/1903.08008).
 
     Args:
-        posterior: With at least four draws in each chain.
+        posterior: A posterior with at least four draws in each chain.
         x: The inputs to predict on; a few hundred are enough.
         across: `"chains"`, or `"cycles"`, which treats each cycle as a chain. Then a large value is
             no fault: it says that the cycles found different functions, as they are meant to.
@@ -63,13 +60,13 @@ def effective_sample_size(
     """How many independent draws each prediction is worth, over all chains: the bulk ESS.
 
     TFP's estimator tapers long lags, so where chains do not mix it gives up to twice ArviZ's small
-    figure. The draws' shares play no part, and longer chains lose their first draws.
+    figure. The draws' shares are ignored, and longer chains are cut as for `r_hat`.
 
     Vehtari et al. 2021, [Rank-Normalization, Folding, and Localization: An Improved R-hat for
     Assessing Convergence of MCMC](https://arxiv.org/abs/1903.08008).
 
     Args:
-        posterior: With at least four draws in each chain.
+        posterior: A posterior with at least four draws in each chain.
         x: The inputs to predict on; a few hundred are enough.
         batch_size: Examples per pass of the model.
 
@@ -78,25 +75,6 @@ def effective_sample_size(
             steps, and where no draw differs from another.
     """
     return _of_predictions(bulk_size, posterior, x, "chains", batch_size)
-
-
-def _of_predictions(
-    statistic: Statistic, posterior: Posterior, x: Inputs, across: str, batch_size: int
-) -> PerHead:
-    check_posterior(posterior)
-    chains = chain_labels(posterior) if across == "chains" else cycle_labels(posterior)
-    lengths = [len(chain) for chain in chains]
-    if min(lengths) < FEWEST_DRAWS:
-        raise ValueError(
-            f"`posterior` must have at least {FEWEST_DRAWS} draws in each of its {across}. "
-            f"Received: {lengths} draws"
-        )
-    found = read_draws(posterior, x, batch_size=batch_size)
-    return found.pack(statistic(head.values, chains) for head in found.heads)
-
-
-# MERGED _diversity:
-# How much the cycles differ, and how widely the draws spread.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,14 +92,22 @@ class Diversity:
     between_cycles: float
     disagreement: np.ndarray
 
+    def __repr__(self) -> str:
+        cycles = len(self.disagreement)
+        mean = self.disagreement.sum() / max(cycles * (cycles - 1), 1)
+        return (
+            f"Diversity(cycles={cycles}, between_cycles={self.between_cycles:.3g}, "
+            f"mean_disagreement={mean:.3g})"
+        )
+
 
 def cycle_diversity(posterior: Posterior, x: Inputs, *, batch_size: int = BATCH_SIZE) -> PerHead:
     """How much of the predictions' variance lies between cycles, and how the cycles disagree.
 
-    A chain without cycles counts as one, so it also compares the members of an ensemble.
+    A chain without cycles counts as one cycle, so this also compares the members of an ensemble.
 
     Args:
-        posterior: With two cycles or chains, or more.
+        posterior: A posterior with at least two cycles or chains.
         x: The inputs to predict on.
         batch_size: Examples per pass of the model.
 
@@ -133,26 +119,27 @@ def cycle_diversity(posterior: Posterior, x: Inputs, *, batch_size: int = BATCH_
         raise ValueError(checks.message("posterior", "of two cycles or chains, or more", posterior))
     found = read_draws(posterior, x, batch_size=batch_size)
     return found.pack(
-        Diversity(share_between(head.values, cycles), _disagreement(head, cycles))
+        Diversity(variance_between_cycles(head.values, cycles), _disagreement(head, cycles))
         for head in found.heads
     )
 
 
-def share_between(values: np.ndarray, cycles: Sequence[np.ndarray]) -> float:
+def variance_between_cycles(values: np.ndarray, cycles: Sequence[np.ndarray]) -> float:
+    """The share of the variance over draws that lies between the cycles."""
     total = np.nansum(_variance(values)) * len(values)
     within = sum(np.nansum(_variance(values[cycle])) * len(cycle) for cycle in cycles)
     return float(1 - within / total) if total else np.nan
 
 
-def straightness(values: np.ndarray, cycles: Sequence[np.ndarray]) -> float:
+def drift_cosine(values: np.ndarray, cycles: Sequence[np.ndarray]) -> float:
     """The mean cosine between one cycle's move and the next's: -0.5 if cycles are independent."""
     moves = np.diff([values[cycle].mean(axis=0) for cycle in cycles], axis=0)
     moves /= np.maximum(np.linalg.norm(moves, axis=1, keepdims=True), 1e-30)
     return float(np.sum(moves[1:] * moves[:-1], axis=1).mean())
 
 
-def information(head: HeadDraws, rows: np.ndarray) -> float:
-    """The variance of some draws' predictions in units of the noise's, per example.
+def variance_over_noise(head: HeadDraws, rows: np.ndarray) -> float:
+    """The variance of some draws' predictions, divided by the noise's variance, per example.
 
     A posterior of N examples at temperature T has about T / N for each parameter that the data
     determines.
@@ -171,6 +158,21 @@ def information(head: HeadDraws, rows: np.ndarray) -> float:
     if noise.shape != mean.shape or not np.isfinite(noise).all(where=~np.isnan(mean)):
         return np.nan
     return float(np.nansum(_variance(values) / np.maximum(noise, 1e-30)) / len(mean))
+
+
+def _of_predictions(
+    statistic: _Statistic, posterior: Posterior, x: Inputs, across: str, batch_size: int
+) -> PerHead:
+    check_posterior(posterior)
+    chains = chain_labels(posterior) if across == "chains" else cycle_labels(posterior)
+    lengths = [len(chain) for chain in chains]
+    if min(lengths) < FEWEST_DRAWS:
+        raise ValueError(
+            f"`posterior` must have at least {FEWEST_DRAWS} draws in each of its {across}. "
+            f"Received: {lengths} draws"
+        )
+    found = read_draws(posterior, x, batch_size=batch_size)
+    return found.pack(statistic(head.values, chains) for head in found.heads)
 
 
 def _variance(values: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ def scale_temperature(
     sample_weight: Nest = None,
     batch_size: int = BATCH_SIZE,
 ) -> Posterior:
-    """The same draws, read at the temperature that gives the least NLL on held-out data.
+    """Calibrates a posterior with the temperature that gives the least NLL on held-out data.
 
     This temperature is not the sampler's: it divides each draw's logits, or widens its noise,
     before the draws are averaged. The search runs from 0.01 to 100.
@@ -43,15 +43,16 @@ def scale_temperature(
     [0.4, 0.9]
 
     Args:
-        posterior: With a likelihood that `likelihoods.Tempered` takes: any of ours but `Poisson`.
+        posterior: A posterior whose likelihood `likelihoods.Tempered` takes, which is any built-in
+            one except `Poisson`.
         x: Inputs that neither training nor the final test uses, or a dataset with their targets.
         y: Their targets; None with a dataset.
         sample_weight: As for `Posterior.evaluate`.
         batch_size: Examples per pass of the model.
 
     Returns:
-        A posterior whose likelihood is a `likelihoods.Tempered`, one per head, which is saved with
-            it.
+        A posterior with the same draws, and a `likelihoods.Tempered` for each head. `save` keeps
+            that likelihood.
 
     Raises:
         ValueError: If the best temperature lies at an end of the search.

@@ -45,9 +45,9 @@ def summary(
 ) -> Summary:
     """Checks a posterior, and says what looks wrong and what to change.
 
-    It looks for a wrong `num_data`, data far from unit scale, a chain that is hotter or colder than
-    asked, one that is stuck or slow, and chains that disagree. It works on a loaded posterior too.
-    In this run the step is too large for such small batches:
+    The checks look for a wrong `num_data`, data far from unit scale, a chain that is hotter or
+    colder than requested, a chain that is stuck or slow, and chains that disagree. They work on a
+    loaded posterior too. In this run the step is too large for such small batches:
 
     >>> import keras
     >>> import numpy as np
@@ -65,39 +65,39 @@ def summary(
     (False, 'hot')
 
     Args:
-        posterior: From any method; most checks are for samplers.
+        posterior: A posterior from any method. Most of the checks apply only to samplers.
         x: A few hundred inputs like the training data's, to compare the draws' predictions on.
         training_data: `(x, y)` or a finite dataset, with all the training examples. They are
             counted, and give the configurational temperature, at the cost of about 40 epochs for
             each chain. Without them a sampler with no momentum has no check of its step size, and
             `num_data` is checked only if `fit` knew the data's size.
-        sample_weight: Those of `training_data`, as in training. It may also bring them itself, as
-            `(x, y, sample_weight)`.
+        sample_weight: The weights of `training_data`, as in training. You can also pass
+            `(x, y, sample_weight)` as `training_data`.
         batch_size: Examples per pass of the model.
 
     Returns:
         The findings, the statistics and what could not be checked. Print it.
     """
-    checkup = _Checkup(check_posterior(posterior))
+    found = _Checks(check_posterior(posterior))
     batches = _batches_of(posterior, training_data, sample_weight, batch_size)
-    checkup.compare_seeds()
-    checkup.count(batches)
-    checkup.look_at_units(x, batches)
-    checkup.compare_predictions(read_draws(posterior, x, batch_size=batch_size).heads)
-    checkup.read_velocities()
-    checkup.read_gradients(batches)
-    findings = sorted(checkup.findings, key=lambda finding: _CAUSES_FIRST.index(finding.kind))
-    return Summary(tuple(findings), checkup.statistics, tuple(dict.fromkeys(checkup.unchecked)))
+    found.check_seeds()
+    found.check_num_data(batches)
+    found.check_units(x, batches)
+    found.check_predictions(read_draws(posterior, x, batch_size=batch_size).heads)
+    found.check_velocities()
+    found.check_gradients(batches)
+    findings = sorted(found.findings, key=lambda finding: _CAUSES_FIRST.index(finding.kind))
+    return Summary(tuple(findings), found.statistics, tuple(dict.fromkeys(found.unchecked)))
 
 
-class _Checkup:
+class _Checks:
     """Gathers statistics and findings. Chains are judged one by one, since settings can differ."""
 
     def __init__(self, posterior: Posterior) -> None:
         self._posterior = posterior
         self._chains = chain_labels(posterior)
         self._draws = [[draws_of(posterior)[i] for i in chain] for chain in self._chains]
-        self._echoes = chains_sharing_a_seed(draws_of(posterior))
+        self._repeated_seeds = chains_sharing_a_seed(draws_of(posterior))
         self._count: int | None = None
         self._faults: list[set[str]] = [set() for _ in self._chains]
         self.findings: list[Finding] = []
@@ -106,13 +106,13 @@ class _Checkup:
         if None not in posterior.cycles:
             self.statistics["cycles"] = len(cycle_labels(posterior))
 
-    def compare_seeds(self) -> None:
+    def check_seeds(self) -> None:
         ids = [draws[0].chain.id for draws in self._draws]
-        for echo, original in self._echoes.items():
-            problem = f"Chains {ids.index(original)} and {ids.index(echo)} {SHARED_SEED}"
+        for repeat, original in self._repeated_seeds.items():
+            problem = f"Chains {ids.index(original)} and {ids.index(repeat)} {SHARED_SEED}"
             self.findings.append(Finding("seed", problem, NEW_SEEDS))
 
-    def count(self, batches: Batches | None) -> None:
+    def check_num_data(self, batches: Batches | None) -> None:
         if batches is not None:
             self._count = sum(map(streams.count_examples, batches()))
         for chain, draws in enumerate(self._draws):
@@ -124,9 +124,9 @@ class _Checkup:
                 if examples is None:
                     self.unchecked.append("`num_data`: pass `training_data`, to be counted.")
                 else:
-                    self._add(chain, _report.on_num_data(num_data, *examples, source))
+                    self._add(chain, _report.check_num_data(num_data, *examples, source))
 
-    def look_at_units(self, x: Inputs, batches: Batches | None) -> None:
+    def check_units(self, x: Inputs, batches: Batches | None) -> None:
         """A generator `x` can be read only once, and is left for the predictions."""
         if batches is None and isinstance(x, Iterator):
             return
@@ -138,33 +138,32 @@ class _Checkup:
         for problem in choose_units(model, heads, [some], may_scale=False)[1]:
             self.findings.append(Finding("scale", problem.text, problem.cure))
 
-    def compare_predictions(self, heads: list[HeadDraws]) -> None:
+    def check_predictions(self, heads: list[HeadDraws]) -> None:
         values = scalar_columns(heads)
         cycles = cycle_labels(self._posterior)
         if 1 < len(cycles) < len(values) and "cycles" in self.statistics:
-            self.statistics["between_cycles"] = _mixing.share_between(values, cycles)
+            self.statistics["between_cycles"] = _mixing.variance_between_cycles(values, cycles)
         if not all(draw.source.is_markov for draw in draws_of(self._posterior)):
-            self.unchecked.append("Mixing: draws from a model are independent, and no chain.")
+            self.unchecked.append("Mixing: draws from a model are independent, not a chain.")
         elif min(map(len, self._chains)) < FEWEST_DRAWS:
-            self.unchecked.append(f"Mixing: it takes {FEWEST_DRAWS} draws in each chain.")
+            self.unchecked.append(f"Mixing: the check needs {FEWEST_DRAWS} draws in each chain.")
         else:
             self._check_spread(heads, values)
             self._check_mixing(values)
 
-    def read_velocities(self) -> None:
+    def check_velocities(self) -> None:
         records = [draw.record for draw in draws_of(self._posterior)]
         if asked := [r.temperature for r in records if r.temperature is not None]:
             self.statistics["temperature"] = float(np.mean(asked))
-        if readings := list(_temperatures.readings(records).values()):
-            measured = sum(reading.measured for reading in readings)
-            self.statistics["kinetic_temperature"] = measured / sum(r.count for r in readings)
+        if (kinetic := _temperatures.mean_kinetic_temperature(records)) is not None:
+            self.statistics["kinetic_temperature"] = kinetic
         for chain, draws in enumerate(self._draws):
             # A stuck chain's velocity may be a steady descent, which measures no temperature.
             if "stuck" not in self._faults[chain]:
                 readings_of_chain = _temperatures.readings([draw.record for draw in draws])
-                self._add(chain, _report.on_velocity(readings_of_chain))
+                self._add(chain, _report.check_velocity(readings_of_chain))
 
-    def read_gradients(self, batches: Batches | None) -> None:
+    def check_gradients(self, batches: Batches | None) -> None:
         temperatures = []
         for chain, draws in enumerate(self._draws):
             record = draws[-1].record
@@ -173,13 +172,13 @@ class _Checkup:
             elif batches is not None and _temperatures.lacks_weights(draws, batches):
                 self.unchecked.append(f"The configurational temperature. {_temperatures.WEIGHTED}")
             elif batches is not None:
-                temperatures += self._read_gradients_of(chain, batches)
+                temperatures += self._check_gradients_of(chain, batches)
             elif not record.kinetic:
                 self.unchecked.append("The step size: without momentum it takes `training_data`.")
         if temperatures:
             self.statistics["configurational_temperature"] = float(np.mean(temperatures))
 
-    def _read_gradients_of(self, chain: int, batches: Batches) -> list[float]:
+    def _check_gradients_of(self, chain: int, batches: Batches) -> list[float]:
         draws = _temperatures.spread_evenly(self._draws[chain], _temperatures.MAX_DRAWS)
         try:
             reading, alignment = _temperatures.measure(self._posterior, draws, batches, seed=0)
@@ -188,7 +187,7 @@ class _Checkup:
             return []
         # Any other fault also shifts this temperature, and its own finding gives better advice.
         if not self._faults[chain]:
-            self._add(chain, _report.on_gradients(reading, alignment))
+            self._add(chain, _report.check_gradients(reading, alignment))
         return [reading.temperature]
 
     def _check_spread(self, heads: list[HeadDraws], values: np.ndarray) -> None:
@@ -203,25 +202,30 @@ class _Checkup:
         for chain, (rows, record) in enumerate(zip(self._chains, records, strict=True)):
             parameters = share = np.nan
             if record.temperature and record.num_data:
-                information = sum(_mixing.information(head, rows) for head in heads)
-                parameters = information * record.num_data / record.temperature
+                relative = sum(_mixing.variance_over_noise(head, rows) for head in heads)
+                parameters = relative * record.num_data / record.temperature
             if np.ptp(values[rows], axis=0).max() <= rounding * np.abs(values[rows]).max():
                 share = 0.0
             elif _most_independent(self._draws[chain]) >= _report.FEWEST_TO_JUDGE:
                 share = variances[chain] / max(variances)
-            self._add(chain, _report.on_spread(parameters, share))
+            self._add(chain, _report.check_spread(parameters, share))
 
     def _check_mixing(self, values: np.ndarray) -> None:
         pairs = zip(self._chains, self._draws, strict=True)
-        independent = [rows for rows, draws in pairs if draws[0].chain.id not in self._echoes]
+        independent = [
+            rows for rows, draws in pairs if draws[0].chain.id not in self._repeated_seeds
+        ]
         r_hat = median_of_finite(split_r_hat(values, independent))
         self.statistics["r_hat"] = r_hat
         self.statistics["effective_sample_size"] = median_of_finite(bulk_size(values, independent))
-        sizes = [self._check_pace(chain, values[rows]) for chain, rows in enumerate(self._chains)]
+        sizes = [
+            self._check_autocorrelation(chain, values[rows])
+            for chain, rows in enumerate(self._chains)
+        ]
         if len(independent) > 1 and not any(self._faults):
-            self.findings += _report.on_r_hat(r_hat, sizes)
+            self.findings += _report.check_r_hat(r_hat, sizes)
 
-    def _check_pace(self, chain: int, values: np.ndarray) -> float:
+    def _check_autocorrelation(self, chain: int, values: np.ndarray) -> float:
         """Returns how many independent draws the chain has by itself."""
         size = median_of_finite(bulk_size(values, [np.arange(len(values))]))
         most_independent = _most_independent(self._draws[chain])
@@ -233,10 +237,10 @@ class _Checkup:
                 "size can be chance."
             )
         if "stuck" not in self._faults[chain]:
-            self._add(chain, _report.on_sample_size(size, len(values), most_independent))
+            self._add(chain, _report.check_sample_size(size, len(values), most_independent))
         if 3 <= len(cycles) <= len(values) / 2 and not self._faults[chain] & {"stuck", "slow"}:
-            between = _mixing.share_between(values, cycles)
-            self._add(chain, _report.on_drift(between, _mixing.straightness(values, cycles)))
+            between = _mixing.variance_between_cycles(values, cycles)
+            self._add(chain, _report.check_drift(between, _mixing.drift_cosine(values, cycles)))
         return min(size, most_independent)
 
     def _add(self, chain: int, findings: Iterable[Finding]) -> None:

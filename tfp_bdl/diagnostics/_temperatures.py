@@ -1,4 +1,7 @@
-"""The temperature of the weights themselves, from gradients on all the training data.
+"""The temperature at which a chain really ran, from its velocities or from its gradients.
+
+The kinetic temperature is read from what the collector recorded. The configurational temperature
+is that of the weights themselves, and needs gradients on all the training data.
 
 Under exp(-U / T), integrating by parts gives E|grad U|^2 = T E[trace of the Hessian of U]. Unlike
 the mean of w . grad U, this weighs the stiff directions: those that too large a step disturbs
@@ -32,13 +35,14 @@ from tfp_bdl._posterior import (
 from tfp_bdl._store import Chain, Draw, Record
 from tfp_bdl.likelihoods import Likelihoods, untempered
 
-# MERGED _kinetic:
-# The temperature of a sampler's velocity, from what the collector recorded.
-
-
 # At the usual momentum, velocities this many steps apart are about independent. Draws that are
 # closer add fewer degrees of freedom.
 _DECORRELATION_STEPS = 20
+MAX_DRAWS = 20
+# The least step of a finite difference, relative to the weights. float32 rounds a smaller away.
+_SMALLEST_DELTA = 1e-4
+
+WEIGHTED = "Training had class or sample weights, which the data here lacks: see `sample_weight`."
 
 
 @dataclasses.dataclass
@@ -58,13 +62,13 @@ class Reading:
 def kinetic_temperature(posterior: Posterior) -> dict[str, float]:
     """The temperature at which each variable was really sampled.
 
-    It is read from the velocity of a sampler with momentum, and averaged over the draws. On a sound
-    run it is the sampler's `temperature`. Too large a step or too noisy a gradient raises it, by
-    the factor that they raise the weights' variance. For n elements and k draws its relative
-    standard error is `sqrt(2 / (n k))`.
+    The temperature is read from the velocity of a sampler with momentum, and averaged over the
+    draws. On a sound run it equals the sampler's `temperature`. Too large a step or too noisy a
+    gradient raises it by the same factor as the weights' variance. For n elements and k draws its
+    relative standard error is `sqrt(2 / (n k))`.
 
     Args:
-        posterior: From a `SampleCollector` and a sampler with momentum, fresh or loaded.
+        posterior: A posterior that a sampler with momentum made. It may be a loaded one.
 
     Returns:
         Each sampled variable's temperature, by its path.
@@ -79,7 +83,15 @@ def kinetic_temperature(posterior: Posterior) -> dict[str, float]:
     return {path: reading.temperature for path, reading in found.items()}
 
 
+def mean_kinetic_temperature(records: Sequence[Record]) -> float | None:
+    """The mean over all the sampled weights; None if no record has a velocity."""
+    if not (found := readings(records).values()):
+        return None
+    return sum(each.measured for each in found) / sum(each.count for each in found)
+
+
 def readings(records: Sequence[Record]) -> dict[str, Reading]:
+    """The kinetic temperature of each variable, by its path."""
     found: dict[str, Reading] = collections.defaultdict(Reading)
     previous = None
     for record in records:
@@ -92,16 +104,6 @@ def readings(records: Sequence[Record]) -> dict[str, Reading]:
             reading.count += size
             reading.degrees_of_freedom += size * min(gap / _DECORRELATION_STEPS, 1)
     return dict(found)
-
-
-# MERGED _configurational
-
-
-MAX_DRAWS = 20
-# The least step of a finite difference, relative to the weights. float32 rounds a smaller away.
-_SMALLEST_DELTA = 1e-4
-
-WEIGHTED = "Training had class or sample weights, which the data here lacks: see `sample_weight`."
 
 
 class NotMeasurableError(ValueError):
@@ -126,10 +128,10 @@ def configurational_temperature(
     `sqrt(2 / draws)`. Each draw costs two gradients on all the data.
 
     Args:
-        posterior: From a sampler and a `SampleCollector`.
+        posterior: A posterior that a sampler made.
         x: All the training inputs, or a dataset of them with their targets.
         y: Their targets; None with a dataset.
-        sample_weight: Those of training, if it had any.
+        sample_weight: The sample weights of training, if there were any.
         max_draws: How many draws to use, spread evenly.
         batch_size: Examples per pass of the model.
         seed: Sets the random directions along which the curvature is measured.

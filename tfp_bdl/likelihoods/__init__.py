@@ -1,10 +1,14 @@
-"""Likelihoods: Keras losses that are the negative log density of a TFP distribution.
+"""Likelihoods: Keras losses that say how the targets are distributed, given a model's outputs.
 
 The loss is the batch mean of each example's negative log-likelihood, summed over its outputs. A
-sample or class weight multiplies the log-likelihood of its example or target. Masked steps count
-for nothing, and neither they nor targets of weight 0 are read.
+sample or class weight multiplies the log-likelihood of its example or target. Masked steps and
+targets of weight 0 count for nothing, and are never read.
+
+The built-in likelihoods have their own formulas, and run on either backend. You can define another
+by subclassing `Likelihood` and returning a TensorFlow Probability distribution.
 """
 
+from tfp_bdl.likelihoods._distributions import Distribution as Distribution
 from tfp_bdl.likelihoods._families import (
     Bernoulli,
     Categorical,
@@ -15,38 +19,31 @@ from tfp_bdl.likelihoods._families import (
     Poisson,
     StudentT,
 )
-from tfp_bdl.likelihoods._laws import Law as Law
 from tfp_bdl.likelihoods._likelihood import Likelihood
 from tfp_bdl.likelihoods._likelihood import Likelihoods as Likelihoods
 from tfp_bdl.likelihoods._likelihood import cast_outputs as cast_outputs
 from tfp_bdl.likelihoods._likelihood import check_last_layer as check_last_layer
-from tfp_bdl.likelihoods._likelihood import law_at as law_at
+from tfp_bdl.likelihoods._likelihood import distribution_at as distribution_at
 from tfp_bdl.likelihoods._likelihood import log_probs as log_probs
+from tfp_bdl.likelihoods._likelihood import look_like_probabilities as look_like_probabilities
 from tfp_bdl.likelihoods._likelihood import read_targets as read_targets
 from tfp_bdl.likelihoods._likelihood import takes_draws as takes_draws
-from tfp_bdl.likelihoods._mixture import Levels as Levels
 from tfp_bdl.likelihoods._mixture import Mixture as Mixture
 from tfp_bdl.likelihoods._mixture import interval_covers as interval_covers
-from tfp_bdl.likelihoods._mixture import mixture_of as mixture_of
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
 from tfp_bdl.likelihoods._ordinal import Ordinal
 from tfp_bdl.likelihoods._prediction import ModelPrediction as ModelPrediction
 from tfp_bdl.likelihoods._prediction import Prediction as Prediction
-from tfp_bdl.likelihoods._prediction import checked_targets as checked_targets
-from tfp_bdl.likelihoods._prediction import draw_log_likelihoods as draw_log_likelihoods
+from tfp_bdl.likelihoods._prediction import Scorer as Scorer
 from tfp_bdl.likelihoods._prediction import draw_means as draw_means
-from tfp_bdl.likelihoods._prediction import entropy_of as entropy_of
 from tfp_bdl.likelihoods._prediction import normalize_weights as normalize_weights
-from tfp_bdl.likelihoods._prediction import real_targets as real_targets
-from tfp_bdl.likelihoods._prediction import scores_as_draws as scores_as_draws
-from tfp_bdl.likelihoods._prediction import tail_probabilities as tail_probabilities
 from tfp_bdl.likelihoods._special import expm1 as expm1
 from tfp_bdl.likelihoods._special import softplus as softplus
 from tfp_bdl.likelihoods._targets import are_compatible as are_compatible
 from tfp_bdl.likelihoods._targets import broadcast_weights as broadcast_weights
 from tfp_bdl.likelihoods._targets import combine_weights as combine_weights
 from tfp_bdl.likelihoods._targets import count_elements as count_elements
-from tfp_bdl.likelihoods._targets import look_like_probabilities as look_like_probabilities
+from tfp_bdl.likelihoods._targets import require_mask as require_mask
 from tfp_bdl.likelihoods._targets import sum_per_example as sum_per_example
 from tfp_bdl.likelihoods._targets import unpadded as unpadded
 from tfp_bdl.likelihoods._tempered import Tempered
@@ -74,3 +71,29 @@ __all__ = [
     "Tempered",
     "ZeroInflated",
 ]
+
+
+# TEMPORARY: old names, until the other rooms have changed.
+law_at, mixture_of = distribution_at, Mixture.of
+
+
+class Levels:
+    @staticmethod
+    def of(probabilities: list[float], dtype: str) -> list[float]:
+        return probabilities
+
+
+def draw_log_likelihoods(*head):  # type: ignore[no-untyped-def]
+    return Scorer(*head).log_likelihoods()
+
+
+def real_targets(*head):  # type: ignore[no-untyped-def]
+    return Scorer(*head).real_targets()
+
+
+def scores_as_draws(*head):  # type: ignore[no-untyped-def]
+    return Scorer(*head).targets_are_draws()
+
+
+def tail_probabilities(*head):  # type: ignore[no-untyped-def]
+    return Scorer(*head).tail_probabilities()

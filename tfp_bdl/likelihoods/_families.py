@@ -1,4 +1,4 @@
-"""The built-in likelihoods."""
+"""The built-in likelihoods of single labels, real numbers and counts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -8,7 +8,7 @@ import numpy as np
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Tensor, TensorLike, checks
-from tfp_bdl.likelihoods import _count_laws, _laws, _special
+from tfp_bdl.likelihoods import _count_distributions, _distributions, _special
 from tfp_bdl.likelihoods._likelihood import BuiltIn
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
@@ -16,7 +16,7 @@ _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 # One for all the outputs, or one for each along their last axis.
 Scales: TypeAlias = float | Sequence[float]
 
-_LEAST_DISPERSION = 1e-12  # It is a Poisson by then, and the gradient would overflow.
+_LEAST_DISPERSION = 1e-12  # Below this it equals a Poisson, and the gradient would overflow.
 
 
 class _Classifier(BuiltIn):
@@ -26,15 +26,16 @@ class _Classifier(BuiltIn):
         super().__init__(**kwargs)
         self.from_logits = bool(from_logits)
 
-    def _check_last_layer(self, *, is_squashed: bool) -> None:
-        if self.from_logits and is_squashed:
-            raise ValueError(
-                f"`likelihoods.{type(self).__name__}` takes logits, but the model ends in a "
-                "softmax or sigmoid. Remove that activation, or pass `from_logits=False`."
-            )
+    def _probabilities_error(self) -> str | None:
+        if not self.from_logits:
+            return None
+        return (
+            f"`likelihoods.{type(self).__name__}` takes logits, but the model ends in a "
+            "softmax or sigmoid. Remove that activation, or pass `from_logits=False`."
+        )
 
-    def _check_outputs(self, outputs: TensorLike) -> None:
-        if not self.from_logits and np.any(np.abs(np.asarray(outputs) - 0.5) > 0.51):
+    def _check_probabilities(self, outputs: TensorLike) -> None:
+        if np.any(np.abs(np.asarray(outputs) - 0.5) > 0.51):
             raise ValueError(
                 "With `from_logits=False` the model's outputs must be probabilities. Received: "
                 f"outputs from {np.min(outputs)} to {np.max(outputs)}"
@@ -44,7 +45,7 @@ class _Classifier(BuiltIn):
         if self.from_logits:
             return outputs
         if ops.has_value(outputs):
-            self._check_outputs(outputs)
+            self._check_probabilities(outputs)
         return self._link(outputs)
 
     def _link(self, probabilities: Tensor) -> Tensor:
@@ -53,20 +54,22 @@ class _Classifier(BuiltIn):
 
 
 class OneOfClasses(BuiltIn):
-    """Its targets are labels, or one-hot rows."""
+    """A likelihood whose targets are integer labels or one-hot rows."""
 
     _metric_names = ("accuracy",)
 
     def _count_classes(self, outputs: Tensor) -> Any:
         return ops.shape(outputs)[-1]
 
-    def _shape_targets(self, y: Tensor, outputs: Tensor, law: _laws.Law) -> Tensor:
+    def _shape_targets(
+        self, y: Tensor, outputs: Tensor, distribution: _distributions.Distribution
+    ) -> Tensor:
         classes = ops.static_value(self._count_classes(outputs))
         if y.ndim == outputs.ndim and y.shape[-1] == classes:
             is_binary = ops.all(ops.equal(y, 0) | ops.equal(y, 1), -1)
             is_one_hot = is_binary & ops.equal(ops.sum(y, -1), 1)
             y = ops.where(is_one_hot, ops.cast(ops.argmax(y, -1), y.dtype), np.nan)
-        return super()._shape_targets(y, outputs, law)
+        return super()._shape_targets(y, outputs, distribution)
 
     def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return _is_count(y) & (y < ops.cast(self._count_classes(outputs), y.dtype))
@@ -87,8 +90,8 @@ class Categorical(_Classifier, OneOfClasses):
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _laws.CategoricalLaw(self._logits(outputs))
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        return _distributions.CategoricalDistribution(self._logits(outputs))
 
     def _logits(self, outputs: Tensor) -> Tensor:
         if outputs.shape[-1] == 1:
@@ -98,9 +101,9 @@ class Categorical(_Classifier, OneOfClasses):
             )
         return super()._logits(outputs)
 
-    def _check_outputs(self, outputs: TensorLike) -> None:
-        super()._check_outputs(outputs)
-        if not self.from_logits and not np.allclose(sums := np.sum(outputs, -1), 1, atol=0.02):
+    def _check_probabilities(self, outputs: TensorLike) -> None:
+        super()._check_probabilities(outputs)
+        if not np.allclose(sums := np.sum(outputs, -1), 1, atol=0.02):
             raise ValueError(
                 "With `from_logits=False` the model's outputs must sum to 1, as a softmax's do. "
                 f"Received: sums from {sums.min()} to {sums.max()}"
@@ -119,8 +122,8 @@ class Bernoulli(_Classifier):
 
     _target_rule = "labels 0 or 1"
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _laws.BernoulliLaw(self._logits(outputs))
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        return _distributions.BernoulliDistribution(self._logits(outputs))
 
     def _link(self, probabilities: Tensor) -> Tensor:
         # In float32 a sigmoid rounds to 1 from a logit of about 17. The floor gives back that
@@ -132,23 +135,23 @@ class Bernoulli(_Classifier):
 
 
 class _LocationScale(BuiltIn):
-    min_scale: Scales = 0.0
+    min_scale: Scales = 0.0  # Not an instance attribute when 0, so that stored reprs match.
 
     def __init__(
         self, scale: Scales | None = None, *, min_scale: Scales = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.scale = None if scale is None else _each(checks.positive, "scale", scale)
-        if np.any(floor := _each(checks.non_negative, "min_scale", min_scale)):
+        self.scale = None if scale is None else _one_or_each(checks.positive, "scale", scale)
+        if np.any(floor := _one_or_each(checks.non_negative, "min_scale", min_scale)):
             if scale is not None:
                 raise ValueError(checks.message("min_scale", "0 if `scale` is given", min_scale))
             self.min_scale = floor
 
     def _location_and_scale(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        location, scale = _with_spread(outputs, self.scale, "scale")
+        location, scale = _split_outputs(outputs, self.scale, "scale")
         if not np.any(self.min_scale):
             return location, scale
-        return location, scale + _for_outputs(self.min_scale, location, "min_scale")
+        return location, scale + _as_tensor_like(self.min_scale, location, "min_scale")
 
 
 @_register
@@ -159,42 +162,42 @@ class Normal(_LocationScale):
         scale: The noise's standard deviation; the outputs are then the means. With None their last
             axis holds the means and then as many raw scales, whose softplus is the scale, as
             `layers.LearnedScale` appends them.
-        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+        min_scale: Added to a learned scale, which would otherwise shrink to zero where the
             targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _laws.NormalLaw(*self._location_and_scale(outputs))
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        return _distributions.NormalDistribution(*self._location_and_scale(outputs))
 
 
 @_register
 class Laplace(_LocationScale):
-    """Real targets with Laplace noise, which outliers sway less.
+    """Real targets with Laplace noise, which is less sensitive to outliers than normal noise.
 
     Args:
         scale: The noise's mean absolute value; the outputs are then the means. With None their last
             axis holds the means and then as many raw scales, whose softplus is the scale, as
             `layers.LearnedScale` appends them.
-        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+        min_scale: Added to a learned scale, which would otherwise shrink to zero where the
             targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _laws.LaplaceLaw(*self._location_and_scale(outputs))
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        return _distributions.LaplaceDistribution(*self._location_and_scale(outputs))
 
 
 @_register
 class StudentT(_LocationScale):
-    """Real targets with noise that is nearly normal, but for rare outliers.
+    """Real targets with noise that is nearly normal, except for rare outliers.
 
     Args:
         scale: The noise's standard deviation is `sqrt(df / (df - 2))` times it; the outputs are
             then the means. With None their last axis holds the means and then as many raw scales,
             whose softplus is the scale, as `layers.LearnedScale` appends them.
         df: The degrees of freedom, above 2. Fewer give heavier tails.
-        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+        min_scale: Added to a learned scale, which would otherwise shrink to zero where the
             targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
@@ -212,8 +215,8 @@ class StudentT(_LocationScale):
             raise ValueError(checks.message("df", "above 2, for a finite variance", df))
         self.df = float(df)
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _laws.StudentLaw(*self._location_and_scale(outputs), self.df)
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        return _distributions.StudentTDistribution(*self._location_and_scale(outputs), self.df)
 
 
 @_register
@@ -231,15 +234,15 @@ class LogNormal(_LocationScale):
         scale: The standard deviation of the logarithms; the outputs are then their means. With None
             their last axis holds those means and then as many raw scales, whose softplus is the
             scale, as `layers.LearnedScale` appends them.
-        min_scale: Added to a learned scale, which would otherwise shrink without end where the
+        min_scale: Added to a learned scale, which would otherwise shrink to zero where the
             targets are constant. Like `scale`, it is one number, or one for each target.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
     _target_rule = "positive; `ZeroInflated` admits zeros"
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _laws.LogNormalLaw(*self._location_and_scale(outputs))
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        return _distributions.LogNormalDistribution(*self._location_and_scale(outputs))
 
     def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return ops.isfinite(y) & (y > 0)
@@ -254,15 +257,15 @@ class _Counts(BuiltIn):
 
 @_register
 class Poisson(_Counts):
-    """Counts. The outputs are the logarithms of the rates; the targets, integers from 0 up.
+    """Counts. The outputs are the logarithms of the rates, and the targets are integers >= 0.
 
     Args:
         name: The loss's name in Keras.
-        dtype: To compute in; by default Keras's `floatx`. float64 outputs stay float64.
+        dtype: The dtype to compute in; by default Keras's `floatx`. float64 outputs stay float64.
     """
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        return _count_laws.PoissonLaw(outputs)
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        return _count_distributions.PoissonDistribution(outputs)
 
 
 @_register
@@ -275,9 +278,9 @@ class NegativeBinomial(_Counts):
     (60, [1.0, 25.0])
 
     Args:
-        dispersion: Positive; near 0 it is a Poisson. The outputs are then the logarithms of the
-            means. With None their last axis holds those and then as many raw dispersions, whose
-            softplus is the dispersion, as `layers.LearnedScale` appends them.
+        dispersion: A positive number; near 0 this likelihood is a Poisson. The outputs are then the
+            logarithms of the means. With None their last axis holds those and then as many raw
+            dispersions, whose softplus is the dispersion, as `layers.LearnedScale` appends them.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
@@ -285,16 +288,16 @@ class NegativeBinomial(_Counts):
         super().__init__(**kwargs)
         self.dispersion = None if dispersion is None else checks.positive("dispersion", dispersion)
 
-    def _formulas(self, outputs: Tensor) -> _laws.Law:
-        log_mean, dispersion = _with_spread(outputs, self.dispersion, "dispersion")
+    def _built_in_distribution(self, outputs: Tensor) -> _distributions.Distribution:
+        log_mean, dispersion = _split_outputs(outputs, self.dispersion, "dispersion")
         log_dispersion = ops.log(ops.maximum(dispersion, _LEAST_DISPERSION))
-        return _count_laws.NegativeBinomialLaw(log_mean, log_dispersion)
+        return _count_distributions.NegativeBinomialDistribution(log_mean, log_dispersion)
 
 
-def _with_spread(outputs: Tensor, fixed: Scales | None, name: str) -> tuple[Tensor, Tensor]:
+def _split_outputs(outputs: Tensor, fixed: Scales | None, name: str) -> tuple[Tensor, Tensor]:
     """The locations, and the scales or dispersions."""
     if fixed is not None:
-        return outputs, _for_outputs(fixed, outputs, name)
+        return outputs, _as_tensor_like(fixed, outputs, name)
     if outputs.shape[-1] is not None and outputs.shape[-1] % 2:
         raise ValueError(
             f"With `{name}=None` the outputs' last axis must hold the means and then as many "
@@ -305,8 +308,8 @@ def _with_spread(outputs: Tensor, fixed: Scales | None, name: str) -> tuple[Tens
     return location, _special.softplus(raw)
 
 
-def _each(check: Callable[[str, Any], float], name: str, values: Any) -> Scales:
-    """Plain numbers, which a config can hold."""
+def _one_or_each(check: Callable[[str, Any], float], name: str, values: Any) -> Scales:
+    """One checked number or a list of them, as Python floats, which a config can hold."""
     if np.ndim(values) == 0:
         return check(name, values)
     if np.ndim(values) > 1 or not len(values):
@@ -314,7 +317,7 @@ def _each(check: Callable[[str, Any], float], name: str, values: Any) -> Scales:
     return [check(name, value) for value in np.asarray(values).tolist()]
 
 
-def _for_outputs(values: Scales, locations: Tensor, name: str) -> Tensor:
+def _as_tensor_like(values: Scales, locations: Tensor, name: str) -> Tensor:
     if np.ndim(values) and locations.shape[-1] not in (None, np.size(values)):
         rule = f"a number, or one for each of the {locations.shape[-1]} targets"
         raise ValueError(checks.message(name, rule, values))

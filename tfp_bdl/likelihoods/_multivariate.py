@@ -1,4 +1,4 @@
-"""Real targets whose noise is correlated."""
+"""The likelihood of real targets whose noise is correlated."""
 
 import dataclasses
 import math
@@ -8,9 +8,10 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import ops, tfd
-from tfp_bdl._base import Distribution, Shape, Tensor, TensorLike, checks
+from tfp_bdl._base import Distribution as TfpDistribution
+from tfp_bdl._base import Shape, Tensor, TensorLike, checks
 from tfp_bdl.likelihoods import _special, _targets
-from tfp_bdl.likelihoods._laws import Law, NormalLaw
+from tfp_bdl.likelihoods._distributions import Distribution, NormalDistribution
 from tfp_bdl.likelihoods._likelihood import BuiltIn
 
 
@@ -28,9 +29,9 @@ class MultivariateNormal(BuiltIn):
     array([[1.64, 3.29]])
 
     Args:
-        covariance: The noise's, `[D, D]`; the outputs are then the means. With None there are
-            D (D + 3) / 2 outputs: the means, the raw diagonal of the covariance's Cholesky factor,
-            whose softplus is that diagonal, and its entries below the diagonal, row by row.
+        covariance: The covariance of the noise, `[D, D]`; the outputs are then the means. With None
+            there are D (D + 3) / 2 outputs: the means, the raw diagonal of the Cholesky factor,
+            whose softplus is that diagonal, and the factor's lower entries, row by row.
             `layers.LearnedOutputs(D * (D + 1) // 2)` appends a factor that all examples share.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
@@ -39,54 +40,54 @@ class MultivariateNormal(BuiltIn):
         super().__init__(**kwargs)
         self.covariance = None if covariance is None else _checked(covariance)
 
-    def _formulas(self, outputs: Tensor) -> Law:
+    def _built_in_distribution(self, outputs: Tensor) -> Distribution:
         size = self._count_targets(outputs)
         if self.covariance is not None:
             factor = ops.cast(np.linalg.cholesky(self.covariance), outputs.dtype)
-            return CorrelatedLaw(outputs, factor)
+            return MultivariateNormalDistribution(outputs, factor)
         means, diagonal = outputs[..., :size], _special.softplus(outputs[..., size : 2 * size])
         below = [outputs[..., 2 * size :]] if size > 1 else []
         entries = ops.concatenate([ops.zeros_like(outputs[..., :1]), diagonal, *below], -1)
         places = np.diag(np.arange(1, size + 1))
         places[np.tril_indices(size, -1)] = np.arange(size + 1, entries.shape[-1])
-        return CorrelatedLaw(means, ops.take(entries, places.astype(np.int32), -1))
+        return MultivariateNormalDistribution(means, ops.take(entries, places.astype(np.int32), -1))
 
     def _count_targets(self, outputs: Tensor) -> int:
         width = outputs.shape[-1] or 0
         if self.covariance is not None:
-            size, wanted = len(self.covariance), "one for each row of `covariance`"
+            size, wanted = len(self.covariance), "one output for each row of `covariance`"
             fits = size == width
         else:
             size = (math.isqrt(9 + 8 * width) - 3) // 2
-            wanted = "D (D + 3) / 2 for D targets: 2, 5, 9, 14 and so on"
+            wanted = "D (D + 3) / 2 outputs for D targets: 2, 5, 9, 14 and so on"
             fits = size > 0 and size * (size + 3) == 2 * width
         if not fits:
             raise ValueError(
-                f"`likelihoods.MultivariateNormal` needs of outputs {wanted}. "
+                f"`likelihoods.MultivariateNormal` needs {wanted}. "
                 f"Received: outputs.shape={outputs.shape}"
             )
         return size
 
 
 @dataclasses.dataclass(frozen=True)
-class CorrelatedLaw(Law):
+class MultivariateNormalDistribution(Distribution):
     """`factor` is the lower Cholesky factor of the covariance, for each vector or for all."""
 
     means: Tensor
     factor: Tensor
     is_joint = True
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         return tfd.MultivariateNormalTriL(self.means, self.factor)
 
     def log_prob(self, y: Tensor) -> Tensor:
         return ops.sum(_conditionals(y - self.means, self.factor), -1)
 
-    def log_prob_of_part(self, y: Tensor, is_read: Tensor) -> Tensor:
+    def marginal_log_prob(self, y: Tensor, is_read: Tensor) -> Tensor:
         if is_read.ndim < y.ndim or is_read.shape[y.ndim - 1] == 1:
             return self.log_prob(y)
-        # The part's covariance, with an identity in the other rows, is the square of this. Its QR
-        # gives a factor without forming that square, which would lose half of the digits.
+        # `rows @ rows.T` is the covariance of the read targets, with an identity for the others.
+        # QR factors it without forming that product, which would lose half of the digits.
         counts = ops.cast(_targets.broadcast_weights(is_read, y), y.dtype)
         rows = ops.concatenate([counts[..., None] * self.factor, ops.diag(1 - counts)], -1)
         factor = ops.swapaxes(ops.triangular_factor(ops.swapaxes(rows, -1, -2)), -1, -2)
@@ -102,9 +103,9 @@ class CorrelatedLaw(Law):
     def target_shape(self) -> tuple[Shape, Tensor]:
         return self.means.shape, ops.dynamic_shape(self.means)
 
-    def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Law:
+    def marginals(self, dtype: str, shape: tuple[int, ...] | None = None) -> Distribution:
         scales = ops.sqrt(ops.sum(ops.square(ops.cast(self.factor, dtype)), -1))
-        return NormalLaw(ops.cast(self.means, dtype), scales).arranged(dtype, shape)
+        return NormalDistribution(ops.cast(self.means, dtype), scales).marginals(dtype, shape)
 
     def tempered(self, temperature: float) -> Self:
         return dataclasses.replace(self, factor=self.factor * temperature**0.5)

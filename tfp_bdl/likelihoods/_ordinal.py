@@ -1,4 +1,4 @@
-"""Ordered classes."""
+"""The likelihood of ordered classes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,8 @@ import numpy as np
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Tensor, checks
 from tfp_bdl.likelihoods import _special
+from tfp_bdl.likelihoods._distributions import CategoricalDistribution, Distribution
 from tfp_bdl.likelihoods._families import OneOfClasses
-from tfp_bdl.likelihoods._laws import CategoricalLaw, Law
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
@@ -26,7 +26,7 @@ class Ordinal(OneOfClasses):
     array([[0.27, 0.46, 0.27]])
 
     Args:
-        cutpoints: K - 1 rising numbers; the one output is then the score. With None there are K
+        cutpoints: K - 1 increasing numbers; the one output is then the score. With None there are K
             outputs: the score, the first cutpoint, and the raw gaps to the next ones, whose
             softplus is the gap.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
@@ -36,18 +36,18 @@ class Ordinal(OneOfClasses):
         super().__init__(**kwargs)
         self.cutpoints = None if cutpoints is None else _checked(cutpoints)
 
-    def _formulas(self, outputs: Tensor) -> Law:
+    def _built_in_distribution(self, outputs: Tensor) -> Distribution:
         score, (cutpoints, log_gaps) = outputs[..., :1], self._cutpoints(outputs)
         # sigmoid(b) - sigmoid(a) is sigmoid(b) sigmoid(-a) (1 - exp(a - b)), where nothing cancels.
-        below, above = (
-            -_special.log1p_exp(score - cutpoints),
-            -_special.log1p_exp(cutpoints - score),
-        )
+        below = -_special.log1p_exp(score - cutpoints)
+        above = -_special.log1p_exp(cutpoints - score)
         between = [] if log_gaps is None else [below[..., 1:] + above[..., :-1] + log_gaps]
-        return CategoricalLaw(ops.concatenate([below[..., :1], *between, above[..., -1:]], -1))
+        return CategoricalDistribution(
+            ops.concatenate([below[..., :1], *between, above[..., -1:]], -1)
+        )
 
     def _cutpoints(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """With log(1 - exp(-gap)) for each gap between two, if there is one."""
+        """The cutpoints, and log(1 - exp(-gap)) for each gap between them, or None."""
         if (outputs.shape[-1] == 1) != (self.cutpoints is not None):
             raise ValueError(
                 "`likelihoods.Ordinal` needs one output if it has `cutpoints`, and otherwise one "
@@ -68,12 +68,11 @@ class Ordinal(OneOfClasses):
         fixed = self.cutpoints
         return super()._count_classes(outputs) if fixed is None else len(fixed) + 1
 
-    def _check_last_layer(self, *, is_squashed: bool) -> None:
-        if is_squashed:
-            raise ValueError(
-                "`likelihoods.Ordinal` takes a score and cutpoints, but the model ends in a "
-                "softmax or sigmoid. Remove that activation."
-            )
+    def _probabilities_error(self) -> str | None:
+        return (
+            "`likelihoods.Ordinal` takes a score and cutpoints, but the model ends in a "
+            "softmax or sigmoid. Remove that activation."
+        )
 
 
 def _checked(cutpoints: Any) -> list[float]:

@@ -1,26 +1,25 @@
-"""The predictive distribution: a mixture with a component per draw."""
+"""`Prediction`, the mixture over a posterior's draws, and its comparison with targets."""
 
+# ruff: noqa: SLF001
+
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from tfp_bdl._backend import ops, randomness, tfd
-from tfp_bdl._base import Distribution, Nest, Tensor, TensorLike, checks
+from tfp_bdl._base import Distribution as TfpDistribution
+from tfp_bdl._base import Tensor, TensorLike, checks
 from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods import _likelihood, _mixture, _targets
-from tfp_bdl.likelihoods._likelihood import Likelihood
-from tfp_bdl.likelihoods._mixture import Levels, Mixture
+from tfp_bdl.likelihoods import _likelihood, _targets
+from tfp_bdl.likelihoods._likelihood import Likelihood, cast_outputs, distribution_at
+from tfp_bdl.likelihoods._mixture import Mixture
 
-# MERGED _prediction
-
-# ruff: noqa: SLF001
-
-
-BLOCK_BYTES = 2 * 2**20  # Of the outputs that are summarised at once, which takes many times that.
-_BLOCKS_PER_CDF = 16  # A CDF takes that many times more again.
+BLOCK_BYTES = 2 * 2**20  # The outputs summarised at once. A summary takes many times that memory.
+_BLOCKS_PER_CDF = 16  # A CDF takes this many times more again.
 
 
 class Prediction:
@@ -39,10 +38,10 @@ class Prediction:
 
     Args:
         outputs: The model's raw outputs, `[draws, examples, ...]`.
-        likelihood: Turns them into distributions.
-        weights: Each draw's share of the mixture, not the network's weights. They are normalised,
-            and equal by default.
-        mask: `[examples, ...]`, False at padded steps, which no score counts.
+        likelihood: The likelihood that turns the outputs into distributions.
+        weights: Each draw's share of the mixture (not the network's weights). The shares are
+            normalised, and are equal by default.
+        mask: `[examples, ...]`, False at padded steps. No score counts those steps.
     """
 
     def __init__(
@@ -72,21 +71,21 @@ class Prediction:
     def task(self) -> str:
         """`"categorical"`, `"binary"` (also multi-label) or `"regression"` (also counts)."""
         try:
-            return _likelihood.law_at(self.likelihood, self.outputs[0, :1]).task
+            with _numpy_if_possible(self.likelihood):
+                return distribution_at(self.likelihood, self.outputs[0, :1]).task
         except NotImplementedError:  # A likelihood with only a `log_prob` can still be scored.
             return "regression"
 
     @property
-    def distribution(self) -> Distribution:
-        """The TFP mixture, with a batch axis of examples and all of an example's outputs joint.
+    def distribution(self) -> TfpDistribution:
+        """The mixture as a TFP distribution, with a batch axis of examples and joint outputs.
 
-        As any TFP distribution, it broadcasts targets and knows no mask; `log_prob` does neither.
-        Its samples pick a draw for each example; those of `sample` are joint.
+        Like any TFP distribution, it broadcasts targets and ignores the mask, which
+        `Prediction.log_prob` does not. Its samples pick a separate draw for each example, whereas
+        `Prediction.sample` uses one draw for all the examples.
         """
-        outputs = _likelihood.cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1))
-        components = _likelihood.law_at(
-            self.likelihood, outputs := ops.for_tfp(outputs)
-        ).distribution()
+        outputs = ops.for_tfp(cast_outputs(self.likelihood, self.outputs.swapaxes(0, 1)))
+        components = distribution_at(self.likelihood, outputs).to_tfp()
         if components.batch_shape[:2] != outputs.shape[:2]:
             raise ValueError(
                 "The likelihood's `distribution` must keep any leading axes, as `outputs[..., 0]` "
@@ -110,7 +109,8 @@ class Prediction:
         Raises:
             ValueError: If the targets have the wrong shape, or one is invalid.
         """
-        return special.logsumexp(self._log_likelihoods(y), axis=0, b=self.weights[:, np.newaxis])
+        per_draw = Scorer(self, y).log_likelihoods()
+        return special.logsumexp(per_draw, axis=0, b=self.weights[:, np.newaxis])
 
     def mean(self) -> np.ndarray:
         """The mixture's mean.
@@ -154,7 +154,7 @@ class Prediction:
         For a classifier it is the interval of each probability over the draws.
 
         Args:
-            level: The probability that it holds, in (0, 1).
+            level: The probability that the interval contains the target, in (0, 1).
 
         Returns:
             `(low, high)`, each in the shape of `mean()`.
@@ -185,12 +185,13 @@ class Prediction:
         return found.reshape(*np.shape(q), *found.shape[1:])
 
     def sample(self, num_samples: int, *, seed: int | None = None) -> np.ndarray:
-        """Joint samples of the targets, noise included: one draw serves all of a sample's examples.
+        """Joint samples of the targets, with their noise.
 
-        So they give the distribution of a sum or a maximum over examples.
+        Each sample uses one draw of the weights for all the examples, so the samples give the
+        distribution of a sum or a maximum over examples.
 
         Args:
-            num_samples: How many.
+            num_samples: The number of samples.
             seed: Sets the choice of draws, and the noise.
 
         Returns:
@@ -202,15 +203,14 @@ class Prediction:
         size = max(BLOCK_BYTES // self.outputs[0].nbytes, 1)
         for start in range(0, count, size):
             outputs = self.outputs[draws[start : start + size]]
-            law = _likelihood.law_at(self.likelihood, self._flattened(outputs))
-            flat = np.asarray(
-                randomness.sample(law, ops.cast(rng.integers(2**31, size=2), "int32"))
-            )
+            distribution = distribution_at(self.likelihood, _join_draws(outputs))
+            key = ops.cast(rng.integers(2**31, size=2), "int32")
+            flat = np.asarray(randomness.sample(distribution, key))
             parts.append(flat.reshape(*outputs.shape[:2], *flat.shape[1:]))
         return np.concatenate(parts)
 
     def _by_block(self, summary: Callable[[slice], np.ndarray], finer: int = 1) -> np.ndarray:
-        """A summary of some rows, for all of them, a few at a time."""
+        """Applies `summary` to one block of examples at a time, and joins the results."""
         examples = self.outputs.shape[1]
         size = max(BLOCK_BYTES // (finer * self.outputs[:, 0].nbytes), 1)
         first = summary(slice(size))
@@ -225,64 +225,18 @@ class Prediction:
     def _summary(self, method: Callable[..., Tensor]) -> np.ndarray:
         return self._by_block(lambda rows: self._of_rows(method, rows))
 
-    def _of_rows(self, method: Callable[..., Tensor], rows: slice, *args: Nest) -> np.ndarray:
-        outputs = self.outputs[:, rows]
-        return _mixture.summarise(method, self.likelihood, outputs, self.weights, *args)
-
-    def _flattened(self, outputs: np.ndarray) -> Tensor:
-        # Draws and examples share an axis, so the likelihood sees the rank that it trained with.
-        return _likelihood.cast_outputs(self.likelihood, outputs.reshape(-1, *outputs.shape[2:]))
-
-    def _weigh(self, y: TensorLike, sample_weight: TensorLike) -> tuple[np.ndarray, Any]:
-        """One head's targets, and their weights with the padding's among them, or None."""
-        y, sample_weight = arrays.as_targets(y, sample_weight)
-        if not isinstance(y, np.ndarray):
-            raise TypeError(checks.message("y", "the targets of one head", type(y)))
-        return y, _targets.combine_weights(self.mask, sample_weight)
-
-    def _read_targets(self, y: TensorLike, sample_weight: TensorLike = None) -> Tensor:
-        y, weights = self._weigh(y, sample_weight)
-        return _likelihood.read_targets(self.likelihood, y, self.outputs[0], weights)
-
-    def _log_likelihoods(self, y: TensorLike, sample_weight: TensorLike = None) -> np.ndarray:
-        """`[draws, examples]`."""
-        (y, weights), (draws, examples) = self._weigh(y, sample_weight), self.outputs.shape[:2]
-
-        def for_each_draw(values: TensorLike) -> Tensor:
-            return ops.tile(values, [draws] + [1] * (len(values.shape) - 1))
-
-        def of_rows(rows: slice) -> np.ndarray:
-            own = None if weights is None else for_each_draw(weights[rows])
-            outputs = self._flattened(self.outputs[:, rows])
-            log_prob = _likelihood.log_probs(self.likelihood, for_each_draw(y[rows]), outputs, own)
-            return np.asarray(_targets.sum_per_example(log_prob), np.float64).reshape(draws, -1).T
-
-        try:
-            if len(y) != examples:
-                raise ValueError(checks.message("len(y)", f"the {examples} examples", len(y)))
-            return self._by_block(of_rows).T
-        except ValueError as error:
-            fault = error
-        # For one draw, the same fault shows in the shapes that the user knows.
-        _likelihood.log_probs(self.likelihood, y, self.outputs[0], weights)
-        raise fault
-
-    def _tail_probabilities(
-        self, y: TensorLike, sample_weight: TensorLike = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """P(Y <= y) and P(Y < y)."""
-        y = self._read_targets(y, sample_weight)
-        tails = self._by_block(
-            lambda rows: self._of_rows(Mixture.tail_probabilities, rows, y[rows]), _BLOCKS_PER_CDF
-        )
-        return tails[:, 0], tails[:, 1]
+    def _of_rows(self, method: Callable[..., Tensor], rows: slice, *args: Any) -> np.ndarray:
+        """A method of the `Mixture` of some examples, computed in float64."""
+        with _numpy_if_possible(self.likelihood):
+            outputs = ops.convert(_join_draws(self.outputs[:, rows]))
+            mixture = Mixture.of(self.likelihood, outputs, ops.convert(self.weights))
+            return np.array(method(mixture, *args))
 
     def _quantiles(self, probabilities: list[float]) -> np.ndarray:
         """`[probabilities, examples, ...]`."""
-        levels = Levels.of(probabilities, "float64")
 
         def of_mixture(rows: slice) -> np.ndarray:
-            return self._of_rows(Mixture.quantiles, rows, levels)
+            return self._of_rows(Mixture.quantiles, rows, probabilities)
 
         def over_draws(rows: slice) -> np.ndarray:
             means = self._of_rows(Mixture.draw_means, rows)
@@ -294,79 +248,15 @@ class Prediction:
         summary = of_mixture if self.task == "regression" else over_draws
         return self._by_block(summary, _BLOCKS_PER_CDF * len(probabilities)).swapaxes(0, 1)
 
-
-# What other rooms may ask of a prediction. As methods, these would be public API.
-
-
-def draw_means(prediction: Prediction) -> np.ndarray:
-    """Each draw's means or class probabilities, `[draws, examples, ...]`."""
-    return prediction._summary(Mixture.draw_means).swapaxes(0, 1)
-
-
-def draw_log_likelihoods(
-    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
-) -> np.ndarray:
-    """`[draws, examples]`, with each target's times its weight."""
-    return prediction._log_likelihoods(y, sample_weight)
-
-
-def tail_probabilities(
-    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """P(Y <= y) and P(Y < y) under the mixture."""
-    return prediction._tail_probabilities(y, sample_weight)
-
-
-def checked_targets(
-    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
-) -> np.ndarray:
-    """Labels, or real targets in the shape of the mean."""
-    return np.array(prediction._read_targets(y, sample_weight))
-
-
-def real_targets(
-    prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
-) -> np.ndarray:
-    """To measure the mean against: in its shape, and in float64."""
-    y, weights = prediction._weigh(y, sample_weight)
-    return np.array(
-        _likelihood.real_targets(prediction.likelihood, y, prediction.outputs[0], weights)
-    )
-
-
-def scores_as_draws(prediction: Prediction, y: TensorLike, sample_weight: TensorLike) -> bool:
-    """Whether the mean and the intervals are of these targets, as far as one draw shows."""
-    if _likelihood.takes_draws(prediction.likelihood):
-        return True
-    y, weights = prediction._weigh(y, sample_weight)
-    return _likelihood.scores_as_draws(prediction.likelihood, y, prediction.outputs[0], weights)
-
-
-def entropy_of(probabilities: np.ndarray, *, is_binary: bool) -> np.ndarray:
-    probabilities = np.clip(probabilities, 0, 1, dtype=np.float64)
-    if is_binary:
-        return special.entr(probabilities) + special.entr(1 - probabilities)
-    return special.entr(probabilities).sum(axis=-1)
-
-
-def normalize_weights(weights: TensorLike, count: int) -> np.ndarray:
-    values = np.ones(count) if weights is None else np.asarray(weights, np.float64)
-    is_usable = values.shape == (count,) and np.isfinite(values).all() and values.min() >= 0
-    if not is_usable or values.sum() == 0:
-        rule = f"{count} finite numbers >= 0, one per draw and not all zero"
-        raise ValueError(checks.message("weights", rule, weights))
-    return values / values.sum()
-
-
-# MERGED _model_prediction:
-# A prediction that knows what its model's targets must be like.
+    def _targets_as_arrays(self, y: TensorLike, sample_weight: TensorLike) -> tuple[Any, Any]:
+        return arrays.as_targets(y, sample_weight)
 
 
 class ModelPrediction(Prediction):
-    """What a posterior gives for one head.
+    """A posterior's prediction for one head, which knows what the model's targets must be like.
 
     Attributes:
-        columns: The labels of the frame that held its targets in training, under `"y"`.
+        columns: The labels of the frame that held the targets in training, under `"y"`.
         mask_lost_in: Where the model lost its padding mask, if it did.
     """
 
@@ -376,14 +266,122 @@ class ModelPrediction(Prediction):
         super().__init__(*args, **options)
         self.columns, self.mask_lost_in = columns, mask_lost_in
 
-    def _weigh(self, y: TensorLike, sample_weight: TensorLike) -> tuple[np.ndarray, Any]:
-        return super()._weigh(*targets_for(self, y, sample_weight))
+    def _targets_as_arrays(self, y: TensorLike, sample_weight: TensorLike) -> tuple[Any, Any]:
+        y, sample_weight = arrays.as_targets(y, sample_weight, self.columns)
+        _targets.require_mask(self.mask_lost_in, sample_weight)
+        return y, sample_weight
 
 
-def targets_for(prediction: Any, y: TensorLike, sample_weight: TensorLike) -> tuple[Any, Any]:
-    """Targets and weights as arrays, to score a prediction or an array of probabilities with."""
-    if not isinstance(prediction, ModelPrediction):
-        return arrays.as_targets(y, sample_weight)
-    y, sample_weight = arrays.as_targets(y, sample_weight, prediction.columns)
-    _targets.require_mask(prediction.mask_lost_in, sample_weight)
-    return y, sample_weight
+class Scorer:
+    """A prediction together with its targets. Every score reads the targets through this class.
+
+    Attributes:
+        prediction: The prediction of one head.
+        y: The targets as an array, with a data frame's columns in the order of training.
+        sample_weight: The weights as an array, in that order too; or None.
+    """
+
+    def __init__(
+        self, prediction: Prediction, y: TensorLike, sample_weight: TensorLike = None
+    ) -> None:
+        self.prediction, self._likelihood = prediction, prediction.likelihood
+        self.y, self.sample_weight = prediction._targets_as_arrays(y, sample_weight)
+        if not isinstance(self.y, np.ndarray):
+            raise TypeError(checks.message("y", "the targets of one head", type(self.y)))
+        with ops.in_numpy():
+            self._weights = _targets.combine_weights(prediction.mask, self.sample_weight)
+        self._first_draw = prediction.outputs[0]
+
+    def log_likelihoods(self) -> np.ndarray:
+        """`[draws, examples]`, with each target's term multiplied by its weight."""
+        y, weights, outputs = self.y, self._weights, self.prediction.outputs
+        draws, examples = outputs.shape[:2]
+
+        def for_each_draw(values: np.ndarray) -> Tensor:
+            return ops.tile(values, [draws] + [1] * (values.ndim - 1))
+
+        def of_rows(rows: slice) -> np.ndarray:
+            own = None if weights is None else for_each_draw(weights[rows])
+            block = cast_outputs(self._likelihood, _join_draws(outputs[:, rows]))
+            terms = _likelihood.log_probs(self._likelihood, for_each_draw(y[rows]), block, own)
+            return np.asarray(_targets.sum_per_example(terms), np.float64).reshape(draws, -1).T
+
+        try:
+            if len(y) != examples:
+                raise ValueError(checks.message("len(y)", f"the {examples} examples", len(y)))
+            return self.prediction._by_block(of_rows).T
+        except ValueError as error:
+            fault = error
+        # On one draw the same error is raised with the shapes that the user knows.
+        _likelihood.log_probs(self._likelihood, y, self._first_draw, weights)
+        raise fault
+
+    def checked_targets(self) -> np.ndarray:
+        """The labels, or the real targets in the shape of the mean. An invalid one raises."""
+        arguments = self._likelihood, self.y, self._first_draw, self._weights
+        with _numpy_if_possible(self._likelihood):
+            return np.array(_likelihood.read_targets(*arguments))
+
+    def real_targets(self) -> np.ndarray:
+        """The targets in float64 and the shape of the mean. They may lie outside the support."""
+        with _numpy_if_possible(self._likelihood):
+            distribution = distribution_at(self._likelihood, self._first_draw)
+            is_read = _targets.is_read(self._weights)
+            y = self._likelihood._observed_values(self.y, "float64", distribution, is_read)
+            return np.array(_targets.reshape(y, *distribution.target_shape()))
+
+    def tail_probabilities(self) -> tuple[np.ndarray, np.ndarray]:
+        """P(Y <= y) and P(Y < y) under the mixture."""
+        y = self.checked_targets()
+
+        def of_rows(rows: slice) -> np.ndarray:
+            return self.prediction._of_rows(Mixture.tail_probabilities, rows, y[rows])
+
+        tails = self.prediction._by_block(of_rows, _BLOCKS_PER_CDF)
+        return tails[:, 0], tails[:, 1]
+
+    def targets_are_draws(self) -> bool:
+        """Whether the mean and the intervals describe these targets, judged on one draw.
+
+        They do not if the targets are censored, or if a user's `log_prob` transforms them.
+        """
+        likelihood, y, weights = self._likelihood, self.y, self._weights
+        if _likelihood.takes_draws(likelihood):
+            return True
+        outputs, is_read = cast_outputs(likelihood, self._first_draw), _targets.is_read(weights)
+        try:
+            plain = Likelihood._score(likelihood, y, outputs, likelihood._distribution_at, is_read)
+        except (ValueError, NotImplementedError):
+            return False
+        plain = _targets.sum_per_example(_targets.weighted(plain, weights))
+        own = _targets.sum_per_example(likelihood._weighted_log_prob(y, outputs, weights))
+        return np.allclose(plain, own, rtol=1e-4, atol=1e-5)
+
+
+def draw_means(prediction: Prediction) -> np.ndarray:
+    """Each draw's means or class probabilities, `[draws, examples, ...]`."""
+    return prediction._summary(Mixture.draw_means).swapaxes(0, 1)
+
+
+def normalize_weights(weights: TensorLike, count: int) -> np.ndarray:
+    """The shares of `count` draws, checked and scaled to sum to 1. None gives equal shares."""
+    values = np.ones(count) if weights is None else np.asarray(weights, np.float64)
+    is_usable = values.shape == (count,) and np.isfinite(values).all() and values.min() >= 0
+    if not is_usable or values.sum() == 0:
+        rule = f"{count} finite numbers >= 0, one per draw and not all zero"
+        raise ValueError(checks.message("weights", rule, weights))
+    return values / values.sum()
+
+
+@contextlib.contextmanager
+def _numpy_if_possible(likelihood: Likelihood) -> Iterator[None]:
+    """Built-in formulas run in NumPy, which has float64 and needs no trace. TFP's cannot."""
+    is_built_in = _likelihood.has_built_in_formulas(likelihood)
+    # NumPy would warn of the branch that a `where` discards.
+    with ops.in_numpy() if is_built_in else contextlib.nullcontext(), np.errstate(all="ignore"):
+        yield
+
+
+def _join_draws(outputs: np.ndarray) -> np.ndarray:
+    """Puts draws and examples on one axis, so the likelihood sees the rank that it trained with."""
+    return outputs.reshape(-1, *outputs.shape[2:])

@@ -26,18 +26,18 @@ _SHIFT = 8  # From here up, Stirling's series is exact to 13 digits.
 
 
 def tiny(like: Tensor) -> float:
-    """A floor just above where its dtype underflows."""
+    """A positive number just above the point where the dtype of `like` underflows."""
     return 1e-300 if like.dtype == "float64" else 1e-37
 
 
 def just_below(value: Tensor, dtype: DType) -> Tensor:
-    """Past what TFP takes for equal in that dtype, but above the whole number before."""
+    """A value lower by more than TFP's tolerance in that dtype, but by less than 1."""
     step = float(np.finfo(dtype.name).eps) * ops.abs(value)
     return value - ops.maximum(ops.minimum(32 * step, 0.5), step + 1e-30)
 
 
 def softplus(raw: Tensor) -> Tensor:
-    """LiteRT computes log(1 + exp(raw)) as it is written, which overflows or gives zero."""
+    """A softplus that stays positive and finite in LiteRT, which uses the naive formula."""
     return ops.maximum(ops.softplus(ops.minimum(raw, 40.0)), ops.maximum(raw, tiny(raw)))
 
 
@@ -51,7 +51,7 @@ def expm1(x: Tensor) -> Tensor:
 
 
 def log1p_exp(x: Tensor) -> Tensor:
-    """The softplus, to its last digits however small it is."""
+    """The softplus, with full relative precision for very negative `x`."""
     is_positive = x > 0
     return ops.where(is_positive, x, 0.0) + log1p(ops.exp(ops.where(is_positive, -x, x)))
 
@@ -61,13 +61,14 @@ def log_complement(log_p: Tensor) -> Tensor:
     return log1p(-ops.exp(log_p))
 
 
+@functools.lru_cache
 def student_constant(df: float) -> float:
-    """The log of the standard density at zero. With infinite `df` it is the normal's."""
+    """The log of the standard density at zero. Infinite `df` gives the normal's."""
     return float(stats.t.logpdf(0, df))
 
 
 def student_tail(z: Tensor, df: float) -> tuple[Tensor, Tensor]:
-    """P(T > z) and the density, for z >= 0. With infinite `df` they are the normal's."""
+    """P(T > z) and the density, for z >= 0. Infinite `df` gives the normal's."""
     log_decay, ratio = _student_factors(z, df)
     decay = ops.exp(log_decay)
     shape = decay if math.isinf(df) else decay / (1 + ops.square(ops.minimum(z, 1e18)) / df)
@@ -80,7 +81,7 @@ def student_log_tail(z: Tensor, df: float) -> Tensor:
 
 
 def poisson_log_prob(count: Tensor, log_mean: Tensor) -> Tensor:
-    """In the saddle-point form (Loader 2000), where the large terms have cancelled already."""
+    """Uses the saddle-point form (Loader 2000), which avoids cancellation of large terms."""
     y = ops.maximum(count, 1.0)
     log_y = ops.log(y)
     log_peak = -0.5 * log_y - HALF_LOG_TWO_PI - _whole_stirling_error(y)
@@ -106,7 +107,7 @@ def gamma_log_tail(a: Tensor, log_x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def negative_binomial_log_prob(count: Tensor, log_mean: Tensor, log_dispersion: Tensor) -> Tensor:
-    """In the saddle-point form (Loader 2000), where no two large log-gammas cancel."""
+    """Uses the saddle-point form (Loader 2000), which avoids cancellation of log-gammas."""
     size, y = ops.exp(-log_dispersion), ops.maximum(count, 1.0)
     seen, expected = ops.log(y) + log_dispersion, log_mean + log_dispersion
     deviance = size * _exp_excess(log1p_exp(seen) - log1p_exp(expected))
@@ -165,12 +166,15 @@ def _beta_area(a: Tensor, b: Tensor, logit: Tensor, is_up: Tensor) -> Tensor:
 
 
 def _area(drop: Callable[[Tensor], Tensor], span: Tensor) -> Tensor:
-    """The area under exp(-drop) between 0 and `span`, past which there is none to speak of."""
-    nodes, weights = (
-        ops.cast(each, span.dtype) for each in special.roots_sh_legendre(_NODES[_precision(span)])
-    )
+    """The area under exp(-drop) between 0 and `span`, by Gauss-Legendre quadrature."""
+    nodes, weights = (ops.cast(each, span.dtype) for each in _quadrature(_precision(span)))
     span = ops.stop_gradient(span)
     return ops.abs(span) * ops.sum(weights * ops.exp(-drop(ops.expand_dims(span, -1) * nodes)), -1)
+
+
+@functools.cache
+def _quadrature(precision: str) -> tuple[np.ndarray, np.ndarray]:
+    return special.roots_sh_legendre(_NODES[precision])
 
 
 def _exp_excess(v: Tensor) -> Tensor:
@@ -194,7 +198,7 @@ def _stirling_error(a: Tensor) -> Tensor:
 
 
 def _whole_stirling_error(a: Tensor) -> Tensor:
-    """The same, faster, for whole a >= 1."""
+    """A faster `_stirling_error` for integers a >= 1."""
     first = np.arange(1.0, _TABULATED + 1)
     exact = special.gammaln(first) - (first - 0.5) * np.log(first) + first - HALF_LOG_TWO_PI
     index = ops.cast(ops.minimum(a, float(_TABULATED)), "int32") - 1
@@ -209,7 +213,7 @@ def _stirling_series(a: Tensor) -> Tensor:
 
 @functools.lru_cache
 def _ratio_polynomial(df: float, precision: str) -> list[float]:
-    """Highest power first."""
+    """The coefficients of the ratio in `_student_factors`, with the highest power first."""
 
     def ratio(centred: np.ndarray) -> np.ndarray:
         z = (1 / (centred + 0.5) - 1) / _SQUEEZE

@@ -1,16 +1,24 @@
-"""Fitting targets to a model's outputs: no broadcasting, and no invalid value goes unnoticed."""
+"""Matching targets, sample weights and padding masks to a model's outputs.
 
+Targets are never broadcast, no invalid value goes unnoticed, and a target of weight 0 is never
+read. Weights have the targets' leading axes: the examples, and then perhaps the steps or pixels.
+"""
+
+import contextlib
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-import keras
 import numpy as np
 
-from tfp_bdl._backend import ops
-from tfp_bdl._base import Nest, Shape, Tensor, TensorLike
-from tfp_bdl._keras import keras_internals, masks, probes
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base import Shape, Tensor, TensorLike, silenced
+from tfp_bdl._graph import graphs
 
-# MERGED _targets
+LogProb: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Reshaping: TypeAlias = Callable[[Tensor], Tensor]
+
+_TRACED_EXAMPLES = 1009  # No other axis is likely to be this long.
 
 
 def reshape(y: Tensor, static_shape: Shape, shape: Any) -> Tensor:
@@ -24,7 +32,7 @@ def reshape(y: Tensor, static_shape: Shape, shape: Any) -> Tensor:
 
 
 def require(y: Tensor, is_valid: Tensor, rule: str) -> None:
-    """Raises on an invalid target. XLA cannot raise: there the caller has the loss `poisoned`."""
+    """Raises on an invalid target. XLA cannot raise, so the caller also uses `nan_unless`."""
     message = f"The targets `y` must be {rule}. Received:"
     hint = "(One that is missing needs a sample weight of 0.)"
     if not ops.has_value(is_valid):
@@ -34,11 +42,11 @@ def require(y: Tensor, is_valid: Tensor, rule: str) -> None:
         raise ValueError(f"{message} {culprit} {hint}")
 
 
-def poisoned(terms: Tensor, is_valid: Tensor) -> Tensor:
+def nan_unless(terms: Tensor, is_valid: Tensor) -> Tensor:
     return terms + ops.where(is_valid, ops.zeros([], terms.dtype), np.nan)
 
 
-def align(values: TensorLike, reference: Tensor) -> Tensor:
+def _align(values: TensorLike, reference: Tensor) -> Tensor:
     """Per-example or per-step `values`, with axes added or dropped to broadcast to `reference`."""
     values = ops.convert(values)
     while values.ndim > reference.ndim:
@@ -49,21 +57,12 @@ def align(values: TensorLike, reference: Tensor) -> Tensor:
 
 
 def unpadded(values: Tensor, mask: TensorLike | None) -> Tensor:
-    """Zero at masked steps."""
-    return values if mask is None else ops.where(align(mask, values), values, 0)
+    """`values` with zeros at the masked steps."""
+    return values if mask is None else ops.where(_align(mask, values), values, 0)
 
 
 def sum_per_example(values: Tensor) -> Tensor:
     return ops.sum(values, list(range(1, values.ndim)))
-
-
-def look_like_probabilities(outputs: np.ndarray) -> bool:
-    """For a softmax that the tensor does not show: distinct rows that all lie on the simplex."""
-    if outputs.min() < 0 or outputs.shape[-1] < 2:
-        return False
-    rows = outputs.reshape(-1, outputs.shape[-1])
-    is_soft = ((rows > 0) & (rows < 1)).any()
-    return bool(is_soft and np.allclose(rows.sum(axis=1), 1, atol=1e-3) and (rows != rows[0]).any())
 
 
 def differs_by_unit_axis(given: Shape, wanted: Shape) -> bool:
@@ -83,18 +82,13 @@ def are_compatible(first: Shape, second: Shape) -> bool:
 
 
 def count_elements(shape: Shape) -> int | None:
-    """None if that is not known while tracing."""
+    """The size of a tensor of this shape; None if the static shape does not give it."""
     is_known = getattr(shape, "rank", 0) is not None and all(size is not None for size in shape)
     return math.prod(size or 0 for size in shape) if is_known else None
 
 
-# MERGED _weighting:
-# Sample weights and padding masks, laid over the targets. One of weight 0 is never read.
-#
-# Weights have the targets' leading axes: the examples', and then perhaps the steps' or the pixels'.
-
-
 def combine_weights(mask: TensorLike | None, sample_weight: TensorLike | None) -> Tensor | None:
+    """The sample weights with zeros at the padding; None if there are neither."""
     if sample_weight is None:
         return None if mask is None else ops.convert(mask)
     weights = sample_weight if ops.is_tensor(sample_weight) else np.asarray(sample_weight)
@@ -103,7 +97,7 @@ def combine_weights(mask: TensorLike | None, sample_weight: TensorLike | None) -
         return weights
     mask = ops.convert(mask)
     finer = max(mask, weights, key=lambda each: each.ndim)
-    return ops.where(align(mask, finer), align(weights, finer), ops.zeros([], weights.dtype))
+    return ops.where(_align(mask, finer), _align(weights, finer), ops.zeros([], weights.dtype))
 
 
 def is_read(weights: TensorLike | None) -> Tensor | None:
@@ -111,7 +105,7 @@ def is_read(weights: TensorLike | None) -> Tensor | None:
 
 
 def weighted(terms: Tensor, weights: TensorLike | None) -> Tensor:
-    """Zero where the weight is, whatever the term."""
+    """Each term times its weight. A weight of 0 gives 0, even for a NaN."""
     if weights is None:
         return terms
     weights = broadcast_weights(weights, terms)
@@ -119,7 +113,7 @@ def weighted(terms: Tensor, weights: TensorLike | None) -> Tensor:
 
 
 def broadcast_weights(weights: TensorLike, terms: Tensor) -> Tensor:
-    """In the shape of `terms`, which are never broadcast to more weights."""
+    """The weights in the shape of `terms`. The terms are never broadcast to the weights."""
     weights = ops.convert(weights)
     sizes = [*terms.shape, *[1] * weights.ndim]
     pairs = zip(weights.shape, sizes, strict=False)
@@ -130,14 +124,14 @@ def broadcast_weights(weights: TensorLike, terms: Tensor) -> Tensor:
             f"Received: shape {weights.shape}"
         )
     return ops.ensure_shape(
-        ops.broadcast_to(align(weights, terms), ops.dynamic_shape(terms)), terms.shape
+        ops.broadcast_to(_align(weights, terms), ops.dynamic_shape(terms)), terms.shape
     )
 
 
-def with_stand_ins(y: Tensor, is_read: Tensor | None) -> Tensor:
-    """A copy of a target that is read, in place of each that is not; ones, if none is.
+def fill_unread(y: Tensor, is_read: Tensor | None) -> Tensor:
+    """Replaces each unread target by a copy of one that is read, or by ones if none is.
 
-    Its term is dropped later, but a NaN there would still reach the gradient.
+    An unread target's term is dropped later, but a NaN there would still reach the gradient.
     """
     if is_read is None:
         return y
@@ -155,28 +149,24 @@ def with_stand_ins(y: Tensor, is_read: Tensor | None) -> Tensor:
     return ops.ensure_shape(filled, y.shape)
 
 
-def gated(outputs: Tensor, is_read: Tensor | None) -> Tensor:
-    """The same values. No gradient, NaN or not, reaches an example of which nothing is read."""
+def stop_unread_examples(outputs: Tensor, is_read: Tensor | None) -> Tensor:
+    """Stops the gradient, which may be NaN, to each example that has no target to read."""
     if is_read is None or not is_read.ndim:
         return outputs
     counts = ops.any(is_read, list(range(1, is_read.ndim)))
-    return gated_by_target(outputs, counts)
+    return stop_unread_gradients(outputs, counts)
 
 
-def gated_by_target(parameter: Tensor, is_read: Tensor) -> Tensor:
-    """As `gated`, for a parameter that has the targets' axes."""
+def stop_unread_gradients(parameter: Tensor, is_read: Tensor) -> Tensor:
+    """Stops the gradient to each unread element of a parameter that has the targets' axes."""
     found = ops.where(
         broadcast_weights(is_read, parameter), parameter, ops.stop_gradient(parameter)
     )
     return ops.ensure_shape(found, parameter.shape)
 
 
-# MERGED _padding:
-# Keeping a model's padding out of its loss and its scores, or refusing to score it.
-
-
 def require_mask(lost_in: str | None, weights: TensorLike | None) -> None:
-    """`lost_in` is from `masks.lost_in`. A weight for each step does the work of a mask."""
+    """Refuses a head whose mask was lost (see `masks.lost_in`), unless each step has a weight."""
     shape = () if weights is None else tuple(getattr(weights, "shape", None) or np.shape(weights))
     if lost_in and shape[1:2] in ((), (1,)):
         raise ValueError(
@@ -187,48 +177,63 @@ def require_mask(lost_in: str | None, weights: TensorLike | None) -> None:
         )
 
 
-def recover_mask(head: TensorLike) -> None:
-    """Inside `fit` or `evaluate`, gives a head the mask that Keras dropped on the way to it.
+def reshaping_for(log_prob: LogProb, y: Tensor, outputs: Tensor) -> Reshaping:
+    """How to shape the targets for a user's `log_prob`: as given, or with a last axis of 1 changed.
 
-    The user's model has run already, so a copy runs again. Only the copy's masks are read, so a
-    compiled step does none of its other work.
+    The hazard is targets `[n]` against outputs `[n, 1]`. Broadcasting pairs every target with every
+    output, and a sum over the last axis then hides the mistake.
     """
-    shape = (ops.static_shape(head) or ()) if ops.is_tensor(head) else ()
-    if len(shape) < 2 or keras_internals.mask_of(head) is not None or masks.lost_in(head):
-        return
-    model = probes.scored_model()
-    # Keras leaves the masks out of the pass that builds a model.
-    if model is None or probes.is_building() or not masks.may_drop_one(model):
-        return
-    x, heads = _scored_batch()
-    lengths = [tuple(each.shape)[1:2] for each in keras.tree.flatten(x) if ops.is_tensor(each)]
-    if len(shape) == 2 and shape[1:] not in lengths:
-        return  # It has no axis of steps.
-    places = [i for i, each in enumerate(keras.tree.flatten(heads)) if each is head]
-    if x is not None and places:
-        masks.hand_over(keras.tree.flatten(_followed_pass(model, x))[places[0]], head)
-    elif x is None and _may_give_padded_steps(model):
-        masks.note_loss(head, "a hand-written step, whose inputs the likelihood cannot see")
+    if _keeps_examples_apart(log_prob, _unchanged, y, outputs) is not False:
+        return _unchanged
+    options: list[Reshaping] = []
+    if are_compatible(y.shape[1:], outputs.shape[1:-1]):
+        options.append(_with_unit_axis)
+    if list(y.shape[1:][-1:]) == [1]:
+        options.append(_without_unit_axis)
+    for option in options:
+        if _keeps_examples_apart(log_prob, option, y, outputs):
+            return option
+    raise ValueError(_broadcast_message(y, outputs))
 
 
-def _scored_batch() -> tuple[Nest, Nest]:
-    """The inputs, or None, and the outputs. `compute_loss` itself deletes the inputs."""
-    if found := probes.locals_of("_compute_loss", "x", "y_pred"):
-        return found[0], found[1]
-    [heads] = probes.locals_of("compute_loss", "y_pred") or [None]
-    return keras.utils.unpack_x_y_sample_weight(probes.step_data())[0], heads
+def check_not_broadcast(terms: Tensor, y: Tensor, outputs: Tensor) -> None:
+    """Checks the shape of a user's result, which is all that untraceable code shows."""
+    size, *most = (count_elements(each.shape) for each in (terms, y, outputs))
+    is_larger = None not in most and (size or 0) > max(each or 0 for each in most)
+    if is_larger or not are_compatible(terms.shape[:1], outputs.shape[:1]):
+        raise ValueError(f"{_broadcast_message(y, outputs)}, which gave the shape {terms.shape}")
 
 
-def _followed_pass(model: keras.Model, x: Nest) -> Nest:
-    copy = keras_internals.shallow_copy(model)
-    masks.follow(copy)
-    with keras_internals.without_autocast():  # TensorFlow would keep a loop that reads variables.
-        values = [(each, ops.stop_gradient(each.value)) for each in model.variables]
-    with keras.StatelessScope(values, initialize_variables=False):
-        return copy(x, training=False)
+def _keeps_examples_apart(
+    log_prob: LogProb, reshape: Reshaping, y: Tensor, outputs: Tensor
+) -> bool | None:
+    """Whether no tensor in its trace has two axes of examples; None if it cannot be traced."""
+    with contextlib.suppress(Exception), silenced(), compiling.outside_trace():
+        specs = [
+            compiling.spec([_TRACED_EXAMPLES, *each.shape[1:]], each.dtype) for each in (y, outputs)
+        ]
+        program = graphs.Program(lambda y, outputs: log_prob(reshape(y), outputs), specs)
+        shapes = [tensor.shape for each in program.operations for tensor in each.outputs]
+        is_ambiguous = any(_TRACED_EXAMPLES in spec.shape[1:] for spec in specs)
+        return is_ambiguous or all(list(s).count(_TRACED_EXAMPLES) < 2 for s in shapes if s)
+    return None
 
 
-def _may_give_padded_steps(model: keras.Model) -> bool:
-    layers = keras_internals.all_layers(model)
-    keep_steps = [each.return_sequences for each in layers if isinstance(each, keras.layers.RNN)]
-    return any(map(masks.makes_one, layers)) and (not keep_steps or any(keep_steps))
+def _unchanged(y: Tensor) -> Tensor:
+    return y
+
+
+def _with_unit_axis(y: Tensor) -> Tensor:
+    return y[..., None]
+
+
+def _without_unit_axis(y: Tensor) -> Tensor:
+    return y[..., 0]
+
+
+def _broadcast_message(y: Tensor, outputs: Tensor) -> str:
+    return (
+        "A likelihood's `log_prob` or `call` must give a value for each example, or for each of "
+        "its targets, and not broadcast one example against another. Received: "
+        f"y.shape={y.shape} and outputs.shape={outputs.shape}"
+    )

@@ -6,10 +6,11 @@ from typing import Any
 
 import keras
 
-from tfp_bdl._base import Distribution, DType, Tensor, TensorLike, checks
-from tfp_bdl.likelihoods._laws import Law
-from tfp_bdl.likelihoods._likelihood import LawOf, Likelihood, _Metric, as_numbers
-from tfp_bdl.likelihoods._overrides import LogProb
+from tfp_bdl._base import Distribution as TfpDistribution
+from tfp_bdl._base import DType, Tensor, TensorLike, checks
+from tfp_bdl.likelihoods._distributions import Distribution
+from tfp_bdl.likelihoods._likelihood import DistributionOf, Likelihood, _Metric, as_numbers
+from tfp_bdl.likelihoods._targets import LogProb
 from tfp_bdl.likelihoods._wrappers import Wrapper
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
@@ -19,16 +20,16 @@ _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 class Tempered(Wrapper):
     """A likelihood after temperature scaling, as `diagnostics.scale_temperature` fits it.
 
-    Logits, and an ordinal's log-probabilities, are divided by the temperature. It multiplies the
-    variance of a normal, a Student's t or a log-normal's logarithm, a Laplace's scale, and a
-    negative binomial's dispersion. Extra zeros keep their probability. It has nothing to do with a
-    sampler's temperature.
+    Logits, and an ordinal's log-probabilities, are divided by the temperature. The temperature
+    multiplies the variance of a normal, a Student's t or a log-normal's logarithm, the scale of a
+    Laplace, and the dispersion of a negative binomial. Extra zeros keep their probability. This
+    temperature is unrelated to a sampler's.
 
     Args:
-        likelihood: One of ours but `Poisson`; one whose distribution is categorical, Bernoulli,
-            normal, Laplace or Student's t; or its saved config. The outputs and targets are as it
-            takes them.
-        temperature: Positive. Above 1 the predictions become less sure.
+        likelihood: Any built-in likelihood except `Poisson`; or your own, if its distribution is
+            categorical, Bernoulli, normal, Laplace or Student's t; or a saved config. The outputs
+            and targets are the ones that this likelihood takes.
+        temperature: A positive number. Above 1 the predictions become less confident.
         **kwargs: `name`, and the `dtype` to compute in, by default that of `likelihood`.
     """
 
@@ -46,14 +47,14 @@ class Tempered(Wrapper):
     def metrics(self) -> list[keras.Metric]:
         return [_Metric(self, name=name) for name in self.likelihood._metric_names]
 
-    def _formulas(self, outputs: Tensor) -> Law:
-        if (law := self._inner_law(outputs).tempered(self.temperature)) is None:
+    def _built_in_distribution(self, outputs: Tensor) -> Distribution:
+        if (distribution := self._inner_distribution(outputs).tempered(self.temperature)) is None:
             rule = (
                 "one with a noise to widen, to be tempered: any of ours but a Poisson, or one that "
                 "is categorical, Bernoulli, normal, log-normal, Laplace or Student's t"
             )
             raise TypeError(checks.message("likelihood", rule, self.likelihood))
-        return law
+        return distribution
 
     def _users_log_prob(self) -> LogProb | None:
         has_inner = self.likelihood._users_log_prob() is not None
@@ -64,7 +65,7 @@ class Tempered(Wrapper):
         inner: Any = object.__new__(type(self.likelihood))  # `copy` would go through its config.
         asked = []
 
-        def distribution(outputs: Tensor) -> Distribution:
+        def distribution(outputs: Tensor) -> TfpDistribution:
             asked.append(True)
             return self.distribution(outputs)
 
@@ -75,25 +76,26 @@ class Tempered(Wrapper):
             raise TypeError(checks.message("likelihood", rule, self.likelihood))
         return terms
 
-    def _takes_draws(self) -> bool:
-        return super()._takes_draws() and self.likelihood._takes_draws()
-
     def _score(
-        self, y: TensorLike, outputs: Tensor, law_of: LawOf, is_read: Tensor | None
+        self,
+        y: TensorLike,
+        outputs: Tensor,
+        distribution_of: DistributionOf,
+        is_read: Tensor | None,
     ) -> Tensor:
         if self.likelihood._users_log_prob() is not None:
             return self._inner_log_prob(as_numbers(y, outputs.dtype), outputs)
-        return self.likelihood._score(y, outputs, law_of, is_read)
+        return self.likelihood._score(y, outputs, distribution_of, is_read)
 
-    def _draws_in(self, y: TensorLike, dtype: DType, law: Law, is_read: Tensor | None) -> Tensor:
-        return self.likelihood._draws_in(y, dtype, law, is_read)
+    def _observed_values(
+        self, y: TensorLike, dtype: DType, distribution: Distribution, is_read: Tensor | None
+    ) -> Tensor:
+        return self.likelihood._observed_values(y, dtype, distribution, is_read)
 
-    def _check_outputs(self, outputs: TensorLike) -> None:
-        self.likelihood._check_outputs(outputs)
-
-    def _check_last_layer(self, *, is_squashed: bool) -> None:
-        self.likelihood._check_last_layer(is_squashed=is_squashed)
+    def _probabilities_error(self) -> str | None:
+        return self.likelihood._probabilities_error()
 
 
 def untempered(likelihood: Any) -> Any:
+    """The likelihood inside a `Tempered`; any other value is returned as it is."""
     return likelihood.likelihood if isinstance(likelihood, Tempered) else likelihood

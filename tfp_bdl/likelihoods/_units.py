@@ -23,7 +23,7 @@ _FEWEST_TIES, _LEAST_SHARE_OF_TIES, _FLOOR = 5, 0.005, 0.003
 
 
 class HeadLayout(NamedTuple):
-    """A head's outputs begin with a location for each column of `targets`.
+    """Which of a head's outputs have units. The first are a location for each column of targets.
 
     Attributes:
         targets: `[rows, columns]`, on the scale of the locations, and NaN where there is none.
@@ -45,19 +45,20 @@ class HeadLayout(NamedTuple):
 
 
 def head_layout(likelihood: Any, y: np.ndarray, width: int) -> HeadLayout | None:
-    """None if the outputs have no units, or it is not known how they are read.
+    """The layout; None if the outputs have no units, or the likelihood is not a built-in one.
 
     `y` is NaN where a target is missing, and `width` is the length of the outputs' last axis.
     """
     kind = type(likelihood)
     if kind in _WRAPPERS:
-        return head_layout(
-            likelihood.likelihood, _inside(likelihood, y), width - (kind is ZeroInflated)
-        )
+        inner_width = width - 1 if kind is ZeroInflated else width
+        return head_layout(likelihood.likelihood, _inner_targets(likelihood, y), inner_width)
     if kind is MultivariateNormal:
         size = y.shape[-1]
-        spreads = [*range(size), *np.tril_indices(size, -1)[0].tolist()] * (width > size)
-        return HeadLayout(y.reshape(-1, size), spreads, min(size, len(spreads)))
+        if width <= size:
+            return HeadLayout(y.reshape(-1, size), [], 0)
+        spreads = [*range(size), *np.tril_indices(size, -1)[0].tolist()]
+        return HeadLayout(y.reshape(-1, size), spreads, size)
     if kind not in (*_OF_REALS, *_OF_COUNTS):
         return None
     is_learned = getattr(likelihood, "scale", getattr(likelihood, "dispersion", 1)) is None
@@ -66,10 +67,10 @@ def head_layout(likelihood: Any, y: np.ndarray, width: int) -> HeadLayout | None
     if kind in _OF_COUNTS:
         means = (np.nansum(table, 0) + 1) / (np.isfinite(table).sum(0) + 1)
         return HeadLayout(np.log(means)[np.newaxis], [], 0, is_log_count=True)
-    spreads = list(range(size)) * is_learned
-    return HeadLayout(
-        np.log(table) if kind is _families.LogNormal else table, spreads, len(spreads)
-    )
+    spreads = list(range(size)) if is_learned else []
+    if kind is _families.LogNormal:
+        table = np.log(table)
+    return HeadLayout(table, spreads, len(spreads))
 
 
 def floor_for(likelihood: Any, heads: list[tuple[np.ndarray, int]]) -> list[float] | None:
@@ -89,7 +90,7 @@ def floor_for(likelihood: Any, heads: list[tuple[np.ndarray, int]]) -> list[floa
 
 
 def with_floor(likelihood: Any, floor: Sequence[float]) -> Likelihood:
-    """A copy. With no numbers in `floor`, it has none."""
+    """A copy with `floor` as its `min_scale`. An empty `floor` removes the `min_scale`."""
     changed = copy.copy(likelihood)
     if type(likelihood) in _WRAPPERS:
         changed.likelihood = with_floor(likelihood.likelihood, floor)
@@ -108,8 +109,8 @@ def _innermost(likelihood: Any) -> Any:
     return _innermost(likelihood.likelihood) if type(likelihood) in _WRAPPERS else likelihood
 
 
-def _inside(wrapper: Likelihood, y: np.ndarray) -> np.ndarray:
-    """The targets that the likelihood inside it describes."""
+def _inner_targets(wrapper: Likelihood, y: np.ndarray) -> np.ndarray:
+    """The targets that the wrapper's inner likelihood describes; NaN for the others."""
     if isinstance(wrapper, Censored):
         is_observed = y[..., 1] == 1
         return np.where(is_observed | (is_observed.sum() < 2), y[..., 0], np.nan)

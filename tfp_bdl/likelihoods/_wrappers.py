@@ -1,4 +1,4 @@
-"""Likelihoods that are made of another: with extra zeros, or with censored targets."""
+"""Likelihoods that wrap another: with extra zeros, or with censored targets."""
 
 # ruff: noqa: SLF001
 
@@ -10,34 +10,41 @@ import numpy as np
 from tfp_bdl._backend import ops
 from tfp_bdl._base import DType, Tensor, TensorLike, checks
 from tfp_bdl.likelihoods import _targets
-from tfp_bdl.likelihoods._count_laws import InflatedLaw
-from tfp_bdl.likelihoods._laws import Law
-from tfp_bdl.likelihoods._likelihood import BuiltIn, LawOf, Likelihood, as_numbers, deserialized
+from tfp_bdl.likelihoods._count_distributions import ZeroInflatedDistribution
+from tfp_bdl.likelihoods._distributions import Distribution
+from tfp_bdl.likelihoods._likelihood import (
+    BuiltIn,
+    DistributionOf,
+    Likelihood,
+    as_numbers,
+    deserialized,
+    distribution_at,
+    takes_draws,
+)
 
 _register = keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
 
-_WITHIN_REACH = (
+_CENSORING_RULE = (
     "censored where the distribution has some mass above. If that has only been rounded to 0, "
     "return a subclass that defines `_log_survival_function`"
 )
 
 
 class Wrapper(BuiltIn):
-    """Unless a subclass says otherwise, the targets are those of the likelihood inside."""
+    """A likelihood that wraps another, and by default takes the same targets."""
 
     def __init__(self, likelihood: Likelihood | dict[str, Any], **kwargs: Any) -> None:
         self.likelihood = deserialized(likelihood)
         super().__init__(**{"dtype": self.likelihood.dtype, **kwargs})
 
-    def _inner_law(self, outputs: Tensor) -> Law:
-        return self.likelihood._law(self.likelihood._cast(outputs))
+    def _inner_distribution(self, outputs: Tensor) -> Distribution:
+        return distribution_at(self.likelihood, outputs)
 
-    def _settings_of_formulas(self) -> str | None:
-        inner = self.likelihood._settings_of_formulas()
-        return inner and (own := super()._settings_of_formulas()) and f"{own} of {inner}"
+    def _with_inner_likelihoods(self) -> list[Likelihood]:
+        return [self, *self.likelihood._with_inner_likelihoods()]
 
-    def _shape_targets(self, y: Tensor, outputs: Tensor, law: Law) -> Tensor:
-        return self.likelihood._shape_targets(y, outputs, law)
+    def _shape_targets(self, y: Tensor, outputs: Tensor, distribution: Distribution) -> Tensor:
+        return self.likelihood._shape_targets(y, outputs, distribution)
 
     def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return self.likelihood._is_valid(y, outputs)
@@ -46,25 +53,25 @@ class Wrapper(BuiltIn):
         return self.likelihood._describe_targets(outputs)
 
 
-class _OfNumbers(Wrapper):
-    """It reads the distribution inside one number at a time."""
+class _ScalarWrapper(Wrapper):
+    """A wrapper whose inner likelihood must score real numbers or counts one at a time."""
 
     def __init__(self, likelihood: Likelihood | dict[str, Any], **kwargs: Any) -> None:
         super().__init__(likelihood, **kwargs)
-        if not self.likelihood._takes_draws():
+        if not takes_draws(self.likelihood):
             rule = "neither censored nor one with a `log_prob` of its own"
             raise TypeError(checks.message("likelihood", rule, self.likelihood))
 
-    def _inner_law(self, outputs: Tensor) -> Law:
-        law = super()._inner_law(outputs)
-        if law.task != "regression" or law.is_joint:
+    def _inner_distribution(self, outputs: Tensor) -> Distribution:
+        distribution = super()._inner_distribution(outputs)
+        if distribution.task != "regression" or distribution.is_joint:
             rule = f"of real numbers or counts, each scored alone, for `{type(self).__name__}`"
             raise TypeError(checks.message("likelihood", rule, self.likelihood))
-        return law
+        return distribution
 
 
 @_register
-class ZeroInflated(_OfNumbers):
+class ZeroInflated(_ScalarWrapper):
     """Targets that are zero more often than a likelihood allows: sales, claims, rainfall.
 
     The last output is the logit of an extra zero, and the others are those of `likelihood`. Targets
@@ -78,37 +85,38 @@ class ZeroInflated(_OfNumbers):
     (4.0, [0.0, 12.0])
 
     Args:
-        likelihood: Of counts, or of real targets, as `LogNormal` is; or its saved config.
+        likelihood: A likelihood of counts or of real targets, such as `Poisson` or `LogNormal`, or
+            its saved config.
         **kwargs: `name`, and the `dtype` to compute in, by default that of `likelihood`.
     """
 
-    def _formulas(self, outputs: Tensor) -> Law:
+    def _built_in_distribution(self, outputs: Tensor) -> Distribution:
         if outputs.shape[-1] == 1:
             raise ValueError(
                 "`likelihoods.ZeroInflated` needs the outputs of its likelihood, and then the "
                 f"logit of an extra zero. Received: outputs.shape={outputs.shape}"
             )
         try:
-            rest = self._inner_law(outputs[..., :-1])
+            rest = self._inner_distribution(outputs[..., :-1])
         except ValueError as error:
             error.add_note("`ZeroInflated` had taken the last output, as the logit of a zero.")
             raise
         known, shape = rest.target_shape()
         logit = outputs[..., -1:] if len(known) == outputs.ndim else outputs[..., -1]
         logit = ops.ensure_shape(logit + ops.zeros(shape, logit.dtype), known)
-        return InflatedLaw(rest, logit)
+        return ZeroInflatedDistribution(rest, logit)
 
     def _is_valid(self, y: Tensor, outputs: Tensor) -> Tensor:
         return (y == 0) | super()._is_valid(y, outputs[..., :-1])
 
 
 @_register
-class Censored(_OfNumbers):
-    """Right-censored targets: of some it is known only that they lie above a value.
+class Censored(_ScalarWrapper):
+    """Right-censored targets: some are known only to lie above a value.
 
-    The targets have `(value, is_observed)` on their last axis. One with `is_observed` 0 counts as
-    P(Y > value), so a count of at least 5 has the value 4. Predictions are of the uncensored
-    target.
+    The targets have `(value, is_observed)` on their last axis. A target with `is_observed` 0 is
+    scored by P(Y > value), so a count of at least 5 has the value 4. Predictions describe the
+    uncensored target.
 
     >>> import tfp_bdl as bdl
     >>> likelihood = bdl.likelihoods.Censored(bdl.likelihoods.LogNormal(0.5))
@@ -117,52 +125,58 @@ class Censored(_OfNumbers):
     array([-0.226, -0.693])
 
     Args:
-        likelihood: Of real targets or counts, or its saved config. The outputs are as it takes
-            them.
+        likelihood: A likelihood of real targets or counts, or its saved config. The model's outputs
+            are the ones that this likelihood reads.
         **kwargs: `name`, and the `dtype` to compute in, by default that of `likelihood`.
     """
 
     _metric_names = ()
+    _is_censored = True
 
-    def _formulas(self, outputs: Tensor) -> Law:
-        return self._inner_law(outputs)
-
-    def _takes_draws(self) -> bool:
-        return False
+    def _built_in_distribution(self, outputs: Tensor) -> Distribution:
+        return self._inner_distribution(outputs)
 
     def _score(
-        self, y: TensorLike, outputs: Tensor, law_of: LawOf, is_read: Tensor | None
+        self,
+        y: TensorLike,
+        outputs: Tensor,
+        distribution_of: DistributionOf,
+        is_read: Tensor | None,
     ) -> Tensor:
-        value, flag = _split(as_numbers(y, outputs.dtype), law_of(outputs))
+        value, flag = _split(as_numbers(y, outputs.dtype), distribution_of(outputs))
         is_read = _targets.broadcast_weights(True if is_read is None else is_read, value)
         is_flag = (flag == 0) | (flag == 1) | ~is_read
         _targets.require(flag, is_flag, "`(value, is_observed)`, with `is_observed` 0 or 1")
         is_censored = is_read & (flag == 0)
-        bound = _targets.with_stand_ins(value, is_censored)
+        bound = _targets.fill_unread(value, is_censored)
         _targets.require(bound, is_finite := ops.isfinite(bound), "finite")
-        law = law_of(_targets.gated(outputs, is_censored)).gated(is_censored)
-        beyond = law.log_survival(bound)
-        if not law.has_moments:
-            _targets.require(bound, ~(is_censored & (beyond == -np.inf)), _WITHIN_REACH)
-        exact = self.likelihood._score(value, outputs, law_of, is_read & (flag == 1))
+        distribution = distribution_of(
+            _targets.stop_unread_examples(outputs, is_censored)
+        ).without_unread_gradients(is_censored)
+        beyond = distribution.log_survival(bound)
+        if not distribution.has_moments:
+            _targets.require(bound, ~(is_censored & (beyond == -np.inf)), _CENSORING_RULE)
+        exact = self.likelihood._score(value, outputs, distribution_of, is_read & (flag == 1))
         is_valid = ops.all(is_flag & is_finite)
-        return _targets.poisoned(ops.where(is_censored, beyond, exact), is_valid)
+        return _targets.nan_unless(ops.where(is_censored, beyond, exact), is_valid)
 
-    def _draws_in(self, y: TensorLike, dtype: DType, law: Law, is_read: Tensor | None) -> Tensor:
+    def _observed_values(
+        self, y: TensorLike, dtype: DType, distribution: Distribution, is_read: Tensor | None
+    ) -> Tensor:
         y = as_numbers(y, dtype)
-        if _targets.differs_by_unit_axis(y.shape, law.target_shape()[0]):
+        if _targets.differs_by_unit_axis(y.shape, distribution.target_shape()[0]):
             return y
-        value, flag = _split(y, law)
-        if ops.any(_targets.with_stand_ins(flag, is_read) != 1):
+        value, flag = _split(y, distribution)
+        if ops.any(_targets.fill_unread(flag, is_read) != 1):
             raise ValueError(
-                "Only the log-likelihood can be had of censored targets, and the observed ones "
+                "Censored targets can be scored only by their log-likelihood: the observed ones "
                 "alone are a biased sample. Give this score the uncensored values, if known."
             )
         return value
 
 
-def _split(y: Tensor, law: Law) -> tuple[Tensor, Tensor]:
-    known, shape = law.target_shape()
+def _split(y: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor]:
+    known, shape = distribution.target_shape()
     if y.shape[-1] not in (2, None) or not _targets.differs_by_unit_axis(y.shape[:-1], known):
         raise ValueError(
             f"The targets `y` must have the shape {known}, and then a last axis of "

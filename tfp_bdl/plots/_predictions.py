@@ -1,4 +1,4 @@
-"""Figures of predictions. Those of classifiers also take arrays of probabilities."""
+"""Figures of predictions. The figures of classifiers also take arrays of probabilities."""
 
 from __future__ import annotations
 
@@ -11,13 +11,7 @@ from tfp_bdl import metrics
 from tfp_bdl._backend import late
 from tfp_bdl._base import TensorLike, checks
 from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods import (
-    Prediction,
-    draw_means,
-    interval_covers,
-    real_targets,
-    tail_probabilities,
-)
+from tfp_bdl.likelihoods import Prediction, Scorer, draw_means, interval_covers
 from tfp_bdl.metrics import (
     NUM_BINS,
     Classified,
@@ -29,40 +23,10 @@ from tfp_bdl.metrics import (
     unmasked,
 )
 
-# MERGED _axes:
-# Getting axes, without importing matplotlib before a figure is asked for.
-
-
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1, "zorder": 1}
-
-
-def get(ax: Axes | None) -> Axes:
-    if ax is None:
-        return late.require_extra("matplotlib.pyplot", "plots").subplots(layout="constrained")[1]
-    if not isinstance(ax, late.require_extra("matplotlib.axes", "plots").Axes):
-        raise TypeError(checks.message("ax", "one matplotlib `Axes`, or None", ax))
-    return ax
-
-
-def named(label: str | None, text: str) -> str:
-    """A legend's entry, after the user's name for the method if there is one."""
-    return text if label is None else f"{label}: {text}"
-
-
-def count_along(axis: Any) -> None:
-    """Puts ticks at whole numbers only."""
-    axis.get_major_locator().set_params(integer=True)
-
-
-# MERGED _predictions
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
+_DIAGONAL_STYLE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1, "zorder": 1}
 _MOST_POINTS = 1000
 _LEVELS = np.linspace(0.05, 0.95, 19)
 
@@ -82,8 +46,8 @@ def reliability(
     Args:
         prediction: A `Prediction`, or class probabilities.
         y: The targets.
-        num_bins: Of equal width in confidence, as in `metrics.calibration_error`. Regression
-            ignores it.
+        num_bins: The number of bins of confidence, as in `metrics.calibration_error`. It is ignored
+            for regression.
         label: The method's name in the legend.
         ax: The matplotlib axes to draw on; by default those of a new figure.
 
@@ -99,10 +63,10 @@ def reliability(
         claimed, hits, counts = _bin_counts(as_classified(prediction, y), num_bins)
         names, score = {"xlabel": "confidence", "ylabel": "accuracy"}, "ECE"
     gap = np.average(np.abs(hits / counts - claimed), weights=counts)
-    ax = get(ax)
-    ax.axline((0, 0), slope=1, **GUIDE)
+    ax = axes_or_new(ax)
+    ax.axline((0, 0), slope=1, **_DIAGONAL_STYLE)
     style: dict[str, Any] = {"marker": "o", "markersize": 4, "elinewidth": 0.8}
-    text = named(label, f"{score} {gap:.3f}")
+    text = _legend_entry(label, f"{score} {gap:.3f}")
     ax.errorbar(claimed, hits / counts, _wilson_errors(hits, counts), label=text, **style)
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02), **names)
     ax.legend(loc="lower right")
@@ -124,7 +88,7 @@ def regression_bands(
     Look for bands that widen away from the data.
 
     Args:
-        prediction: A regression model's.
+        prediction: A regression model's `Prediction`.
         x: One number per example, in any order: the input, or a time.
         levels: The intervals to shade. They include the noise.
         num_draws: How many draws to show as thin lines, spread evenly.
@@ -146,17 +110,16 @@ def regression_bands(
     def along(values: np.ndarray) -> np.ndarray:
         return values.reshape(len(x), -1)[order, column]
 
-    ax = get(ax)
-    (line,) = ax.plot(x[order], along(prediction.mean()), label=named(label, "mean"), zorder=3)
+    ax = axes_or_new(ax)
+    (line,) = ax.plot(
+        x[order], along(prediction.mean()), label=_legend_entry(label, "mean"), zorder=3
+    )
+    colour = line.get_color()
     for rank, (level, (low, high)) in enumerate(bands.items()):
-        style: dict[str, Any] = {
-            "color": line.get_color(),
-            "alpha": 0.3 / (1 + rank),
-            "linewidth": 0,
-        }
+        style: dict[str, Any] = {"color": colour, "alpha": 0.3 / (1 + rank), "linewidth": 0}
         ax.fill_between(x[order], along(low), along(high), label=f"{level:.0%} interval", **style)
     for draw in np.linspace(0, len(means) - 1, count).round().astype(int):
-        ax.plot(x[order], along(means[draw]), color=line.get_color(), alpha=0.4, linewidth=0.5)
+        ax.plot(x[order], along(means[draw]), color=colour, alpha=0.4, linewidth=0.5)
     ax.set(xlabel="input", ylabel="target")
     ax.legend()
     return ax
@@ -190,7 +153,7 @@ def entropy(
     auroc = metrics.ood_auroc(familiar, unfamiliar, score)
     together = np.concatenate(values)
     is_variance = getattr(familiar, "task", None) == "regression"
-    ax = get(ax)
+    ax = axes_or_new(ax)
     if is_variance and 0 < 10 * together.min() < together.max():
         ax.set_xscale("log")
         edges = np.geomspace(together.min(), together.max(), 31)
@@ -199,7 +162,7 @@ def entropy(
     names = ("in distribution", f"out of distribution (AUROC {auroc:.3f})")
     for name, each in zip(names, values, strict=True):
         shares = np.full(len(each), 1 / len(each))
-        ax.hist(each, edges.tolist(), weights=shares, alpha=0.6, label=named(label, name))
+        ax.hist(each, edges.tolist(), weights=shares, alpha=0.6, label=_legend_entry(label, name))
     units = {"entropy": "predictive entropy (nats)", "epistemic": "mutual information (nats)"}
     ax.set(xlabel="epistemic variance" if is_variance else units[score], ylabel="share of examples")
     ax.legend()
@@ -215,8 +178,8 @@ def risk_coverage(
 ) -> Axes:
     """The error on the surest predictions, against the share of them that is kept.
 
-    A classifier's are ranked by confidence, and a regression's by standard deviation. The legend
-    gives the area under the curve, where lower is better: look for one that stays low for long.
+    Predictions are ranked by confidence for a classifier, and by standard deviation for regression.
+    A good curve stays low for long. The legend gives the area under it, where lower is better.
 
     Args:
         prediction: A `Prediction`, or class probabilities.
@@ -231,10 +194,8 @@ def risk_coverage(
     if is_regression:
         mean = prediction.mean()
         counts = unmasked(prediction.mask, mean.shape)
-        uncertainty, losses = (
-            prediction.stddev()[counts],
-            (mean - real_targets(prediction, y))[counts] ** 2,
-        )
+        uncertainty = prediction.stddev()[counts]
+        losses = (mean - Scorer(prediction, y).real_targets())[counts] ** 2
     else:
         rows = as_classified(prediction, y)
         uncertainty, losses = -rows.probabilities.max(axis=1), ~rows.hits()
@@ -244,8 +205,10 @@ def risk_coverage(
     risk = np.cumsum(np.repeat(np.bincount(rank, losses) / sizes, sizes)) / kept
     risk = np.sqrt(risk) if is_regression else risk
     shown = np.unique(np.linspace(0, len(kept) - 1, _MOST_POINTS).round().astype(int))
-    ax = get(ax)
-    ax.plot(kept[shown] / len(kept), risk[shown], label=named(label, f"area {risk.mean():.3g}"))
+    ax = axes_or_new(ax)
+    ax.plot(
+        kept[shown] / len(kept), risk[shown], label=_legend_entry(label, f"area {risk.mean():.3g}")
+    )
     ax.update_datalim([(0, 0)])
     ax.set(
         xlabel="coverage: share of predictions kept",
@@ -253,6 +216,20 @@ def risk_coverage(
     )
     ax.legend()
     return ax
+
+
+def axes_or_new(ax: Axes | None) -> Axes:
+    """matplotlib is imported only here, when a figure is first asked for."""
+    if ax is None:
+        return late.require_extra("matplotlib.pyplot", "plots").subplots(layout="constrained")[1]
+    if not isinstance(ax, late.require_extra("matplotlib.axes", "plots").Axes):
+        raise TypeError(checks.message("ax", "one matplotlib `Axes`, or None", ax))
+    return ax
+
+
+def _legend_entry(label: str | None, text: str) -> str:
+    """A legend's entry, after the user's name for the method if there is one."""
+    return text if label is None else f"{label}: {text}"
 
 
 def _bin_counts(rows: Classified, num_bins: int) -> tuple[np.ndarray, ...]:
@@ -265,14 +242,14 @@ def _bin_counts(rows: Classified, num_bins: int) -> tuple[np.ndarray, ...]:
 
 
 def _interval_counts(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray, ...]:
-    at_most, below = tail_probabilities(prediction, y)
+    at_most, below = Scorer(prediction, y).tail_probabilities()
     counts = unmasked(prediction.mask, at_most.shape)
     hits = [interval_covers(at_most, below, level)[counts].sum() for level in _LEVELS]
     return _LEVELS, np.array(hits), np.full(len(_LEVELS), counts.sum())
 
 
 def _wilson_errors(hits: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Below and above each share. Unlike a standard error, it is not zero for a bin of one."""
+    """The error bars below and above each share. Wilson's are not zero for a bin of one."""
     centre = (hits + 0.5) / (counts + 1)
     half = np.sqrt(hits * (counts - hits) / counts + 0.25) / (counts + 1)
     return np.abs(np.stack([centre - half, centre + half]) - hits / counts)

@@ -1,4 +1,4 @@
-"""Figures of where a sampler went."""
+"""Figures of a sampler's run: its step sizes, and where its draws lie in weight space."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tfp_bdl._posterior import (
 from tfp_bdl._rules import Cycles
 from tfp_bdl._store import Draw, Record, in_memory
 from tfp_bdl.optimizers import sampling_of
-from tfp_bdl.plots import _predictions
+from tfp_bdl.plots._predictions import axes_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,6 +32,7 @@ _MOST_POINTS = 4000
 _MOST_DRAWS = 2000
 _BLOCK_BYTES = 128 * 2**20
 _MARKERS = "osD^vP*X"
+_STAGE_STYLE: dict[str, Any] = {"label": "sampling stage", "color": "0.9", "lw": 0, "zorder": 0}
 
 
 def schedule(
@@ -66,17 +67,12 @@ def schedule(
     steps = checks.integer("steps", steps)
     grid = np.unique(np.linspace(0, steps - 1, _MOST_POINTS).round().astype(int))
     rates = np.empty(0) if is_adaptive else _rates(learning_rate, grid)
-    ax = _predictions.get(ax)
+    ax = axes_or_new(ax)
     if not is_adaptive:
         ax.plot(grid + 1, rates, label="step size")
     if cycles is not None:
-        style: dict[str, Any] = {
-            "transform": ax.get_xaxis_transform(),
-            "color": "0.9",
-            "linewidth": 0,
-            "zorder": 0,
-        }
-        ax.fill_between(grid + 1, 0, 1, cycles.is_sampling(grid), label="sampling stage", **style)
+        stages, full_height = cycles.is_sampling(grid), ax.get_xaxis_transform()
+        ax.fill_between(grid + 1, 0, 1, stages, transform=full_height, **_STAGE_STYLE)
     if taken:
         ax.plot(taken, sizes, "o", markersize=4, label="samples")
     top = max([*rates, *sizes], default=1)
@@ -107,9 +103,10 @@ def weight_space(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     points, shares = _embed(draws)
     chains, has_cycles = chain_labels(posterior), None not in posterior.cycles
     shades = np.array(posterior.cycles if has_cycles else np.zeros(len(draws)))
-    for rows in [] if has_cycles else chains:
-        shades[rows] = np.arange(len(rows))
-    ax = _predictions.get(ax)
+    if not has_cycles:
+        for rows in chains:
+            shades[rows] = np.arange(len(rows))
+    ax = axes_or_new(ax)
     for index, rows in enumerate(chains):
         ax.plot(*points[rows].T, color="0.8", linewidth=0.7, zorder=1)
         style: dict[str, Any] = {
@@ -121,7 +118,8 @@ def weight_space(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
         dots = ax.scatter(first, second, c=shades[rows], s=22, label=f"chain {index}", **style)
     if np.ptp(shades):
         bar = ax.figure.colorbar(dots, ax=ax, label="cycle" if has_cycles else "draw")
-        _predictions.count_along(bar.ax.yaxis)
+        ticks: Any = bar.ax.yaxis.get_major_locator()
+        ticks.set_params(integer=True)
     if 1 < len(chains) <= len(_MARKERS):
         ax.legend()
     ax.set(xlabel=f"first axis ({shares[0]:.0%})", ylabel=f"second axis ({shares[1]:.0%})")
@@ -140,12 +138,12 @@ def interpolation(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The error along the straight line between two draws. A hump says that they lie in two modes.
+    """The error along the straight line between two draws. A hump shows two separate modes.
 
     BatchNorm's statistics are interpolated too, not measured anew, which can add to the hump.
 
     Args:
-        posterior: From samplers, or an ensemble of one architecture.
+        posterior: A posterior from samplers, or an ensemble of one architecture.
         x: The inputs to score on, or a dataset with their targets.
         y: Their targets; None with a dataset.
         between: The two draws' positions.
@@ -169,7 +167,7 @@ def interpolation(
         blend = Posterior([_blend(*ends, fraction=fraction)], posterior.likelihood)
         metric, value = _pick(blend.evaluate(batches(), verbose=0), metric)
         values.append(value)
-    ax = _predictions.get(ax)
+    ax = axes_or_new(ax)
     text = label or "draw {} to draw {}".format(*(position % count for position in between))
     ax.plot(fractions, values, marker="o", markersize=3, label=text)
     ax.set(xlabel="position between the two draws", ylabel=metric)

@@ -1,15 +1,15 @@
-"""Priors on a model's weights. All can be saved.
+"""Priors on a model's weights. All of them can be saved.
 
-Wherever a `prior` is taken, it is one of:
+Every `prior` argument takes one of these:
 
 - a `Prior`, for every trainable variable;
-- a dict from regular expressions to priors. A variable takes the first whose pattern is found in
-  its path, such as `"dense_1/kernel"`. Every variable must match, and so must every pattern;
+- a dict from regular expressions to priors. A variable takes the first prior whose pattern is
+  found in its path, such as `"dense_1/kernel"`. Every variable and every pattern must match;
 - the result of `around`, which is centred on a model's present weights;
-- None, alone or as a value in the dict, which leaves it to the model's regularizers.
+- None, alone or as a value in the dict, which leaves the prior to the model's regularizers.
 
-Left out, it is `Normal(1.0)`, and a model with a regularizer is refused, so that two priors never
-count by accident. A prior that is given counts on top of any regularizer.
+The default is `Normal(1.0)`. With the default, a model with a regularizer is refused, so that two
+priors never count by accident. A prior that you pass counts on top of any regularizer.
 
 A prior with bounded support, such as a half-normal, is refused, as is a Keras constraint on a
 weight that is to have a posterior. Bound a weight by a function in the model, such as a softplus.

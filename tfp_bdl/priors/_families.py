@@ -1,4 +1,4 @@
-"""The priors on one variable."""
+"""The prior distributions of one variable's weights."""
 
 import abc
 import contextlib
@@ -15,9 +15,9 @@ from tfp_bdl._base import Distribution, DType, Tensor, TensorLike, checks, confi
 
 
 class Prior(abc.ABC):
-    """Base class. A new prior is a subclass with one method, `distribution`.
+    """The base class. To make a new prior, subclass it and define `distribution`.
 
-    To be saved, it keeps each constructor argument in an attribute of the same name.
+    To be saved, a subclass must keep each constructor argument in an attribute of the same name.
 
     >>> import tensorflow as tf, tensorflow_probability as tfp, tfp_bdl as bdl
     >>> class Cauchy(bdl.priors.Prior):
@@ -29,10 +29,10 @@ class Prior(abc.ABC):
 
     @abc.abstractmethod
     def distribution(self, dtype: DType = "float32") -> Distribution:
-        """The distribution of one weight. The weights are independent under it.
+        """The distribution of one weight. The weights are independent.
 
         Args:
-            dtype: That of the weights.
+            dtype: The dtype of the weights.
 
         Returns:
             A TFP distribution of that dtype: a scalar one, or a batch that broadcasts to the
@@ -48,8 +48,7 @@ class Prior(abc.ABC):
         Returns:
             A scalar tensor.
         """
-        weights = ops.convert(weights)
-        return ops.sum(self._log_densities(weights))
+        return ops.sum(self._log_densities(ops.convert(weights)))
 
     def score(self, weights: TensorLike) -> Tensor:
         """The gradient of `log_prob`.
@@ -86,8 +85,15 @@ class Prior(abc.ABC):
         return cls(**configs.revived(config))
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
-        return f"{type(self).__name__}({arguments})"
+        # A run's stored settings contain this text, so its form must not change.
+        try:
+            arguments = self._shown_arguments()
+        except NotImplementedError:  # A prior of the user's own need not have a config.
+            return type(self).__name__
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def _shown_arguments(self) -> list[str]:
+        return [f"{name}={value!r}" for name, value in self.get_config().items()]
 
     def _log_densities(self, weights: Tensor) -> Tensor:
         weights = ops.for_tfp(weights)
@@ -95,7 +101,7 @@ class Prior(abc.ABC):
 
 
 class _ScaledPrior(Prior):
-    loc: Any = 0.0  # For the pickles of priors that had none.
+    """A prior with a centre and a scale."""
 
     def __init__(self, scale: TensorLike = 1.0, *, loc: TensorLike = 0) -> None:
         self.scale = _number_or_array("scale", scale, is_positive=True)
@@ -104,9 +110,8 @@ class _ScaledPrior(Prior):
     def get_config(self) -> dict[str, Any]:
         return {name: configs.packed(value) for name, value in self._arguments().items()}
 
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={_shown(v)}" for name, v in self._arguments().items())
-        return f"{type(self).__name__}({arguments})"
+    def _shown_arguments(self) -> list[str]:
+        return [f"{name}={_shown(value)}" for name, value in self._arguments().items()]
 
     def _arguments(self) -> dict[str, Any]:
         """A centre of zero is left out, so that a run's stored settings still match."""
@@ -116,20 +121,21 @@ class _ScaledPrior(Prior):
         return arguments
 
     def _parameters(self, dtype: DType) -> tuple[Tensor, Tensor]:
-        return ops.for_tfp(_tensor(self.loc, dtype)), ops.for_tfp(_tensor(self.scale, dtype))
+        return ops.for_tfp(ops.cast(self.loc, dtype)), ops.for_tfp(ops.cast(self.scale, dtype))
 
     def _centred(self, weights: TensorLike) -> Tensor:
         weights = ops.convert(weights)
-        return weights - _tensor(self.loc, weights.dtype) if np.any(self.loc) else weights
+        return weights - ops.cast(self.loc, weights.dtype) if np.any(self.loc) else weights
 
 
 class _Standardised(_ScaledPrior):
-    """It has formulas in `(w - loc) / scale`, which stand for its `distribution`."""
+    """A prior with formulas in `(w - loc) / scale`, so that it needs no TFP."""
 
     def score(self, weights: TensorLike) -> Tensor:
         if self._has_own_density():
             return super().score(weights)
-        scale = _tensor(self.scale, (centred := self._centred(weights)).dtype)
+        centred = self._centred(weights)
+        scale = ops.cast(self.scale, centred.dtype)
         return self._standard_score(centred / scale) / scale
 
     def _has_own_density(self) -> bool:
@@ -139,7 +145,7 @@ class _Standardised(_ScaledPrior):
     def _log_densities(self, weights: Tensor) -> Tensor:
         if not has_formulas(self):
             return super()._log_densities(weights)
-        scale = _tensor(self.scale, weights.dtype)
+        scale = ops.cast(self.scale, weights.dtype)
         return self._standard_log_density(self._centred(weights) / scale) - ops.log(scale)
 
     @abc.abstractmethod
@@ -154,11 +160,11 @@ class _Standardised(_ScaledPrior):
 
 @keras.saving.register_keras_serializable("tfp_bdl.priors")
 class Normal(_Standardised):
-    """N(loc, scale^2). It pulls as a weight decay of `1 / (scale^2 * num_data)` does.
+    """N(loc, scale^2), which acts like a weight decay of `1 / (scale^2 * num_data)`.
 
     Args:
         scale: The standard deviation of each weight.
-        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+        loc: The centre. Both `loc` and `scale` may be arrays that broadcast to the variable.
     """
 
     def distribution(self, dtype: DType = "float32") -> Distribution:
@@ -168,7 +174,7 @@ class Normal(_Standardised):
         if self._has_own_density():
             return super().score(weights)
         centred = self._centred(weights)
-        return centred * _tensor(-(self.scale**-2), centred.dtype)
+        return centred * ops.cast(-(self.scale**-2), centred.dtype)
 
     def _standard_log_density(self, z: Tensor) -> Tensor:
         return -0.5 * (ops.square(z) + math.log(2 * math.pi))
@@ -186,7 +192,7 @@ class Laplace(_Standardised):
 
     Args:
         scale: The mean of |w - loc|. The standard deviation is `sqrt(2)` times it.
-        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+        loc: The centre. Both `loc` and `scale` may be arrays that broadcast to the variable.
     """
 
     def distribution(self, dtype: DType = "float32") -> Distribution:
@@ -209,7 +215,7 @@ class StudentT(_Standardised):
     Args:
         scale: Positive. For `df > 2` the standard deviation is `sqrt(df / (df - 2))` times it.
         df: The degrees of freedom, positive. Fewer give heavier tails.
-        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+        loc: The centre. Both `loc` and `scale` may be arrays that broadcast to the variable.
     """
 
     def __init__(self, scale: TensorLike = 1.0, *, df: float = 3.0, loc: TensorLike = 0) -> None:
@@ -237,8 +243,8 @@ class Hierarchical(_ScaledPrior):
     The variable's precision has a gamma prior of shape `df / 2` and mean `1 / scale^2`, and is
     integrated out exactly, which leaves a multivariate Student's t. A sampler's `temperature`
     tempers the likelihood but not this prior: sharpening it too would pull every variable to `loc`.
-    So it does not act at temperature 0, as in the exploration stages of a `schedules.Cyclical`.
-    Mean-field layers and `mcmc.ModelTarget` refuse it.
+    So the prior has no effect at temperature 0, as in the exploration stages of a
+    `schedules.Cyclical`. Mean-field layers and `mcmc.ModelTarget` refuse it.
 
     >>> import tfp_bdl as bdl
     >>> round(float(bdl.priors.Hierarchical().inferred_scale([0.1] * 998)), 3)
@@ -247,7 +253,7 @@ class Hierarchical(_ScaledPrior):
     Args:
         scale: A guess at the weights' standard deviation.
         df: How many weights that guess counts for.
-        loc: The centre. It and `scale` may be arrays that broadcast to the variable.
+        loc: The centre. Both `loc` and `scale` may be arrays that broadcast to the variable.
     """
 
     def __init__(self, scale: TensorLike = 1.0, *, df: float = 2.0, loc: TensorLike = 0) -> None:
@@ -275,7 +281,7 @@ class Hierarchical(_ScaledPrior):
         """The scale that a variable's weights imply.
 
         Args:
-            weights: All of one variable's, as in one sample.
+            weights: All the weights of one variable, as in one sample.
 
         Returns:
             The precision's mean given those weights, to the power -1/2, in the shape of `scale`.
@@ -293,9 +299,9 @@ class Hierarchical(_ScaledPrior):
         return self._centred(weights) * -(self.inferred_scale(weights) ** -2)
 
     def _standardized(self, weights: TensorLike) -> tuple[Tensor, Tensor, Tensor]:
-        """The number of weights, their sum of squares in units of `scale`, and that."""
+        """The number of weights, their sum of squares in units of `scale`, and `scale`."""
         centred = self._centred(weights)
-        scale = _tensor(self.scale, centred.dtype)
+        scale = ops.cast(self.scale, centred.dtype)
         squares = ops.sum(ops.square(centred / scale))
         return ops.cast(ops.size(centred), centred.dtype), squares, scale
 
@@ -313,7 +319,7 @@ def check_fit(prior: Prior | None, variable: keras.Variable) -> None:
 
 
 def has_formulas(prior: Prior) -> bool:
-    """Whether it is a built-in prior of independent weights, with its own `distribution`."""
+    """Whether it is a built-in prior of independent weights, with `distribution` unchanged."""
     return isinstance(prior, _Standardised) and prior.distribution.__module__ == __name__
 
 
@@ -324,12 +330,12 @@ def require_independent(prior: Prior) -> None:
 
 
 def log_densities(prior: Prior, weights: Tensor) -> Tensor:
-    """Of each weight."""
+    """The log density of each weight, for a prior of independent weights."""
     return prior._log_densities(weights)  # noqa: SLF001
 
 
 def nearest_normal(prior: Prior) -> tuple[Any, Any]:
-    """Its mean and deviation, as numbers or arrays. Without those, its `loc` and `scale`."""
+    """The prior's mean and standard deviation; its `loc` and `scale` where those do not exist."""
     loc, scale = getattr(prior, "loc", 0.0), getattr(prior, "scale", 1.0)
     mean: Any = math.nan
     stddev: Any = math.nan
@@ -350,14 +356,14 @@ def kl_from_normal(prior: Prior, mean: Tensor, scale: Tensor) -> Tensor | None:
         with contextlib.suppress(NotImplementedError):
             return tfd.kl_divergence(posterior, prior.distribution(posterior.dtype))
     elif isinstance(prior, Normal):
-        loc, width = _tensor(prior.loc, mean.dtype), _tensor(prior.scale, mean.dtype)
+        loc, width = ops.cast(prior.loc, mean.dtype), ops.cast(prior.scale, mean.dtype)
         spread = ops.square((mean - loc) / width) + ops.square(scale / width)
         return 0.5 * (spread - 1) - ops.log(scale / width)
     return None
 
 
 def is_plain_normal(prior: Prior | None) -> bool:
-    """Whether it is centred on zero, with one scale for all the weights."""
+    """Whether it is a normal centred on zero, with one scale for all the weights."""
     return type(prior) is Normal and not np.ndim(prior.scale) and not np.any(prior.loc)
 
 
@@ -368,14 +374,11 @@ def _number_or_array(name: str, value: TensorLike, *, is_positive: bool) -> Any:
     if array.dtype.kind not in "fiu":
         raise TypeError(checks.message(name, "a number, or an array of them", value))
     if not (array.size and np.isfinite(array).all()) or (is_positive and array.min() <= 0):
-        raise ValueError(checks.message(name, "positive and " * is_positive + "finite", value))
+        rule = "positive and finite" if is_positive else "finite"
+        raise ValueError(checks.message(name, rule, value))
     array = array if array.dtype == np.float32 else array.astype(np.float64)
     array.flags.writeable = False
     return array
-
-
-def _tensor(value: Any, dtype: DType) -> Tensor:
-    return ops.cast(value, dtype)
 
 
 def _shown(value: Any) -> str:

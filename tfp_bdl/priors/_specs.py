@@ -1,164 +1,18 @@
-"""What a `prior=` argument may be, and the prior that it gives each variable."""
+"""Checking a `prior=` argument, finding the prior that it gives each variable, and saving it."""
 
 import contextlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 
 from tfp_bdl._backend import compiling, ops, path_of, tfd
 from tfp_bdl._base import Distribution, TensorLike, checks
+from tfp_bdl.priors._by_variable import ByVariable
 from tfp_bdl.priors._families import Hierarchical, Normal, Prior, check_fit, has_formulas
-
-# MERGED _by_variable:
-# A prior for each variable of one model, which finds them again in a part or a copy of it.
-
-
-class ByVariable(Mapping[str, Prior | None]):
-    """`layout` has each variable's path and shape. Paths need not be unique, nor last.
-
-    `frozen` has the paths of those of the model's weights that it has no prior for.
-    """
-
-    def __init__(
-        self,
-        layout: Sequence[Any],
-        priors: Sequence[Prior | None],
-        frozen: Sequence[str] = (),
-        variables: Sequence[keras.Variable] = (),
-    ) -> None:
-        self.layout = [[path, list(shape)] for path, shape in layout]
-        self._priors, self.frozen, self._variables = list(priors), list(frozen), list(variables)
-        self._by_pattern: dict[str, Prior | None] = {}
-        for number, ((path, _), prior) in enumerate(zip(layout, priors, strict=True)):
-            pattern = f"^{re.escape(path)}$"
-            self._by_pattern[pattern + f"(?#{number})" * (pattern in self._by_pattern)] = prior
-
-    @classmethod
-    def of_variables(
-        cls,
-        variables: Sequence[keras.Variable],
-        priors: Sequence[Prior | None],
-        frozen: Sequence[str] = (),
-    ) -> Self:
-        return cls([(path_of(v), v.shape) for v in variables], priors, frozen, variables)
-
-    def __getitem__(self, pattern: str) -> Prior | None:
-        return self._by_pattern[pattern]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._by_pattern)
-
-    def __len__(self) -> int:
-        return len(self._by_pattern)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ByVariable, (self.layout, self._priors, self.frozen)
-
-    def __repr__(self) -> str:
-        return f"<a prior for each of {len(self)} variables>"
-
-    def of(self, variables: Sequence[keras.Variable]) -> list[Prior | None]:
-        """They must be the model's own, or have all its shapes in order, or its paths."""
-        own = dict(zip(map(id, self._variables), self._priors, strict=False))
-        layout: list[Any] = [[path_of(variable), list(variable.shape)] for variable in variables]
-        missing = [path for path, _ in layout if path in self.frozen]
-        if any(id(variable) in own for variable in variables):
-            if not (missing := [path_of(v) for v in variables if id(v) not in own]):
-                return [own[id(variable)] for variable in variables]
-        elif not missing and [shape for _, shape in layout] == [shape for _, shape in self.layout]:
-            return list(self._priors)
-        elif not (missing := [entry[0] for entry in layout if self.layout.count(entry) != 1]):
-            return [self._priors[self.layout.index(entry)] for entry in layout]
-        raise ValueError(
-            f"`prior` has no centre for {missing}. Call `priors.around` on the whole model that is "
-            "to be trained, once its layers are unfrozen."
-        )
-
-
-# MERGED _support:
-# Refusing bounds on the weights, which no method here would respect.
-#
-# A gradient does not show where a density ends, and a Gaussian posterior has mass everywhere.
-
-
-_ADVICE = "To bound a weight, pass it through a function in the model, such as a softplus."
-_SIZES = 2.0 ** np.arange(-16, 11)  # Of the weights at which a density is tried.
-_NEGLIGIBLE_NATS = 8.0  # Past such a fall, a density that is not finite may only have underflowed.
-
-
-def require_unconstrained(variables: Iterable[keras.Variable]) -> None:
-    if paths := [path_of(v) for v in variables if getattr(v, "constraint", None) is not None]:
-        raise ValueError(
-            "A weight with a posterior must have no constraint, which the posterior would not "
-            f"respect. Remove it, or freeze that layer. {_ADVICE} Received: one on {paths}"
-        )
-
-
-def require_unbounded(prior: Prior, variable: keras.Variable) -> None:
-    """A prior that has only a `score` cannot be checked."""
-    with compiling.outside_trace(), contextlib.suppress(NotImplementedError):
-        if _is_bounded(prior, variable):
-            raise ValueError(
-                "`prior` must have a density on all the real numbers, or the weights would leave "
-                f"its support. {_ADVICE} Received: a {type(prior).__name__} that is bounded or "
-                f"discrete, for {path_of(variable)!r}"
-            )
-
-
-def _is_bounded(prior: Prior, variable: keras.Variable) -> bool:
-    log_prob = type(prior).log_prob
-    if log_prob is Hierarchical.log_prob or (log_prob is Prior.log_prob and has_formulas(prior)):
-        return False
-    if log_prob is Prior.log_prob:
-        # Some of TFP's own distributions fail to declare their support with the last two.
-        with contextlib.suppress(NotImplementedError, TypeError, AttributeError):
-            return _declares_bounds(prior.distribution(ops.dtype_of(variable)))
-    return any(_is_cut_off(prior, variable, sign) for sign in (-1, 1))
-
-
-def _declares_bounds(distribution: Distribution) -> bool:
-    """Its density may not show them: TFP's exponential has a finite one below 0."""
-    if hasattr(distribution, "components_distribution"):
-        return _declares_bounds(distribution.components_distribution)
-    if hasattr(distribution, "components"):
-        return any(map(_declares_bounds, distribution.components))
-    if isinstance(distribution, tfd.Deterministic):
-        return True
-    onto: Any = distribution.experimental_default_event_space_bijector()
-    if onto is None:  # It is discrete.
-        return True
-
-    def levels_off(sign: int) -> bool:
-        far, farther = (
-            np.asarray(onto.forward(ops.for_tfp(np.array(sign * size, distribution.dtype.name))))
-            for size in (1e15, 1e30)
-        )
-        return bool(np.any(np.isfinite(farther) & np.isclose(far, farther)))
-
-    return levels_off(-1) or levels_off(1)
-
-
-def _is_cut_off(prior: Prior, variable: keras.Variable, sign: int) -> bool:
-    """Whether on that side of 0 the density ends before it has become negligible."""
-    pattern, peak = np.random.default_rng(0).uniform(0.5, 1, variable.shape), -math.inf
-    for size in _SIZES:
-        total = prior.log_prob(ops.on_device((sign * size * pattern).astype(variable.dtype)))
-        if not ops.has_value(total):  # JAX is tracing.
-            return False
-        log_density = float(np.sum(total)) / max(pattern.size, 1)
-        if not log_density > -math.inf:
-            return True
-        if log_density < (peak := max(peak, log_density)) - _NEGLIGIBLE_NATS:
-            return False
-    return False
-
-
-# MERGED _specs
-
 
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | None
 
@@ -166,11 +20,20 @@ PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | None
 # explicit `Normal(1.0)` is not, so the two are told apart with `is`.
 DEFAULT = Normal(1.0)
 
+_ADVICE = "To bound a weight, pass it through a function in the model, such as a softplus."
+_SIZES = 2.0 ** np.arange(-16, 11)  # The sizes of the weights at which a density is evaluated.
+_NEGLIGIBLE_NATS = 8.0  # Past such a fall, a density that is not finite may only have underflowed.
+
+
+class _Width(Normal):
+    """Holds a scale for `around`, until the variable that gives the centre is known."""
+
 
 def around(model: keras.Layer, scale: float | Mapping[str, Any]) -> PriorSpec:
-    """A `prior=` that is normal about the model's trainable weights, as they are now.
+    """A `prior=` that is normal, and centred on the current values of the trainable weights.
 
-    It also suits a copy of the model, and `to_mean_field`. Freeze and unfreeze layers first.
+    The result also works for a copy of the model, and in `to_mean_field`. Freeze and unfreeze
+    layers before you call this function.
 
     >>> import keras
     >>> import tfp_bdl as bdl
@@ -181,9 +44,9 @@ def around(model: keras.Layer, scale: float | Mapping[str, Any]) -> PriorSpec:
 
     Args:
         model: A built model or layer. Its weights are copied.
-        scale: How far a weight may stray: a standard deviation, or a dict from regular expressions
-            on the variables' paths to such. A value there may be an array, or a prior to use as it
-            is.
+        scale: The standard deviation about the current weights, or a dict from regular expressions
+            on the variables' paths to standard deviations. A value in the dict may also be an
+            array, or a prior to use unchanged.
 
     Returns:
         A mapping with a prior for each trainable variable.
@@ -201,11 +64,7 @@ def around(model: keras.Layer, scale: float | Mapping[str, Any]) -> PriorSpec:
     pairs = zip(variables, resolve(check_spec(spec), variables), strict=True)
     each = [Normal(p.scale, loc=v.numpy()) if isinstance(p, _Width) else p for v, p in pairs]
     frozen = set(map(path_of, model.non_trainable_weights)) - set(map(path_of, variables))
-    return ByVariable.of_variables(variables, each, sorted(frozen))
-
-
-class _Width(Normal):
-    """A normal prior that is still to be centred."""
+    return by_path(variables, each, sorted(frozen))
 
 
 def factor_beside_loss(prior: Prior, temperature: TensorLike, num_data: int) -> TensorLike:
@@ -241,8 +100,62 @@ def resolve(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prior
     by_size = sorted(zip(found, variables, strict=True), key=lambda pair: -math.prod(pair[1].shape))
     smallest_of_each = {id(each): (each, v) for each, v in by_size if each is not None}
     for each, variable in smallest_of_each.values():
-        require_unbounded(each, variable)
+        _require_unbounded(each, variable)
     return found
+
+
+def require_unconstrained(variables: Iterable[keras.Variable]) -> None:
+    """Refuses Keras constraints: a Gaussian posterior, for one, has mass everywhere."""
+    if paths := [path_of(v) for v in variables if getattr(v, "constraint", None) is not None]:
+        raise ValueError(
+            "A weight with a posterior must have no constraint, which the posterior would not "
+            f"respect. Remove it, or freeze that layer. {_ADVICE} Received: one on {paths}"
+        )
+
+
+def by_path(
+    variables: Sequence[keras.Variable], each: Sequence[Prior | None], frozen: Sequence[str] = ()
+) -> PriorSpec:
+    """The `prior` that resolves to these priors, one for each variable."""
+    return ByVariable([(path_of(v), v.shape) for v in variables], each, frozen, variables)
+
+
+def serialize(prior: PriorSpec) -> Any:
+    """A JSON form of `prior` that keeps the patterns' order."""
+    if prior is DEFAULT:
+        return "default"
+    if isinstance(prior, ByVariable):
+        return {
+            "variables": prior.layout,
+            "priors": list(map(serialize, prior.values())),
+            "frozen": prior.frozen,
+        }
+    if isinstance(prior, Mapping):
+        return [[pattern, serialize(value)] for pattern, value in prior.items()]
+    config = keras.saving.serialize_keras_object(prior)
+    if type(prior).__module__ == Prior.__module__:
+        # The `start.json` of a sample store holds a hash of this config, with the public module.
+        config["module"] = __package__
+    return config
+
+
+def describe(prior: PriorSpec) -> Any:
+    """`prior` as text, or a dict of texts, for `Posterior.settings`."""
+    if isinstance(prior, Mapping):
+        return {pattern: describe(value) for pattern, value in prior.items()}
+    return None if prior is None else repr(prior)
+
+
+def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> Any:
+    """The inverse of `serialize`."""
+    if config == "default":
+        return DEFAULT
+    if isinstance(config, dict) and "variables" in config:
+        each = [deserialize(value, custom_objects) for value in config["priors"]]
+        return ByVariable(config["variables"], each, config["frozen"])
+    if isinstance(config, list):
+        return {pattern: deserialize(value, custom_objects) for pattern, value in config}
+    return keras.saving.deserialize_keras_object(config, custom_objects=custom_objects)
 
 
 def _matched(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prior | None]:
@@ -265,51 +178,6 @@ def _matched(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prio
     return [_first_match(prior, path) for path in paths]
 
 
-def by_path(variables: Sequence[keras.Variable], each: Sequence[Prior | None]) -> PriorSpec:
-    """The `prior` that resolves to these priors, one for each variable."""
-    return ByVariable.of_variables(variables, each)
-
-
-def serialize(prior: PriorSpec) -> Any:
-    """A JSON form of `prior` that keeps the patterns' order."""
-    if prior is DEFAULT:
-        return "default"
-    if isinstance(prior, ByVariable):
-        return {
-            "variables": prior.layout,
-            "priors": list(map(serialize, prior.values())),
-            "frozen": prior.frozen,
-        }
-    if isinstance(prior, Mapping):
-        return [[pattern, serialize(value)] for pattern, value in prior.items()]
-    config = keras.saving.serialize_keras_object(prior)
-    if type(prior).__module__ == Prior.__module__:
-        config["module"] = __package__  # A backup compares it, so it must be the public one.
-    return config
-
-
-def describe(prior: PriorSpec) -> Any:
-    """`prior` as text, or a dict of texts, for `Posterior.settings`."""
-    if isinstance(prior, Mapping):
-        return {pattern: describe(value) for pattern, value in prior.items()}
-    try:
-        return None if prior is None else repr(prior)
-    except NotImplementedError:  # A prior of the user's own need not have a config.
-        return type(prior).__name__
-
-
-def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> Any:
-    """The inverse of `serialize`."""
-    if config == "default":
-        return DEFAULT
-    if isinstance(config, dict) and "variables" in config:
-        each = [deserialize(value, custom_objects) for value in config["priors"]]
-        return ByVariable(config["variables"], each, config["frozen"])
-    if isinstance(config, list):
-        return {pattern: deserialize(value, custom_objects) for pattern, value in config}
-    return keras.saving.deserialize_keras_object(config, custom_objects=custom_objects)
-
-
 def _first_match(priors: Mapping[str, Prior | None], path: str) -> Prior | None:
     for pattern, prior in priors.items():
         if re.search(pattern, path):
@@ -328,3 +196,65 @@ def _refuse_second_prior(variables: Sequence[keras.Variable]) -> None:
             "regularizer or belong to a variational layer, so two priors would count. Pass "
             "`prior=None` to leave it to the model, or an explicit prior to apply both."
         )
+
+
+def _require_unbounded(prior: Prior, variable: keras.Variable) -> None:
+    """Refuses a prior with bounded support, since a gradient does not show where a density ends.
+
+    A prior that has only a `score` cannot be checked.
+    """
+    with compiling.outside_trace(), contextlib.suppress(NotImplementedError):
+        if _is_bounded(prior, variable):
+            raise ValueError(
+                "`prior` must have a density on all the real numbers, or the weights would leave "
+                f"its support. {_ADVICE} Received: a {type(prior).__name__} that is bounded or "
+                f"discrete, for {path_of(variable)!r}"
+            )
+
+
+def _is_bounded(prior: Prior, variable: keras.Variable) -> bool:
+    log_prob = type(prior).log_prob
+    if log_prob is Hierarchical.log_prob or (log_prob is Prior.log_prob and has_formulas(prior)):
+        return False
+    if log_prob is Prior.log_prob:
+        # Some of TFP's own distributions fail to declare their support with the last two.
+        with contextlib.suppress(NotImplementedError, TypeError, AttributeError):
+            return _declares_bounds(prior.distribution(ops.dtype_of(variable)))
+    return any(_is_cut_off(prior, variable, sign) for sign in (-1, 1))
+
+
+def _declares_bounds(distribution: Distribution) -> bool:
+    """Reads the support's bijector, since TFP's exponential has a finite density below 0."""
+    if hasattr(distribution, "components_distribution"):
+        return _declares_bounds(distribution.components_distribution)
+    if hasattr(distribution, "components"):
+        return any(map(_declares_bounds, distribution.components))
+    if isinstance(distribution, tfd.Deterministic):
+        return True
+    onto: Any = distribution.experimental_default_event_space_bijector()
+    if onto is None:  # It is discrete.
+        return True
+
+    def levels_off(sign: int) -> bool:
+        far, farther = (
+            np.asarray(onto.forward(ops.for_tfp(np.array(sign * size, distribution.dtype.name))))
+            for size in (1e15, 1e30)
+        )
+        return bool(np.any(np.isfinite(farther) & np.isclose(far, farther)))
+
+    return levels_off(-1) or levels_off(1)
+
+
+def _is_cut_off(prior: Prior, variable: keras.Variable, sign: int) -> bool:
+    """Whether on that side of 0 the density ends before it has become negligible."""
+    pattern, peak = np.random.default_rng(0).uniform(0.5, 1, variable.shape), -math.inf
+    for size in _SIZES:
+        total = prior.log_prob(ops.on_device((sign * size * pattern).astype(variable.dtype)))
+        if not ops.has_value(total):  # JAX is tracing.
+            return False
+        log_density = float(np.sum(total)) / max(pattern.size, 1)
+        if not log_density > -math.inf:
+            return True
+        if log_density < (peak := max(peak, log_density)) - _NEGLIGIBLE_NATS:
+            return False
+    return False

@@ -20,18 +20,16 @@ from tfp_bdl._inference import sample
 from tfp_bdl._posterior import Posterior, held_in_memory
 from tfp_bdl.likelihoods import Likelihood, Prediction
 
-# MERGED _base:
-# What the two estimators share: their options, scaled features, and pickling.
-
-
 _BATCH_SIZE = 1024
 _MOST_OUTPUTS = 2**21  # Of all the draws, held at one time.
+_SCALES = ("scale", "min_scale")
+_OF_REAL_TARGETS = (likelihoods.Normal, likelihoods.StudentT, likelihoods.Laplace)
 
 MakeModel: TypeAlias = Callable[[int, int], keras.Model]
 
 
 class Estimator(BaseEstimator):
-    """A subclass turns its targets into those of a likelihood, and its predictions back."""
+    """What the two estimators share: their options, the scaling of features, and pickling."""
 
     posterior_: Posterior
 
@@ -78,7 +76,9 @@ class Estimator(BaseEstimator):
                 for name, content in state["posterior_"].items():
                     Path(folder, name).parent.mkdir(exist_ok=True)
                     Path(folder, name).write_bytes(content)
-                stored = Posterior.load(folder, model=self._make(), likelihood=self._likelihood)
+                stored = Posterior.load(
+                    folder, model=self._make_model(), likelihood=self._likelihood
+                )
                 self.posterior_ = held_in_memory(stored)
             if not np.allclose(self._probe(), state["_probed"], rtol=1e-2, atol=1e-3):
                 raise ValueError(
@@ -86,8 +86,8 @@ class Estimator(BaseEstimator):
                     "time, and keep any random constant in a weight that is not trainable."
                 )
 
-    def _forget(self) -> None:
-        """A `fit` that fails must not leave the last one's draws with its own scales."""
+    def _drop_posterior(self) -> None:
+        """Drops the old posterior, so that a failed `fit` cannot pair it with the new scaling."""
         self.__dict__.pop("posterior_", None)
 
     def _probe(self) -> np.ndarray:
@@ -97,16 +97,15 @@ class Estimator(BaseEstimator):
         return self.posterior_[lasts].predict_draws(x.astype(keras.config.floatx()), verbose=0)
 
     def _sample(self, x: np.ndarray, y: np.ndarray, likelihood: Likelihood, outputs: int) -> None:
-        if self.model is not None and (
-            isinstance(self.model, keras.Layer) or not callable(self.model)
-        ):
+        is_function = callable(self.model) and not isinstance(self.model, keras.Layer)
+        if self.model is not None and not is_function:
             rule = "None, or a function of `(num_features, num_outputs)` that makes a Keras model"
             raise TypeError(checks.message("model", rule, self.model))
         self._scaler = StandardScaler().fit(x)
         self._scaler.mean_[is_binary(x)], self._scaler.scale_[is_binary(x)] = 0, 1
         self._num_outputs = outputs
         self.posterior_ = sample(
-            self._make,
+            self._make_model,
             self._scale(x),
             y,
             likelihood=likelihood,
@@ -118,11 +117,11 @@ class Estimator(BaseEstimator):
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
             verbose=self.verbose,
         )
-        # Its scale may have gained a floor.
+        # `sample` may have given the likelihood a `min_scale`.
         self._likelihood = cast(Likelihood, self.posterior_.likelihood)
 
-    def _make(self) -> keras.Model:
-        model = (self.model or default_network)(self.n_features_in_, self._num_outputs)
+    def _make_model(self) -> keras.Model:
+        model = (self.model or _default_network)(self.n_features_in_, self._num_outputs)
         if isinstance(model, keras.Model):
             width = model(np.zeros((1, self.n_features_in_), keras.config.floatx())).shape[1:]
             if width != (self._num_outputs,):
@@ -133,11 +132,11 @@ class Estimator(BaseEstimator):
         return model
 
     def _predict(self, X: TensorLike, summarise: Callable[[Prediction], Any]) -> Any:
-        """`summarise` makes a nest of arrays of some rows' prediction; they are joined."""
+        """Applies `summarise` to the prediction of each batch, and concatenates the results."""
         check_is_fitted(self, "posterior_")
         x = validate_data(self, X, reset=False, dtype=np.float64)
-        fitting = _MOST_OUTPUTS // (len(self.posterior_) * self._num_outputs)
-        size, parts = int(np.clip(fitting, 1, _BATCH_SIZE)), []
+        most_rows = _MOST_OUTPUTS // (len(self.posterior_) * self._num_outputs)
+        size, parts = int(np.clip(most_rows, 1, _BATCH_SIZE)), []
         for start in range(0, len(x), size):
             rows = self._scale(x[start : start + size])
             # In batches of one size, a row is rounded the same whatever other rows come with it.
@@ -151,35 +150,22 @@ class Estimator(BaseEstimator):
         return np.asarray(self._scaler.transform(x), keras.config.floatx())
 
 
-def default_network(num_features: int, num_outputs: int) -> keras.Model:
-    hidden = [keras.layers.Dense(32, "gelu") for _ in range(2)]
-    return keras.Sequential(
-        [keras.Input((num_features,)), *hidden, keras.layers.Dense(num_outputs)]
-    )
-
-
-# MERGED _estimators
-
-
-_SCALES = ("scale", "min_scale")
-
-
 class BayesianRegressor(RegressorMixin, Estimator):
     """A Bayesian neural network for one real target, whose noise may vary with the features.
 
-    It standardises the features, but for columns of 0 and 1, and the target. Once fitted,
-    `posterior_` is the `Posterior` in those standard units.
+    The estimator standardises the target and the features, except for columns of 0 and 1. After
+    `fit`, `posterior_` is the `Posterior` in those standard units.
 
     Args:
         model: A function of `(num_features, num_outputs)` that makes a Keras model with that many
-            linear outputs. None makes one with two hidden layers of 32.
+            linear outputs. None makes one with two hidden layers of 32 units.
         likelihood: `likelihoods.Normal`, which is the default, `StudentT` or `Laplace`. A fixed
             `scale` is in the target's units.
-        prior: As for `tfp_bdl.sample`, like the next four.
-        chains: How many to run.
+        prior: The prior on the weights. This and the next four options go to `tfp_bdl.sample`.
+        chains: The number of chains.
         epochs: The length of each chain.
         batch_size: Examples per step.
-        temperature: 1 samples the Bayesian posterior, and less a colder one.
+        temperature: 1 samples the Bayesian posterior, and a lower value samples a colder one.
         random_state: Sets the initial weights, the batches and the noise.
         verbose: 1 says what was chosen, and shows the progress.
     """
@@ -194,12 +180,10 @@ class BayesianRegressor(RegressorMixin, Estimator):
         Returns:
             This estimator.
         """
-        self._forget()
+        self._drop_posterior()
         x, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
         likelihood = self.likelihood or likelihoods.Normal()
-        if not isinstance(
-            likelihood, likelihoods.Normal | likelihoods.StudentT | likelihoods.Laplace
-        ):
+        if not isinstance(likelihood, _OF_REAL_TARGETS):
             rule = "`Normal`, `StudentT` or `Laplace`, which suit a standardised target"
             raise TypeError(checks.message("likelihood", rule, likelihood))
         scaler = StandardScaler().fit(y[:, np.newaxis])
@@ -220,7 +204,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
             return_std: Whether to add the standard deviation of a new target, noise included.
 
         Returns:
-            An array `[examples]`, or two.
+            An array `[examples]`; with `return_std`, the pair `(mean, stddev)`.
         """
         if not return_std:
             return self._in_units(self._predict(X, Prediction.mean)) + self._centre
@@ -232,7 +216,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
 
         Args:
             X: The features, with the columns that `fit` had.
-            level: The probability that it holds a new target.
+            level: The probability that the interval contains a new target.
 
         Returns:
             `(low, high)`, each `[examples]`.
@@ -247,18 +231,18 @@ class BayesianRegressor(RegressorMixin, Estimator):
 class BayesianClassifier(ClassifierMixin, Estimator):
     """A Bayesian neural network for one of several classes, whose labels may be strings.
 
-    It standardises the features, but for columns of 0 and 1. Once fitted, `posterior_` is the
-    `Posterior` on those, and its outputs are in the order of `classes_`.
+    The estimator standardises the features, except for columns of 0 and 1. After `fit`,
+    `posterior_` is the `Posterior` on those features, with outputs in the order of `classes_`.
 
     Args:
         model: A function of `(num_features, num_outputs)` that makes a Keras model with that many
-            linear outputs. None makes one with two hidden layers of 32.
+            linear outputs. None makes one with two hidden layers of 32 units.
         likelihood: `likelihoods.Categorical()`, which is the default, or a subclass.
-        prior: As for `tfp_bdl.sample`, like the next four.
-        chains: How many to run.
+        prior: The prior on the weights. This and the next four options go to `tfp_bdl.sample`.
+        chains: The number of chains.
         epochs: The length of each chain.
         batch_size: Examples per step.
-        temperature: 1 samples the Bayesian posterior, and less a colder one.
+        temperature: 1 samples the Bayesian posterior, and a lower value samples a colder one.
         random_state: Sets the initial weights, the batches and the noise.
         verbose: 1 says what was chosen, and shows the progress.
     """
@@ -273,7 +257,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         Returns:
             This estimator.
         """
-        self._forget()
+        self._drop_posterior()
         x, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         likelihood = self.likelihood or likelihoods.Categorical()
@@ -307,3 +291,10 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         """
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+
+def _default_network(num_features: int, num_outputs: int) -> keras.Model:
+    hidden = [keras.layers.Dense(32, "gelu") for _ in range(2)]
+    return keras.Sequential(
+        [keras.Input((num_features,)), *hidden, keras.layers.Dense(num_outputs)]
+    )

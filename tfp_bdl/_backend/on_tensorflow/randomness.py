@@ -31,7 +31,7 @@ def signs(shape: Any, seed: Any) -> tf.Tensor:
 
 def sample(law: Any, seed: tf.Tensor) -> tf.Tensor:
     """A draw of each target of a likelihood's `Law`."""
-    return law.distribution().sample(seed=seed)
+    return law.to_tfp().sample(seed=seed)
 
 
 class Fresh:

@@ -1,7 +1,7 @@
-"""The CDF of each target alone, of any TFP distribution.
+"""The marginal CDF and the upper tail of any TFP distribution, and a check against its samples.
 
-TFP's own `cdf` will not do. It is joint for a vector, gives NaN or any number beyond the support,
-and for most counts rises smoothly between the whole numbers.
+TFP's own `cdf` is not enough. It is joint for a vector, gives NaN or an arbitrary number outside
+the support, and for most counts rises smoothly between the integers.
 """
 
 import contextlib
@@ -15,20 +15,32 @@ from tensorflow_probability import distributions as tfd
 from tfp_bdl._backend import ops
 from tfp_bdl.likelihoods import _special
 
-# MERGED _foreign_cdf
-
-
 # From values, shaped as the distribution's samples, to P(Y <= value) and its slope.
-Measure: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+CdfAndDensity: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 DISCRETE, CONTINUOUS, UNDECLARED = "discrete", "continuous", "undeclared"
-COMPOSITES = (tfd.Mixture, tfd.MixtureSameFamily, tfd.Independent, tfd.TransformedDistribution)
+_COMPOSITES = (tfd.Mixture, tfd.MixtureSameFamily, tfd.Independent, tfd.TransformedDistribution)
 _SAMPLES = 4096  # In all, to see whether a distribution's values are whole.
+
+# For the far tail.
+_FAR = -5.0  # From this log mass down, the density is integrated.
+_TAIL_NATS = 30.0
+_SPACING = 0.125
+_TIMES = np.arange(-3, 3.01, _SPACING)
+# Double-exponential quadrature over (0, inf), which suits light and heavy tails alike.
+_LOG_NODES = np.pi / 2 * np.sinh(_TIMES)
+_LOG_WEIGHTS = _LOG_NODES + np.log(_SPACING * np.pi / 2 * np.cosh(_TIMES))
+
+# For the check against samples.
+_SAMPLES_IN_ALL = 2**19
+_SAMPLES_PER_TARGET = 2**15  # At most, over all the draws.
+_NATS = 30.0  # A sound CDF fails one comparison with a chance below exp(-30), or 1e-13.
+_HARMLESS_ERROR = 0.002
 
 
 @contextlib.contextmanager
-def needing(distribution: tfd.Distribution, what: str, method: str) -> Iterator[None]:
-    """Says how to give a distribution what it lacks."""
+def requiring(distribution: tfd.Distribution, what: str, method: str) -> Iterator[None]:
+    """Turns a `NotImplementedError` into one that names the method to define."""
     try:
         yield
     except NotImplementedError as error:
@@ -39,7 +51,7 @@ def needing(distribution: tfd.Distribution, what: str, method: str) -> Iterator[
 
 
 def kinds_in(distribution: tfd.Distribution) -> set[str]:
-    """What each of its components says of itself: a discrete one has no map from the real line."""
+    """Which kinds its components declare: a discrete one has no bijector from the real line."""
     if isinstance(distribution, tfd.Mixture):
         return set().union(*map(kinds_in, distribution.components))
     if isinstance(distribution, tfd.MixtureSameFamily):
@@ -53,30 +65,30 @@ def kinds_in(distribution: tfd.Distribution) -> set[str]:
     return {DISCRETE if onto is None else CONTINUOUS}
 
 
-def map_onto(continuous: tfd.Distribution) -> Any:
+def _support_bijector(continuous: tfd.Distribution) -> Any:
     """The bijector from the real line onto its support, if it has one."""
     with contextlib.suppress(NotImplementedError):
         return continuous.experimental_default_event_space_bijector()
     return None
 
 
-def measure_of(distribution: tfd.Distribution) -> Measure:
+def marginal_cdf(distribution: tfd.Distribution) -> CdfAndDensity:
     if isinstance(distribution, tfd.Independent):
-        return measure_of(distribution.distribution)
+        return marginal_cdf(distribution.distribution)
     if isinstance(distribution, tfd.Mixture | tfd.MixtureSameFamily):
-        return _of_mixture(distribution)
+        return _mixture_cdf(distribution)
     is_vector = bool(distribution.event_shape.rank)
     if is_vector and (marginals := _marginals(distribution)) is not None:
-        return measure_of(marginals)
-    if not is_vector and kinds_in(distribution) == {CONTINUOUS} and map_onto(distribution):
-        return _of_continuous(distribution)
+        return marginal_cdf(marginals)
+    if not is_vector and kinds_in(distribution) == {CONTINUOUS} and _support_bijector(distribution):
+        return _continuous_cdf(distribution)
     is_mapped = isinstance(distribution, tfd.TransformedDistribution)
     if is_mapped and not distribution.bijector.forward_min_event_ndims:
-        return _of_mapped(distribution)
+        return _transformed_cdf(distribution)
     if is_vector:
-        with needing(distribution, "CDF for each of its targets alone", "marginals()"):
+        with requiring(distribution, "CDF for each of its targets alone", "marginals()"):
             raise NotImplementedError
-    return _of_discrete(distribution)
+    return _discrete_cdf(distribution)
 
 
 def _marginals(joint: Any) -> tfd.Distribution | None:
@@ -96,43 +108,43 @@ def _marginals(joint: Any) -> tfd.Distribution | None:
     return None
 
 
-def _of_mixture(mixture: Any) -> Measure:
+def _mixture_cdf(mixture: Any) -> CdfAndDensity:
     axis, is_listed = -1 - mixture.event_shape.rank, isinstance(mixture, tfd.Mixture)
     which = mixture.cat if is_listed else mixture.mixture_distribution
     shares = which.probs_parameter()[(..., *[tf.newaxis] * mixture.event_shape.rank)]
     parts = mixture.components if is_listed else [mixture.components_distribution]
-    measures = list(map(measure_of, parts))
+    cdfs = list(map(marginal_cdf, parts))
 
-    def measure(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def cdf(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if is_listed:
-            pairs = zip(*(each(value) for each in measures), strict=True)
+            pairs = zip(*(each(value) for each in cdfs), strict=True)
             found = [tf.stack(results, axis) for results in pairs]
         else:
-            found = list(measures[0](tf.expand_dims(value, axis)))
+            found = list(cdfs[0](tf.expand_dims(value, axis)))
         at_most, slope = (tf.reduce_sum(tf.cast(shares, e.dtype) * e, axis) for e in found)
         return at_most, slope
 
-    return measure
+    return cdf
 
 
-def _of_continuous(distribution: tfd.Distribution) -> Measure:
-    onto = map_onto(distribution)
+def _continuous_cdf(distribution: tfd.Distribution) -> CdfAndDensity:
+    onto = _support_bijector(distribution)
 
-    def measure(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def cdf(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         inside = tf.stop_gradient(onto.forward(tf.zeros_like(value)))
         is_inside = tf.math.is_finite(onto.inverse(value))
-        safe = tf.where(is_inside, value, inside)  # Or its NaN would reach the gradient.
-        with needing(distribution, "CDF", "_cdf"):
+        safe = tf.where(is_inside, value, inside)  # Otherwise a NaN would reach the gradient.
+        with requiring(distribution, "CDF", "_cdf"):
             at_most = tf.where(is_inside, distribution.cdf(safe), _step(value, inside))
         return at_most, tf.where(is_inside, distribution.prob(safe), 0)
 
-    return measure
+    return cdf
 
 
-def _of_mapped(distribution: tfd.TransformedDistribution) -> Measure:
-    bijector, of_base = distribution.bijector, measure_of(distribution.distribution)
+def _transformed_cdf(distribution: tfd.TransformedDistribution) -> CdfAndDensity:
+    bijector, of_base = distribution.bijector, marginal_cdf(distribution.distribution)
 
-    def measure(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def cdf(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         inside = bijector.forward(tf.zeros_like(value))
         is_inside = tf.math.is_finite(bijector.inverse(value))
         base = bijector.inverse(tf.where(is_inside, value, inside))
@@ -142,24 +154,24 @@ def _of_mapped(distribution: tfd.TransformedDistribution) -> Measure:
         slope *= tf.exp(-bijector.forward_log_det_jacobian(base, 0))
         return at_most, tf.where(is_inside, slope, 0)
 
-    return measure
+    return cdf
 
 
-def _of_discrete(distribution: tfd.Distribution) -> Measure:
-    """Or of one that does not say what it is."""
-    is_lattice = has_whole_values(distribution)
+def _discrete_cdf(distribution: tfd.Distribution) -> CdfAndDensity:
+    """Also serves a distribution that does not declare whether it is discrete."""
+    is_lattice = _has_integer_values(distribution)
     is_flat = is_lattice | (kinds_in(distribution) == {DISCRETE})
 
-    def measure(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        with needing(distribution, "CDF", "_cdf"):
+    def cdf(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        with requiring(distribution, "CDF", "_cdf"):
             at_most = distribution.cdf(tf.where(is_lattice, tf.floor(value), value))
         slope = tf.where(is_flat, tf.zeros_like(at_most), distribution.prob(value))
         return tf.cast(at_most, value.dtype), tf.cast(slope, value.dtype)
 
-    return measure
+    return cdf
 
 
-def has_whole_values(distribution: tfd.Distribution) -> tf.Tensor:
+def _has_integer_values(distribution: tfd.Distribution) -> tf.Tensor:
     count = _SAMPLES // tf.maximum(tf.reduce_prod(distribution.batch_shape_tensor()), 1) + 1
     try:
         samples = tf.cast(distribution.sample(count, seed=tf.constant([0, 0])), tf.float64)
@@ -172,31 +184,19 @@ def _step(value: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
     return tf.cast(value > at, value.dtype)
 
 
-# MERGED _foreign_tail:
-# log P(Y > value) of any TFP distribution. Most have only 1 - CDF, which is soon rounded to 0.
-
-
-_FAR = -5.0  # From this log mass down, the density is integrated.
-_TAIL_NATS = 30.0
-_SPACING = 0.125
-_TIMES = np.arange(-3, 3.01, _SPACING)
-# Double-exponential quadrature over (0, inf), which suits light and heavy tails alike.
-_LOG_NODES = np.pi / 2 * np.sinh(_TIMES)
-_LOG_WEIGHTS = _LOG_NODES + np.log(_SPACING * np.pi / 2 * np.cosh(_TIMES))
-
-
 def log_survival(distribution: tfd.Distribution, value: tf.Tensor) -> tf.Tensor:
-    with needing(distribution, "CDF", "_cdf"):
+    """log P(Y > value). Most of TFP's distributions have only 1 - CDF, which soon rounds to 0."""
+    with requiring(distribution, "CDF", "_cdf"):
         if kinds_in(distribution) == {CONTINUOUS}:
             return _continuous_tail(distribution, value)
-        if isinstance(distribution, COMPOSITES):
-            return tf.math.log1p(-measure_of(distribution)(value)[0])
-        is_whole = has_whole_values(distribution)
+        if isinstance(distribution, _COMPOSITES):
+            return tf.math.log1p(-marginal_cdf(distribution)(value)[0])
+        is_whole = _has_integer_values(distribution)
         return distribution.log_survival_function(tf.where(is_whole, tf.floor(value), value))
 
 
 def _continuous_tail(distribution: tfd.Distribution, value: tf.Tensor) -> tf.Tensor:
-    if (onto := map_onto(distribution)) is None:  # A mixture has none.
+    if (onto := _support_bijector(distribution)) is None:  # A mixture has none.
         return distribution.log_survival_function(value)
     inside = tf.stop_gradient(onto.forward(tf.zeros_like(value)))
     is_inside = tf.math.is_finite(onto.inverse(value))
@@ -216,7 +216,7 @@ def _continuous_tail(distribution: tfd.Distribution, value: tf.Tensor) -> tf.Ten
 
 
 def _log_area(log_density: Callable[[tf.Tensor], tf.Tensor], start: tf.Tensor) -> tf.Tensor:
-    """Under a density that falls from `start` on."""
+    """The log of the area above `start`, under a density that decreases from there."""
     with tf.GradientTape() as tape:
         tape.watch(point := tf.identity(start))
         height = log_density(point)
@@ -232,19 +232,6 @@ def _log_area(log_density: Callable[[tf.Tensor], tf.Tensor], start: tf.Tensor) -
     return log_scale + tf.reduce_logsumexp(tf.where(counts, terms, terms.dtype.min), 0)
 
 
-# MERGED _foreign_check:
-# Checking what a TFP distribution's CDF says against its own samples.
-#
-# Some CDFs are wrong for some parameters, as a von Mises's is off its centre. The allowance for
-# chance is Bernstein's bound, which holds for any distribution and any number of samples.
-
-
-_SAMPLES_IN_ALL = 2**19
-_SAMPLES_PER_TARGET = 2**15  # At most, over all the draws.
-_NATS = 30.0  # A sound CDF fails one comparison with a chance below exp(-30), or 1e-13.
-_HARMLESS_ERROR = 0.002
-
-
 def is_contradicted(
     distribution: tfd.Distribution,
     weights: tf.Tensor,
@@ -253,6 +240,9 @@ def is_contradicted(
     below: tf.Tensor,
 ) -> tf.Tensor:
     """By target, whether samples deny that P(Y <= value) >= `at_most` or P(Y < value) <= `below`.
+
+    Some of TFP's CDFs are wrong for some parameters, as that of a von Mises is off its centre. The
+    allowance for chance is Bernstein's bound, which holds for any distribution and sample size.
 
     Y is the mixture of the draws, which lead the distribution's batch and have the `weights`,
     `[draws, 1]`. The other arguments broadcast to `[values, targets]`.
@@ -296,6 +286,6 @@ def is_contradicted(
 
 
 def _is_beyond_chance(error: tf.Tensor, probability: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    """`weight` is the most that one sample counts for."""
+    """Bernstein's bound. `weight` is the largest weight of one sample."""
     variance = weight * tf.maximum(probability * (1 - probability), 0)
     return error > _HARMLESS_ERROR + tf.sqrt(2 * _NATS * variance) + 2 / 3 * _NATS * weight

@@ -1,4 +1,4 @@
-"""The laws of counts, and of targets with extra zeros."""
+"""The formulas of the distributions of counts, and of targets with extra zeros."""
 
 import abc
 import dataclasses
@@ -9,16 +9,17 @@ from types import ModuleType
 from typing import Any, Self
 
 from tfp_bdl._backend import ops, tfd
-from tfp_bdl._base import Distribution, Shape, Tensor
+from tfp_bdl._base import Distribution as TfpDistribution
+from tfp_bdl._base import Shape, Tensor
 from tfp_bdl.likelihoods import _special
-from tfp_bdl.likelihoods._laws import Cdf, Formula, Law
+from tfp_bdl.likelihoods._distributions import Cdf, Distribution, ElementwiseDistribution
 
 _LOG_OF_ZERO = -800.0  # Its exponential is 0, in float64 too.
 # From this mean up, JAX's Poisson sampler loses its precision, and an expansion errs by under 1e-5.
 _LARGE_MEAN = 1e4
 
 
-class _CountLaw(Formula):
+class _CountDistribution(ElementwiseDistribution):
     """`parameter` is the logarithm of the mean."""
 
     is_discrete = True
@@ -46,9 +47,9 @@ class _CountLaw(Formula):
         return ops.maximum(self.parameter, -1000.0)
 
 
-class PoissonLaw(_CountLaw):
-    def distribution(self) -> Distribution:
-        kind = _of_tfp().PrecisePoisson
+class PoissonDistribution(_CountDistribution):
+    def to_tfp(self) -> TfpDistribution:
+        kind = _adapter_module().PrecisePoisson
         return kind(log_rate=self.parameter, force_probs_to_zero_outside_support=True)
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class PoissonLaw(_CountLaw):
     def variance(self) -> Tensor:
         return self.mean()
 
-    def information(self) -> list[tuple[Tensor, Tensor]]:
+    def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.parameter, self.mean())]
 
     def _log_tail(self, count: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,19 +74,21 @@ class PoissonLaw(_CountLaw):
 
 
 @dataclasses.dataclass(frozen=True)
-class NegativeBinomialLaw(_CountLaw):
+class NegativeBinomialDistribution(_CountDistribution):
     log_dispersion: Tensor
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         logits = self.parameter + self.log_dispersion
-        return _of_tfp().PreciseNegativeBinomial(ops.exp(-self.log_dispersion), logits=logits)
+        return _adapter_module().PreciseNegativeBinomial(
+            ops.exp(-self.log_dispersion), logits=logits
+        )
 
     def log_prob(self, y: Tensor) -> Tensor:
         return _special.negative_binomial_log_prob(y, self._log_mean, self.log_dispersion)
 
     def draw(self, generator: Any) -> Tensor:
         log_gamma = generator.loggamma(ops.exp(-self.log_dispersion), self.parameter.shape)
-        return PoissonLaw(self.parameter + self.log_dispersion + log_gamma).draw(generator)
+        return PoissonDistribution(self.parameter + self.log_dispersion + log_gamma).draw(generator)
 
     def variance(self) -> Tensor:
         return self.mean() + ops.exp(2 * self.parameter + self.log_dispersion)
@@ -93,8 +96,8 @@ class NegativeBinomialLaw(_CountLaw):
     def tempered(self, temperature: float) -> Self:
         return dataclasses.replace(self, log_dispersion=self.log_dispersion + math.log(temperature))
 
-    def information(self) -> list[tuple[Tensor, Tensor]]:
-        if self.log_dispersion.ndim:  # That about the dispersion has no closed form.
+    def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
+        if self.log_dispersion.ndim:  # The information about a dispersion has no closed form.
             return []
         return [(self.parameter, 1 / (ops.exp(-self.parameter) + ops.exp(self.log_dispersion)))]
 
@@ -102,7 +105,7 @@ class NegativeBinomialLaw(_CountLaw):
         return _special.negative_binomial_log_tail(count, self._log_mean, self.log_dispersion)
 
 
-class InflatedLaw(Law):
+class ZeroInflatedDistribution(Distribution):
     """`zero` with a probability of sigmoid(`logit`), and otherwise a draw of `rest`.
 
     `logit` has the targets' shape.
@@ -110,41 +113,45 @@ class InflatedLaw(Law):
 
     has_atoms = True
 
-    def __init__(self, rest: Law, logit: Tensor, zero: float = 0.0) -> None:
+    def __init__(self, rest: Distribution, logit: Tensor, zero: float = 0.0) -> None:
         self._rest, self._logit, self._zero = rest, logit, zero
         self.is_discrete, self.has_moments = rest.is_discrete, rest.has_moments
         self.has_exact_cdf = rest.has_exact_cdf
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         # TFP's `Inflated` would double the logit.
         zeros = ops.zeros_like(self._logit)
         which = tfd.Categorical(logits=ops.stack([self._logit, zeros], -1))
-        kind = tfd.Mixture if self._rest.gives_masses() else _of_tfp().ZerosAndDensity
-        return kind(which, [tfd.Deterministic(zeros), self._rest.distribution()])
+        kind = (
+            tfd.Mixture if self._rest.has_probability_mass() else _adapter_module().ZerosAndDensity
+        )
+        return kind(which, [tfd.Deterministic(zeros), self._rest.to_tfp()])
 
     def log_prob(self, y: Tensor) -> Tensor:
         log_extra, log_rest = -ops.softplus(-self._logit), -ops.softplus(self._logit)
-        if self._rest.gives_masses():
+        if self._rest.has_probability_mass():
             of_rest = log_rest + self._rest.log_prob(y)
             return ops.where(y == 0, log_extra + ops.softplus(of_rest - log_extra), of_rest)
         of_rest = log_rest + self._rest.log_prob(ops.where(y == 0, 0.5, y))
         return ops.where(y == 0, log_extra, of_rest)
 
     def draw(self, generator: Any) -> Tensor:
-        return ops.where(generator.bernoulli(self._extra), self._zero, self._rest.draw(generator))
+        return ops.where(
+            generator.bernoulli(self._zero_probability), self._zero, self._rest.draw(generator)
+        )
 
     def mean(self) -> Tensor:
-        return self._extra * self._zero + self._share * self._rest.mean()
+        return self._zero_probability * self._zero + self._rest_probability * self._rest.mean()
 
     def variance(self) -> Tensor:
-        between = self._extra * ops.square(self._rest.mean() - self._zero)
-        return self._share * (self._rest.variance() + between)
+        between = self._zero_probability * ops.square(self._rest.mean() - self._zero)
+        return self._rest_probability * (self._rest.variance() + between)
 
     def cdf(self, value: Tensor) -> Cdf:
         whole, rest, density = self._rest.cdf(value)
         step = ops.cast(value >= self._zero, whole.dtype) - whole
-        density = None if density is None else self._share * density
-        return Cdf(whole, self._share * rest + self._extra * step, density)
+        density = None if density is None else self._rest_probability * density
+        return Cdf(whole, self._rest_probability * rest + self._zero_probability * step, density)
 
     def log_survival(self, value: Tensor) -> Tensor:
         of_rest = self._rest.log_survival(value) - ops.softplus(self._logit)
@@ -154,40 +161,40 @@ class InflatedLaw(Law):
     def target_shape(self) -> tuple[Shape, Tensor]:
         return self._rest.target_shape()
 
-    def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Self:
+    def marginals(self, dtype: str, shape: tuple[int, ...] | None = None) -> Self:
         logit = ops.cast(ops.reshape(self._logit, shape) if shape else self._logit, dtype)
-        return type(self)(self._rest.arranged(dtype, shape), logit, self._zero)
+        return type(self)(self._rest.marginals(dtype, shape), logit, self._zero)
 
-    def gated(self, is_read: Tensor) -> Self:
-        return type(self)(self._rest.gated(is_read), self._logit, self._zero)
+    def without_unread_gradients(self, is_read: Tensor) -> Self:
+        return type(self)(self._rest.without_unread_gradients(is_read), self._logit, self._zero)
 
-    def gives_masses(self) -> bool:
-        if not self._rest.gives_masses():
+    def has_probability_mass(self) -> bool:
+        if not self._rest.has_probability_mass():
             raise TypeError("A likelihood that has extra zeros already cannot be given more.")
         return True
 
     def just_below(self, value: Tensor) -> Tensor:
         return self._rest.just_below(value)
 
-    def unwarped(self) -> tuple[Law, Callable[[Tensor], Tensor] | None]:
-        rest, warp = self._rest.unwarped()
-        return (
-            (self, None) if warp is None else (InflatedLaw(rest, self._logit, _LOG_OF_ZERO), warp)
-        )
+    def as_transformed(self) -> tuple[Distribution, Callable[[Tensor], Tensor] | None]:
+        rest, transform = self._rest.as_transformed()
+        if transform is None:
+            return self, None
+        return ZeroInflatedDistribution(rest, self._logit, _LOG_OF_ZERO), transform
 
     def tempered(self, temperature: float) -> Self | None:
         rest = self._rest.tempered(temperature)
         return None if rest is None else type(self)(rest, self._logit)
 
     @property
-    def _extra(self) -> Tensor:
+    def _zero_probability(self) -> Tensor:
         return ops.sigmoid(self._logit)
 
     @property
-    def _share(self) -> Tensor:
+    def _rest_probability(self) -> Tensor:
         return ops.sigmoid(-self._logit)
 
 
-def _of_tfp() -> ModuleType:
-    """Imported late, since it imports TFP."""
-    return importlib.import_module("tfp_bdl.likelihoods._foreign_law")
+def _adapter_module() -> ModuleType:
+    """The adapter imports TFP, which is optional, so it is imported on demand."""
+    return importlib.import_module("tfp_bdl.likelihoods._tfp_adapter")

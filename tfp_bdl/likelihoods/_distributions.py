@@ -1,4 +1,8 @@
-"""A law is a distribution's formulas, which the loss, `Prediction` and `as_model` share."""
+"""The formulas of the distributions of labels and of real targets.
+
+The loss, `Prediction` and `as_model` all compute with these, and so agree. They use only `ops`, so
+they run on TensorFlow, JAX and NumPy, and need no TFP.
+"""
 
 import abc
 import dataclasses
@@ -7,30 +11,29 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 from tfp_bdl._backend import ops, tfd
-from tfp_bdl._base import Distribution, Shape, Tensor
+from tfp_bdl._base import Distribution as TfpDistribution
+from tfp_bdl._base import Shape, Tensor
 from tfp_bdl.likelihoods import _special, _targets
-
-# MERGED _laws
 
 
 class Cdf(NamedTuple):
-    """P(Y <= value) is `whole + rest`. Apart, they keep the precision of an upper tail."""
+    """P(Y <= value) as `whole + rest`. Two terms keep the precision of an upper tail."""
 
     whole: Tensor  # 0 or 1.
     rest: Tensor
-    density: Tensor | None = None  # Of a continuous law.
+    density: Tensor | None = None  # None for a discrete distribution.
 
 
-class Law(abc.ABC):
+class Distribution(abc.ABC):
     """The distribution of each target, given a model's outputs.
 
     Attributes:
-        task: As `Prediction.task`.
+        task: The same as `Prediction.task`.
         is_discrete: Whether a regression's targets are sure to be whole numbers.
-        has_atoms: Whether, if they are not, single values may still have a probability.
-        is_joint: Whether `log_prob` is of whole vectors.
-        has_moments: Whether its mean and variance are sure to be defined.
-        has_exact_cdf: Whether its CDF is sure to be right.
+        has_atoms: Whether single values may have a positive probability, if it is not discrete.
+        is_joint: Whether `log_prob` gives one value for a whole vector of targets.
+        has_moments: Whether the mean and variance are sure to be defined.
+        has_exact_cdf: Whether the CDF is sure to be right.
     """
 
     task = "regression"
@@ -41,26 +44,26 @@ class Law(abc.ABC):
     has_exact_cdf = True
 
     @abc.abstractmethod
-    def distribution(self) -> Distribution: ...
+    def to_tfp(self) -> TfpDistribution: ...
 
     @abc.abstractmethod
     def log_prob(self, y: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
     def mean(self) -> Tensor:
-        """For a classifier, the class probabilities."""
+        """The mean of each target; for a classifier, the class probabilities."""
 
     @abc.abstractmethod
     def target_shape(self) -> tuple[Shape, Tensor]:
-        """As far as it is known while tracing, and as a tensor."""
+        """The static shape of the targets, and their dynamic shape."""
 
     @abc.abstractmethod
-    def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> "Law":
-        """Each target's own law, in another dtype, and a regression's in another shape."""
+    def marginals(self, dtype: str, shape: tuple[int, ...] | None = None) -> "Distribution":
+        """The marginal of each target, cast to `dtype`. A regression's may also be reshaped."""
 
     @abc.abstractmethod
     def draw(self, generator: Any) -> Tensor:
-        """Each target, without TFP. `generator` has the functions of `jax.random`, less the key."""
+        """A sample, without TFP. `generator` has the functions of `jax.random`, less the key."""
 
     def variance(self) -> Tensor:
         raise NotImplementedError
@@ -74,48 +77,49 @@ class Law(abc.ABC):
         raise NotImplementedError
 
     def cdf(self, value: Tensor) -> Cdf:
-        """`value` may have more leading axes than the law."""
+        """`value` may have more leading axes than the distribution."""
         raise NotImplementedError
 
     def log_survival(self, value: Tensor) -> Tensor:
         """log P(Y > value)."""
         raise NotImplementedError
 
-    def log_prob_of_part(self, y: Tensor, is_read: Tensor) -> Tensor:
-        """Terms which, added up where `is_read`, are the log density of those targets alone."""
+    def marginal_log_prob(self, y: Tensor, is_read: Tensor) -> Tensor:
+        """Terms whose sum over the targets that are read is their marginal log density."""
         return self.log_prob(y)
 
-    def gated(self, is_read: Tensor) -> Self:
-        """The same law. No gradient reaches the parameters of a target that is not read."""
+    def without_unread_gradients(self, is_read: Tensor) -> Self:
+        """The same distribution, with no gradient to the parameters of unread targets."""
         return self
 
-    def gives_masses(self) -> bool:
-        """Whether `log_prob` is of a probability, and not of a density."""
+    def has_probability_mass(self) -> bool:
+        """Whether `log_prob` is the log of a probability, and not of a density."""
         return self.is_discrete
 
     def just_below(self, value: Tensor) -> Tensor:
-        """Where the CDF is P(Y < value)."""
+        """The point at which the CDF equals P(Y < value)."""
         return value - 1 if self.is_discrete else _special.just_below(value, value.dtype)
 
-    def unwarped(self) -> tuple["Law", Callable[[Tensor], Tensor] | None]:
-        """A law whose quantiles are easier to find, and the rising map from them to this one's."""
+    def as_transformed(self) -> tuple["Distribution", Callable[[Tensor], Tensor] | None]:
+        """A base distribution with easier quantiles, and the increasing map from it, or None."""
         return self, None
 
-    def tempered(self, temperature: float) -> "Law | None":
-        """None if it has neither logits nor a noise to widen."""
+    def tempered(self, temperature: float) -> "Distribution | None":
+        """The result of temperature scaling; None if there are no logits and no noise scale."""
         return None
 
-    def information(self) -> list[tuple[Tensor, Tensor]]:
+    def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter that the outputs set, and its Fisher information; empty if unknown.
 
-        The Fisher matrix is diagonal, but for a categorical's: diag(p) - p p'. That gives p.
+        The Fisher matrix is diagonal, except for a categorical, where it is diag(p) - p p' and
+        this method returns p.
         """
         return []
 
 
 @dataclasses.dataclass(frozen=True)
-class Formula(Law):
-    """`parameter` has the shape of the mean. Any other tensor broadcasts to it."""
+class ElementwiseDistribution(Distribution):
+    """Independent targets. `parameter` has the shape of the mean; the others broadcast to it."""
 
     parameter: Tensor
 
@@ -125,38 +129,39 @@ class Formula(Law):
     def location(self) -> Tensor:
         return self.parameter
 
-    def arranged(self, dtype: str, shape: tuple[int, ...] | None = None) -> Self:
+    def marginals(self, dtype: str, shape: tuple[int, ...] | None = None) -> Self:
         def arrange(tensor: Tensor) -> Tensor:
-            is_reshaped = shape and tensor.ndim
-            return ops.cast(
-                ops.reshape(self._spread(tensor), shape) if is_reshaped else tensor, dtype
-            )
+            if shape and tensor.ndim:
+                tensor = ops.reshape(self._broadcast(tensor), shape)
+            return ops.cast(tensor, dtype)
 
         tensors = {name: arrange(v) for name, v in vars(self).items() if ops.is_tensor(v)}
         return dataclasses.replace(self, **tensors)
 
-    def gated(self, is_read: Tensor) -> Self:
-        own = {name: v for name, v in vars(self).items() if ops.is_tensor(v) and self._is_whole(v)}
+    def without_unread_gradients(self, is_read: Tensor) -> Self:
+        own = {
+            name: v for name, v in vars(self).items() if ops.is_tensor(v) and self._is_per_target(v)
+        }
         return dataclasses.replace(
-            self, **{name: _targets.gated_by_target(v, is_read) for name, v in own.items()}
+            self, **{name: _targets.stop_unread_gradients(v, is_read) for name, v in own.items()}
         )
 
-    def _is_whole(self, tensor: Tensor) -> bool:
+    def _is_per_target(self, tensor: Tensor) -> bool:
         return tuple(tensor.shape) == tuple(self.parameter.shape)
 
-    def _spread(self, tensor: Tensor) -> Tensor:
-        return tensor if self._is_whole(tensor) else tensor + ops.zeros_like(self.parameter)
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        return tensor if self._is_per_target(tensor) else tensor + ops.zeros_like(self.parameter)
 
 
-class _LogitLaw(Formula):
+class _LogitDistribution(ElementwiseDistribution):
     def tempered(self, temperature: float) -> Self:
         return type(self)(self.parameter / temperature)
 
 
-class CategoricalLaw(_LogitLaw):
+class CategoricalDistribution(_LogitDistribution):
     task = "categorical"
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         return tfd.Categorical(logits=self.parameter)
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -171,17 +176,17 @@ class CategoricalLaw(_LogitLaw):
     def mean(self) -> Tensor:
         return ops.softmax(self.parameter)
 
-    def information(self) -> list[tuple[Tensor, Tensor]]:
+    def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.parameter, self.mean())]
 
     def target_shape(self) -> tuple[Shape, Tensor]:
         return self.parameter.shape[:-1], ops.dynamic_shape(self.parameter)[:-1]
 
 
-class BernoulliLaw(_LogitLaw):
+class BernoulliDistribution(_LogitDistribution):
     task = "binary"
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         return tfd.Bernoulli(logits=self.parameter)
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -196,16 +201,12 @@ class BernoulliLaw(_LogitLaw):
     def mean(self) -> Tensor:
         return ops.sigmoid(self.parameter)
 
-    def information(self) -> list[tuple[Tensor, Tensor]]:
+    def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.parameter, self.mean() * ops.sigmoid(-self.parameter))]
 
 
-# MERGED _real_laws:
-# The laws of real targets: a location and a scale.
-
-
 @dataclasses.dataclass(frozen=True)
-class _SymmetricLaw(Formula):
+class _SymmetricDistribution(ElementwiseDistribution):
     """A standard distribution, times `scale`, around the mean `parameter`."""
 
     scale: Tensor
@@ -221,7 +222,7 @@ class _SymmetricLaw(Formula):
         return self.parameter + self.scale * self._standard_draw(generator, self.parameter.shape)
 
     def variance(self) -> Tensor:
-        return self._spread(self._standard_variance() * ops.square(self.scale))
+        return self._broadcast(self._standard_variance() * ops.square(self.scale))
 
     def cdf(self, value: Tensor) -> Cdf:
         z = (value - self.parameter) / self.scale
@@ -238,14 +239,14 @@ class _SymmetricLaw(Formula):
     def tempered(self, temperature: float) -> Self:
         return dataclasses.replace(self, scale=self.scale * temperature**self._power_of_temperature)
 
-    def information(self) -> list[tuple[Tensor, Tensor]]:
+    def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
         precision = ops.ones_like(self.parameter) / ops.square(self.scale)
         pairs = zip((self.parameter, self.scale), self._standard_information(), strict=True)
-        return [(tensor, each * precision) for tensor, each in pairs if self._is_whole(tensor)]
+        return [(tensor, each * precision) for tensor, each in pairs if self._is_per_target(tensor)]
 
     @abc.abstractmethod
     def _standard_information(self) -> tuple[float, float]:
-        """About the mean, and about the scale."""
+        """The Fisher information about the mean and about the scale, at a scale of 1."""
 
     @abc.abstractmethod
     def _log_density(self, z: Tensor) -> Tensor: ...
@@ -264,8 +265,8 @@ class _SymmetricLaw(Formula):
     def _log_tail(self, z: Tensor) -> Tensor: ...
 
 
-class NormalLaw(_SymmetricLaw):
-    def distribution(self) -> Distribution:
+class NormalDistribution(_SymmetricDistribution):
+    def to_tfp(self) -> TfpDistribution:
         return tfd.Normal(self.parameter, self.scale)
 
     def _log_density(self, z: Tensor) -> Tensor:
@@ -287,10 +288,10 @@ class NormalLaw(_SymmetricLaw):
         return _special.student_log_tail(z, math.inf)
 
 
-class LaplaceLaw(_SymmetricLaw):
+class LaplaceDistribution(_SymmetricDistribution):
     _power_of_temperature = 1.0
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         return tfd.Laplace(self.parameter, self.scale)
 
     def _log_density(self, z: Tensor) -> Tensor:
@@ -314,10 +315,10 @@ class LaplaceLaw(_SymmetricLaw):
 
 
 @dataclasses.dataclass(frozen=True)
-class StudentLaw(_SymmetricLaw):
+class StudentTDistribution(_SymmetricDistribution):
     df: float
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         return tfd.StudentT(self.df, self.parameter, self.scale)
 
     def _log_density(self, z: Tensor) -> Tensor:
@@ -341,19 +342,19 @@ class StudentLaw(_SymmetricLaw):
 
 
 @dataclasses.dataclass(frozen=True)
-class LogNormalLaw(Formula):
-    """`parameter` and `scale` are the mean and the deviation of the targets' logarithms."""
+class LogNormalDistribution(ElementwiseDistribution):
+    """`parameter` and `scale` are the mean and standard deviation of the targets' logarithms."""
 
     scale: Tensor
 
-    def distribution(self) -> Distribution:
+    def to_tfp(self) -> TfpDistribution:
         return tfd.LogNormal(self.parameter, self.scale)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return self._of_logs.log_prob(ops.log(y)) - ops.log(y)
+        return self._log_targets.log_prob(ops.log(y)) - ops.log(y)
 
     def draw(self, generator: Any) -> Tensor:
-        return ops.exp(self._of_logs.draw(generator))
+        return ops.exp(self._log_targets.draw(generator))
 
     def mean(self) -> Tensor:
         return ops.exp(self.parameter + 0.5 * ops.square(self.scale))
@@ -363,22 +364,22 @@ class LogNormalLaw(Formula):
 
     def cdf(self, value: Tensor) -> Cdf:
         safe, is_positive = ops.where(value > 0, value, 1.0), ops.cast(value > 0, value.dtype)
-        whole, rest, density = self._of_logs.cdf(ops.log(safe))
+        whole, rest, density = self._log_targets.cdf(ops.log(safe))
         return Cdf(is_positive * whole, is_positive * rest, is_positive * density / safe)
 
     def log_survival(self, value: Tensor) -> Tensor:
         log_value = ops.log(ops.where(value > 0, value, 1.0))
-        return ops.where(value > 0, self._of_logs.log_survival(log_value), 0.0)
+        return ops.where(value > 0, self._log_targets.log_survival(log_value), 0.0)
 
-    def unwarped(self) -> tuple[Law, Callable[[Tensor], Tensor] | None]:
-        return self._of_logs, ops.exp
+    def as_transformed(self) -> tuple[Distribution, Callable[[Tensor], Tensor] | None]:
+        return self._log_targets, ops.exp
 
     def tempered(self, temperature: float) -> Self:
         return dataclasses.replace(self, scale=self.scale * temperature**0.5)
 
-    def information(self) -> list[tuple[Tensor, Tensor]]:
-        return self._of_logs.information()
+    def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
+        return self._log_targets.fisher_information()
 
     @property
-    def _of_logs(self) -> NormalLaw:
-        return NormalLaw(self.parameter, self.scale)
+    def _log_targets(self) -> NormalDistribution:
+        return NormalDistribution(self.parameter, self.scale)
