@@ -39,7 +39,7 @@ def covariance_of(posterior):
         def standard_normal(self, shape):
             return np.eye(np.prod(shape))[self.index].reshape(shape)
 
-    spreads = sorted(posterior._draws[0].source._spreads, key=lambda each: each.positions[0])
+    spreads = sorted(posterior._draws[0].values.spreads, key=lambda each: each.positions[0])
     roots = [np.stack([s.draw(Unit(i)) for i in range(s.deviations.size)], 1) for s in spreads]
     return linalg.block_diag(*(root @ root.T for root in roots))
 

@@ -14,8 +14,7 @@ from tfp_bdl._posterior import (
     BATCH_SIZE,
     ModelDraws,
     Posterior,
-    check_posterior,
-    input_columns,
+    draws_of,
     read_draws,
     require_posterior_likelihood,
 )
@@ -94,7 +93,8 @@ class Conformal:
         seed: int | None = None,
         verbose: Verbose = "auto",
     ) -> None:
-        require_posterior_likelihood(check_posterior(posterior).likelihood)
+        self._columns = draws_of(posterior).columns
+        require_posterior_likelihood(posterior.likelihood)
         self._posterior, self._seed, self._verbose = posterior, checks.seed(seed), verbose
         self._thresholds: dict[tuple[int, float], np.ndarray] = {}
         found, uniforms = self._read(x, y, targets=True)
@@ -195,8 +195,7 @@ class Conformal:
         uniforms, joined = [], []
 
         def batches() -> Iterator[tuple[Nest, Nest]]:
-            columns = input_columns(self._posterior)
-            for batch in streams.pairs(x, y, BATCH_SIZE, columns):
+            for batch in streams.pairs(x, y, BATCH_SIZE, self._columns):
                 if streams.is_joined(streams.Rows(*batch)):
                     joined.append(arrays.digest(batch[0]))
                 else:

@@ -35,8 +35,8 @@ from tfp_bdl._model import (
     per_head,
     preprocessed_pairs,
 )
-from tfp_bdl._posterior import GaussianDraws, Posterior
-from tfp_bdl._store import Chain, Record, Values, in_memory
+from tfp_bdl._posterior import Posterior, gaussian_draws
+from tfp_bdl._store import Chain, Draw, Record, Values
 from tfp_bdl.likelihoods import Likelihoods, takes_draws
 
 _Entry: TypeAlias = keras.Layer | keras.Variable | str
@@ -133,7 +133,7 @@ def laplace(
     first, function = next(batches := read()), ModelFunction(model, use_cudnn=False)
     check_verbose(verbose)
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
-    trained = Posterior([in_memory(Chain(function, values), Record(), {})], likelihood)
+    trained = Posterior([Draw(Chain(function, values), Record(), {})], likelihood)
     few = streams.first_examples(streams.Rows(*first), 2)
     trained.evaluate(iter([few[:2]]), verbose=0)  # Checks the data against the model.
     program = function.program_for(arrays.as_tensors(first[0]), xla=False)
@@ -188,7 +188,7 @@ def laplace(
         function = ModelFunction(model)
     spreads = [BlockPosterior(b, (of_noise * b.eigenvalues + of_prior) ** -0.5) for b in blocks]
     chain = Chain(function, values, settings=settings)
-    return Posterior(GaussianDraws(chain, spreads, num_draws, seed).draws(), likelihood)
+    return Posterior(gaussian_draws(chain, spreads, num_draws, seed), likelihood)
 
 
 @compiling.full_precision("`laplace`")

@@ -72,7 +72,7 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class BlockPosterior:
-    """A block's Gaussian, for `GaussianDraws`. `deviations` are those of its z."""
+    """A block's Gaussian, for `gaussian_draws`. `deviations` are those of its z."""
 
     block: Block
     deviations: np.ndarray

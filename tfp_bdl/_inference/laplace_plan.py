@@ -18,8 +18,8 @@ from keras import layers
 from tfp_bdl._backend import autodiff, compiling, ops, positions_of
 from tfp_bdl._base import Nest, Tensor, checks
 from tfp_bdl._graph import graphs, programs
-from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import ModelFunction, Outputs, live_weights_error, variables_among
+from tfp_bdl._keras import captured_weights_error, keras_internals, positions_read
+from tfp_bdl._model import ModelFunction, Outputs
 from tfp_bdl.likelihoods import Categorical, count_elements, distribution_at, untempered
 
 KINDS = ("full", "kronecker", "diagonal")
@@ -155,8 +155,8 @@ class CurvaturePlan:
     ) -> Self:
         """`program` is a trace of `function`, and `likelihoods` has one or None per head."""
         chosen = [function.variables[i] for i in positions]
-        if live := variables_among(chosen, program.variables):
-            raise live_weights_error([chosen[i] for i in live])
+        if captured := positions_read(chosen, program.variables):
+            raise captured_weights_error([chosen[i] for i in captured])
         tapped = TappedModel(model, positions)
         traced, outputs, taps, kinds = _trace_taps(tapped, program, likelihoods)
 

@@ -12,9 +12,7 @@ from tfp_bdl._posterior import (
     BATCH_SIZE,
     Posterior,
     chain_labels,
-    check_posterior,
     draws_of,
-    input_columns,
     read_draws,
 )
 from tfp_bdl._store import Record
@@ -59,7 +57,7 @@ def to_arviz(
         ImportError: If ArviZ is not installed.
     """
     arviz = late.require_extra("arviz", "diagnostics")
-    grid = _grid(check_posterior(posterior))
+    draws, grid = draws_of(posterior), _grid(posterior)
     x, has_targets = _peek_for_targets(posterior, x, y, batch_size)
     data_set = x, y, sample_weight
     heads = read_draws(posterior, *data_set, batch_size=batch_size, targets=has_targets).heads
@@ -67,7 +65,7 @@ def to_arviz(
     groups = {
         "posterior": {name: head.values for name, head in zip(names, heads, strict=True)}
         | (_weights(posterior) if include_weights else {}),
-        "sample_stats": _statistics([draw.record for draw in draws_of(posterior)]),
+        "sample_stats": _statistics([draw.record for draw in draws]),
     }
     if has_targets:
         scorers = [Scorer(h.prediction, h.y, h.sample_weight) for h in heads if h.prediction]
@@ -109,16 +107,15 @@ def _peek_for_targets(
     """The data, still whole, and whether it has targets."""
     if not arrays.is_stream(x):
         return x, y is not None
-    batches = streams.weighted(x, y, None, batch_size, input_columns(posterior))
+    batches = streams.weighted(x, y, None, batch_size, draws_of(posterior).columns)
     first = next(batches)
     return itertools.chain([first], batches), first.y is not None
 
 
 def _weights(posterior: Posterior) -> dict[str, np.ndarray]:
     draws = [draw.weights() for draw in draws_of(posterior)]
-    if len({tuple(value.shape for value in draw) for draw in draws}) > 1 or any(
-        draw.own_key for draw in draws_of(posterior)
-    ):
+    layouts = {tuple(value.shape for value in draw) for draw in draws}
+    if len(layouts) > 1 or any(draw.own_key for draw in draws_of(posterior)):
         raise ValueError(
             "`include_weights` needs draws that are weights of one architecture, as a sampler's "
             f"are. Received: posterior={posterior!r}"

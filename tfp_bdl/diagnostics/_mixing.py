@@ -15,8 +15,8 @@ from tfp_bdl._posterior import (
     Posterior,
     bulk_size,
     chain_labels,
-    check_posterior,
     cycle_labels,
+    draws_of,
     read_draws,
     split_r_hat,
 )
@@ -114,7 +114,7 @@ def cycle_diversity(posterior: Posterior, x: Inputs, *, batch_size: int = BATCH_
     Returns:
         A `Diversity`; for several heads, one per head, in the structure of the outputs.
     """
-    cycles = cycle_labels(check_posterior(posterior))
+    cycles = _groups(posterior, "cycles")
     if len(cycles) < 2:
         raise ValueError(checks.message("posterior", "of two cycles or chains, or more", posterior))
     found = read_draws(posterior, x, batch_size=batch_size)
@@ -163,8 +163,7 @@ def variance_over_noise(head: HeadDraws, rows: np.ndarray) -> float:
 def _of_predictions(
     statistic: _Statistic, posterior: Posterior, x: Inputs, across: str, batch_size: int
 ) -> PerHead:
-    check_posterior(posterior)
-    chains = chain_labels(posterior) if across == "chains" else cycle_labels(posterior)
+    chains = _groups(posterior, across)
     lengths = [len(chain) for chain in chains]
     if min(lengths) < FEWEST_DRAWS:
         raise ValueError(
@@ -173,6 +172,12 @@ def _of_predictions(
         )
     found = read_draws(posterior, x, batch_size=batch_size)
     return found.pack(statistic(head.values, chains) for head in found.heads)
+
+
+def _groups(posterior: Posterior, across: str) -> list[np.ndarray]:
+    """The positions of the draws of each chain, or of each cycle."""
+    draws_of(posterior)  # Refuses anything that is not a posterior.
+    return chain_labels(posterior) if across == "chains" else cycle_labels(posterior)
 
 
 def _variance(values: np.ndarray) -> np.ndarray:

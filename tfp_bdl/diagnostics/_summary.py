@@ -12,12 +12,14 @@ from tfp_bdl._model import find_random_layers, preprocess_call
 from tfp_bdl._posterior import (
     BATCH_SIZE,
     FEWEST_DRAWS,
+    NEW_SEEDS,
+    SHARED_SEED,
     Batches,
     HeadDraws,
     Posterior,
     bulk_size,
     chain_labels,
-    check_posterior,
+    chains_sharing_a_seed,
     cycle_labels,
     draw_groups,
     draws_of,
@@ -27,7 +29,7 @@ from tfp_bdl._posterior import (
     scalar_columns,
     split_r_hat,
 )
-from tfp_bdl._store import NEW_SEEDS, SHARED_SEED, Draw, chains_sharing_a_seed
+from tfp_bdl._store import Draw
 from tfp_bdl._units import choose_units, real_heads
 from tfp_bdl.diagnostics import _mixing, _report, _temperatures
 from tfp_bdl.diagnostics._report import Finding, Summary
@@ -78,7 +80,7 @@ def summary(
     Returns:
         The findings, the statistics and what could not be checked. Print it.
     """
-    found = _Checks(check_posterior(posterior))
+    found = _Checks(posterior)
     batches = _batches_of(posterior, training_data, sample_weight, batch_size)
     found.check_seeds()
     found.check_num_data(batches)
@@ -94,10 +96,10 @@ class _Checks:
     """Gathers statistics and findings. Chains are judged one by one, since settings can differ."""
 
     def __init__(self, posterior: Posterior) -> None:
-        self._posterior = posterior
+        self._posterior, self._all_draws = posterior, draws_of(posterior)
         self._chains = chain_labels(posterior)
-        self._draws = [[draws_of(posterior)[i] for i in chain] for chain in self._chains]
-        self._repeated_seeds = chains_sharing_a_seed(draws_of(posterior))
+        self._draws = [[self._all_draws[i] for i in chain] for chain in self._chains]
+        self._repeated_seeds = chains_sharing_a_seed(self._all_draws)
         self._count: int | None = None
         self._faults: list[set[str]] = [set() for _ in self._chains]
         self.findings: list[Finding] = []
@@ -143,7 +145,7 @@ class _Checks:
         cycles = cycle_labels(self._posterior)
         if 1 < len(cycles) < len(values) and "cycles" in self.statistics:
             self.statistics["between_cycles"] = _mixing.variance_between_cycles(values, cycles)
-        if not all(draw.source.is_markov for draw in draws_of(self._posterior)):
+        if not all(draw.is_markov for draw in self._all_draws):
             self.unchecked.append("Mixing: draws from a model are independent, not a chain.")
         elif min(map(len, self._chains)) < FEWEST_DRAWS:
             self.unchecked.append(f"Mixing: the check needs {FEWEST_DRAWS} draws in each chain.")
@@ -152,7 +154,7 @@ class _Checks:
             self._check_mixing(values)
 
     def check_velocities(self) -> None:
-        records = [draw.record for draw in draws_of(self._posterior)]
+        records = [draw.record for draw in self._all_draws]
         if asked := [r.temperature for r in records if r.temperature is not None]:
             self.statistics["temperature"] = float(np.mean(asked))
         if (kinetic := _temperatures.mean_kinetic_temperature(records)) is not None:

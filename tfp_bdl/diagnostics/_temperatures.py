@@ -144,8 +144,7 @@ def configurational_temperature(
             or half precision; training had weights that are not given here; the draws record no
             prior; or they are far from any mode.
     """
-    draws = draws_of(posterior)
-    draws = spread_evenly(draws, checks.integer("max_draws", max_draws))
+    draws = spread_evenly(draws_of(posterior), checks.integer("max_draws", max_draws))
     batches = replayable_inputs(posterior, x, y, sample_weight, batch_size)
     if lacks_weights(draws, batches):
         raise NotMeasurableError(f"The chain's temperature cannot be measured. {WEIGHTED}")

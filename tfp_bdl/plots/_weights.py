@@ -16,12 +16,11 @@ from tfp_bdl._posterior import (
     BATCH_SIZE,
     Posterior,
     chain_labels,
-    check_posterior,
     draws_of,
     replayable_inputs,
 )
 from tfp_bdl._rules import Cycles
-from tfp_bdl._store import Draw, Record, in_memory
+from tfp_bdl._store import Draw, Record
 from tfp_bdl.optimizers import sampling_of
 from tfp_bdl.plots._predictions import axes_or_new
 
@@ -156,7 +155,7 @@ def interpolation(
     Returns:
         The axes.
     """
-    count = len(check_posterior(posterior))
+    count = len(draws_of(posterior))
     if np.shape(between) != (2,) or not all(each in range(-count, count) for each in between):
         raise ValueError(checks.message("between", f"two positions among {count} draws", between))
     ends = [draws_of(posterior)[int(position)] for position in between]
@@ -176,7 +175,7 @@ def interpolation(
 
 
 def _samples_of(posterior: Posterior) -> tuple[list[Any], list[Any]]:
-    if None in check_posterior(posterior).steps + posterior.step_sizes:
+    if any(None in (draw.record.step, draw.record.step_size) for draw in draws_of(posterior)):
         raise ValueError(checks.message("posterior", "one that records its steps", posterior))
     return posterior.steps, posterior.step_sizes
 
@@ -237,7 +236,7 @@ def _blend(first: Draw, second: Draw, *, fraction: float) -> Draw:
         index: a + fraction * (b - a) if np.issubdtype(a.dtype, np.floating) else a
         for index, (a, b) in enumerate(zip(first.weights(), second.weights(), strict=True))
     }
-    return in_memory(first.chain, Record(), values, first.key())
+    return Draw(first.chain, Record(), values, first.key())
 
 
 def _pick(scores: dict[str, float], metric: str | None) -> tuple[str, float]:
