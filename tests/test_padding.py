@@ -8,7 +8,7 @@ from keras import layers, ops
 import tfp_bdl as bdl
 from tests import posteriors
 from tests.backends import only_tensorflow, tf
-from tfp_bdl._model import stateless as substitution
+from tfp_bdl._model import training_pass
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
 
@@ -102,7 +102,7 @@ class Rescaled(keras.Model):
 def test_the_pass_of_sample_carries_the_mask(make):
     (model := make())(x := ops.convert_to_tensor(PADDED[0]))
     values = [keras.ops.convert_to_tensor(each.numpy()) for each in model.variables]
-    outputs = substitution.training_pass(model, values, x)[0]
+    outputs = training_pass(model, values, x)[0]
     expected = LIKELIHOOD(Y, np.asarray(outputs)[:, :3])
     assert float(LIKELIHOOD(PADDED[1], outputs)) == pytest.approx(float(expected), rel=1e-5)
 

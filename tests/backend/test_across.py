@@ -7,9 +7,8 @@ import pytest
 
 from tests import problems
 
-pytestmark = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("jax", "tensorflow"))), reason="needs both backends"
-)
+HAS_BOTH = all(map(importlib.util.find_spec, ("jax", "tensorflow")))
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_BOTH, reason="needs both backends")]
 
 SCRIPT = """
 import pathlib, sys, warnings

@@ -127,18 +127,11 @@ def test_sgfs_and_a_models_log_posterior_leave_the_switch_off():
         assert not may_round()
 
 
-def test_laplaces_curvature(roundings, monkeypatch):
-    model, sweeps = noting_model(roundings), bdl.inference._laplace.sweeps
-    add, in_sweep = sweeps.OfOutputLayers.add, []
-
-    def noting_add(*arguments):
-        roundings.clear()
-        add(*arguments)
-        in_sweep.extend(roundings)
-
-    monkeypatch.setattr(sweeps.OfOutputLayers, "add", noting_add)
+def test_laplaces_curvature(roundings):
+    """Its last pass through the model is the one that sums the curvature."""
+    model = noting_model(roundings)
     bdl.laplace(model, X, Y, likelihood=bdl.likelihoods.Categorical(), num_draws=2, verbose=0)
-    assert set(in_sweep) == {False}
+    assert roundings[-1] is False
     assert ON_JAX or may_round()
 
 

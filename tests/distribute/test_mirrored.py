@@ -91,7 +91,8 @@ def test_the_kls_gradient_and_logs_are_those_of_one_device(name):
             layers = [*random_layers(), keras.layers.BatchNormalization(synchronized=True)]
             model = methods.compiled(keras.optimizers.SGD(1.0), layers)
         before = [variable.numpy() for variable in model.trainable_weights]
-        logs = model.fit(X, Y, sample_weight=np.zeros(SIZE), verbose=0).history
+        data = bdl.batches(X, Y, sample_weight=np.zeros(SIZE), batch_size=SIZE)
+        logs = problems.fit(model, data).history
         steps = [np.ravel(v - old) for v, old in zip(model.trainable_weights, before, strict=True)]
         return np.concatenate([*steps, logs["kl"], logs["loss"]])
 

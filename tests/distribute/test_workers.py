@@ -23,6 +23,7 @@ def results(folder):
     return [dict(np.load(folder / f"worker-{index}.npz")) for index in range(2)]
 
 
+@pytest.mark.slow
 def test_a_chain_survives_the_death_of_a_worker_and_is_that_of_one_device(tmp_path):
     ports = free_ports()
     chief = processes.start(scripts.sampling_worker, tmp_path, ports, 0, 0, None)
@@ -53,6 +54,7 @@ def test_a_chain_survives_the_death_of_a_worker_and_is_that_of_one_device(tmp_pa
     assert "On the chief: `directory` already holds" in str(second["refusal"])
 
 
+@pytest.mark.slow
 def test_the_other_methods_keep_the_workers_identical(tmp_path):
     ports = free_ports()
     workers = [processes.start(scripts.training_worker, tmp_path, ports, i) for i in range(2)]

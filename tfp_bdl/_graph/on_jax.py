@@ -27,6 +27,7 @@ _TYPES = {
     **{"sigmoid": "Sigmoid", "softplus": "Softplus", "broadcast_in_dim": "BroadcastTo"},
     **{"softmax": "Softmax", "_softmax": "Softmax"},
 }
+EXPORT_SUBSTITUTES: dict[str, Callable[..., Tensor]] = {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -148,6 +149,10 @@ class Program(Graph):
 
 def tables_in(values: Iterable[Any]) -> list[Any]:
     return []
+
+
+def tables_holder(tables: Sequence[Any]) -> Any:
+    return None
 
 
 def linearized(

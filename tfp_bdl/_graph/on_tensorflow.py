@@ -26,6 +26,10 @@ _DETERMINISTIC = (
 )
 _RANDOM = ("Random", "Rng", "Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal")
 
+# Abramowitz & Stegun 1964, 7.1.26 for erfc, highest power first. The error is below 1.5e-7.
+_ERFC_RATE = 0.3275911
+_ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
+
 _Tangent: TypeAlias = tf.Tensor | None
 _Rule = Callable[[tf.Operation, list[_Tangent]], list[tf.Tensor]]
 
@@ -217,6 +221,13 @@ def linearized(
     return _to_first_order(
         heads, [weights[i] for i in deviations], list(deviations.values())
     ), masks
+
+
+def tables_holder(tables: Sequence[Any]) -> Any:
+    """An object in which an export finds the lookup tables, if it is an attribute of a layer."""
+    holder = tf.Module()
+    holder.tables = tables
+    return holder
 
 
 def _in_order(graph: tf.Graph) -> list[tf.Operation]:
@@ -425,3 +436,17 @@ def _one_if(condition: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 def _is_real(tensor: tf.Tensor) -> bool:
     """Whether the tensor can have a derivative. A variant may be a list of such tensors."""
     return tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant
+
+
+def _erfc(x: tf.Tensor) -> tf.Tensor:
+    sign = tf.where(x < 0, -1.0, 1.0)  # The gradient of `abs` would be wrong at zero.
+    t = 1 / (1 + _ERFC_RATE * sign * x)
+    return 1 - sign + sign * tf.math.polyval(list(_ERFC_POLYNOMIAL), t) * tf.exp(-x * x)
+
+
+def _expm1(x: tf.Tensor) -> tf.Tensor:
+    return tf.tanh(x / 2) * (tf.exp(x) + 1)
+
+
+# For `Program.replay`: the operations of GELU and CELU that ONNX or LiteRT lacks.
+EXPORT_SUBSTITUTES: dict[str, Callable[..., tf.Tensor]] = {"Erfc": _erfc, "Expm1": _expm1}

@@ -120,6 +120,7 @@ def run_graph(model: keras.Model, inputs: Any, replace: Any) -> Any:
     return model._run_through_graph(inputs, operation_fn=replace)
 
 
+@compiling.skip_autograph
 def shallow_copy(
     model: keras.Layer, replace: Callable[[keras.Layer], keras.Layer | None] = lambda _: None
 ) -> keras.Layer:

@@ -16,6 +16,7 @@ from keras import layers
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._keras import keras_internals, probes
+from tfp_bdl._keras.stateless import apply
 
 _LOST_IN = "tfp_bdl_mask_lost_in"
 _RECURRENT = (layers.RNN, layers.Bidirectional)
@@ -185,12 +186,13 @@ def _scored_batch() -> tuple[Nest, Nest]:
 
 
 def _followed_pass(model: keras.Model, x: Nest) -> Nest:
-    copy = keras_internals.shallow_copy(model)
-    follow(copy)
-    with keras_internals.without_autocast():  # TensorFlow would keep a loop that reads variables.
-        values = [(each, ops.stop_gradient(each.value)) for each in model.variables]
-    with keras.StatelessScope(values, initialize_variables=False):
+    def call(copy: keras.Model) -> Nest:
+        follow(copy)
         return copy(x, training=False)
+
+    with keras_internals.without_autocast():  # TensorFlow would keep a loop that reads variables.
+        values = [ops.stop_gradient(each.value) for each in model.variables]
+    return apply(model, model.variables, values, call, watched=()).outputs
 
 
 def _may_give_padded_steps(model: keras.Model) -> bool:

@@ -188,12 +188,6 @@ def scored_model() -> keras.Model | None:
     return None if frame is None else _read(frame, "self")
 
 
-def require_method(name: str) -> None:
-    """For a probe whose silence would change a number, were Keras to rename what it looks for."""
-    if not hasattr(keras.Model, name):
-        raise LostProbeError(f"`Model.{name}`")
-
-
 def is_building() -> bool:
     """Whether Keras is reading or scoring a batch only to learn its shape."""
     return _innermost("_symbolic_build", "_maybe_symbolic_build") is not None

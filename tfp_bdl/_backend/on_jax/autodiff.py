@@ -14,7 +14,7 @@ from jax import numpy as jnp
 from jax.extend import core
 
 from tfp_bdl._backend.on_jax.ops import OPS
-from tfp_bdl._backend.variables import positions_of
+from tfp_bdl._backend.ops import positions_of
 from tfp_bdl._base import Nest, Tensor
 
 Mark: TypeAlias = Callable[[Tensor], Tensor]

@@ -22,9 +22,15 @@ UNSUPPORTED: tuple[type[Exception], ...] = ()
 # Keras raises a `RuntimeError` in place of those that it cannot make again with its own message.
 UNTRACEABLE: tuple[type[Exception], ...] = (jax.errors.JAXTypeError, RuntimeError)
 WORDS = "uint32"
+# Keras would not pass one to a compiled function, which would take it for a constant.
+HAS_UNTRACKED_VARIABLES = False
 
 
 def as_written(function: _Function) -> _Function:
+    return function
+
+
+def skip_autograph(function: _Function) -> _Function:
     return function
 
 
@@ -104,6 +110,10 @@ def current_trace() -> Any:
 
 def untraced_copy(function: Any, rebind: Callable[[Any], Any]) -> Any:
     return None
+
+
+def untracked_variable(value: Tensor) -> Any:
+    raise NotImplementedError("JAX has no variables that Keras does not track.")
 
 
 def is_in_xla() -> bool:

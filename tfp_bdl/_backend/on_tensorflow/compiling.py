@@ -27,11 +27,19 @@ UNSUPPORTED: tuple[type[Exception], ...] = (*BAD_DATA, tf.errors.UnimplementedEr
 UNTRACEABLE: tuple[type[Exception], ...] = (tf.errors.OperatorNotAllowedInGraphError,)
 # The dtype of a variable that holds unsigned 32-bit words.
 WORDS = "int64"
+# Whether a traced function can read a variable that Keras does not track.
+HAS_UNTRACKED_VARIABLES = True
 
 
 def as_written(function: _Function) -> _Function:
     """Keeps AutoGraph from rewriting the function and all that it calls."""
     return tf.autograph.experimental.do_not_convert(function)
+
+
+def skip_autograph(function: _Function) -> _Function:
+    """As `as_written`, but AutoGraph stays on for a user's `tf.map_fn` and the like further in."""
+    vars(function)["autograph_info__"] = None  # AutoGraph's mark of a converted function.
+    return function
 
 
 def with_autograph(function: _Function) -> _Function:
@@ -216,6 +224,11 @@ def untraced_copy(function: Any, rebind: Callable[[Any], Any]) -> Any:
     )
 
 
+def untracked_variable(value: tf.Tensor) -> Any:
+    """A variable that Keras does not save, but that traces read and an export includes."""
+    return tf.Variable(value, trainable=False)
+
+
 def is_in_xla() -> bool:
     """Whether the function being traced will be compiled with XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
@@ -335,7 +348,16 @@ def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
 
 def vectorize_draws(function: Callable[[Any], list[tf.Tensor]], draws: Any) -> list[tf.Tensor]:
     """The stacked results of `function` on each draw. The draws lie along a leading axis."""
-    return tf.vectorized_map(function, draws)
+    last = tf.nest.flatten(draws)[-1]
+    if last.shape[0] is not None:
+        return tf.vectorized_map(function, draws)
+
+    # Given tensors of unknown length, TensorFlow would trace a test for broadcasting of each one.
+    @as_written
+    def of_draw(index: tf.Tensor) -> list[tf.Tensor]:
+        return function(tf.nest.map_structure(lambda each: tf.gather(each, index), draws))
+
+    return tf.vectorized_map(of_draw, tf.range(tf.shape(last)[0]))
 
 
 def loop_over_draws(
