@@ -56,10 +56,6 @@ def for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
     return function(batch, *others)
 
 
-def for_any_length(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
-    return function
-
-
 def in_double(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
     return lambda batch: function(jax.tree.map(np.asarray, batch))
 

@@ -19,8 +19,8 @@ def signs(shape: Any, seed: Any) -> Tensor:
     return jax.random.rademacher(_key(seed), tuple(shape), "float32")
 
 
-def sample(law: Any, seed: Tensor) -> Tensor:
-    return law.draw(Generator(seed))
+def sample(distribution: Any, seed: Tensor) -> Tensor:
+    return distribution.draw(Generator(seed))
 
 
 class Generator:

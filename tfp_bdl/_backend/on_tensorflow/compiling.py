@@ -96,14 +96,6 @@ def for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
     return function.get_concrete_function(batch_specs(batch), *others)(batch, *others)
 
 
-def for_any_length(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
-    """A function of arrays of these ranks, and the first one's width. NumPy's have no trace."""
-    specs = [tf.TensorSpec([None] * each.ndim, each.dtype) for each in like]
-    if like[0].ndim > 1:
-        specs[0] = tf.TensorSpec([*specs[0].shape[:-1], like[0].shape[-1]], specs[0].dtype)
-    return for_specs(function, *specs)
-
-
 def in_double(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
     """Runs a function of a batch in a library that has float64. On JAX, that is NumPy."""
     return functools.partial(for_any_batch, jit(function))

@@ -29,9 +29,9 @@ def signs(shape: Any, seed: Any) -> tf.Tensor:
     return 2 * tf.cast(tf.random.stateless_uniform(shape, seed) < 0.5, tf.float32) - 1
 
 
-def sample(law: Any, seed: tf.Tensor) -> tf.Tensor:
-    """A draw of each target of a likelihood's `Law`."""
-    return law.to_tfp().sample(seed=seed)
+def sample(distribution: Any, seed: tf.Tensor) -> tf.Tensor:
+    """A draw of each target from a likelihood's distribution."""
+    return distribution.to_tfp().sample(seed=seed)
 
 
 class Fresh:
