@@ -5,7 +5,7 @@ from keras import layers
 
 import tfp_bdl as bdl
 from tests import problems, variational
-from tfp_bdl.layers._factorised import mean_field_layers
+from tfp_bdl.layers import mean_field_layers
 
 X = np.random.default_rng(0).normal(size=(8, 4, 2)).astype("float32")
 

@@ -1,4 +1,4 @@
-"""The starts that I-BLM's paper compares it with. A bias gets mean 0 and its kernel's variance."""
+"""The baseline initialisations with which I-BLM is compared in its paper."""
 
 import math
 import time
@@ -17,9 +17,9 @@ from tfp_bdl._model import (
     require_compiled_likelihood,
     scored_heads,
 )
-from tfp_bdl.initializers import _assigning, _flow, _regression
+from tfp_bdl.initializers import _flow, _layers
 from tfp_bdl.layers import (
-    MeanFieldLayer,
+    MeanFieldLinear,
     carries_kl,
     gaussians_of,
     intercepting,
@@ -28,7 +28,7 @@ from tfp_bdl.layers import (
 )
 from tfp_bdl.likelihoods import Likelihoods
 
-# MERGED _baselines
+_MAP_VARIANCE = math.exp(-5.5)
 
 
 def uninformative(model: keras.Model) -> None:
@@ -46,7 +46,7 @@ def heuristic(model: keras.Model) -> None:
     Args:
         model: A built model. Its trainable mean-field layers are set in place.
     """
-    _start(model, lambda layer: (0.0, 1 / _regression.fan_in(layer)))
+    _start(model, lambda layer: (0.0, 1 / _layers.fan_in(layer)))
 
 
 def xavier(model: keras.Model) -> None:
@@ -56,7 +56,7 @@ def xavier(model: keras.Model) -> None:
         model: A built model. Its trainable mean-field layers are set in place.
     """
 
-    def start(layer: MeanFieldLayer) -> tuple[float, float]:
+    def start(layer: MeanFieldLinear) -> tuple[float, float]:
         *taps, inputs, outputs = layer.kernel.shape
         return 0.0, 2 / (math.prod(taps) * (inputs + outputs))
 
@@ -71,15 +71,14 @@ def orthogonal(model: keras.Model, *, seed: int | None = None) -> None:
 
     Args:
         model: A built model. Its trainable mean-field layers are set in place.
-        seed: Sets the matrices.
+        seed: The seed of the matrices.
     """
     rng = np.random.default_rng(checks.seed(seed))
 
-    def start(layer: MeanFieldLayer) -> tuple[np.ndarray, float]:
+    def start(layer: MeanFieldLinear) -> tuple[np.ndarray, float]:
         draw = keras.initializers.Orthogonal(seed=int(rng.integers(2**31 - 1)))
-        return np.asarray(draw(layer.kernel.shape, layer.kernel.dtype)), 2 / _regression.fan_in(
-            layer
-        )
+        means = np.asarray(draw(layer.kernel.shape, layer.kernel.dtype))
+        return means, 2 / _layers.fan_in(layer)
 
     _start(model, start)
 
@@ -88,21 +87,21 @@ def lsuv(model: keras.Model, x: Inputs, *, batch_size: int = 512, seed: int | No
     """As `orthogonal`, with each layer's means scaled to give outputs of variance 1 on a batch.
 
     This is layer-sequential unit variance. The outputs are taken at the means and before the
-    activation, where they are linear in the kernel, so one round is exact.
+    activation, where they are linear in the kernel, so one rescaling is exact.
 
     Mishkin & Matas 2016, [All You Need Is a Good Init](https://arxiv.org/abs/1511.06422).
 
     Args:
-        model: Its trainable mean-field layers are set in place.
+        model: A Keras model. Its trainable mean-field layers are set in place.
         x: Training inputs, or a dataset of batches.
         batch_size: How many examples to draw from `x`, to measure the variances on.
-        seed: Sets the matrices and the examples.
+        seed: The seed of the matrices and of the choice of examples.
     """
-    seed, layers = checks.seed(seed), _assigning.trainable_layers(model)
+    seed, layers = checks.seed(seed), _layers.trainable_layers(model)
     size, rng = checks.integer("batch_size", batch_size), np.random.default_rng(seed)
     examples = _flow.read(x, None, limit=size, num_data=size, rng=rng, model=model)
     flow = _flow.Flow(model, examples)
-    with _assigning.all_or_nothing(model):
+    with _layers.all_or_nothing(model):
         orthogonal(model, seed=seed)
         for layer in flow.in_order(layers):
             moments = [
@@ -112,30 +111,6 @@ def lsuv(model: keras.Model, x: Inputs, *, batch_size: int = 512, seed: int | No
             count, total, squares = np.sum(moments, axis=0)
             if (variance := squares / count - (total / count) ** 2) > 0:
                 layer.kernel.assign(layer.kernel / math.sqrt(variance))
-
-
-def _moments(outputs: Tensor) -> tuple[float, float, float]:
-    values = np.asarray(outputs, np.float64)
-    return values.size, values.sum(), np.square(values).sum()
-
-
-def _start(model: keras.Model, start: Callable[[MeanFieldLayer], tuple[Any, float]]) -> None:
-    layers = _assigning.trainable_layers(model)
-    if unbuilt := [layer.name for layer in layers if not layer.built]:
-        raise ValueError(f"`model` must be built. Received: the unbuilt layers {unbuilt}")
-    with _assigning.all_or_nothing(model):
-        for layer in layers:
-            mean, variance = start(layer)
-            _assigning.assign(layer, "kernel", mean, variance)
-            if layer.use_bias:
-                _assigning.assign(layer, "bias", 0.0, variance)
-
-
-# MERGED _map:
-# The start from a briefly trained deterministic network.
-
-
-_VARIANCE = math.exp(-5.5)
 
 
 def map_estimate(
@@ -152,22 +127,22 @@ def map_estimate(
 ) -> None:
     """Trains the means by Adam towards the posterior's mode, and sets the log-variances to -5.5.
 
-    It trains from the current means, and trains the model's other trainable weights too. Give
-    exactly one of `steps` and `seconds`.
+    Training starts from the current means, and changes the model's other trainable weights too.
+    Give exactly one of `steps` and `seconds`.
 
     Args:
-        model: Compiled with a likelihood; its optimizer is not used.
+        model: A model that is compiled with a likelihood. Its optimizer is not used.
         x: The training inputs, or a dataset of `(x, y)` batches, of which a random sample of at
             most 0.5 GB is used.
-        y: Their targets; None with a dataset.
+        y: The targets, or None if `x` is a dataset.
         steps: How many steps to take.
-        seconds: Instead, how long to train, not counting the tracing. I-BLM's paper gives it as
-            long as I-BLM takes. The result then depends on the machine.
-        batch_size: Examples per step.
-        learning_rate: Adam's.
-        likelihood: One, or a list or dict with one per head. By default it is read from the
-            compiled loss.
-        seed: Sets the batches.
+        seconds: How long to train, not counting the tracing. The result then depends on the
+            machine. I-BLM's paper gives this baseline as much time as I-BLM takes.
+        batch_size: The number of examples in each step.
+        learning_rate: The learning rate of Adam.
+        likelihood: A likelihood, or a list or dict with one per head. By default it is read from
+            the compiled loss.
+        seed: The seed of the batches.
 
     Raises:
         ValueError: If the compiled loss is not a likelihood, and none is given.
@@ -181,13 +156,13 @@ def map_estimate(
     optimizer = keras.optimizers.Adam(checks.positive("learning_rate", learning_rate))
     if check_likelihood(likelihood) is None:
         require_compiled_likelihood(model)
-    layers, rng = _assigning.trainable_layers(model), np.random.default_rng(checks.seed(seed))
+    layers, rng = _layers.trainable_layers(model), np.random.default_rng(checks.seed(seed))
     if not layers:
         return
     examples = _flow.read(x, y, limit=None, num_data=layers[0].num_data, rng=rng, model=model)
     layers = _flow.Flow(model, examples).in_order(layers)
-    step = _stepper(model, layers, likelihood or read_compiled_loss(model), optimizer)
-    with _assigning.all_or_nothing(model):
+    step = _map_step(model, layers, likelihood or read_compiled_loss(model), optimizer)
+    with _layers.all_or_nothing(model):
         taken, deadline = 0, math.inf
         while taken < most_steps and time.monotonic() < deadline:
             rows = (taken * batch_size + np.arange(batch_size)) % len(examples)
@@ -195,18 +170,40 @@ def map_estimate(
             taken, deadline = taken + 1, min(deadline, time.monotonic() + duration)
         for layer in layers:
             for name, gaussian in gaussians_of(layer).items():
-                _assigning.assign(layer, name, gaussian.mean.numpy(), _VARIANCE)
+                _layers.assign(layer, name, gaussian.mean.numpy(), _MAP_VARIANCE)
 
 
-def _stepper(
+def _start(model: keras.Model, start: Callable[[MeanFieldLinear], tuple[Any, float]]) -> None:
+    """`start` gives a kernel's means and variance. A bias gets mean 0 and that variance."""
+    layers = _layers.trainable_layers(model)
+    if unbuilt := [layer.name for layer in layers if not layer.built]:
+        raise ValueError(f"`model` must be built. Received: the unbuilt layers {unbuilt}")
+    with _layers.all_or_nothing(model):
+        for layer in layers:
+            mean, variance = start(layer)
+            _layers.assign(layer, "kernel", mean, variance)
+            if layer.use_bias:
+                _layers.assign(layer, "bias", 0.0, variance)
+
+
+def _moments(outputs: Tensor) -> tuple[float, float, float]:
+    values = np.asarray(outputs, np.float64)
+    return values.size, values.sum(), np.square(values).sum()
+
+
+def _map_step(
     model: keras.Model,
-    layers: list[MeanFieldLayer],
+    layers: list[MeanFieldLinear],
     likelihood: Likelihoods,
     optimizer: keras.Optimizer,
 ) -> Callable[[Nest, Nest], None]:
-    gaussians = [(one, g) for one in mean_field_layers(model) for g in gaussians_of(one).values()]
-    fixed = {id(g.raw_scale) for _, g in gaussians}
-    fixed |= {id(g.mean) for one, g in gaussians if not isinstance(one, MeanFieldLayer)}
+    """A compiled step on `(x, y)`, which leaves the scales and the wrapped layers' means fixed."""
+    fixed = set()
+    for layer in mean_field_layers(model):
+        for gaussian in gaussians_of(layer).values():
+            fixed.add(id(gaussian.raw_scale))
+            if not isinstance(layer, MeanFieldLinear):
+                fixed.add(id(gaussian.mean))
     variables = [variable for variable in model.trainable_weights if id(variable) not in fixed]
     optimizer.build(variables)
     variable_priors = [
@@ -222,7 +219,7 @@ def _stepper(
     def loss(x: Nest, y: Nest) -> Tensor:
         with intercepting(outputs_at_mean):
             outputs = model(x, training=True)
-        # Called as losses, so that this minimises what `fit` will.
+        # The likelihoods are called as losses, so that this minimises what `fit` will.
         heads = scored_heads(model, likelihood, outputs, y)
         terms = [scorer(*arguments) for scorer, *arguments in heads]
         terms += [-prior.log_prob(ops.convert(v)) / prior.num_data for v, prior in variable_priors]

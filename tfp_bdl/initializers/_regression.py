@@ -2,34 +2,25 @@
 
 With prior precision `p` and noise precisions `w`, the posterior's precision is
 P = diag(p) + X' diag(w) X and its mean P^-1 X' (w y). The factorised Gaussian closest to it in
-KL(q || posterior) has that mean and the variances 1 / diag(P). Every function here returns those
-two, shaped `[features, units]`.
+KL(q || posterior) has that mean and the variances 1 / diag(P). Every regression here returns
+those means and variances.
 """
 
-import dataclasses
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base import Verbose, check_verbose, checks
-from tfp_bdl._model import check_likelihood
-from tfp_bdl.initializers import _assigning
-from tfp_bdl.layers import MeanFieldLayer, patches_of
-from tfp_bdl.likelihoods import Likelihoods
 
-# MERGED regression
-
-
-_MOST_ELEMENTS = 2**22  # In the matrices of one batch of units.
+_MOST_ELEMENTS = 2**22  # The size of the matrices that are solved at once.
 _WORST_SINGLE_CONDITION = 1e5
 _NOISE_ROUNDS = 10
 
 
 class Fit(NamedTuple):
+    """The factorised posterior of a regression. Both arrays are `[features, units]`."""
+
     mean: np.ndarray
     variance: np.ndarray
 
@@ -49,7 +40,7 @@ def on_own_batches(
 
 
 def _primal(x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """A system per unit in the features, under a standard normal prior."""
+    """Solves a system in the features for each unit, under a standard normal prior."""
     means, root = [], np.sqrt(w)[..., np.newaxis]
     for units in _chunks(len(rows), rows.shape[1] * x.shape[1]):
         scaled = x[rows[units]] * root[units]
@@ -60,7 +51,7 @@ def _primal(x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray) -> np
 
 
 def _dual(x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """A system per unit in its batch's examples: the mean is X' (X X' + diag(1 / w))^-1 y."""
+    """Solves a system in the examples for each unit: the mean is X' (X X' + diag(1 / w))^-1 y."""
     size = rows.shape[1]
     gram = x @ x.T if len(x) ** 2 < len(rows) * size**2 else None
     coefficients = []
@@ -97,8 +88,8 @@ class SharedRows:
     """Regressions of many targets on the same rows, in double precision.
 
     Args:
-        x: `[rows, features]`.
-        prior_scale: For each feature.
+        x: The rows, `[rows, features]`.
+        prior_scale: The prior's standard deviation for each feature.
         repeats: How many times each row counts.
     """
 
@@ -115,7 +106,10 @@ class SharedRows:
     def with_noise(
         self, y: np.ndarray, noise: np.ndarray | None, least: np.ndarray | float = 0.0
     ) -> tuple[Fit, np.ndarray]:
-        """One noise variance per target; with None, those from `least` up that the ELBO favours."""
+        """Fits with one noise variance for each target, and returns those variances too.
+
+        If `noise` is None, it finds the variances of at least `least` that maximise the ELBO.
+        """
         values, vectors = linalg.eigh(self._z.T @ self._z)
         values, right = np.maximum(values, 0)[:, np.newaxis], vectors.T @ (self._z.T @ y)
         squares = np.einsum("rf,rf->f", self._x, self._x)[:, np.newaxis]
@@ -128,22 +122,20 @@ class SharedRows:
             noise = spread = np.where(y.var(axis=0) > 0, y.var(axis=0), 1.0)
             for _ in range(_NOISE_ROUNDS):
                 mean, variance = solve(noise)
-                errors = np.square(y - self._z @ mean).sum(axis=0) + (squares * variance).sum(
-                    axis=0
-                )
+                errors = np.square(y - self._z @ mean).sum(axis=0)
+                errors += (squares * variance).sum(axis=0)
                 noise = np.maximum(errors / len(y), np.maximum(least, 1e-6 * spread))
         return self._restore(*solve(noise)), noise
 
     def with_two_noises(self, y: np.ndarray, is_hot: np.ndarray, cold: float, hot: float) -> Fit:
         """For one-hot targets: the noise variance is `hot` at the ones, and `cold` at the zeros.
 
-        `hot` is the smaller. One factorisation, with `cold` everywhere, serves every target, which
-        then corrects it for the rows where it `is_hot`.
+        `hot` is the smaller. One factorisation, with `cold` everywhere, serves every target. Each
+        target's solution is then corrected for the rows that are marked in `is_hot`.
         """
         base, extra = self._repeats / cold, self._repeats * (1 / hot - 1 / cold)
-        factor = linalg.cholesky(
-            np.eye(self._z.shape[1]) + base * (self._z.T @ self._z), lower=True
-        )
+        precision = np.eye(self._z.shape[1]) + base * (self._z.T @ self._z)
+        factor = linalg.cholesky(precision, lower=True)
         white = linalg.solve_triangular(factor, self._z.T, lower=True, check_finite=False).T
         w = base + extra * is_hot
         solution = white.T @ (w * y)
@@ -163,90 +155,3 @@ def _corrected(z: np.ndarray, right: np.ndarray) -> np.ndarray:
     if len(z) >= z.shape[1]:
         return np.linalg.solve(np.eye(z.shape[1]) + z.T @ z, right)
     return right - z.T @ np.linalg.solve(np.eye(len(z)) + z @ z.T, z @ right)
-
-
-# MERGED design_rows:
-# A layer's inputs as the rows of a regression: an example's features, or one of its patches.
-
-
-MOST_ELEMENTS = 2**26  # In the rows held for one layer.
-
-
-class Patches:
-    """The patches of a batch. Only the chosen ones are ever copied."""
-
-    def __init__(self, layer: MeanFieldLayer, inputs: np.ndarray) -> None:
-        self._view = patches_of(layer, inputs)
-        self.grid = self._view.shape[1 : self._view.ndim - layer.kernel.ndim + 1]
-
-    def at(self, examples: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """`[rows, taps, channels]`, for positions counted row-major over the grid."""
-        index = np.unravel_index(positions, self.grid) if self.grid else ()
-        return self._view[(examples, *index)].reshape(len(examples), -1, self._view.shape[-1])
-
-    def pooled(self, examples: np.ndarray) -> np.ndarray:
-        means = self._view.mean(axis=tuple(range(1, len(self.grid) + 1)))
-        return means.reshape(len(means), -1, means.shape[-1])[examples]
-
-
-def fan_in(layer: MeanFieldLayer) -> int:
-    return int(np.prod(layer.kernel.shape[:-1]))
-
-
-def most_rows(layer: MeanFieldLayer) -> int:
-    return max(1, MOST_ELEMENTS // (fan_in(layer) * layer.groups))
-
-
-def by_group(layer: MeanFieldLayer, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each group's units, and its features in the flattened kernel's order, then 1 for the bias."""
-    units = np.split(np.arange(layer.kernel.shape[-1]), layer.groups)
-    for own, channels in zip(units, np.split(rows, layer.groups, axis=-1), strict=True):
-        ones = np.ones((len(rows), int(layer.use_bias)), rows.dtype)
-        yield own, np.concatenate([channels.reshape(len(rows), -1), ones], axis=1)
-
-
-def assign(layer: MeanFieldLayer, fit: Fit) -> None:
-    size = fan_in(layer)
-    _assigning.assign(layer, "kernel", fit.mean[:size], fit.variance[:size])
-    if layer.use_bias:
-        _assigning.assign(layer, "bias", fit.mean[size], fit.variance[size])
-
-
-# MERGED settings:
-# I-BLM's settings, checked as soon as they are given.
-
-
-DEFAULT_ALPHA = math.exp(-4)
-DEFAULT_NOISE_VARIANCE = math.exp(-2)
-
-
-@dataclasses.dataclass
-class IBLMSettings:
-    """The keywords of `iblm`, which describes them."""
-
-    likelihood: Likelihoods
-    batch_size: int
-    pool_size: int
-    max_examples: int | None
-    alpha: float
-    noise_variance: float
-    rescale_filters: bool
-    literal: bool
-    seed: int | None
-    verbose: Verbose
-
-    @classmethod
-    def among(cls, arguments: dict[str, Any]) -> Self:
-        """From the `locals()` of a function that takes them all."""
-        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
-
-    def __post_init__(self) -> None:
-        check_likelihood(self.likelihood)
-        self.batch_size = checks.integer("batch_size", self.batch_size, minimum=2)
-        self.pool_size = checks.integer("pool_size", self.pool_size)
-        self.pool_size = max(self.pool_size, self.batch_size)
-        self.max_examples = checks.optional_integer("max_examples", self.max_examples)
-        self.alpha = checks.positive("alpha", self.alpha)
-        self.noise_variance = checks.positive("noise_variance", self.noise_variance)
-        self.seed = checks.seed(self.seed)
-        check_verbose(self.verbose)

@@ -1,4 +1,4 @@
-"""A variational copy of a stock model."""
+"""Converting a stock Keras model into a copy with mean-field layers."""
 
 import collections
 import functools
@@ -13,20 +13,26 @@ from tfp_bdl import priors
 from tfp_bdl._base import checks
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import copy_model, is_graph, leaf_layers, prepend_preprocessor
-from tfp_bdl.layers import _gaussian, _mean_field_conv, _mean_field_wrapper
-from tfp_bdl.layers._factorised import check_prior
+from tfp_bdl.layers import _gaussian, _mean_field_linear
 from tfp_bdl.layers._learned import LearnedOutputs, LearnedScale
-from tfp_bdl.layers._mean_field import MeanFieldDense
+from tfp_bdl.layers._mean_field import check_prior
+from tfp_bdl.layers._mean_field_wrapper import (
+    MeanField,
+    can_be_wrapped,
+    refuse_constraints_and_regularizers,
+    require_plain_weights,
+    weights_to_sample,
+)
 from tfp_bdl.layers._variational import variational_layers
 
 _COUNTERPARTS: dict[Any, Any] = {
-    keras.layers.Dense: MeanFieldDense,
-    keras.layers.Conv1D: _mean_field_conv.MeanFieldConv1D,
-    keras.layers.Conv2D: _mean_field_conv.MeanFieldConv2D,
-    keras.layers.Conv3D: _mean_field_conv.MeanFieldConv3D,
+    keras.layers.Dense: _mean_field_linear.MeanFieldDense,
+    keras.layers.Conv1D: _mean_field_linear.MeanFieldConv1D,
+    keras.layers.Conv2D: _mean_field_linear.MeanFieldConv2D,
+    keras.layers.Conv3D: _mean_field_linear.MeanFieldConv3D,
 }
-_KEPT = ("name", "activation", "use_bias")
-# They set the scale of activations or hold a likelihood's parameters.
+_KEPT_ARGUMENTS = ("name", "activation", "use_bias", "activity_regularizer")
+# By default these are not converted: they scale activations, or hold a likelihood's parameters.
 _POINT_ESTIMATES = (keras.layers.BatchNormalization, LearnedScale, LearnedOutputs)
 
 # Layers or nested models, given as themselves or by name; or a test of each layer.
@@ -48,10 +54,10 @@ def to_mean_field(
     seed: int | None = None,
     **kwargs: Any,
 ) -> keras.Model:
-    """A copy of `model` whose trainable layers are mean-field, their means at its weights.
+    """Returns a copy of `model` with mean-field layers, whose means start at the model's weights.
 
-    Dense and Conv layers become `layers.MeanFieldDense` and its like, and every other kind goes
-    inside a `layers.MeanField`. Only BatchNormalization, `layers.LearnedScale` and
+    Dense and Conv layers become `layers.MeanFieldDense` and the like, and every other trainable
+    layer is wrapped in a `layers.MeanField`. Only BatchNormalization, `layers.LearnedScale` and
     `layers.LearnedOutputs` stay point estimates, unless `layers="all"`. Frozen layers stay frozen.
 
     >>> import keras
@@ -70,21 +76,21 @@ def to_mean_field(
     Args:
         model: A built Sequential or functional model, which may nest others.
         num_data: The number of training examples.
-        layers: Which to convert: `"all"`; a layer of any kind, a nested model or a name, or a list
-            of them; or a function from a layer to a bool. A nested model or a function chooses
-            among the Dense and Conv layers.
-        prior: One for all, `Normal(1.0)` by default; or a dict of patterns, matched against the
-            paths of the model's variables. It replaces their regularizers, and must be given if
+        layers: The layers to convert. Give `"all"`; a layer of any kind, a nested model, a name or
+            a list of these; or a function from a layer to a bool. A nested model or a function
+            selects only Dense and Conv layers.
+        prior: A prior for every weight, `Normal(1.0)` by default, or a dict from patterns of the
+            weights' paths to priors. It replaces the weights' regularizers, and must be given if
             they have any.
         initial_scale: Every weight's standard deviation at the start.
-        kl_weight: What multiplies each layer's KL; 1 is the Bayesian posterior.
+        kl_weight: The factor on each layer's KL; 1 gives the Bayesian posterior.
         estimator: What a training step samples: `"local"`, `"flipout"` or `"sampling"`.
             `layers.MeanFieldDense` compares them. A `MeanField` always samples its weights.
         use_mean: Whether the new layers use their means instead of sampling, which `fit` refuses.
-        seed: Each layer gets its own seed from this one.
+        seed: The seed from which each layer's own seed is derived.
         **kwargs: Any other keyword that all the new layers take, such as `dtype` or `trainable`. It
-            replaces the value that would be copied from the stock layer. Of these a `MeanField`
-            takes only `trainable`.
+            replaces the value that would be copied from the stock layer. A `MeanField` gets
+            only `trainable` from these keywords.
 
     Returns:
         An uncompiled model that shares nothing with `model`.
@@ -111,20 +117,19 @@ def to_mean_field(
             counterparts[layer] = _counterpart(layer, estimator=estimator, **own)
         else:
             own = {k: v for k, v in own.items() if k not in kwargs or k == "trainable"}
-            wrappers[layer] = functools.partial(
-                _mean_field_wrapper.MeanField, name=layer.name, **own
-            )
-    checks.one_of("estimator", estimator, _gaussian.BY_NAME)
+            wrappers[layer] = functools.partial(MeanField, name=layer.name, **own)
+    checks.one_of("estimator", estimator, _gaussian.ESTIMATORS)
     if not counterparts and (unused := sorted(kwargs.keys() - {"trainable"})):
         raise TypeError(f"No Dense or Conv layer is converted, to take the keywords {unused}.")
     copy = copy_model(model, counterparts, wrappers)
     for layer, counterpart in counterparts.items():
-        for name, mean in _means(layer).items():
-            getattr(counterpart, name).assign(np.array(mean))  # JAX would share the memory.
+        for name, mean in zip(("kernel", "bias"), _means(layer), strict=False):
+            getattr(counterpart, name).assign(np.array(mean))  # JAX would share the buffer.
     return prepend_preprocessor(model, copy)
 
 
 def _choose(model: keras.Model, layers: LayerChoice) -> list[keras.Layer]:
+    """The layers to convert, in the model's order."""
     linear = [layer for layer in leaf_layers(model) if type(layer) in _COUNTERPARTS]
     names = [layer.name for layer in keras_internals.all_layers(model)]
     if isinstance(layers, str) and layers == "all" and "all" not in names:
@@ -146,7 +151,9 @@ def _choose(model: keras.Model, layers: LayerChoice) -> list[keras.Layer]:
 def _all_trainable(model: keras.Model) -> list[keras.Layer]:
     variational = {id(v) for layer in variational_layers(model) for v in layer.weights}
     found = [
-        e for e in leaf_layers(model) if not variational.issuperset(map(id, e.trainable_weights))
+        layer
+        for layer in leaf_layers(model)
+        if any(id(weight) not in variational for weight in layer.trainable_weights)
     ]
     if mixed := [layer.name for layer in found if not _can_convert(layer)]:
         raise ValueError(
@@ -157,12 +164,11 @@ def _all_trainable(model: keras.Model) -> list[keras.Layer]:
 
 
 def _can_convert(layer: keras.Layer) -> bool:
-    return bool(
-        _mean_field_wrapper.weights_to_sample(layer)
-    ) and _mean_field_wrapper.can_be_wrapped(layer)
+    return bool(weights_to_sample(layer)) and can_be_wrapped(layer)
 
 
 def _named(model: keras.Model, entry: Any, linear: list[keras.Layer]) -> list[keras.Layer]:
+    """The layers that one entry of the `layers` argument stands for."""
     matches = [one for one in keras_internals.all_layers(model) if entry in (one, one.name)]
     candidates = [layer for layer in leaf_layers(model) if _can_convert(layer)]
     found = [leaf for match in matches for leaf in leaf_layers(match) if leaf in linear]
@@ -175,10 +181,10 @@ def _named(model: keras.Model, entry: Any, linear: list[keras.Layer]) -> list[ke
 
 
 def _require_unshared(model: keras.Model, chosen: list[keras.Layer]) -> None:
-    """Each converted layer draws its own sample, which another user of its weights would miss."""
+    """A converted layer samples its own weights, and a layer that shared them would not."""
     users = collections.defaultdict(list)
     for layer in leaf_layers(model):
-        for variable in _mean_field_wrapper.weights_to_sample(layer):
+        for variable in weights_to_sample(layer):
             users[id(variable)].append(layer)
     for layers in users.values():
         if len(layers) > 1 and not set(chosen).isdisjoint(layers):
@@ -188,34 +194,34 @@ def _require_unshared(model: keras.Model, chosen: list[keras.Layer]) -> None:
             )
 
 
-def _means(layer: keras.Layer) -> dict[str, Any]:
+def _means(layer: keras.Layer) -> list[keras.Variable]:
+    """The stock layer's weights that become means: of a linear one, the kernel and any bias."""
     if type(layer) not in _COUNTERPARTS:
-        return {str(i): mean for i, mean in enumerate(_mean_field_wrapper.weights_to_sample(layer))}
-    return (
-        {"kernel": layer.kernel, "bias": layer.bias} if layer.use_bias else {"kernel": layer.kernel}
-    )
+        return weights_to_sample(layer)
+    return [layer.kernel, layer.bias] if layer.use_bias else [layer.kernel]
 
 
 def _priors_by_layer(prior: priors.PriorSpec, layers: list[keras.Layer]) -> dict[Any, Any]:
-    linear = [layer for layer in layers if type(layer) in _COUNTERPARTS]
+    """Each layer's `prior` argument. Patterns are matched here, where the paths are the model's."""
     for layer in layers:
-        _mean_field_wrapper.require_plain_weights(layer)
-    all_means = [mean for layer in layers for mean in _means(layer).values()]
-    _mean_field_wrapper.refuse_what_the_prior_ignores(all_means, prior)
+        require_plain_weights(layer)
+    all_means = [mean for layer in layers for mean in _means(layer)]
+    refuse_constraints_and_regularizers(all_means, prior)
     if not isinstance(prior, Mapping):
         return dict.fromkeys(layers, prior)
     resolved = iter(priors.resolve(prior, all_means))
-
-    def next_of(layer: keras.Layer) -> priors.PriorSpec:
-        own = {f"{name}$": next(resolved) for name in _means(layer)}
-        means = list(_means(layer).values())
-        return own if layer in linear else priors.by_path(means, list(own.values()))
-
-    return {layer: next_of(layer) for layer in layers}
+    found: dict[Any, Any] = {}
+    for layer in layers:
+        own = [next(resolved) for _ in _means(layer)]
+        if type(layer) in _COUNTERPARTS:
+            found[layer] = dict(zip(("kernel$", "bias$"), own, strict=False))
+        else:
+            found[layer] = priors.by_path(_means(layer), own)
+    return found
 
 
 def _counterpart(layer: keras.Layer, **options: Any) -> keras.Layer:
-    shape = ("units",) if isinstance(layer, keras.layers.Dense) else _mean_field_conv.GEOMETRY
-    kept = {name: getattr(layer, name) for name in (*shape, *_KEPT, "activity_regularizer")}
+    shape = ("units",) if isinstance(layer, keras.layers.Dense) else _mean_field_linear.GEOMETRY
+    kept = {name: getattr(layer, name) for name in (*shape, *_KEPT_ARGUMENTS)}
     kept |= {"dtype": layer.dtype_policy, "trainable": layer.trainable}
     return _COUNTERPARTS[type(layer)](**kept | options)

@@ -1,37 +1,131 @@
-"""The base of the dense and convolutional layers: everything but the linear map itself."""
+"""The bases of the mean-field layers, which give each weight an independent Gaussian posterior."""
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import keras
-import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._backend import compiling, ops
-from tfp_bdl._base import Distribution, Shape, Tensor, arguments_in, checks
+from tfp_bdl._backend import compiling, ops, tfd
+from tfp_bdl._base import Distribution, Tensor, checks, configs
 from tfp_bdl.layers import _gaussian
-from tfp_bdl.layers._factorised import Gaussian, GaussianLayer
-from tfp_bdl.layers._gaussian import Noise
-from tfp_bdl.layers._variational import Activation, Constraint, Initializer
-
-# MERGED base
-
+from tfp_bdl.layers._variational import (
+    Activation,
+    Constraint,
+    Initializer,
+    VariationalLayer,
+    variational_layers,
+)
 
 DEFAULT_SCALE = 0.001**0.5
 _CONSTRAINTS = ("kernel_constraint", "bias_constraint")
 
-# Given a layer and its inputs, it returns what goes into the activation; both with channels last.
-Interceptor = Callable[["MeanFieldLayer", Tensor], Tensor]
+# From a layer and its inputs to its outputs before the activation, both with the channels last.
+_Interceptor = Callable[["MeanFieldLinear", Tensor], Tensor]
 
-_interceptor: contextvars.ContextVar[Interceptor | None] = contextvars.ContextVar(
+_interceptor: contextvars.ContextVar[_Interceptor | None] = contextvars.ContextVar(
     "interceptor", default=None
 )
 
 
-class MeanFieldLayer(GaussianLayer):
-    """A linear map whose weights are independent Gaussians. See `MeanFieldDense`."""
+class Gaussian(NamedTuple):
+    """The posterior of one variable, and its prior."""
+
+    mean: keras.Variable
+    raw_scale: keras.Variable  # Its softplus is the standard deviation.
+    prior: priors.Prior
+
+
+class MeanFieldLayer(VariationalLayer):
+    """The base of all mean-field layers. A subclass defines `_gaussians`."""
+
+    _priors: list[Any]
+
+    def __init__(
+        self, *, prior: priors.PriorSpec, use_mean: bool, initial_scale: float, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.prior = check_prior(prior)
+        self.initial_scale = checks.positive("initial_scale", initial_scale)
+        self._configured_use_mean = bool(use_mean)
+
+    @property
+    def use_mean(self) -> bool:
+        """Whether the layer uses its means instead of sampling. Setting it needs no recompiling."""
+        return not self._noise_gain.numpy() if self.built else self._configured_use_mean
+
+    @use_mean.setter
+    def use_mean(self, value: bool) -> None:
+        self._configured_use_mean = bool(value)
+        if self.built:
+            self._noise_gain.assign(float(not value))
+
+    def kl(self) -> Tensor:
+        """KL(posterior || prior): in closed form where there is one, or else a one-sample estimate.
+
+        Returns:
+            A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
+        """
+        kl = _gaussian.kl(self._read_weights(), list(self._priors), self._fresh_key)
+        return self._log.watch_use(kl)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "prior": priors.serialize(self.prior),
+            "use_mean": self._configured_use_mean,
+            "initial_scale": self.initial_scale,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"prior": priors.deserialize(config["prior"])})
+
+    def _gaussians(self) -> dict[str, Gaussian]:
+        """Each weight's Gaussian, by the weight's name. It raises if the layer is not built."""
+        raise NotImplementedError
+
+    def _shown_arguments(self) -> dict[str, Any]:
+        return {"prior": self.prior}
+
+    def _random_weights(self) -> list[keras.Variable]:
+        return [each.mean for each in self._gaussians().values()] if self.built else []
+
+    def _kl_of_step(self) -> Tensor:
+        return self.kl()
+
+    def _add_raw_scale(self, name: str, mean: keras.Variable) -> keras.Variable:
+        start = keras.initializers.Constant(float(_gaussian.raw_scale_of(self.initial_scale)))
+        options = {"shape": mean.shape, "dtype": mean.dtype, "autocast": False}
+        return self.add_weight(name=f"{name}_raw_scale", initializer=start, **options)
+
+    def _build_state(self, kl_carriers: Sequence[keras.Variable]) -> None:
+        super()._build_state(kl_carriers)
+        self._noise_gain = self._add_setting("noise_gain", float(not self._configured_use_mean))
+
+    def _read_weights(self) -> _gaussian.Weights:
+        gaussians = self._gaussians().values()
+        return _gaussian.Weights(
+            means=[ops.convert(each.mean) for each in gaussians],
+            raws=[ops.convert(each.raw_scale) for each in gaussians],
+        )
+
+    def _posterior(self, name: str) -> Distribution:
+        mean, raw = (ops.for_tfp(ops.convert(v)) for v in self._gaussians()[name][:2])
+        raw = self._log.watch_use(raw)  # A user's loss may compute the KL from this distribution.
+        return tfd.Independent(tfd.Normal(mean, ops.softplus(raw)), mean.ndim)
+
+    def _prior(self, name: str) -> Distribution:
+        mean, _, prior = self._gaussians()[name]
+        one = prior.distribution(mean.dtype)
+        from tfp_bdl._backend.on_tensorflow import internals  # `distribution` has imported TFP.
+
+        return tfd.Independent(internals.broadcast(one, mean.shape), mean.ndim)
+
+
+class MeanFieldLinear(MeanFieldLayer):
+    """The base of the dense and convolutional layers, which add only their linear map."""
 
     data_format = "channels_last"
     groups = 1
@@ -74,9 +168,8 @@ class MeanFieldLayer(GaussianLayer):
         )
         self.activation = keras.activations.get(activation)
         self.use_bias = bool(use_bias)
-        self.estimator = checks.one_of("estimator", estimator, _gaussian.BY_NAME)
-        he = keras.initializers.HeNormal(seed=self.seed % (2**31 - 1))
-        self.kernel_initializer = keras.initializers.get(kernel_initializer) or he
+        self.estimator = checks.one_of("estimator", estimator, _gaussian.ESTIMATORS)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer) or self._he_normal()
         self.bias_initializer = keras.initializers.get(bias_initializer)
         self.kernel_constraint = self.bias_constraint = None
 
@@ -104,10 +197,14 @@ class MeanFieldLayer(GaussianLayer):
     def call(self, inputs: Tensor) -> Tensor:
         if not ops.is_dense(inputs):
             raise TypeError(f"`inputs` must be dense. Received: {type(inputs).__name__}")
-        inputs, moves = ops.cast(inputs, self.compute_dtype), self.data_format == "channels_first"
-        inputs = keras.ops.moveaxis(inputs, 1, -1) if moves else inputs
-        outputs = (_interceptor.get() or MeanFieldLayer._sample)(self, inputs)
-        return self.activation(keras.ops.moveaxis(outputs, -1, 1) if moves else outputs)
+        inputs = ops.cast(inputs, self.compute_dtype)
+        if self.data_format == "channels_first":
+            inputs = keras.ops.moveaxis(inputs, 1, -1)
+        interceptor = _interceptor.get()
+        outputs = interceptor(self, inputs) if interceptor else self._sample(inputs)
+        if self.data_format == "channels_first":
+            outputs = keras.ops.moveaxis(outputs, -1, 1)
+        return self.activation(outputs)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
@@ -122,7 +219,7 @@ class MeanFieldLayer(GaussianLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """A layer that was saved with constraints opens and predicts. Training refuses it."""
+        """A layer that was saved with constraints still opens and predicts, but cannot train."""
         layer = super().from_config(config | dict.fromkeys(_CONSTRAINTS))
         for name in _CONSTRAINTS:
             setattr(layer, name, keras.constraints.get(config.get(name)))
@@ -131,9 +228,21 @@ class MeanFieldLayer(GaussianLayer):
     def _linear(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _patches(self, inputs: np.ndarray) -> np.ndarray:
-        """A view `[examples, *positions, *kernel_size, channels]` of what each output reads."""
-        return inputs
+    def _gaussians(self) -> dict[str, Gaussian]:
+        self._require_built()
+        found = {"kernel": Gaussian(self.kernel, self.kernel_raw_scale, self._priors[0])}
+        if self.use_bias:
+            found["bias"] = Gaussian(self.bias, self.bias_raw_scale, self._priors[1])
+        return found
+
+    def _shown_arguments(self) -> dict[str, Any]:
+        shown = super()._shown_arguments()
+        if configs.show(self.kernel_initializer) == configs.show(self._he_normal()):
+            shown["kernel_initializer"] = None
+        return shown
+
+    def _he_normal(self) -> keras.Initializer:
+        return keras.initializers.HeNormal(seed=self.seed % (2**31 - 1))
 
     def _build_weights(self, kernel_shape: tuple[int, ...]) -> None:
         self.kernel, self.kernel_raw_scale = self._add_gaussian("kernel", kernel_shape)
@@ -142,7 +251,7 @@ class MeanFieldLayer(GaussianLayer):
         )
         means = [self.kernel, self.bias] if self.use_bias else [self.kernel]
         self._priors = priors.resolve(self.prior, means)
-        self._finish_building(self.weights)
+        self._build_state(self.weights)
 
     def _add_gaussian(self, name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
         mean = self.add_weight(
@@ -155,30 +264,66 @@ class MeanFieldLayer(GaussianLayer):
         return mean, self._add_raw_scale(name, mean)
 
     def _sample(self, inputs: Tensor) -> Tensor:
+        weights = self._read_weights()
         if (key := self._held_key()) is not None:
-            return _gaussian.held(self._linear, inputs, self._read_weights(), key)
-        noise = Noise(self._fresh_key(), self._noise_gain.value)
-        weights, name = self._read_weights(), self.estimator
-        if name == "local" and _gaussian.may_be_differentiated(inputs, weights):
-            name = "sampling"
-        return _gaussian.BY_NAME[name](self._linear, inputs, weights, noise)
-
-    def _built_gaussians(self) -> dict[str, Gaussian]:
-        found = {"kernel": Gaussian(self.kernel, self.kernel_raw_scale, self._priors[0])}
-        if self.use_bias:
-            found["bias"] = Gaussian(self.bias, self.bias_raw_scale, self._priors[1])
-        return found
-
-
-def is_intercepted() -> bool:
-    return _interceptor.get() is not None
+            return _gaussian.affine(self._linear, inputs, *_gaussian.weights_of_draw(weights, key))
+        noise = _gaussian.Noise(self._fresh_key(), self._noise_gain.value)
+        if self.estimator == "local" and _gaussian.may_be_differentiated(inputs, weights):
+            return _gaussian.sampling(self._linear, inputs, weights, noise)
+        return _gaussian.ESTIMATORS[self.estimator](self._linear, inputs, weights, noise)
 
 
 @contextlib.contextmanager
-def intercepting(interceptor: Interceptor) -> Iterator[None]:
-    """Inside it, `interceptor` computes every mean-field layer's outputs in place of the layer.
+def posterior_mean(model: keras.Layer) -> Iterator[None]:
+    """A context in which the model's mean-field layers use their means instead of sampling.
 
-    So the initialisers can read and replace activations in any model, subclassed ones too.
+    It also applies to functions that have already been traced, such as the model's `predict`. It
+    does not affect the draws of a `Posterior`.
+
+    Args:
+        model: A model or layer that holds a mean-field layer, at any depth.
+
+    Yields:
+        Nothing. When the context ends, each layer's `use_mean` gets its earlier value back.
+    """
+    before = {layer: layer.use_mean for layer in mean_field_layers(model)}
+    try:
+        for layer in before:
+            layer.use_mean = True
+        yield
+    finally:
+        for layer, use_mean in before.items():
+            layer.use_mean = use_mean
+
+
+def check_prior(prior: Any) -> priors.PriorSpec:
+    priors.check_spec(prior)
+    if prior is None or (not isinstance(prior, priors.Prior) and None in prior.values()):
+        raise ValueError(checks.message("prior", "given, since the KL is measured from it", prior))
+    for each in [prior] if isinstance(prior, priors.Prior) else prior.values():
+        priors.require_independent(each)
+    return prior
+
+
+def mean_field_layers(model: keras.Layer) -> list[MeanFieldLayer]:
+    layers = [layer for layer in variational_layers(model) if isinstance(layer, MeanFieldLayer)]
+    if not layers:
+        raise ValueError(
+            "`model` must hold a mean-field layer; `tfp_bdl.to_mean_field` converts stock ones. "
+            f"Received: model={model!r}"
+        )
+    return layers
+
+
+# The rest is for the initialisers. As methods, these functions would be public API.
+# ruff: noqa: SLF001
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: _Interceptor) -> Iterator[None]:
+    """A context in which `interceptor` computes the outputs of every `MeanFieldLinear`.
+
+    With it the initialisers read and replace activations in any model, subclassed ones too.
     """
     token = _interceptor.set(interceptor)
     try:
@@ -187,132 +332,20 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
         _interceptor.reset(token)
 
 
-# MERGED dense:
-# The mean-field dense layer.
+def is_intercepted() -> bool:
+    return _interceptor.get() is not None
 
 
-@keras.saving.register_keras_serializable("tfp_bdl.layers")
-class MeanFieldDense(MeanFieldLayer):
-    """`keras.layers.Dense` with an independent Gaussian posterior on each weight.
-
-    It samples in every call, whatever `training` is, so predict with `Posterior.from_model`. It
-    adds `kl_weight * KL / num_data` to the loss, once, so that with a likelihood as the loss `fit`
-    maximises the ELBO.
-
-    Input shape `[examples, ..., inputs]`, output shape `[examples, ..., units]`.
-
-    The method is that of Blundell et al. 2015, [Weight Uncertainty in Neural
-    Networks](https://arxiv.org/abs/1505.05424). The other two estimators are from Kingma, Salimans
-    & Welling 2015, [Variational Dropout and the Local Reparameterization
-    Trick](https://arxiv.org/abs/1506.02557), and Wen et al. 2018, [Flipout: Efficient
-    Pseudo-Independent Weight Perturbations on Mini-Batches](https://arxiv.org/abs/1803.04386).
-
-    >>> import keras
-    >>> import numpy as np
-    >>> import tfp_bdl as bdl
-    >>> x = np.linspace(-1, 1, 256)[:, np.newaxis]
-    >>> layer = bdl.layers.MeanFieldDense(1, num_data=len(x))
-    >>> model = keras.Sequential([keras.Input((1,)), layer])
-    >>> model.compile(keras.optimizers.SGD(0.1), bdl.likelihoods.Normal(0.5))
-    >>> history = model.fit(x, 2 * x, epochs=8, verbose=0)
-    >>> sorted(history.history), round(layer.kernel_posterior.mean().numpy().item())
-    (['kl', 'loss', 'nll'], 2)
-
-    Args:
-        units: The number of outputs.
-        num_data: The number of training examples. `fit` refuses one that it sees to be wrong.
-        activation: A name or function, applied to the sampled outputs.
-        use_bias: Whether to add a bias, which is random too.
-        prior: A prior for every weight, `Normal(1.0)` by default, or a dict such as
-            `{"bias": ..., "kernel": ...}`. Neither None nor `Hierarchical` will do.
-        kl_weight: What multiplies the KL; 1 is the Bayesian posterior. It can be set at any time,
-            or driven by `callbacks.KLAnnealing`.
-        estimator: What a training step samples. `"local"` reparameterisation draws each output from
-            its own Gaussian, and has the least gradient noise. `"sampling"` draws one set of
-            weights for the batch, and has the most. `"flipout"` draws one perturbation, with random
-            signs for each example, and lies between them. In a trace of your own, or where a slope
-            in the inputs may be taken, `"local"` gives way to `"sampling"`.
-        use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
-            saved. `fit` refuses it, since the data would leave the scales at the prior's.
-        initial_scale: Every weight's standard deviation at the start; about 0.032 by default.
-        kernel_initializer: For the kernel's means; He's normal by default.
-        bias_initializer: For the bias's means.
-        kernel_constraint: It must be None, since a Gaussian's draws would not obey it.
-        bias_constraint: It must be None too.
-        seed: Sets the default means and the noise.
-        **kwargs: The keywords of `keras.Layer`, such as `name`, `dtype`, `trainable` and
-            `activity_regularizer`. `prior` replaces the kernel and bias regularizers.
-
-    Attributes:
-        kernel: The kernel's means.
-        bias: The bias's means, or None.
-        kernel_raw_scale: Its softplus is the kernel's standard deviations.
-        bias_raw_scale: Its softplus is the bias's.
-    """
-
-    def __init__(
-        self,
-        units: int,
-        *,
-        num_data: int,
-        activation: Activation = None,
-        use_bias: bool = True,
-        prior: priors.PriorSpec = priors.DEFAULT,
-        kl_weight: float = 1.0,
-        estimator: str = "local",
-        use_mean: bool = False,
-        initial_scale: float = DEFAULT_SCALE,
-        kernel_initializer: Initializer | None = None,
-        bias_initializer: Initializer = "zeros",
-        kernel_constraint: Constraint | None = None,
-        bias_constraint: Constraint | None = None,
-        seed: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        shared = arguments_in(locals())
-        del shared["units"]
-        super().__init__(**shared)
-        self.units = checks.integer("units", units)
-        self.input_spec = keras.InputSpec(min_ndim=2)
-        self.supports_masking = True
-
-    def build(self, input_shape: tuple[Any, ...]) -> None:
-        self._build_weights((input_shape[-1], self.units))
-        self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: input_shape[-1]})
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return (*input_shape[:-1], self.units)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"units": self.units}
-
-    def _linear(self, inputs: Tensor, kernel: Tensor) -> Tensor:
-        return keras.ops.matmul(inputs, kernel)
-
-
-# MERGED access:
-# The internals of a mean-field layer that the initialisers use.
-#
-# They are functions because methods without an underscore would be public API. Inputs and outputs
-# have their channels last, and outputs are taken before the activation.
-
-# ruff: noqa: SLF001
-
-
-def gaussians_of(layer: GaussianLayer) -> dict[str, Gaussian]:
-    """By name: of a linear map, the `"kernel"`, and the `"bias"` if there is one."""
+def gaussians_of(layer: MeanFieldLayer) -> dict[str, Gaussian]:
+    """For a `MeanFieldLinear` the keys are `"kernel"`, and `"bias"` if it has one."""
     return layer._gaussians()
 
 
-def outputs_at_mean(layer: MeanFieldLayer, inputs: Tensor) -> Tensor:
+def outputs_at_mean(layer: MeanFieldLinear, inputs: Tensor) -> Tensor:
+    """An interceptor that uses the layer's means."""
     return _gaussian.affine(layer._linear, inputs, *layer._read_weights().means)
 
 
-def sampled_outputs(layer: MeanFieldLayer, inputs: Tensor, key: Tensor) -> Tensor:
-    """By local reparameterisation, without moving the layer's own stream of noise."""
-    return _gaussian.local(layer._linear, inputs, layer._read_weights(), Noise(key))
-
-
-def patches_of(layer: MeanFieldLayer, inputs: np.ndarray) -> np.ndarray:
-    """A view `[examples, *positions, *kernel_size, channels]` of what each output reads."""
-    return layer._patches(inputs)
+def sampled_outputs(layer: MeanFieldLinear, inputs: Tensor, key: Tensor) -> Tensor:
+    """As `outputs_at_mean`, but sampled with `key`. The layer's own noise does not advance."""
+    return _gaussian.local(layer._linear, inputs, layer._read_weights(), _gaussian.Noise(key))

@@ -1,31 +1,29 @@
-"""Any layer made mean-field, by running it on samples of its weights."""
+"""The `MeanField` wrapper, which runs any layer on samples of its weights."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
 
 from tfp_bdl import priors
-from tfp_bdl._backend import compiling, ops, path_of, positions_of
+from tfp_bdl._backend import Layout, compiling, ops, path_of, positions_of
 from tfp_bdl._base import Distribution, Nest, Tensor, checks
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import call_overlaid
 from tfp_bdl.layers import _gaussian
-from tfp_bdl.layers._factorised import Gaussian, GaussianLayer
-from tfp_bdl.layers._gaussian import Noise
-from tfp_bdl.layers._mean_field import is_intercepted
+from tfp_bdl.layers._mean_field import Gaussian, MeanFieldLayer, is_intercepted
 from tfp_bdl.layers._variational import carries_kl, variational_layers
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.layers")
-class MeanField(GaussianLayer):
+class MeanField(MeanFieldLayer):
     """Gives each trainable weight of any layer an independent Gaussian posterior.
 
-    It is called as `layer` is, and runs it on a sample of its weights, whatever `training` is. One
-    sample serves a whole pass of the model: all its examples, time steps and calls of this layer.
-    It adds `kl_weight * KL / num_data` to the loss, once. For dense and convolutional layers,
-    `MeanFieldDense` and its like have gradients with less noise.
+    Call the wrapper as you would call `layer`. It runs `layer` on a sample of the weights, whatever
+    `training` is. One sample serves a whole forward pass of the model: all its examples, time steps
+    and calls of this layer. The wrapper adds `kl_weight * KL / num_data` to the loss, once per
+    step. For dense and convolutional layers, prefer `MeanFieldDense` or `MeanFieldConv2D` and the
+    like, whose gradients are less noisy.
 
     The method is that of Blundell et al. 2015, [Weight Uncertainty in Neural
     Networks](https://arxiv.org/abs/1505.05424), and of Fortunato, Blundell & Vinyals 2017,
@@ -41,22 +39,23 @@ class MeanField(GaussianLayer):
     {'gru_cell/kernel': (2, 12), 'gru_cell/recurrent_kernel': (4, 12), 'gru_cell/bias': (2, 12)}
 
     Args:
-        layer: Built or not. Its weights become the means, so do not also train it elsewhere. Those
-            that are frozen inside a trainable layer stay fixed numbers. Wrap a whole recurrent or
-            `Bidirectional` layer, and not a part of one. A weight must have no constraint.
-        num_data: The number of training examples. `fit` refuses one that it sees to be wrong.
-        prior: A prior for every weight, `Normal(1.0)` by default, or a dict of patterns, matched
-            against their paths. It replaces their regularizers, and must be given if they have any.
-            Neither None nor `Hierarchical` will do.
-        kl_weight: What multiplies the KL; 1 is the Bayesian posterior. It can be set at any time.
+        layer: The layer to wrap, built or not. Its weights become the means, so do not also train
+            it elsewhere. Weights that are frozen inside a trainable layer stay fixed numbers, and
+            no weight may have a constraint. Wrap a whole recurrent or `Bidirectional` layer, and
+            not a part of one.
+        num_data: The number of training examples. `fit` refuses a number that it can see is wrong.
+        prior: A prior for every weight, `Normal(1.0)` by default, or a dict from patterns of the
+            weights' paths to priors. It replaces the weights' regularizers, and must be given if
+            they have any. It must not be None or `Hierarchical`.
+        kl_weight: The factor on the KL; 1 gives the Bayesian posterior. It can be set at any time.
         use_mean: Whether to use the means instead of sampling. It can be set at any time, and is
             saved. `fit` refuses to train with it.
         initial_scale: Every weight's standard deviation at the start.
-        seed: Sets the noise.
+        seed: The seed of the noise.
         **kwargs: The keywords of `keras.Layer`, such as `name` and `trainable`.
 
     Attributes:
-        layer: The one inside.
+        layer: The wrapped layer.
     """
 
     trainable: bool
@@ -85,18 +84,19 @@ class MeanField(GaussianLayer):
             **defaults | kwargs | {"autocast": False},
         )
         self.layer = layer
-        self._positions: tuple[int, ...] | None = None  # Of the means, in `layer.weights`.
-        self._num_weights = 0  # Until it is built. Keras calls it built once it has been loaded.
+        self._positions: tuple[int, ...] | None = None  # Where the means are in `layer.weights`.
+        # It is 0 until `build` has run. Keras sets `built` on loading, even if `build` has not.
+        self._num_weights = 0
         keras_internals.take_arguments_as(self, layer)
 
     @property
     def posteriors(self) -> dict[str, Distribution]:
-        """By its path inside the layer, each weight's posterior: TFP's `Independent(Normal)`."""
+        """Each weight's posterior as TFP's `Independent(Normal)`, by its path inside the layer."""
         return {name: self._posterior(name) for name in self._gaussians()}
 
     @property
     def priors(self) -> dict[str, Distribution]:
-        """By its path inside the layer, each weight's prior: a TFP distribution of its shape."""
+        """Each weight's prior as a TFP distribution of its shape, by its path inside the layer."""
         return {name: self._prior(name) for name in self._gaussians()}
 
     @property
@@ -127,7 +127,7 @@ class MeanField(GaussianLayer):
             )
         weights = self.layer.weights
         if self._positions is None:
-            self._positions = tuple(positions_of(self._choose(), weights))
+            self._positions = tuple(positions_of(self._checked_means(), weights))
         means = [weights[position] for position in self._positions]
         for mean in means:
             mean.regularizer = None
@@ -137,10 +137,10 @@ class MeanField(GaussianLayer):
             self._add_raw_scale(name.replace("/", "_"), mean)
             for name, mean in zip(self._names, means, strict=True)
         ]
-        self._finish_building([*self._raw_scales, *means])
+        self._build_state([*self._raw_scales, *means])
         self._num_weights = len(weights)
         if not self.trainable:
-            self.trainable = False  # It now reaches the layer inside.
+            self.trainable = False  # Keras's setter now reaches the wrapped layer too.
 
     @compiling.as_written
     def call(self, *args: Any, **kwargs: Any) -> Nest:
@@ -178,20 +178,20 @@ class MeanField(GaussianLayer):
         return {"num_weights": self._num_weights} if self.built else None
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        """If the layer inside has not built itself whole, the first call does."""
+        """If the wrapped layer does not have all its weights yet, the first call builds it."""
         if self.layer.built and len(self.layer.weights) == config["num_weights"]:
             self.build()
 
-    def _choose(self) -> list[keras.Variable]:
+    def _checked_means(self) -> list[keras.Variable]:
         if not (means := weights_to_sample(self.layer)):
             raise ValueError(checks.message("layer", "one with trainable weights", self.layer))
         if len(dtypes := {mean.dtype for mean in means}) > 1:
             raise ValueError(f"The weights of `layer` must be of one dtype. Received: {dtypes}")
-        refuse_what_the_prior_ignores(means, self.prior)
+        refuse_constraints_and_regularizers(means, self.prior)
         return means
 
     def _means(self) -> list[keras.Variable]:
-        """They are looked up, since Keras would save a list of them a second time."""
+        """The means are looked up, since Keras would save a list of them a second time."""
         if len(weights := self.layer.weights) != self._num_weights:
             raise ValueError(
                 f"The layer {self.layer.name!r} has made weights since it was built, which would "
@@ -199,31 +199,25 @@ class MeanField(GaussianLayer):
             )
         return [weights[position] for position in self._positions or ()]
 
-    def _built_gaussians(self) -> dict[str, Gaussian]:
+    def _gaussians(self) -> dict[str, Gaussian]:
+        self._require_built()
         each = map(Gaussian, self._means(), self._raw_scales, self._priors)
         return dict(zip(self._names, each, strict=True))
 
     def _sample(self) -> list[Tensor]:
-        means, raws = self._read_weights()
-        if is_intercepted():  # An initialiser is following the data, and must not see noise.
-            return means
-        # As one vector, since each draw of noise takes hundreds of operations to trace.
-        whole = _gaussian.Weights([_joined(means)], [_joined(raws)])
+        weights = self._read_weights()
+        if is_intercepted():  # An initialiser is running the model, and needs no noise.
+            return weights.means
+        # All the weights are drawn as one row, since each draw takes hundreds of operations.
+        layout = Layout(weights.means)
+        row = _gaussian.Weights(*([ops.expand_dims(layout.flatten(each), 0)] for each in weights))
         if (key := self._held_key()) is not None:
-            [sample] = _gaussian.held_weights(whole, key)
+            [sample] = _gaussian.weights_of_draw(row, key)
         else:
-            noise = Noise(self._key_of_pass(), self._noise_gain.value)
-            [sample] = _gaussian.sampled_weights(whole, noise)
-        parts = ops.split(sample[0], [math.prod(mean.shape) for mean in means])
-        return [ops.reshape(part, mean.shape) for part, mean in zip(parts, means, strict=True)]
-
-    def _key_of_pass(self) -> Tensor:
-        """The same in every call that one pass of the model makes, in loops too."""
-        notes = keras_internals.notes_of_pass()
-        with compiling.outside_control_flow() as graph:
-            if (self._token, graph) not in notes:
-                notes[self._token, graph] = self._fresh_key()
-        return notes[self._token, graph]
+            with compiling.outside_control_flow() as trace:  # A loop's steps share the sample.
+                key = self._key_of_pass(trace)
+            [sample] = _gaussian.sampled_weights(row, _gaussian.Noise(key, self._noise_gain.value))
+        return layout.split(ops.squeeze(sample, 0))
 
 
 def can_be_wrapped(layer: keras.Layer) -> bool:
@@ -231,7 +225,7 @@ def can_be_wrapped(layer: keras.Layer) -> bool:
 
 
 def require_plain_weights(layer: keras.Layer) -> None:
-    """Keras merges LoRA's weights as it saves them."""
+    """Refuses quantised weights, and LoRA's, which Keras merges into the kernel on saving."""
     for each in keras_internals.all_layers(layer):
         if getattr(each, "lora_enabled", False) or each.quantization_mode:
             raise ValueError(
@@ -239,8 +233,10 @@ def require_plain_weights(layer: keras.Layer) -> None:
             )
 
 
-def refuse_what_the_prior_ignores(means: Sequence[keras.Variable], prior: priors.PriorSpec) -> None:
-    """Refuses what a stock layer says of its weights, and its mean-field form would ignore."""
+def refuse_constraints_and_regularizers(
+    means: Sequence[keras.Variable], prior: priors.PriorSpec
+) -> None:
+    """A mean-field layer would ignore both. A prior that the user gave replaces regularizers."""
     priors.require_unconstrained(means)
     if prior is priors.DEFAULT and (found := [path_of(v) for v in means if v.regularizer]):
         raise ValueError(
@@ -250,7 +246,7 @@ def refuse_what_the_prior_ignores(means: Sequence[keras.Variable], prior: priors
 
 
 def weights_to_sample(layer: keras.Layer) -> list[keras.Variable]:
-    """A layer that is frozen as a whole may be unfrozen later."""
+    """The trainable weights; of a frozen layer, those that unfreezing it would train."""
     return layer.trainable_weights if layer.trainable else keras_internals.made_trainable(layer)
 
 
@@ -259,10 +255,6 @@ def _require_plain(layer: Any) -> None:
         rule = "a Keras layer that is not variational already, in whole or in part"
         raise TypeError(checks.message("layer", rule, layer))
     require_plain_weights(layer)
-
-
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return ops.concatenate([ops.reshape(each, [1, -1]) for each in tensors], 1)
 
 
 def _build_by_calling(layer: keras.Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -274,9 +266,10 @@ def _build_by_calling(layer: keras.Layer, args: Sequence[Any], kwargs: dict[str,
     if not layer.built:
         layer(*args, **kwargs)
     if not all(each.built for each in keras_internals.all_layers(layer)):
-        keras.Operation.compute_output_spec(layer, *args, **kwargs)  # It traces `call`.
+        keras.Operation.compute_output_spec(layer, *args, **kwargs)  # This traces `call`.
 
 
 def _names_of(variables: Sequence[keras.Variable], layer: keras.Layer) -> tuple[str, ...]:
+    """Their paths inside the layer. Equal paths get the variable's position as a suffix."""
     paths = [f"/{path_of(each)}".split(f"/{layer.name}/", 1)[-1].lstrip("/") for each in variables]
     return tuple(p if paths.count(p) == 1 else f"{p}_{i}" for i, p in enumerate(paths))

@@ -1,8 +1,9 @@
-"""An infinitely deep Bayesian block (Xu, Chen, Li & Duvenaud 2022)."""
+"""The `SDEBNN` layer, an infinitely deep Bayesian block (Xu, Chen, Li & Duvenaud 2022)."""
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -12,6 +13,7 @@ import tensorflow as tf
 from tfp_bdl._backend.on_tensorflow.internals import current_graph, is_control_flow_in
 from tfp_bdl._base import Shape, TensorLike, checks
 from tfp_bdl._keras import keras_internals
+from tfp_bdl._model import copy_model
 from tfp_bdl.layers._sde_process import (
     ESTIMATORS,
     BottleneckDrift,
@@ -21,64 +23,27 @@ from tfp_bdl.layers._sde_process import (
     check_layers,
     solver_options,
 )
-from tfp_bdl.layers._variational import ElboLog, VariationalLayer, carries_kl
+from tfp_bdl.layers._variational import VariationalLayer, carries_kl
 from tfp_bdl.sde import Times, as_type
 
-# MERGED last_pass:
-# What an SDE-BNN layer remembers of the forward pass that is running.
-#
-# The KL is found in `call`, along the path that the pass draws. `add_loss` would count it once per
-# call, even in a frozen layer, and its list is shared by the threads of a distribution strategy. So
-# it is stored here, per thread, until the layer's regularizer reads it.
 
-
-class _Entry(NamedTuple):
-    forward_pass: Any
+class _LastCall(NamedTuple):
     graph: tf.Graph | None
     key: tf.Tensor
     kl: tf.Tensor
 
 
-class _Memory(threading.local):
+class _LastCalls(threading.local):
+    """`call` finds the KL along the path that it draws, and leaves it here for the regularizer.
+
+    Each thread has its own, because a distribution strategy runs one layer on several threads.
+    """
+
     def __init__(self) -> None:
-        self.entries: weakref.WeakKeyDictionary[keras.Layer, _Entry] = weakref.WeakKeyDictionary()
+        self.of: weakref.WeakKeyDictionary[keras.Layer, _LastCall] = weakref.WeakKeyDictionary()
 
 
-_memory = _Memory()
-
-
-def remember(layer: keras.Layer, key: tf.Tensor, kl: tf.Tensor) -> None:
-    _memory.entries[layer] = _Entry(keras_internals.forward_pass(), current_graph(), key, kl)
-
-
-def key_of_this_pass(layer: keras.Layer) -> tf.Tensor | None:
-    """The key of an earlier call in this forward pass, so that a shared layer has one path."""
-    entry = _memory.entries.get(layer)
-    if entry is None or entry.graph is not current_graph():
-        return None
-    return entry.key if entry.forward_pass is keras_internals.forward_pass() else None
-
-
-def last_kl(layer: keras.Layer, last_key: Callable[[], tf.Tensor]) -> tf.Tensor | None:
-    """The KL of the layer's last call, or None if that was made in another graph."""
-    entry = _memory.entries.get(layer)
-    if entry is None:
-        return None
-    if entry.graph is current_graph():
-        # A function that is already traced calls the layer without storing an entry. An eager
-        # entry is therefore out of date if the layer has drawn another key since.
-        is_stale = entry.graph is None and tf.reduce_any(entry.key != last_key())
-        return None if is_stale else entry.kl
-    if is_control_flow_in(entry.graph, current_graph()):
-        raise ValueError(
-            f"The SDEBNN layer {layer.name!r} must not be trained inside a `tf.while_loop`, a "
-            "`tf.cond` or a recurrent cell, where each call would draw other weights. Use a "
-            "Python loop, `unroll=True`, or fold the loop's axis into the batch."
-        )
-    return None
-
-
-# MERGED layer
+_last_calls = _LastCalls()
 
 
 class SDEPaths(NamedTuple):
@@ -86,13 +51,19 @@ class SDEPaths(NamedTuple):
 
     Attributes:
         times: The depths, from 0 to 1: `[times]`.
-        activations: The state at each, with any augmented features: `[times, examples, ...]`.
+        activations: The state at each depth, augmented features included: `[times, examples, ...]`.
         weights: For each weight of the dynamics, its value at each depth: `[times, ...]`.
     """
 
     times: tf.Tensor
     activations: tf.Tensor
     weights: list[tf.Tensor]
+
+    def __repr__(self) -> str:
+        return (
+            f"<SDEPaths at {self.times.shape[0]} depths: activations of shape "
+            f"{tuple(self.activations.shape)}, and {len(self.weights)} weight tensors>"
+        )
 
 
 def _solver_setting(name: str, meaning: str) -> property:
@@ -108,7 +79,7 @@ def _solver_setting(name: str, meaning: str) -> property:
 
 @keras.saving.register_keras_serializable("tfp_bdl.layers")
 class SDEBNN(VariationalLayer):
-    """Makes a small Keras model a Bayesian block of continuous depth.
+    """Turns a small Keras model into a Bayesian block of continuous depth.
 
     From depth t = 0 to 1 the activations h, which start as the inputs, and the model's weights w,
     which start at their learned values, follow
@@ -149,28 +120,29 @@ class SDEBNN(VariationalLayer):
         num_steps: The number of fixed steps of the solver. `with_solver` changes it after training.
         augment: How many zero features or channels to append to the inputs, and so to the outputs.
             Without any, a block on one feature can only be monotone.
-        gradient: `"backprop"` is exact, in memory that grows with the steps. In constant memory,
-            `"adjoint"` is approximate, and `"reversible"` is exact and uses reversible Heun.
-        kl_estimator: `"standard"` is the integral above; its gradient stays noisy at the true
+        gradient: How the solve is differentiated. `"backprop"` is exact, and its memory grows with
+            the steps. The other two need constant memory: `"adjoint"` is approximate, and
+            `"reversible"` is exact and uses the reversible Heun method.
+        kl_estimator: `"standard"` is the integral above, whose gradient stays noisy at the true
             posterior. `"full"` adds the Ito integral of u dB, whose mean is zero, and is the
-            noisiest. `"stl"`, sticking the landing, adds it with the drift's parameters held fixed,
-            so that the noise there vanishes as the steps shrink. With the last two a logged KL can
-            be negative. Adaptive steps use `"standard"`: they look ahead at dB, which would bias
-            the Ito integral.
-        kl_weight: What multiplies the KL; 1 is the ELBO. It can be set at any time, or driven by
-            `callbacks.KLAnnealing`.
+            noisiest. `"stl"` (sticking the landing) adds that integral with the drift's parameters
+            held fixed, so that the noise at the true posterior vanishes as the steps shrink. With
+            the last two, a logged KL can be negative. Adaptive steps always use `"standard"`,
+            because they look ahead at dB, which would bias the Ito integral.
+        kl_weight: The factor on the KL; 1 gives the ELBO. It can be set at any time, or scheduled
+            with `callbacks.KLAnnealing`.
         drift: The hidden widths of the drift network; or your own model of `(weights, time)`, where
             `weights` is `[1, number of weights]`.
-        standardize: Whether `drift` reads (w - w(0) exp(-t)) / sigma and returns u. In the weights
-            themselves the noise is a small ripple, which the drift seldom learns to undo; this way
-            it does, and the posterior narrows where there are data.
+        standardize: Whether `drift` reads (w - w(0) exp(-t)) / sigma and returns u. The noise is
+            small beside the weights themselves, so a drift that reads w seldom learns to counter
+            it. A standardised drift does, and the posterior then narrows where there are data.
         method: `"euler"`, `"shark"` or `"reversible_heun"`. By default Euler; ShARK if the steps
             are adaptive; and reversible Heun for `gradient="reversible"`.
         rtol: The relative tolerance. With this or `atol` the steps are adaptive, and `num_steps` is
             not used.
         atol: The absolute tolerance. Each of the two defaults to the other.
         max_steps: How many adaptive steps may be tried; 4,096 by default. Fixed steps ignore it.
-        seed: Sets the paths, and where the drift network starts.
+        seed: The seed of the paths and of the drift network's initial weights.
         **kwargs: The keywords of `keras.Layer`, such as `name`, `dtype` and `trainable`.
 
     Raises:
@@ -221,7 +193,6 @@ class SDEBNN(VariationalLayer):
         tolerances = {"rtol": rtol, "atol": atol, "max_steps": max_steps}
         self._set_solver(num_steps=num_steps, method=method, gradient=gradient, **tolerances)
         self.input_spec = keras.InputSpec(min_ndim=2)
-        self._log = ElboLog()
         if not self.trainable:
             self.dynamics.trainable = self.drift.trainable = False
 
@@ -246,10 +217,9 @@ class SDEBNN(VariationalLayer):
         size = sum(int(np.prod(variable.shape)) for variable in dynamics.variables)
         drift = VectorField("drift", self.drift, (1, size), dtype)
         self._process = Process(dynamics, drift, dtype, self._standardize)
-        if taken := [v.path for v in self._process.drift.variables if carries_kl(v)]:
+        if taken := [v.path for v in drift.variables if carries_kl(v)]:
             raise ValueError(checks.message("drift", "used by one layer only", taken[0]))
-        self._carry_kl(self._process.drift.variables)
-        self._build_state()
+        self._build_state(drift.variables)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         *others, last = input_shape
@@ -261,24 +231,23 @@ class SDEBNN(VariationalLayer):
             solution = self._solve(inputs, key, "standard")
         else:
             self._require_trainable_drift()
-            key = key_of_this_pass(self)
-            key = self._fresh_key() if key is None else key
+            key = self._key_of_pass(current_graph())  # A shared layer's calls have one path.
             solution = self._solve(inputs, key, self.kl_estimator)
-            remember(self, key, solution.kl)
+            _last_calls.of[self] = _LastCall(current_graph(), key, solution.kl)
         return tf.cast(tf.squeeze(solution.activations, 0), self.compute_dtype)
 
     @tf.autograph.experimental.do_not_convert
     def paths(
         self, inputs: TensorLike, *, times: TensorLike | None = None, seed: TensorLike | None = None
     ) -> SDEPaths:
-        """Follows one draw through the depth. The layer is left as it is.
+        """Returns one draw's activations and weights at several depths. The layer is unchanged.
 
         Args:
             inputs: A batch of this layer's inputs, which need not be the model's.
             times: The depths to report, rising within [0, 1]. By default 0 and the ends of
                 `num_steps` equal steps.
-            seed: Sets the path: an integer or a pair of them, which may be a tensor. With None
-                every call draws a new one.
+            seed: The seed of the path: an integer or a pair of integers, which may be a tensor.
+                With None, every call draws a new path.
 
         Returns:
             The activations and the weights at each of the times.
@@ -294,14 +263,14 @@ class SDEBNN(VariationalLayer):
         """KL(posterior || prior), estimated from one path of the weights. It needs no data.
 
         Args:
-            seed: Sets the path: an integer or a pair of them, which may be a tensor. With None
-                every call draws a new one.
+            seed: The seed of the path: an integer or a pair of integers, which may be a tensor.
+                With None, every call draws a new path.
 
         Returns:
             A scalar in nats, neither divided by `num_data` nor multiplied by `kl_weight`.
         """
         self._require_built()
-        return self._log.noting(self._solve(None, seed, self.kl_estimator).kl)
+        return self._log.watch_use(self._solve(None, seed, self.kl_estimator).kl)
 
     def get_config(self) -> dict[str, Any]:
         own: dict[str, Any] = {
@@ -311,7 +280,7 @@ class SDEBNN(VariationalLayer):
             "augment": self.augment,
             "kl_estimator": self.kl_estimator,
         }
-        if self._standardize:  # A backup made without the argument must still match.
+        if self._standardize:  # Stored backups compare configs, and older ones lack this key.
             own["standardize"] = True
         return super().get_config() | own | dict(self._solver)
 
@@ -350,8 +319,23 @@ class SDEBNN(VariationalLayer):
         return self.dynamics.weights
 
     def _kl_of_step(self) -> tf.Tensor:
-        kl = last_kl(self, self._last_key)
-        return self.kl(seed=self._last_key()) if kl is None else kl
+        """The KL of the last call; or, where that is out of reach, of its path solved again."""
+        last = _last_calls.of.get(self)
+        if last and last.graph is current_graph():
+            # A function that is already traced calls the layer without running `call`. An eager
+            # call's KL is therefore out of date if the layer has drawn another key since.
+            if last.graph is not None or tf.reduce_all(last.key == self._last_key()):
+                return last.kl
+        elif last and is_control_flow_in(last.graph, current_graph()):
+            raise ValueError(
+                f"The SDEBNN layer {self.name!r} must not be trained inside a `tf.while_loop`, a "
+                "`tf.cond` or a recurrent cell, where each call would draw other weights. Use a "
+                "Python loop, `unroll=True`, or fold the loop's axis into the batch."
+            )
+        return self.kl(seed=self._last_key())
+
+    def _shown_arguments(self) -> dict[str, Any]:
+        return {"drift": self.drift.units} if isinstance(self.drift, BottleneckDrift) else {}
 
     def _require_trainable_drift(self) -> None:
         """The KL is a regularizer of the drift's weights, so it is lost if they are all frozen."""
@@ -361,6 +345,62 @@ class SDEBNN(VariationalLayer):
                 "the loss would lose the KL. Freeze the whole layer, or only the dynamics."
             )
 
-    def _require_built(self) -> None:
-        if not self.built:
-            raise ValueError(f"The layer {self.name!r} must be built first: call it on some data.")
+
+def with_solver(
+    model: keras.Layer,
+    *,
+    num_steps: int | EllipsisType = ...,
+    rtol: float | EllipsisType | None = ...,
+    atol: float | EllipsisType | None = ...,
+    max_steps: int | EllipsisType | None = ...,
+    method: str | EllipsisType | None = ...,
+    gradient: str | EllipsisType = ...,
+) -> keras.Layer:
+    """Copies a model with other solver settings in its `SDEBNN` layers, to trade time for accuracy.
+
+    A setting that is left at `...` stays as it is in each layer, with one exception: giving
+    `num_steps`, `rtol` or `atol` drops the old tolerances. The model, and any `Posterior` drawn
+    from it, do not change.
+
+    Args:
+        model: A built model or layer that Keras can rebuild from its config.
+        num_steps: The number of fixed steps.
+        rtol: The relative tolerance. With this or `atol` the steps are adaptive.
+        atol: The absolute tolerance. Each of the two defaults to the other.
+        max_steps: How many adaptive steps may be tried; None is 4,096.
+        method: `"euler"`, `"shark"` or `"reversible_heun"`; None is `SDEBNN`'s default.
+        gradient: `"backprop"`, `"adjoint"` or `"reversible"`.
+
+    Returns:
+        The copy, with the model's weights. If the model is compiled, the copy is compiled with the
+            same loss, but with no optimizer or metrics.
+
+    Raises:
+        ValueError: If the model has no `SDEBNN` layer or cannot be rebuilt, or the settings
+            conflict, as Euler's method and a tolerance do.
+    """
+    given: dict[str, Any] = {"num_steps": num_steps, "method": method, "gradient": gradient}
+    given |= {"rtol": rtol, "atol": atol, "max_steps": max_steps}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not ...}
+    if not isinstance(model, keras.Layer) or not model.built or not _blocks(model):
+        raise ValueError(checks.message("model", "a built model with an SDEBNN layer", model))
+    if settings.keys() & {"num_steps", "rtol", "atol"}:
+        settings = {"rtol": None, "atol": None} | settings
+    try:
+        copy = copy_model(model)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            "`model` must be one that Keras can rebuild from its config. Otherwise build it again "
+            "with the new settings, and call `new.set_weights(model.get_weights())`. "
+            f"{error} Received: model={model!r}"
+        ) from error
+    for layer in _blocks(copy):
+        layer._set_solver(**dict(layer._solver) | settings)  # noqa: SLF001
+    if getattr(model, "compiled", False):
+        weights = keras_internals.loss_weights(model)
+        copy.compile(None, model.loss, loss_weights=weights, jit_compile=model.jit_compile)
+    return copy
+
+
+def _blocks(model: keras.Layer) -> list[SDEBNN]:
+    return [layer for layer in keras_internals.all_layers(model) if isinstance(layer, SDEBNN)]

@@ -1,7 +1,6 @@
-"""Ready-made dynamics for `SDEBNN`, and the multi-scale image classifier of Xu et al. (2022)."""
+"""Ready-made networks for `SDEBNN`: two kinds of dynamics, a classifier and a regressor."""
 
 from collections.abc import Sequence
-from types import EllipsisType
 from typing import Any
 
 import keras
@@ -9,17 +8,21 @@ import tensorflow as tf
 
 from tfp_bdl import priors
 from tfp_bdl._base import checks
-from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import copy_model
-from tfp_bdl.layers._mean_field import MeanFieldDense
+from tfp_bdl.layers._mean_field_linear import MeanFieldDense
 from tfp_bdl.layers._sde_layer import SDEBNN
 from tfp_bdl.layers._variational import Activation
 
-# MERGED networks
-
-
-# The prior's standard deviation of a logit, for features of unit size.
+# In the classifier, the prior's standard deviation of a logit, for features of unit size.
 _LOGIT_SCALE = 4.0
+# In the regressor, the first layer's weights are this large, and its outputs are scaled back down.
+# The weights' noise then hardly changes that layer.
+_FIRST_SCALE = 30.0
+# How far the noise moves the regressor's state. The inputs are part of it, so this must be small.
+_DISPLACEMENT = 0.07
+# How far the noise would move the state through one sine unit at sigma = 1, as measured.
+_UNIT_DISPLACEMENT = 0.25
+# The prior shrinks the frequencies by exp(-t). This is the overall effect, as measured.
+_SHRINKAGE = 0.6
 
 
 def dense_dynamics(
@@ -30,7 +33,7 @@ def dense_dynamics(
     Args:
         features: The state's size: the inputs' features plus the layer's `augment`.
         units: The hidden widths.
-        activation: Of the hidden layers.
+        activation: The activation of the hidden layers.
 
     Returns:
         A model from `(state, time)` to the state's rate of change.
@@ -48,13 +51,13 @@ def conv_dynamics(
 ) -> keras.Model:
     """Dynamics for an `SDEBNN` on images: four 3x3 convolutions.
 
-    The middle two halve and restore the resolution. Each sees the time as one more channel. The
-    last starts at zero, so a block starts near the identity.
+    The middle two convolutions halve and restore the resolution. Each one gets the time as one more
+    channel. The last one starts at zero, so a block starts near the identity.
 
     Args:
         state_shape: Height, width and channels, the layer's `augment` included.
-        filters: The hidden channels.
-        activation: Of the hidden layers.
+        filters: The number of hidden channels.
+        activation: The activation of the hidden layers.
 
     Returns:
         A model from `(state, time)` to the state's rate of change.
@@ -115,39 +118,34 @@ def sde_classifier(
         num_data: The number of training examples.
         blocks: How many blocks each scale has, from the finest. A 0 skips a scale, so `(0, 0, 1)`
             is the cheapest with three.
-        filters: The hidden channels of each block's dynamics.
-        activation: Of the dynamics' hidden layers.
+        filters: The number of hidden channels in each block's dynamics.
+        activation: The activation of the dynamics' hidden layers.
         augment: How many zero channels the first block appends.
-        head: `"dense"` is a point estimate, as in the paper. Training uses it to hide the blocks'
-            noise, and the draws then differ little on unfamiliar images. `"mean_field"` gives it a
-            posterior too.
-        head_activation: Applied to the last state, before the head.
+        head: `"dense"` makes the last layer a point estimate, as in the paper. It then learns to
+            cancel the blocks' noise, so the draws differ little on unfamiliar images.
+            `"mean_field"` gives the last layer a posterior too.
+        head_activation: An activation that is applied to the last state, before the head.
         drift: The hidden widths of each block's drift network.
         sigma: The weights' diffusion. 0 gives the same network with no noise and no KL.
         num_steps: The number of fixed steps in each block.
-        gradient: `"backprop"` is exact, in memory that grows with the steps. In constant memory,
-            `"adjoint"` is approximate, and `"reversible"` is exact and uses reversible Heun.
+        gradient: `"backprop"`, `"adjoint"` or `"reversible"`. `SDEBNN` compares them.
         kl_estimator: `"standard"`, `"full"` or `"stl"`. `SDEBNN` compares them.
-        kl_weight: What multiplies the KL of each block, and of the head; 1 is the ELBO.
+        kl_weight: The factor on the KL of each block, and of the head; 1 gives the ELBO.
         method: `"euler"`, `"shark"` or `"reversible_heun"`. By default Euler; ShARK if the steps
             are adaptive; and reversible Heun for `gradient="reversible"`.
         rtol: The relative tolerance. With this or `atol` the steps are adaptive, and `num_steps` is
             not used.
         atol: The absolute tolerance. Each of the two defaults to the other.
         max_steps: How many adaptive steps may be tried; 4,096 by default. Fixed steps ignore it.
-        seed: The first block's; the others count on from it.
+        seed: The first block's seed. Each later block's is one higher.
         **kwargs: Keywords of `keras.Layer` for every block, such as `dtype` and `trainable`.
 
     Returns:
         An uncompiled model from images to logits.
     """
-    options: dict[str, Any] = {
-        "sigma": sigma,
-        "kl_estimator": kl_estimator,
-        "kl_weight": kl_weight,
-    } | kwargs
+    options: dict[str, Any] = {"sigma": sigma, "kl_estimator": kl_estimator, "kl_weight": kl_weight}
     options |= {"num_steps": num_steps, "gradient": gradient, "method": method}
-    options |= {"rtol": rtol, "atol": atol, "max_steps": max_steps}
+    options |= {"rtol": rtol, "atol": atol, "max_steps": max_steps} | kwargs
     counts = [checks.integer("blocks", count, minimum=0) for count in blocks]
     if not any(counts):
         raise ValueError(checks.message("blocks", "counts of which one is positive", blocks))
@@ -175,6 +173,55 @@ def sde_classifier(
         classes, num_data=num_data, prior=prior, kl_weight=kl_weight, seed=seed, dtype=dtype
     )
     return keras.Model(images, last(features))
+
+
+def sde_regressor(
+    num_features: int,
+    num_outputs: int = 1,
+    *,
+    num_data: int,
+    units: int = 64,
+    length_scale: float = 0.6,
+    sigma: float = 1.0,
+    seed: int | None = None,
+    **options: Any,
+) -> keras.Model:
+    """A regression network of one `SDEBNN` block, for standardised inputs and targets.
+
+    Its posterior is narrow at the data and wide away from them. The dynamics have one hidden layer
+    of sines, so the prior is close to a Gaussian process with a squared-exponential kernel.
+
+    Only the drift network is trained, with `standardize=True`. The outputs are the state's
+    augmented features times a constant, because a learned head would shrink, and the prior with it.
+    The initial weights w(0) are fixed too. Otherwise the prior's mean would fit the data at no cost
+    in KL, and would be arbitrary between the data.
+
+    Like a Gaussian process, the network suits few features. It needs some thousands of steps of
+    Adam, with a learning rate that decays from about 0.01.
+
+    Args:
+        num_features: The size of an input.
+        num_outputs: The size of an output.
+        num_data: The number of training examples.
+        units: The hidden width.
+        length_scale: How far apart inputs are, in each feature, before the prior lets their outputs
+            differ.
+        sigma: About the prior's standard deviation of an output.
+        seed: The seed of the initial weights and of the paths.
+        **options: The other keywords of `SDEBNN`, such as `num_steps` and `drift`.
+
+    Returns:
+        An uncompiled model from `[examples, num_features]` to `[examples, num_outputs]`.
+    """
+    features = checks.integer("num_features", num_features)
+    outputs, seed = checks.integer("num_outputs", num_outputs), checks.seed(seed)
+    frequency = 1 / (_SHRINKAGE * checks.positive("length_scale", length_scale) * features**0.5)
+    dynamics = _sine_dynamics(features + outputs, checks.integer("units", units), frequency, seed)
+    dynamics.trainable = False
+    options = {"standardize": True, "sigma": sigma, "seed": seed} | options
+    inputs = keras.Input((features,))
+    state = SDEBNN(dynamics, num_data=num_data, augment=outputs, **options)(inputs)
+    return keras.Model(inputs, state[:, features:] / _DISPLACEMENT)
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.layers")
@@ -208,67 +255,6 @@ def _check_image(name: str, shape: Any) -> tuple[int, ...]:
     return tuple(checks.integer(name, size) for size in shape)
 
 
-# MERGED regressor:
-# An SDE-BNN for regression, whose posterior is narrow at the data and wide away from them.
-
-
-# The first layer's weights are this large, and scaled down after. Their noise then hardly blurs it.
-_FIRST_SCALE = 30.0
-# How far the noise moves the state. The inputs are part of it, and must stay recognisable.
-_TRAVEL = 0.07
-# How far it would move it through one sine, at sigma = 1. Measured, as is the next.
-_UNIT_TRAVEL = 0.25
-# The prior shrinks the frequencies by exp(-t), and so in effect by this.
-_SHRINKAGE = 0.6
-
-
-def sde_regressor(
-    num_features: int,
-    num_outputs: int = 1,
-    *,
-    num_data: int,
-    units: int = 64,
-    length_scale: float = 0.6,
-    sigma: float = 1.0,
-    seed: int | None = None,
-    **options: Any,
-) -> keras.Model:
-    """A regression network of one `SDEBNN` block, for standardised inputs and targets.
-
-    The dynamics have one hidden layer of sines, so the prior is near a Gaussian process with a
-    squared-exponential kernel. The outputs are padded features of the state, times a constant: a
-    head that was learned would shrink, and with it the prior. w(0) is fixed too, or the prior's
-    mean would fit the data at no cost in KL, and be anything between them. So only the drift is
-    trained, which is standardised.
-
-    Like such a process, it suits few features. It needs some thousands of steps of Adam, at a rate
-    near 0.01 that decays.
-
-    Args:
-        num_features: The size of an input.
-        num_outputs: The size of an output.
-        num_data: The number of training examples.
-        units: The hidden width.
-        length_scale: How far apart inputs are, in each feature, before the prior lets their outputs
-            differ.
-        sigma: About the prior's standard deviation of an output.
-        seed: Sets the first weights and the paths.
-        **options: The other keywords of `SDEBNN`, such as `num_steps` and `drift`.
-
-    Returns:
-        An uncompiled model from `[examples, num_features]` to `[examples, num_outputs]`.
-    """
-    features = checks.integer("num_features", num_features)
-    outputs, seed = checks.integer("num_outputs", num_outputs), checks.seed(seed)
-    frequency = 1 / (_SHRINKAGE * checks.positive("length_scale", length_scale) * features**0.5)
-    dynamics = _sine_dynamics(features + outputs, checks.integer("units", units), frequency, seed)
-    dynamics.trainable = False
-    options = {"standardize": True, "sigma": sigma, "seed": seed} | options
-    inputs = keras.Input((features,))
-    state = SDEBNN(dynamics, num_data=num_data, augment=outputs, **options)(inputs)
-    return keras.Model(inputs, state[:, features:] / _TRAVEL)
-
-
 def _sine_dynamics(size: int, units: int, frequency: float, seed: int) -> keras.Model:
     def start(offset: int, scale: float) -> keras.Initializer:
         return keras.initializers.RandomNormal(0, scale, seed=(seed + offset) % (2**31 - 1))
@@ -278,78 +264,4 @@ def _sine_dynamics(size: int, units: int, frequency: float, seed: int) -> keras.
     angles = keras.layers.Dense(units, kernel_initializer=kernel, bias_initializer=phases)(state)
     hidden = keras.ops.sin(angles * (frequency / _FIRST_SCALE))
     rates = keras.layers.Dense(size, kernel_initializer="zeros")(hidden)
-    return keras.Model(state, rates * (_TRAVEL / _UNIT_TRAVEL / units**0.5))
-
-
-# MERGED solver_change:
-# Another solver for a trained model.
-
-
-def with_solver(
-    model: keras.Layer,
-    *,
-    num_steps: int | EllipsisType = ...,
-    rtol: float | EllipsisType | None = ...,
-    atol: float | EllipsisType | None = ...,
-    max_steps: int | EllipsisType | None = ...,
-    method: str | EllipsisType | None = ...,
-    gradient: str | EllipsisType = ...,
-) -> keras.Layer:
-    """A copy of a model whose `SDEBNN` layers solve otherwise, to trade time for accuracy.
-
-    A setting that is left at `...` stays as it is in each layer, with one exception: giving
-    `num_steps`, `rtol` or `atol` drops the old tolerances. The model, and any `Posterior` drawn
-    from it, do not change.
-
-    Args:
-        model: A built model or layer that Keras can rebuild from its config.
-        num_steps: The number of fixed steps.
-        rtol: The relative tolerance. With this or `atol` the steps are adaptive.
-        atol: The absolute tolerance. Each of the two defaults to the other.
-        max_steps: How many adaptive steps may be tried; None is 4,096.
-        method: `"euler"`, `"shark"` or `"reversible_heun"`; None is `SDEBNN`'s default.
-        gradient: `"backprop"`, `"adjoint"` or `"reversible"`.
-
-    Returns:
-        The copy, with the model's weights. If the model is compiled, so is the copy: with its loss,
-            but not its optimizer or metrics.
-
-    Raises:
-        ValueError: If the model has no `SDEBNN` layer or cannot be rebuilt, or the settings
-            conflict, as Euler's method and a tolerance do.
-    """
-    given: dict[str, Any] = {
-        "num_steps": num_steps,
-        "rtol": rtol,
-        "atol": atol,
-        "max_steps": max_steps,
-    }
-    given |= {"method": method, "gradient": gradient}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not ...}
-    if not isinstance(model, keras.Layer) or not model.built or not _blocks(model):
-        raise ValueError(checks.message("model", "a built model with an SDEBNN layer", model))
-    if settings.keys() & {"num_steps", "rtol", "atol"}:
-        settings = {"rtol": None, "atol": None} | settings
-    copy = _copy(model)
-    for layer in _blocks(copy):
-        layer._set_solver(**dict(layer._solver) | settings)  # noqa: SLF001
-    if getattr(model, "compiled", False):
-        weights = keras_internals.loss_weights(model)
-        copy.compile(None, model.loss, loss_weights=weights, jit_compile=model.jit_compile)
-    return copy
-
-
-def _blocks(model: keras.Layer) -> list[SDEBNN]:
-    return [layer for layer in keras_internals.all_layers(model) if isinstance(layer, SDEBNN)]
-
-
-def _copy(model: keras.Layer) -> keras.Layer:
-    try:
-        return copy_model(model)
-    except (NotImplementedError, TypeError, ValueError) as error:
-        raise ValueError(
-            "`model` must be one that Keras can rebuild from its config. Otherwise build it again "
-            "with the new settings, and call `new.set_weights(model.get_weights())`. "
-            f"{error} "
-            f"Received: model={model!r}"
-        ) from error
+    return keras.Model(state, rates * (_DISPLACEMENT / _UNIT_DISPLACEMENT / units**0.5))
