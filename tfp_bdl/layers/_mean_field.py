@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import keras
 
 from tfp_bdl import priors
-from tfp_bdl._backend import compiling, ops, tfd
+from tfp_bdl._backend import compiling, late, ops, tfd
 from tfp_bdl._base import Distribution, Tensor, checks, configs
 from tfp_bdl.layers import _gaussian
 from tfp_bdl.layers._variational import (
@@ -118,10 +118,8 @@ class MeanFieldLayer(VariationalLayer):
 
     def _prior(self, name: str) -> Distribution:
         mean, _, prior = self._gaussians()[name]
-        one = prior.distribution(mean.dtype)
-        from tfp_bdl._backend.on_tensorflow import internals  # `distribution` has imported TFP.
-
-        return tfd.Independent(internals.broadcast(one, mean.shape), mean.ndim)
+        each = late.broadcast_distribution(prior.distribution(mean.dtype), mean.shape)
+        return tfd.Independent(each, mean.ndim)
 
 
 class MeanFieldLinear(MeanFieldLayer):

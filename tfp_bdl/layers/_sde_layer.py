@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow.internals import current_graph, is_control_flow_in
+from tfp_bdl._backend.on_tensorflow.compiling import current_trace, is_in_control_flow_of
 from tfp_bdl._base import Shape, TensorLike, checks
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import copy_model
@@ -231,9 +231,9 @@ class SDEBNN(VariationalLayer):
             solution = self._solve(inputs, key, "standard")
         else:
             self._require_trainable_drift()
-            key = self._key_of_pass(current_graph())  # A shared layer's calls have one path.
+            key = self._key_of_pass(current_trace())  # A shared layer's calls have one path.
             solution = self._solve(inputs, key, self.kl_estimator)
-            _last_calls.of[self] = _LastCall(current_graph(), key, solution.kl)
+            _last_calls.of[self] = _LastCall(current_trace(), key, solution.kl)
         return tf.cast(tf.squeeze(solution.activations, 0), self.compute_dtype)
 
     @tf.autograph.experimental.do_not_convert
@@ -321,12 +321,12 @@ class SDEBNN(VariationalLayer):
     def _kl_of_step(self) -> tf.Tensor:
         """The KL of the last call; or, where that is out of reach, of its path solved again."""
         last = _last_calls.of.get(self)
-        if last and last.graph is current_graph():
+        if last and last.graph is current_trace():
             # A function that is already traced calls the layer without running `call`. An eager
             # call's KL is therefore out of date if the layer has drawn another key since.
             if last.graph is not None or tf.reduce_all(last.key == self._last_key()):
                 return last.kl
-        elif last and is_control_flow_in(last.graph, current_graph()):
+        elif last and is_in_control_flow_of(last.graph, current_trace()):
             raise ValueError(
                 f"The SDEBNN layer {self.name!r} must not be trained inside a `tf.while_loop`, a "
                 "`tf.cond` or a recurrent cell, where each call would draw other weights. Use a "

@@ -155,9 +155,9 @@ class VariationalLayer(RandomLayer):
         notes = keras_internals.notes_of_pass()
         if variational_layers not in notes:
             notes[variational_layers] = variational_layers(probes.outermost_layer() or self)
-        # The model may be a shallow copy, whose layers share the tokens of the originals.
-        tokens = [layer._token for layer in notes[variational_layers] if layer.seed == self.seed]
-        return tokens.index(self._token) if self._token in tokens else 0
+        # The model may be a shallow copy, whose layers share the logs of the originals.
+        logs = [layer._log for layer in notes[variational_layers] if layer.seed == self.seed]
+        return logs.index(self._log) if self._log in logs else 0
 
 
 def variational_layers(model: keras.Layer) -> list[VariationalLayer]:
