@@ -129,6 +129,18 @@ def test_one_draw_serves_every_step_of_a_pass_and_each_pass_has_its_own():
     assert not np.any(gaps) and not np.allclose(first, second)
 
 
+def test_each_step_of_a_compiled_loop_around_the_model_has_its_own_draw():
+    model = Stepwise(MeanField(layers.Dense(1), num_data=1, initial_scale=1.0))
+    model(x := tf.ones((1, 2, 1)))
+
+    @tf.function(autograph=False)
+    def loop():
+        return tf.map_fn(lambda _: model(x), tf.zeros(3), fn_output_signature=(tf.float32,) * 2)
+
+    gaps, firsts = loop()
+    assert not np.any(gaps) and len(np.unique(firsts)) == 3
+
+
 def test_the_draws_have_the_posteriors_variance():
     layer = MeanField(layers.Embedding(1, 2000, "ones"), num_data=1, initial_scale=0.3)
     model = keras.Sequential([keras.Input((), dtype="int32"), layer])

@@ -13,7 +13,7 @@ import numpy as np
 from tfp_bdl._backend import ops, replicas
 from tfp_bdl._base import Inputs, Nest, Targets, Tensor
 from tfp_bdl._data import arrays, as_tensors, streams
-from tfp_bdl._keras import datasets, keras_internals
+from tfp_bdl._keras import Substitution, datasets, keras_internals
 from tfp_bdl._model import has_preprocessor, preprocessed_pairs, unmark_preprocessed
 from tfp_bdl.initializers._layers import is_convolution
 from tfp_bdl.layers import MeanFieldLinear, intercepting, outputs_at_mean, sampled_outputs
@@ -133,7 +133,7 @@ class Flow:
         try:
             for norm in norms:
                 norm.momentum = 0.0
-            with keras.StatelessScope() as scope, intercepting(self._propagate):
+            with Substitution() as scope, intercepting(self._propagate):
                 self.model(as_tensors(self.examples.take(slice(size))[0]), training=True)
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):

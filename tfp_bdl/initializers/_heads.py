@@ -16,7 +16,7 @@ import numpy as np
 
 from tfp_bdl import likelihoods
 from tfp_bdl._base import Nest, Tensor
-from tfp_bdl._keras import fitting, keras_internals
+from tfp_bdl._keras import Substitution, fitting, keras_internals
 from tfp_bdl._model import (
     check_likelihood,
     head_names,
@@ -28,7 +28,7 @@ from tfp_bdl._model import (
 from tfp_bdl.initializers._flow import Flow, Override
 from tfp_bdl.initializers._layers import is_convolution
 from tfp_bdl.layers import LearnedScale, MeanFieldLinear, carries_kl
-from tfp_bdl.likelihoods import Likelihoods, check_last_layer, law_at, read_targets
+from tfp_bdl.likelihoods import Likelihoods, check_last_layer, distribution_at, read_targets
 
 _TOLERANCE = 0.02  # The relative error of a head's response. Half precision must pass.
 _STOCK_ERRORS = ("meansquarederror", "meanabsoluteerror", "huber", "logcosh")
@@ -53,8 +53,8 @@ class Head:
         return not self.is_classifier and self.likelihood.scale is None
 
     def location(self, outputs: Nest) -> np.ndarray:
-        law = law_at(self.likelihood, self._own(outputs))
-        return self.centred(np.asarray(law.location(), np.float64))
+        distribution = distribution_at(self.likelihood, self._own(outputs))
+        return self.centred(np.asarray(distribution.location(), np.float64))
 
     def centred(self, location: np.ndarray) -> np.ndarray:
         """Removes the shift that a softmax ignores."""
@@ -65,7 +65,7 @@ class Head:
         return np.split(np.asarray(self._own(outputs), np.float64), 2, axis=-1)[1]
 
     def noise_variance(self, outputs: Nest) -> np.ndarray:
-        return np.array(law_at(self.likelihood, self._own(outputs)).variance())
+        return np.array(distribution_at(self.likelihood, self._own(outputs)).variance())
 
     def scale_above_floor(self, noise_variance: np.ndarray) -> np.ndarray:
         """The scale of this noise minus the likelihood's `min_scale`, kept above 0."""
@@ -178,7 +178,7 @@ def find_links(flow: Flow, layers: list[MeanFieldLinear], heads: list[Head]) -> 
     fitted = {link.head.index for link in links.locations.values()}
     links.scales = {k: link for k, link in links.scales.items() if link.head.index in fitted}
     for other in filter(_is_settable_scale, keras_internals.all_layers(flow.model)):
-        with keras.StatelessScope([(other.raw_scale, other.raw_scale + 1)]):
+        with Substitution([other.raw_scale], [other.raw_scale + 1]):
             outputs = flow.probe_with(zeroing(layers))
         for head in (head for head in heads if head.has_raw_scales):
             if np.allclose(head.raw_scales(outputs) - head.raw_scales(baseline), 1, _TOLERANCE):

@@ -8,8 +8,7 @@ import keras
 from tfp_bdl import priors
 from tfp_bdl._backend import Layout, compiling, ops, path_of, positions_of
 from tfp_bdl._base import Distribution, Nest, Tensor, checks
-from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import call_overlaid
+from tfp_bdl._keras import apply, has_users_layer, keras_internals, probes
 from tfp_bdl.layers import _gaussian
 from tfp_bdl.layers._mean_field import Gaussian, MeanFieldLayer, is_intercepted
 from tfp_bdl.layers._variational import carries_kl, variational_layers
@@ -146,10 +145,21 @@ class MeanField(MeanFieldLayer):
     def call(self, *args: Any, **kwargs: Any) -> Nest:
         with keras_internals.without_autocast():
             values = self._sample()
-        outputs, losses = call_overlaid(self.layer, self._means(), values, args, kwargs)
-        for loss in losses:
+        means = self._means()
+        watched = means if has_users_layer(self.layer) else ()
+        result = apply(
+            self.layer, means, values, lambda copy: copy(*args, **kwargs), watched=watched
+        )
+        if overwritten := result.changed(means):
+            raise ValueError(
+                f"The layer {self.layer.name!r} assigns its own weights {overwritten}, as spectral "
+                "normalisation does, so they cannot be sampled. Leave it deterministic."
+            )
+        for variable, value in result.updates:  # The layer's other state changes as usual.
+            variable.assign(value)
+        for loss in result.added_losses:
             self.add_loss(loss)
-        return outputs
+        return result.outputs
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Nest:
         return self.layer.compute_output_spec(*args, **kwargs)
@@ -214,7 +224,9 @@ class MeanField(MeanFieldLayer):
         if (key := self._held_key()) is not None:
             [sample] = _gaussian.weights_of_draw(row, key)
         else:
-            with compiling.outside_control_flow() as trace:  # A loop's steps share the sample.
+            # The steps of a loop inside the model share the sample. A loop around the model, such
+            # as a user's training loop, needs a new one in each step.
+            with compiling.outside_control_flow(probes.count_traces_in_pass()) as trace:
                 key = self._key_of_pass(trace)
             [sample] = _gaussian.sampled_weights(row, _gaussian.Noise(key, self._noise_gain.value))
         return layout.split(ops.squeeze(sample, 0))
