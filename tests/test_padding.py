@@ -62,7 +62,7 @@ def test_the_loss_and_the_scores_leave_the_padding_out(body):
 def test_a_training_step_is_as_without_the_padding():
     def trained(x, y):
         keras.utils.set_random_seed(0)
-        (model := tagger(lstm)).fit(x, y, batch_size=8, verbose=0)
+        (model := tagger(lstm)).train_on_batch(x, y)
         return model.get_weights()
 
     for padded, plain in zip(trained(*PADDED), trained(X, Y), strict=True):

@@ -26,10 +26,13 @@ def faults(function, *arguments):
     return [name for name, pattern in _UNFIT.items() if re.search(pattern, program)]
 
 
-def assert_fit_for_a_tpu(model, **options):
+def assert_step_suits_a_tpu(model):
     """Translating is enough to find a fault; the compiled programs are run by other tests."""
     model.optimizer.build(model.trainable_weights)
     assert not faults(tf.function(model.train_step, jit_compile=True, autograph=False), BATCH)
+
+
+def assert_draw_suits_a_tpu(model, **options):
     draw = bdl.Posterior.from_model(model, num_draws=1, **options)._draws[0]
     weights = [tf.constant(value) for value in draw.weights()]
     forward = tf.function(draw.chain.function.forward, jit_compile=True)
@@ -43,21 +46,29 @@ def _bfloat16():
 
 @pytest.mark.parametrize("name", methods.OPTIMIZERS)
 def test_each_optimizer(name):
-    assert_fit_for_a_tpu(methods.compiled(methods.OPTIMIZERS[name]()))
+    assert_step_suits_a_tpu(methods.compiled(methods.OPTIMIZERS[name]()))
 
 
 @pytest.mark.parametrize("name", methods.RANDOM_LAYERS)
 def test_each_random_layer(name):
-    assert_fit_for_a_tpu(methods.compiled("adam", methods.RANDOM_LAYERS[name]()))
+    assert_step_suits_a_tpu(methods.compiled("sgd", methods.RANDOM_LAYERS[name]()))
+
+
+@pytest.mark.parametrize("name", [None, "local", "convolution", "sde"])
+def test_a_draw_of_each_kind_of_layer(name):
+    """The optimizer, the estimator and the SDE's gradient matter only in training."""
+    assert_draw_suits_a_tpu(methods.compiled("sgd", methods.RANDOM_LAYERS[name]() if name else []))
 
 
 def test_monte_carlo_dropout():
-    assert_fit_for_a_tpu(methods.compiled("adam", [keras.layers.Dropout(0.5)]), dropout=True)
+    model = methods.compiled("adam", [keras.layers.Dropout(0.5)])
+    assert_step_suits_a_tpu(model)
+    assert_draw_suits_a_tpu(model, dropout=True)
 
 
 def test_fit_collect_and_predict_compile_and_run_with_a_variable_that_skips_its_noise():
     model = methods.compiled(methods.OPTIMIZERS["SGHMC"](), outputs=5000, jit_compile=True)
-    assert_fit_for_a_tpu(model)
+    assert_step_suits_a_tpu(model)
     collector = bdl.callbacks.SampleCollector()
     data = bdl.batches(X, Y, batch_size=6, drop_remainder=True)
     model.fit(data, callbacks=[collector], shuffle=False, verbose=0)

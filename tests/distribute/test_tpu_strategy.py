@@ -92,18 +92,24 @@ def _bfloat16():
 
 
 @pytest.mark.parametrize("name", methods.OPTIMIZERS)
-def test_each_optimizer(name, monkeypatch):
+def test_each_optimizer_trains(name):
     with tpu(2).scope():
         model = methods.compiled(methods.OPTIMIZERS[name]())
     assert_trains_on_both_cores(model)
-    assert replica_counts(prediction(model, monkeypatch)) == [2]
 
 
 @pytest.mark.parametrize("name", methods.RANDOM_LAYERS)
-def test_each_random_layer(name, monkeypatch):
+def test_each_random_layer_trains(name):
     with tpu(2).scope():
         model = methods.compiled("sgd", methods.RANDOM_LAYERS[name]())
     assert_trains_on_both_cores(model)
+
+
+@pytest.mark.parametrize("name", [None, "local", "convolution", "sde"])
+def test_each_kind_of_layer_predicts(name, monkeypatch):
+    """The optimizer, the estimator and the SDE's gradient matter only in training."""
+    with tpu(2).scope():
+        model = methods.compiled("sgd", methods.RANDOM_LAYERS[name]() if name else [])
     assert replica_counts(prediction(model, monkeypatch)) == [2]
 
 

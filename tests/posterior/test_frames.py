@@ -1,5 +1,7 @@
 """A data frame's columns are matched by label to those of training."""
 
+import json
+
 import keras
 import numpy as np
 import pandas as pd
@@ -62,19 +64,26 @@ def arrow_table(values, labels):
 
 
 @pytest.mark.parametrize(
-    ("frame", "labels"),
+    "labels",
     [
-        (pandas_frame, [2020, 2021]),
-        (pandas_frame, pd.RangeIndex(2)),
-        (pandas_frame, [True, False]),
-        (pandas_frame, ["age", 0.5]),
-        (pandas_frame, pd.to_datetime(["2020-01-01", "2021-01-01"])),
-        (pandas_frame, pd.MultiIndex.from_arrays([["sales"] * 2, np.array([1, 2])])),
-        (polars_frame, ["a", "b"]),
-        (arrow_table, ["a", "b"]),
+        pd.RangeIndex(2),
+        [True, False],
+        ["age", 0.5],
+        pd.to_datetime(["2020-01-01", "2021-01-01"]),
+        pd.MultiIndex.from_arrays([["sales"] * 2, np.array([1, 2])]),
     ],
 )
-def test_labels_of_any_type_are_matched_also_after_saving(frame, labels, tmp_path):
+def test_labels_of_any_type_are_matched_after_a_trip_through_json(labels):
+    columns = json.loads(json.dumps(arrays.columns_of(x=pandas_frame(PAIRS, labels))))
+    found = arrays.match_columns("x", pandas_frame(PAIRS[:, ::-1], labels[::-1]), columns)
+    np.testing.assert_array_equal(found, PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("frame", "labels"),
+    [(pandas_frame, [2020, 2021]), (polars_frame, ["a", "b"]), (arrow_table, ["a", "b"])],
+)
+def test_each_kind_of_frame_is_matched_also_after_saving(frame, labels, tmp_path):
     fitted_exactly(frame(PAIRS, labels)).save(tmp_path)
     found = bdl.Posterior.load(tmp_path).predict(frame(PAIRS[:, ::-1], labels[::-1])).mean()
     np.testing.assert_allclose(found, PAIRS * [3, 1], atol=0.05)

@@ -18,6 +18,7 @@ _OF_NUMPY = {
     "equal",
 }
 _REDUCTIONS = {"all", "any", "mean", "prod", "sum"}
+_LONGEST_SHORT_AXIS = 16
 
 
 class ArrayOps:
@@ -96,8 +97,13 @@ class ArrayOps:
         return self._special.expit(tensor)
 
     def softmax(self, tensor: Tensor) -> Tensor:
-        powers = np.exp(tensor - tensor.max(-1, keepdims=True))
-        powers /= np.einsum("...i->...", powers)[..., None]  # `sum` is slow along a short axis.
+        # NumPy's `max` and `sum` are slow along a short axis.
+        if tensor.shape[-1] <= _LONGEST_SHORT_AXIS:
+            largest = functools.reduce(np.maximum, np.moveaxis(tensor, -1, 0))
+        else:
+            largest = tensor.max(-1)
+        powers = np.exp(tensor - largest[..., None])
+        powers /= np.einsum("...i->...", powers)[..., None]
         return powers
 
     def softplus(self, tensor: Tensor) -> Tensor:

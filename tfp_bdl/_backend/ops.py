@@ -205,8 +205,13 @@ def for_tfp(value: TensorLike) -> Tensor:
 
 def is_variable(value: Any) -> bool:
     """Whether the value is a variable of Keras or of TensorFlow."""
-    of_tensorflow = getattr(sys.modules.get("tensorflow"), "Variable", ())
-    return isinstance(value, (keras.Variable, of_tensorflow))
+    tensorflow = sys.modules.get("tensorflow")
+    return isinstance(value, (keras.Variable, tensorflow.Variable if tensorflow else ()))
+
+
+def is_tf_dataset(value: Any) -> bool:
+    tensorflow = sys.modules.get("tensorflow")
+    return isinstance(value, tensorflow.data.Dataset if tensorflow else ())
 
 
 def path_of(variable: keras.Variable) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import psutil
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -84,6 +85,16 @@ def seed(value: Any) -> int:
     if integer("seed", value, minimum=0) >= 2**32:
         raise ValueError(message("seed", "less than 2**32", value))
     return int(value)
+
+
+def shares(weights: Any, count: int) -> np.ndarray:
+    """The weights of `count` draws, scaled to sum to 1. None gives equal shares."""
+    values = np.ones(count) if weights is None else np.asarray(weights, np.float64)
+    is_usable = values.shape == (count,) and np.isfinite(values).all() and values.min() >= 0
+    if not is_usable or values.sum() == 0:
+        rule = f"{count} finite numbers >= 0, one per draw and not all zero"
+        raise ValueError(message("weights", rule, weights))
+    return values / values.sum()
 
 
 def total_memory() -> int:

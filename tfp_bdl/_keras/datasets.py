@@ -1,6 +1,6 @@
 """What a dataset says of itself without being read: its pipeline, its length and its order.
 
-Either backend can train on `tf.data`, so this file recognises it without importing TensorFlow.
+Either backend can train on `tf.data`, so this file reads it without importing TensorFlow.
 """
 
 import contextlib
@@ -8,6 +8,8 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
+
+from tfp_bdl._backend.ops import is_tf_dataset as is_tf_dataset
 
 # Stages that give every element of their source, perhaps changed, reordered or repeated.
 _KEEPING_ALL = (
@@ -67,11 +69,6 @@ class Ordered:
 class Batching(NamedTuple):
     examples: int
     batch_size: int
-
-
-def is_tf_dataset(data: Any) -> bool:
-    tensorflow = sys.modules.get("tensorflow")
-    return tensorflow is not None and isinstance(data, tensorflow.data.Dataset)
 
 
 def count_batches(dataset: Any) -> int | None:

@@ -229,11 +229,6 @@ def notes_of_pass() -> dict[Any, Any]:
     return {} if context is None else vars(context).setdefault("_tfp_bdl_notes", {})
 
 
-def forward_pass() -> object:
-    """A token that is the same throughout the outermost layer call, and new in the next."""
-    return notes_of_pass().setdefault("token", object())
-
-
 @contextlib.contextmanager
 def keeping_training_mode() -> Iterator[None]:
     """Stops a call's `training` from leaking to the later layers that are not given their own."""

@@ -9,7 +9,6 @@ missing or is not as expected, the probe raises `LostProbeError`, since no resul
 guess.
 """
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -22,7 +21,7 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import ops
-from tfp_bdl._base import Inputs, Nest, Targets, Tensor, warn
+from tfp_bdl._base import Inputs, Nest, Targets, Tensor
 from tfp_bdl._keras import datasets
 
 STEPS = ("train_step", "test_step", "predict_step")
@@ -36,15 +35,6 @@ class LostProbeError(RuntimeError):
             f"tfp_bdl cannot find {what} in Keras {keras.__version__}. Upgrade tfp_bdl, or install "
             "a Keras that it is tested with: 3.13 to 3.16."
         )
-
-
-@contextlib.contextmanager
-def skipping(what: str) -> Iterator[None]:
-    """A lost probe ends the block with a warning that `what` was skipped."""
-    try:
-        yield
-    except LostProbeError as error:
-        warn(f"{what} is skipped. {error}")
 
 
 class FitCall:

@@ -95,7 +95,7 @@ def outside_trace() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def outside_control_flow(most: int = 2**31) -> contextlib.AbstractContextManager[Hashable]:
+def outside_control_flow(most: int) -> contextlib.AbstractContextManager[Hashable]:
     """JAX cannot leave a loop, and raises if a value from one is used after it."""
     return contextlib.nullcontext()
 

@@ -181,7 +181,7 @@ def current_trace() -> Any:
 
 
 @contextlib.contextmanager
-def outside_control_flow(most: int = 2**31) -> Iterator[Hashable]:
+def outside_control_flow(most: int) -> Iterator[Hashable]:
     """Adds operations outside up to `most` enclosing loops and branches, and yields that trace."""
     graph = inner = current_trace()
     while most and getattr(graph, "is_control_flow_graph", False):
