@@ -10,7 +10,7 @@ from tests import backends, posteriors
 from tests.backends import only_tensorflow, tf, tfd
 from tests.posteriors import IMAGES, ROWS, assert_agree, perturbed, summaries
 from tfp_bdl import likelihoods
-from tfp_bdl._base import checks as memory
+from tfp_bdl._base import checks
 
 
 class Skewed(likelihoods.Normal):
@@ -148,7 +148,7 @@ def test_what_cannot_be_served_is_refused(monkeypatch):
     with pytest.raises(TypeError, match=r"as_model\(\)"):
         tf.function(posterior.predict_draws)(IMAGES[:1] + tf.zeros(1))
     for large, size in ((posterior, 16_000), (posteriors.mean_field()[0], 100_000)):
-        monkeypatch.setattr(memory, "total", lambda size=size: size)
+        monkeypatch.setattr(checks, "total_memory", lambda size=size: size)
         with pytest.raises(MemoryError, match=r"posterior\[::3\]"):
             large.as_model()
 

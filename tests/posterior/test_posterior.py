@@ -55,6 +55,12 @@ def test_every_form_of_input_gives_the_same_result(posterior, logits, form):
     assert posterior.evaluate(*form()) == pytest.approx(posterior.evaluate(X, Y), abs=1e-6)
 
 
+def test_the_repr_names_the_method_the_size_and_the_likelihood():
+    one = bdl.Posterior.from_model(problems.dense(), num_draws=1)
+    assert repr(one) == "Posterior(method='point estimate', draws=1, chains=1, likelihood=None)"
+    assert repr(likelihoods.Normal(0.5)) in repr(one.with_likelihood(likelihoods.Normal(0.5)))
+
+
 def test_one_example(posterior, logits):
     expected = special.softmax(logits[:, :1], -1).mean(axis=0)
     np.testing.assert_allclose(posterior.predict(X[:1]).mean(), expected, atol=1e-6)
@@ -135,6 +141,7 @@ def test_the_progress_bar_waits_until_it_is_needed(posterior, capsys, monkeypatc
         (lambda p: p.evaluate(iter([(X, Y, -Y)])), "`sample_weight` must"),
         (lambda p: p.reweight("cycle"), "training data"),
         (lambda p: p[:0], "at least one draw"),
+        (lambda p: p.reweight([0, 1, 1, 1, 1, 1])[0], "at least one draw with a share"),
     ],
 )
 def test_bad_input(posterior, call, message):

@@ -9,11 +9,9 @@ from tfp_bdl._posterior.per_draw import (
     ModelDraws,
     bulk_size,
     chain_labels,
-    check_posterior,
     cycle_labels,
     draw_groups,
     held_in_memory,
-    input_columns,
     log_likelihoods,
     median_of_finite,
     read_draws,
@@ -23,8 +21,14 @@ from tfp_bdl._posterior.per_draw import (
 )
 from tfp_bdl._posterior.posterior import Posterior, draws_of
 from tfp_bdl._posterior.predicting import BATCH_SIZE, require_posterior_likelihood
-from tfp_bdl._posterior.sources import GaussianDraws, by_position, gaussian_draws
-from tfp_bdl._store import NEW_SEEDS, SHARED_SEED, chains_sharing_a_seed
+from tfp_bdl._posterior.sources import (
+    NEW_SEEDS,
+    SHARED_SEED,
+    GaussianDraws,
+    by_position,
+    chains_sharing_a_seed,
+    gaussian_draws,
+)
 
 __all__ = [
     "BATCH_SIZE",
@@ -41,13 +45,11 @@ __all__ = [
     "by_position",
     "chain_labels",
     "chains_sharing_a_seed",
-    "check_posterior",
     "cycle_labels",
     "draw_groups",
     "draws_of",
     "gaussian_draws",
     "held_in_memory",
-    "input_columns",
     "log_likelihoods",
     "median_of_finite",
     "read_draws",

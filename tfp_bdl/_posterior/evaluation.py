@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -16,33 +16,21 @@ from tfp_bdl._posterior.predicting import BATCH_SIZE, Chunk, Passes, require_pos
 from tfp_bdl._store import Draw, Draws
 from tfp_bdl.likelihoods import (
     Likelihoods,
-    Prediction,
-    draw_log_likelihoods,
+    Scorer,
     interval_covers,
-    real_targets,
-    scores_as_draws,
-    tail_probabilities,
     takes_draws,
 )
 from tfp_bdl.metrics import (
     NOTHING_TO_SCORE,
     classify,
-    per_target_scores,
     per_unit_weight,
+    target_weights,
     weighted_sum,
 )
 
 GROUP_BYTES = 2**20  # The outputs of the draws that are scored together; at least one draw's.
 _COVERAGE_LEVEL = 0.9
 _TOP_K = 5
-
-
-class _Scored(NamedTuple):
-    """One head, on a chunk, for a group of draws."""
-
-    prediction: Prediction
-    y: Any
-    sample_weight: np.ndarray | None
 
 
 def evaluate(passes: Passes, weights: np.ndarray) -> dict[str, float]:
@@ -89,7 +77,7 @@ def total_log_likelihoods(
     for chunk in passes:
         count += chunk.size
         for group, heads in _groups(passes, chunk, np.ones(len(draws))):
-            each = [draw_log_likelihoods(*head) for head in heads.values()]
+            each = [head.log_likelihoods() for head in heads.values()]
             totals[group] += np.sum(each, axis=(0, 2))
     return totals, count
 
@@ -119,7 +107,7 @@ def recorded(draws: Draws, name: str) -> list[Any]:
 
 def _groups(
     passes: Passes, chunk: Chunk, weights: np.ndarray
-) -> Iterator[tuple[slice, dict[str, _Scored]]]:
+) -> Iterator[tuple[slice, dict[str, Scorer]]]:
     size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
     names = passes.head_names
     for noise, start in itertools.product(passes.noises, range(0, len(passes.draws), size)):
@@ -132,8 +120,9 @@ def _groups(
                 "time: give the others None in `with_likelihood`."
             )
         targets = head_targets(chunk.y, names, [each is not None for each in predictions])
-        heads = map(_Scored, predictions, targets, head_weights(chunk.sample_weight, names))
-        yield group, {name: h for name, h in zip(names, heads, strict=True) if h.prediction}
+        counts = head_weights(chunk.sample_weight, names)
+        heads = zip(names, predictions, targets, counts, strict=True)
+        yield group, {name: Scorer(p, y, w) for name, p, y, w in heads if p is not None}
 
 
 class _Totals:
@@ -190,22 +179,22 @@ class _HeadMixture:
     def __init__(self) -> None:
         self._density = _LogMixture()
         self._parts: dict[str, Any] = {}
-        self._head: _Scored
+        self._head: Scorer
         self._is_comparable: bool | None = None
 
-    def add(self, head: _Scored, weights: np.ndarray) -> np.ndarray:
+    def add(self, head: Scorer, weights: np.ndarray) -> np.ndarray:
         self._head, prediction, share = head, head.prediction, weights.sum()
-        log_likelihoods = draw_log_likelihoods(*head)
+        log_likelihoods = head.log_likelihoods()
         self._density.add(log_likelihoods, weights, arrays.example_weights(head.sample_weight))
         is_real = prediction.task == "regression"
         if self._is_comparable is None:
-            self._is_comparable = not is_real or scores_as_draws(*head)
+            self._is_comparable = not is_real or head.targets_are_draws()
         if self._is_comparable:
             with contextlib.suppress(NotImplementedError):
                 self._parts["mean"] = share * prediction.mean() + self._parts.get("mean", 0)
         if self._is_comparable and is_real:
             with contextlib.suppress(NotImplementedError):
-                tails = share * np.stack(tail_probabilities(*head))
+                tails = share * np.stack(head.tail_probabilities())
                 self._parts["tails"] = tails + self._parts.get("tails", 0)
         return log_likelihoods
 
@@ -221,7 +210,7 @@ class _HeadMixture:
             self._score_labels(totals)
 
     def _score_labels(self, totals: _Totals) -> None:
-        prediction, y, sample_weight = self._head
+        prediction, y, sample_weight = self._head.prediction, self._head.y, self._head.sample_weight
         is_binary = prediction.task == "binary"
         mean = self._parts["mean"]
         rows = classify(mean, y, prediction.mask, sample_weight, is_binary=is_binary)
@@ -233,7 +222,7 @@ class _HeadMixture:
 
     def _score_errors(self, totals: _Totals) -> None:
         if "mean" in self._parts:
-            errors = self._parts["mean"] - real_targets(*self._head)
+            errors = self._parts["mean"] - self._head.real_targets()
             totals.add("rmse", np.square(errors), self._weights_of(errors))
 
     def _score_coverage(self, totals: _Totals) -> None:
@@ -243,4 +232,4 @@ class _HeadMixture:
             totals.add("coverage_90", is_covered, self._weights_of(is_covered))
 
     def _weights_of(self, values: np.ndarray) -> np.ndarray:
-        return per_target_scores(self._head.prediction.mask, self._head.sample_weight, values.shape)
+        return target_weights(self._head.prediction.mask, self._head.sample_weight, values.shape)

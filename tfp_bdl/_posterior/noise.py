@@ -120,9 +120,9 @@ class NoisyPrediction(ModelPrediction):
 
     @functools.cached_property
     def _parts(self) -> tuple[Tensor, Tensor]:
-        return split_uncertainty(
-            self._of_draws.epistemic(), super().epistemic(), super().aleatoric()
-        )
+        parts = self._of_draws.epistemic(), super().epistemic(), super().aleatoric()
+        with ops.in_numpy():
+            return split_uncertainty(*parts)
 
 
 def means_of(outputs: np.ndarray, likelihood: likelihoods.Likelihood | None) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special, stats
 
 from tfp_bdl._base import Inputs, Nest, Targets, Verbose
-from tfp_bdl._data import Columns, arrays, streams
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._model import PerHead, head_targets, head_weights
 from tfp_bdl._posterior.evaluation import total_log_likelihoods
 from tfp_bdl._posterior.noise import Reruns, means_of
@@ -58,11 +58,6 @@ class _KeepingTargets(Passes):
         for chunk in super().__iter__():
             self.targets.append((chunk.y, chunk.sample_weight))
             yield chunk
-
-
-def check_posterior(posterior: Posterior) -> Posterior:
-    draws_of(posterior)
-    return posterior
 
 
 def held_in_memory(posterior: Posterior) -> Posterior:
@@ -115,16 +110,11 @@ def read_draws(
     return ModelDraws(list(map(HeadDraws, names, values, predictions, *observed)), passes.structure)
 
 
-def input_columns(posterior: Posterior) -> Columns:
-    """The labels of the data frames of training, which later frames are matched to."""
-    return draws_of(posterior).columns
-
-
 def replayable_inputs(
     posterior: Posterior, x: Inputs, y: Targets, sample_weight: Nest, batch_size: int
 ) -> Batches:
     """A function that iterates over the preprocessed batches again at each call."""
-    raw = streams.replayable(x, y, sample_weight, batch_size, input_columns(posterior))
+    raw = streams.replayable(x, y, sample_weight, batch_size, draws_of(posterior).columns)
     return lambda: map(draws_of(posterior).preprocessed, raw())
 
 

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tfp_bdl._backend import autodiff, compiling, ops, replicas
+from tfp_bdl._backend import compiling, ops, replicas
 from tfp_bdl._base import Nest, Shape, Tensor
 from tfp_bdl._data import arrays
 from tfp_bdl._graph import graphs, programs
@@ -94,7 +94,7 @@ class CutFunction:
         self.noise_tensors: list[programs.Value] = []
         self._early_effects: list[programs.Operation] = []
         self._width: int | None = None
-        substitutes = autodiff.SUBSTITUTES if for_export else None
+        substitutes = graphs.EXPORT_SUBSTITUTES if for_export else None
         self._replay = functools.partial(program.replay, substitutes=substitutes)
         if for_export:
             self.outputs = Outputs(program.outputs.values, [None] * len(program.outputs.values))
@@ -142,7 +142,8 @@ class CutFunction:
         early = program.downstream(inputs, through=programs.reads_values) - of_draw
         if all(each.type in _ELEMENTWISE for each in early):  # Too little work to be worth sharing.
             early = set()
-        fixes_noise = self.for_export and autodiff.KEEPS_NOISE and key.shape[0] == 2
+        # A longer key also seeds the model's own noise, which changes from one run to the next.
+        fixes_noise = self.for_export and compiling.HAS_UNTRACKED_VARIABLES and key.shape[0] == 2
         noisy = program.downstream([key.op]) - of_inputs if fixes_noise else set()
         self._early_effects = [each for each in stateful if each in early]
         self._effects = [each for each in stateful if each not in early and each in of_inputs]

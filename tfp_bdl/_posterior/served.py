@@ -13,7 +13,7 @@ from tfp_bdl._backend import autodiff, compiling, ops
 from tfp_bdl._base import Nest, Tensor, checks, silenced
 from tfp_bdl._data import Columns, arrays
 from tfp_bdl._graph import graphs
-from tfp_bdl._keras import keras_internals
+from tfp_bdl._keras import keras_internals, positions_read
 from tfp_bdl._model import (
     Blueprint,
     ModelFunction,
@@ -23,22 +23,19 @@ from tfp_bdl._model import (
     keys_of_mixture,
     per_head,
     raw_inputs,
-    variables_among,
 )
 from tfp_bdl._posterior.noise import likelihood_of_means, split_uncertainty
 from tfp_bdl._posterior.running import CutFunction, run_draws
 from tfp_bdl._store import DrawGroup, Draws, Stack
 from tfp_bdl._units import network_of
 from tfp_bdl.likelihoods import (
-    Levels,
     Likelihood,
     Likelihoods,
     Mixture,
     are_compatible,
     cast_outputs,
     check_last_layer,
-    law_at,
-    mixture_of,
+    distribution_at,
 )
 
 # A served model has one graph for all batch sizes, and is tuned for the small ones of a service.
@@ -194,7 +191,7 @@ class ServedPosterior(_MatchesColumns, keras.Model):
         repeats, outputs = outputs.shape[0], ops.reshape(outputs, (-1, *ops.shape(outputs)[3:]))
         dtype = "float64" if outputs.dtype == "float64" else "float32"
         shares = np.tile(self._settings().shares, repeats) / repeats
-        return mixture_of(likelihood, outputs, ops.cast(shares, dtype))
+        return Mixture.of(likelihood, outputs, ops.cast(shares, dtype))
 
     def _split(
         self, likelihood: Likelihood, results: dict[str, Tensor], parts: list[Tensor]
@@ -206,7 +203,7 @@ class ServedPosterior(_MatchesColumns, keras.Model):
         means = self._mixture(likelihood, parts).draw_means()  # `[examples, components, ...]`
         shape = (-1, parts[0].shape[0], len(self._settings().shares), *ops.shape(means)[2:])
         means = ops.swapaxes(ops.mean(ops.reshape(means, shape), 1), 0, 1)
-        task = law_at(likelihood, parts[0][0, 0]).task
+        task = distribution_at(likelihood, parts[0][0, 0]).task
         of_draws = self._mixture(likelihood_of_means(task), [ops.expand_dims(means, 0)])
         epistemic, aleatoric = split_uncertainty(
             of_draws.epistemic(), results["epistemic"], results["aleatoric"]
@@ -223,9 +220,8 @@ class ServedPosterior(_MatchesColumns, keras.Model):
                 results[name] = getattr(mixture, name)()
         if mixture.is_regression:
             with contextlib.suppress(NotImplementedError):
-                dtype = "float64" if "float64" in (likelihood.dtype, parts[0].dtype) else "float32"
-                levels = Levels.of([(1 - self.level) / 2, (1 + self.level) / 2], dtype)
-                results["low"], results["high"] = ops.unstack(mixture.quantiles(levels), 2, 1)
+                ends = mixture.quantiles([(1 - self.level) / 2, (1 + self.level) / 2])
+                results["low"], results["high"] = ops.unstack(ends, 2, 1)
         if not results:
             raise NotImplementedError(f"The distribution of {likelihood} has no mean and no CDF.")
         return results
@@ -254,7 +250,7 @@ class ServedDraws(keras.Layer):
         for i, variable in enumerate(function.slots):
             leading = [num_draws] if i in self._own else []
             self._add(f"weight_{i}", (*leading, *variable.shape), variable.dtype)
-        self._resources = autodiff.holder_of(function.tables)
+        self._resources = graphs.tables_holder(function.tables)
         self._noise = _NoiseCache()
         self._renew_noise_after(self.weights[-1])
         self.built = True
@@ -343,7 +339,7 @@ class ServedDraws(keras.Layer):
     def _cut(self, inputs: Nest, key_size: int) -> CutFunction:
         with compiling.outside_trace():
             program = self.function.program_to_run(inputs, key_size, xla=False)
-            if variables_among(self.function.variables, program.variables):
+            if positions_read(self.function.variables, program.variables):
                 values = {i: variable.numpy() for i, variable in enumerate(self.weights[1:])}
                 self.function.refuse_live(program.variables, values)
             return CutFunction(self.function, program, self._own, for_export=True)
@@ -358,7 +354,7 @@ class ServedDraws(keras.Layer):
         if function.program not in self._noise.entries:
             size = sum(math.prod(t.shape) * t.dtype.size for t in function.noise_tensors)
             _refuse_beyond_memory(size * self._num_draws)
-            variables = list(map(autodiff.served_variable, self._draw_noise(function)))
+            variables = list(map(compiling.untracked_variable, self._draw_noise(function)))
             self._noise.entries[function.program] = function, variables
         return self._noise.entries[function.program][1]
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -19,17 +19,14 @@ from tfp_bdl._model import (
     find_random_layers,
     read_compiled_loss,
 )
-from tfp_bdl._store import (
-    NEW_SEEDS,
-    SHARED_SEED,
-    Chain,
-    Draw,
-    Draws,
-    Record,
-    Values,
-    chains_sharing_a_seed,
-)
+from tfp_bdl._store import Chain, Draw, Draws, Record, Values
 from tfp_bdl.likelihoods import Likelihood, Likelihoods, normalize_weights, without_floor
+
+SHARED_SEED = "share a seed, and so their noise: they soon follow one path, and count as one chain."
+NEW_SEEDS = (
+    "Give each run its own `seed`. `keras.models.clone_model` copies the compiled sampler's, so "
+    "compile each clone with a new sampler."
+)
 
 _HARMLESS_NON_FINITE_SHARE = 0.01
 _RECENT_DRAWS = 200
@@ -175,6 +172,23 @@ def merged_draws(parts: Sequence[tuple[Draws, Likelihoods]]) -> tuple[Draws, Lik
         warn(f"{len({*repeated, *repeated.values()})} of the chains {SHARED_SEED} {NEW_SEEDS}")
     with_floor = [likelihood for draws, likelihood in parts if _has_noise_floor(draws)]
     return merged, with_floor[0] if with_floor else parts[0][1]
+
+
+def chains_sharing_a_seed(draws: Sequence[Draw]) -> dict[str, str]:
+    """Maps the id of each chain that repeated an earlier chain's noise to that chain's id."""
+    steps: dict[tuple[int, Chain], list[int]] = {}
+    for draw in draws:
+        if draw.record.seed is not None and draw.record.step and draw.record.temperature:
+            steps.setdefault((draw.record.seed, draw.chain), []).append(draw.record.step)
+    found: dict[str, str] = {}
+    earlier: dict[Hashable, list[tuple[str, int, int]]] = {}
+    for (seed, chain), own in steps.items():
+        shapes = tuple(tuple(variable.shape) for variable in chain.function.variables)
+        for other, first, last in earlier.setdefault((seed, shapes), []):
+            if other != chain.id and min(own) <= last and first <= max(own):
+                found.setdefault(chain.id, other)
+        earlier[seed, shapes].append((chain.id, min(own), max(own)))
+    return found
 
 
 def reweighted(draws: Sequence[Draw], weights: Any) -> list[Draw]:

@@ -4,8 +4,6 @@ from tfp_bdl._store import migrations
 from tfp_bdl._store.chain_folder import ChainFolder
 from tfp_bdl._store.directory import Store, open_store, write_store
 from tfp_bdl._store.draws import (
-    NEW_SEEDS,
-    SHARED_SEED,
     Chain,
     Draw,
     DrawGroup,
@@ -13,7 +11,6 @@ from tfp_bdl._store.draws import (
     Record,
     Stack,
     Values,
-    chains_sharing_a_seed,
     header_for,
     in_memory,
     serialize_for_store,
@@ -28,8 +25,6 @@ from tfp_bdl._store.files import (
 )
 
 __all__ = [
-    "NEW_SEEDS",
-    "SHARED_SEED",
     "Chain",
     "ChainFolder",
     "DamagedFileError",
@@ -41,7 +36,6 @@ __all__ = [
     "Stack",
     "Store",
     "Values",
-    "chains_sharing_a_seed",
     "header_for",
     "in_memory",
     "local_path",

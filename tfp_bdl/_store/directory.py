@@ -190,8 +190,7 @@ def open_store(path: Any) -> Iterator[Store]:
     bucket, staging = Bucket(path), Staging()
     with staging.standing_for(bucket.address):
         for folder in _chains(bucket, staging):
-            for name in filter(chain_folder.is_needed_to_load, bucket.files_in(folder)):
-                bucket.download(f"{folder}/{name}", staging.path)
+            bucket.download_folder(folder, staging.path, chain_folder.is_needed_to_load)
         yield Store(staging.path, staging=staging)
 
 
@@ -249,5 +248,7 @@ def _to_replace(bucket: Bucket, overwrite: bool) -> list[str]:
 
 def _chains(bucket: Bucket, staging: Staging) -> list[str]:
     """Downloads the manifest, and returns the names of the chains' folders."""
+    if not bucket.has(_MANIFEST):
+        raise FileNotFoundError(f"{bucket.address} holds no samples: it has no {_MANIFEST}.")
     bucket.download(_MANIFEST, staging.path)
     return [folder.path.name for folder in Store(staging.path).folders()]

@@ -16,7 +16,6 @@ from tfp_bdl._data import Columns, Rows, check_column_order, streams
 from tfp_bdl._model import (
     ModelFunction,
     Preprocess,
-    has_preprocessor,
     holds_code,
     model_config,
     preprocess_all,
@@ -104,10 +103,6 @@ class Draw:
     own_key: Key | None = None
     weight: float = 1.0
     is_markov: bool = True
-
-    @property
-    def source(self) -> Self:
-        return self
 
     def key(self) -> Key:
         """The key for the model's random layers.
@@ -282,7 +277,7 @@ class Draws(tuple[Draw, ...]):
 
     @functools.cached_property
     def _preprocessors(self) -> list[Preprocess]:
-        if not any(has_preprocessor(each.model) for each in self.functions):
+        if not any(each.has_preprocessor for each in self.functions):
             return []
 
         def kind(chain: Chain) -> Hashable:
@@ -325,30 +320,6 @@ def _spec_for_any_batch(part: Any) -> Any:
 
 
 # SHIM
-SHARED_SEED = "share a seed, and so their noise: they soon follow one path, and count as one chain."
-NEW_SEEDS = (
-    "Give each run its own `seed`. `keras.models.clone_model` copies the compiled sampler's, so "
-    "compile each clone with a new sampler."
-)
-
-
-def chains_sharing_a_seed(draws: Sequence[Draw]) -> dict[str, str]:
-    """By id, each chain that had the noise of an earlier one over the same steps; and that one."""
-    steps: dict[tuple[int, Chain], list[int]] = {}
-    for draw in draws:
-        if draw.record.seed is not None and draw.record.step and draw.record.temperature:
-            steps.setdefault((draw.record.seed, draw.chain), []).append(draw.record.step)
-    found: dict[str, str] = {}
-    earlier: dict[Hashable, list[tuple[str, int, int]]] = {}
-    for (seed, chain), own in steps.items():
-        shapes = tuple(tuple(variable.shape) for variable in chain.function.variables)
-        for other, first, last in earlier.setdefault((seed, shapes), []):
-            if other != chain.id and min(own) <= last and first <= max(own):
-                found.setdefault(chain.id, other)
-        earlier[seed, shapes].append((chain.id, min(own), max(own)))
-    return found
-
-
 def in_memory(chain: Chain, record: Record, values: Values, key: Key | None = None) -> Draw:
     return Draw(chain, record, values, key)
 
