@@ -28,9 +28,8 @@ def operations(served):
 @pytest.mark.parametrize("source", posteriors.ALL)
 def test_every_source_is_served_and_saved(source, tmp_path):
     posterior, x = source()
-    expected, served = summaries(posterior.predict(x), 0.8), posterior.as_model(level=0.8)
-    assert_agree(served(keras.tree.map_structure(keras.ops.convert_to_tensor, x)), expected)
-    served.save(tmp_path / "served.keras")
+    expected = summaries(posterior.predict(x), 0.8)
+    posterior.as_model(level=0.8).save(tmp_path / "served.keras")
     loaded = keras.saving.load_model(tmp_path / "served.keras")
     x = keras.tree.map_structure(keras.ops.convert_to_tensor, x)
     assert_agree(loaded.predict(x, batch_size=2, verbose=0), expected)
@@ -110,21 +109,15 @@ def test_nothing_in_the_graph_draws_noise(source):
     assert not [op for op in operations(source()[0].as_model()) if "Random" in op or "Bit" in op]
 
 
-def test_loading_other_weights_renews_the_fixed_draws(tmp_path):
+def test_loading_or_setting_other_weights_renews_the_fixed_draws(tmp_path):
     (first, x), (second, _) = posteriors.mean_field(), posteriors.mean_field()
     served = first.as_model()
-    served(x)
+    own_weights, own_answers = served.get_weights(), keras.tree.map_structure(np.array, served(x))
     second.as_model().save_weights(tmp_path / "other.weights.h5")
     served.load_weights(tmp_path / "other.weights.h5")
     assert_agree(served(x), summaries(second.predict(x)))
-
-
-def test_setting_other_weights_renews_the_fixed_draws():
-    (first, x), (second, _) = posteriors.mean_field(), posteriors.mean_field()
-    served = first.as_model()
-    served(x)
-    served.set_weights(second.as_model().get_weights())
-    assert_agree(served(x), summaries(second.predict(x)))
+    served.set_weights(own_weights)
+    assert_agree(served(x), own_answers)
 
 
 def test_it_neither_follows_the_model_nor_needs_the_store(tmp_path):

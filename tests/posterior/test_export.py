@@ -1,12 +1,18 @@
 """Exported posteriors, each run by its own runtime in a process that has never seen tfp_bdl."""
 
+import functools
 import pickle
 
+import keras
 import pytest
 import tensorflow as tf
+from keras import layers
 
+import tfp_bdl as bdl
 from tests import posteriors, problems
 from tfp_bdl._units.wrapper import InUnits, Units
+
+pytestmark = pytest.mark.slow
 
 RUN = """
 import pathlib, pickle, sys
@@ -55,19 +61,19 @@ def onnx(served, path):
 
 def in_large_units():
     """LiteRT's own softplus overflows at such a scale."""
-    ending = posteriors.layers.Dense(1), posteriors.bdl.layers.LearnedScale(500.0)
-    likelihood = posteriors.likelihoods.Normal()
+    ending = layers.Dense(1), bdl.layers.LearnedScale(500.0)
+    likelihood = bdl.likelihoods.Normal()
     return posteriors.perturbed(posteriors.mlp(*ending), likelihood), posteriors.ROWS
 
 
 def gelu_and_celu():
     """Their operations are in the shared features, in the draws, and in the linearised network."""
-    layers, x = posteriors.layers, 2 * posteriors.ROWS
+    x = 2 * posteriors.ROWS
     hidden = [layers.Dense(4, "gelu", trainable=False), layers.Dense(4, "celu", trainable=False)]
     model = posteriors.mlp(*hidden, layers.Dense(4, "gelu"), layers.Dense(1))
     model.layers[0].trainable = False
-    options = {"likelihood": posteriors.likelihoods.Normal(0.5), "num_draws": 3}
-    return posteriors.bdl.laplace(model, x, x[:, 0], layers="all", **options), x
+    options = {"likelihood": bdl.likelihoods.Normal(0.5), "num_draws": 3}
+    return bdl.laplace(model, x, x[:, 0], layers="all", **options), x
 
 
 def standardised_inside():
@@ -75,12 +81,25 @@ def standardised_inside():
         {"0": {"shift": [2000.0] * 4, "scale": [30.0] * 4}},
         {"0": {"shift": [500.0, 0.0], "scale": [40.0, 40.0], "is_softplus": [False, True]}},
     )
-    network = posteriors.mlp(posteriors.layers.Dense(1), posteriors.bdl.layers.LearnedScale(0.3))
-    posterior = posteriors.perturbed(InUnits(network, units), posteriors.likelihoods.Normal())
+    network = posteriors.mlp(layers.Dense(1), bdl.layers.LearnedScale(0.3))
+    posterior = posteriors.perturbed(InUnits(network, units), bdl.likelihoods.Normal())
     return posterior, 2000 + 30 * posteriors.ROWS
 
 
 CONVERTIBLE = [*posteriors.CONVERTIBLE, gelu_and_celu, standardised_inside]
+
+
+@pytest.fixture(scope="module")
+def case_of():
+    """A source's served model, inputs and expected answers, made once for all the formats."""
+
+    @functools.cache
+    def make(source):
+        keras.utils.set_random_seed(0)
+        posterior, x = source()
+        return posterior.as_model(), x, posteriors.summaries(posterior.predict(x))
+
+    return make
 
 
 @pytest.mark.parametrize(
@@ -92,13 +111,12 @@ CONVERTIBLE = [*posteriors.CONVERTIBLE, gelu_and_celu, standardised_inside]
     ],
     ids=["SavedModel", "LiteRT", "ONNX"],
 )
-def test_the_runtime_gives_the_predictions(export, runtime, sources, absent, tmp_path):
+def test_the_runtime_gives_the_predictions(export, runtime, sources, absent, case_of, tmp_path):
     inputs, expected = {}, {}
     for source in sources:
-        posterior, x = source()
-        export(posterior.as_model(), tmp_path / source.__name__)
-        inputs[source.__name__] = x
-        expected[source.__name__] = posteriors.summaries(posterior.predict(x))
+        name = source.__name__
+        served, inputs[name], expected[name] = case_of(source)
+        export(served, tmp_path / name)
     (tmp_path / "inputs").write_bytes(pickle.dumps(inputs))
     ended = problems.run_python(RUN.format(runtime, ["tfp_bdl", *absent]), tmp_path)
     assert ended.returncode == 0, ended.stderr

@@ -108,10 +108,12 @@ def test_small_draws_are_kept_stacked_and_large_ones_are_read_a_few_at_a_time(mo
 
 
 def test_a_thinned_posterior_frees_the_other_draws():
-    posterior = posteriors.perturbed(problems.dense(), CATEGORICAL, 6)
-    posterior.predict_draws(X)
-    kernels = [weakref.ref(draw.read()[0]) for draw in draws_of(posterior)]
-    posterior = posterior[::3]
+    def thinned():
+        whole = posteriors.perturbed(problems.dense(), CATEGORICAL, 6)
+        whole.predict_draws(X)
+        return whole[::3], [weakref.ref(draw.read()[0]) for draw in draws_of(whole)]
+
+    posterior, kernels = thinned()
     gc.collect()
     assert [kernel() is not None for kernel in kernels] == [True, False, False] * 2
     assert all(draw.read()[0].base is None for draw in draws_of(posterior))

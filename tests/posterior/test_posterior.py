@@ -141,7 +141,6 @@ def test_the_progress_bar_waits_until_it_is_needed(posterior, capsys, monkeypatc
         (lambda p: p.evaluate(iter([(X, Y, -Y)])), "`sample_weight` must"),
         (lambda p: p.reweight("cycle"), "training data"),
         (lambda p: p[:0], "at least one draw"),
-        (lambda p: p.reweight([0, 1, 1, 1, 1, 1])[0], "at least one draw with a share"),
     ],
 )
 def test_bad_input(posterior, call, message):

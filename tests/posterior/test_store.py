@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfp_bdl as bdl
-from tests import problems
+from tests import posteriors, problems
 from tfp_bdl import Posterior, likelihoods
-from tfp_bdl._store import files
+from tfp_bdl._model import ModelFunction
+from tfp_bdl._store import Chain, Draw, Record, files
 
 X, Y = problems.classification()
 
@@ -31,6 +32,7 @@ def contents(directory):
 
 @pytest.fixture(scope="module")
 def posterior():
+    keras.utils.set_random_seed(0)
     return collect().posterior
 
 
@@ -51,7 +53,8 @@ def fill_disk_after(monkeypatch, writes):
 
 
 def test_a_merged_weighted_posterior_comes_back_whole(posterior, tmp_path):
-    merged = posterior.reweight([1, 2, 3]).merge(collect().posterior)
+    other = posteriors.perturbed(problems.dense(), likelihoods.Categorical(), 3)
+    merged = posterior.reweight([1, 2, 3]).merge(other)
     merged.save(tmp_path / "new" / "folder")
     loaded = Posterior.load(str(tmp_path / "new" / "folder"))
     for name in ("chains", "steps", "cycles", "step_sizes"):
@@ -87,12 +90,13 @@ def test_a_store_written_from_the_documented_format_opens(tmp_path):
 def test_a_frozen_backbone_is_stored_once(tmp_path):
     backbone = keras.layers.Dense(20_000, trainable=False)
     pool = [keras.layers.Reshape((5000, 4)), keras.layers.GlobalAveragePooling1D()]
-    collect(keras.Sequential([backbone, *pool, keras.layers.Dense(3)]), directory=tmp_path)
+    model = keras.Sequential([backbone, *pool, keras.layers.Dense(3)])
+    collect(model, optimizer="sgd", directory=tmp_path)
     assert sum(map(len, contents(tmp_path).values())) < 1.1 * 4 * backbone.count_params()
 
 
 def test_streamed_samples_are_not_kept_in_memory(tmp_path):
-    collector = collect(directory=tmp_path)
+    collector = collect(optimizer="sgd", directory=tmp_path)
     next(tmp_path.glob("*/draw-*2.npz")).unlink()
     with pytest.raises(FileNotFoundError, match="is missing"):
         collector.posterior.get_weights(0)
@@ -125,10 +129,18 @@ def test_a_damaged_draw_is_named_and_the_rest_open(store, damage, message):
 def two_chains(tmp_path_factory):
     """BatchNorm's statistics are both shared and in each draw, so a lost array would not show."""
     folder = tmp_path_factory.mktemp("two_chains")
-    model = keras.Sequential([keras.layers.Dense(3), keras.layers.BatchNormalization()])
-    collect(model).posterior[:2].merge(collect(model).posterior[:1]).reweight([1, 2, 3]).save(
-        folder
-    )
+    keras.utils.set_random_seed(0)
+    layers = [keras.Input((4,)), keras.layers.Dense(3), keras.layers.BatchNormalization()]
+    model, rng = keras.Sequential(layers), np.random.default_rng(0)
+    statistics = {i: v.numpy() for i, v in enumerate(model.weights) if not v.trainable}
+    first, second = (Chain(ModelFunction(model), statistics, settings={"a": n}) for n in (1, 2))
+
+    def draw(chain, step):
+        values = [rng.random(v.shape, "float32") for v in model.weights]
+        return Draw(chain, Record(step), dict(enumerate(values)), weight=step)
+
+    draws = [draw(first, 1), draw(first, 2), draw(second, 3)]
+    Posterior(draws, likelihoods.Categorical()).save(folder)
     return folder, model, numbers_in(Posterior.load(folder))
 
 
@@ -180,19 +192,20 @@ def test_every_bit_of_an_archives_framing_is_checked(tmp_path):
         damaged[place] ^= 1 << bit
         path.write_bytes(damaged)
         try:
-            np.testing.assert_equal(files.read_arrays(path), arrays)
+            found = files.read_arrays(path)
+            assert found.keys() == arrays.keys()
+            assert all(np.array_equal(found[i], array) for i, array in arrays.items())
             outcomes.add("intact")
         except files.DamagedFileError:
             outcomes.add("refused")
     assert outcomes == {"intact", "refused"}
 
 
-def test_stray_files_are_not_draws(tmp_path):
-    collect(directory=tmp_path)
-    draw = next(tmp_path.glob("*/draw-*2.npz"))
+def test_stray_files_are_not_draws(store):
+    draw = next(store.glob("*/draw-*2.npz"))
     for name in (f"{draw.stem} (conflicted copy).npz", f"{draw.stem}-laptop.npz", f"._{draw.name}"):
         draw.with_name(name).write_bytes(draw.read_bytes())
-    assert Posterior.load(tmp_path).steps == [2, 4, 6]
+    assert Posterior.load(store).steps == [2, 4, 6]
 
 
 @pytest.mark.parametrize("name", ["posterior.json", "chain.json"])

@@ -56,10 +56,11 @@ class Posterior:
     """
 
     def __init__(self, draws: Sequence[Draw], likelihood: Likelihoods) -> None:
-        if not any(draw.weight for draw in draws):
-            raise ValueError("A posterior needs at least one draw with a share. Received: none")
+        if not draws:
+            raise ValueError("A posterior needs at least one draw. Received: none")
         self._draws = draws if isinstance(draws, Draws) else Draws(draws)
         self._likelihood = check_likelihood(likelihood)
+        self._weights = checks.shares([draw.weight for draw in draws], len(draws))
 
     @classmethod
     def from_model(
@@ -476,10 +477,6 @@ class Posterior:
             if not draws:
                 raise ValueError(f"{store.path} holds no samples yet.")
         return cls(draws, likelihood)
-
-    @functools.cached_property
-    def _weights(self) -> np.ndarray:
-        return normalize_weights([draw.weight for draw in self._draws], len(self))
 
     def _with_a_share(self) -> tuple[Draws, np.ndarray]:
         """The draws that count in the mixture, and their shares."""

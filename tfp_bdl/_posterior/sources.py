@@ -193,7 +193,7 @@ def chains_sharing_a_seed(draws: Sequence[Draw]) -> dict[str, str]:
 
 def reweighted(draws: Sequence[Draw], weights: Any) -> list[Draw]:
     """The draws with these weights, scaled to a mean of 1."""
-    scaled = (normalize_weights(weights, len(draws)) * len(draws)).tolist()
+    scaled = (checks.shares(weights, len(draws)) * len(draws)).tolist()
     return [dataclasses.replace(d, weight=w) for d, w in zip(draws, scaled, strict=True)]
 
 
