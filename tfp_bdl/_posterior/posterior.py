@@ -1,7 +1,6 @@
 """`Posterior`, which every inference method returns."""
 
 import copy
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from tfp_bdl._posterior.predicting import BATCH_SIZE, Passes, require_posterior_
 from tfp_bdl._posterior.served import served_model
 from tfp_bdl._store import Draw, Draws, open_store, write_store
 from tfp_bdl._units import weights_in_users_model
-from tfp_bdl.likelihoods import Likelihoods, normalize_weights
+from tfp_bdl.likelihoods import Likelihoods
 
 
 class Posterior:

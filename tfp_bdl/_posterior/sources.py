@@ -20,7 +20,7 @@ from tfp_bdl._model import (
     read_compiled_loss,
 )
 from tfp_bdl._store import Chain, Draw, Draws, Record, Values
-from tfp_bdl.likelihoods import Likelihood, Likelihoods, normalize_weights, without_floor
+from tfp_bdl.likelihoods import Likelihood, Likelihoods, without_floor
 
 SHARED_SEED = "share a seed, and so their noise: they soon follow one path, and count as one chain."
 NEW_SEEDS = (
