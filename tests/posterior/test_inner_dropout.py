@@ -8,8 +8,7 @@ import pytest
 from keras import layers
 
 import tfp_bdl as bdl
-from tfp_bdl._model.function import ModelFunction
-from tfp_bdl._posterior import sources as random_layers
+from tfp_bdl._posterior import sources
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
@@ -85,9 +84,7 @@ def test_a_later_batch_norm_stays_in_inference_mode():
 def test_stored_draws_of_dropout_layers_alone_keep_their_meaning(monkeypatch, tmp_path):
     memory, drop = layers.LSTM(3, **BOTH), layers.Dropout(0.5)
     model = around(lambda x: drop(memory(x)))
-    monkeypatch.setattr(
-        random_layers, "ModelFunction", lambda m, dropout: ModelFunction(m, dropout=True)
-    )
+    monkeypatch.setattr(sources, "dropout_scope", lambda *_, **__: True)  # As release 0.1 chose.
     bdl.Posterior.from_model(model, num_draws=4, seed=0).save(tmp_path)
     [description] = tmp_path.rglob("chain.json")
     assert '"dropout": true' in json.dumps(json.loads(description.read_text()))

@@ -6,11 +6,25 @@ import pytest
 from keras import layers
 
 import tfp_bdl as bdl
-from tests import problems
+from tests import posteriors, problems
 from tfp_bdl import likelihoods, metrics
 
 X, Y = problems.classification(40)
 TOKENS = np.random.default_rng(0).integers(1, 9, size=(40, 5))
+
+
+def drawn(model, x, loss):
+    """Draws about the model's weights, with the likelihood of its compiled loss."""
+    model(x)
+    model.compile(loss=loss)
+    return posteriors.perturbed(model, None, draws=2)
+
+
+def keras_loss(model, posterior, x, y):
+    """The compiled loss at the last draw."""
+    model.set_weights(posterior.get_weights(-1))
+    y = keras.tree.map_structure(keras.ops.convert_to_tensor, y)
+    return float(model.compute_loss(x, y, model(x)))
 
 
 class Subclassed(keras.Model):
@@ -90,10 +104,10 @@ def test_a_stored_sample_predicts_as_the_model_did_then(build, x, y, tmp_path):
 
 def test_the_model_is_traced_once_for_all_draws_and_batch_sizes():
     model = Subclassed()
-    collector = problems.collect(model, X, Y, likelihoods.Categorical())
+    posterior = drawn(model, X, likelihoods.Categorical())
     Subclassed.traces = 0
-    collector.posterior.predict(X, batch_size=7)
-    collector.posterior.evaluate(X[:3], Y[:3])
+    posterior.predict(X, batch_size=7)
+    posterior.evaluate(X[:3], Y[:3])
     assert Subclassed.traces == 1
 
 
@@ -110,35 +124,35 @@ def test_the_model_is_traced_once_for_all_draws_and_batch_sizes():
 )
 def test_one_draws_nll_is_the_compiled_loss(loss, outputs, activation, y):
     model = problems.dense(outputs, activation)
-    posterior = problems.collect(model, X, y, loss).posterior
+    posterior = drawn(model, X, loss)
     assert posterior[-1].evaluate(X, y)["nll"] == pytest.approx(
-        model.evaluate(X, y, verbose=0), rel=1e-5
+        keras_loss(model, posterior, X, y), rel=1e-5
     )
 
 
 def test_a_softmax_model_is_refused_by_a_likelihood_of_logits():
     model = problems.dense(3, "softmax")
-    posterior = problems.collect(model, X, Y, "sparse_categorical_crossentropy").posterior
+    posterior = drawn(model, X, "sparse_categorical_crossentropy")
     with pytest.raises(ValueError, match="takes logits"):
         posterior.with_likelihood(likelihoods.Categorical()).predict(X)
 
 
 def test_a_softmax_that_only_its_values_give_away_is_refused_too():
     model = keras.Sequential([layers.Dense(3, "softmax"), layers.Rescaling(1.0)])
-    posterior = problems.collect(model, X, Y, likelihoods.Categorical()).posterior
+    posterior = drawn(model, X, likelihoods.Categorical())
     with pytest.raises(ValueError, match="takes logits"):
         posterior.evaluate(X, Y)
 
 
 def test_models_with_their_heads_in_another_order_are_not_merged():
-    posteriors = []
+    members = []
     for names in ("ab", "ba"):
         inputs = keras.Input((4,))
         model = keras.Model(inputs, [layers.Dense(1, name=name)(inputs) for name in names])
         loss = [likelihoods.Normal(1.0)] * 2
-        posteriors.append(problems.collect(model, X, (Y, Y), loss, optimizer="sgd").posterior)
+        members.append(drawn(model, X, loss))
     with pytest.raises(ValueError, match="in one order"):
-        bdl.Posterior.merge(posteriors)
+        bdl.Posterior.merge(members)
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
@@ -148,7 +162,7 @@ def test_several_heads(as_dict, tmp_path):
     model = keras.Model(inputs, {"size": size, "kind": kind} if as_dict else [size, kind])
     loss = {"size": likelihoods.Normal(1.0), "kind": likelihoods.Categorical()}
     y = {"size": X[:, 0], "kind": Y} if as_dict else (X[:, 0], Y)
-    problems.collect(model, X, y, loss, directory=tmp_path)
+    drawn(model, X, loss).save(tmp_path)
     posterior = bdl.Posterior.load(tmp_path)
 
     predictions, scores = posterior.predict(X), posterior.evaluate(X, y)
@@ -156,7 +170,7 @@ def test_several_heads(as_dict, tmp_path):
     assert scores["size_rmse"] == pytest.approx(metrics.rmse(sizes, X[:, 0]))
     assert scores["size_coverage_90"] == metrics.interval_coverage(sizes, X[:, 0])
     assert scores["kind_accuracy"] == metrics.accuracy(kinds, Y)
-    joint = model.evaluate(X, y, verbose=0, return_dict=True)["loss"]
+    joint = keras_loss(model, posterior, X, y)
     assert posterior[-1].evaluate(X, y)["nll"] == pytest.approx(joint, rel=1e-5)
 
 
@@ -164,7 +178,7 @@ def test_padding_and_batches_of_varying_length_score_alike():
     model = keras.Sequential([layers.Embedding(9, 4, mask_zero=True), layers.Dense(3)])
     tokens, labels = TOKENS.copy(), TOKENS % 3
     tokens[:20, 3:] = 0
-    posterior = problems.collect(model, tokens, labels, likelihoods.Categorical()).posterior
+    posterior = drawn(model, tokens, likelihoods.Categorical())
     trimmed = iter([(tokens[:20, :3], labels[:20, :3]), (tokens[20:], labels[20:])])
     scores = posterior.evaluate(tokens, labels)
     assert scores == pytest.approx(posterior.evaluate(trimmed))

@@ -180,6 +180,19 @@ def test_a_trace_outside_the_model_is_refused_where_it_would_be_wrong():
         sampled(model)
 
 
+def test_a_layer_may_map_a_function_that_needs_autograph():
+    def clipped(row):
+        if tf.reduce_sum(row) < 0:
+            row = 0 * row
+        return row
+
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Lambda(lambda x: tf.map_fn(clipped, x), (4,))]
+    )
+    [found] = Posterior.from_model(model, num_draws=1).predict_draws(X)
+    np.testing.assert_array_equal(found, X * (X.sum(axis=1, keepdims=True) >= 0))
+
+
 class CallSites(keras.Model):
     """Its three outputs drop always, in training, and never."""
 

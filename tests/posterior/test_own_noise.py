@@ -10,7 +10,7 @@ from keras import layers, ops
 import tfp_bdl as bdl
 from tests import posteriors
 from tests.backends import only_tensorflow, tf
-from tfp_bdl._posterior import per_draw as _per_draw
+from tfp_bdl._posterior import per_draw
 
 pytestmark = pytest.mark.filterwarnings("error::tfp_bdl.BayesWarning")
 
@@ -110,7 +110,7 @@ def test_the_served_model_has_the_same_split(likelihood, tmp_path):
 def test_the_diagnostics_see_the_weights_and_not_the_noise():
     model = bdl.to_mean_field(decoder(), num_data=500)
     posterior = bdl.Posterior.from_model(model, num_draws=20, likelihood=NORMAL)
-    [head] = _per_draw.read_draws(posterior, X[:1], batch_size=8).heads
+    [head] = per_draw.read_draws(posterior, X[:1], batch_size=8).heads
     assert head.values.std() == pytest.approx(0.01, rel=0.5)
 
 

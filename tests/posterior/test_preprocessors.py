@@ -125,6 +125,19 @@ def test_the_served_model_takes_raw_inputs(make, tmp_path):
         posteriors.assert_agree(loaded.serve(x), expected)
 
 
+@only_tensorflow
+def test_a_preprocessor_may_branch_on_a_tensor_as_it_may_in_a_dataset():
+    class Branching(tasks.Task):
+        def preprocess_samples(self, x, y=None, sample_weight=None):
+            if tf.reduce_max(x) <= 1:
+                x = 255 * x
+            return super().preprocess_samples(x, y, sample_weight)
+
+    task, x, _ = tasks.images()
+    served = point(Branching(task.backbone, task.preprocessor)).as_model()
+    np.testing.assert_allclose(served(x / 255)["mean"], keras.ops.softmax(task.predict(x)), 1e-4)
+
+
 def test_a_mean_field_copy_takes_raw_inputs(tmp_path):
     task, x, _ = tasks.images()
     bdl.to_mean_field(task, num_data=len(x), use_mean=True).save(tmp_path / "a.keras")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tfp_bdl._backend import autodiff, path_of
+from tfp_bdl._backend import autodiff, compiling, path_of
 from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._keras import keras_internals
 
@@ -31,6 +31,7 @@ class Applied(NamedTuple):
         return [path_of(variable) for variable in variables if id(variable) in assigned]
 
 
+@compiling.skip_autograph
 def apply(
     layer: keras.Layer,
     variables: Sequence[keras.Variable],

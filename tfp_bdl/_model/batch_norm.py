@@ -83,6 +83,7 @@ class BatchNormRefresher:
             found[of_variance] = (second / count - found[of_mean] ** 2).clip(0)
         return {i: value.astype(self._model.weights[i].dtype) for i, value in found.items()}
 
+    @compiling.skip_autograph
     def _one_pass(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], _Moments]:
         self._moments = {}
         with silenced():  # The warning about an added loss concerns only sampling.

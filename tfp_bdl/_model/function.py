@@ -186,6 +186,7 @@ class ModelFunction:
         held = keras.tree.flatten([list(vars(layer).values()) for layer in layers])
         return graphs.tables_in(v for v in held if not isinstance(v, keras.Layer))
 
+    @compiling.skip_autograph
     def forward(self, weights: Sequence[Tensor], x: Nest, key: Tensor) -> Outputs:
         """The forward pass, for a caller that traces it and checks for captured variables."""
         weights, deviations = list(weights[: len(self.variables)]), weights[len(self.variables) :]
@@ -207,9 +208,11 @@ class ModelFunction:
     def _can_share_noise(self) -> bool:
         return self.has_noise and not self.has_unseeded_noise and not self._reads_its_batch
 
+    @compiling.skip_autograph
     def _forward_by_example(self, weights: Sequence[Tensor], x: Nest, key: Tensor) -> Outputs:
         return _by_example(lambda example: self.forward(weights, example, key), x)
 
+    @compiling.skip_autograph
     def _heads_and_masks(
         self, x: Nest, key: Tensor, forced: list[list[bool]], weights: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -272,8 +275,9 @@ class ModelFunction:
         *,
         training: bool,
     ) -> Applied:
+        """A pass in training is only a rehearsal, to see where dropout acts."""
         for layer, calls in zip(self._dropouts, forced, strict=True):
-            layer.calls.start(calls)
+            layer.calls.start(calls, is_rehearsal=training)
         key, of_noise = (key, key) if key.shape[0] == 2 else (key[:2], key[2:])
         variables = [*self.variables, *self._generators]
         values = [*weights, *random_layers.seeds_for(self._generators, of_noise)]
@@ -353,6 +357,7 @@ def forward_pass(x: Nest, *, training: bool, use_cudnn: bool = True) -> Callable
     return call
 
 
+@compiling.skip_autograph
 def training_pass(
     model: keras.Layer, values: Sequence[Tensor], x: Nest
 ) -> tuple[Nest, list[Tensor], list[Tensor]]:

@@ -240,9 +240,16 @@ def _is_marked(x: Nest) -> bool:
 
 def _preprocessed(model: keras.Layer, raw: Rows, *, training: bool) -> Rows:
     """`raw` holds arrays or tensors. Layers that augment the data act only in training."""
+    is_traced = any(ops.is_tensor(x) and not ops.has_value(x) for x in arrays.leaves(raw.x))
+    # A task's own `fit` runs it in a dataset's `map`, where it may rely on AutoGraph.
+    run = compiling.with_autograph(_preprocess_samples) if is_traced else _preprocess_samples
     with keras_internals.in_mode(training=training):
-        found = model.preprocess_samples(keras.tree.map_structure(_texts_as_list, raw.x), *raw[1:])
+        found = run(model, keras.tree.map_structure(_texts_as_list, raw.x), *raw[1:])
     return Rows(*keras.utils.unpack_x_y_sample_weight(found))
+
+
+def _preprocess_samples(model: keras.Layer, x: Nest, y: Nest, sample_weight: Nest) -> Nest:
+    return model.preprocess_samples(x, y, sample_weight)
 
 
 def _texts_as_list(part: Any) -> Any:
@@ -277,7 +284,7 @@ def _traced(model: keras.Layer, inputs: Nest) -> Rows:
     def run(x: Nest) -> Rows:
         return _preprocessed(copy, Rows(x), training=False)
 
-    return graphs.Program(run, [keras.tree.lists_to_tuples(specs)], autograph=True).outputs
+    return graphs.Program(run, [keras.tree.lists_to_tuples(specs)]).outputs
 
 
 def _fits(shape: Sequence[int | None], wanted: Sequence[int | None]) -> bool:

@@ -10,10 +10,8 @@ not uncertainty about the weights, so a prediction averages over it. It follows 
 words of a draw's key.
 """
 
-import collections
 import contextlib
 import contextvars
-import dataclasses
 import math
 import random
 import threading
@@ -44,14 +42,8 @@ _FEWEST_COMPONENTS = 256
 _SAMPLES_PER_MEAN = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class _Hold:
-    key: Tensor
-    positions: dict[object, int]  # By the layer's token.
-    calls: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-
-
-_hold: contextvars.ContextVar[_Hold | None] = contextvars.ContextVar("hold", default=None)
+# The key of the draw being held, and each random layer's position, by the layer's token.
+_hold: contextvars.ContextVar[tuple[Tensor, dict[object, int]]] = contextvars.ContextVar("hold")
 
 
 class RandomLayer(keras.Layer):
@@ -61,20 +53,14 @@ class RandomLayer(keras.Layer):
         super().__init__(**kwargs)
         self._token = object()  # Its shallow copies share it.
 
-    def _held_key(self, *, per_call: bool = False) -> Tensor | None:
+    def _held_key(self) -> Tensor | None:
         """This layer's `noise` key in the draw being held, or None if it is to sample afresh.
 
         With a key, `call` must change no state, and no example's output may depend on the rest of
-        its batch. A layer that one pass calls twice gets the same key, as shared weights need; with
-        `per_call` it gets another, as dropout masks need.
+        its batch. A layer that one pass calls twice gets the same key, as shared weights need.
         """
-        hold = _hold.get()
-        if hold is None or self._token not in hold.positions:
-            return None
-        position = hold.positions[self._token]
-        hold.calls[position] += 1
-        key = noise.fold_in(hold.key, position)
-        return noise.fold_in(key, hold.calls[position]) if per_call else key
+        key, positions = _hold.get((None, {}))
+        return noise.fold_in(key, positions[self._token]) if self._token in positions else None
 
 
 def find_random_layers(model: keras.Layer) -> list[RandomLayer]:
@@ -88,8 +74,8 @@ def holding(held: Sequence[RandomLayer], key: Tensor) -> Iterator[None]:
     It acts when a layer's Python code runs, so enter it inside the function that is traced.
     """
     # Positions, unlike names or seeds, are distinct and survive saving.
-    hold = _Hold(key, {layer._token: index for index, layer in enumerate(held)})  # noqa: SLF001
-    token = _hold.set(hold)
+    positions = {layer._token: index for index, layer in enumerate(held)}  # noqa: SLF001
+    token = _hold.set((key, positions))
     try:
         yield
     finally:
@@ -148,14 +134,21 @@ def with_held_dropout(
 
 
 class _Calls(threading.local):
-    """Counts a layer's calls in one pass, and notes in which of them it acted."""
+    """What a dropout layer has done in the present pass.
+
+    Attributes:
+        acted: Whether it acted, for each call so far.
+        num_masks: The masks so far, used or not. Each has a key of its own.
+        is_rehearsal: Whether the pass is run only to find `acted`, and so needs no masks.
+    """
 
     def __init__(self) -> None:
         self.start([])
 
-    def start(self, forced: Sequence[bool]) -> None:
+    def start(self, forced: Sequence[bool], *, is_rehearsal: bool = False) -> None:
         """`forced` says which calls act even in inference. Its last entry serves later calls."""
-        self._forced, self.acted = forced or [False], list[bool]()
+        self._forced, self.is_rehearsal = forced or [False], is_rehearsal
+        self.acted, self.num_masks = list[bool](), 0
 
     def acts(self, *, training: bool) -> bool:
         self.acted.append(training or self._forced[min(len(self.acted), len(self._forced) - 1)])
@@ -184,19 +177,20 @@ class HeldDropout(RandomLayer):
 
     @compiling.as_written
     def call(self, inputs: Tensor, training: Any = None) -> Tensor:
-        key = self._held_key(per_call=True)
-        acts = self.calls.acts(training=bool(training))
-        return self._dropped(inputs, self.rate, key) if acts else inputs
-
-    def dropped(self, inputs: Tensor, rate: float) -> Tensor:
-        """The inputs under a new mask, whether or not the layer acts."""
-        return self._dropped(inputs, rate, self._held_key(per_call=True))
+        if self.calls.acts(training=bool(training)):
+            return self.dropped(inputs, self.rate)
+        self.calls.num_masks += 1
+        return inputs
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
 
-    def _dropped(self, inputs: Tensor, rate: float, key: Tensor) -> Tensor:
-        normals = self._normals(inputs, key)
+    def dropped(self, inputs: Tensor, rate: float) -> Tensor:
+        """The inputs under the next mask of the draw."""
+        if self.calls.is_rehearsal:
+            return inputs
+        self.calls.num_masks += 1
+        normals = self._normals(inputs, noise.fold_in(self._held_key(), self.calls.num_masks))
         if self._kind is layers.GaussianDropout:
             return inputs * ops.cast(1 + math.sqrt(rate / (1 - rate)) * normals, inputs.dtype)
         is_kept = normals >= float(special.ndtri(rate))
