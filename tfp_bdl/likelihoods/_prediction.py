@@ -15,11 +15,13 @@ from tfp_bdl._base import Distribution as TfpDistribution
 from tfp_bdl._base import Tensor, TensorLike, checks
 from tfp_bdl._data import arrays
 from tfp_bdl.likelihoods import _likelihood, _targets
+from tfp_bdl.likelihoods._distributions import Distribution
 from tfp_bdl.likelihoods._likelihood import Likelihood, cast_outputs, distribution_at
 from tfp_bdl.likelihoods._mixture import Mixture
 
 BLOCK_BYTES = 2 * 2**20  # The outputs summarised at once. A summary takes many times that memory.
 _BLOCKS_PER_CDF = 16  # A CDF takes this many times more again.
+_BLOCKS_PER_COUNT_CDF = 64  # A count's CDF is a quadrature, which is fastest within the cache.
 
 
 class Prediction:
@@ -71,8 +73,7 @@ class Prediction:
     def task(self) -> str:
         """`"categorical"`, `"binary"` (also multi-label) or `"regression"` (also counts)."""
         try:
-            with _numpy_if_possible(self.likelihood):
-                return distribution_at(self.likelihood, self.outputs[0, :1]).task
+            return self._first_distribution().task
         except NotImplementedError:  # A likelihood with only a `log_prob` can still be scored.
             return "regression"
 
@@ -209,6 +210,14 @@ class Prediction:
             parts.append(flat.reshape(*outputs.shape[:2], *flat.shape[1:]))
         return np.concatenate(parts)
 
+    def _first_distribution(self) -> Distribution:
+        with _numpy_if_possible(self.likelihood):
+            return distribution_at(self.likelihood, self.outputs[0, :1])
+
+    @property
+    def _blocks_per_cdf(self) -> int:
+        return _BLOCKS_PER_COUNT_CDF if self._first_distribution().is_discrete else _BLOCKS_PER_CDF
+
     def _by_block(self, summary: Callable[[slice], np.ndarray], finer: int = 1) -> np.ndarray:
         """Applies `summary` to one block of examples at a time, and joins the results."""
         examples = self.outputs.shape[1]
@@ -246,7 +255,7 @@ class Prediction:
             return np.take_along_axis(means, np.take_along_axis(order, ranks, axis=1), axis=1)
 
         summary = of_mixture if self.task == "regression" else over_draws
-        return self._by_block(summary, _BLOCKS_PER_CDF * len(probabilities)).swapaxes(0, 1)
+        return self._by_block(summary, self._blocks_per_cdf * len(probabilities)).swapaxes(0, 1)
 
     def _targets_as_arrays(self, y: TensorLike, sample_weight: TensorLike) -> tuple[Any, Any]:
         return arrays.as_targets(y, sample_weight)
@@ -337,7 +346,7 @@ class Scorer:
         def of_rows(rows: slice) -> np.ndarray:
             return self.prediction._of_rows(Mixture.tail_probabilities, rows, y[rows])
 
-        tails = self.prediction._by_block(of_rows, _BLOCKS_PER_CDF)
+        tails = self.prediction._by_block(of_rows, self.prediction._blocks_per_cdf)
         return tails[:, 0], tails[:, 1]
 
     def targets_are_draws(self) -> bool:
