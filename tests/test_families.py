@@ -55,7 +55,7 @@ def value_and_gradient(likelihood, y, outputs, *, xla=False):
             value = likelihood.log_prob(y, outputs)
         return value, tape.gradient(value, outputs)
 
-    run = tf.function(run, jit_compile=True) if xla else run
+    run = tf.function(run, jit_compile=True, autograph=False) if xla else run
     return [each.numpy() for each in run(tf.constant(outputs))]
 
 
@@ -66,14 +66,14 @@ def test_the_negative_binomial_from_tiny_means_and_dispersions_to_huge_ones():
     np.testing.assert_allclose(prediction.mean(), mean)
     np.testing.assert_allclose(prediction.aleatoric(), mean + dispersion * mean**2)
     np.testing.assert_allclose(prediction.quantile(LEVELS.ravel()), exact.ppf(LEVELS), rtol=1e-5)
-    for y in exact.ppf(LEVELS[::2]):
-        np.testing.assert_allclose(prediction.log_prob(y), exact.logpmf(y)[:, 0], 1e-5, 1e-8)
-        single, slope = value_and_gradient(NegativeBinomial(), y, np.float32(outputs), xla=True)
-        np.testing.assert_allclose(single, exact.logpmf(y), rtol=2e-3, atol=1e-4)
-        spread = 1 + dispersion * mean
-        np.testing.assert_allclose(
-            (slope[:, :1] - (y - mean) / spread) / np.sqrt(1 + mean / spread), 0, atol=0.02
-        )
+    y = exact.ppf(LEVELS[::2])
+    for each in y:
+        np.testing.assert_allclose(prediction.log_prob(each), exact.logpmf(each)[:, 0], 1e-5, 1e-8)
+    tiled, spread = np.float32([outputs] * len(y)), 1 + dispersion * mean
+    single, slope = value_and_gradient(NegativeBinomial(), y, tiled, xla=True)
+    np.testing.assert_allclose(single, exact.logpmf(y), rtol=2e-3, atol=1e-4)
+    errors = (slope[..., :1] - (y - mean) / spread) / np.sqrt(1 + mean / spread)
+    np.testing.assert_allclose(errors, 0, atol=0.02)
 
 
 def test_the_log_normal_answers_in_the_targets_units():

@@ -299,6 +299,17 @@ def angles(outputs):
     return tfd.VonMises(outputs[..., 0], 4.0)
 
 
+class WrongAboveOne(tfd.Normal):
+    """Like a von Mises, it has a wrong CDF off its centre; but it is far quicker to sample."""
+
+    def _cdf(self, x):
+        return super()._cdf(x - tf.cast(self.loc > 1, x.dtype))
+
+
+def off_centre(outputs):
+    return WrongAboveOne(outputs[..., 0], 0.5)
+
+
 class Stretched(tfd.Normal):
     """Its 90% interval holds 87%, which only many targets together can show."""
 
@@ -309,8 +320,8 @@ class Stretched(tfd.Normal):
 @pytest.mark.parametrize(
     ("likelihood", "outputs"),
     [
-        (own(angles), [[[0.0]] * 99 + [[3.0]]]),
-        (likelihoods.ZeroInflated(own(angles)), [[[3.0, -2.0]]]),
+        (own(off_centre), [[[0.0]] * 99 + [[3.0]]]),
+        (likelihoods.ZeroInflated(own(off_centre)), [[[3.0, -2.0]]]),
         (own(angles), [[[0.0]], [[3.0]]]),
         (own(lambda o: tfd.Gamma(o, 1.0)), [[[1e6]]]),
         (own(lambda o: Stretched(o, 1.0)), np.zeros((1, 8000, 1))),
@@ -323,10 +334,10 @@ def test_an_interval_is_refused_if_the_cdf_disagrees_with_the_samples(likelihood
 
 
 def test_a_wrong_cdf_gives_no_coverage_and_serves_no_interval():
-    posterior, x = passing_on(1, own(angles)), np.float32([[0.0], [3.0]])
+    posterior, x = passing_on(1, own(off_centre)), np.float32([[0.0], [3.0]])
     assert list(posterior.evaluate(x, [0.0, 2.5])) == ["nll", "rmse"]
     answer = posterior.as_model().predict(x, verbose=0)
-    np.testing.assert_allclose(answer["high"], [stats.vonmises.ppf(0.95, 4), np.nan], rtol=1e-4)
+    np.testing.assert_allclose(answer["high"], [stats.norm.ppf(0.95, scale=0.5), np.nan], rtol=1e-4)
     np.testing.assert_allclose(answer["mean"], [0, 3])
 
 

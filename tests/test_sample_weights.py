@@ -49,7 +49,7 @@ def test_weights_are_repetitions_in_the_loss_its_gradient_and_every_score(case):
         return total, *tape.gradient(total, model.weights)
 
     expected = total_and_gradient(X[rows], y[rows], None)
-    compiled = tf.function(total_and_gradient, jit_compile=True)
+    compiled = tf.function(total_and_gradient, jit_compile=True, autograph=False)
     for found, value in zip(compiled(X, missing, COUNTS), expected, strict=True):
         np.testing.assert_allclose(found, value, rtol=1e-4, atol=1e-5)
     assert not any(np.any(each) for each in total_and_gradient(X[:1], missing[:1], COUNTS[:1]))

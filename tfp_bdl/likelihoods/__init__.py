@@ -8,6 +8,7 @@ The built-in likelihoods have their own formulas, and run on either backend. You
 by subclassing `Likelihood` and returning a TensorFlow Probability distribution.
 """
 
+from tfp_bdl._base import checks as _checks
 from tfp_bdl.likelihoods._distributions import Distribution as Distribution
 from tfp_bdl.likelihoods._families import (
     Bernoulli,
@@ -36,7 +37,6 @@ from tfp_bdl.likelihoods._prediction import ModelPrediction as ModelPrediction
 from tfp_bdl.likelihoods._prediction import Prediction as Prediction
 from tfp_bdl.likelihoods._prediction import Scorer as Scorer
 from tfp_bdl.likelihoods._prediction import draw_means as draw_means
-from tfp_bdl.likelihoods._prediction import normalize_weights as normalize_weights
 from tfp_bdl.likelihoods._special import expm1 as expm1
 from tfp_bdl.likelihoods._special import softplus as softplus
 from tfp_bdl.likelihoods._targets import are_compatible as are_compatible
@@ -75,6 +75,7 @@ __all__ = [
 
 # TEMPORARY: old names, until the other rooms have changed.
 law_at, mixture_of = distribution_at, Mixture.of
+normalize_weights = _checks.shares
 
 
 class Levels:

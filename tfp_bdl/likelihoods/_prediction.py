@@ -62,7 +62,7 @@ class Prediction:
             rule = "[draws, examples, ...], and not empty"
             raise ValueError(checks.message("outputs.shape", rule, self.outputs.shape))
         self.likelihood = likelihood
-        self.weights = normalize_weights(weights, len(self.outputs))
+        self.weights = checks.shares(weights, len(self.outputs))
         self.mask = mask
 
     def __repr__(self) -> str:
@@ -370,16 +370,6 @@ class Scorer:
 def draw_means(prediction: Prediction) -> np.ndarray:
     """Each draw's means or class probabilities, `[draws, examples, ...]`."""
     return prediction._summary(Mixture.draw_means).swapaxes(0, 1)
-
-
-def normalize_weights(weights: TensorLike, count: int) -> np.ndarray:
-    """The shares of `count` draws, checked and scaled to sum to 1. None gives equal shares."""
-    values = np.ones(count) if weights is None else np.asarray(weights, np.float64)
-    is_usable = values.shape == (count,) and np.isfinite(values).all() and values.min() >= 0
-    if not is_usable or values.sum() == 0:
-        rule = f"{count} finite numbers >= 0, one per draw and not all zero"
-        raise ValueError(checks.message("weights", rule, weights))
-    return values / values.sum()
 
 
 @contextlib.contextmanager
