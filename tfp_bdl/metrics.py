@@ -392,6 +392,3 @@ def _require_some(weights: np.ndarray) -> np.ndarray:
     if not weights.any():
         raise ValueError(NOTHING_TO_SCORE)
     return weights
-
-
-per_target_scores = target_weights  # TEMPORARY

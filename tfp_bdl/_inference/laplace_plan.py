@@ -158,7 +158,7 @@ class CurvaturePlan:
         if captured := positions_read(chosen, program.variables):
             raise captured_weights_error([chosen[i] for i in captured])
         tapped = TappedModel(model, positions)
-        traced, outputs, taps, kinds = _trace_taps(tapped, program, likelihoods)
+        traced, outputs, taps, head_kinds = _trace_taps(tapped, program, likelihoods)
 
         def planned(kind: str, heads: list[int] | None) -> Any:
             unfit = {tap.map for tap in taps if heads is None and not _can_give(tap, kind)}
@@ -167,7 +167,7 @@ class CurvaturePlan:
             return cls(function, tapped, kind, calls, others, heads)
 
         others = set(positions).difference(*(tap.map.positions for tap in taps))
-        heads = None if others else _linear_heads(traced, outputs, taps, likelihoods, kinds)
+        heads = None if others else _linear_heads(traced, outputs, taps, likelihoods, head_kinds)
         for likelihood, head in zip(likelihoods, outputs.values, strict=True):
             plain = untempered(likelihood)
             if not (getattr(plain, "from_logits", True) or programs.ending_of(head)):
@@ -254,7 +254,7 @@ def _trace_taps(
 ) -> tuple[graphs.Program, Outputs, list[Tap], dict[int, _HeadKind]]:
     """A trace for `_EXAMPLES` examples; its outputs, its taps, and each scored head's kind."""
     maps: list[LinearMap] = []
-    kinds = {}
+    head_kinds = {}
 
     def forward(weights: list[Tensor], x: Nest) -> Nest:
         outputs, taps = tapped.forward(weights, x)
@@ -262,7 +262,9 @@ def _trace_taps(
         for head, likelihood in enumerate(likelihoods):
             if likelihood is not None:
                 distribution = distribution_at(likelihood, outputs.values[head])
-                kinds[head] = _HeadKind(distribution.task, bool(distribution.fisher_information()))
+                head_kinds[head] = _HeadKind(
+                    distribution.task, bool(distribution.fisher_information())
+                )
         return outputs, [(tap.inputs, tap.outputs) for tap in taps]
 
     def spec_of(part: Any) -> Any:
@@ -273,7 +275,7 @@ def _trace_taps(
     outputs, ends = traced.outputs
     taps = [Tap(each, *map(programs.origin_of, own)) for each, own in zip(maps, ends, strict=True)]
     tapped.find_tied_weights(traced, outputs, taps)
-    return traced, outputs, [tap for tap in taps if tap.map not in tapped.unseen], kinds
+    return traced, outputs, [tap for tap in taps if tap.map not in tapped.unseen], head_kinds
 
 
 def _can_give(tap: Tap, kind: str) -> bool:
@@ -288,16 +290,16 @@ def _linear_heads(
     outputs: Outputs,
     taps: Sequence[Tap],
     likelihoods: Sequence[Any],
-    kinds: Mapping[int, _HeadKind],
+    head_kinds: Mapping[int, _HeadKind],
 ) -> list[int] | None:
     """For each tap, the scored head that it gives; None unless the heads are linear in them all."""
     reaches = [program.downstream([tap.outputs.op], through=programs.reads_values) for tap in taps]
-    heads = [[h for h in kinds if outputs.values[h].op in reach] for reach in reaches]
+    heads = [[h for h in head_kinds if outputs.values[h].op in reach] for reach in reaches]
     if any(len(each) != 1 for each in heads) or len({h for [h] in heads}) < len(taps):
         return None
     for tap, reach, [head] in zip(taps, reaches, heads, strict=True):
         tensor, likelihood = outputs.values[head], likelihoods[head]
-        is_categorical = kinds[head].task == "categorical"
+        is_categorical = head_kinds[head].task == "categorical"
         ending = programs.ending_of(tensor)
         if is_categorical:
             squash = "Softmax" if not getattr(likelihood, "from_logits", True) else None
@@ -313,7 +315,7 @@ def _linear_heads(
             if len(sources) != 1 or not is_allowed or _broadcasts(tensor, sources[0]):
                 return None
             [tensor] = sources
-        if not kinds[head].has_information:
+        if not head_kinds[head].has_information:
             return None
     return [head for [head] in heads]
 

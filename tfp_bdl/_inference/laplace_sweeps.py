@@ -50,19 +50,12 @@ class Fisher:
 
     def exact_count(self, outputs: Outputs) -> int | None:
         """How many probes give the matrix exactly; None if they are to be random."""
-        distributions = [
-            distribution_at(each, values) for _, each, values, _ in self._scored(outputs)
-        ]
-        sizes: list[Any] = [
-            count_elements(p.shape[1:])
-            for distribution in distributions
-            for p, _ in distribution.fisher_information()
-        ]
-        is_known = (
-            all(distribution.fisher_information() for distribution in distributions)
-            and None not in sizes
-        )
-        return sum(sizes) if is_known and sum(sizes) <= MOST_EXACT else None
+        sizes: list[Any] = []
+        for _, likelihood, values, _ in self._scored(outputs):
+            if not (pairs := distribution_at(likelihood, values).fisher_information()):
+                return None
+            sizes += [count_elements(parameter.shape[1:]) for parameter, _ in pairs]
+        return sum(sizes) if None not in sizes and sum(sizes) <= MOST_EXACT else None
 
     def probe(self, outputs: Outputs, index: Tensor, seed: Tensor) -> list[Tensor]:
         """A cotangent for each head. `seed` is an `int32[2]`."""

@@ -80,19 +80,19 @@ def summary(
     Returns:
         The findings, the statistics and what could not be checked. Print it.
     """
-    found = _Checks(posterior)
+    checkup = _Checkup(posterior)
     batches = _batches_of(posterior, training_data, sample_weight, batch_size)
-    found.check_seeds()
-    found.check_num_data(batches)
-    found.check_units(x, batches)
-    found.check_predictions(read_draws(posterior, x, batch_size=batch_size).heads)
-    found.check_velocities()
-    found.check_gradients(batches)
-    findings = sorted(found.findings, key=lambda finding: _CAUSES_FIRST.index(finding.kind))
-    return Summary(tuple(findings), found.statistics, tuple(dict.fromkeys(found.unchecked)))
+    checkup.check_seeds()
+    checkup.check_num_data(batches)
+    checkup.check_units(x, batches)
+    checkup.check_predictions(read_draws(posterior, x, batch_size=batch_size).heads)
+    checkup.check_velocities()
+    checkup.check_gradients(batches)
+    findings = sorted(checkup.findings, key=lambda finding: _CAUSES_FIRST.index(finding.kind))
+    return Summary(tuple(findings), checkup.statistics, tuple(dict.fromkeys(checkup.unchecked)))
 
 
-class _Checks:
+class _Checkup:
     """Gathers statistics and findings. Chains are judged one by one, since settings can differ."""
 
     def __init__(self, posterior: Posterior) -> None:

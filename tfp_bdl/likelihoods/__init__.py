@@ -8,7 +8,6 @@ The built-in likelihoods have their own formulas, and run on either backend. You
 by subclassing `Likelihood` and returning a TensorFlow Probability distribution.
 """
 
-from tfp_bdl._base import checks as _checks
 from tfp_bdl.likelihoods._distributions import Distribution as Distribution
 from tfp_bdl.likelihoods._families import (
     Bernoulli,
@@ -71,30 +70,3 @@ __all__ = [
     "Tempered",
     "ZeroInflated",
 ]
-
-
-# TEMPORARY: old names, until the other rooms have changed.
-law_at, mixture_of = distribution_at, Mixture.of
-normalize_weights = _checks.shares
-
-
-class Levels:
-    @staticmethod
-    def of(probabilities: list[float], dtype: str) -> list[float]:
-        return probabilities
-
-
-def draw_log_likelihoods(*head):  # type: ignore[no-untyped-def]
-    return Scorer(*head).log_likelihoods()
-
-
-def real_targets(*head):  # type: ignore[no-untyped-def]
-    return Scorer(*head).real_targets()
-
-
-def scores_as_draws(*head):  # type: ignore[no-untyped-def]
-    return Scorer(*head).targets_are_draws()
-
-
-def tail_probabilities(*head):  # type: ignore[no-untyped-def]
-    return Scorer(*head).tail_probabilities()
