@@ -12,7 +12,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import problems
-from tests.backends import tf
+from tests.backends import only_tensorflow, tf
 from tfp_bdl import Posterior
 
 X, Y = problems.classification()
@@ -191,6 +191,17 @@ def test_a_layer_may_map_a_function_that_needs_autograph():
     )
     [found] = Posterior.from_model(model, num_draws=1).predict_draws(X)
     np.testing.assert_array_equal(found, X * (X.sum(axis=1, keepdims=True) >= 0))
+
+
+@only_tensorflow
+def test_autograph_has_nothing_to_say_of_a_masked_model_with_dropout(caplog):
+    body = [layers.Masking(), layers.Dropout(0.5), layers.Dense(3)]
+    tf.get_logger().addHandler(caplog.handler)
+    try:
+        drawn(keras.Sequential([keras.Input((2, 2)), *body])).predict_draws(X.reshape(-1, 2, 2))
+    finally:
+        tf.get_logger().removeHandler(caplog.handler)
+    assert "AutoGraph" not in caplog.text
 
 
 class CallSites(keras.Model):

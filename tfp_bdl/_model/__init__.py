@@ -1,7 +1,5 @@
 """A Keras model as a function of its weights, with its heads, its log density and its copies."""
 
-from tfp_bdl._keras import captured_weights_error as live_weights_error
-from tfp_bdl._keras import positions_read as variables_among
 from tfp_bdl._model.batch_norm import BATCH_NORM_BATCH_FACTOR, BatchNormRefresher, batch_norm_inputs
 from tfp_bdl._model.blueprint import (
     Blueprint,
@@ -75,7 +73,7 @@ from tfp_bdl._model.random_layers import (
     global_seeds,
     keys_of_mixture,
 )
-from tfp_bdl._model.stateless import call_overlaid, call_with
+from tfp_bdl._model.stateless import call_with
 from tfp_bdl._model.watching import Watcher
 
 __all__ = [
@@ -95,7 +93,6 @@ __all__ = [
     "Watcher",
     "batch_norm_inputs",
     "batch_norm_layers",
-    "call_overlaid",
     "call_with",
     "change_between",
     "check_likelihood",
@@ -122,7 +119,6 @@ __all__ = [
     "keys_of_mixture",
     "leaf_layers",
     "likelihood_of",
-    "live_weights_error",
     "loss_as_object",
     "mark_preprocessed",
     "model_config",
@@ -145,7 +141,6 @@ __all__ = [
     "shorten_keras_error",
     "training_pass",
     "unmark_preprocessed",
-    "variables_among",
     "warn_of_unknown_data",
     "with_prior",
 ]

@@ -293,6 +293,7 @@ class ModelFunction:
     ) -> list[list[bool]]:
         """For each dropout layer, in which of its calls it acts."""
 
+        @compiling.skip_autograph
         def train() -> None:
             self._call(weights, x, key, [[] for _ in self._dropouts], training=True)
 
@@ -340,6 +341,7 @@ class ModelFunction:
         return traces[-1][1]
 
 
+@compiling.skip_autograph
 def forward_pass(x: Nest, *, training: bool, use_cudnn: bool = True) -> Callable[[Any], Nest]:
     """The `call` for `apply` that runs a model as `predict` does, after any preprocessor.
 

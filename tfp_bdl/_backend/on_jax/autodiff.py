@@ -20,10 +20,6 @@ from tfp_bdl._base import Nest, Tensor
 Mark: TypeAlias = Callable[[Tensor], Tensor]
 PullBack: TypeAlias = Callable[[Sequence[Tensor | None]], list[Tensor | None]]
 
-# Keras would not hand such variables to a compiled function, which would take them for constants.
-KEEPS_NOISE = False
-SUBSTITUTES: dict[str, Callable[..., Tensor]] = {}
-
 _OF_GRADIENTS = ("JVPTracer", "LinearizeTracer")
 # They only rearrange values, so that probabilities stay probabilities.
 _REARRANGING = {
@@ -131,14 +127,6 @@ class TracedCall:
         self._variables = variables
         inputs = jax.tree.map(OPS.convert, keras.tree.lists_to_tuples(inputs))
         return self._run(inputs, [variable.value for variable in variables])
-
-
-def holder_of(tables: Sequence[Any]) -> Any:
-    return None
-
-
-def served_variable(value: Tensor) -> Any:
-    raise NotImplementedError("No noise is kept on JAX.")
 
 
 def _gradient_traces(tensor: Tensor) -> list[Any]:
