@@ -241,3 +241,13 @@ def test_rewinding_the_weights_is_pointed_out():
     stopping = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
     with pytest.warns(UserWarning, match="restore_best_weights"):
         run(compiled(), SampleCollector(), epochs=1, callbacks=[stopping])
+
+
+def test_the_callbacks_show_their_settings_and_what_they_hold(tmp_path):
+    collector, swag = SampleCollector(every=5, burn_in=2), bdl.callbacks.SWAG(every=4, rank=3)
+    run(compiled("sgd"), collector, epochs=1, callbacks=[swag])
+    assert repr(collector) == "SampleCollector(every=5, burn_in=2, samples=1)"
+    assert repr(swag) == "SWAG(burn_in=0, every=4, rank=3, iterates=2)"
+    assert repr(bdl.callbacks.BackupAndRestore(tmp_path)) == f"BackupAndRestore({str(tmp_path)!r})"
+    assert repr(bdl.callbacks.KLAnnealing(100, final=0.5)) == "KLAnnealing(100, final=0.5)"
+    assert repr(bdl.callbacks.IBLM(X, Y, batch_size=64, seed=1)) == "IBLM(batch_size=64, seed=1)"

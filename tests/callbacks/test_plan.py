@@ -5,13 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfp_bdl._chain.plan import Plan, Selection, thin_evenly
-from tfp_bdl._rules.rule import Stages
-from tfp_bdl.schedules import Cyclical
+from tfp_bdl._rules import Cycles, Stages
 
 
 @st.composite
 def plans(draw):
-    cycles = Cyclical(0.1, steps_per_cycle=draw(st.integers(20, 50)), exploration=0.7)
+    cycles = Cycles(draw(st.integers(20, 50)), 0.7)
     return Plan(
         Stages(cycles, settling=draw(st.integers(0, 2))),
         per_cycle=draw(st.none() | st.integers(1, 4)),
@@ -26,7 +25,7 @@ def test_steps_lie_in_sampling_stages_however_the_run_is_cut(plan, cut):
     assert steps.tolist() == [*plan.between(0, cut), *plan.between(cut, 200)]
     assert (np.diff(steps) > 0).all()
     assert (steps > plan.burn_in).all()
-    assert plan.cycles.is_sampling(steps - 1).numpy().all()
+    assert np.all(plan.cycles.is_sampling(steps - 1))
 
 
 @given(st.integers(1, 300), st.integers(1, 20))

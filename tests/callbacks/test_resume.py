@@ -70,6 +70,7 @@ def assert_same_samples(found, expected):
     np.testing.assert_array_equal(methods.all_weights(found), methods.all_weights(expected))
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_ten_random_moments_ends_as_one_left_alone(tmp_path):
     killed, alone, rng = tmp_path / "killed", tmp_path / "alone", random.Random(0)
     killed.mkdir()

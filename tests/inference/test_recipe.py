@@ -7,16 +7,17 @@ import pytest
 import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
-from tfp_bdl._inference import data as _data
-from tfp_bdl._inference import recipe as _recipe
+from tfp_bdl._inference.data import read
+from tfp_bdl._inference.recipe import choose as choose_recipe
+from tfp_bdl._inference.recipe import priors_for
 
 NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
 
 
 def choose(examples, model, likelihood=NORMAL, chains=1, **given):
-    data = _data.read(np.zeros(examples), np.zeros(examples), None, None)
+    data = read(np.zeros(examples), np.zeros(examples), None, None)
     asked = {"epochs": None, "batch_size": None, "temperature": None} | given
-    return _recipe.choose([model] * chains, data, likelihood, **asked)
+    return choose_recipe([model] * chains, data, likelihood, **asked)
 
 
 def test_small_data_is_one_batch_unless_the_run_is_short_or_the_model_random():
@@ -49,8 +50,8 @@ def test_only_an_image_classifier_that_is_large_for_its_data_is_cooled():
 def test_the_prior_narrows_a_classifiers_kernels_and_infers_a_regressions_first():
     layers = keras.layers.Embedding(5000, 100), keras.layers.Dense(4), keras.layers.Dense(2)
     model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
-    assert [prior.scale for prior in _recipe.priors_for(model, CATEGORICAL)] == [1, 0.4, 1, 0.4, 1]
-    kinds = [type(prior).__name__ for prior in _recipe.priors_for(model, NORMAL)]
+    assert [prior.scale for prior in priors_for(model, CATEGORICAL)] == [1, 0.4, 1, 0.4, 1]
+    kinds = [type(prior).__name__ for prior in priors_for(model, NORMAL)]
     assert kinds == ["Normal", "Hierarchical", "Normal", "Normal", "Normal"]
 
 
@@ -65,10 +66,10 @@ def test_the_draws_span_the_sampling_stage_and_are_bounded():
 
 def test_a_dataset_is_counted_and_a_fixed_order_is_refused():
     pairs = tf.data.Dataset.range(50).map(lambda i: (i, i))
-    data = _data.read(pairs.shuffle(50).batch(16), None, None, None)
+    data = read(pairs.shuffle(50).batch(16), None, None, None)
     assert (data.size, data.batch_size, data.steps_per_epoch(16)) == (50, 16, 4)
     with pytest.raises(ValueError, match="one order in every epoch"):
-        _data.read(pairs.batch(16), None, None, None)
+        read(pairs.batch(16), None, None, None)
 
 
 def test_the_summary_names_the_cure_for_raw_features():

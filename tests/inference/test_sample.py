@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import keras
 import numpy as np
@@ -10,13 +11,10 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import methods, problems
-from tfp_bdl._data.streams import Rows
-from tfp_bdl._inference import chain as _chain
-from tfp_bdl._inference import chain as _outcome
-from tfp_bdl._inference import compiled as _compiled
-from tfp_bdl._inference import directory as _directory
-from tfp_bdl._inference import models as _models
-from tfp_bdl._inference import sampling as _temperature
+from tfp_bdl._chain import Recorder
+from tfp_bdl._data import Rows
+from tfp_bdl._inference.models import ChainStart, start_chains
+from tfp_bdl._inference.recipe import choose_temperature
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 
@@ -96,67 +94,61 @@ def test_a_killed_run_resumes_in_the_other_loop_and_refuses_another_call(
         if len(steps) == 60 + 50:
             raise MemoryError
 
-    monkeypatch.setattr(_directory, "_SECONDS_BETWEEN_BACKUPS", 0)
+    monkeypatch.setattr("tfp_bdl._inference.chain._SECONDS_BETWEEN_CHECKPOINTS", 0)
     steps, killer = [], keras.callbacks.LambdaCallback(on_train_batch_end=kill)
     with pytest.raises(MemoryError):
         sample(directory=tmp_path, callbacks=[killer])
     assert 8 < len(bdl.Posterior.load(tmp_path)) < len(plain)
     assert_same(sample(directory=tmp_path, seed=None), plain)
 
-    monkeypatch.setattr(_compiled, "Loop", None)  # A finished run takes no step.
-    assert_same(sample(directory=tmp_path), plain)
+    assert_same(sample(directory=tmp_path, callbacks=[killer]), plain)
+    assert len(steps) == 60 + 50  # A finished run takes no step.
     with pytest.raises(FileExistsError, match="`data` differs in the pairing"):
         sample(x=X[::-1], directory=tmp_path)
     assert_same(bdl.Posterior.load(tmp_path), plain)
 
 
 def test_ctrl_c_returns_the_draws_taken_so_far(plain, monkeypatch):
-    def run(loop, chain, stop):
-        stops.append(stop)
-        original_run(loop, chain, stop)
-
-    def advance(chain, *arguments):
-        original_advance(chain, *arguments)
-        if len(chain.draws) == 3:
+    def add_slowly(recorder, *arguments):
+        if len(recorder.draws) == 2:
             os.kill(os.getpid(), signal.SIGINT)
-            assert stops[0].wait(60)
+        if len(recorder.draws) >= 2:
+            time.sleep(0.5)  # So that the chain does not finish before the signal is handled.
+        return add(recorder, *arguments)
 
-    stops, threads = [], threading.active_count()
-    original_run, original_advance = _compiled.Loop.run, _chain.RunningChain.advance
-    monkeypatch.setattr(_compiled, "_count_threads", lambda loops: 1)
-    monkeypatch.setattr(_compiled.Loop, "run", run)
-    monkeypatch.setattr(_chain.RunningChain, "advance", advance)
+    add, threads = Recorder.add, threading.active_count()
+    monkeypatch.setattr(Recorder, "add", add_slowly)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.warns(bdl.BayesWarning, match="Chain 0 was stopped.*returns 3 draws"):
-        assert_same(sample(), plain[:3])
+    with pytest.warns(bdl.BayesWarning, match="Chain 0 was stopped"):
+        posterior = sample(chains=1)
     signal.signal(signal.SIGINT, handler)
+    assert len(posterior) >= 3
+    assert_same(posterior, plain[: len(posterior)])
     assert threading.active_count() <= threads
 
 
 def test_an_error_after_the_last_step_does_not_cost_the_run(plain, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(_outcome, "agreement", fail)
+    monkeypatch.setattr(bdl.Posterior, "predict_draws", fail)
     with pytest.warns(bdl.BayesWarning, match="posterior is whole.*MemoryError"):
         assert_same(sample(verbose=1), plain)
 
 
-def test_chains_that_diverge_or_stray_do_not_cost_the_others(plain, capsys):
-    def make_each():
+def test_chains_that_diverge_or_keep_a_high_loss_do_not_cost_the_others(plain, capsys):
+    def not_finite():
         model = make()
-        if scale := scales.pop(0):
-            model.set_weights([scale * model.get_weights()[0]])
+        model.set_weights([np.nan * model.get_weights()[0]])
         return model
 
-    def advance(chain, steps, position, loss):
-        original(chain, steps, position, loss + 5 * (np.abs(chain.member.values[0]).max() < 1e-3))
+    def always_wrong():
+        return keras.Sequential([make(), keras.layers.Rescaling(1.0, offset=[50.0, 0.0, 0.0])])
 
-    scales, original = [None, None, np.nan, 1e-6], _chain.RunningChain.advance
+    makers = [make, make, not_finite, always_wrong]
     expected = "Chain 2 diverged: its loss was not finite.*Chain 3 diverged: its loss stayed at"
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(bdl.BayesWarning, match=expected):
-        patch.setattr(_chain.RunningChain, "advance", advance)
-        assert_same(sample(make_each, chains=4, verbose=1), plain)
+    with pytest.warns(bdl.BayesWarning, match=expected):
+        assert_same(sample(lambda: makers.pop(0)(), chains=4, verbose=1), plain)
     printed = capsys.readouterr().out
     assert "4 chains of 20 epochs, in batches of 16, at temperature 1," in printed
     assert "240/240" in printed
@@ -176,31 +168,49 @@ def test_a_model_that_differs_from_the_first_keeps_its_own_function():
 
 def test_a_generator_that_runs_out_leaves_the_finished_chains():
     batches = ((X[rows], Y[rows]) for _ in range(25) for rows in np.arange(48).reshape(3, 16))
-    with pytest.warns(bdl.BayesWarning, match="has run out|of 1 of the 3 chains"):
+    with pytest.warns(bdl.BayesWarning, match="has run out|of 1 of 3 chains"):
         posterior = sample(x=batches, y=None, num_data=48, chains=3)
     assert len(set(posterior.chains)) == 1
 
 
-def test_models_whose_frozen_weights_differ_share_no_trace():
-    """A step of `fit` would keep the first one's `Normalization`."""
-
-    def adapted(shift):
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Normalization(), make()])
-        model.layers[0].adapt(X + shift)
-        return model
-
-    first, same, other = map(adapted, (0, 0, 1))
-    batch, likelihood = Rows(X, Y), bdl.likelihoods.Categorical()
-    assert [_models._are_alike(first, m, likelihood, batch) for m in (same, other)] == [True, False]
-    assert len({_models.hash_given_weights(m, is_borrowed=False) for m in (first, other)}) == 2
+def adapted(shift):
+    layer = keras.layers.Normalization()
+    layer.adapt(X + shift)
+    return layer
 
 
-def test_validation_data_chooses_a_classifiers_temperature():
+@pytest.mark.parametrize(
+    ("layer", "usual", "other"),
+    [
+        (adapted, 0, 1),  # A step of `fit` would keep the first model's frozen weights.
+        (keras.layers.Dropout, 0.1, 0.2),  # They differ only in training.
+        (keras.layers.ReLU, 100.0, 200.0),  # They differ only on inputs that the data lacks.
+    ],
+)
+def test_only_models_that_train_alike_share_a_trace(layer, usual, other):
+    models = [
+        keras.Sequential([keras.Input((4,)), layer(each), make()]) for each in (usual, usual, other)
+    ]
+    first = ChainStart.of(models[0], lambda _: [None], seed=0)
+    starts = start_chains(first, models, [0, 1, 2], lambda _: [None], Rows(X, Y))
+    assert [start.function is first.function for start in starts] == [True, True, False]
+
+
+def test_validation_data_chooses_a_classifiers_temperature_with_one_trace():
     """The labels have no noise, so the coldest and sharpest posterior scores best."""
-    x, y = problems.classification(200)
-    posterior = sample(chains=1, epochs=400, validation_data=(x[50:], y[50:]))
+
+    class CountsTraces(keras.layers.Identity):
+        def call(self, x, training=False):
+            if training:
+                traces.append(None)
+            return x
+
+    (x, y), traces = problems.classification(200), []
+    model = keras.Sequential([make(), CountsTraces()])
+    posterior = sample(model, chains=1, epochs=400, validation_data=(x[50:], y[50:]))
     assert posterior.settings["temperature"] == 0.1
     assert {draw.record.temperature for draw in posterior._draws} == {0.1}
+    assert len(traces) == 1
 
 
 @pytest.mark.parametrize(("sharpness", "expected"), [(1.0, 1.0), (0.5, 0.3)])
@@ -216,7 +226,7 @@ def test_a_colder_pilot_must_win_by_more_than_chance(sharpness, expected):
     for rng in map(np.random.default_rng, range(5)):
         x = rng.normal(size=(600, 2)).astype("float32")
         y = np.float32(rng.logistic(3 * x[:, :1]) > 0)
-        assert _temperature.choose_temperature(pilots, Rows(x, y)) == expected
+        assert choose_temperature(pilots, Rows(x, y)) == expected
 
 
 class Untraceable(keras.Model):
@@ -230,6 +240,19 @@ class Untraceable(keras.Model):
 
 def regularized():
     return keras.Sequential([keras.layers.Dense(3, kernel_regularizer="l2")])
+
+
+def ending_in(*layers):
+    return lambda: keras.Sequential([make(), *layers])
+
+
+def stateful():
+    layers = keras.layers.Reshape((4, 1)), keras.layers.SimpleRNN(3, stateful=True)
+    return keras.Sequential([keras.Input(batch_shape=(50, 4)), *layers])
+
+
+def hidden_softmax(x):
+    return keras.ops.exp(x) / keras.ops.sum(keras.ops.exp(x), axis=-1, keepdims=True)
 
 
 DATASET = bdl.batches(X, Y, batch_size=16)
@@ -246,6 +269,11 @@ DATASET = bdl.batches(X, Y, batch_size=16)
         ({"model": keras.layers.Dense(3)}, TypeError, "a Keras model, or a function"),
         ({"model": lambda: None}, TypeError, "returned None"),
         ({"model": Untraceable}, ValueError, "could not be compiled"),
+        ({"model": stateful}, ValueError, "carry their state"),
+        ({"model": ending_in(keras.layers.Softmax())}, ValueError, "softmax"),
+        ({"model": ending_in(keras.layers.Activation(hidden_softmax))}, ValueError, "softmax"),
+        ({"model": ending_in(keras.layers.Lambda(lambda x: x[:1]))}, ValueError, "of 50 targets"),
+        ({"validation_data": (X, Y + 1)}, ValueError, "integer labels in the range"),
         ({"model": regularized}, ValueError, "two priors would count"),
         ({"likelihood": None}, ValueError, "`likelihood` must be given"),
         ({"epochs": 2}, ValueError, "`epochs` must be enough to optimise and then sample"),
@@ -260,7 +288,7 @@ DATASET = bdl.batches(X, Y, batch_size=16)
         ({"callbacks": [bdl.callbacks.SampleCollector()]}, TypeError, "no collector"),
     ],
 )
-def test_bad_input_is_refused_before_any_step(options, error, message, monkeypatch):
-    monkeypatch.setattr(_chain.RunningChain, "__init__", None)
+def test_bad_input_is_refused_before_any_step(options, error, message, tmp_path):
     with pytest.raises(error, match=message):
-        sample(**options)
+        sample(**options, directory=tmp_path)
+    assert not list(tmp_path.glob("*.json"))

@@ -7,8 +7,8 @@ from keras import layers
 
 import tfp_bdl as bdl
 from tests import graphs, posteriors, tasks
-from tfp_bdl._data.streams import Rows
-from tfp_bdl._inference import sampling as _temperature
+from tfp_bdl._data import Rows
+from tfp_bdl._inference.recipe import choose_temperature
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain")
 CLASSES = bdl.likelihoods.Categorical()
@@ -79,7 +79,7 @@ def test_held_out_graphs_can_choose_a_temperature():
     posterior = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 2)
     held_out = Rows(iter(graphs.BATCHES * 3))
     worse = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 1, scale=30.0)
-    assert _temperature.choose_temperature({1.0: worse, 0.3: posterior}, held_out) == 0.3
+    assert choose_temperature({1.0: worse, 0.3: posterior}, held_out) == 0.3
 
 
 def test_large_features_of_joined_graphs_are_not_sampled_as_they_are():

@@ -1,7 +1,16 @@
 """A Markov chain: its state, its step, and the recording of its draws."""
 
-from tfp_bdl._chain.old_bundles import Bundle, bundle_variables
+from tfp_bdl._chain.checkpoint import Checkpoint, RunDirectory
+from tfp_bdl._chain.loop import Loop, RunState, can_compile_loop, has_stock_step
 from tfp_bdl._chain.plan import Executions, Plan, Selection
+from tfp_bdl._chain.recorder import (
+    BatchNormPass,
+    Recorder,
+    are_finite,
+    changed_weights,
+    make_record,
+    new_chain,
+)
 from tfp_bdl._chain.stepping import (
     ChainState,
     Dynamics,
@@ -15,16 +24,26 @@ from tfp_bdl._rules import Automatic
 
 __all__ = [
     "Automatic",
-    "Bundle",
+    "BatchNormPass",
     "ChainState",
+    "Checkpoint",
     "Dynamics",
     "Executions",
     "KineticEnergy",
+    "Loop",
     "Plan",
+    "Recorder",
+    "RunDirectory",
+    "RunState",
     "Selection",
-    "bundle_variables",
+    "are_finite",
+    "can_compile_loop",
+    "changed_weights",
     "check_can_sample",
     "group_into_bundles",
+    "has_stock_step",
     "kinetic_energy",
+    "make_record",
+    "new_chain",
     "step",
 ]

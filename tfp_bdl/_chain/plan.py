@@ -1,4 +1,4 @@
-"""At which steps to take samples. Step k is the state after k updates."""
+"""The steps at which a chain's draws are taken. Step k is the state after k updates."""
 
 import dataclasses
 import math
@@ -10,14 +10,12 @@ import numpy as np
 from tfp_bdl._base import checks
 from tfp_bdl._rules import Cycles, Stages
 
-# MERGED plan
-
-
 _DEFAULT_PER_CYCLE = 4
+_MOST_PLANNED_AHEAD = 10**6
 
 
 class Executions(NamedTuple):
-    """Keras runs `length` steps in a call, counted anew in each epoch. One starts at `origin`."""
+    """Keras's calls of `length` steps each, which start at `origin` and anew in each epoch."""
 
     origin: int
     steps_per_epoch: int
@@ -31,8 +29,8 @@ class Executions(NamedTuple):
 class Plan:
     """Takes `per_cycle` samples a cycle, or else one `every` steps, where the chain is sampling.
 
-    With `at_epoch_ends`, every such step could be a sample, and those that end an epoch are. With
-    `calls`, a cycle's samples move back to where a call ends, if that loses none of them.
+    With `at_epoch_ends`, it plans every such step, and the caller samples those that end an epoch.
+    With `calls`, a cycle's samples move back to the end of a call, unless that would lose one.
     """
 
     stages: Stages
@@ -44,7 +42,7 @@ class Plan:
 
     @classmethod
     def of(cls, stages: Stages, per_cycle: int | None, every: int | None, burn_in: int) -> Self:
-        """From a collector's arguments, with their defaults filled in."""
+        """The plan for a collector's arguments, with their defaults filled in."""
         plan = cls(stages, per_cycle, every or 1, burn_in)
         if per_cycle is not None or every is not None:
             return plan
@@ -127,22 +125,17 @@ class Plan:
         return None if self.cycles is None else (step - 1) // self.cycles.steps_per_cycle
 
 
-# MERGED selection:
-# Which of a plan's steps one `fit` samples, and which it keeps under `max_samples`.
-
-
-_MOST_PLANNED_AHEAD = 10**6
-
-
 class Selection:
-    """Follows a plan for a chain whose collection began at `first_step`.
+    """Chooses which planned steps one `fit` samples, and which it keeps under `max_samples`.
+
+    The chain's collection began at `first_step`.
 
     If the run's end is known, the `max_samples` steps to keep are chosen in advance. If not, each
     sample past that number evicts the one whose loss leaves the smallest gap.
 
     Attributes:
         last_step: The last step to be sampled, if the run's end is known.
-        next_step: Nothing is due in mid-epoch before it.
+        next_step: No sample is due in mid-epoch before this step.
     """
 
     def __init__(self, plan: Plan, max_samples: int | None, first_step: int) -> None:
@@ -194,7 +187,7 @@ class Selection:
         if self._max_samples is None or len(held) <= self._max_samples:
             return None
         steps = sorted(held)
-        gaps = gaps_left_by(steps, self._first_step)
+        gaps = _gaps_left_by(steps, self._first_step)
         is_chosen = [step in (self._chosen or ()) for step in steps]
         return min(zip(is_chosen, gaps, steps, strict=True))[2]
 
@@ -206,7 +199,7 @@ class Selection:
     def _is_worth_holding(self, step: int, held: Collection[int]) -> bool:
         """Whether to sample a step that was not chosen, in case the run stops early.
 
-        It might then have reached few of the chosen steps. `surplus` evicts such samples first.
+        Such a run may reach few of the chosen steps. `surplus` evicts such samples first.
         """
         spacing = (step - self._first_step) / (self._max_samples or 1)
         return step - max(held, default=self._first_step) >= spacing
@@ -226,7 +219,7 @@ def thin_evenly(steps: np.ndarray, count: int) -> np.ndarray:
     return steps[(np.arange(1, count + 1) * len(steps)) // count - 1]
 
 
-def gaps_left_by(steps: Sequence[int], start: int) -> list[float]:
+def _gaps_left_by(steps: Sequence[int], start: int) -> list[float]:
     """The gap that removing each step would leave; infinite for the last, so that it is kept."""
     edges = np.array([start, *steps, np.inf])
     return (edges[2:] - edges[:-2]).tolist()

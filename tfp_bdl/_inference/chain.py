@@ -1,62 +1,64 @@
-"""One chain of `sample` as it runs: its state, its draws and its health."""
+"""The chains of `sample` as they run: their draws, health and checkpoints, and their threads."""
 
-import contextlib
 import math
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import ops, positions_of
-from tfp_bdl._base import Nest, warn
-from tfp_bdl._chain import kinetic_energy
-from tfp_bdl._data import Rows, arrays, streams
-from tfp_bdl._inference.models import Member
-from tfp_bdl._inference.recipe import Recipe
-from tfp_bdl._model import batch_norm_inputs
-from tfp_bdl._posterior import (
-    BATCH_SIZE,
-    FEWEST_DRAWS,
-    LARGEST_R_HAT,
-    Posterior,
-    chain_labels,
-    median_of_finite,
-    read_draws,
-    scalar_columns,
-    split_r_hat,
+from tfp_bdl._backend import compiling, ops, positions_of
+from tfp_bdl._chain import (
+    BatchNormPass,
+    Checkpoint,
+    Loop,
+    Recorder,
+    RunState,
+    kinetic_energy,
+    make_record,
 )
-from tfp_bdl._rules import AdaptiveState
-from tfp_bdl._store import Chain, Draw, Record, Values, in_memory
-from tfp_bdl.callbacks import priors_of
+from tfp_bdl._data import Rows
+from tfp_bdl._inference.models import ChainStart
+from tfp_bdl._inference.recipe import Recipe
+from tfp_bdl._model import ModelFunction
+from tfp_bdl._store import DamagedFileError, Record
+from tfp_bdl.likelihoods import Likelihoods
 
-# MERGED _chain
-
-
-class Position(NamedTuple):
-    """All that a chain needs to carry on, as arrays, tensors or variables."""
-
-    values: list[Any]  # Of `model.variables`.
-    states: list[AdaptiveState]  # For each of `model.trainable_weights`.
+_SECONDS_BETWEEN_CHECKPOINTS = 10.0
+_SECONDS_PER_CALL = 0.5  # Between calls of the loop, a chain can be stopped and checkpointed.
 
 
 class RunningChain:
-    """A loop moves it, and tells it how far it has got.
+    """One chain's progress. The compiled loop or `fit` takes the steps, and reports to `advance`.
 
-    `inputs` are those to measure BatchNorm's statistics on.
+    Args:
+        start: The chain's model, initial values and seed.
+        recipe: How it is run.
+        recorder: What keeps its draws.
+        inputs: The batches to measure BatchNorm's statistics on.
 
     Attributes:
         losses: The mean loss from each draw to the next.
-        fault: Why the chain was given up, if it was.
+        fault: Why the chain was dropped; empty if it was not.
     """
 
-    def __init__(self, member: Member, recipe: Recipe, inputs: list[Rows], chain: Chain) -> None:
-        self.member, self.recipe, self.chain, self._inputs = member, recipe, chain, inputs
+    def __init__(
+        self, start: ChainStart, recipe: Recipe, recorder: Recorder, inputs: list[Rows]
+    ) -> None:
+        self.start, self.recipe, self.recorder = start, recipe, recorder
         self.step, self.fault = 0, ""
-        self.draws: list[Draw] = []
         self.losses: list[float] = []
         self._total_loss = self._steps_in_total = 0.0
+        self._batch_norm = None
+        if start.refresher is not None:
+            trained_on = recipe.steps * recipe.batch_size / len(recipe.draw_steps)
+            self._batch_norm = BatchNormPass(start.refresher, inputs, trained_on, start.seed)
+        self._checkpoint: Checkpoint | None = None
+        self._saved_at = time.monotonic()
 
     @property
     def is_finished(self) -> bool:
@@ -67,178 +69,173 @@ class RunningChain:
         return self.is_finished or bool(self.fault)
 
     @property
+    def has_draws(self) -> bool:
+        return bool(self.recorder.draws)
+
+    @property
     def next_draw(self) -> int:
-        return self.recipe.draw_steps[len(self.draws)]
+        return self.recipe.draw_steps[len(self.recorder.draws)]
 
-    def position(self) -> Position:
-        """Where to start, or to carry on from."""
-        rule, variables = self.recipe.sampler.rule([]), self.member.model.trainable_weights
-        states = [rule.init(ops.zeros(variable.shape, variable.dtype)) for variable in variables]
-        return Position(list(self.member.values), states)
+    def resume_from(self, checkpoint: Checkpoint) -> None:
+        """Goes back to the checkpoint if it exists, without any later draw, and keeps it fresh."""
+        self._checkpoint = checkpoint
+        if header := checkpoint.read_header():
+            self.step, self.losses, self.fault = header["step"], header["losses"], header["fault"]
+        self._remove_draws_after(0 if self.fault else self.step)
+        self.recorder.load()
+        if not self.fault and len(self.recorder.draws) != len(self.losses):
+            folder, name = checkpoint.path.parent, checkpoint.path.name
+            raise DamagedFileError(
+                f"{folder} has lost some draws. Delete its {name} to run it again."
+            )
+        if header and self._batch_norm and not header.get("has_own_statistics"):
+            # Version 0.2 stored each draw with BatchNorm's moving averages.
+            for step, draw in list(self.recorder.draws.items()):
+                del self.recorder.draws[step]
+                self.recorder.add(step, draw.weights(), draw.record, self._batch_norm)
+            checkpoint.write(self._header(), checkpoint.read_arrays())
 
-    def advance(self, steps: int, position: Position, loss: float) -> None:
+    def first_state(self) -> RunState:
+        """The state to take the next step from: the initial one, or else the checkpoint's."""
+        model, rule = self.start.model, self.recipe.sampler.rule([])
+        zeros = [ops.zeros(variable.shape, variable.dtype) for variable in model.trainable_weights]
+        arrays: Any = [self.start.values, list(map(rule.init, zeros))]
+        if self.step and self._checkpoint:
+            pairs = zip(self._checkpoint.read_arrays(), keras.tree.flatten(arrays), strict=True)
+            saved = [ops.cast(value, like.dtype) for value, like in pairs]
+            arrays = keras.tree.pack_sequence_as(arrays, saved)
+        values, rule_states = arrays
+        return RunState.of(
+            model,
+            values,
+            rule_states=rule_states,
+            index=ops.cast(self.step, "int64"),
+            seed=ops.cast(self.start.seed, compiling.WORDS),
+            temperature=ops.cast(self.recipe.temperature, keras.config.floatx()),
+        )
+
+    def advance(self, steps: int, state: RunState, loss: float) -> None:
         """Notes some steps, which go no further than `next_draw`, and their mean loss."""
         self.step += steps
         self._total_loss += steps * loss
         self._steps_in_total += steps
         if not math.isfinite(loss):
-            self.fault = f"its loss was not finite by step {self.step}"
+            self.drop(f"its loss was not finite by step {self.step}")
         elif self.step == self.next_draw:
-            self._draw(position)
+            self._draw(state)
+        if self.is_finished or time.monotonic() > self._saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
+            self.save(state)
 
-    def give_up(self, fault: str) -> None:
+    def drop(self, fault: str) -> None:
+        """Ends the chain, and discards its draws."""
         self.fault = fault
-        self.back_up(Position([], []), is_last=True)
+        self.save(None)
+        self._remove_draws_after(0)
 
-    def back_up(self, position: Position, *, is_last: bool = False) -> None:
-        """Called where the chain could carry on from, and as it stops."""
+    def save(self, state: RunState | None) -> None:
+        """Writes the checkpoint, if there is one. A chain that has ended needs no state."""
+        if self._checkpoint is not None:
+            arrays = []
+            if state is not None and not self.has_ended:
+                arrays = [state.values(self.start.model), state.chain.rule_states]
+            self._checkpoint.write(self._header(), keras.tree.flatten(arrays))
+        self._saved_at = time.monotonic()
 
-    def _draw(self, position: Position) -> None:
-        values = _changed_weights(self.member.model, position.values, self.chain.shared)
-        if not all(np.isfinite(value).all() for value in values.values()):
-            self.fault = f"its weights were not finite at step {self.step}"
+    def _header(self) -> dict[str, Any]:
+        progress = {"step": self.step, "losses": self.losses, "fault": self.fault}
+        return progress | {"has_own_statistics": True}
+
+    def _draw(self, state: RunState) -> None:
+        model = self.start.model
+        values = state.values(model)
+        weights = [values[i] for i in positions_of(model.weights, model.variables)]
+        if not self.recorder.add(self.step, weights, self._record(state), self._batch_norm):
+            self.drop(f"its weights were not finite at step {self.step}")
             return
-        draw = self._keep(self._record(position), self._with_statistics(values, self.step))
         self.losses.append(self._total_loss / self._steps_in_total)
-        self.draws.append(draw)
         self._total_loss = self._steps_in_total = 0.0
 
-    def _with_statistics(self, values: Values, step: int) -> Values:
-        """BatchNorm's statistics for these weights, in place of the chain's moving averages."""
-        if self.member.refresher is None:
-            return values
-        recipe, seed = self.recipe, self.member.seed
-        trained_on = recipe.steps * recipe.batch_size / len(recipe.draw_steps)
-        batches = batch_norm_inputs(self._inputs, trained_on=trained_on, seed=seed, step=step)
-        weights = [value for _, value in sorted((self.chain.shared | values).items())]
-        return values | self.member.refresher.statistics(weights, batches)
-
-    def _keep(self, record: Record, values: Values) -> Draw:
-        return in_memory(self.chain, record, values)
-
-    def _record(self, position: Position) -> Record:
-        size, variables = self.recipe.num_data, self.member.model.trainable_weights
-        kinetic = [
-            kinetic_energy(variable, np.asarray(state.momenta), 1 / size)
-            for variable, state in zip(variables, position.states, strict=True)
-        ]
-        kinetic = [each for each in kinetic if each.size]
-        temperature, seed = self.recipe.temperature, self.member.seed
-        weighted = self.recipe.is_weighted
-        return Record(
-            self.step, None, None, temperature, size, (size, size), kinetic, seed, weighted
+    def _record(self, state: RunState) -> Record:
+        size = self.recipe.num_data
+        pairs = zip(self.start.model.trainable_weights, state.chain.rule_states, strict=True)
+        return make_record(
+            self.step,
+            kinetic=[kinetic_energy(v, np.asarray(own.momenta), 1 / size) for v, own in pairs],
+            temperature=self.recipe.temperature,
+            num_data=size,
+            examples=(size, size),
+            seed=self.start.seed,
+            weighted=self.recipe.is_weighted,
         )
 
-
-def chain_of(member: Member, settings: dict[str, Any]) -> Chain:
-    """What the member's draws will have in common."""
-    model = member.model
-    weights = _changed_weights(model, member.values, {})
-    trained = positions_of(model.trainable_weights, model.weights)
-    shared = {i: value for i, value in weights.items() if i not in trained}
-    pairs = list(zip(model.trainable_weights, member.priors, strict=True))
-    return Chain(member.function, shared, priors=priors_of(model, pairs), settings=settings)
+    def _remove_draws_after(self, last_kept: int) -> None:
+        for step in self.recipe.draw_steps:
+            if step > last_kept:
+                self.recorder.remove(step)
 
 
-def _changed_weights(model: keras.Model, values: list[Any], shared: Values) -> Values:
-    """By position in `model.weights`, a copy of those of `values` that differ from `shared`."""
-    weights = [np.array(values[i]) for i in positions_of(model.weights, model.variables)]
-    return {
-        i: w for i, w in enumerate(weights) if i not in shared or not np.array_equal(w, shared[i])
-    }
+class SideBySide:
+    """Runs chains through the compiled loop, on a thread for each core.
+
+    It keeps its loops, so the pilot chains and the final chains compile once between them.
+    """
+
+    def __init__(self, data: Rows, likelihood: Likelihoods) -> None:
+        self._data, self._likelihood = data, likelihood
+        self._loops: dict[ModelFunction, Loop] = {}
+
+    def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
+        """Calls `report` now and then. After an error, such as Ctrl-C, no thread is left."""
+        stop, loops = threading.Event(), list(map(self._loop_for, chains))
+        with futures.ThreadPoolExecutor(_count_threads(loops)) as pool:
+            try:
+                pending = {
+                    pool.submit(_run_chain, loop, chain, stop)
+                    for loop, chain in zip(loops, chains, strict=True)
+                }
+                while pending:
+                    done, pending = futures.wait(pending, 0.2, futures.FIRST_EXCEPTION)
+                    for job in done:
+                        job.result()
+                    report()
+            finally:
+                stop.set()
+                pool.shutdown(cancel_futures=True)
+
+    def _loop_for(self, chain: RunningChain) -> Loop:
+        start, recipe = chain.start, chain.recipe
+        if start.function not in self._loops:
+            self._loops[start.function] = Loop(
+                start.model,
+                self._likelihood,
+                start.priors,
+                recipe.sampler,
+                self._data,
+                recipe.batch_size,
+                chain.first_state(),
+            )
+        return self._loops[start.function]
 
 
-# MERGED _outcome:
-# What `sample` makes of its chains: which count, and what it tells the user.
+def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
+    state, tolerance = chain.first_state(), chain.recipe.sampler.tolerance
+    steps_per_call, end_of_order = 1, 0
+    while not (chain.has_ended or stop.is_set()):
+        if chain.step >= end_of_order:
+            first_step = chain.step - chain.step % loop.steps_per_order
+            order = loop.order(chain.start.seed, first_step)
+            end_of_order = first_step + loop.steps_per_order
+        count = min(steps_per_call, chain.next_draw - chain.step, end_of_order - chain.step)
+        clock = time.monotonic()
+        state, loss = loop.advance(state, order, count, tolerance)
+        loss = float(loss)  # This waits for the device.
+        steps_per_call = int(_SECONDS_PER_CALL * count / (time.monotonic() - clock + 1e-6)) + 1
+        chain.advance(count, state, loss)
+    if not chain.has_ended:
+        chain.save(state)
 
 
-_HARMLESS_EXCESS_LOSS = 0.5  # Nats an example.
-_STOPPERS = "Ctrl-C, a callback such as `EarlyStopping`, or the end of a generator does that."
-_ADVICE = "Look for extreme features or targets, or choose a narrower `prior`."
-_MOST_OUTPUTS = 2**24  # Of all the draws, to tell whether the chains agree.
-
-
-@contextlib.contextmanager
-def keeping_draws(chains: Sequence[RunningChain]) -> Iterator[None]:
-    """Neither Ctrl-C, nor an error after the last step, costs the draws that have been taken."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        if not _with_draws(chains):
-            raise
-    except Exception as error:
-        if not (_with_draws(chains) and all(chain.has_ended for chain in chains)):
-            raise
-        warn(f"The posterior is whole, but after the last step there was an error: {error!r}")
-
-
-def give_up_strays(chains: Sequence[RunningChain], first_loss: float) -> None:
-    """A chain can blow up and stay finite. Its draws would then spoil the others'."""
-    kept = _with_draws(chains)
-    losses = [float(np.median(chain.losses)) for chain in kept]
-    for chain, loss in zip(kept, losses, strict=True):
-        # On few examples, or with many outputs to each, sound chains differ by more.
-        by_chance = 20 / chain.recipe.num_data
-        allowed = max(_HARMLESS_EXCESS_LOSS + by_chance, (first_loss - min(losses)) / 2)
-        if loss > min(losses) + allowed:
-            chain.give_up(f"its loss stayed at {loss:.3g}, where another's was {min(losses):.3g}")
-
-
-def sound(chains: Sequence[RunningChain]) -> list[RunningChain]:
-    """The chains that have draws. It warns of any that did not finish, and raises if none has."""
-    diverged = [f"Chain {i} diverged: {c.fault}." for i, c in enumerate(chains) if c.fault]
-    stopped = [
-        f"Chain {i} was stopped at step {chain.step} of {chain.recipe.steps}."
-        for i, chain in enumerate(chains)
-        if not chain.has_ended
-    ]
-    kept = _with_draws(chains)
-    problems = " ".join(
-        [*diverged, *[_ADVICE] * bool(diverged), *stopped, *[_STOPPERS] * bool(stopped)]
-    )
-    if not kept:
-        raise (FloatingPointError if diverged else RuntimeError)(f"No chain has a draw. {problems}")
-    if problems:
-        count = sum(len(chain.draws) for chain in kept)
-        warn(f"{problems} It returns {count} draws, of {len(kept)} of the {len(chains)} chains.")
-    return kept
-
-
-def plan(chains: Sequence[RunningChain]) -> str:
-    settings, draws = chains[0].chain.settings, len(chains[0].recipe.draw_steps)
-    prior, standardized = settings["prior"], settings.get("standardized", [])
-    if isinstance(prior, dict):
-        kinds = dict.fromkeys(re.sub("<array .*?>", "...", str(each)) for each in prior.values())
-        prior = ", ".join(kinds) + ", by variable"
-    return (
-        f"Sampling {len(chains)} chains of {settings['epochs']} epochs, in batches of "
-        f"{settings['batch_size']}, at temperature {settings['temperature']:g}, and keeping "
-        f"{draws} draws of each. Prior: {prior}."
-        + f" Standardised inside: {' and '.join(standardized)}."
-        * bool(standardized)
-    )
-
-
-def agreement(posterior: Posterior, x: Nest) -> str:
-    """Whether the chains predict alike on the inputs `x`."""
-    chains = chain_labels(posterior)
-    if len(chains) < 2 or min(map(len, chains)) < FEWEST_DRAWS:
-        return "There are too few chains or draws to tell whether the chains agree."
-    if streams.is_joined(streams.Rows(x)):
-        x = iter([(x,)])  # Only a dataset's batch stays whole.
-    else:
-        one = posterior[0].predict_draws(arrays.take(x, slice(1)), verbose=0)
-        outputs = len(posterior) * sum(head.size for head in arrays.leaves(one))
-        x = arrays.take(x, slice(max(_MOST_OUTPUTS // outputs, 1)))
-    heads = read_draws(posterior, x, batch_size=BATCH_SIZE, verbose=0).heads
-    r_hat = median_of_finite(split_r_hat(scalar_columns(heads), chains))
-    if r_hat <= LARGEST_R_HAT:
-        return f"The {len(chains)} chains agree: the median R-hat of a prediction is {r_hat:.2f}."
-    return (
-        f"The {len(chains)} chains do not agree: the median R-hat of a prediction is {r_hat:.2f}. "
-        "Each saw part of the posterior, as is usual for a network; more chains would see more."
-    )
-
-
-def _with_draws(chains: Sequence[RunningChain]) -> list[RunningChain]:
-    return [chain for chain in chains if chain.draws and not chain.fault]
+def _count_threads(loops: Sequence[Loop]) -> int:
+    if compiling.has_accelerator() or any(loop.strategy for loop in loops):
+        return 1  # Chains would only queue for the devices, and each would hold its memory.
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

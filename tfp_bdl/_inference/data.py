@@ -27,14 +27,14 @@ _PASSES_TO_COMPARE = 12
 
 
 class TrainingData(abc.ABC):
-    """What both kinds have.
+    """What `sample` needs of its data, whether that is in memory or a stream.
 
     Attributes:
         size: The number of examples.
-        some: A few of them.
+        some: A few of the examples.
         mean_weight: How many times an example counts, on average.
-        batch_size: That of a stream; None where it is still to be chosen.
-        columns: The names in its data frames.
+        batch_size: The size of a stream's batches; None for arrays.
+        columns: The labels of any data frames.
     """
 
     size: int
@@ -56,7 +56,7 @@ class TrainingData(abc.ABC):
 
     @abc.abstractmethod
     def fingerprint(self, epochs: int) -> Fingerprint:
-        """Tells it from other data. A long run can afford to read more of it."""
+        """What tells this data from other data. A long run can afford to read more of it."""
 
     @abc.abstractmethod
     def excerpt(self, batch_size: int) -> list[Rows]:
@@ -64,7 +64,7 @@ class TrainingData(abc.ABC):
 
 
 class InMemory(TrainingData):
-    """Each epoch leaves out the random few examples that do not fill a batch."""
+    """Arrays. Each epoch leaves out the random few examples that do not fill a batch."""
 
     def __init__(self, x: Nest, y: Nest, sample_weight: Nest, num_data: int | None) -> None:
         self.rows = streams.as_rows(x, y, sample_weight)
@@ -159,7 +159,7 @@ class Stream(TrainingData):
         )
 
     def _noting_shapes(self, batch: Rows) -> Rows:
-        """Keeps a batch for each set of axes, after the first, on which one differs from `some`."""
+        """Keeps one example batch for each set of inner axes whose lengths differ from `some`'s."""
         pairs = itertools.zip_longest(_inner_lengths(batch), _inner_lengths(self.some))
         self._varied.setdefault(frozenset(i for i, (a, b) in enumerate(pairs) if a != b), batch)
         return batch
@@ -176,7 +176,7 @@ class Stream(TrainingData):
             return next(self._source, None)
 
     def _shuffled_epochs(self, rng: np.random.Generator) -> Iterator[Any]:
-        """Of a `PyDataset`, in an order of batches that is new each epoch, as in `fit`."""
+        """A `PyDataset`'s batches, in a new order each epoch, as `fit` would read them."""
         while True:
             self._source.on_epoch_begin()
             count = self._num_batches
@@ -195,7 +195,7 @@ class Stream(TrainingData):
             ) from None
 
     def _refuse_a_fixed_order(self) -> None:
-        # A pass over `batches` that is abandoned is repeated, but its epochs differ.
+        # `tfp_bdl.batches` repeats an abandoned pass, so it would wrongly look fixed here.
         if not datasets.is_tf_dataset(self._source) or datasets.orders_of(self._source):
             return
         # A small shuffled dataset can begin alike a few times by chance.
@@ -215,7 +215,7 @@ def read(x: Inputs, y: Targets, sample_weight: Nest, num_data: int | None) -> Tr
 
 
 def held_out_data(data: Inputs, columns: arrays.Columns) -> Rows | None:
-    """`validation_data`. A dataset stands in the place of `x`."""
+    """`validation_data` as rows. A dataset takes the place of `x`."""
     if data is None:
         return None
     if arrays.is_stream(data) and not isinstance(data, Iterator):

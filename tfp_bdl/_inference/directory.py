@@ -1,157 +1,91 @@
-"""The `directory` of `sample`: a store of the draws so far, with a backup of each chain."""
+"""The `directory` of `sample`, which only the same call may carry on."""
 
-import time
-from collections.abc import Callable, Iterable
-from pathlib import Path
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 
-from tfp_bdl._backend import ops
-from tfp_bdl._base import checks
-from tfp_bdl._data import Rows
-from tfp_bdl._inference.chain import Position, RunningChain
-from tfp_bdl._inference.models import Member
+from tfp_bdl import priors
+from tfp_bdl._chain import Checkpoint, Recorder, RunDirectory
+from tfp_bdl._data import arrays
+from tfp_bdl._inference.data import InMemory, TrainingData
+from tfp_bdl._inference.models import PriorsOf, hash_frozen_weights
 from tfp_bdl._inference.recipe import Recipe
-from tfp_bdl._model import change_between, warn_of_unknown_data
-from tfp_bdl._store import (
-    Chain,
-    ChainFolder,
-    DamagedFileError,
-    Draw,
-    Record,
-    Store,
-    Values,
-    header_for,
-    read_arrays,
-    read_header,
-    write_arrays,
-)
+from tfp_bdl._model import Blueprint, hash_users_code, outline_of, warn_of_unknown_data
+from tfp_bdl._store import Chain, migrations
 from tfp_bdl.likelihoods import Likelihoods
 
-_SECONDS_BETWEEN_BACKUPS = 10.0
+_RULE = "new, or that of the same call, but"
 
 
-class StoredChain(RunningChain):
-    """It starts from its folder's backup, if there is one, and drops any later draw."""
+class SampleDirectory(RunDirectory):
+    """A store of the draws so far, with a checkpoint in each chain's folder."""
 
-    def __init__(
-        self, member: Member, recipe: Recipe, inputs: list[Rows], folder: ChainFolder
-    ) -> None:
-        super().__init__(member, recipe, inputs, folder.read_chain(member.function))
-        self._folder, self._path = folder, folder.path / "backup.npz"
-        self._backed_up_at = time.monotonic()
-        header = read_header(self._path) if self._path.exists() else {}
-        if header:
-            self.step, self.losses, self.fault = header["step"], header["losses"], header["fault"]
-        self._remove_unwanted_draws()
-        self.draws = folder.read_draws(self.chain)
-        if not self.fault and len(self.draws) != len(self.losses):
-            raise DamagedFileError(
-                f"{folder.path} has lost some draws. Delete its {self._path.name} to run it again."
-            )
-        if header and member.refresher and not header.get("has_own_statistics"):
-            self._measure_stored_draws(header)
+    def chosen(self) -> dict[str, Any]:
+        """What an earlier call drew or chose, such as the seed; empty in a new directory."""
+        return self.store.read_start().get("chosen", {}) if self.store.exists() else {}
 
-    def position(self) -> Position:
-        first = super().position()
-        if not self.step:
-            return first
-        saved = read_arrays(self._path)
-        values = [
-            ops.cast(saved[i], like.dtype) for i, like in enumerate(keras.tree.flatten(first))
-        ]
-        return keras.tree.pack_sequence_as(first, values)
-
-    def back_up(self, position: Position, *, is_last: bool = False) -> None:
-        if is_last or time.monotonic() > self._backed_up_at + _SECONDS_BETWEEN_BACKUPS:
-            values = {} if self.has_ended else dict(enumerate(keras.tree.flatten(position)))
-            header = {"step": self.step, "losses": self.losses, "fault": self.fault}
-            write_arrays(self._path, values, header | {"has_own_statistics": True})
-            self._remove_unwanted_draws()
-            self._backed_up_at = time.monotonic()
-
-    def _keep(self, record: Record, values: Values) -> Draw:
-        return self._folder.write(self.step, self.chain, header_for(record), values)
-
-    def _measure_stored_draws(self, header: dict[str, Any]) -> None:
-        """Those that version 0.2 stored have the moving averages of training."""
-        for draw in self.draws:
-            step = draw.record.step or 0
-            values = self._with_statistics(draw.read(), step)
-            self._folder.write(step, self.chain, header_for(draw.record), values)
-        header = header | {"has_own_statistics": True}
-        write_arrays(self._path, read_arrays(self._path), header)
-
-    def _remove_unwanted_draws(self) -> None:
-        for step in self.recipe.draw_steps:
-            if self.fault or step > self.step:
-                self._folder.remove(step)
-
-
-class Directory:
-    """Holds the store's lock until it is closed.
-
-    Attributes:
-        chosen: What an earlier call drew or chose, such as the seed; empty in a new directory.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._store = Store(path)
-        self._lock = self._store.lock()
-        try:
-            self._note = self._store.read_start() if self._store.exists() else {}
-        except Exception:
-            self.close()
-            raise
-        self.chosen: dict[str, Any] = self._note.get("chosen", {})
-
-    def close(self) -> None:
-        self._lock.release()
-
-    def claim(self, call: dict[str, Any], hash_rows: Callable[[], str | None]) -> None:
-        """`call` is the run's identity. `hash_rows` gives what version 0.2 knew its data by."""
-        theirs, self._note["call"] = self._note.get("call"), call
-        if not self._store.exists():
+    def claim(self, call: dict[str, Any], data: TrainingData) -> None:
+        """Refuses the directory of another call. `call` is this one's identity."""
+        self._call = call = json.loads(json.dumps(call))
+        if not self.store.exists():
             return
-        if theirs is not None and "given weights" not in theirs:
-            theirs, call = self._upgraded(theirs, call), call | {"data's hash": hash_rows()}
-        change = change_between(theirs, call) if theirs else "it holds another posterior"
-        if change:
-            rule = f"new, or that of the same call, but {change}"
-            raise FileExistsError(checks.message("directory", rule, str(self._store.path)))
-        warn_of_unknown_data(theirs or {}, call, self._store.path)
+        if not (stored := self.store.read_start().get("call")):
+            raise self.refusal(f"{_RULE} it holds another posterior")
+        if "given weights" not in stored:  # Version 0.2 wrote it.
+            models = [folder.blueprint.identity() for folder in self.store.folders()]
+            stored = migrations.upgrade_sample_call(stored, call, models)
+            digest = arrays.digest(data.rows) if isinstance(data, InMemory) else None
+            call = call | {"data's hash": digest}
+        self.require_same(stored, call, _RULE)
+        warn_of_unknown_data(stored, call, self.store.path)
 
-    def folders(
-        self, chains: list[Chain], likelihood: Likelihoods, chosen: dict[str, Any]
-    ) -> list[ChainFolder]:
-        """One for each chain. The first call makes them, and keeps `chosen` for later ones."""
-        if not self._store.exists():
-            self._store.remove_empty_folders()
-            self._store.write_start(self._note | {"chosen": chosen})
-            folders = [self._store.new_folder() for _ in chains]
-            for folder, chain in zip(folders, chains, strict=True):
-                folder.describe(chain, is_markov=True)
-            self._store.commit(folders, likelihood)
-        return self._store.folders()
-
-    def _upgraded(self, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-        """The identity of a call that version 0.2 noted, whose temperature may have been chosen."""
-        blueprints = [folder.blueprint for folder in self._store.folders()]
-        gone = (
-            "sampler",
-            "data",
-            "validation_data",
-            *["temperature"] * (new["temperature"] == "auto"),
-        )
-        return {key: value for key, value in old.items() if key not in gone} | {
-            "prior": by_chain(old["prior"]),
-            "model": by_chain(each.identity() for each in blueprints),
-            "given weights": by_chain(each[2] for each in old["model"]),
-            **({"data's hash": old["data"]} if old["data"] else {"data": {}}),
-        }
+    def open_chains(
+        self, chains: Sequence[Chain], likelihood: Likelihoods, chosen: dict[str, Any]
+    ) -> list[tuple[Recorder, Checkpoint]]:
+        """Each chain's recorder and checkpoint. The first call stores `chosen` for later ones."""
+        if not self.store.exists():
+            self.begin({"call": self._call, "chosen": chosen})
+            self.create(chains, likelihood)
+        return [
+            (Recorder(folder.read_chain(chain.function), folder), Checkpoint(folder.path))
+            for folder, chain in zip(self.store.folders(), chains, strict=True)
+        ]
 
 
-def by_chain(values: Iterable[Any]) -> dict[str, Any]:
-    """Keyed, so that another number of chains is not also taken for other models."""
+def identify_call(
+    models: Sequence[keras.Model],
+    priors_of: PriorsOf,
+    likelihood: Likelihoods,
+    data: TrainingData,
+    recipe: Recipe,
+    *,
+    is_users_model: bool,
+) -> dict[str, Any]:
+    """What must be the same in two starts of one run."""
+
+    def hash_given_weights(model: keras.Model) -> str:
+        """The seed sets none of a built model's weights, and none that are frozen."""
+        return arrays.digest(model.get_weights()) if is_users_model else hash_frozen_weights(model)
+
+    return {
+        "chains": len(models),
+        "model": _by_chain(Blueprint.of(model).identity() for model in models),
+        "code": hash_users_code(models, likelihood),
+        "given weights": _by_chain(map(hash_given_weights, models)),
+        "prior": _by_chain(list(map(priors.describe, priors_of(model))) for model in models),
+        "likelihood": repr(likelihood),
+        "likelihood's settings": outline_of(likelihood),
+        "data": data.fingerprint(recipe.epochs),
+        "columns": data.columns,
+        "epochs": recipe.epochs,
+        "batch_size": recipe.batch_size,
+        "num_data": recipe.num_data,
+        "draws": recipe.draw_steps,
+    }
+
+
+def _by_chain(values: Iterable[Any]) -> dict[str, Any]:
+    """Keyed, so that another number of chains is not also reported as other models."""
     return {f"chain {index}": value for index, value in enumerate(values)}

@@ -1,19 +1,22 @@
-"""The model of each chain of `sample`, made and checked before any work."""
+"""The model that each chain of `sample` starts from: made, standardised and checked."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import keras
 import numpy as np
 
 from tfp_bdl._backend import compiling, ops, positions_of
-from tfp_bdl._base import Tensor, checks, warn
+from tfp_bdl._base import Nest, Tensor, checks, warn
+from tfp_bdl._chain import check_can_sample, has_stock_step
 from tfp_bdl._data import Rows, arrays, as_batch, streams
+from tfp_bdl._graph import graphs
 from tfp_bdl._keras import datasets
 from tfp_bdl._model import (
     BatchNormRefresher,
     ModelFunction,
+    Outputs,
     batch_norm_layers,
     check_likelihood,
     global_seeds,
@@ -26,15 +29,16 @@ from tfp_bdl._model import (
     scored_heads,
     training_pass,
 )
-from tfp_bdl._posterior import Posterior, log_likelihoods
-from tfp_bdl._store import Chain, Record, in_memory
-from tfp_bdl._units import Floors, Units, choose_units, floors_for, real_heads, units_of
-from tfp_bdl.likelihoods import Likelihoods
-from tfp_bdl.optimizers import check_can_sample
+from tfp_bdl._units import Floors, Units, choose_units, floors_for, real_heads
+from tfp_bdl.likelihoods import (
+    Likelihoods,
+    check_last_layer,
+    combine_weights,
+    log_probs,
+    look_like_probabilities,
+    require_mask,
+)
 from tfp_bdl.priors import Prior
-
-# MERGED _models
-
 
 ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
 PriorsOf: TypeAlias = Callable[[keras.Model], list[Prior | None]]
@@ -44,11 +48,15 @@ _UNTRACEABLE: tuple[type[Exception], ...] = (
     NotImplementedError,
     AttributeError,
 )
+_MOST_TO_PREPROCESS = 2048  # Examples. Tokenising is slow, and resized images are large.
 _RULE = "a Keras model, or a function without arguments that returns one"
+_OWN_STEP = (
+    "They cannot be standardised, since the model has its own `train_step` or `compute_loss`."
+)
 
 
-class Member(NamedTuple):
-    """Where a chain starts. Chains of one architecture share its function, and so its traces."""
+class ChainStart(NamedTuple):
+    """Where a chain starts. Chains of one architecture differ only in `values` and `seed`."""
 
     model: keras.Model
     function: ModelFunction
@@ -57,146 +65,20 @@ class Member(NamedTuple):
     seed: int
     refresher: BatchNormRefresher | None  # For a model with BatchNorm.
 
+    @classmethod
+    def of(cls, model: keras.Model, priors_of: PriorsOf, seed: int) -> Self:
+        refresher = BatchNormRefresher(model) if batch_norm_layers(model) else None
+        values = _copy_values(model)
+        return cls(model, ModelFunction(model), values, priors_of(model), seed, refresher)
 
-def make(source: ModelSource, batch: Rows, seed: int) -> keras.Model:
-    """A function's model is built on `batch`, if need be."""
-    if isinstance(source, keras.Model):
-        if not source.built:
-            rule = "built, so that chains can start from its weights: begin it with `keras.Input`"
-            raise ValueError(checks.message("model", rule, source))
-        return _checked(source)
-    if isinstance(source, keras.Layer) or not callable(source):
-        raise TypeError(checks.message("model", _RULE, source))
-    with global_seeds(seed):
-        model = source()
-        if not isinstance(model, keras.Model):
-            raise TypeError(f"`model` must be {_RULE}. Received: one that returned {model!r}")
-        if not model.built:
-            [example] = preprocess_call(model, [streams.first_examples(batch, 1)])
-            model(arrays.as_tensors(example.x))
-    return _checked(model)
-
-
-def as_member(model: keras.Model, priors_of: PriorsOf, seed: int) -> Member:
-    refresher = BatchNormRefresher(model) if batch_norm_layers(model) else None
-    return Member(model, ModelFunction(model), _values_of(model), priors_of(model), seed, refresher)
-
-
-def with_others(
-    first: Member,
-    models: Sequence[keras.Model],
-    seeds: Sequence[int],
-    priors_of: PriorsOf,
-    likelihood: Likelihoods,
-    batch: Rows,
-) -> list[Member]:
-    """A model that acts on `batch` as the first one does, shares its function."""
-    members = [first]
-    for model, seed in zip(models, seeds, strict=True):
-        if _are_alike(first.model, model, likelihood, batch):
-            values = _values_of(model)
-            members.append(first._replace(values=values, seed=seed))
-        else:
-            members.append(as_member(model, priors_of, seed))
-    return members
-
-
-def hash_given_weights(model: keras.Model, *, is_borrowed: bool) -> str:
-    """Of those that the seed does not set: all of a built model's, and a function's frozen ones."""
-    return arrays.digest(model.get_weights()) if is_borrowed else _hash_frozen(model)
-
-
-def training_loss(
-    model: keras.Model, likelihood: Likelihoods, values: Sequence[Tensor], batch: Rows
-) -> tuple[Tensor, list[Tensor]]:
-    """The loss of Keras's `train_step`, and the next `values` of `model.variables`."""
-    outputs, penalties, values = training_pass(model, values, batch.x)
-    heads = scored_heads(model, likelihood, outputs, batch.y, batch.sample_weight)
-    terms = [of_head(*arguments) for of_head, *arguments in heads]
-    terms += map(ops.sum, penalties)
-    return sum(ops.cast(term, terms[0].dtype) for term in terms), values
-
-
-def likelihood_of(model: keras.Model, given: Likelihoods) -> Likelihoods:
-    if any(head is not None for head in keras.tree.flatten(check_likelihood(given))):
-        return given
-    if getattr(model, "loss", None) is None:
-        rule = "given, as `likelihoods.Normal()` or `Categorical()`, if the model is not compiled"
-        raise ValueError(checks.message("likelihood", rule, given))
-    require_compiled_likelihood(model)
-    return read_compiled_loss(model)
-
-
-def score_start(member: Member, likelihood: Likelihoods, data: Rows) -> float:
-    """The loss of the initial weights. Reading it checks the data, the model and the likelihood."""
-    chain = Chain(member.function, dict(enumerate(member.model.get_weights())))
-    start = Posterior([in_memory(chain, Record(), {})], likelihood)
-    try:
-        with datasets.unmoved(data.x):
-            [total], count = log_likelihoods(start, *data)
-    except _UNTRACEABLE as error:
-        raise ValueError(
-            "`model` could not be compiled to a graph. Write its layers with `keras.ops`, or "
-            f"compile it with `run_eagerly=True`. Received: a model that raised: {error}"
-        ) from error
-    return -float(total) / count
-
-
-def _are_alike(
-    first: keras.Model, second: keras.Model, likelihood: Likelihoods, batch: Rows
-) -> bool:
-    """Whether the first computes what the second does, given the same weights."""
-    if first is second:
-        return True
-    kinds = [
-        [type(model), *((v.shape, v.dtype, v.trainable) for v in model.variables)]
-        for model in (first, second)
-    ]
-    if units_of(first) != units_of(second):
-        return False
-    # Some layers, such as `Normalization`, bake their frozen weights into a traced step.
-    if kinds[0] != kinds[1] or _hash_frozen(first) != _hash_frozen(second):
-        return False
-    rng, values = np.random.default_rng(0), list(map(ops.convert, second.variables))
-    for index in positions_of(second.trainable_weights, second.variables):
-        values[index] += rng.normal(0, 0.1, values[index].shape)  # Zeros would hide some layers.
-
-    def loss_of(model: keras.Model) -> Tensor:
-        preprocess = preprocessor_of(model, seeds=preprocessor_seeds(0))
-        return training_loss(model, likelihood, values, as_batch(preprocess(batch)))[0]
-
-    return bool(loss_of(first) == loss_of(second))
-
-
-def _values_of(model: keras.Model) -> list[Tensor]:
-    """A copy, which outlasts a `fit` of the model."""
-    return [ops.convert(variable.numpy()) for variable in model.variables]
-
-
-def _hash_frozen(model: keras.Model) -> str:
-    return arrays.digest([variable.numpy() for variable in model.non_trainable_weights])
-
-
-def _checked(model: keras.Model) -> keras.Model:
-    if not model.trainable_weights:
-        raise ValueError(checks.message("model", "a model with trainable weights", model))
-    for variable in model.trainable_weights:
-        check_can_sample(variable)
-    return model
-
-
-# MERGED _standardizing:
-# The units in which `sample` runs its models, and the floors under their noise scales.
-
-
-_MOST_TO_PREPROCESS = 2048  # Examples. Tokenising is slow, and resized images are large.
-_OWN_STEP = (
-    "They cannot be standardised, since the model has its own `train_step` or `compute_loss`."
-)
+    @property
+    def weights(self) -> list[Tensor]:
+        """The initial value of each of `model.weights`."""
+        return [self.values[i] for i in positions_of(self.model.weights, self.model.variables)]
 
 
 class Standardization(NamedTuple):
-    """`units` has an entry for each chain."""
+    """The units in which each chain runs its model, and the floors under the noise scales."""
 
     units: list[Units]
     floors: Floors
@@ -210,7 +92,7 @@ class Standardization(NamedTuple):
         *,
         has_own_prior: bool,
     ) -> Self:
-        """It refuses data that the automatic prior cannot fit, if that cannot be standardised."""
+        """Refuses data that does not suit the automatic prior and cannot be standardised."""
         heads, units = real_heads(models[0], likelihood, _as_called(models[0], batches)), {}
         for model in dict.fromkeys(models):
             inputs = _as_called(model, batches)
@@ -235,15 +117,159 @@ class Standardization(NamedTuple):
         return {"units": list(map(dataclasses.asdict, self.units)), "floors": self.floors}
 
 
+def make_model(source: ModelSource, batch: Rows, seed: int) -> keras.Model:
+    """The model of one chain. One that a function makes is built on `batch`, if need be."""
+    if isinstance(source, keras.Model):
+        if not source.built:
+            rule = "built, so that chains can start from its weights: begin it with `keras.Input`"
+            raise ValueError(checks.message("model", rule, source))
+        return _checked(source)
+    if isinstance(source, keras.Layer) or not callable(source):
+        raise TypeError(checks.message("model", _RULE, source))
+    with global_seeds(seed):
+        model = source()
+        if not isinstance(model, keras.Model):
+            raise TypeError(f"`model` must be {_RULE}. Received: one that returned {model!r}")
+        if not model.built:
+            [example] = preprocess_call(model, [streams.first_examples(batch, 1)])
+            model(arrays.as_tensors(example.x))
+    return _checked(model)
+
+
+def likelihood_of(model: keras.Model, given: Likelihoods) -> Likelihoods:
+    if any(head is not None for head in keras.tree.flatten(check_likelihood(given))):
+        return given
+    if getattr(model, "loss", None) is None:
+        rule = "given, as `likelihoods.Normal()` or `Categorical()`, if the model is not compiled"
+        raise ValueError(checks.message("likelihood", rule, given))
+    require_compiled_likelihood(model)
+    return read_compiled_loss(model)
+
+
+def start_chains(
+    first: ChainStart,
+    models: Sequence[keras.Model],
+    seeds: Sequence[int],
+    priors_of: PriorsOf,
+    batch: Rows,
+) -> list[ChainStart]:
+    """The start of every chain. A model that computes what the first does shares its traces."""
+    is_one_model = all(model is first.model for model in models)
+    wanted = None if is_one_model else _training_hash(first.model, first.function, batch)
+    starts = []
+    for model, seed in zip(models, seeds, strict=True):
+        if model is first.model:
+            starts.append(first._replace(seed=seed))
+        elif _training_hash(model, ModelFunction(model), batch) == wanted:
+            starts.append(first._replace(values=_copy_values(model), seed=seed))
+        else:
+            starts.append(ChainStart.of(model, priors_of, seed))
+    return starts
+
+
+def hash_frozen_weights(model: keras.Model) -> str:
+    return arrays.digest([variable.numpy() for variable in model.non_trainable_weights])
+
+
+def initial_loss(start: ChainStart, likelihood: Likelihoods, data: Rows, batch_size: int) -> float:
+    """The mean loss of the initial weights.
+
+    Computing it refuses a model, a likelihood and data that do not suit each other.
+    """
+    total, count = 0.0, 0
+    try:
+        with datasets.unmoved(data.x):
+            for batch, outputs in _run_model(start, streams.weighted(*data, batch_size)):
+                total += _log_likelihood(start.function, likelihood, batch, outputs)
+                count += streams.count_examples(batch)
+    except _UNTRACEABLE as error:
+        raise ValueError(
+            "`model` could not be compiled to a graph. Write its layers with `keras.ops`, or "
+            f"compile it with `run_eagerly=True`. Received: a model that raised: {error}"
+        ) from error
+    return -total / count
+
+
+def _run_model(start: ChainStart, batches: Iterator[Rows]) -> Iterator[tuple[Rows, Outputs]]:
+    """Each batch after any preprocessor, with the model's outputs for it."""
+    function, weights = start.function, start.weights
+    by_position, key = dict(enumerate(weights)), ops.namespace().zeros([2], "uint32")
+    forward = compiling.jit(function.forward, xla=function.uses_xla, autograph=True, loose=True)
+    if has_preprocessor(start.model):
+        batches = map(preprocessor_of(start.model), batches)
+    for number, batch in enumerate(batches):
+        x = arrays.as_tensors(batch.x)
+        if function.is_eager:
+            yield batch, function(by_position, x, key, shares_noise=False)
+            continue
+        if number == 0:  # Predictions reuse this trace. It also shows a last softmax or sigmoid.
+            function.refuse_live(function.program_for(x).variables, by_position)
+        yield batch, forward(weights, x, key)
+
+
+def _log_likelihood(
+    function: ModelFunction, likelihood: Likelihoods, batch: Rows, outputs: Outputs
+) -> float:
+    """The sum over a batch and over the heads."""
+    positions = keras.tree.pack_sequence_as(function.structure, list(range(len(outputs.values))))
+    heads = scored_heads(function.model, likelihood, positions, batch.y, batch.sample_weight)
+    if len({tuple(outputs.values[position].shape[:1]) for _, _, position, _ in heads}) > 1:
+        raise ValueError(
+            "Heads are scored together, so they must have equally many rows. Give the others None "
+            "in `likelihood`."
+        )
+    total = 0.0
+    for head_likelihood, y, position, sample_weight in heads:
+        values = np.asarray(outputs.values[position])
+        if values.shape[:1] != y.shape[:1] or not values.size:
+            rule = f"[examples, ...] for a batch of {len(y)} targets, and not empty"
+            raise ValueError(checks.message("outputs.shape", rule, values.shape))
+        takes_logits = getattr(head_likelihood, "from_logits", False)
+        is_squashed = function.is_squashed[position] or (
+            takes_logits and look_like_probabilities(values)
+        )
+        check_last_layer(head_likelihood, is_squashed=is_squashed)
+        require_mask(function.masks_lost_in[position], sample_weight)
+        weights = combine_weights(outputs.masks[position], sample_weight)
+        total += np.sum(np.asarray(log_probs(head_likelihood, y, values, weights)), dtype=float)
+    return total
+
+
+def _training_hash(model: keras.Model, function: ModelFunction, batch: Rows) -> object:
+    """Equal for two models only if they train alike, given the same weights."""
+    if function.is_eager:
+        return model  # It has no graph to compare, and no trace to share.
+    if has_preprocessor(model):
+        batch = preprocessor_of(model, seeds=preprocessor_seeds(0))(batch)
+
+    def run(values: list[Tensor], x: Nest) -> list[Tensor]:
+        return arrays.leaves(training_pass(model, values, x))
+
+    values = [compiling.spec(variable.shape, variable.dtype) for variable in model.variables]
+    specs = values, compiling.batch_specs(as_batch(batch.x))
+    graph = graphs.Program(run, specs, autograph=True, tables=function.tables)
+    trained = positions_of(model.trainable_weights, model.variables)
+    # Through `fit`, layers such as `Normalization` make their frozen weights constants of the step.
+    frozen = hash_frozen_weights(model)
+    return type(model), graph.fingerprint, tuple(trained), frozen, arrays.digest(batch)
+
+
+def _copy_values(model: keras.Model) -> list[Tensor]:
+    """A copy of `model.variables`, which outlasts a `fit` of the model."""
+    return [ops.convert(variable.numpy()) for variable in model.variables]
+
+
+def _checked(model: keras.Model) -> keras.Model:
+    if not model.trainable_weights:
+        raise ValueError(checks.message("model", "a model with trainable weights", model))
+    for variable in model.trainable_weights:
+        check_can_sample(variable)
+    return model
+
+
 def _as_called(model: keras.Model, batches: Sequence[Rows]) -> Sequence[Rows]:
+    """The batches as the model's `call` receives them."""
     if not has_preprocessor(model):
         return batches
     found = preprocess_call(model, batches)
     return streams.excerpt_of_batches(found, examples=_MOST_TO_PREPROCESS)
-
-
-def has_stock_step(model: keras.Model) -> bool:
-    return all(
-        name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name)
-        for name in ("train_step", "compute_loss")
-    )

@@ -1,9 +1,9 @@
-"""What `sample` chooses for the user. docs/sample.md states these rules."""
+"""What `sample` chooses for the user. docs/reference/sample.md states these rules."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 import keras
@@ -11,23 +11,32 @@ import numpy as np
 
 from tfp_bdl import priors
 from tfp_bdl._base import checks, warn
-from tfp_bdl._chain import Automatic
+from tfp_bdl._chain import Plan
+from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import find_random_layers
+from tfp_bdl._posterior import Posterior
+from tfp_bdl._rules import Automatic
 from tfp_bdl._units import CLASSIFIERS
 from tfp_bdl.likelihoods import Likelihoods
 
 # A step's work is counted as its examples times the weights.
 _MOST_WORK_IN_A_FULL_BATCH, _LARGEST_FULL_BATCH = 2e7, 2048
 _WORK_OF_A_CHAIN = 2e10
-_WORK_OF_A_CHEAP_STEP = 5e5  # Below it, most of a step's time does not depend on its batch.
+_WORK_OF_A_CHEAP_STEP = 5e5  # Below this, most of a step's time does not depend on its batch.
 _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN = 40, 3000, 12_000
 _FEWEST_EPOCHS = 20
 _SMALLEST_BATCH = 32
-_MOST_DRAWS, _MOST_BYTES = 100, 2**30  # Of a chain; of all the chains.
+_MOST_DRAWS, _MOST_BYTES = 100, 2**30  # The draws of one chain, and the bytes of all.
 _PRIOR_GAIN = 4.0
 _LARGE_WEIGHTS = 3.0  # A root mean square that a standard normal prior would pull down.
+
+PILOT_TEMPERATURES = (1.0, 0.3, 0.1)
+# A colder pilot must win by this many standard errors, and by this share of the loss. The standard
+# error covers only the choice of examples, and two chains at one temperature differ by that share.
+_STANDARD_ERRORS, _LEAST_RELATIVE_GAIN = 3.0, 0.01
+_BLOCKS, _ROWS_AT_A_TIME = 32, 2**15  # The standard error is estimated from blocks of examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +63,8 @@ class Recipe:
 
     @property
     def sampler(self) -> Automatic:
-        # A weight relaxes in 1 / (4 tolerance) epochs, so a short run trades exactness for
-        # movement. A cold one may have as much heat from its batches as a run at temperature 1.
+        # A weight relaxes in 1 / (4 tolerance) epochs, so a short run accepts more error to move
+        # further. A cold run may get as much noise from its batches as a run at temperature 1.
         tolerance = np.clip(5 / self.epochs, 0.05, 0.2) / min(self.temperature, 1)
         return Automatic(
             self.num_data,
@@ -79,7 +88,7 @@ def choose(
     batch_size: int | None,
     temperature: float | None,
 ) -> Recipe:
-    """Fills in what is None."""
+    """The recipe for these models and data. It chooses each setting that is None."""
     weights = max(_count(model.trainable_weights) for model in models)
     batch_size = _batch_size(data, weights, batch_size, epochs)
     per_epoch = data.steps_per_epoch(batch_size)
@@ -94,8 +103,8 @@ def choose(
         raise ValueError(checks.message("epochs", rule, epochs))
     if temperature is None:
         examples = data.size * data.mean_weight
-        gains = classifies(likelihood) and all(map(_reads_images, models))
-        temperature = _temperature(examples, weights) if gains else 1.0
+        classifies_images = classifies(likelihood) and all(map(_reads_images, models))
+        temperature = _cold_temperature(examples, weights) if classifies_images else 1.0
     is_exact = isinstance(data, InMemory) and not any(map(_is_random, models))
     full_batch = is_exact and batch_size == data.size
     recipe = Recipe(batch_size, epochs, per_epoch, temperature, full_batch, data.size, ())
@@ -104,6 +113,20 @@ def choose(
     draw_steps = _draw_steps(recipe.sampler, per_epoch, sum(map(_bytes_of_a_draw, models)))
     is_weighted = data.some.sample_weight is not None
     return dataclasses.replace(recipe, draw_steps=draw_steps, is_weighted=is_weighted)
+
+
+def choose_temperature(pilots: Mapping[float, Posterior], held_out: Rows) -> float:
+    """The warmest pilot's temperature, unless a colder pilot is clearly better on `held_out`."""
+    totals, sizes = [], []
+    for block in _blocks(held_out):
+        counts = arrays.example_weights(block.sample_weight)
+        if size := streams.count_examples(block) if counts is None else counts.sum():
+            totals.append([size * _nll(pilot, block) for pilot in pilots.values()])
+            sizes.append(size)
+    losses = dict(zip(pilots, np.transpose(totals), strict=True))
+    warmest = max(pilots)
+    better = [t for t in pilots if _is_clearly_lower(losses[t], losses[warmest], np.array(sizes))]
+    return min(better, key=lambda t: losses[t].sum(), default=warmest)
 
 
 def classifies(likelihood: Likelihoods) -> bool:
@@ -123,7 +146,7 @@ def priors_for(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior
 def _priors_at_unit_scale(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior]:
     """Standard normal, but for the kernels that decide how wiggly the function is."""
     variables = model.trainable_weights
-    priors.resolve(priors.DEFAULT, variables)  # It refuses to add a prior to a regularizer.
+    priors.resolve(priors.DEFAULT, variables)  # This refuses a model with a regularizer.
     layers = keras_internals.all_layers(model)
     tables = {
         id(v) for each in layers if isinstance(each, keras.layers.Embedding) for v in each.weights
@@ -157,14 +180,14 @@ def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int
 
 
 def _reads_images(model: keras.Model) -> bool:
-    """Cooling has been measured to help there. It overfits tables, embeddings and linear models."""
+    """A cold posterior helps on images. It overfits tables, embeddings and linear models."""
     layers = keras_internals.all_layers(model)
     windows = [np.atleast_1d(getattr(layer, "kernel_size", 1)) for layer in layers]
     convolves = any(np.sum(window > 1) > 1 for window in windows)
     return convolves and not any(isinstance(layer, keras.layers.Embedding) for layer in layers)
 
 
-def _temperature(examples: float, weights: int) -> float:
+def _cold_temperature(examples: float, weights: int) -> float:
     """A network that is large for its images is underconfident at 1 (Wenzel et al. 2020)."""
     return float(f"{np.clip(examples / (10 * weights), 0.1, 1):.2g}")
 
@@ -172,14 +195,14 @@ def _temperature(examples: float, weights: int) -> float:
 def _draw_steps(sampler: Automatic, per_epoch: int, bytes_of_a_round: int) -> tuple[int, ...]:
     assert sampler.steps is not None
     stages = sampler.rule([]).stages(None)
-    usable = int(stages.steps_into_sampling(sampler.steps - 1)) + 1 - stages.settling
+    usable = Plan(stages).usable_per_cycle
     wanted = int(np.clip(2 * usable / per_epoch, 8, _MOST_DRAWS))
     count = max(min(wanted, usable, _MOST_BYTES // bytes_of_a_round), 1)
-    return tuple(sampler.steps - index * usable // count for index in reversed(range(count)))
+    return tuple(Plan(stages, per_cycle=count).between(0, sampler.steps).tolist())
 
 
 def _is_random(model: keras.Model) -> bool:
-    """Whether it has a seed generator, as Dropout and augmentation do, or a variational layer."""
+    """Whether the model has a variational layer, or a seed generator as Dropout does."""
     return len(model.variables) > len(model.weights) or bool(find_random_layers(model))
 
 
@@ -189,3 +212,26 @@ def _count(variables: Sequence[keras.Variable]) -> int:
 
 def _bytes_of_a_draw(model: keras.Model) -> int:
     return sum(_count([v]) * np.dtype(v.dtype).itemsize for v in model.trainable_weights)
+
+
+def _nll(posterior: Posterior, block: Rows) -> float:
+    x, y, weights = Rows(iter([tuple(block)])) if streams.is_joined(block) else block
+    return posterior.evaluate(x, y, sample_weight=weights, verbose=0)["nll"]
+
+
+def _is_clearly_lower(losses: np.ndarray, baseline: np.ndarray, sizes: np.ndarray) -> bool:
+    """Each argument has a total for each block of examples."""
+    gains, count = baseline - losses, len(sizes)
+    if count < _BLOCKS // 4:
+        return False
+    error = np.std(gains - gains.sum() * sizes / sizes.sum(), ddof=1) * np.sqrt(count)
+    return bool(gains.sum() > max(_STANDARD_ERRORS * error, _LEAST_RELATIVE_GAIN * baseline.sum()))
+
+
+def _blocks(held_out: Rows) -> Iterator[Rows]:
+    """The blocks are strided, so that they are alike even if the examples are sorted."""
+    num_batches = arrays.count_batches(held_out.x, _ROWS_AT_A_TIME) or _BLOCKS
+    for batch in streams.weighted(*held_out, _ROWS_AT_A_TIME):
+        lengths = {len(leaf) for leaf in arrays.leaves(batch)}
+        count = min(-(-_BLOCKS // num_batches), *lengths) if len(lengths) == 1 else 1
+        yield from (arrays.take(batch, slice(start, None, count)) for start in range(count))

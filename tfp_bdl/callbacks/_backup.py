@@ -9,26 +9,26 @@ import numpy as np
 
 from tfp_bdl._backend import Workers, saved_variables, steps_taken
 from tfp_bdl._base import Logs, PathLike, checks
+from tfp_bdl._chain import Checkpoint
 from tfp_bdl._data import fingerprint_without_inputs
 from tfp_bdl._keras import fitting, keras_internals, probes
 from tfp_bdl._model import change_between, warn_of_unknown_data
-from tfp_bdl._store import Lock, local_path, read_arrays, read_header, write_arrays
+from tfp_bdl._store import Lock, local_path
 from tfp_bdl.callbacks._run import DataFollower, Paced, Run
 
-_VERSION = 1
 # What a callback may change. Once the optimizer has stepped, these need not match a backup.
 _SET_IN_TRAINING = {"learning_rate", "temperature", "model", "code"}
 
 
 class BackedUp(keras.callbacks.Callback):
-    """A callback whose state a backup holds, in whatever order `fit` is given the two."""
+    """A callback whose state is part of the backup, whichever of the two comes first in `fit`."""
 
     def _catch_up(self) -> None:
-        """Does its work for the end of an epoch, unless it has."""
+        """Does the callback's work for the end of an epoch, unless that is already done."""
         raise NotImplementedError
 
     def _state(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """JSON, and arrays."""
+        """The state to back up, as JSON and arrays."""
         raise NotImplementedError
 
     def _restore(self, header: dict[str, Any], values: list[np.ndarray] | None) -> None:
@@ -40,11 +40,12 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
     """Lets the same script, run again after a kill at any moment, replay the interrupted epoch.
 
     The backup holds the weights, the optimizer's state, the layers' noise, the order of `batches`
-    and the moments of `SWAG`, but no other callback's state. It is one file, which the chief
-    replaces whole as training begins and after each epoch. Keras's own callback can be killed in
-    mid-write, forgets Dropout's state and the order of the data, and writes from every worker.
+    and the moments of `SWAG`, but no other callback's state. It is one file, which the chief worker
+    replaces atomically when training begins and after each epoch. By contrast, Keras's own callback
+    can be killed in mid-write, forgets Dropout's state and the order of the data, and writes from
+    every worker.
 
-    Put it after any callback that changes the learning rate, and give a `SampleCollector` a
+    Put this callback after any that changes the learning rate, and give a `SampleCollector` a
     `directory`. Raising `epochs` extends a finished run:
 
     >>> import tempfile
@@ -74,24 +75,28 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
     def __init__(self, backup_dir: PathLike, *, delete_checkpoint: bool = False) -> None:
         directory = local_path("backup_dir", backup_dir)
         super().__init__(str(directory), delete_checkpoint=delete_checkpoint)
-        self._path = directory / "backup.npz"
+        self._checkpoint = Checkpoint(directory)
         self._lock: Lock | None = None
         self._has_told_the_epoch = False
+
+    def __repr__(self) -> str:
+        option = ", delete_checkpoint=True" if self.delete_checkpoint else ""
+        return f"{type(self).__name__}({self.backup_dir!r}{option})"
 
     @property
     def initial_epoch(self) -> int:
         """The epoch at which `fit` will carry on, for a dataset of your own to start at."""
         self._has_told_the_epoch = True
-        return (self._read_header() or {"epoch": 0})["epoch"]
+        return (self._checkpoint.read_header() or {"epoch": 0})["epoch"]
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        run = Run(self)
+        run = Run.of(self)
         if (fit := run.fit) is None:
             raise ValueError("`BackupAndRestore` works only in `fit`, which it moves to its epoch.")
         self._workers, self._data = Workers(self.model), DataFollower(run)
-        self._others = [each for each in fit.callbacks if isinstance(each, BackedUp)]
-        self._their_arrays: dict[int, np.ndarray] | None = None
-        if saved := self._workers.on_chief(self._read_header):
+        self._others = run.callbacks_of_type(BackedUp)
+        self._callbacks_arrays: dict[int, np.ndarray] | None = None
+        if saved := self._workers.on_chief(self._checkpoint.read_header):
             run.sampling.carry_on(saved["run"], saved["step"])
         self._settings = run.sampling.settings()
         fitting.build(self.model, fit)  # The variables must exist before they can be restored.
@@ -104,7 +109,7 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             return
         self._workers.copy_from_chief(self._variables())
         for other, (state, numbers) in zip(self._others, header.get("callbacks", []), strict=False):
-            found = self._their_arrays
+            found = self._callbacks_arrays
             other._restore(state, None if found is None else [found.pop(i) for i in numbers])
         for order, seed in zip(self._data.orders, header["data_seeds"], strict=False):
             order.seed = seed
@@ -118,7 +123,7 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         self._batches_done = 0
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._batches_done = max(self._batches_done, batch + 1)  # On JAX, in any order.
+        self._batches_done = max(self._batches_done, batch + 1)  # JAX calls it in any order.
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         is_cut_short = self.model.stop_training and self._batches_done < (self.params["steps"] or 0)
@@ -131,11 +136,11 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         keras_internals.set_initial_epoch(self.model, None)  # Or a later `fit` would start there.
         if self._lock is not None:
             if self.delete_checkpoint:
-                self._path.unlink()
+                self._checkpoint.path.unlink()
             self._lock.release()
 
     def _variables(self) -> list[keras.Variable]:
-        """Unlike the weights, they include the states of seed generators."""
+        """Unlike `model.weights`, these include the states of seed generators."""
         return [*self.model.variables, *saved_variables(self.model.optimizer)]
 
     def _save(self, epoch: int) -> None:
@@ -144,7 +149,6 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             states.append([state, list(range(len(values), len(values) + len(own)))])
             values += own
         header = {
-            "version": _VERSION,
             "epoch": epoch,
             "step": steps_taken(self.model.optimizer),
             "data_seeds": [int(order.seed) for order in self._data.orders],
@@ -152,31 +156,27 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
             "identity": self._identity,
             "callbacks": states,
         }
-        write_arrays(self._path, dict(enumerate(values)), header)
-
-    def _read_header(self) -> dict[str, Any] | None:
-        return read_header(self._path) if self._path.exists() else None
+        self._checkpoint.write(header, values)
 
     def _restore(self, fit: probes.FitCall) -> dict[str, Any] | None:
-        """The backup's header, if there is one to carry on from."""
-        self._lock = Lock(self._path.with_name(".backup.lock"), is_abandoned=fit.has_ended)
-        header = self._read_header()
+        """Restores the variables and returns the backup's header, if there is one to resume."""
+        path = self._checkpoint.path
+        self._lock = Lock(path.with_name(".backup.lock"), is_abandoned=fit.has_ended)
+        header = self._checkpoint.read_header()
         if header is None:
             return None
-        if header["version"] > _VERSION:
-            raise ValueError(f"{self._path} is from a newer version. Upgrade tfp_bdl.")
         if change := self._change_since(header):
             if header["step"] == 0:  # There is no work to lose.
                 return None
             rule = f"new, or this run's own, but since its backup was made, {change}"
             raise FileExistsError(checks.message("backup_dir", rule, self.backup_dir))
         if header["step"]:
-            warn_of_unknown_data(header.get("identity", {}), self._identity, self._path)
+            warn_of_unknown_data(header.get("identity", {}), self._identity, path)
         self._settings, self._identity = header["run"], header.get("identity", self._identity)
-        values = read_arrays(self._path)
+        values = dict(enumerate(self._checkpoint.read_arrays()))
         for index, variable in enumerate(self._variables()):
             variable.assign(values.pop(index))
-        self._their_arrays = values
+        self._callbacks_arrays = values
         return header
 
     def _change_since(self, header: dict[str, Any]) -> str | None:

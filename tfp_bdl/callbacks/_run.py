@@ -1,11 +1,12 @@
-"""One call of `fit`, or one hand-written loop, as a callback sees it."""
+"""One call of `fit`, or one hand-written loop, as a callback sees it and follows it."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import keras
 
@@ -21,7 +22,7 @@ from tfp_bdl._data import (
     fits_on_arrays,
     streams,
 )
-from tfp_bdl._keras import Ordered, datasets, keras_internals, probes
+from tfp_bdl._keras import FitCall, Ordered, datasets, keras_internals, probes
 from tfp_bdl._model import (
     BATCH_NORM_BATCH_FACTOR,
     Blueprint,
@@ -32,30 +33,63 @@ from tfp_bdl._model import (
 )
 from tfp_bdl.optimizers import Sampling, sampling_of
 
-# MERGED _run
-
-
+NEEDS_INPUTS = (
+    "some training inputs, on which to measure BatchNorm's statistics for each draw, since those "
+    "of a generator or a hand-written loop cannot be read"
+)
 _KERAS_BATCH_SIZE = 32
+_BATCH_SIZE_OF_GIVEN_INPUTS = 128
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """Made in `on_train_begin`.
+    """What a callback reads from `fit`, once, in its `on_train_begin`.
+
+    A run refers to the training data, so a callback lets go of it when training ends.
 
     Attributes:
-        fit: The call of `fit`; None in a hand-written loop. It holds the training data.
-        backup: A callback that may restore the run, ours or Keras's own.
-        batch_size: That of a whole batch, if the data says it or a callback has measured it.
+        fit: The call of `fit`; None in a hand-written loop.
+        callbacks: All the callbacks of `fit`.
+        epochs: The epoch at which training ends; None if a hand-written loop does not say.
+        initial_epoch: The one that `fit` was given; None in a hand-written loop.
+        batch_size: The size of a whole batch, if the data says it.
+        batches_per_epoch: None if the data does not say how long it is.
+        batches_per_call: How many batches Keras trains on between two calls of a batch hook.
     """
 
-    def __init__(self, callback: keras.callbacks.Callback) -> None:
-        self.model: keras.Model = callback.model
-        self._callback = callback
-        self.fit = probes.running_fit()
-        self._params = callback.params or {}
-        others = self.fit.callbacks if self.fit else []
-        backups = (each for each in others if isinstance(each, keras.callbacks.BackupAndRestore))
-        self.backup = next(backups, None)
-        self.batch_size = fit_batch_size(self.fit) if self.fit else None
+    owner: keras.callbacks.Callback
+    model: keras.Model
+    fit: FitCall | None
+    callbacks: list[keras.callbacks.Callback]
+    epochs: int | None
+    initial_epoch: int | None
+    batch_size: int | None
+    batches_per_epoch: int | None
+    batches_per_call: int
+
+    @classmethod
+    def of(cls, callback: keras.callbacks.Callback) -> Self:
+        model, params, fit = callback.model, callback.params or {}, probes.running_fit()
+        per_call = model.steps_per_execution
+        return cls(
+            owner=callback,
+            model=model,
+            fit=fit,
+            callbacks=fit.callbacks if fit else [],
+            epochs=params.get("epochs"),
+            initial_epoch=fit.initial_epoch if fit else None,
+            batch_size=fit_batch_size(fit) if fit else None,
+            batches_per_epoch=_count_batches(fit, per_call) if fit else params.get("steps") or None,
+            batches_per_call=per_call,
+        )
+
+    @property
+    def backup(self) -> keras.callbacks.BackupAndRestore | None:
+        """The callback that may restore the run, which is ours or Keras's own."""
+        return next(iter(self.callbacks_of_type(keras.callbacks.BackupAndRestore)), None)
+
+    def callbacks_of_type(self, kind: type) -> list[Any]:
+        return [callback for callback in self.callbacks if isinstance(callback, kind)]
 
     @functools.cached_property
     def sampling(self) -> Sampling:
@@ -64,17 +98,17 @@ class Run:
         return sampling
 
     def sync(self) -> None:
-        """In an epoch on JAX the variables are empty, until a callback asks for its model."""
-        self.model = self._callback.model
+        """During an epoch on JAX, the variables are empty until a callback reads its `model`."""
+        _ = self.owner.model
 
     def describe(self) -> dict[str, Any]:
-        """For `Posterior.settings`."""
-        sizes = {"epochs": self._params.get("epochs"), "batch_size": self.batch_size}
+        """The run's part of `Posterior.settings`."""
+        sizes = {"epochs": self.epochs, "batch_size": self.batch_size}
         columns = self.fit and fit_columns(self.fit)
         return self.sampling.describe() | sizes | ({"columns": columns} if columns else {})
 
     def identity(self) -> dict[str, Any]:
-        """What a `fit` must have in common with one that it carries on, but for its optimizer."""
+        """What a `fit` must have in common with one that it resumes, besides the optimizer."""
         return {
             "model": Blueprint.of(self.model).identity(),
             "code": hash_users_code([self.model], self.model.loss),
@@ -92,7 +126,7 @@ class Run:
         if (rows := self._arrays()) is not None:
             return fingerprint_arrays(rows)
         size, steps = self.sampling.num_data, self.fit.steps_per_epoch
-        passes = self._params.get("epochs") or 0
+        passes: float = self.epochs or 0
         if steps:  # An epoch of `fit` may then be a small part of the data.
             passes *= steps * (self.batch_size or 0) / (size or math.inf)
         return fingerprint_dataset(self.fit.x, examples=size, is_finite=not steps, epochs=passes)
@@ -102,10 +136,35 @@ class Run:
         x = self.fit and self.fit.x
         return self._arrays() is not None or (isinstance(x, Ordered) and not x.contents.is_mapped)
 
-    def excerpt(self) -> list[Rows]:
-        """Some training batches to measure BatchNorm on; none if they cannot be read."""
-        # What reaches Keras's own `fit` has been through a task's preprocessor already.
-        return [rows._replace(x=mark_preprocessed(rows.x)) for rows in self._some_batches()]
+    def batch_norm_batches(self, given: Inputs = None) -> list[Rows]:
+        """Batches to measure BatchNorm's statistics on, from `given` or else from the run's data.
+
+        There are none if the model needs none, or if the run's data cannot be read. A model that is
+        not built yet may still make a BatchNorm.
+        """
+        if self.model.built and not batch_norm_layers(self.model):
+            return []
+        if given is None:
+            # The data that reaches Keras's own `fit` has already been through any preprocessor.
+            return [rows._replace(x=mark_preprocessed(rows.x)) for rows in self._some_batches()]
+        if arrays.is_stream(given):
+            return streams.excerpt_of_dataset(given)
+        rows = streams.as_rows(given, None, None, self.describe().get("columns"))
+        return streams.excerpt_of_arrays(rows, _BATCH_SIZE_OF_GIVEN_INPUTS)
+
+    def epochs_left(self, epoch: int) -> float:
+        """The count includes `epoch` itself. It is infinite if the loop does not say."""
+        return math.inf if self.epochs is None else self.epochs - epoch
+
+    def measure_batch_size(self) -> float | None:
+        """The size of the batches that have been trained on so far, if it can be told."""
+        if size := self.sampling.batch_size:
+            return size
+        if type(self.model).train_step is not keras.Model.train_step or self.fit is None:
+            return None
+        # Keras's first metric is the mean loss, and its own step weights that by the batch size.
+        seen = float(keras.Model.metrics.fget(self.model)[0].count.numpy())
+        return seen / min(self.batches_per_call, self.fit.num_batches or math.inf) or None
 
     def _some_batches(self) -> list[Rows]:
         if self.fit is None or isinstance(self.fit.x, Iterator):
@@ -117,65 +176,19 @@ class Run:
         return streams.excerpt_of_dataset(data) if arrays.is_stream(data) else []
 
     def _arrays(self) -> Rows | None:
-        """Without the rows of `validation_split`."""
+        """The arrays that `fit` trains on, without the rows of `validation_split`."""
         if self.fit is None or not fits_on_arrays(self.fit.x):
             return None
         return Rows(self.fit.x, self.fit.y, self.fit.local("sample_weight"))
 
-    @property
-    def batches_per_call(self) -> int:
-        """How many batches Keras trains on between two calls of a batch hook."""
-        return self.model.steps_per_execution
-
-    @functools.cached_property
-    def batches_per_epoch(self) -> int | None:
-        """None if the data does not say how long it is."""
-        if self.fit is None:
-            return self._params.get("steps") or None
-        # `params` comes last: a `CallbackList` of the user's own keeps whatever it was told.
-        if not (asked := self.fit.steps_per_epoch):
-            try:
-                return self.fit.num_batches
-            except probes.LostProbeError:
-                if not self._params.get("steps"):
-                    raise
-                return self._params["steps"]
-        if asked % self.batches_per_call == 0 or asked == self.fit.num_batches:
-            return asked
-        # The data goes on past `steps_per_epoch`, so Keras runs its last call of
-        # `steps_per_execution` steps in full, and the epoch is rounded up.
-        return -(-asked // self.batches_per_call) * self.batches_per_call
-
-    def epochs_left(self, epoch: int) -> float:
-        """Counting `epoch` itself; infinite if the loop does not say."""
-        return self._params.get("epochs", math.inf) - epoch
-
-    def measure_batch_size(self) -> float | None:
-        """Called after the first batches."""
-        if size := self.sampling.batch_size:
-            return size
-        if type(self.model).train_step is not keras.Model.train_step or self.fit is None:
-            return None
-        # Keras's own list of metrics starts with the mean loss, which its step gives the examples.
-        seen = float(keras.Model.metrics.fget(self.model)[0].count.numpy())
-        return seen / min(self.batches_per_call, self.fit.num_batches or math.inf) or None
-
     def _count_steps(self, steps_taken: int) -> int | None:
-        """The optimizer's last step. One that has stepped already was restored, from epoch 0."""
-        skipped = self.fit.initial_epoch if self.fit and not steps_taken else 0
+        """The run's last step. An optimizer that has stepped was restored, so it began at 0."""
+        skipped = 0 if steps_taken else self.initial_epoch or 0
         steps = (self.batches_per_epoch or math.inf) * self.epochs_left(skipped)
         return int(steps) if math.isfinite(steps) else None
 
 
-# MERGED _pacing:
-# Following a run's steps without stopping it at each.
-#
-# Reading the optimizer's step waits for the device. On JAX a batch hook does too, unless Keras calls
-# it on another thread; and there the model cannot be read. So a callback counts the calls, and asks
-# to be in step with `fit` only for those after which it may have work.
-
-
-class _InFit:
+class _IsAsyncSafe:
     """True inside `fit`, unless a user's subclass has batch hooks of its own."""
 
     def __get__(self, callback: Any, kind: type) -> bool:
@@ -187,41 +200,44 @@ class _InFit:
 class Paced(keras.callbacks.Callback):
     """A callback whose `on_train_batch_end` may be called on another thread."""
 
-    async_safe = _InFit()
+    async_safe = _IsAsyncSafe()
 
 
 class Pacer:
-    """Made on the thread of `fit`. In a loop of the user's own, every call is awaited.
+    """Follows a run's steps without making the host wait for the device at each one.
 
-    Attributes:
-        at_most: How many steps the optimizer will have taken when the present call ends, or more.
+    Reading the optimizer's step waits for the device. On JAX a batch hook waits too, unless Keras
+    calls it on another thread, where the model cannot be read. So a pacer counts the calls of the
+    training function, and awaits only those after which its callback may have work. In a
+    hand-written loop it awaits every call. It must be made on the thread of `fit`.
     """
 
     def __init__(self, run: Run) -> None:
         self._run, self._thread = run, threading.get_ident()
         self._can_count = bool(run.fit) and type(run.model).train_step is keras.Model.train_step
         self._is_awaited, self._in_step = True, contextlib.ExitStack()
-        self.at_most = math.inf
+        self._step_bound = math.inf  # An upper bound on the step at the end of this call.
 
     def read(self) -> int:
-        """The optimizer's step. The model's variables can be read after it."""
+        """The optimizer's step. After this call, the model's variables can be read."""
         self._run.sync()
-        self.at_most = step = self._run.sampling.step
+        self._step_bound = step = self._run.sampling.step
         return step
 
     def step_before_call(self) -> int:
-        """From `on_train_batch_begin`. It is counted, unless the optimizer may skip a batch."""
-        is_counted = self._run.sampling.steps_at_every_batch and math.isfinite(self.at_most)
-        return int(self.at_most) if is_counted else self.read()
+        """The step in `on_train_batch_begin`. It is read only if counting could be wrong."""
+        is_counted = self._run.sampling.steps_at_every_batch and math.isfinite(self._step_bound)
+        return int(self._step_bound) if is_counted else self.read()
 
     def begin_call(self, wanted: float) -> None:
         """The callback has no work before the step `wanted`."""
-        self.at_most += self._run.batches_per_call if self._can_count else math.inf
-        self._is_awaited = self.at_most >= wanted
+        self._step_bound += self._run.batches_per_call if self._can_count else math.inf
+        self._is_awaited = self._step_bound >= wanted
         if self._run.fit is not None and self._is_awaited and math.isfinite(wanted):
             self._in_step.enter_context(keras_internals.in_step_with(self._run.fit.callback_list))
 
     def is_in_step(self) -> bool:
+        """Whether this hook runs on the thread of `fit`, and so may read the model."""
         return self._run.fit is None or threading.get_ident() == self._thread
 
     def end_call(self) -> bool:
@@ -233,38 +249,11 @@ class Pacer:
         return is_awaited
 
 
-# MERGED _inputs:
-# The training inputs on which a callback measures BatchNorm's statistics for its draws.
-
-
-NEEDS_INPUTS = (
-    "some training inputs, on which to measure BatchNorm's statistics for each draw, since those "
-    "of a generator or a hand-written loop cannot be read"
-)
-_BATCH_SIZE = 128
-
-
-def normalization_inputs(run: Run, given: Inputs = None) -> list[Rows]:
-    """No batches if the model needs none. One that is not built may yet make a BatchNorm."""
-    if run.model.built and not batch_norm_layers(run.model):
-        return []
-    if given is None:
-        return run.excerpt()
-    if arrays.is_stream(given):
-        return streams.excerpt_of_dataset(given)
-    rows = streams.as_rows(given, None, None, run.describe().get("columns"))
-    return streams.excerpt_of_arrays(rows, _BATCH_SIZE)
-
-
-# MERGED _data_follower:
-# Putting the data of a restored run back where it was.
-
-
 class DataFollower:
-    """Keeps a fit's `tfp_bdl.batches` at the place that its epoch implies.
+    """Keeps the `tfp_bdl.batches` of a restored `fit` at the position that its epoch implies.
 
     Attributes:
-        orders: Those of the fit's data; none if it is of another kind.
+        orders: The orders of the data's batches; none if the data is of another kind.
     """
 
     def __init__(self, run: Run) -> None:
@@ -291,3 +280,14 @@ class DataFollower:
         """How many batches of this order one epoch of `fit` takes."""
         passes, rest = divmod(self._num_batches or 0, order.batches_per_epoch)
         return self._steps or order.batches_per_epoch * (passes if passes and not rest else 1)
+
+
+def _count_batches(fit: FitCall, per_call: int) -> int | None:
+    """The number of batches in an epoch. A callback's `params` may be stale, so they go unread."""
+    if not (asked := fit.steps_per_epoch):
+        return fit.num_batches
+    if asked % per_call == 0 or asked == fit.num_batches:
+        return asked
+    # The data goes on past `steps_per_epoch`, so Keras runs its last call of `steps_per_execution`
+    # steps in full, and the epoch is rounded up.
+    return -(-asked // per_call) * per_call

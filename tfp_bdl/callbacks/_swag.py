@@ -11,65 +11,20 @@ import numpy as np
 from tfp_bdl import priors
 from tfp_bdl._backend import positions_of
 from tfp_bdl._base import Inputs, Logs, Progress, Verbose, checks, warn
-from tfp_bdl._chain import Plan
+from tfp_bdl._chain import Plan, changed_weights, new_chain
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._model import (
     BatchNormRefresher,
+    ModelFunction,
     batch_norm_inputs,
     batch_norm_layers,
     read_compiled_loss,
 )
-from tfp_bdl._posterior import GaussianDraws, Posterior, by_position
-from tfp_bdl._store import Chain
+from tfp_bdl._posterior import Posterior, by_position, gaussian_draws
+from tfp_bdl._store import Chain, Draw
 from tfp_bdl.callbacks._backup import BackedUp, BackupAndRestore
-from tfp_bdl.callbacks._run import NEEDS_INPUTS, Paced, Pacer, Run, normalization_inputs
+from tfp_bdl.callbacks._run import NEEDS_INPUTS, Paced, Pacer, Run
 from tfp_bdl.likelihoods import Likelihoods
-
-# MERGED moments:
-# The running moments of a vector of weights, and the Gaussian that they define.
-
-
-@dataclasses.dataclass(frozen=True)
-class Moments:
-    """An update makes new ones, so a posterior does not follow later training.
-
-    Attributes:
-        positions: Of the weights in the model. Here they are laid end to end.
-        squares: The sum of the squared distances from the mean.
-        deviations: The latest iterates, each less the mean as it was with that one in it.
-    """
-
-    positions: Sequence[int]
-    count: int
-    mean: np.ndarray
-    squares: np.ndarray
-    deviations: tuple[np.ndarray, ...] = ()
-
-    @classmethod
-    def empty(cls, positions: Sequence[int]) -> Self:
-        return cls(positions, 0, np.zeros(()), np.zeros(()))
-
-    def including(self, iterate: np.ndarray, rank: int) -> Self:
-        """By Welford's update: the mean square less the squared mean would lose the variance."""
-        before = iterate.astype(np.float64) - self.mean
-        mean = self.mean + before / (self.count + 1)
-        after = iterate - mean
-        deviations = (*self.deviations, after.astype(iterate.dtype))[-rank:]
-        return type(self)(
-            self.positions, self.count + 1, mean, self.squares + before * after, deviations
-        )
-
-    def draw(self, rng: np.random.Generator) -> np.ndarray:
-        """Less the mean. The covariance is half the diagonal one, plus half the low-rank one."""
-        total = np.sqrt(self.squares / self.count) * rng.standard_normal(self.mean.shape)
-        factors = rng.standard_normal(len(self.deviations)) / np.sqrt(len(self.deviations) - 1)
-        for factor, deviation in zip(factors.tolist(), self.deviations, strict=True):
-            total += factor * deviation
-        return total / np.sqrt(2)
-
-
-# MERGED callback
-
 
 _DEFAULT_DRAWS = 30
 
@@ -77,10 +32,13 @@ _DEFAULT_DRAWS = 30
 class SWAG(Paced, BackedUp):
     """Fits a Gaussian to the weights that any optimizer visits during `fit`.
 
-    The mean is their average. The covariance is half their variance, plus half that of the latest
-    `rank` deviations from the running mean. So the spread is the optimizer's: keep its learning
-    rate constant, and as high as training bears. The memory is that of `rank + 4` copies of the
-    trainable weights. A later `fit` adds to the moments, and `BackupAndRestore` keeps them.
+    The weights at each chosen step are an *iterate*. The Gaussian's mean is the iterates' average.
+    Its covariance is half their variance, plus half the covariance of the latest `rank` deviations
+    from the running mean. The spread thus comes from the optimizer, so keep the learning rate
+    constant, and as high as training allows.
+
+    SWAG needs memory for `rank + 4` copies of the trainable weights. A later `fit` adds to the
+    moments, and `BackupAndRestore` keeps them.
 
     Maddox et al. 2019, [A Simple Baseline for Bayesian Uncertainty in Deep
     Learning](https://arxiv.org/abs/1902.02476).
@@ -119,7 +77,7 @@ class SWAG(Paced, BackedUp):
         self._likelihood: Likelihoods = None
         self._source: keras.Model | None = None
         self._latest: int | None = None  # The step of the latest iterate.
-        self._is_whole = True
+        self._has_all_moments = True
         self._inputs: list[Rows] = []
 
     def posterior(
@@ -152,8 +110,10 @@ class SWAG(Paced, BackedUp):
             ValueError: If it has seen fewer than two iterates, or needs `x`.
         """
         num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
-        if not self._is_whole:
-            raise ValueError("After a restore only the chief has all the moments. Ask it.")
+        if not self._has_all_moments:
+            raise ValueError(
+                "After a restore only the chief worker has all the moments. Call `posterior` there."
+            )
         if self._moments is None or self._chain is None or self._moments.count < 2:
             raise ValueError(
                 "SWAG needs two iterates or more. Pass it to `fit` in `callbacks`, and train past "
@@ -166,10 +126,15 @@ class SWAG(Paced, BackedUp):
         }
         settings = last.settings | {"rank": len(moments.deviations), "iterates": moments.count}
         chain = Chain(last.function, last.shared | means, settings=settings)
-        source = GaussianDraws(chain, [moments], num_draws, seed)
+        draws = gaussian_draws(chain, [moments], num_draws, seed)
         if batch_norm_layers(chain.function.model):
-            _refresh(source, self._batches_for(x, batch_size, seed), verbose)
-        return Posterior(source.draws(), self._likelihood if likelihood is None else likelihood)
+            draws = _with_own_statistics(draws, self._batches_for(x, batch_size, seed), verbose)
+        return Posterior(draws, self._likelihood if likelihood is None else likelihood)
+
+    def __repr__(self) -> str:
+        settings = f"burn_in={self.burn_in}, every={self.every}, rank={self.rank}"
+        iterates = self._moments.count if self._moments else 0
+        return f"{type(self).__name__}({settings}, iterates={iterates})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the moments. `fit` gives it the rest again."""
@@ -177,7 +142,7 @@ class SWAG(Paced, BackedUp):
         return state | {"_model": None, "_source": None, "_inputs": []}
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._run = Run(self)
+        self._run = Run.of(self)
         self._pace, self._next_step = Pacer(self._run), 0
         self._step: int | None = None
         self._plan = Plan.of(self._run.sampling.stages(), None, self.every, self.burn_in)
@@ -189,7 +154,7 @@ class SWAG(Paced, BackedUp):
                 "lose them. Use `tfp_bdl.callbacks.BackupAndRestore`."
             )
         self._source, self._is_new_fit = self.model, True
-        self._inputs = normalization_inputs(self._run)
+        self._inputs = self._run.batch_norm_batches()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         priors.require_unconstrained(self.model.trainable_weights)
@@ -210,9 +175,9 @@ class SWAG(Paced, BackedUp):
         self._catch_up()
 
     def on_train_end(self, logs: Logs = None) -> None:
-        if self._moments is not None and self._is_new_fit:  # It has only been restored.
-            self._note_the_rest()
-        self._run.fit = None  # It holds the training data.
+        if self._moments is not None and self._is_new_fit:  # They were only restored.
+            self._note_untrained_weights()
+        del self._run, self._pace  # They refer to the training data.
         if self._moments is None or self._moments.count < 2:
             warn("Training ended before SWAG had seen two iterates.")
 
@@ -252,7 +217,7 @@ class SWAG(Paced, BackedUp):
                 f"`every` and `rank` {header['settings']}."
             )
         self._latest, self._moments = header["latest"], None
-        self._is_whole = values is not None or "count" not in header
+        self._has_all_moments = values is not None or "count" not in header
         if values:
             mean, squares, *deviations = values
             self._moments = Moments(
@@ -275,35 +240,78 @@ class SWAG(Paced, BackedUp):
                 f"{moments.count} iterates before are kept."
             )
         self._moments, self._latest = moments.including(iterate, self.rank), step
-        self._note_the_rest()
+        self._note_untrained_weights()
 
-    def _note_the_rest(self) -> None:
-        """The model, and its weights that are not trained but may change, such as BatchNorm's."""
+    def _note_untrained_weights(self) -> None:
+        """Notes the model, and the weights that change without training, such as BatchNorm's."""
         if self._is_new_fit or self._chain is None:
             settings = self._run.describe() | {"method": "SWAG"}
-            self._chain = Chain.starting_at(self.model, settings=settings)
+            self._chain = new_chain(ModelFunction(self.model), self.model.weights, settings)
             self._likelihood, self._is_new_fit = read_compiled_loss(self.model), False
-        changed = {
-            i: v.numpy() for i, v in self._chain.changed(self.model).items() if not v.trainable
-        }
+        trained = set(positions_of(self.model.trainable_weights, self.model.weights))
+        found = changed_weights(self._chain, self.model.weights)
+        changed = {i: variable.numpy() for i, variable in found.items() if i not in trained}
         self._chain = dataclasses.replace(self._chain, shared=self._chain.shared | changed)
 
 
-def _refresh(
-    source: GaussianDraws, batches_for: Callable[[int], Iterator[Rows]], verbose: Verbose
-) -> None:
-    refresher = BatchNormRefresher(source.chain.function.model)
-    progress = Progress(verbose, len(source.records), unit="draw")
-    for draw in source.draws():
-        source.extras[draw.index] = refresher.statistics(draw.weights(), batches_for(draw.index))
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The running moments of the weights, laid end to end, and the Gaussian that they define.
+
+    An update makes new moments, so a posterior does not follow later training.
+
+    Attributes:
+        positions: The weights' positions in `model.weights`.
+        squares: The sum of the squared distances from the mean.
+        deviations: The latest iterates, each minus the running mean that included it.
+    """
+
+    positions: Sequence[int]
+    count: int
+    mean: np.ndarray
+    squares: np.ndarray
+    deviations: tuple[np.ndarray, ...] = ()
+
+    @classmethod
+    def empty(cls, positions: Sequence[int]) -> Self:
+        return cls(positions, 0, np.zeros(()), np.zeros(()))
+
+    def including(self, iterate: np.ndarray, rank: int) -> Self:
+        """Welford's update. The mean square minus the squared mean would lose precision."""
+        before = iterate.astype(np.float64) - self.mean
+        mean = self.mean + before / (self.count + 1)
+        after = iterate - mean
+        deviations = (*self.deviations, after.astype(iterate.dtype))[-rank:]
+        return type(self)(
+            self.positions, self.count + 1, mean, self.squares + before * after, deviations
+        )
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        """A deviation from the mean. Half its covariance is diagonal, and half is low-rank."""
+        total = np.sqrt(self.squares / self.count) * rng.standard_normal(self.mean.shape)
+        factors = rng.standard_normal(len(self.deviations)) / np.sqrt(len(self.deviations) - 1)
+        for factor, deviation in zip(factors.tolist(), self.deviations, strict=True):
+            total += factor * deviation
+        return total / np.sqrt(2)
+
+
+def _with_own_statistics(
+    draws: list[Draw], batches_for: Callable[[int], Iterator[Rows]], verbose: Verbose
+) -> list[Draw]:
+    """The draws, each with BatchNorm's statistics measured for its own weights."""
+    refresher = BatchNormRefresher(draws[0].chain.function.model)
+    progress, measured = Progress(verbose, len(draws), unit="draw"), []
+    for index, draw in enumerate(draws):
+        measured.append(draw.updated(refresher.statistics(draw.weights(), batches_for(index))))
         progress.advance()
     progress.finish()
+    return measured
 
 
 def _replayable(
     x: Inputs, batch_size: int, columns: Any, seed: int
 ) -> Callable[[], Iterator[Rows]]:
-    """Arrays are shuffled, since a batch of one class would be normalised as no other is."""
+    """Arrays are shuffled, since a batch of one class would give unrepresentative statistics."""
     if not arrays.is_stream(x):
         x = streams.as_rows(x, None, None, columns).x
         x = arrays.take(x, np.random.default_rng(seed).permutation(arrays.count_examples(x=x)))

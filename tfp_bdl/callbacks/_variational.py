@@ -1,6 +1,7 @@
-"""A schedule for the weight of the KL."""
+"""Callbacks for variational layers: annealing the KL's weight, and starting with I-BLM."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import keras
 
 from tfp_bdl._backend import steps_taken
-from tfp_bdl._base import Inputs, Logs, Targets, TensorLike, Verbose, checks, warn
+from tfp_bdl._base import Inputs, Logs, Targets, TensorLike, Verbose, checks, configs, warn
 from tfp_bdl.callbacks._run import Pacer, Run
 from tfp_bdl.initializers import (
     DEFAULT_ALPHA,
@@ -21,25 +22,25 @@ from tfp_bdl.initializers import (
 from tfp_bdl.layers import variational_layers
 from tfp_bdl.likelihoods import Likelihoods
 
-# MERGED _annealing
-
 
 class KLAnnealing(keras.callbacks.Callback):
     """Sets every variational layer's `kl_weight` from the optimizer's step count.
 
-    So a resumed run carries on where it was. With `steps_per_execution` the weight changes once per
-    call. The weight is added to each epoch's logs, and the layers keep its last value.
+    A resumed run therefore continues the schedule. With `steps_per_execution` the weight changes
+    once per call. The weight is added to each epoch's logs, and the layers keep its last value.
 
     Args:
         schedule: A function from the step to the weight, such as a Keras schedule; or a number of
             steps, over which the weight rises linearly from 0 to `final`.
-        final: Where that rise ends; 1 by default. It must be None with a function.
+        final: The weight at which that rise ends, which is 1 by default. It must be None if
+            `schedule` is a function.
     """
 
     def __init__(
         self, schedule: int | Callable[[int], TensorLike], *, final: float | None = None
     ) -> None:
         super().__init__()
+        self._shown = configs.show(schedule) + ("" if final is None else f", final={final!r}")
         if callable(schedule):
             if final is not None:
                 raise ValueError(checks.message("final", "None if `schedule` is a function", final))
@@ -49,8 +50,11 @@ class KLAnnealing(keras.callbacks.Callback):
             top = checks.non_negative("final", 1.0 if final is None else final)
             self.schedule = lambda step: top * min(1.0, step / steps)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._shown})"
+
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._run = Run(self)
+        self._run = Run.of(self)
         self._pace, self._layers = Pacer(self._run), variational_layers(self.model)
         self._weight: float | None = None
         if not self._layers and self.model.built:
@@ -69,7 +73,7 @@ class KLAnnealing(keras.callbacks.Callback):
             logs["kl_weight"] = self._weight
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._run.fit = None  # It holds the training data.
+        del self._run, self._pace  # They refer to the training data.
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_run", "_pace")}
@@ -83,10 +87,6 @@ class KLAnnealing(keras.callbacks.Callback):
             for layer in self._layers:
                 layer.kl_weight = weight
         self._weight = weight
-
-
-# MERGED _iblm:
-# I-BLM at the start of `fit`.
 
 
 class IBLM(keras.callbacks.Callback):
@@ -142,10 +142,19 @@ class IBLM(keras.callbacks.Callback):
         self._x, self._y, self._settings = x, y, IBLMSettings.among(locals())
         self._is_due = False
 
+    def __repr__(self) -> str:
+        parameters = inspect.signature(IBLM.__init__).parameters
+        shown = [
+            f"{name}={configs.show(value)}"
+            for name, value in vars(self._settings).items()
+            if value != parameters[name].default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
     def on_train_begin(self, logs: Logs = None) -> None:
         self._is_due = True
         # A backup's callback may restore the run after this hook, so then wait for the first epoch.
-        if Run(self).backup is None:
+        if Run.of(self).backup is None:
             self._start()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
