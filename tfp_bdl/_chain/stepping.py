@@ -166,11 +166,14 @@ class _Bundle:
 
 
 def group_into_bundles(variables: Sequence[Any]) -> list[list[int]]:
-    """The positions in each bundle: the small variables of one dtype, or one large variable."""
-    groups = collections.defaultdict(list)
-    for position, variable in enumerate(variables):
-        is_small = math.prod(variable.shape) <= _LARGEST_TO_JOIN
-        groups[ops.dtype_of(variable) if is_small else position].append(position)
+    """The positions in each bundle: the small variables of one dtype, or one large variable.
+
+    Variables of one size are adjacent, so that `Step.mean` takes their means in one operation.
+    """
+    groups, sizes = collections.defaultdict(list), [math.prod(each.shape) for each in variables]
+    for position in sorted(range(len(variables)), key=sizes.__getitem__):
+        is_small = sizes[position] <= _LARGEST_TO_JOIN
+        groups[ops.dtype_of(variables[position]) if is_small else position].append(position)
     return list(groups.values())
 
 

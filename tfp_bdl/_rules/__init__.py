@@ -12,7 +12,6 @@ from tfp_bdl._rules.dynamics import (
     Velocity,
     langevin,
 )
-from tfp_bdl._rules.per_variable_sghmc import PerVariableHamiltonian
 from tfp_bdl._rules.rule import Cycles, NoState, Rule, Stages, Step
 
 __all__ = [
@@ -24,7 +23,6 @@ __all__ = [
     "Hamiltonian",
     "Langevin",
     "NoState",
-    "PerVariableHamiltonian",
     "PreconditionedLangevin",
     "Rule",
     "Stages",

@@ -5,6 +5,7 @@ rule runs in `fit` and `sample`, through `_chain.step`, and under `tfp.mcmc`, th
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -94,8 +95,10 @@ class Step(NamedTuple):
     def mean(self, values: Tensor) -> Tensor:
         """The mean of a variable's elements, chain by chain. It broadcasts against them."""
         if len(self.segments) > 1:
-            parts = ops.split(values, list(map(math.prod, self.segments)))
-            return ops.concatenate([ops.full(part.shape, ops.mean(part)) for part in parts], 0)
+            runs = itertools.groupby(map(math.prod, self.segments))
+            shapes = [(len(list(run)), size) for size, run in runs]
+            parts = ops.split(values, list(map(math.prod, shapes)))
+            return ops.concatenate(list(map(_row_means, parts, shapes)), 0)
         axes = list(range(self.chain_rank, values.ndim))
         return ops.mean(values, axes, keepdims=self.chain_rank > 0)
 
@@ -145,3 +148,9 @@ class Rule(Generic[State]):
     def after_rejection(self, state: State) -> State:
         """The state to continue from, after a kernel undoes a move to a non-finite density."""
         return state
+
+
+def _row_means(vector: Tensor, shape: tuple[int, int]) -> Tensor:
+    """The vector with each element replaced by the mean of its row in a matrix of `shape`."""
+    means = ops.mean(ops.reshape(vector, shape), [1], keepdims=True)
+    return ops.reshape(ops.broadcast_to(means, shape), [math.prod(shape)])

@@ -6,6 +6,11 @@ Each function is pure: it takes dicts and arrays, and returns new ones. Nothing 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from tfp_bdl._backend import ops
+from tfp_bdl._rules import Automatic, Step
+
 
 def has_checksums(manifest: Mapping[str, Any]) -> bool:
     """Whether a store's JSON files must have a checksum. Those of format 1 have none."""
@@ -58,3 +63,55 @@ def upgrade_sample_call(
     for key, values in by_chain.items():
         call[key] = {f"chain {index}": value for index, value in enumerate(values)}
     return call | ({"data's hash": old["data"]} if old["data"] else {"data": {}})
+
+
+def upgrade_auto_sghmc(
+    values: Sequence[np.ndarray], count: int, settings: Automatic
+) -> list[np.ndarray]:
+    """The saved variables of version 0.1's `AutoSGHMC`, for a model with `count` variables.
+
+    `values` end with the step count, the temperature and the seed; then each variable's momenta,
+    last gradient and origin; then each variable's mean roughness and step size, as scalars. Those
+    scalars become a roughness for each weight, at which the weight keeps its variable's step size.
+    """
+    first_slot, first_scalar = len(values) - 5 * count, len(values) - 2 * count
+    upgraded = list(values[:first_slot])
+    index, temperature, _ = upgraded[-3:]
+    arrays, scalars = values[first_slot:first_scalar], values[first_scalar:]
+    sizes = [momenta.size for momenta in arrays[::3]]
+    for number in range(count):
+        momenta, last_gradient, origin = arrays[3 * number : 3 * number + 3]
+        roughness, step_size = scalars[2 * number : 2 * number + 2]
+        # Without the run's length the allowance is unknown, so the mean roughness has to serve.
+        if index and settings.steps is not None:
+            rule = settings.rule(sizes)
+            step = Step(index, None, np.asarray(temperature, momenta.dtype) / settings.num_data)
+            with ops.in_numpy():
+                if rule.cycles.is_sampling(index):
+                    step_size = step_size / 2  # Version 0.1 sampled at half the saved step size.
+                roughness = rule.allowance(step, momenta) / step_size
+        upgraded += [momenta, last_gradient, origin, np.full_like(momenta, roughness)]
+    return upgraded
+
+
+def upgrade_backup(
+    header: Mapping[str, Any], arrays: Sequence[np.ndarray], count: int
+) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """A backup of `fit`, for a model with `count` trainable variables.
+
+    Only a backup of version 0.1's `AutoSGHMC` changes. Its settings lack `per_weight`.
+    """
+    run, shapes = header["run"], header["run"]["shapes"]
+    is_old = "excess_loss" in run and "per_weight" not in run
+    # The backup of another model stays as it is, and is refused for its shapes.
+    fits = len(shapes) >= 6 * count + 3 and not any(shapes[len(shapes) - 2 * count :])
+    if not (is_old and fits):
+        return dict(header), list(arrays)
+    settings = Automatic(**{name: run[name] for name in Automatic._fields if name in run})
+    values = upgrade_auto_sghmc(arrays[: len(shapes)], count, settings)
+    run = run | {"full_batch": False, "per_weight": True, "shapes": [[*v.shape] for v in values]}
+    callbacks = [
+        [state, [position - count for position in positions]]
+        for state, positions in header.get("callbacks", [])
+    ]
+    return {**header, "run": run, "callbacks": callbacks}, [*values, *arrays[len(shapes) :]]

@@ -1,7 +1,8 @@
-"""The sampler that finds its own step sizes."""
+"""`AutoSGHMC`, the Keras optimizer that finds its own step sizes."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -9,20 +10,23 @@ import numpy as np
 
 from tfp_bdl import priors
 from tfp_bdl._backend import ops, path_of, saved_variables
-from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks, warn
+from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks
 from tfp_bdl._chain import KineticEnergy, kinetic_energy
 from tfp_bdl._rules import (
     FIRST_STEP_SIZE,
     AdaptiveHamiltonian,
+    AdaptiveState,
     Automatic,
-    PerVariableHamiltonian,
     Stages,
     Step,
 )
+from tfp_bdl._store import migrations
 from tfp_bdl.optimizers._sampler import Sampler
+from tfp_bdl.optimizers._sampling import Sampling
+from tfp_bdl.optimizers._update import Scalars, Update
 
 _NO_LEARNING_RATE = "left out, since `AutoSGHMC` finds its own; `SGHMC` takes one"
-# What version 0.1 saved lacks this key, and carries on under that version's rule.
+# This key is part of the saved format: it tells a config from one of version 0.1.
 _PER_WEIGHT = "per_weight"
 
 
@@ -32,7 +36,7 @@ class AutoSGHMC(Sampler):
 
     Each cycle first optimises, with large steps that adapt and shrink. Then each weight takes the
     step size at which minibatch noise adds no more than `tolerance` to its temperature, and the
-    chain samples. It settles in the first fifth of that stage, where a collector takes no sample.
+    chain samples. The first fifth of that stage is burn-in, in which a collector takes no sample.
     After that a step size changes only to shrink, if the chain would blow up. A step is
 
         k  = p - sqrt(h) g
@@ -71,9 +75,10 @@ class AutoSGHMC(Sampler):
             to priors, or None to leave it to the model's regularizers. If left out it is
             `Normal(1.0)`, and a model with a regularizer is refused. `priors.Hierarchical()`
             infers each variable's scale.
-        temperature: 1 samples the Bayesian posterior, less a colder one, and 0 only optimises.
-        cycles: How many cycles share the steps, at least 20 to each; by default one for every
-            5,000, or for every `num_data / 2` if that is more.
+        temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
+            narrower, "cold" posterior, and at 0 the sampler only optimises.
+        cycles: The number of cycles, each of at least 20 steps. By default there is one for every
+            5,000 steps, or for every `num_data / 2` steps if that is more.
         exploration: The share of each cycle that explores and adapts, in (0, 1).
         tolerance: The share by which minibatch noise may raise a weight's temperature while
             sampling. Lower is more exact, and mixes more slowly.
@@ -83,15 +88,16 @@ class AutoSGHMC(Sampler):
         restart: From the second cycle on, each begins this share of the way back to the starting
             weights, so that cycles find different solutions. In [0, 1].
         momentum: In [0, 1).
-        full_batch: Says that the gradient has no noise: each batch is all the data, and nothing is
-            random, as Dropout is. The chain then samples with less friction, and mixes faster. With
-            any noise it would be far too hot.
-        seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
+        full_batch: Set it only if the gradient has no noise: each batch is all the data, and the
+            model has no random layer such as Dropout. The chain then samples with less friction,
+            and mixes faster. With any noise the samples would be spread far too widely.
+        seed: The seed of the noise. If it is None, one is drawn, which
+            `keras.utils.set_random_seed` makes repeatable.
         **kwargs: Keras's `name` and `loss_scale_factor`. It takes no `learning_rate`. Weight decay,
             clipping, EMA and gradient accumulation would change the target, and are refused.
     """
 
-    _rule: Any
+    _rule: AdaptiveHamiltonian
     _advice = "lower `excess_loss` and `tolerance`"
 
     def __init__(
@@ -136,12 +142,14 @@ class AutoSGHMC(Sampler):
             seed=seed,
             **kwargs,
         )
-        self._asked = self._settings = settings
-        self._rule_type: type[Any] = AdaptiveHamiltonian
+        self._given_settings = self._settings = settings
 
     @property
     def step_sizes(self) -> dict[str, float]:
-        """By path, the geometric mean of each variable's latest step sizes, on SGD's scale."""
+        """The geometric mean of each variable's latest step sizes, by the variable's path.
+
+        They are on the scale of SGD's learning rate.
+        """
         sizes = np.asarray(self._latest_step_sizes()).tolist() if self.built else []
         return dict(zip(map(path_of, self._trainable_variables), sizes, strict=True))
 
@@ -163,21 +171,16 @@ class AutoSGHMC(Sampler):
             super().build(variables)
 
     def load_own_variables(self, store: Mapping[str, TensorLike]) -> None:
+        # Version 0.1 saved one more variable for each of the model's.
         if self.built and len(store.keys()) == len(saved_variables(self)) + len(self._slots):
-            if self.iterations.numpy():
-                warn(
-                    "These weights bring the sampler of version 0.1, but the step is traced. To "
-                    "carry on exactly, call `model.make_train_function(force=True)`."
-                )
-            self._use(PerVariableHamiltonian)  # It has one more slot for each variable.
+            values = [np.asarray(store[str(number)]) for number in range(len(store.keys()))]
+            values = migrations.upgrade_auto_sghmc(values, len(self._slots), self._settings)
+            store = {str(number): value for number, value in enumerate(values)}
         super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | self._settings._asdict()
         del config["learning_rate"]
-        if self._rule_type is PerVariableHamiltonian:
-            del config["full_batch"]
-            return config
         return config | {_PER_WEIGHT: True}
 
     @classmethod
@@ -185,46 +188,45 @@ class AutoSGHMC(Sampler):
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> Self:
         arguments = {name: value for name, value in config.items() if name != _PER_WEIGHT}
-        sampler = super().from_config(arguments, custom_objects)
-        sampler._carry_on(config, has_stepped=True)  # noqa: SLF001
-        return sampler
+        return super().from_config(arguments, custom_objects)
 
     @property
-    def _needs_length(self) -> bool:
-        """The length of a `fit` that took no step, as one that was refused, does not count."""
-        has_none = self._settings.steps is None
-        return has_none or (self._asked.steps is None and not self.iterations.numpy())
+    def _schedule(self) -> None:
+        return None
 
-    def _set_length(self, steps: int) -> None:
-        self._settings = self._asked._replace(steps=steps).checked()
-        if self.built:
-            self._rule = self._rule_for(self._trainable_variables)
+    def _sampling(self) -> Sampling:
+        return dataclasses.replace(
+            super()._sampling(),
+            stages=self._stages,
+            plan=self._plan,
+            carry_on=self._carry_on,
+            check_batch_size=lambda size: self._settings.check_batch_size(size, self.temperature),
+        )
 
-    def _carry_on(self, saved: Mapping[str, Any], *, has_stepped: bool) -> None:
-        if has_stepped and self._asked.steps is None and saved.get("steps"):
-            self._set_length(saved["steps"])
-        if _PER_WEIGHT not in saved:
-            self._use(PerVariableHamiltonian)
-
-    def _use(self, rule_type: type[Any]) -> None:
-        is_another, self._rule_type = rule_type is not self._rule_type, rule_type
-        if is_another and self.built:
-            self._change_rule(self._rule_for(self._trainable_variables))
-
-    def _rule_for(self, variables: Sequence[keras.Variable]) -> Any:
-        # Keras may build the optimizer before a collector has said how long the run is. The slots
-        # do not depend on that, and no step is taken without it.
-        settings = self._settings._replace(steps=self._settings.steps or 2**31 - 1).checked()
-        sizes = [math.prod(variable.shape) for variable in variables]
-        return self._rule_type(**vars(settings.rule(sizes)))
+    def _complete(
+        self, update: Update, scalars: Scalars, positions: tuple[int, ...]
+    ) -> tuple[Update, Scalars]:
+        self._require_length()
+        return super()._complete(update, scalars, positions)
 
     def _stages(self) -> Stages:
         self._require_length()
-        return self._rule_for([]).stages(None)
+        return self._settings.rule([]).stages(None)
 
-    def _inputs_of_update(self, position: int) -> Any:
-        self._require_length()
-        return super()._inputs_of_update(position)
+    def _plan(self, count_steps: Callable[[], int | None]) -> None:
+        """Takes the length of a `fit`. An earlier `fit` that took no step does not count."""
+        has_started = self._settings.steps is not None and self.iterations.numpy()
+        if self._given_settings.steps is None and not has_started and (steps := count_steps()):
+            self._set_length(steps)
+
+    def _carry_on(self, saved: dict[str, Any], step: int) -> None:
+        if step and self._given_settings.steps is None and saved.get("steps"):
+            self._set_length(saved["steps"])
+
+    def _set_length(self, steps: int) -> None:
+        self._settings = self._given_settings._replace(steps=steps).checked()
+        if self.built:
+            self._rule = self._rule_for(self._trainable_variables)
 
     def _require_length(self) -> None:
         if self._settings.steps is None:
@@ -234,16 +236,16 @@ class AutoSGHMC(Sampler):
             )
             raise ValueError(checks.message("steps", rule, None))
 
-    @property
-    def _schedule(self) -> None:
-        return None
-
-    def _check_batch_size(self, batch_size: float) -> None:
-        self._settings.check_batch_size(batch_size, self.temperature)
+    def _rule_for(self, variables: Sequence[keras.Variable]) -> AdaptiveHamiltonian:
+        # Keras may build the optimizer before a collector has said how long the run is. The slots
+        # do not depend on the length, and no step is taken without it.
+        settings = self._settings._replace(steps=self._settings.steps or 2**31 - 1).checked()
+        return settings.rule([math.prod(variable.shape) for variable in variables])
 
     def _latest_step_sizes(self) -> Tensor:
         index, sizes = ops.maximum(self.iterations - 1, 0), []
-        for state in map(self._read, self._slots):
+        for slots in self._slots:
+            state = AdaptiveState(*map(ops.convert, slots))
             temperature = ops.cast(self._temperature, state.momenta.dtype) / self.num_data
             size = self._rule.step_size(state, Step(index, None, temperature))
             sizes.append(ops.cast(size, keras.config.floatx()))
@@ -251,7 +253,7 @@ class AutoSGHMC(Sampler):
 
     def _kinetic_energies(self) -> list[KineticEnergy]:
         return [
-            kinetic_energy(variable, self._state_type(*slots).momenta.numpy(), 1 / self.num_data)
+            kinetic_energy(variable, AdaptiveState(*slots).momenta.numpy(), 1 / self.num_data)
             for variable, slots in zip(self._trainable_variables, self._slots, strict=True)
         ]
 

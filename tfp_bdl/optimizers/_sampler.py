@@ -1,94 +1,26 @@
-"""What every sampling optimizer has: the prior, the temperature, the noise and saving."""
+"""The base class of the sampling optimizers: the prior, the temperature, the seed and saving."""
 
-import math
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+import dataclasses
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 
 from tfp_bdl import priors, schedules
-from tfp_bdl._backend import compiling, noise, ops, replicas, saved_variables
-from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks
-from tfp_bdl._chain import KineticEnergy, check_can_sample
-from tfp_bdl._keras import fitting, probes
-from tfp_bdl._model import with_prior
-from tfp_bdl._rules import Cycles, Stages, Step
-from tfp_bdl.optimizers._rule_optimizer import Gradients, RuleOptimizer, Variables
-
-# MERGED _short_batches:
-# Counting a short batch by its rows, as a step that is shorter in time by as much.
-#
-# Its mean gradient is unbiased, but so noisy that one leftover row, given a whole step, heats the
-# chain several times over. Scaling the gradient alone would let the prior and the noise outweigh
-# the data. A share of the whole step leaves the balance of all three as it is.
-
-
-_RUN_OF_A_NEW_SIZE = 5  # After so many batches of one size, that is the size of a whole one.
-
-
-class BatchShare:
-    """Follows the batches' sizes. It is not a part of the optimizer's saved state.
-
-    Attributes:
-        latest: The latest batch's rows, as a share of the most that a batch has had.
-        carried: Its variables that the optimizer must list among its own.
-    """
-
-    def __init__(self) -> None:
-        self.latest, self._most_rows = _scalar(1, "batch_share"), _scalar(0, "most_rows")
-        self._last_rows, self._run = _scalar(0, "last_rows"), _scalar(0, "run")
-        self.carried = compiling.to_carry(
-            [self.latest, self._most_rows, self._last_rows, self._run]
-        )
-
-    @property
-    def batch_size(self) -> int | None:
-        return round(float(self._most_rows.numpy())) or None
-
-    def reset(self, batch_size: int | None) -> None:
-        """Forgets earlier batches. A run that resumes at a short one needs `batch_size`."""
-        self._most_rows.assign(batch_size or 0)
-
-    def observe(self) -> None:
-        """Called in a step. Where the batch cannot be seen, as in a user's loop, it is whole."""
-        share = ops.ones([])
-        if (inputs := fitting.batch_of_any_step()) is not None:
-            rows = ops.cast(ops.dynamic_shape(inputs)[0], "float32")
-            # A TPU runs one program, on equal shares, for all replicas.
-            rows = rows * replicas.count() if compiling.is_in_xla() else replicas.total(rows)
-            run = ops.where(ops.equal(rows, self._last_rows.value), self._run.value + 1, 1)
-            most = ops.where(
-                run < _RUN_OF_A_NEW_SIZE, ops.maximum(rows, self._most_rows.value), rows
-            )
-            self._most_rows.assign(most)
-            self._last_rows.assign(rows)
-            self._run.assign(run)
-            share = ops.where(rows > 0, rows / most, share)
-        self.latest.assign(share)
-
-
-def part_of_step(
-    share: Tensor, before: Any, draw: Tensor, update: Callable[[Tensor], Any]
-) -> tuple[Tensor, Any]:
-    """The displacement and the state after `share` of the step that `update(draw)` takes."""
-    displacement, after = update(draw / ops.sqrt(share))  # Noise grows as the root of the time.
-
-    def blend(old: Tensor, new: Tensor) -> Tensor:
-        return ops.where((share < 1) & (old != new), old + share * (new - old), new)
-
-    return share * displacement, type(after)(*map(blend, before, after))
-
-
-def _scalar(value: float, name: str) -> keras.Variable:
-    options = {"trainable": False, "autocast": False, "aggregation": "only_first_replica"}
-    scalar = keras.Variable(keras.initializers.Constant(value), (), "float32", name=name, **options)
-    scalar.is_transient = True
-    return scalar
-
-
-# MERGED _sampler
-
+from tfp_bdl._backend import compiling, ops, replicas, saved_variables
+from tfp_bdl._base import LearningRate, TensorLike, checks
+from tfp_bdl._chain import ChainState, KineticEnergy, check_can_sample
+from tfp_bdl._keras import fitting, keras_internals, probes
+from tfp_bdl._rules import Stages
+from tfp_bdl.optimizers._rule_optimizer import (
+    Gradients,
+    RuleOptimizer,
+    Variables,
+    unwrapped,
+)
+from tfp_bdl.optimizers._sampling import LOWER_THE_RATE, Sampling
+from tfp_bdl.optimizers._update import Scalars, Update, key_of
 
 _CHANGE_THE_TARGET = {
     "weight_decay": "use `prior` instead",
@@ -99,9 +31,7 @@ _CHANGE_THE_TARGET = {
     "gradient_accumulation_steps": "use the small batches as they are, at a lower `learning_rate`",
 }
 
-# A whole step needs no blending, and at temperature 0 no noise, but each saving takes a code path.
-# For a variable with fewer elements than this, compiling those costs more than it saves.
-_SIZE_WORTH_SKIPPING = 2**14
+_RUN_OF_A_NEW_SIZE = 5  # After so many batches of one size, that size counts as a whole batch.
 
 
 class Sampler(RuleOptimizer):
@@ -109,11 +39,12 @@ class Sampler(RuleOptimizer):
 
     The target is `(likelihood * prior) ** (1 / temperature)`, given a loss that is the batch mean
     of each example's negative log-likelihood. The noise is a function of the seed, the variable
-    and the step alone. In `fit`, a short batch takes a step that is shorter by as much. Variables
-    must be float32 or float64, with no constraint. If the weights are not finite as `fit` ends, it
-    raises `FloatingPointError`.
+    and the step alone. In `fit`, a batch with half of the usual rows takes half of a step.
+    Variables must be float32 or float64, with no constraint. If the weights are not finite when
+    `fit` ends, the sampler raises `FloatingPointError`.
 
-    The class is public for `isinstance`. What a subclass overrides is private, and can change.
+    The class is public so that you can use it with `isinstance`. The methods that a subclass
+    overrides are private, and can change between releases.
 
     Args:
         learning_rate: As for `keras.optimizers.SGD`: a positive number or a schedule. With
@@ -122,13 +53,15 @@ class Sampler(RuleOptimizer):
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
             `Normal(1.0)`, and a model with a regularizer is refused.
-        temperature: 1 samples the Bayesian posterior, less a colder one, and 0 only optimises.
-        seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
+        temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
+            narrower, "cold" posterior, and at 0 the sampler only optimises.
+        seed: The seed of the noise. If it is None, one is drawn, which
+            `keras.utils.set_random_seed` makes repeatable.
         **kwargs: Keras's `name` and `loss_scale_factor`. Weight decay, clipping, EMA and gradient
             accumulation would change the target, and are refused.
     """
 
-    _advice: ClassVar[str] = "lower `learning_rate` (the schedule's `peak`)"  # If it diverges.
+    _advice: ClassVar[str] = LOWER_THE_RATE  # What to change if the chain diverges.
 
     def __init__(
         self,
@@ -152,7 +85,7 @@ class Sampler(RuleOptimizer):
         )
         self._has_given_seed = seed is not None
         self._seed = self._add_setting("seed", checks.seed(seed), compiling.WORDS)
-        self._batch_share = BatchShare()
+        self._batch_share = _BatchShare()
 
     @property
     def num_data(self) -> int:
@@ -188,8 +121,6 @@ class Sampler(RuleOptimizer):
         for variable in variables:
             check_can_sample(variable)
         self._priors = self._resolve_priors(variables)
-        identities = [id(prior) for prior in self._priors]
-        self._first_with_same_prior = [identities.index(identity) for identity in identities]
         self._shapes = [list(variable.shape) for variable in variables]
         super().build(variables)
 
@@ -276,84 +207,68 @@ class Sampler(RuleOptimizer):
 
     @property
     def _schedule(self) -> LearningRate | None:
-        """What sets the step size; None if the rule does."""
+        """What sets the step size; None if the rule finds its own."""
         return self._learning_rate
 
-    @property
-    def _needs_length(self) -> bool:
-        """Whether it waits for `_set_length`."""
-        return False
+    def _sampling(self) -> Sampling:
+        return Sampling(
+            self,
+            stages=lambda: self._rule.stages(schedules.cycles_of(self._schedule)),
+            num_data=self.num_data,
+            advice=self._advice,
+            finds_step_sizes=self._schedule is None,
+            has_given_seed=self._has_given_seed,
+            priors=self._variables_and_priors,
+            chain=self._chain_variables,
+            kinetic_energies=lambda: self._kinetic_energies() if self.built else [],
+            whole_batch_size=self._batch_share.whole_batch_size,
+            expect_batches_of=self._batch_share.reset,
+        )
 
-    def _set_length(self, steps: int) -> None:
-        raise NotImplementedError
+    def _variables_and_priors(self) -> list[tuple[keras.Variable, priors.Prior | None]] | None:
+        return (
+            list(zip(self._trainable_variables, self._priors, strict=True)) if self.built else None
+        )
 
-    def _carry_on(self, saved: Mapping[str, Any], *, has_stepped: bool) -> None:
-        """Takes from the config of a saved run what the constructor's arguments left open."""
-
-    def _stages(self) -> Stages:
-        return self._rule.stages(schedules.cycles_of(self._schedule))
-
-    def _variables_and_priors(self) -> list[tuple[keras.Variable, priors.Prior | None]]:
-        return list(zip(self._trainable_variables, self._priors, strict=True))
+    def _chain_variables(self) -> ChainState:
+        weights, states = (
+            list(self._trainable_variables),
+            [self._state_type(*s) for s in self._slots],
+        )
+        return ChainState(weights, states, self.iterations, self._seed, self._temperature)
 
     def _kinetic_energies(self) -> list[KineticEnergy]:
-        """One for each variable after the latest step, if the rule has a velocity."""
+        """The kinetic energy of each variable after the latest step, if the rule has a velocity."""
         return []
 
-    def _check_batch_size(self, batch_size: float) -> None:
-        """Warns if the settings do not suit batches of this size."""
-
-    def _inputs_of_update(self, position: int) -> tuple[Hashable, Sequence[Any]]:
-        tag = self._first_with_same_prior[position], schedules.cycles_of(self._schedule)
-        return tag, (position, self._seed, self._temperature, self._batch_share.latest)
-
-    def _update(
-        self,
-        tag: tuple[int, Cycles | None],
-        variable: Any,
-        slots: list[Any],
-        loss_gradient: Tensor,
-        iterations: Tensor,
-        learning_rate: Tensor,
-        position: Tensor,
-        seed: Tensor,
-        temperature: Tensor,
-        share: Tensor,
+    def _backend_apply_gradients(
+        self, grads: Gradients, trainable_variables: Sequence[Any]
     ) -> None:
-        prior, cycles, dtype = self._priors[tag[0]], tag[1], variable.dtype
-        share = ops.cast(
-            ops.where(temperature > 0, share, 1), dtype
-        )  # At 0 it is Keras's optimizer.
-        temperature = ops.cast(temperature, dtype) / self.num_data
-        step = Step(iterations, ops.cast(learning_rate, dtype), temperature, cycles)
-        step, key = step.cold_while_exploring(), noise.make_key(seed, "sampler", position)
+        """Keras's version would trace `AutoSGHMC.learning_rate`, which is slow and not needed.
 
-        def move(*, has_noise: bool = True, is_whole: bool = True) -> Any:
-            weights, state = ops.convert(variable), self._read(slots)
-            actual = self._rule.actual_temperature(state, step)
-            gradient = with_prior(loss_gradient, prior, weights, actual, self.num_data)
-            draw = noise.normal(variable.shape, key, step.index, dtype) if has_noise else None
+        All else that it does is for the options that a sampler refuses.
+        """
+        rate = 0.0 if self._schedule is None else self.learning_rate
+        self._backend_update_step(grads, trainable_variables, rate)
 
-            def update(draw: Tensor | None) -> Any:
-                return self._rule.update(state, weights, gradient, draw, step)
-
-            return update(draw) if is_whole else part_of_step(share, state, draw, update)
-
-        def partly() -> Any:
-            return move(is_whole=False)
-
-        # An accelerator would stop at each branch, and wait for the host to choose.
-        if math.prod(variable.shape) < _SIZE_WORTH_SKIPPING or compiling.has_accelerator():
-            compiling.write(variable, slots, partly)
-            return
-        is_short, is_cold = share < 1, step.temperature <= 0
-        whole: list[tuple[Any, Any]] = [(~is_short, move)]
-        if self._rule.can_skip_noise:
-            whole = [
-                (~is_short & ~is_cold, move),
-                (~is_short & is_cold, lambda: move(has_noise=False)),
-            ]
-        compiling.write_one_of(variable, slots, [(is_short, partly), *whole])
+    def _complete(
+        self, update: Update, scalars: Scalars, positions: tuple[int, ...]
+    ) -> tuple[Update, Scalars]:
+        own_priors = [self._priors[position] for position in positions]
+        update = dataclasses.replace(
+            update,
+            num_data=self.num_data,
+            cycles=schedules.cycles_of(self._schedule),
+            # Large variables of one shape share a trace, so their noise stream is an input.
+            noise_streams=positions if len(positions) > 1 else None,
+            priors=own_priors,
+            prior_keys=tuple(map(key_of, own_priors)),
+        )
+        temperature, seed, stream = map(ops.convert, (self._temperature, self._seed, positions[0]))
+        # At temperature 0 a sampler is Keras's optimizer, which takes whole steps.
+        share = ops.where(temperature > 0, self._batch_share.latest.value, 1)
+        scalars = scalars._replace(temperature=temperature, seed=seed)
+        return update, scalars._replace(noise_stream=stream, share=share)
 
     def _resolve_priors(self, variables: Sequence[keras.Variable]) -> list[priors.Prior | None]:
         saved = self._saved_priors or []
@@ -365,6 +280,64 @@ class Sampler(RuleOptimizer):
         """A variable, so that it is saved, shared by all workers, and not frozen by tracing."""
         initializer = keras.initializers.Constant(value)
         return self.add_variable((), initializer, dtype, "only_first_replica", name=name)
+
+
+def sampling_of(optimizer: keras.Optimizer) -> Sampling:
+    """What other rooms need to know of any optimizer, also inside a `LossScaleOptimizer`."""
+    inner = unwrapped(optimizer)
+    if isinstance(inner, Sampler):
+        sampling = inner._sampling()  # noqa: SLF001
+    else:
+        source = keras_internals.learning_rate_source
+        sampling = Sampling(inner, stages=lambda: Stages(schedules.cycles_of(source(inner))))
+    return sampling if inner is optimizer else dataclasses.replace(sampling, wrapper=optimizer)
+
+
+class _BatchShare:
+    """Tracks the batches' sizes, to tell a short batch from a whole one. It is not saved.
+
+    Attributes:
+        latest: The latest batch's rows, as a share of the rows of a whole batch.
+        carried: Its variables that the optimizer must list among its own.
+    """
+
+    def __init__(self) -> None:
+        self.latest, self._most_rows = _scalar(1, "batch_share"), _scalar(0, "most_rows")
+        self._last_rows, self._run = _scalar(0, "last_rows"), _scalar(0, "run")
+        self.carried = compiling.to_carry(
+            [self.latest, self._most_rows, self._last_rows, self._run]
+        )
+
+    def whole_batch_size(self) -> int | None:
+        return round(float(self._most_rows.numpy())) or None
+
+    def reset(self, batch_size: int | None) -> None:
+        """Forgets earlier batches. A run that resumes at a short batch needs `batch_size`."""
+        self._most_rows.assign(batch_size or 0)
+
+    def observe(self) -> None:
+        """Runs in each step. A batch that cannot be seen, as in a user's loop, counts as whole."""
+        share = ops.ones([])
+        if (inputs := fitting.batch_of_any_step()) is not None:
+            rows = ops.cast(ops.dynamic_shape(inputs)[0], "float32")
+            # A TPU runs one program, on equal shares, for all replicas.
+            rows = rows * replicas.count() if compiling.is_in_xla() else replicas.total(rows)
+            run = ops.where(ops.equal(rows, self._last_rows.value), self._run.value + 1, 1)
+            most = ops.where(
+                run < _RUN_OF_A_NEW_SIZE, ops.maximum(rows, self._most_rows.value), rows
+            )
+            self._most_rows.assign(most)
+            self._last_rows.assign(rows)
+            self._run.assign(run)
+            share = ops.where(rows > 0, rows / most, share)
+        self.latest.assign(share)
+
+
+def _scalar(value: float, name: str) -> keras.Variable:
+    options = {"trainable": False, "autocast": False, "aggregation": "only_first_replica"}
+    scalar = keras.Variable(keras.initializers.Constant(value), (), "float32", name=name, **options)
+    scalar.is_transient = True
+    return scalar
 
 
 def _refuse_changes_to_the_target(options: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
-"""Stochastic gradient Fisher scoring as a Keras optimizer."""
+"""Stochastic gradient Fisher scoring as a Keras optimizer, with the derivatives that it needs."""
 
+import dataclasses
 import functools
 import math
 import threading
@@ -12,132 +13,30 @@ import tensorflow as tf
 
 from tfp_bdl import priors
 from tfp_bdl._backend import Layout, compiling, noise, replicas
-from tfp_bdl._backend.on_tensorflow import internals
 from tfp_bdl._base import checks, warn
-from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import VariablePrior, call_with, mark_preprocessed
+from tfp_bdl._keras import apply, keras_internals
+from tfp_bdl._model import VariablePrior, forward_pass, mark_preprocessed
 from tfp_bdl._rules import Stages, fisher_scoring
-from tfp_bdl.optimizers._rule_optimizer import Gradients, Variables
+from tfp_bdl.optimizers._rule_optimizer import Gradients, Variables, unwrapped
 from tfp_bdl.optimizers._sampler import Sampler
-from tfp_bdl.optimizers._sampling import unwrapped
-
-# MERGED derivatives:
-# The derivatives that SGFS needs beyond the batch's gradient, taken from a Keras model.
-
-
-def example_gradients(model: keras.Model, data: Any) -> list[tf.Tensor]:
-    """Per trainable weight, `[examples, ...]`: the gradients whose mean is that of the data loss.
-
-    Only the model is vectorised. The loss runs once on the whole batch, as Keras runs it, and row
-    i of its gradient with respect to the outputs belongs to example i alone.
-    """
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    outputs = model(x, training=True)
-    # Copies, so that a head that feeds another head is not credited with that one's loss too.
-    heads = [keras_internals.masked_copy(head) for head in keras.tree.flatten(outputs)]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(heads)
-        loss = model.compute_loss(x, y, keras.tree.pack_sequence_as(outputs, heads), sample_weight)
-        total = loss * tf.cast(tf.shape(heads[0])[0] * replicas.count(), loss.dtype)
-    slopes = tape.gradient(total, heads, unconnected_gradients="zero")
-    inputs = keras.tree.flatten(x)
-
-    def of_one(example: Any) -> list[tf.Tensor]:
-        rows, row_slopes = example
-        given = iter(rows)
-        single = [None if leaf is None else next(given) for leaf in inputs]
-        return _pull_back(model, keras.tree.pack_sequence_as(x, single), row_slopes)
-
-    present = [tf.convert_to_tensor(leaf) for leaf in inputs if leaf is not None]
-    return compiling.map_examples(of_one, (present, [tf.convert_to_tensor(s) for s in slopes]))
-
-
-def over_replicas(
-    gradient: tf.Tensor, examples: tf.Tensor, *, diagonal: bool
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The whole batch's gradient, the covariance of its examples' gradients, and its size.
-
-    `gradient` is this replica's as Keras gives it, divided by the number of replicas.
-    """
-    size = tf.cast(tf.shape(examples)[0], examples.dtype)
-    if replicas.count() == 1:
-        return gradient, fisher_scoring.covariance(examples, diagonal=diagonal), size
-    gradient, summed, size = replicas.total(
-        [gradient * (size * replicas.count()), tf.reduce_sum(examples, 0), size]
-    )
-    centred = examples - summed / size
-    scatter = (
-        tf.reduce_sum(tf.square(centred), 0)
-        if diagonal
-        else tf.matmul(centred, centred, transpose_a=True)
-    )
-    return gradient / size, replicas.total(scatter) / tf.maximum(size - 1, 1), size
-
-
-def prior_curvature(
-    value: tf.Tensor, prior: priors.Prior | None, variable: Any, num_data: int
-) -> tf.Tensor:
-    """The curvature, by element, of the prior and the variable's regularizer together."""
-    score = VariablePrior(prior, getattr(variable, "regularizer", None), num_data).score
-    return fisher_scoring.prior_terms(score, value, tf.zeros_like(value))[1]
-
-
-def _pull_back(model: keras.Model, x: Any, slopes: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The vector-Jacobian product: `slopes` on the model's outputs, carried to its weights."""
-    variables = model.trainable_weights
-    values = [tf.identity(variable.value) for variable in variables]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(values)
-        # cuDNN's operations cannot be vectorised.
-        call = call_with(
-            model, variables, values, mark_preprocessed(x), training=True, use_cudnn=False
-        )
-    if call.changed:
-        raise ValueError(
-            "SGFS needs each example's loss to be a fixed function of the weights. Freeze or "
-            "remove BatchNormalization, and remove random layers such as Dropout; or use SGHMC. "
-            f"Received: a model whose training step changes {call.changed}"
-        )
-    heads = keras.tree.flatten(call.outputs)
-    gradients = tape.gradient(heads, values, slopes, unconnected_gradients="zero")
-    return [tf.convert_to_tensor(gradient) for gradient in gradients]
-
-
-# MERGED optimizer
-
+from tfp_bdl.optimizers._sampling import Sampling
 
 _NOT_OPTIONS = ("learning_rate", "temperature", "loss_scale_factor")
-
-
-class _Inbox:
-    """Carries the examples' gradients from `observe` to `apply`.
-
-    Keras does not track this object's attributes. Each replica's step has a place of its own.
-    """
-
-    def __init__(self) -> None:
-        self._by_thread: weakref.WeakKeyDictionary[threading.Thread, list[tf.Tensor]]
-        self._by_thread = weakref.WeakKeyDictionary()
-
-    def put(self, gradients: Sequence[tf.Tensor]) -> None:
-        self._by_thread[internals.thread_of_step()] = list(gradients)
-
-    def take(self) -> list[tf.Tensor] | None:
-        return self._by_thread.pop(internals.thread_of_step(), None)
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.optimizers")
 class SGFS(Sampler):
     """Stochastic gradient Fisher scoring: a sampler that takes no learning rate.
 
-    It is Langevin dynamics preconditioned by the covariance of the examples' gradients. Keras hands
-    an optimizer only their mean, so call `SGFS.prepare(model)` before `fit`. A step holds
+    SGFS is Langevin dynamics preconditioned by the covariance of the examples' gradients. Keras
+    gives an optimizer only their mean, so call `SGFS.prepare(model)` before `fit`. A step holds
     `batch_size` copies of the gradient in memory. Dropout and unfrozen BatchNormalization are
     refused. `learning_rate` reads `1 / (1 + alpha**2)`, and the temperature is 1. On a GPU or a TPU
-    it turns off TensorFloat-32 for the process, with a warning.
+    SGFS turns off TensorFloat-32 for the process, with a warning.
 
-    That covariance must be about as large as the curvature. If the likelihood's fixed noise is much
-    larger than the real noise, the posterior is too wide, and `fit` warns as it ends.
+    The gradients' covariance must be about as large as the curvature. If the likelihood's fixed
+    noise is much larger than the real noise, the posterior is too wide, and `fit` ends with a
+    warning.
 
     Ahn, Korattikara & Welling 2012, [Bayesian Posterior Sampling via Stochastic Gradient Fisher
     Scoring](https://arxiv.org/abs/1206.6380).
@@ -165,15 +64,17 @@ class SGFS(Sampler):
         alpha: The noise to add, as a multiple of the batch's; 2 is a sound first choice. At 0 the
             chain mixes fastest, in about an epoch, but is right only for a nearly Gaussian
             posterior. Mixing takes `1 + alpha**2` times as long, and the error falls as much.
-        diagonal: Whether to keep only the matrix's diagonal, as more than 2,000 weights must. On a
-            correlated posterior that needs a larger `alpha`, or it is wrong and can diverge.
+        diagonal: Whether to keep only the covariance's diagonal, which a model with more than 2,000
+            weights must do. A correlated posterior then needs a larger `alpha`, or the samples are
+            wrong and the chain can diverge.
         adaptation_steps: The length of a warm-up that brings the chain in from far away. A
             collector takes no sample in it.
         shuffled_epochs: True if each epoch is a shuffled pass over the data, as in
             `tfp_bdl.batches`; False if every batch is drawn anew, with replacement. The batches'
             noise is part of the sampler's, so at a small `alpha` the wrong choice changes the
             posterior's variance.
-        seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
+        seed: The seed of the noise. If it is None, one is drawn, which
+            `keras.utils.set_random_seed` makes repeatable.
         **kwargs: Keras's `name`. Loss scaling, weight decay, clipping, EMA and gradient
             accumulation are refused.
     """
@@ -254,7 +155,7 @@ class SGFS(Sampler):
         with tf.init_scope():
             vector = tf.zeros(self._layout.size, dtypes.pop())
             start = fisher_scoring.initial_state(vector, diagonal=self._diagonal)
-        # Replicas can round a sum differently, so all keep the first's state, like its step.
+        # Replicas can round a sum differently, so all of them use the first replica's state.
         self._fisher = [
             self.add_variable(
                 value.shape,
@@ -314,8 +215,13 @@ class SGFS(Sampler):
             "shuffled_epochs": self._shuffled_epochs,
         }
 
-    def _stages(self) -> Stages:
-        return Stages(settling=self._adaptation_steps)
+    def _backend_update_step(self, *arguments: Any) -> None:
+        """Keras's own loop over the variables, since adding a displacement needs no bundles."""
+        keras.Optimizer._backend_update_step(self, *arguments)  # noqa: SLF001
+
+    def _sampling(self) -> Sampling:
+        stages = Stages(settling=self._adaptation_steps)
+        return dataclasses.replace(super()._sampling(), stages=lambda: stages)
 
     def _weighted(self, grads: Gradients) -> Gradients:
         """Every replica has found the same displacement, which must count once."""
@@ -324,7 +230,7 @@ class SGFS(Sampler):
     def _observation(
         self, grads: Gradients, examples: list[tf.Tensor], variables: list[keras.Variable]
     ) -> fisher_scoring.Observation:
-        gradient, covariance, size = over_replicas(
+        gradient, covariance, size = _over_replicas(
             self._layout.flatten(
                 [
                     tf.zeros(v.shape, v.dtype) if g is None else tf.convert_to_tensor(g)
@@ -338,7 +244,7 @@ class SGFS(Sampler):
         for variable, prior in zip(variables, self._priors, strict=True):
             value = tf.identity(tf.convert_to_tensor(variable))
             scores.append(tf.zeros_like(value) if prior is None else prior.score(value))
-            curvatures.append(prior_curvature(value, prior, variable, self.num_data))
+            curvatures.append(_prior_curvature(value, prior, variable, self.num_data))
         score = self._layout.flatten(scores) - self.num_data * gradient
         return fisher_scoring.Observation(score, covariance, self._layout.flatten(curvatures), size)
 
@@ -373,3 +279,97 @@ def _observed_step(model: keras.Model, data: Any) -> Any:
         with compiling.full_precision("SGFS"):
             optimizer.observe(example_gradients(model, data))
     return type(model).train_step(model, data)
+
+
+class _Inbox:
+    """Carries the examples' gradients from `observe` to `apply`.
+
+    Keras does not track this object's attributes. Each replica's step has a place of its own.
+    """
+
+    def __init__(self) -> None:
+        self._by_thread: weakref.WeakKeyDictionary[threading.Thread, list[tf.Tensor]]
+        self._by_thread = weakref.WeakKeyDictionary()
+
+    def put(self, gradients: Sequence[tf.Tensor]) -> None:
+        self._by_thread[replicas.thread_of_step()] = list(gradients)
+
+    def take(self) -> list[tf.Tensor] | None:
+        return self._by_thread.pop(replicas.thread_of_step(), None)
+
+
+def example_gradients(model: keras.Model, data: Any) -> list[tf.Tensor]:
+    """Each example's gradient of the data loss: `[examples, ...]` for each trainable variable.
+
+    Only the model is vectorised. The loss runs once on the whole batch, as Keras runs it, and row
+    i of its gradient with respect to the outputs belongs to example i alone.
+    """
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    outputs = model(x, training=True)
+    # Copies, so that a head that feeds another head is not credited with that one's loss too.
+    heads = [keras_internals.masked_copy(head) for head in keras.tree.flatten(outputs)]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(heads)
+        loss = model.compute_loss(x, y, keras.tree.pack_sequence_as(outputs, heads), sample_weight)
+        total = loss * tf.cast(tf.shape(heads[0])[0] * replicas.count(), loss.dtype)
+    slopes = tape.gradient(total, heads, unconnected_gradients="zero")
+    inputs = keras.tree.flatten(x)
+
+    def of_one(example: Any) -> list[tf.Tensor]:
+        rows, row_slopes = example
+        given = iter(rows)
+        single = [None if leaf is None else next(given) for leaf in inputs]
+        return _pull_back(model, keras.tree.pack_sequence_as(x, single), row_slopes)
+
+    present = [tf.convert_to_tensor(leaf) for leaf in inputs if leaf is not None]
+    return compiling.map_examples(of_one, (present, [tf.convert_to_tensor(s) for s in slopes]))
+
+
+def _over_replicas(
+    gradient: tf.Tensor, examples: tf.Tensor, *, diagonal: bool
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The whole batch's gradient, the covariance of its examples' gradients, and its size.
+
+    `gradient` is this replica's as Keras gives it, divided by the number of replicas.
+    """
+    size = tf.cast(tf.shape(examples)[0], examples.dtype)
+    if replicas.count() == 1:
+        return gradient, fisher_scoring.covariance(examples, diagonal=diagonal), size
+    gradient, summed, size = replicas.total(
+        [gradient * (size * replicas.count()), tf.reduce_sum(examples, 0), size]
+    )
+    centred = examples - summed / size
+    scatter = (
+        tf.reduce_sum(tf.square(centred), 0)
+        if diagonal
+        else tf.matmul(centred, centred, transpose_a=True)
+    )
+    return gradient / size, replicas.total(scatter) / tf.maximum(size - 1, 1), size
+
+
+def _prior_curvature(
+    value: tf.Tensor, prior: priors.Prior | None, variable: Any, num_data: int
+) -> tf.Tensor:
+    """The curvature, by element, of the prior and the variable's regularizer together."""
+    score = VariablePrior(prior, getattr(variable, "regularizer", None), num_data).score
+    return fisher_scoring.prior_terms(score, value, tf.zeros_like(value))[1]
+
+
+def _pull_back(model: keras.Model, x: Any, slopes: list[tf.Tensor]) -> list[tf.Tensor]:
+    """The vector-Jacobian product: `slopes` on the model's outputs, carried to its weights."""
+    variables = model.trainable_weights
+    values = [tf.identity(variable.value) for variable in variables]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(values)
+        # cuDNN's operations cannot be vectorised.
+        forward = forward_pass(mark_preprocessed(x), training=True, use_cudnn=False)
+        call = apply(model, variables, values, forward)
+    if changed := call.changed(model.non_trainable_variables):
+        raise ValueError(
+            "SGFS needs each example's loss to be a fixed function of the weights. Freeze or "
+            "remove BatchNormalization, and remove random layers such as Dropout; or use SGHMC. "
+            f"Received: a model whose training step changes {changed}"
+        )
+    heads = keras.tree.flatten(call.outputs)
+    gradients = tape.gradient(heads, values, slopes, unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]

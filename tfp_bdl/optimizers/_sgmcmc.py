@@ -53,8 +53,10 @@ class SGLD(Sampler):
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
             `Normal(1.0)`, and a model with a regularizer is refused.
-        temperature: 1 samples the Bayesian posterior, less a colder one, and 0 only optimises.
-        seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
+        temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
+            narrower, "cold" posterior, and at 0 the sampler only optimises.
+        seed: The seed of the noise. If it is None, one is drawn, which
+            `keras.utils.set_random_seed` makes repeatable.
         **kwargs: Keras's `name` and `loss_scale_factor`. Weight decay, clipping, EMA and gradient
             accumulation would change the target, and are refused.
     """
@@ -116,9 +118,11 @@ class SGHMC(Sampler):
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
             `Normal(1.0)`, and a model with a regularizer is refused.
-        temperature: 1 samples the Bayesian posterior, less a colder one, and 0 only optimises.
+        temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
+            narrower, "cold" posterior, and at 0 the sampler only optimises.
         momentum: In [0, 1); the friction is `1 - momentum`.
-        seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
+        seed: The seed of the noise. If it is None, one is drawn, which
+            `keras.utils.set_random_seed` makes repeatable.
         **kwargs: Keras's `name` and `loss_scale_factor`. Weight decay, clipping, EMA and gradient
             accumulation would change the target, and are refused.
     """
@@ -203,14 +207,16 @@ class PSGLD(Sampler):
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
             `Normal(1.0)`, and a model with a regularizer is refused.
-        temperature: 1 samples the Bayesian posterior, less a colder one, and 0 only optimises.
+        temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
+            narrower, "cold" posterior, and at 0 the sampler only optimises.
         rho: The decay of the mean of squared gradients, in [0, 1).
         epsilon: Positive; G is at most its inverse.
         adaptation_steps: How many noisy steps adapt V; by default 1,000. With a cyclical schedule
             they start each sampling stage, by default its first quarter, and exploration adapts
             too. Exploration alone will not do: without noise the gradients can vanish, and G
             would freeze too large.
-        seed: Sets the noise. None draws one, under `keras.utils.set_random_seed`.
+        seed: The seed of the noise. If it is None, one is drawn, which
+            `keras.utils.set_random_seed` makes repeatable.
         **kwargs: Keras's `name` and `loss_scale_factor`. Weight decay, clipping, EMA and gradient
             accumulation would change the target, and are refused.
     """

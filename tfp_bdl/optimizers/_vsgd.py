@@ -1,4 +1,4 @@
-"""VSGD."""
+"""VSGD and Constant VSGD as Keras optimizers."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,17 +7,16 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, is_variable, ops, path_of, steps_taken
-from tfp_bdl._base import BayesWarning, LearningRate, Tensor, checks, warn
-from tfp_bdl._rules import Step, vsgd
+from tfp_bdl._backend import is_variable, path_of, steps_taken
+from tfp_bdl._base import BayesWarning, LearningRate, checks, configs, warn
+from tfp_bdl._rules import vsgd
 from tfp_bdl.optimizers._rule_optimizer import RuleOptimizer
-
-# MERGED gradient_filter:
-# What both VSGDs have in common, and what they have inferred.
-
 
 # The authors' code adds this to the prior's shape, which takes the first variance from 1 to 2e-4.
 _FAST_START_SHAPE = 5e-5
+# At this noise-to-drift ratio a new gradient moves the mean by a ten-thousandth.
+_STALLED_RATIO = 1e4
+_STALLED_SHARE_TO_WARN = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +41,9 @@ class GradientEstimate:
     variance: np.ndarray
     noise_share: np.ndarray
     posterior_variance: np.ndarray
+
+    def __repr__(self) -> str:
+        return configs.describe(self)
 
 
 class GradientFilter(RuleOptimizer):
@@ -130,22 +132,6 @@ class GradientFilter(RuleOptimizer):
     def _mean_drift_noise(self, slots: list[np.ndarray]) -> Sequence[np.ndarray]:
         raise NotImplementedError
 
-    def _update(
-        self,
-        _tag: None,
-        variable: Any,
-        slots: list[Any],
-        gradient: Tensor,
-        iterations: Tensor,
-        learning_rate: Tensor,
-    ) -> None:
-        dtype = slots[0].dtype
-        step = Step(iterations, ops.cast(learning_rate, dtype))
-        moved = self._rule.update(
-            self._read(slots), variable, ops.cast(gradient, dtype), None, step
-        )
-        compiling.write(variable, slots, lambda: moved)
-
     def _has_slots(self, variable: keras.Variable) -> bool:
         return not getattr(variable, "overwrite_with_gradient", False)
 
@@ -165,44 +151,22 @@ class GradientFilter(RuleOptimizer):
         return slots
 
 
-def forgetting_rate(name: str, value: Any) -> float:
-    rule = "a number in (0.5, 1], for which the variances converge"
-    if not 0.5 < checks.number(name, value, rule) <= 1:
-        raise ValueError(checks.message(name, rule, value))
-    return float(value)
-
-
-def _between(name: str, value: Any, low: float, high: float) -> float:
-    rule = f"a positive number from {low:g} to {high:g}"
-    if not low <= checks.number(name, value, rule) <= high:
-        raise ValueError(checks.message(name, rule, value))
-    return float(value)
-
-
-# MERGED full
-
-
-# At this noise-to-drift ratio a new gradient moves the mean by a ten-thousandth.
-_STALLED_RATIO = 1e4
-_STALLED_SHARE_TO_WARN = 0.1
-
-
 class _StallWarning(BayesWarning, RuntimeWarning):
-    """Programs may filter it as a `RuntimeWarning`."""
+    """A `BayesWarning` that can also be filtered as a `RuntimeWarning`."""
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.optimizers")
 class VSGD(GradientFilter):
     """Variational stochastic gradient descent: a replacement for Adam.
 
-    It takes each batch's gradient g for a noisy view of a true gradient that drifts, and learns
+    VSGD treats each batch's gradient g as a noisy view of a true gradient that drifts, and learns
     the variances of the drift, s1, and of the noise, s2, for every weight. With m and v the true
     gradient's mean and variance:
 
         m <- (s2 m + s1 g) / (s1 + s2),  v = s1 s2 / (s1 + s2)
         w <- w - lr m / (sqrt(m^2 + v) + epsilon)
 
-    It finds one set of weights, not a posterior over them. It keeps three slots, which
+    VSGD finds one set of weights, not a posterior over them. It keeps three slots, which
     `gradient_estimate` reads.
 
     By default s2 / s1 is bounded, which the paper's rule does not do. That rule can diverge where
@@ -268,8 +232,8 @@ class VSGD(GradientFilter):
         )
         self._rule: vsgd.Filter = vsgd.Filter(
             prior=self._prior,
-            kappa_1=forgetting_rate("kappa_1", kappa_1),
-            kappa_2=forgetting_rate("kappa_2", kappa_2),
+            kappa_1=_forgetting_rate("kappa_1", kappa_1),
+            kappa_2=_forgetting_rate("kappa_2", kappa_2),
             epsilon=self.epsilon,
             max_variance_ratio=_ratio_bound(max_variance_ratio, self.variance_ratio),
         )
@@ -290,7 +254,7 @@ class VSGD(GradientFilter):
         return self._rule.max_variance_ratio
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        """With no bound, warns if s2 / s1 is above 10,000 for more than a tenth of the weights.
+        """Warns if s2 / s1 is unbounded, and above 10,000 for more than a tenth of the weights.
 
         Keras calls it as `fit` ends. In a loop of your own, call it with the trained variables.
         """
@@ -320,21 +284,6 @@ class VSGD(GradientFilter):
 
     def _mean_drift_noise(self, slots: list[np.ndarray]) -> Sequence[np.ndarray]:
         return slots
-
-
-def _ratio_bound(value: Any, least: float) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, str) and value == "auto":
-        return least
-    rule = f"'auto', None, or a finite number no less than variance_ratio={least:g}"
-    if checks.number("max_variance_ratio", value, rule) < least:
-        raise ValueError(checks.message("max_variance_ratio", rule, value))
-    return float(value)
-
-
-# MERGED constant:
-# Constant VSGD.
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.optimizers")
@@ -400,7 +349,7 @@ class ConstantVSGD(GradientFilter):
             fast_start=fast_start,
             **kwargs,
         )
-        kappa = forgetting_rate("kappa", kappa)
+        kappa = _forgetting_rate("kappa", kappa)
         self._rule: vsgd.ConstantFilter = vsgd.ConstantFilter(self._prior, kappa, self.epsilon)
 
     @property
@@ -414,3 +363,28 @@ class ConstantVSGD(GradientFilter):
     def _mean_drift_noise(self, slots: list[np.ndarray]) -> Sequence[np.ndarray]:
         mean, noise = slots
         return mean, noise / self.variance_ratio, noise
+
+
+def _forgetting_rate(name: str, value: Any) -> float:
+    rule = "a number in (0.5, 1], for which the variances converge"
+    if not 0.5 < checks.number(name, value, rule) <= 1:
+        raise ValueError(checks.message(name, rule, value))
+    return float(value)
+
+
+def _between(name: str, value: Any, low: float, high: float) -> float:
+    rule = f"a positive number from {low:g} to {high:g}"
+    if not low <= checks.number(name, value, rule) <= high:
+        raise ValueError(checks.message(name, rule, value))
+    return float(value)
+
+
+def _ratio_bound(value: Any, least: float) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and value == "auto":
+        return least
+    rule = f"'auto', None, or a finite number no less than variance_ratio={least:g}"
+    if checks.number("max_variance_ratio", value, rule) < least:
+        raise ValueError(checks.message("max_variance_ratio", rule, value))
+    return float(value)

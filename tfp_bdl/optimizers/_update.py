@@ -1,0 +1,162 @@
+"""The update of one bundle of a Keras optimizer's variables, and how it is compiled.
+
+An update is compiled with XLA whether or not the model is. XLA can slow a model's convolutions, but
+an update always gains from it: unfused, each of its operations is a pass over memory.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base import Tensor
+from tfp_bdl._chain import ChainState, Dynamics, step
+from tfp_bdl._rules import Cycles, Rule, Step
+from tfp_bdl.priors import Prior
+
+# A whole step needs no blending, and at temperature 0 no noise, but each saving takes a branch.
+# For a variable with fewer elements than this, compiling the branches costs more than they save.
+_SIZE_WORTH_BRANCHING = 2**14
+_MOST_SHARED_UPDATES = 64
+
+
+class Scalars(NamedTuple):
+    """The inputs of an update besides the gradients. Only a sampler has the last four."""
+
+    index: Tensor
+    learning_rate: Tensor
+    temperature: Tensor | None = None
+    seed: Tensor | None = None
+    noise_stream: Tensor | None = None  # For a bundle of one variable.
+    share: Tensor | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """The constants in the trace of a bundle's update. Equal updates share one trace.
+
+    Attributes:
+        variables: The shape and dtype of each variable's state, as `compiling.spec` gives them.
+        noise_streams: One for each variable; None if `Scalars.noise_stream` gives the only one.
+        prior_keys: They stand for the priors when updates are compared. See `key_of`.
+    """
+
+    rule: Rule[Any]
+    state_type: Any
+    variables: tuple[Any, ...]
+    device: Hashable
+    num_data: int = 1
+    cycles: Cycles | None = None
+    noise_streams: tuple[int, ...] | None = None
+    prior_keys: tuple[Hashable, ...] = ()
+    priors: Sequence[Prior | None] = dataclasses.field(default=(), compare=False)
+
+    def compile(self) -> Callable[..., None]:
+        """A function like `assign`.
+
+        TensorFlow never frees what XLA has compiled, so all optimizers share it where they can.
+        """
+        if any(isinstance(key, int) for key in self.prior_keys):
+            return _compile(self)
+        return _compile_once(self)
+
+    @property
+    def is_large(self) -> bool:
+        first, *others = self.variables
+        return not others and math.prod(first.shape) >= _SIZE_WORTH_BRANCHING
+
+    def assign(
+        self,
+        columns: Sequence[Sequence[Any]],
+        gradients: Sequence[Tensor],
+        scalars: Scalars,
+        advance: Callable[..., list[Tensor]] | None = None,
+    ) -> None:
+        """Takes a step in place. `columns` lists the variables, then each of their slots in turn.
+
+        `advance` is a compiled version of the method `advance`.
+        """
+        # An accelerator would stop at each branch, and wait for the host to choose.
+        if self.is_large and scalars.share is not None and not compiling.has_accelerator():
+            self._assign_in_branches([column[0] for column in columns], gradients[0], scalars)
+            return
+        [bundle] = self._dynamics(scalars).bundles
+        values = [bundle.join(column) for column in columns]
+        values = (advance or self.advance)(values, bundle.join(gradients), scalars)
+        for column, joined in zip(columns, values, strict=True):
+            for position, value in bundle.split(joined).items():
+                column[position].assign(value)
+
+    def advance(
+        self, values: Sequence[Tensor], gradient: Tensor, scalars: Scalars, has_noise: bool = True
+    ) -> list[Tensor]:
+        """The bundle's next weights and slots, from the present ones. Each is a joined tensor."""
+        dynamics, (weights, *slots) = self._dynamics(scalars), values
+        [bundle] = dynamics.bundles
+
+        def by_variable(joined: Tensor) -> list[Tensor]:
+            parts = bundle.split(ops.cast(joined, bundle.dtype))  # Widens weights of 16 bits.
+            return [parts[position] for position in range(len(parts))]
+
+        temperature = 0.0 if scalars.temperature is None else scalars.temperature
+        states = [self.state_type(*slots)]
+        chain = step(
+            dynamics,
+            ChainState(by_variable(weights), states, scalars.index, scalars.seed, temperature),
+            by_variable(gradient),
+            learning_rate=scalars.learning_rate,
+            share=scalars.share,
+            has_noise=has_noise and scalars.seed is not None,
+        )
+        return [ops.cast(bundle.join(chain.weights), weights.dtype), *chain.rule_states[0]]
+
+    def _dynamics(self, scalars: Scalars) -> Dynamics:
+        return Dynamics(
+            self.rule,
+            self.variables,
+            self.priors or [None] * len(self.variables),
+            self.num_data,
+            cycles=self.cycles,
+            noise_streams=self.noise_streams or [scalars.noise_stream],
+        )
+
+    def _assign_in_branches(self, variables: list[Any], gradient: Tensor, scalars: Scalars) -> None:
+        def branch(scalars: Scalars, *, has_noise: bool = True) -> Callable[[], list[Tensor]]:
+            return lambda: self.advance(
+                list(map(ops.convert, variables)), gradient, scalars, has_noise
+            )
+
+        assert scalars.share is not None
+        is_short, whole = scalars.share < 1, scalars._replace(share=None)
+        cases = [(is_short, branch(scalars))]
+        if self.rule.can_skip_noise:
+            current = Step(scalars.index, None, scalars.temperature, self.cycles)
+            is_cold = current.cold_while_exploring().temperature <= 0
+            cases.append((~is_short & ~is_cold, branch(whole)))
+            cases.append((~is_short & is_cold, branch(whole, has_noise=False)))
+        else:
+            cases.append((~is_short, branch(whole)))
+        compiling.assign_one_of(variables, cases)
+
+
+def key_of(prior: Prior | None) -> Hashable:
+    """A built-in prior's class and numbers. For a user's prior, or one with arrays, its `id`."""
+    if prior is None:
+        return None
+    is_built_in = type(prior).__module__.startswith("tfp_bdl.")
+    if is_built_in and all(isinstance(value, float) for value in vars(prior).values()):
+        return type(prior), *vars(prior).items()
+    return id(prior)
+
+
+def _compile(update: Update) -> Callable[..., None]:
+    if update.is_large:  # With the assignments inside XLA, no copy of the variable is made.
+        return compiling.jit(update.assign, xla=True)
+    # XLA would compile a kernel for each slot of each variable, so the assignments stay outside.
+    advance = compiling.jit(update.advance, xla=True)
+    return compiling.jit(functools.partial(update.assign, advance=advance))
+
+
+_compile_once = functools.lru_cache(_MOST_SHARED_UPDATES)(_compile)
