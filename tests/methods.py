@@ -60,7 +60,6 @@ RANDOM_LAYERS = {
 
 
 def compiled(optimizer, layers=(), *, outputs=3, **options):
-    """Each shape of variable costs a sampler a compilation, hence no bias."""
     model = keras.Sequential(
         [keras.Input((4,)), *layers, keras.layers.Dense(outputs, use_bias=False)]
     )

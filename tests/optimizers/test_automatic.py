@@ -157,6 +157,42 @@ def test_a_saved_run_carries_on_as_if_it_had_not_stopped(tmp_path):
     np.testing.assert_array_equal(loaded.get_weights()[0], model.get_weights()[0])
 
 
+def saved_by_version_01(step, momenta, step_sizes):
+    """Its variables, with each one's mean roughness and step size at the end."""
+    values = [step, 1.0, 7]
+    values += [slot for each in momenta for slot in (each, 2 * each, 3 * each)]
+    values += [np.float32(scalar) for size in step_sizes for scalar in (5.0, size)]
+    return {str(number): value for number, value in enumerate(values)}
+
+
+@pytest.mark.parametrize(("step", "expected"), [(50, [0.2, 4e-3]), (80, [0.1, 2e-3])])
+def test_a_sampler_of_version_01_keeps_its_momenta_and_step_sizes(step, expected):
+    """That version sampled, here from step 70 on, at half of the step size that it saved."""
+    momenta = [np.full(shape, 0.1, "float32") for shape in ((4, 3), (3,))]
+    sampler = AutoSGHMC(num_data=48, steps=100)
+    sampler.build([keras.Variable(each) for each in momenta])
+    sampler.load_own_variables(saved_by_version_01(step, momenta, [0.2, 4e-3]))
+    assert (sampler.seed, sampler.iterations.numpy()) == (7, step)
+    slots = [slot.numpy().mean() for slot in sampler.variables if slot.ndim]
+    assert slots[:3] + slots[4:7] == pytest.approx([0.1, 0.2, 0.3] * 2)
+    sampler.iterations.assign_add(1)  # `step_sizes` are those of the latest step.
+    assert list(sampler.step_sizes.values()) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_sampler_of_version_01_goes_on_to_the_exact_posterior():
+    """It is past its burn-in, so the migrated step sizes must serve as they are."""
+    model, zeros = problems.Constant(3000), np.zeros(3000, "float32")
+    sampler = AutoSGHMC(num_data=100, steps=2000, exploration=0.25, momentum=0.8, prior=None)
+    model.compile(sampler, bdl.likelihoods.Normal(1.0), steps_per_execution=50)
+    sampler.build(model.trainable_weights)
+    sampler.load_own_variables(saved_by_version_01(1000, [zeros], [0.01]))
+    collector = bdl.callbacks.SampleCollector(every=50, burn_in=1400)
+    problems.fit(model, repeated(zeros + 0.2, 100), steps_per_epoch=1000, callbacks=[collector])
+    errors = 10 * (problems.weight_draws(collector.posterior) - 0.2)
+    assert np.mean(errors) == pytest.approx(0, abs=0.03)
+    assert np.mean(errors**2) == pytest.approx(1, rel=0.04)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
-from tests import problems
+from tests import backends, problems
 from tests.backends import ON_JAX, tf
+from tfp_bdl._rules import Hamiltonian
 from tfp_bdl.optimizers import PSGLD, SGHMC, SGLD
 
 X, Y = problems.classification()
@@ -80,6 +81,79 @@ def test_noise_comes_only_in_sampling_stages_and_follows_the_temperature(size):
         moved.append(bool((variables[1].numpy() != before).any()))
     assert moved == [False, False, True, True, False, False, False, True]
     assert abs(np.corrcoef(variables[0].numpy(), variables[1].numpy())[0, 1]) < 4 / size**0.5
+
+
+SHAPES = [(4, 3), (3,), (), (3, 4), (3,)]
+
+
+def after_steps(optimizer, groups, dtypes=("float32",)):
+    """Each group of variables is updated by a call of its own, all at the same step."""
+    rng = np.random.default_rng(0)
+    variables = [
+        keras.Variable(rng.normal(size=shape), dtype=dtype, name=f"v{number}")
+        for number, (shape, dtype) in enumerate(zip(SHAPES, itertools.cycle(dtypes)))
+    ]
+    optimizer.build(variables)
+    for step in range(4):
+        for group in groups:
+            optimizer.iterations.assign(step)
+            own = [variables[number] for number in group]
+            optimizer.apply([(1 + step) * keras.ops.sin(each) for each in own], own)
+    return np.concatenate([np.ravel(each) for each in (*variables, *optimizer.variables)])
+
+
+def test_variables_move_alike_in_a_bundle_and_alone():
+    def sampler():
+        prior = {"v[01]": bdl.priors.Hierarchical(), "v2": None, ".*": bdl.priors.Laplace()}
+        return bdl.optimizers.AutoSGHMC(num_data=10, steps=20, prior=prior, seed=0)
+
+    together = after_steps(sampler(), [[4, 2, 0, 1, 3]])
+    np.testing.assert_allclose(
+        together, after_steps(sampler(), [[0], [1], [2], [3, 4]]), 1e-4, 1e-6
+    )
+
+
+def test_optimizers_that_differ_in_one_setting_do_not_share_an_update():
+    def sampler(prior=1.0, **options):
+        prior = bdl.priors.Normal(prior)
+        return SGLD(**{"learning_rate": 0.01, "num_data": 5, "seed": 0} | options, prior=prior)
+
+    def path(optimizer):
+        variable = keras.Variable(np.ones(3, "float32"))
+        optimizer.apply([keras.ops.zeros(3)], [variable])
+        return tuple(variable.numpy())
+
+    settings = [{}, {"num_data": 6}, {"seed": 1}, {"temperature": 2}, {"learning_rate": CYCLES}]
+    settings += [{"prior": scale} for scale in (2.0, np.full(3, 3.0), np.full(3, 4.0))]
+    assert len({path(sampler(**options)) for options in settings}) == len(settings)
+
+
+@backends.only_tensorflow
+def test_an_equal_optimizer_compiles_nothing_new(monkeypatch):
+    """TensorFlow never frees compiled code, so each fit would leak several megabytes."""
+    expected = after_steps(SGHMC(0.1, num_data=7, seed=0), [range(5)], ("float32", "float64"))
+    monkeypatch.setattr(Hamiltonian, "update", None)
+    found = after_steps(SGHMC(0.1, num_data=7, seed=0), [range(5)], ("float32", "float64"))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        (lambda: SGLD(0.1, num_data=5, seed=1), "SGLD(learning_rate=0.1, num_data=5, seed=1)"),
+        (
+            lambda: SGHMC(CYCLES, num_data=5, prior=None, seed=1),
+            "SGHMC(learning_rate=Cyclical(peak=0.01, steps_per_cycle=4, exploration=0.5), "
+            "num_data=5, prior=None, seed=1)",
+        ),
+        (lambda: bdl.optimizers.AutoSGHMC(num_data=5, seed=1), "AutoSGHMC(num_data=5, seed=1)"),
+        (lambda: bdl.optimizers.VSGD(kappa_1=0.7), "VSGD(kappa_1=0.7)"),
+        (lambda: bdl.optimizers.ConstantVSGD(0.1), "ConstantVSGD(learning_rate=0.1)"),
+        (lambda: bdl.schedules.Polynomial(0.1, offset=9), "Polynomial(initial=0.1, offset=9.0)"),
+    ],
+)
+def test_the_repr_shows_the_settings(optimizer, expected):
+    assert repr(optimizer()) == expected
 
 
 def test_repeated_indices_add_up():

@@ -7,7 +7,6 @@ import pytest
 import tfp_bdl as bdl
 from tests import backends, methods, problems
 from tests.backends import tf
-from tfp_bdl.optimizers import _sampler
 
 WIDTH = 400
 
@@ -68,16 +67,17 @@ def test_the_posterior_has_its_exact_width(make, size, as_data, model_type):
     assert variance_ratio(make(size), size, as_data, model_type) == pytest.approx(1, abs=0.1)
 
 
-def test_a_large_variable_takes_the_same_part_of_a_step(monkeypatch):
-    def weights():
-        keras.utils.set_random_seed(0)
-        model = methods.compiled(methods.OPTIMIZERS["SGHMC"]())
-        problems.fit(model, bdl.batches(methods.X, methods.Y, batch_size=10), epochs=3)
-        return model.get_weights()
+def test_a_large_variable_takes_the_same_part_of_a_step():
+    """Its update has branches. A weight's noise does not depend on its variable's size."""
 
-    expected = weights()
-    monkeypatch.setattr(_sampler, "_SIZE_WORTH_SKIPPING", 1)
-    np.testing.assert_allclose(weights(), expected, atol=1e-6)
+    def first_weights(size):
+        model, y = problems.Constant(size), np.ones((methods.SIZE, size))
+        sampler = bdl.optimizers.SGHMC(methods.CYCLES, num_data=methods.SIZE, seed=0)
+        model.compile(sampler, bdl.likelihoods.Normal(1.0))
+        problems.fit(model, bdl.batches(y[:, :1], y, batch_size=10), epochs=3)
+        return model.location.numpy()[:10]
+
+    np.testing.assert_allclose(first_weights(20_000), first_weights(10), atol=1e-6)
 
 
 def test_a_run_that_resumes_at_the_short_batch_takes_the_same_path(tmp_path):

@@ -1,5 +1,6 @@
 """What earlier releases stored is upgraded in memory, by pure functions."""
 
+import numpy as np
 import pytest
 
 from tfp_bdl._store import migrations
@@ -53,3 +54,28 @@ def test_an_old_call_of_sample_is_keyed_by_chain_and_loses_what_it_chose():
     }
     given = migrations.upgrade_sample_call(old | {"data": None}, {"temperature": 0.1}, ["dense"])
     assert (given["temperature"], given["data"]) == (0.1, {})
+
+
+def backup_of_version_01():
+    """Of a model with one variable, and with a callback that has one array."""
+    values = [np.full(3, 9.0), np.array(80), np.array(1.0), np.array(7)]
+    values += [np.full(3, slot) for slot in (1.0, 2.0, 3.0)] + [np.array(5.0), np.array(0.1)]
+    run = {"num_data": 10, "steps": 100, "cycles": 1, "excess_loss": 0.2}
+    run["shapes"] = [list(value.shape) for value in values]
+    return {"run": run, "callbacks": [["state", [9]]]}, [*values, np.full(2, 8.0)]
+
+
+def test_a_backup_of_the_old_sampler_gets_a_roughness_for_each_weight_once():
+    header, arrays = migrations.upgrade_backup(*backup_of_version_01(), count=1)
+    assert header["run"]["shapes"] == [[3], [], [], [], [3], [3], [3], [3]]
+    assert [array[0] for array in arrays[4:7]] == [1, 2, 3]
+    # The allowance is 2 (1 - momentum^2) tolerance / N, and the step size is half of 0.1.
+    assert arrays[7] == pytest.approx(np.full(3, 2 * (1 - 0.98**2) * 0.05 / 10 / 0.05))
+    [[_, [position]]] = header["callbacks"]
+    assert arrays[position].tolist() == [8, 8]
+    assert migrations.upgrade_backup(header, arrays, count=1) == (header, arrays)
+
+
+def test_the_backup_of_another_model_is_left_to_be_refused():
+    header, arrays = backup_of_version_01()
+    assert migrations.upgrade_backup(header, arrays, count=2) == (header, arrays)

@@ -54,18 +54,13 @@ class Update:
     priors: Sequence[Prior | None] = dataclasses.field(default=(), compare=False)
 
     def compile(self) -> Callable[..., None]:
-        """A function like `assign`.
-
-        TensorFlow never frees what XLA has compiled, so all optimizers share it where they can.
-        """
-        if any(isinstance(key, int) for key in self.prior_keys):
-            return _compile(self)
-        return _compile_once(self)
-
-    @property
-    def is_large(self) -> bool:
-        first, *others = self.variables
-        return not others and math.prod(first.shape) >= _SIZE_WORTH_BRANCHING
+        """A compiled `assign`, for the variables of one optimizer."""
+        if self._is_large:  # With the assignments inside XLA, no copy of the variable is made.
+            return compiling.jit(self.assign, xla=True)
+        # The assignments stay outside XLA, which would compile a kernel for each one.
+        is_shareable = not any(isinstance(key, int) for key in self.prior_keys)
+        advance = _shared_advance(self) if is_shareable else compiling.jit(self.advance, xla=True)
+        return compiling.jit(functools.partial(self.assign, advance=advance))
 
     def assign(
         self,
@@ -79,7 +74,7 @@ class Update:
         `advance` is a compiled version of the method `advance`.
         """
         # An accelerator would stop at each branch, and wait for the host to choose.
-        if self.is_large and scalars.share is not None and not compiling.has_accelerator():
+        if self._is_large and scalars.share is not None and not compiling.has_accelerator():
             self._assign_in_branches([column[0] for column in columns], gradients[0], scalars)
             return
         [bundle] = self._dynamics(scalars).bundles
@@ -111,6 +106,11 @@ class Update:
             has_noise=has_noise and scalars.seed is not None,
         )
         return [ops.cast(bundle.join(chain.weights), weights.dtype), *chain.rule_states[0]]
+
+    @property
+    def _is_large(self) -> bool:
+        first, *others = self.variables
+        return not others and math.prod(first.shape) >= _SIZE_WORTH_BRANCHING
 
     def _dynamics(self, scalars: Scalars) -> Dynamics:
         return Dynamics(
@@ -151,12 +151,7 @@ def key_of(prior: Prior | None) -> Hashable:
     return id(prior)
 
 
-def _compile(update: Update) -> Callable[..., None]:
-    if update.is_large:  # With the assignments inside XLA, no copy of the variable is made.
-        return compiling.jit(update.assign, xla=True)
-    # XLA would compile a kernel for each slot of each variable, so the assignments stay outside.
-    advance = compiling.jit(update.advance, xla=True)
-    return compiling.jit(functools.partial(update.assign, advance=advance))
-
-
-_compile_once = functools.lru_cache(_MOST_SHARED_UPDATES)(_compile)
+@functools.lru_cache(_MOST_SHARED_UPDATES)
+def _shared_advance(update: Update) -> Callable[..., list[Tensor]]:
+    """TensorFlow never frees what XLA has compiled, so optimizers with equal settings share it."""
+    return compiling.jit(update.advance, xla=True)
