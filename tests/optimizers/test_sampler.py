@@ -147,7 +147,7 @@ def test_an_equal_optimizer_compiles_nothing_new(monkeypatch):
             "num_data=5, prior=None, seed=1)",
         ),
         (lambda: bdl.optimizers.AutoSGHMC(num_data=5, seed=1), "AutoSGHMC(num_data=5, seed=1)"),
-        (lambda: bdl.optimizers.VSGD(kappa_1=0.7), "VSGD(kappa_1=0.7)"),
+        (lambda: bdl.optimizers.VSGD(kappa_1=0.7), "VSGD(kappa_1=0.7, max_variance_ratio=30.0)"),
         (lambda: bdl.optimizers.ConstantVSGD(0.1), "ConstantVSGD(learning_rate=0.1)"),
         (lambda: bdl.schedules.Polynomial(0.1, offset=9), "Polynomial(initial=0.1, offset=9.0)"),
     ],

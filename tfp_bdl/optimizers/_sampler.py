@@ -9,7 +9,7 @@ import numpy as np
 
 from tfp_bdl import priors, schedules
 from tfp_bdl._backend import compiling, ops, replicas, saved_variables
-from tfp_bdl._base import LearningRate, TensorLike, checks
+from tfp_bdl._base import LearningRate, TensorLike, checks, configs
 from tfp_bdl._chain import ChainState, KineticEnergy, check_can_sample
 from tfp_bdl._keras import fitting, keras_internals, probes
 from tfp_bdl._rules import Stages
@@ -204,6 +204,9 @@ class Sampler(RuleOptimizer):
                 [shape, priors.deserialize(prior, custom_objects)] for shape, prior in matched
             ]
         return sampler
+
+    def __repr__(self) -> str:
+        return configs.describe(self, prior=self.prior)
 
     @property
     def _schedule(self) -> LearningRate | None:
