@@ -1,6 +1,5 @@
 """`Posterior`, and how its draws are run to predict, score and serve."""
 
-from tfp_bdl._posterior.evaluation import total_log_likelihoods
 from tfp_bdl._posterior.per_draw import (
     FEWEST_DRAWS,
     LARGEST_R_HAT,
@@ -12,7 +11,6 @@ from tfp_bdl._posterior.per_draw import (
     cycle_labels,
     draw_groups,
     held_in_memory,
-    log_likelihoods,
     median_of_finite,
     read_draws,
     replayable_inputs,
@@ -24,7 +22,6 @@ from tfp_bdl._posterior.predicting import BATCH_SIZE, require_posterior_likeliho
 from tfp_bdl._posterior.sources import (
     NEW_SEEDS,
     SHARED_SEED,
-    GaussianDraws,
     by_position,
     chains_sharing_a_seed,
     gaussian_draws,
@@ -37,7 +34,6 @@ __all__ = [
     "NEW_SEEDS",
     "SHARED_SEED",
     "Batches",
-    "GaussianDraws",
     "HeadDraws",
     "ModelDraws",
     "Posterior",
@@ -50,12 +46,10 @@ __all__ = [
     "draws_of",
     "gaussian_draws",
     "held_in_memory",
-    "log_likelihoods",
     "median_of_finite",
     "read_draws",
     "replayable_inputs",
     "require_posterior_likelihood",
     "scalar_columns",
     "split_r_hat",
-    "total_log_likelihoods",
 ]

@@ -3,17 +3,17 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from tfp_bdl._base import Inputs, Nest, Targets, Verbose, checks
+from tfp_bdl._base import Inputs, Targets, checks
 from tfp_bdl._data import arrays
 from tfp_bdl._model import head_targets, head_weights
-from tfp_bdl._posterior.predicting import BATCH_SIZE, Chunk, Passes, require_posterior_likelihood
-from tfp_bdl._store import Draw, Draws
+from tfp_bdl._posterior.predicting import Chunk, Passes, require_posterior_likelihood
+from tfp_bdl._store import Draws
 from tfp_bdl.likelihoods import (
     Likelihoods,
     Scorer,
@@ -58,30 +58,6 @@ def evaluate(passes: Passes, weights: np.ndarray) -> dict[str, float]:
     return scores
 
 
-def total_log_likelihoods(
-    draws: Sequence[Draw],
-    likelihood: Likelihoods,
-    x: Inputs,
-    y: Targets = None,
-    sample_weight: Nest = None,
-    *,
-    batch_size: int = BATCH_SIZE,
-    verbose: Verbose = 0,
-) -> tuple[np.ndarray, int]:
-    """log p(data | draw) for each draw, and the number of examples."""
-    require_posterior_likelihood(likelihood)
-    passes = Passes(
-        Draws(draws), likelihood, x, y, sample_weight, batch_size=batch_size, verbose=verbose
-    )
-    totals, count = np.zeros(len(draws)), 0
-    for chunk in passes:
-        count += chunk.size
-        for group, heads in _groups(passes, chunk, np.ones(len(draws))):
-            each = [head.log_likelihoods() for head in heads.values()]
-            totals[group] += np.sum(each, axis=(0, 2))
-    return totals, count
-
-
 def cycle_weights(
     draws: Draws, likelihood: Likelihoods, x: Inputs, y: Targets, **options: Any
 ) -> np.ndarray:
@@ -90,7 +66,12 @@ def cycle_weights(
     cycles = [f"{draw.chain.id}/{cycle}" for draw, cycle in pairs]
     if x is None:
         raise ValueError(checks.message("x", "the training data to weight by cycle", x))
-    totals, _ = total_log_likelihoods(draws, likelihood, x, y, **options)
+    require_posterior_likelihood(likelihood)
+    passes = Passes(draws, likelihood, x, y, **options)
+    totals = np.zeros(len(draws))  # log p(data | draw)
+    for chunk in passes:
+        for group, heads in _groups(passes, chunk, np.ones(len(draws))):
+            totals[group] += np.sum([head.log_likelihoods() for head in heads.values()], (0, 2))
     labels, cycle_of = np.unique(cycles, return_inverse=True)
     # The cycle's weight K / sum(1 / likelihood), shared among its K draws.
     log_shares = [-special.logsumexp(-totals[cycle_of == c]) for c in range(len(labels))]
@@ -108,6 +89,7 @@ def recorded(draws: Draws, name: str) -> list[Any]:
 def _groups(
     passes: Passes, chunk: Chunk, weights: np.ndarray
 ) -> Iterator[tuple[slice, dict[str, Scorer]]]:
+    """Runs a few draws at a time, and yields their positions and each scored head by name."""
     size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
     names = passes.head_names
     for noise, start in itertools.product(passes.noises, range(0, len(passes.draws), size)):

@@ -17,7 +17,6 @@ from scipy import special, stats
 from tfp_bdl._base import Inputs, Nest, Targets, Verbose
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._model import PerHead, head_targets, head_weights
-from tfp_bdl._posterior.evaluation import total_log_likelihoods
 from tfp_bdl._posterior.noise import Reruns, means_of
 from tfp_bdl._posterior.posterior import Posterior, draws_of
 from tfp_bdl._posterior.predicting import Chunk, Passes, require_posterior_likelihood
@@ -64,10 +63,6 @@ def held_in_memory(posterior: Posterior) -> Posterior:
     """The same posterior, which no longer needs its store."""
     draws = [dataclasses.replace(draw, values=draw.read()) for draw in draws_of(posterior)]
     return Posterior(draws, posterior.likelihood)
-
-
-def log_likelihoods(posterior: Posterior, *data: Any) -> tuple[np.ndarray, int]:  # SHIM
-    return total_log_likelihoods(draws_of(posterior), posterior.likelihood, *data)
 
 
 def read_draws(

@@ -67,7 +67,7 @@ def served_model(
 class _MatchesColumns:
     """A mixin, listed before `keras.Model`, that matches a data frame's columns by label."""
 
-    def training_columns(self) -> arrays.Columns:
+    def training_columns(self) -> Columns:
         raise NotImplementedError
 
     def __call__(self, inputs: Nest, *arguments: Any, **options: Any) -> Nest:
@@ -88,7 +88,7 @@ class _MatchesColumns:
 class Labelled(_MatchesColumns, keras.Model):
     """A functional model that ends in a `ServedPosterior`."""
 
-    def training_columns(self) -> arrays.Columns:
+    def training_columns(self) -> Columns:
         return self.layers[-1].training_columns()
 
 
@@ -116,8 +116,9 @@ class ServedPosterior(_MatchesColumns, keras.Model):
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.networks, self.level = list(networks), level
-        # Keras would track and wrap these as attributes, but does not look inside a closure.
-        self._settings = lambda: _Settings(tuple(shares), likelihood, columns or {})
+        settings = _Settings(tuple(shares), likelihood, columns or {})
+        # Keras would track and wrap an attribute, but does not look inside a closure.
+        self._settings = lambda: settings
         self._summaries = autodiff.TracedCall(self._summarise)
 
     def training_columns(self) -> Columns:

@@ -76,18 +76,6 @@ def gaussian_draws(
     ]
 
 
-class GaussianDraws:  # SHIM
-    def __init__(self, chain: Chain, spreads: Sequence[Spread], num_draws: int, seed: int) -> None:
-        self.chain, self.records = chain, [Record()] * num_draws
-        self._draws = gaussian_draws(chain, spreads, num_draws, seed)
-        self.extras: dict[int, Values] = {}
-
-    def draws(self) -> list[Any]:
-        for index, draw in enumerate(self._draws):
-            vars(draw)["index"] = index
-        return [d.updated(self.extras[i]) if self.extras else d for i, d in enumerate(self._draws)]
-
-
 def by_position(vector: np.ndarray, positions: Sequence[int], chain: Chain) -> Values:
     """Splits a vector into the chain's weights at these positions, in their own shapes."""
     shapes = [tuple(chain.function.variables[i].shape) for i in positions]
@@ -142,11 +130,11 @@ def mcmc_draws(
     _check_health([part[list(records)] for part in parts])
 
     indices = positions_of(model.trainable_weights, model.weights)
-    first = Chain.starting_at(model)
+    function = ModelFunction(model)
     shared = {i: v.numpy() for i, v in enumerate(model.weights) if i not in indices}
     draws = []
     for column in range(parts[0].shape[1]):
-        chain = Chain(first.function, shared, settings={"method": "tfp.mcmc"})
+        chain = Chain(function, shared, settings={"method": "tfp.mcmc"})
         for row, record in records.items():
             values = {
                 i: np.array(part[row, column]) for i, part in zip(indices, parts, strict=True)

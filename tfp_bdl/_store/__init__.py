@@ -11,8 +11,6 @@ from tfp_bdl._store.draws import (
     Record,
     Stack,
     Values,
-    header_for,
-    in_memory,
     serialize_for_store,
 )
 from tfp_bdl._store.files import (
@@ -36,8 +34,6 @@ __all__ = [
     "Stack",
     "Store",
     "Values",
-    "header_for",
-    "in_memory",
     "local_path",
     "migrations",
     "open_store",

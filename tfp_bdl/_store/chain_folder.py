@@ -120,9 +120,6 @@ class ChainFolder:
         files.write_arrays(path, draw.read(), header)
         return dataclasses.replace(draw, values=StoredValues(path, self._staging))
 
-    def write(self, number: int, chain: Chain, record: Record, values: Any) -> Draw:
-        return self.add(number, Draw(chain, record, values))
-
     def remove(self, number: int) -> None:
         self._draw_path(number).unlink(missing_ok=True)
 

@@ -322,7 +322,3 @@ def _spec_for_any_batch(part: Any) -> Any:
 # SHIM
 def in_memory(chain: Chain, record: Record, values: Values, key: Key | None = None) -> Draw:
     return Draw(chain, record, values, key)
-
-
-def header_for(record: Record) -> Record:
-    return record
