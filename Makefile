@@ -18,7 +18,7 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
 	$(addprefix tests/layers/test_,convert.py kl.py mean_field.py sde_in_keras.py) \
 	$(addprefix tests/optimizers/test_,sampler.py vsgd_in_keras.py) \
 	$(addprefix tests/posterior/test_,from_model.py models.py store.py store_models.py) \
-	$(addprefix tests/posterior/test_,as_model.py lineup.py) tests/inference/test_laplace.py \
+	$(addprefix tests/posterior/test_,as_model.py groups.py) tests/inference/test_laplace.py \
 	tests/layers/test_own_losses.py tests/optimizers/test_short_batches.py \
 	tests/layers/test_wrapper.py tests/posterior/test_inner_dropout.py \
 	$(addprefix tests/layers/test_,elbo_refusals.py slopes.py) tests/optimizers/test_num_data.py \

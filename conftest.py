@@ -35,7 +35,16 @@ def pytest_sessionstart(session):
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * 3
         )
+        _turn_off_autotuning(tf)
     gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage yet.
+
+
+def _turn_off_autotuning(tf):
+    """On a busy machine, freeing an autotuned iterator can wait a minute for the tuner's thread."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    prepare = tf.data.Dataset._apply_debug_options  # Each new iterator calls it.
+    tf.data.Dataset._apply_debug_options = lambda self: prepare(self).with_options(options)
 
 
 def _backend():
@@ -56,7 +65,7 @@ def _fresh_module():
 
 @pytest.fixture(autouse=True)
 def _fresh_keras():
-    """Frees the last test's graphs and iterators: left for later, that can block for a minute."""
+    """Frees the last test's graphs, and resets Keras's seed and dtypes."""
     import keras
 
     gc.collect()
@@ -79,7 +88,7 @@ def pytest_runtest_call():
     except (ImportError, NotImplementedError) as error:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         ours = [f.f_code.co_name for f in frames if f.f_globals["__name__"].startswith("tfp_bdl")]
-        has_own_likelihood = ("_law", "for_tfp") in itertools.pairwise(ours)
+        has_own_likelihood = ("_distribution_at", "for_tfp") in itertools.pairwise(ours)
         is_asked_for = not ours or ours[0] in _OF_TENSORFLOW or has_own_likelihood
         if _backend() == "jax" and is_asked_for and "tensorflow" in str(error).lower():
             pytest.skip("needs TensorFlow")

@@ -7,7 +7,7 @@ import numpy as np
 
 import tfp_bdl as bdl
 from tfp_bdl._model.function import ModelFunction
-from tfp_bdl._store.draws import Chain, Record, in_memory
+from tfp_bdl._store import Chain, Draw, Record
 
 NORMAL = bdl.likelihoods.Normal(1.0)
 
@@ -27,7 +27,7 @@ def posterior(kernels, likelihood=NORMAL, *, per_cycle=None, priors=None, **reco
         Record(100 * (i + 1), per_cycle and i // per_cycle, 0.1, **record)
         for i in range(len(kernels))
     ]
-    draws = [in_memory(chain, r, {0: k}) for r, k in zip(records, kernels, strict=True)]
+    draws = [Draw(chain, r, {0: k}) for r, k in zip(records, kernels, strict=True)]
     return bdl.Posterior(draws, likelihood)
 
 

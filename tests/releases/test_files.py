@@ -45,6 +45,21 @@ def assert_ends_as_recorded(posterior, path):
         np.testing.assert_allclose(ours[:, ~is_statistic], theirs[:, ~is_statistic], 2e-4, 2e-6)
 
 
+def is_migrated(path):
+    """Version 0.1's `AutoSGHMC` carries on under today's rule, and so by another path."""
+    return (path.parents[1].name, path.stem) == ("0.1", "AutoSGHMC")
+
+
+def assert_trains_on_near_recorded(model, path):
+    """The migrated sampler ends far nearer to the recorded weights than it started."""
+    first, found = cases.flat(model.get_weights()), cases.carry_on(model)
+    with np.load(path) as recorded:
+        np.testing.assert_allclose(found["predictions"], recorded["predictions"], 2e-4, 2e-6)
+        assert found["optimizer"][0] == recorded["optimizer"][0] == 24
+        moved, missed = (np.abs(w - recorded["weights"]).max() for w in (first, found["weights"]))
+    assert missed < moved / 10
+
+
 def test_every_optimizer_and_layer_has_a_case_for_the_next_release():
     for module, kind in ((bdl.optimizers, keras.Optimizer), (bdl.layers, keras.Layer)):
         values = [getattr(module, name) for name in module.__all__]
@@ -66,8 +81,10 @@ def test_a_saved_model_predicts_and_trains_on(path):
         assert found["optimizer"][0] == recorded["optimizer"][0] == 24
         if not path.stem.startswith("MeanField"):
             np.testing.assert_allclose(found["predictions"], recorded["predictions"], 2e-4, 2e-6)
-        return
-    assert_as_recorded(cases.carry_on(model), path.with_suffix(".npz"))
+    elif is_migrated(path):
+        assert_trains_on_near_recorded(model, path.with_suffix(".npz"))
+    else:
+        assert_as_recorded(cases.carry_on(model), path.with_suffix(".npz"))
 
 
 @reads_configs
@@ -95,7 +112,14 @@ def test_the_store_of_a_killed_run_opens(path):
 def test_a_killed_run_carries_on_as_if_left_alone(path, tmp_path):
     folder = shutil.copytree(path, tmp_path / "run")
     # With another seed, all that the run needs must come from the backup.
-    assert_ends_as_recorded(cases.run_script(path.name, folder, seed=1), path / "ended.npz")
+    resumed = cases.run_script(path.name, folder, seed=1)
+    if is_migrated(path):
+        assert_as_recorded(cases.describe(resumed[:2]), path / "killed.npz")
+        with np.load(path / "ended.npz") as recorded:
+            assert [resumed.steps, resumed.cycles] == recorded["records"][:2].tolist()
+        assert np.isfinite(cases.describe(resumed)["weights"]).all()
+    else:
+        assert_ends_as_recorded(resumed, path / "ended.npz")
 
 
 @backends.only_tensorflow
@@ -138,9 +162,9 @@ def test_a_pickled_estimator_keeps_any_likelihood_or_prior(path):
 
 
 @backends.only_tensorflow
-def test_the_weights_file_of_an_older_sampler_brings_its_rule_along(tmp_path):
+def test_the_weights_file_of_an_older_sampler_is_migrated(tmp_path):
     path = cases.HERE / "0.1" / "models" / "AutoSGHMC.keras"
     model = cases.SAVED_MODELS["AutoSGHMC"]()
     model.optimizer.build(model.trainable_weights)
     model.load_weights(zipfile.ZipFile(path).extract("model.weights.h5", tmp_path))
-    assert_as_recorded(cases.carry_on(model), path.with_suffix(".npz"))
+    assert_trains_on_near_recorded(model, path.with_suffix(".npz"))
