@@ -5,6 +5,7 @@ import shutil
 import warnings
 import zipfile
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -50,14 +51,17 @@ def is_migrated(path):
     return (path.parents[1].name, path.stem) == ("0.1", "AutoSGHMC")
 
 
-def assert_trains_on_near_recorded(model, path):
-    """The migrated sampler ends far nearer to the recorded weights than it started."""
-    first, found = cases.flat(model.get_weights()), cases.carry_on(model)
-    with np.load(path) as recorded:
-        np.testing.assert_allclose(found["predictions"], recorded["predictions"], 2e-4, 2e-6)
-        assert found["optimizer"][0] == recorded["optimizer"][0] == 24
-        moved, missed = (np.abs(w - recorded["weights"]).max() for w in (first, found["weights"]))
-    assert missed < moved / 10
+def assert_keeps_its_state(model, path):
+    """tests/optimizers/test_automatic.py checks that the migrated sampler is exact."""
+    with h5py.File(zipfile.ZipFile(path).open("model.weights.h5")) as file:
+        saved = [file[f"optimizer/vars/{i}"][()] for i in range(len(file["optimizer/vars"]))]
+    kept = [v.numpy() for v in model.optimizer.variables if "roughness" not in v.name]
+    scalars = 2 * len(model.trainable_weights)  # They have become the roughness.
+    np.testing.assert_equal(kept, saved[:-scalars])
+    found, recorded = cases.carry_on(model), np.load(path.with_suffix(".npz"))
+    np.testing.assert_allclose(found["predictions"], recorded["predictions"], 2e-4, 2e-6)
+    assert found["optimizer"][0] == 24
+    assert np.isfinite(found["weights"]).all()
 
 
 def test_every_optimizer_and_layer_has_a_case_for_the_next_release():
@@ -82,7 +86,7 @@ def test_a_saved_model_predicts_and_trains_on(path):
         if not path.stem.startswith("MeanField"):
             np.testing.assert_allclose(found["predictions"], recorded["predictions"], 2e-4, 2e-6)
     elif is_migrated(path):
-        assert_trains_on_near_recorded(model, path.with_suffix(".npz"))
+        assert_keeps_its_state(model, path)
     else:
         assert_as_recorded(cases.carry_on(model), path.with_suffix(".npz"))
 
@@ -167,4 +171,4 @@ def test_the_weights_file_of_an_older_sampler_is_migrated(tmp_path):
     model = cases.SAVED_MODELS["AutoSGHMC"]()
     model.optimizer.build(model.trainable_weights)
     model.load_weights(zipfile.ZipFile(path).extract("model.weights.h5", tmp_path))
-    assert_trains_on_near_recorded(model, path.with_suffix(".npz"))
+    assert_keeps_its_state(model, path)
