@@ -21,8 +21,8 @@ def over_steps(function, steps):
 @example(1, 0)
 @example(1024, 0)
 def test_an_order_holds_every_row_once(size, seed):
-    order = Randomness(key_from(seed), 0).test_order(size)
-    assert sorted(order.rows(tf.range(size)).numpy()) == list(range(size))
+    rows = Randomness(key_from(seed), 0).test_rows(size, tf.range(size))
+    assert sorted(rows.numpy()) == list(range(size))
 
 
 def test_the_largest_table_stays_in_range():
@@ -47,6 +47,14 @@ def test_batch_means_of_sorted_rows_vary_as_random_samples_do(method, unread):
     assert z.var() == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3)])
+def test_repeated_normals_are_the_normals_of_equal_parts(shape):
+    randomness, part = Randomness(key_from(1), 5), tf.zeros(shape, tf.float64)
+    np.testing.assert_array_equal(
+        randomness.repeated_normals(part, 3), randomness.normals([part] * 3)
+    )
+
+
 def test_the_streams_are_distinct():
     randomness = Randomness(key_from((1, 2)), 5)
     first, second = randomness.normals([tf.zeros(5000)] * 2)
@@ -56,7 +64,7 @@ def test_the_streams_are_distinct():
         randomness.log_uniform(tf.TensorShape([5000])),
         randomness.distinct_rows(10**6, 5000),
         randomness.independent_rows(10**6, 5000),
-        randomness.test_order(10**6).rows(tf.range(5000)),
+        randomness.test_rows(10**6, tf.range(5000)),
     ]
     assert np.abs(np.corrcoef(columns) - np.eye(6)).max() < 0.05
     assert stats.kstest(np.exp(columns[2]), "uniform").pvalue > 0.001

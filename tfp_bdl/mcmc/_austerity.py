@@ -242,13 +242,11 @@ class AusterityMetropolisHastings(Kernel):
         randomness: Randomness,
     ) -> Move:
         proposed = self._propose(position, chains, previous.step, randomness)
-        order = randomness.test_order(self._table.size)
 
         def read(start: tf.Tensor) -> _Differences:
             positions, is_real = self._table.window(start, self._batch_size)
-            return self._differences(
-                position, proposed.position, chains, order.rows(positions), is_real
-            )
+            rows = randomness.test_rows(self._table.size, positions)
+            return self._differences(position, proposed.position, chains, rows, is_real)
 
         tolerance = self._tolerance_at(previous.step)
         decision = _decide(

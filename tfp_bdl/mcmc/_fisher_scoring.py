@@ -139,7 +139,7 @@ class StochasticGradientFisherScoring(Kernel):
         progress = fisher_scoring.warm_up_progress(
             previous.step, self._adaptation_steps, vector.dtype
         )
-        first, second, probe = randomness.normals([vector] * 3)
+        first, second, probe = randomness.repeated_normals(vector, 3)
         displacement, fisher = fisher_scoring.step(
             previous.fisher,
             self._observe(position, batch, chains, probe),

@@ -200,7 +200,7 @@ def _read_tree(size: Any, key: tf.Tensor, first: Any, last: Any, dtype: tf.DType
     def is_open(width: Any, *_: Any) -> tf.Tensor:
         return (first < last) & ~tf.reduce_all(is_inside(ends - ends % width, width))
 
-    change, area = (tf.cast(_normal_pair(size, key, 0)[i], dtype) for i in range(2))
+    change, area = (tf.cast(draws, dtype) for draws in _normal_pair(size, key, 0))
     root, zero = Increment(change, area / 12**0.5), tf.zeros_like(change)
     total = joined(Increment(zero, zero), root, 0, _LEAVES, True)
     _, _, total = tf.while_loop(is_open, descend, (_LEAVES, [root, root], total))
