@@ -55,6 +55,8 @@ def test_the_mode_of_a_regression_from_far_away(order):
             mode.random_walk_fn()
         return
     np.testing.assert_allclose(mode.covariance, problem.covariance, rtol=1e-3)
+    assert repr(mode).startswith(f"Mode(state=[{mode.state[0]:.7g}, ")
+    assert repr(mode).endswith("], covariance=<array of shape (3, 3)>)")
     (steps,) = mode.random_walk_fn(2.0)([tf.zeros((20_000, 3))], (0, 1))
     np.testing.assert_allclose(np.cov(steps.numpy().T), 4 * problem.covariance, rtol=0.06)
 

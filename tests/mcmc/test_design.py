@@ -109,6 +109,17 @@ def test_the_design_is_the_cheapest_that_keeps_the_budget():
     assert mcmc.design_test(0, num_data=5000, **grid).tolerance == 0
 
 
+def test_the_records_are_shown_on_one_line():
+    assert repr(mcmc.Design(100, 0.05, 0.01, 0.25)) == (
+        "Design(batch_size=100, tolerance=0.05, error=0.01, data_fraction=0.25)"
+    )
+    exact = mcmc.forecast_test(1, tolerance=0, **TENTHS)
+    assert repr(exact) == "Forecast(error=0.0, data_fraction=1.0)"
+    shown = repr(mcmc.Pilot(*np.zeros((4, 100)), 5000))
+    assert shown.startswith("Pilot(log_accept_ratio=<array of shape (100,)>, ")
+    assert shown.endswith("num_data=5000)")
+
+
 def test_a_pilot_allows_a_cheaper_design_than_the_worst_case():
     ratios = np.random.default_rng(0).normal(-2, 2, 50)
     pilot = mcmc.Pilot(ratios, np.full(50, 0.03), np.zeros(50), np.full(50, 3), 2000)

@@ -1,6 +1,7 @@
 """What all the kernels owe to `tfp.mcmc`, and their errors."""
 
 import inspect
+import re
 
 import numpy as np
 import pandas
@@ -48,6 +49,27 @@ def test_it_is_a_pure_function_in_every_mode(kind):
     compiled = tf.function(kernel.copy().one_step, jit_compile=True)
     np.testing.assert_allclose(walk(kernel, start, range(4), step=compiled)[0], eager, atol=1e-6)
     assert np.all(walk(kernel, start, range(1, 5), step=compiled)[0] != eager)
+
+
+@every_kernel
+def test_a_kernel_and_its_results_are_shown_on_one_line(kind):
+    kernel = make(kind, seed=4)
+    assert repr(kernel).startswith(
+        f"{kind.__name__}(log_prior_fn=log_prior, log_likelihood_fn=log_likelihood, "
+        "data=(<array of shape (200, 3)>, <array of shape (200,)>), batch_size=20, "
+    )
+    assert repr(kernel).endswith(", seed=4)")
+    results = kernel.bootstrap_results(PROBLEM.start(50))
+    assert repr(results).startswith(
+        f"{type(results).__name__}(step=0, is_accepted=<array of shape (50,)>, "
+    )
+    assert not re.search(r"\n|Tensor|0x", f"{kernel!r} {results!r}")
+
+
+def test_a_proposal_and_the_automatic_kernel_show_their_settings():
+    assert repr(mcmc.LangevinProposal(0.25)) == "LangevinProposal(step_size=0.25)"
+    kernel = mcmc.AutomaticHamiltonianMonteCarlo(PROBLEM.log_prior, steps=1000)
+    assert repr(kernel) == "AutomaticHamiltonianMonteCarlo(log_prior_fn=log_prior, steps=1000)"
 
 
 def test_with_its_own_seed_a_resumed_chain_takes_the_same_path():

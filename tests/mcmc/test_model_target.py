@@ -104,6 +104,14 @@ def test_a_model_that_is_no_likelihood_is_refused(last, message):
         tf.function(target.log_likelihood_fn)(*target.initial_state, problems.classification())
 
 
+def test_a_target_shows_its_model_and_likelihood():
+    target = regression_target()
+    assert repr(target) == (
+        f"<ModelTarget of the model {target.model.name!r}: 3 trainable weights, "
+        "likelihood=Normal(scale=1.0)>"
+    )
+
+
 def test_bad_arguments():
     target = regression_target()
     with pytest.raises(ValueError, match="`likelihood` must be"):

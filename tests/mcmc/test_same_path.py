@@ -9,6 +9,7 @@ import tfp_bdl as bdl
 from tests import problems
 from tfp_bdl import mcmc
 from tfp_bdl._backend import noise
+from tfp_bdl.mcmc._randomness import Randomness
 
 SIZE, BATCH_SIZE, STEPS = 40, 10, 6
 PRIOR = {"kernel": bdl.priors.Normal(0.5), "bias": bdl.priors.StudentT(2.0)}
@@ -52,7 +53,12 @@ def test_same_path(make_optimizer, kind, options, monkeypatch):
         values = tf.sin(tf.range(np.prod(shape), dtype=tf.float32) + phase)
         return tf.cast(tf.reshape(values, shape), dtype)
 
+    def normals(_, parts):
+        return [same_noise(part.shape, None) for part in parts]
+
     monkeypatch.setattr(noise, "normal", same_noise)
+    monkeypatch.setattr(Randomness, "normals", normals)
+    monkeypatch.setattr(Randomness, "repeated_normals", lambda _, part, n: normals(_, [part] * n))
     x, y = problems.classification(SIZE, classes=2)
     model = problems.dense(1)
     model.compile(make_optimizer(), bdl.likelihoods.Bernoulli())

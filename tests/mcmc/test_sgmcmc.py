@@ -61,24 +61,43 @@ def test_exploration_stages_have_no_noise():
     np.testing.assert_array_equal(np.abs(draws - descended) > 1e-6, trace.is_sampling)
 
 
-@pytest.mark.parametrize(("alpha", "prior_scale"), [(1.5, 3.0), (0.0, 0.08)])
-def test_fisher_scoring_is_exact_on_a_gaussian_from_far_away(alpha, prior_scale):
-    problem = chains.Regression(1000, prior_scale=prior_scale)
-    kernel = Fisher(*problem.target, batch_size=200, alpha=alpha, adaptation_steps=300)
+def fisher_chains(problem, start, burn_in, **options):
+    """A function of `alpha` and the prior's scale, which compiles once for all their values."""
+
+    @tf.function(jit_compile=True, autograph=False)
+    def run(alpha, prior_scale):
+        def log_prior(weights):
+            return -0.5 * tf.reduce_sum(tf.square(weights / prior_scale), -1)
+
+        kernel = Fisher(log_prior, *problem.target[1:], batch_size=200, alpha=alpha, **options)
+        return tfp.mcmc.sample_chain(
+            12_000,
+            start,
+            kernel=kernel,
+            num_burnin_steps=burn_in,
+            trace_fn=None,
+            return_final_kernel_results=True,
+            seed=(0, 0),
+        )
+
+    return lambda *settings: run(*tf.constant(settings, tf.float64))
+
+
+def test_fisher_scoring_is_exact_on_a_gaussian_from_far_away():
     start = np.array([[0.0, 0, 0], [300, -1000, 50]])
-    draws, _, results = chains.run(kernel, start, 12_000, burn_in=400)
-    assert mcmc.check_chain(results)
-    for chain in range(2):
-        problem.assert_matches(draws[:, chain], mean=0.12, variance=0.14)
+    run = fisher_chains(chains.Regression(1000), start, 400, adaptation_steps=300)
+    for alpha, prior_scale in [(1.5, 3.0), (0.0, 0.08)]:
+        draws, _, results = run(alpha, prior_scale)
+        assert mcmc.check_chain(results)
+        problem = chains.Regression(1000, prior_scale=prior_scale)
+        for chain in range(2):
+            problem.assert_matches(draws[:, chain], mean=0.12, variance=0.14)
 
 
 def test_diagonal_fisher_scoring_needs_a_larger_alpha_on_a_correlated_posterior():
     problem = chains.Regression(1000)
-    ratios = {}
-    for alpha in (0.0, 4.0):
-        kernel = Fisher(*problem.target, batch_size=200, alpha=alpha, diagonal=True)
-        draws = chains.run(kernel, problem.start(8), 12_000, burn_in=1000)[0]
-        ratios[alpha] = problem.errors(draws)[1]
+    run = fisher_chains(problem, problem.start(8), 1000, diagonal=True)
+    ratios = {alpha: problem.errors(run(alpha, problem.prior_scale)[0])[1] for alpha in (0.0, 4.0)}
     assert ratios[0.0].min() < 0.3
     assert ratios[0.0].max() > 2
     np.testing.assert_allclose(ratios[4.0], 1, atol=0.2)

@@ -67,6 +67,13 @@ def test_solve_follows_the_tree_that_it_is_given():
         np.testing.assert_allclose(np.array(results.states)[:, -1], expected, atol=1e-12)
 
 
+def test_a_tree_and_its_increments_are_shown_on_one_line():
+    tree = sde.BrownianTree(0, 2, seed=5)
+    assert repr(tree) == "BrownianTree(final_time=2.0, seed=5)"
+    array = "<array of shape (20000,)>"
+    assert repr(tree.increment(0, 1, like=LIKE)) == f"Increment(change={array}, levy_area={array})"
+
+
 def test_an_empty_interval_has_no_noise_and_one_outside_is_refused():
     tree = sde.BrownianTree(seed=0)
     for time in (0, 0.3, 1):

@@ -68,12 +68,18 @@ def test_exact_gradients_equal_finite_differences(options):
 
 @pytest.mark.parametrize(("method", "limit"), [("euler", 0.03), ("shark", 1e-3)])
 def test_the_adjoint_converges(method, limit):
-    def error(step_size):
-        options = {"method": method, "step_size": step_size, "brownian": None, "seed": 0}
-        exact, adjoint = (gradients(graph, gradient=g, **options) for g in ("backprop", "adjoint"))
-        return np.linalg.norm(adjoint - exact) / np.linalg.norm(exact)
+    options = {"method": method, "brownian": None, "seed": 0}
+    RATE.assign(POINT[3])
 
-    coarse, fine = error(2**-3), error(2**-6)
+    @graph
+    def error(step_size):
+        exact, adjoint = (
+            differentiate(tf.constant(POINT), gradient=mode, step_size=step_size, **options)
+            for mode in ("backprop", "adjoint")
+        )
+        return tf.norm(adjoint - exact) / tf.norm(exact)
+
+    coarse, fine = map(error, tf.constant([2**-3, 2**-6]))
     assert 0 < fine < min(coarse / 4, limit)
 
 

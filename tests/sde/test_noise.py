@@ -22,26 +22,30 @@ def traced(*arguments, **options):
     return tf.function(lambda: sde.solve(*arguments, **options), autograph=False)()
 
 
-def geometric_error(calculus, **options):
-    """The strong error on geometric Brownian motion, whose exact end is a function of B(1)."""
+def geometric_errors(calculus, step_sizes=(None,), **options):
+    """Strong errors on geometric Brownian motion, whose exact end is a function of B(1)."""
     start, tree = np.ones(400), sde.BrownianTree(seed=0)
     drift, diffusion = (lambda t, y: RATE * y), (lambda t, y: VOLATILITY * y)
     options |= {"noise": "diagonal", "calculus": calculus, "brownian": tree}
-    found = traced(drift, diffusion, start, **options).states[-1]
+
+    @tf.function(autograph=False)
+    def end(step_size):
+        return sde.solve(drift, diffusion, start, step_size=step_size, **options).states[-1]
+
     growth = RATE - VOLATILITY**2 / 2 * (calculus == "ito")
     exact = np.exp(growth + VOLATILITY * tree.increment(0, 1, like=start).change)
-    return np.mean(np.abs(found - exact))
+    return [np.mean(np.abs(end(size) - exact)) for size in step_sizes]
 
 
 @pytest.mark.parametrize(("method", "calculus"), SOUND)
 def test_strong_orders_on_geometric_brownian_motion(method, calculus):
-    coarse, fine = (geometric_error(calculus, method=method, step_size=2**-n) for n in (4, 8))
+    coarse, fine = geometric_errors(calculus, tf.constant([2**-4, 2**-8]), method=method)
     assert np.log2(coarse / fine) / 4 == pytest.approx(0.5 if method == "euler" else 1, abs=0.1)
 
 
 @pytest.mark.parametrize(("method", "calculus"), [SOUND[1], SOUND[2], SOUND[4], SOUND[5]])
 def test_adaptive_steps_err_by_about_their_tolerance(method, calculus):
-    assert 1e-4 < geometric_error(calculus, method=method, rtol=2e-3) < 5e-3
+    assert 1e-4 < geometric_errors(calculus, method=method, rtol=2e-3)[0] < 5e-3
 
 
 def linear_moments(matrices, calculus, start):

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -20,8 +22,17 @@ def decay(t, y):
 
 def final_state(diffusion=1.0, **options):
     start, tree = tf.fill([200], np.float64(0.3)), sde.BrownianTree(seed=0)
-    run = tf.function(lambda: sde.solve(wavy, diffusion, start, brownian=tree, **options))
-    return run().states[-1].numpy()
+    return sde.solve(wavy, diffusion, start, brownian=tree, **options).states[-1]
+
+
+@functools.cache
+def by_step_size(method, diffusion):
+    """One trace serves all step sizes."""
+    return tf.function(
+        lambda size: final_state(diffusion, step_size=size, method=method),
+        [tf.TensorSpec([], tf.float64)],
+        autograph=False,
+    )
 
 
 def rms(values):
@@ -30,13 +41,13 @@ def rms(values):
 
 def strong_order(method, diffusion, reference):
     steps = 2.0 ** -np.arange(4, 8)
-    errors = [rms(final_state(diffusion, step_size=h, method=method) - reference) for h in steps]
+    errors = [rms(by_step_size(method, diffusion)(h) - reference) for h in steps]
     return np.polyfit(np.log(steps), np.log(errors), 1)[0]
 
 
 @pytest.fixture(scope="module")
 def reference():
-    return final_state(step_size=2**-10)
+    return by_step_size("shark", 1.0)(2**-10)
 
 
 @pytest.mark.parametrize(("method", "order"), list(zip(METHODS, (1.0, 1.5, 1.0), strict=True)))
@@ -48,12 +59,13 @@ def test_shark_keeps_its_order_when_the_diffusion_varies_in_time():
     def diffusion(t):
         return 1 + tf.sin(5 * t)
 
-    assert strong_order("shark", diffusion, final_state(diffusion, step_size=2**-9)) > 1.42
+    assert strong_order("shark", diffusion, by_step_size("shark", diffusion)(2**-9)) > 1.42
 
 
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_adaptive_steps_converge_on_the_same_path(method, reference):
-    errors = [rms(final_state(rtol=tol, method=method) - reference) for tol in (3e-2, 1e-3)]
+    traced = tf.function(final_state, autograph=False)
+    errors = [rms(traced(rtol=tol, method=method) - reference) for tol in (3e-2, 1e-3)]
     assert errors[1] < min(errors[0] / 4, 5e-3)
 
 
@@ -134,9 +146,10 @@ def test_a_seed_gives_one_path_in_eager_graph_and_xla_execution(options):
         return sde.solve(wavy, 1, y, solution_times=[0, 0.5, 1], seed=seed, **options).states
 
     y, specs = tf.ones([3]), [tf.TensorSpec([None]), tf.TensorSpec([], tf.int32)]
+    eager = run(y, 7)
     for jit_compile in (False, True):
         traced = tf.function(run, specs, jit_compile=jit_compile)
-        np.testing.assert_allclose(traced(y, 7), run(y, 7), atol=1e-5)
+        np.testing.assert_allclose(traced(y, 7), eager, atol=1e-5)
         assert np.abs(traced(y, 8) - traced(y, 7)).max() > 0.1
 
 
@@ -166,6 +179,14 @@ def test_a_failure_is_never_silent(status):
     for results in (run(y, raise_on_failure=False), tf.function(run, jit_compile=True)(y)):
         assert results.status == status
         assert np.isfinite(results.states).tolist() == [[True] * 3, [False] * 3]
+
+
+def test_the_results_are_shown_on_one_line():
+    results = sde.solve(decay, 0, tf.ones([100]), step_size=0.5)
+    assert repr(results) == (
+        "Results(times=[1.0], states=<array of shape (1, 100)>, num_steps=2, "
+        "num_rejected_steps=0, status=SUCCESS)"
+    )
 
 
 def test_adaptive_steps_report_a_nan_drift():
