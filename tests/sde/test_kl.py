@@ -1,5 +1,7 @@
 """The KL between two drifts, against closed forms."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -50,8 +52,25 @@ def test_geometric_brownian_motions_are_a_constant_apart(options):
     np.testing.assert_allclose(tape.gradient(kl, [rate, volatility]), [25, -62.5], rtol=1e-4)
 
 
+@functools.cache
+def kl_and_slope(columns):
+    """The KL of a constant gap between the drifts, and its slope along the matrix's scale."""
+
+    @tf.function(jit_compile=columns == 3, autograph=False)  # One shape stands for XLA.
+    def function(matrix, gap):
+        options = {"noise": "general", "batch_ndims": 1, "step_size": 0.5, "method": "euler"}
+        with tf.GradientTape() as tape:
+            tape.watch(matrix)
+            _, kl = sde.solve_with_kl(
+                lambda t, y: gap + 0 * y, at_rest, matrix, tf.ones([3, 2]), seed=0, **options
+            )
+        return kl, tf.reduce_sum(tape.gradient(kl, matrix) * matrix)
+
+    return function
+
+
 @pytest.mark.parametrize(
-    ("matrix", "push"),
+    ("matrix", "control"),
     [
         (np.eye(2), [1, 2]),
         ([[1e3, 0], [8e-4, 6e-4]], [1, 2]),
@@ -60,21 +79,11 @@ def test_geometric_brownian_motions_are_a_constant_apart(options):
         ([[0, 0], [1, 2]], [1, -1]),
     ],
 )
-def test_a_matrix_takes_the_shortest_push(matrix, push):
-    is_wide = len(push) == 3  # One case stands for XLA.
-    matrix = tf.Variable(matrix, dtype=tf.float32)
-    gap = matrix.numpy() @ np.float32(push)
-
-    @tf.function(jit_compile=is_wide, autograph=False)
-    def kl_and_slope():
-        with tf.GradientTape() as tape:
-            options = {"noise": "general", "batch_ndims": 1, "step_size": 0.5, "method": "euler"}
-            drift = lambda t, y: gap + 0 * y  # noqa: E731
-            _, kl = sde.solve_with_kl(drift, at_rest, matrix, tf.ones([3, 2]), seed=0, **options)
-        return kl, tf.reduce_sum(tape.gradient(kl, matrix) * matrix)
-
+def test_a_matrix_takes_the_shortest_control(matrix, control):
+    matrix = np.float32(matrix)
+    gap = matrix @ np.float32(control)
     exact = np.sum((np.linalg.pinv(np.float64(matrix)) @ gap) ** 2) / 2
-    kl, slope = kl_and_slope()
+    kl, slope = kl_and_slope(len(control))(matrix, gap)
     np.testing.assert_allclose(kl, np.full((1, 3), exact), rtol=1e-4)
     np.testing.assert_allclose(slope, -2 * 3 * exact, 1e-3)  # The KL goes as 1 / scale^2.
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfp_bdl._base import Nest, arguments_in, checks, configs, rounding, warn
-from tfp_bdl._chain import Automatic
-from tfp_bdl._rules import Hamiltonian, Langevin, NoState, Rule, Step, Velocity
+from tfp_bdl._rules import Automatic, Hamiltonian, Langevin, NoState, Rule, Step, Velocity
 from tfp_bdl.mcmc import _parts
 from tfp_bdl.mcmc._kernel import Kernel, Move
 from tfp_bdl.mcmc._parts import (
@@ -97,7 +96,7 @@ class RuleKernel(Kernel):
         self, position: Parts, chains: tf.TensorShape, **shared: Any
     ) -> KernelResults:
         _parts.require_real(position)
-        states = [self._first_state(part, chains) for part in position]
+        states = [self._rule.init(part) for part in position]
         if tf.executing_eagerly():
             self._warn_of_rounding(position, chains, states)
         return self._results_type(**shared, **self._own_results(shared["step"], position, states))
@@ -149,14 +148,6 @@ class RuleKernel(Kernel):
 
     def _fields_for(self, states: list[Any]) -> dict[str, Any]:
         return {"rule_states": states}
-
-    def _first_state(self, part: tf.Tensor, chains: tf.TensorShape) -> Any:
-        """The rule's initial state, with each scalar repeated for every chain."""
-        shape = [*chains, *[1] * (part.shape.rank - chains.rank)] if chains.rank else []
-        return tf.nest.map_structure(
-            lambda field: field if field.shape.rank else tf.fill(shape, field),
-            self._rule.init(part),
-        )
 
     def _own_results(self, index: tf.Tensor, position: Parts, states: list[Any]) -> dict[str, Any]:
         stages = self._rule.stages(self._step_size.cycles)
