@@ -68,3 +68,16 @@ def test_the_streams_are_distinct():
     ]
     assert np.abs(np.corrcoef(columns) - np.eye(6)).max() < 0.05
     assert stats.kstest(np.exp(columns[2]), "uniform").pvalue > 0.001
+
+
+def test_the_draws_are_the_same_when_functions_run_eagerly():
+    def draws():
+        randomness = Randomness(key_from(1), 5)
+        return [*randomness.distinct_rows(70, 3), *randomness.normals([tf.zeros([])])]
+
+    expected = draws()
+    tf.config.run_functions_eagerly(True)
+    try:
+        assert draws() == expected
+    finally:
+        tf.config.run_functions_eagerly(False)

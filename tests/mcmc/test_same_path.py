@@ -10,6 +10,7 @@ from tests import problems
 from tfp_bdl import mcmc
 from tfp_bdl._backend import noise
 from tfp_bdl.mcmc._randomness import Randomness
+from tfp_bdl.optimizers import _update
 
 SIZE, BATCH_SIZE, STEPS = 40, 10, 6
 PRIOR = {"kernel": bdl.priors.Normal(0.5), "bias": bdl.priors.StudentT(2.0)}
@@ -49,14 +50,15 @@ def fisher_pair(diagonal):
 def test_same_path(make_optimizer, kind, options, monkeypatch):
     phase = tf.Variable(0.0)
 
-    def same_noise(shape, key, step=0, dtype=tf.float32):
-        values = tf.sin(tf.range(np.prod(shape), dtype=tf.float32) + phase)
-        return tf.cast(tf.reshape(values, shape), dtype)
+    def normal_at(positions, key, step, dtype):
+        return tf.cast(tf.sin(tf.cast(positions, tf.float32) + phase), dtype)
 
     def normals(_, parts):
-        return [same_noise(part.shape, None) for part in parts]
+        return [noise.normal(part.shape, tf.zeros(2, tf.uint32)) for part in parts]
 
-    monkeypatch.setattr(noise, "normal", same_noise)
+    # Both sides cache their traces, so the test goes around those caches.
+    monkeypatch.setattr(noise, "normal_at", normal_at)
+    monkeypatch.setattr(_update, "_shared_advance", _update._shared_advance.__wrapped__)
     monkeypatch.setattr(Randomness, "normals", normals)
     monkeypatch.setattr(Randomness, "repeated_normals", lambda _, part, n: normals(_, [part] * n))
     x, y = problems.classification(SIZE, classes=2)

@@ -99,7 +99,8 @@ def _threefry(key: tf.Tensor, positions: tf.Tensor, step: tf.Tensor) -> Any:
 
 def _permuted(positions: tf.Tensor, size: int, words: tf.Tensor) -> tf.Tensor:
     """A random permutation of `range(size)`, computed only at `positions`."""
-    rows = _feistel(tf.cast(positions, tf.uint32), size, size.bit_length() // 2, words)
+    count, low_bits = (tf.constant(n, tf.uint32) for n in (size, size.bit_length() // 2))
+    rows = _feistel(tf.cast(positions, tf.uint32), count, low_bits, words)
     return tf.cast(tf.ensure_shape(rows, positions.shape), tf.int32)
 
 
