@@ -9,6 +9,7 @@ import tfp_bdl as bdl
 from tests import problems, synthetic
 from tests.backends import tf
 from tfp_bdl import diagnostics
+from tfp_bdl._model import ModelFunction
 from tfp_bdl._store import Chain, Draw, Record
 
 EYE = np.eye(8)  # With these inputs a linear model predicts its weights.
@@ -101,8 +102,8 @@ def test_a_regularizer_counts_as_the_prior():
 )
 def test_a_model_whose_target_cannot_be_rebuilt_is_refused(layer):
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), layer()])
-    chain = Chain.starting_at(model, priors=[[0, None]])
-    draw = Draw(chain, Record(), chain.snapshot(model))
+    chain = Chain(ModelFunction(model), {}, priors=[[0, None]])
+    draw = Draw(chain, Record(), dict(enumerate(model.get_weights())))
     posterior = bdl.Posterior([draw], bdl.likelihoods.Categorical())
     with pytest.raises(ValueError, match=r"another function|Half precision"):
         diagnostics.configurational_temperature(posterior, *problems.classification())
