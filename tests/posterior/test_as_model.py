@@ -95,6 +95,11 @@ def test_a_backbone_is_held_once_and_the_graph_does_not_grow():
     assert found[0].count("Conv2D") == 1 and len(found[0]) == len(found[1])
 
 
+def test_the_draws_of_a_small_dense_network_run_at_once_and_not_in_a_loop():
+    found = operations(posteriors.regression()[0].as_model())
+    assert "BatchMatMulV2" in found
+
+
 def test_an_ensemble_of_one_architecture_is_one_graph():
     def size(members):
         models = [posteriors.mlp(layers.Dense(3)) for _ in range(members)]

@@ -106,11 +106,12 @@ class Passes:
 
     def run_all(self) -> Outputs:
         """The outputs of all the draws for all the data, under each of `noises` in turn."""
-        self._refuse_beyond_memory(self._most_examples)
+        memory = checks.total_memory()
+        self._refuse_beyond(memory, self._most_examples)
         chunks, examples = [], 0
         for chunk in self:
             examples += chunk.size  # Data of unknown length is refused as soon as it is too long.
-            self._refuse_beyond_memory(examples)
+            self._refuse_beyond(memory, examples)
             chunks.append(self._run_mixture(chunk))
             if self.has_noise:
                 self.batches += [arrays.copy(piece.rows) for piece in chunk.pieces]
@@ -164,10 +165,10 @@ class Passes:
         values = zip(*(outputs.values for outputs in each), strict=True)
         return Outputs(list(map(np.concatenate, values)), each[0].masks)
 
-    def _refuse_beyond_memory(self, examples: int) -> None:
+    def _refuse_beyond(self, memory: float, examples: int) -> None:
         count = self._components
         needed = (count + _COPIES_TO_SUMMARISE) * examples * self.bytes_per_example
-        if needed > checks.total_memory() / 2:
+        if needed > memory / 2:
             raise MemoryError(
                 f"The outputs of {count} draws on `x` take {needed / 1e9:.1f} GB, more "
                 "than half of the memory. Predict on part of `x`, or use `evaluate`, which streams."

@@ -23,7 +23,7 @@ _ELEMENTWISE = {
     *("Maximum", "Minimum", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Erf"),
     *("Softplus", "SelectV2", "Identity", "Cast", "BiasAdd", "Placeholder"),
 }
-_OF_DENSE_NETWORKS = {*_ELEMENTWISE, "MatMul", "Softmax", "ConcatV2", "BroadcastTo", "Shape"}
+_OF_DENSE_NETWORKS = {*_ELEMENTWISE, "MatMul", "Softmax", "ConcatV2", "BroadcastTo"}
 
 
 def run_draws(
@@ -137,7 +137,8 @@ class CutFunction:
         random = filter(program.may_vary, stateful)
         inputs = [tensor.op for tensor in arrays.leaves(x)]
         of_inputs = program.downstream(inputs)
-        of_draw = program.downstream([*(weights[i].op for i in own), key.op, *random])
+        sources = [*(weights[i].op for i in own), key.op, *random]
+        of_draw = program.downstream(sources)
         # Shapes are computed again in each part, so that converters see which of them are fixed.
         early = program.downstream(inputs, through=programs.reads_values) - of_draw
         if all(each.type in _ELEMENTWISE for each in early):  # Too little work to be worth sharing.
@@ -155,7 +156,9 @@ class CutFunction:
         late, read = program.upstream([*wanted, *self._effects], is_handed_over)
         self.feature_tensors = [tensor for tensor in read if tensor.op in early]
         self.noise_tensors = [tensor for tensor in read if tensor.op in noisy]
-        self._width = _dense_width([each for each in late if each in of_draw])
+        # All draws have the same shapes, so arithmetic on shapes needs no vectorising.
+        varying = program.downstream(sources, through=programs.reads_values)
+        self._width = _dense_width([each for each in late if each in varying])
 
     def _feeds(
         self, weights: Mapping[int, Tensor], x: Nest, key: Tensor | None = None
@@ -210,7 +213,8 @@ class Runner:
         program = function.program_to_run(x, stack.keys.shape[1], shares_noise=shares_noise)
         xla = function.uses_xla and not function.strategy()
         strategy = None if is_joined else function.strategy()
-        function.refuse_live(program.variables, stack.shared | stack.own)
+        if program.variables:
+            function.refuse_live(program.variables, stack.shared | stack.own)
         return function.kept(
             (program, tuple(stack.own), strategy),
             lambda: cls(CutFunction(function, program, stack.own, xla=xla), stack, strategy),
