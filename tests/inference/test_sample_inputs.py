@@ -26,7 +26,8 @@ def test_the_draws_are_those_of_the_preprocessed_data(make):
     found, logs = [], []
     for model, *data in (task, x, y), (task.backbone, *task.preprocess_samples(x, y)):
         options = {"validation_data": tuple(data), "callbacks": [scores := Scores()]}
-        posterior = bdl.sample(model, *data, likelihood=CLASSES, temperature=1, **options, **SHORT)
+        options |= SHORT | {"epochs": 7, "batch_size": 2}  # Each epoch's validation is slow.
+        posterior = bdl.sample(model, *data, likelihood=CLASSES, temperature=1, **options)
         found.append(posterior.predict_draws(data[0]))
         logs.append(scores.last)
     np.testing.assert_allclose(*found, rtol=1e-2, atol=1e-2)

@@ -116,19 +116,19 @@ def test_with_half_the_targets_missing_the_posterior_is_that_of_the_other_half(r
 def test_weights_by_name_reach_a_list_of_outputs_through_fit():
     inputs = keras.Input((1,))
     heads = [keras.layers.Dense(1, use_bias=False, name=name)(inputs) for name in "ba"]
-    x, is_seen = np.ones((40, 1)), np.arange(40) < 20
+    x, is_seen = np.ones((400, 1)), np.arange(400) % 2 == 0
     y = {"a": np.where(is_seen, 1.0, np.nan), "b": np.where(is_seen, 9.0, -1.0)}
-    weights = {"a": 100 * is_seen, "b": 100 * ~is_seen}
+    weights = {"a": 10 * is_seen, "b": 10 * ~is_seen}
     posterior = bdl.sample(
         keras.Model(inputs, heads),
         x,
         y,
         sample_weight=weights,
-        validation_data=(x, y, weights),
+        validation_data=keras.tree.map_structure(lambda each: each[:4], (x, y, weights)),
         likelihood=likelihoods.Normal(1.0),
         callbacks=[keras.callbacks.Callback()],
         batch_size=4,
-        epochs=90,
+        epochs=9,
         chains=1,
         seed=0,
         verbose=0,
