@@ -27,7 +27,7 @@ from tfp_bdl._model import (
     preprocess_call,
     preprocessor_seeds,
 )
-from tfp_bdl._rules import AdaptiveState, Automatic
+from tfp_bdl._rules import Automatic
 from tfp_bdl._units import network_of, units_of, wrap_in_units
 from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.optimizers import AutoSGHMC, sampling_of
@@ -72,15 +72,11 @@ class ThroughFit:
         return distribute.prepare(model) if replicas.is_mirrored(model) else model
 
     def _fit(self, model: keras.Model, chain: RunningChain, report: Callable[[], None]) -> None:
-        recipe, sampling, state = chain.recipe, sampling_of(model.optimizer), chain.first_state()
-        sampling.begin_at(chain.step, chain.start.seed)
-        sampling.optimizer.temperature = recipe.temperature
-        slots = [AdaptiveState(*each) for each in sampling.states()]
-        unused = dict.fromkeys(["index", "seed", "temperature"])
-        variables = RunState.of(model, model.variables, rule_states=slots, **unused)
-        for variable, value in zip(*map(keras.tree.flatten, (variables, state)), strict=True):
-            if variable is None:
-                continue
+        recipe, fields = chain.recipe, sampling_of(model.optimizer).chain()._asdict()
+        del fields["weights"]
+        variables = RunState.of(model, model.variables, **fields)
+        flat = map(keras.tree.flatten, (variables, chain.first_state()))
+        for variable, value in zip(*flat, strict=True):
             variable.assign(np.array(value))  # Copy: on JAX, Keras donates the buffers to the step.
         if (data := self._data.endless(recipe.batch_size, chain.start.seed, chain.step)) is None:
             return

@@ -13,7 +13,7 @@ from tfp_bdl._chain import Checkpoint
 from tfp_bdl._data import fingerprint_without_inputs
 from tfp_bdl._keras import fitting, keras_internals, probes
 from tfp_bdl._model import change_between, warn_of_unknown_data
-from tfp_bdl._store import Lock, local_path
+from tfp_bdl._store import Lock, local_path, migrations
 from tfp_bdl.callbacks._run import DataFollower, Paced, Run
 
 # What a callback may change. Once the optimizer has stepped, these need not match a backup.
@@ -165,6 +165,9 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         header = self._checkpoint.read_header()
         if header is None:
             return None
+        header, arrays = migrations.upgrade_backup(
+            header, self._checkpoint.read_arrays(), len(self.model.trainable_weights)
+        )
         if change := self._change_since(header):
             if header["step"] == 0:  # There is no work to lose.
                 return None
@@ -173,7 +176,7 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         if header["step"]:
             warn_of_unknown_data(header.get("identity", {}), self._identity, path)
         self._settings, self._identity = header["run"], header.get("identity", self._identity)
-        values = dict(enumerate(self._checkpoint.read_arrays()))
+        values = dict(enumerate(arrays))
         for index, variable in enumerate(self._variables()):
             variable.assign(values.pop(index))
         self._callbacks_arrays = values

@@ -158,7 +158,7 @@ class Run:
 
     def measure_batch_size(self) -> float | None:
         """The size of the batches that have been trained on so far, if it can be told."""
-        if size := self.sampling.batch_size:
+        if size := self.sampling.whole_batch_size():
             return size
         if type(self.model).train_step is not keras.Model.train_step or self.fit is None:
             return None

@@ -97,17 +97,6 @@ class Sampling:
     def has_settable_rate(self) -> bool:
         return isinstance(self.schedule, keras.Variable)
 
-    @property
-    def batch_size(self) -> int | None:
-        return self.whole_batch_size()
-
-    def begin_at(self, step: int, seed: int) -> None:
-        self.chain().index.assign(step)
-        self.chain().seed.assign(seed)
-
-    def states(self) -> list[Any]:
-        return self.chain().rule_states
-
     def report(self) -> Report:
         if isinstance(self.schedule, keras.optimizers.schedules.LearningRateSchedule):
             # `learning_rate` would be that of the next step.
