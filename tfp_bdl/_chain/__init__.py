@@ -20,10 +20,8 @@ from tfp_bdl._chain.stepping import (
     kinetic_energy,
     step,
 )
-from tfp_bdl._rules import Automatic
 
 __all__ = [
-    "Automatic",
     "BatchNormPass",
     "ChainState",
     "Checkpoint",
