@@ -47,8 +47,12 @@ def raw():
     return sample()
 
 
-def test_the_answers_are_those_of_standardised_data_in_the_users_units(raw):
-    by_hand = sample(x=Z, y=T)
+@pytest.fixture(scope="module")
+def by_hand():
+    return sample(x=Z, y=T)
+
+
+def test_the_answers_are_those_of_standardised_data_in_the_users_units(raw, by_hand):
     found, expected = raw.predict(X, verbose=0), by_hand.predict(Z, verbose=0)
     np.testing.assert_allclose((found.mean() - 3e5) / 5e4, expected.mean(), atol=0.02)
     np.testing.assert_allclose(found.stddev() / 5e4, expected.stddev(), rtol=0.02)
@@ -159,9 +163,11 @@ def test_a_real_head_beside_a_class_head_is_scaled():
 def test_a_given_prior_and_trained_weights_are_honoured():
     trained = network()
     trained.set_weights([each + 0.01 for each in trained.get_weights()])
-    for options in ({"model": trained}, {"prior": bdl.priors.Normal(1e5)}):
-        with pytest.warns(bdl.BayesWarning, match="far from unit scale.*used as they are"):
-            assert "standardized" not in sample(y=T, **options).settings
+    units, [problem] = choose(trained, X)
+    assert not units
+    assert problem.is_by_choice
+    with pytest.warns(bdl.BayesWarning, match="far from unit scale.*used as they are"):
+        assert "standardized" not in sample(y=T, prior=bdl.priors.Normal(1e5)).settings
 
 
 def test_weights_that_were_trained_on_raw_targets_are_not_pulled_to_unit_scale():
@@ -192,7 +198,7 @@ def test_pixels_share_one_scale_so_that_a_dark_one_is_not_blown_up():
     assert len(set(column_scaling(pixels).scale)) == 1
 
 
-def test_a_constant_group_gives_the_noise_a_floor():
+def test_a_constant_group_gives_the_noise_a_floor(by_hand):
     def floors(y, likelihood):
         heads = real_heads(network(), likelihood, [Rows(Z, y)])
         return floors_for(likelihood, heads)
@@ -200,7 +206,7 @@ def test_a_constant_group_gives_the_noise_a_floor():
     tied = np.where(Z[:, :1] > 0, 0, Y)
     assert floors(tied, Normal()) == [[pytest.approx(0.003 * tied.std(), rel=0.2)]]
     assert floors(Y, Normal()) == floors(tied, Normal(min_scale=1.0)) == [None]
-    posterior = sample(y=tied)
+    posterior = sample(y=tied, seed=1)
     assert posterior.likelihood.min_scale == floors(tied, Normal())[0][0]
-    merged = posterior.with_likelihood(Normal(min_scale=7.0)).merge(sample(x=Z, y=T, seed=1))
+    merged = posterior.with_likelihood(Normal(min_scale=7.0)).merge(by_hand)
     assert merged.likelihood.min_scale == 7

@@ -141,7 +141,7 @@ def test_data_that_float32_would_round_away_is_refused(x, y):
 
 def test_the_served_model_reads_a_frame_by_its_labels(tmp_path):
     frame = pytest.importorskip("pandas").DataFrame(Z, columns=list("abc"))
-    posterior = sample(x=frame, y=T)
+    posterior = sample(lambda: keras.Sequential([layers.Dense(2)]), frame, T)
     expected, moved = posterior.predict(frame, verbose=0).mean(), frame[list("cab")]
     posterior.as_model().save(tmp_path / "served.keras")
     served = keras.saving.load_model(tmp_path / "served.keras")

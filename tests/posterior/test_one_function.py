@@ -34,6 +34,10 @@ def drawn(model):
     return Posterior.from_model(model, num_draws=3, likelihood=LIKELIHOOD, seed=0)
 
 
+def point(model):
+    return Posterior.from_model(model, num_draws=1, likelihood=LIKELIHOOD)
+
+
 def from_chain(model):
     rng = np.random.default_rng(0)
     states = [rng.normal(size=(3, *weight.shape)) for weight in model.trainable_weights]
@@ -64,7 +68,7 @@ SOURCES = {
     "load": (dense, loaded),
     "sample": (dense, lambda model, _: sampled(model)),
     "chain": (dense, lambda model, _: from_chain(model)),
-    "merged": (dense, lambda model, _: from_chain(model).merge(collected(model))),
+    "merged": (dense, lambda model, _: from_chain(model).merge(point(model))),
     "dropout": (lambda: layers.Dropout(0.5), lambda model, _: drawn(model)),
     "mean field": (lambda: bdl.layers.MeanFieldDense(5, num_data=48), lambda m, _: drawn(m)),
     "sde": (sde_block, lambda model, _: drawn(model)),
@@ -170,8 +174,7 @@ def test_a_trace_outside_the_model_is_refused_where_it_would_be_wrong():
     spec = tf.TensorSpec([None, 4])
     trace = tf.function(lambda x: tf.matmul(x, layer.kernel)).get_concrete_function(spec)
     layer.call = lambda inputs, **_: trace(inputs)
-    point = Posterior.from_model(model, num_draws=1)
-    np.testing.assert_allclose(point.predict_draws(X)[0], model(X), atol=1e-6)
+    np.testing.assert_allclose(point(model).predict_draws(X)[0], model(X), atol=1e-6)
     with pytest.raises(ValueError, match=r"reads \['.*kernel'\] as they are now"):
         from_chain(model).predict_draws(X)
     with pytest.raises(ValueError, match="as they are now"):

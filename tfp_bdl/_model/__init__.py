@@ -50,7 +50,7 @@ from tfp_bdl._model.identity import (
     outline_in_inference,
     warn_of_unknown_data,
 )
-from tfp_bdl._model.log_density import LogDensity, NotFixedError, VariablePrior, with_prior
+from tfp_bdl._model.log_density import LogDensity, NotFixedError, VariablePrior
 from tfp_bdl._model.preprocessing import (
     Preprocess,
     has_preprocessor,
@@ -73,7 +73,6 @@ from tfp_bdl._model.random_layers import (
     global_seeds,
     keys_of_mixture,
 )
-from tfp_bdl._model.stateless import call_with
 from tfp_bdl._model.watching import Watcher
 
 __all__ = [
@@ -93,7 +92,6 @@ __all__ = [
     "Watcher",
     "batch_norm_inputs",
     "batch_norm_layers",
-    "call_with",
     "change_between",
     "check_likelihood",
     "check_same_order",
@@ -142,5 +140,4 @@ __all__ = [
     "training_pass",
     "unmark_preprocessed",
     "warn_of_unknown_data",
-    "with_prior",
 ]

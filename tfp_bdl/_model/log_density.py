@@ -106,17 +106,3 @@ class LogDensity:
                 f"the likelihood. Received: a model that {fault} when called"
             )
         return result.outputs
-
-
-def with_prior(
-    loss_gradient: Tensor,
-    prior: priors.Prior | None,
-    weights: Tensor,
-    temperature: Tensor,
-    num_data: int,
-) -> Tensor:
-    """The gradient that a rule is given. `temperature` is the rule's `actual_temperature`."""
-    if prior is None:
-        return loss_gradient
-    factor = priors.factor_beside_loss(prior, temperature, num_data)
-    return loss_gradient - prior.score(weights) * factor
