@@ -41,6 +41,23 @@ def test_added_losses_are_returned_and_not_left_in_the_model():
     assert not layer.losses
 
 
+@pytest.mark.parametrize(
+    "policy", ["mixed_float16", pytest.param("float64", marks=only_tensorflow)]
+)
+def test_the_values_keep_their_variables_dtype_inside_a_layers_call(policy):
+    dense = built(keras.layers.Dense(1, dtype=policy))
+    bias, states = np.array([1 + 1e-12 + 1e-6], dense.variable_dtype), []
+
+    class Outer(keras.Layer):
+        def call(self, x):
+            result = apply(dense, [dense.bias], [bias], lambda copy: copy(x))
+            states.extend(result.state)
+            return result.outputs
+
+    Outer(dtype=policy)(X)
+    np.testing.assert_array_equal(states[-1], bias)
+
+
 @only_tensorflow
 def test_a_weight_that_an_earlier_trace_has_captured_is_refused():
     dense = built(keras.layers.Dense(1))
