@@ -9,8 +9,7 @@ import tfp_bdl as bdl
 from tests import problems, variational
 from tests.backends import tf
 from tests.variational import assert_fitted, dense, optimum, regression, stack
-from tfp_bdl.initializers import _flow as _examples
-from tfp_bdl.initializers import iblm
+from tfp_bdl.initializers import _flow, iblm
 
 X, LABELS = problems.classification(600)
 CATEGORICAL = bdl.likelihoods.Categorical()
@@ -130,9 +129,9 @@ def test_every_form_of_the_data_gives_the_same_start(form):
 
 
 def test_a_long_sorted_stream_is_sampled_evenly_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(_examples, "_MOST_BYTES", 1000 * 16)
+    monkeypatch.setattr(_flow, "_MOST_BYTES", 1000 * 16)
     stream = ((rows, rows) for rows in np.arange(100_000).reshape(-1, 100))
-    found = _examples.read(stream, None, limit=None, num_data=10**5, rng=np.random.default_rng(0))
+    found = _flow.read(stream, None, limit=None, num_data=10**5, rng=np.random.default_rng(0))
     np.testing.assert_array_equal(found.x, found.y)
     assert len(set(found.x)) == 1000
     np.testing.assert_allclose(np.bincount(found.x // 25_000), 250, atol=45)

@@ -20,3 +20,8 @@ def test_the_initial_scale_survives_half_precision(scale):
     distribution = bdl.likelihoods.Normal().distribution(outputs)
     np.testing.assert_allclose(distribution.stddev(), np.full((2, 5, 3), scale), rtol=1e-4)
     np.testing.assert_array_equal(distribution.mean(), 1)
+
+
+def test_the_reprs_show_the_arguments():
+    assert repr(bdl.layers.LearnedScale(0.5)) == "LearnedScale(initial_scale=0.5)"
+    assert repr(bdl.layers.LearnedOutputs(3)) == "LearnedOutputs(count=3)"

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
-from tests import backends, problems, variational
+from tests import backends, problems, processes, variational
 from tests.backends import tf
 from tests.variational import dense, stack
-from tfp_bdl.layers import MeanFieldConv1D, MeanFieldConv2D, MeanFieldConv3D
-from tfp_bdl.layers import _gaussian as estimators
+from tfp_bdl.layers import MeanFieldConv1D, MeanFieldConv2D, MeanFieldConv3D, _gaussian
 
 ESTIMATORS = ["local", "flipout", "sampling"]
 CONVOLUTIONS = [
@@ -33,7 +32,7 @@ def randomised(layer, shape):
 
 def draws_of(layer, x, count):
     """As in Keras's own step. In any other trace, the local estimator gives way to sampling."""
-    with mock.patch.object(estimators, "may_be_differentiated", return_value=False):
+    with mock.patch.object(_gaussian, "may_be_differentiated", return_value=False):
         return backends.scan(lambda _: layer(x), layer.variables, keras.ops.zeros(count))
 
 
@@ -88,15 +87,13 @@ def test_the_mean_mode_reaches_a_traced_function_and_ends(estimator):
 )
 def test_training_reaches_the_elbos_optimum_at_any_batch_size(batch_size, estimator):
     x, y = variational.regression()
-    layer, steps = dense(1, prior=bdl.priors.Normal(0.2), estimator=estimator), 8000
-    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, steps))
+    layer, steps = dense(1, prior=bdl.priors.Normal(0.2), estimator=estimator), 4000
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.015, steps))
     model = stack((3,), layer, optimizer=optimizer, steps_per_execution=steps, jit_compile=False)
     rows = np.argsort(np.random.default_rng(0).random((steps, 64)))[:, :batch_size]
     problems.fit(model, tf.data.Dataset.from_tensor_slices((x[rows], y[rows])))
-    (means, scales), (best, best_scales) = (
-        variational.fitted(layer),
-        variational.optimum(x, y, 0.25, 0.2),
-    )
+    means, scales = variational.fitted(layer)
+    best, best_scales = variational.optimum(x, y, 0.25, 0.2)
     np.testing.assert_array_less(np.abs(means - best), 0.25 * best_scales)
     np.testing.assert_allclose(scales, best_scales, rtol=0.08)
 
@@ -122,8 +119,8 @@ def test_sampling_leaves_batch_norms_statistics_alone():
 def test_it_trains_in_every_precision_and_under_xla(policy, jit_compile):
     keras.config.set_dtype_policy(policy)
     x, y = variational.regression()
-    optimizer = keras.optimizers.Adam(0.05)
-    model = stack((3,), dense(64), dense(1), optimizer=optimizer, jit_compile=jit_compile)
+    body = dense(64), dense(1, use_bias=False)  # Only the first is wide enough for fused noise.
+    model = stack((3,), *body, optimizer=keras.optimizers.SGD(0.005), jit_compile=jit_compile)
     nll = problems.fit(model, bdl.batches(x, y, batch_size=8), epochs=6).history["nll"]
     assert nll[-1] < 0.5 * nll[0]
 
@@ -167,36 +164,50 @@ def test_bad_geometry_is_named():
         MeanFieldConv2D(2, 3, groups=2, num_data=1).build((None, 4, 4, 3))
 
 
-def test_a_saved_model_carries_on_in_a_new_process_and_an_exported_one_samples(tmp_path):
+def test_the_repr_shows_the_arguments_that_were_given():
+    assert repr(dense(2, seed=1)) == "MeanFieldDense(units=2, num_data=64, seed=1)"
+    options = {"prior": bdl.priors.Laplace(2), "kernel_initializer": "ones", "seed": 1}
+    assert repr(MeanFieldConv1D(2, 3, num_data=4, name="first", **options)) == (
+        "MeanFieldConv1D(filters=2, kernel_size=(3,), num_data=4, prior=Laplace(scale=2.0), "
+        "kernel_initializer=Ones(), seed=1, name='first')"
+    )
+
+
+def of_every_kind(units):
     by_name = {"bias": bdl.priors.Laplace(2), "kernel": bdl.priors.Normal(0.5)}
-    model = stack(
+    return stack(
         (2, 2, 2, 1),
         MeanFieldConv3D(2, 1, num_data=4, prior=by_name),
         keras.layers.Reshape((4, 2, 2)),
         MeanFieldConv2D(2, 2, num_data=4, estimator="flipout", activation="tanh"),
         keras.layers.Reshape((3, 2)),
         MeanFieldConv1D(2, 3, num_data=4, estimator="sampling", kl_weight=0.5),
-        dense(64),
+        dense(units),
+        run_eagerly=True,
     )
-    x, y = np.ones((4, 2, 2, 2, 1), "float32"), np.ones((4, 1, 64))
+
+
+@backends.only_tensorflow  # JAX would compile each operation of an eager step.
+def test_a_saved_model_carries_on_exactly(tmp_path):
+    model, x, y = of_every_kind(2), np.ones((4, 2, 2, 2, 1), "float32"), np.ones((4, 1, 2))
     model.train_on_batch(x, y)
     model.save(tmp_path / "model.keras")
-    model.train_on_batch(x, y)
-    np.savez(tmp_path / "case.npz", x=x, y=y, outputs=model(x))
-    model.export(tmp_path / "exported", verbose=False)
-    result = problems.run_python(RELOAD, tmp_path)
-    assert result.stdout.split() == ["samples", "same"], result.stderr
+    loaded = keras.saving.load_model(tmp_path / "model.keras", safe_mode=True)
+    for each in (model, loaded):
+        each.train_on_batch(x, y)
+    np.testing.assert_array_equal(loaded(x), model(x))
 
 
-RELOAD = """
-import sys
-import keras, numpy as np, tensorflow as tf
-case, exported = np.load(sys.argv[1] + "/case.npz"), tf.saved_model.load(sys.argv[1] + "/exported")
-assert np.all(exported.serve(case["x"]) != exported.serve(case["x"]))
-print("samples")
-import tfp_bdl
-model = keras.saving.load_model(sys.argv[1] + "/model.keras", safe_mode=True)
-model.train_on_batch(case["x"], case["y"])
-np.testing.assert_array_equal(model(case["x"]), case["outputs"])
-print("same")
+SERVE = """
+import sys, numpy as np, tensorflow as tf
+exported, x = tf.saved_model.load(sys.argv[1]), np.ones((4, 2, 2, 2, 1), "float32")
+assert np.all(exported.serve(x) != exported.serve(x))
 """
+
+
+@pytest.mark.slow
+@backends.only_tensorflow
+def test_an_exported_model_samples_in_another_process(tmp_path):
+    of_every_kind(64).export(tmp_path / "exported", verbose=False)
+    result = processes.run_python(SERVE, tmp_path / "exported")
+    assert result.returncode == 0, result.stderr

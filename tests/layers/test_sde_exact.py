@@ -149,7 +149,6 @@ def elbo_per_copy(estimator, num_steps, drift=true_drift, **options):
     options |= {"drift": network, "kl_estimator": estimator, "num_steps": num_steps}
     layer = block(constant(np.full(COPIES, START)), COPIES, sigma=SIGMA, **options)
 
-    @tf.function(autograph=False)
     def run():
         with tf.GradientTape() as tape:
             (weights,) = layer.paths(tf.zeros([1, COPIES]), times=[1], seed=0).weights
@@ -157,7 +156,8 @@ def elbo_per_copy(estimator, num_steps, drift=true_drift, **options):
             loss = tf.reduce_sum(nll) + layer.kl(seed=0)
         return loss / COPIES, tape.gradient(loss, network.weight)
 
-    return [part.numpy() for part in run()]
+    is_worth_tracing = num_steps > 8
+    return list(map(np.array, (tf.function(run, autograph=False) if is_worth_tracing else run)()))
 
 
 @pytest.mark.parametrize("mode", ["backprop", "adjoint"])

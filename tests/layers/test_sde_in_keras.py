@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 import tfp_bdl as bdl
-from tests import processes
 from tests.sde_blocks import Field, block, constant, regression, small_block
 
 X, Y = regression()
@@ -182,32 +181,17 @@ def test_mixed_precision_keeps_the_weights_and_the_kl_in_float32(policy, mode):
     np.testing.assert_allclose(gradient, exact_gradient, atol=0.03)
 
 
-RELOAD = """
-import sys, keras, numpy as np, tfp_bdl as bdl
-model, case = keras.saving.load_model(sys.argv[1] + "/m.keras"), np.load(sys.argv[1] + "/case.npz")
-model.train_on_batch(case["x"], case["y"])
-np.testing.assert_allclose(model(case["x"]), case["outputs"], rtol=1e-6)
-draws = bdl.Posterior.load(sys.argv[1] + "/posterior").predict_draws(case["x"], verbose=0)
-np.testing.assert_allclose(draws, case["draws"], rtol=1e-6)
-"""
+def test_the_reprs_show_the_settings_and_no_arrays():
+    layer = small_block()
+    assert repr(layer) == (
+        "SDEBNN(dynamics=Functional(...), num_data=1, sigma=0.5, num_steps=3, drift=(2,), seed=0)"
+    )
+    assert repr(layer.paths(X)) == (
+        "<SDEPaths at 4 depths: activations of shape (4, 16, 2), and 4 weight tensors>"
+    )
 
 
-def test_a_classifier_and_its_posterior_resume_in_a_new_process(tmp_path):
-    x, y = np.random.default_rng(0).normal(size=(4, 5, 6, 1)).astype("float32"), np.arange(4)
-    options = {"blocks": (0, 1), "filters": 2, "num_steps": 2, "drift": [2], "kl_weight": 0.5}
-    model = bdl.layers.sde_classifier(x.shape[1:], 4, num_data=4, **options)
-    model.compile(keras.optimizers.SGD(0.01), bdl.likelihoods.Categorical())
-    model.train_on_batch(x, y)
-    model.save(tmp_path / "m.keras")
-    model.train_on_batch(x, y)
-    posterior = bdl.Posterior.from_model(model, num_draws=2)
-    posterior.save(tmp_path / "posterior")
-    draws = posterior.predict_draws(x, verbose=0)
-    np.savez(tmp_path / "case.npz", x=x, y=y, outputs=model(x), draws=draws)
-    result = processes.run_python(RELOAD, tmp_path)
-    assert result.returncode == 0, result.stderr
-
-
+@pytest.mark.slow
 def test_an_exported_model_still_samples(tmp_path):
     compiled(known_block()).export(tmp_path / "served", verbose=False)
     served = tf.saved_model.load(tmp_path / "served")

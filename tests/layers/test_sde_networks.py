@@ -41,23 +41,37 @@ def regressor():
 
 
 def classifier():
-    options = {"blocks": (1,), "filters": 2, "num_steps": 1, "sigma": 0, "head_activation": "relu"}
-    model = bdl.layers.sde_classifier((2, 2, 1), 2, num_data=4, head="mean_field", **options)
-    return model, np.ones((4, 2, 2, 1))
+    """Its images have an odd height, before and after the change of scale."""
+    options = {"blocks": (0, 1), "filters": 2, "num_steps": 2, "drift": [2], "kl_weight": 0.5}
+    model = bdl.layers.sde_classifier((5, 6, 1), 2, num_data=4, **options)
+    return model, np.random.default_rng(0).normal(size=(4, 5, 6, 1)).astype("float32")
 
 
 @pytest.mark.parametrize("make", [regressor, classifier])
-def test_a_ready_made_network_has_draws_that_differ_and_survive_saving(make, tmp_path):
-    model, x = make()
-    model.compile("adam", bdl.likelihoods.Normal(0.1))
-    model.train_on_batch(x, np.ones((4, 2)))
+def test_a_ready_made_network_carries_on_after_saving_and_keeps_its_draws(make, tmp_path):
+    (model, x), y = make(), np.ones((4, 2))
+    model.compile(keras.optimizers.Adam(0.01), bdl.likelihoods.Normal(0.1), run_eagerly=True)
+    model.train_on_batch(x, y)
     model.save(tmp_path / "model.keras")
-    before, after = (
-        bdl.Posterior.from_model(each, num_draws=2, seed=0).predict_draws(x, verbose=0)
-        for each in (model, keras.saving.load_model(tmp_path / "model.keras"))
-    )
-    assert before.shape == (2, 4, 2) and np.all(before[0] != before[1])
-    np.testing.assert_array_equal(before, after)
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, loaded):
+        each.train_on_batch(x, y)
+    np.testing.assert_array_equal(loaded(x), model(x))
+
+    draws = bdl.Posterior.from_model(model, num_draws=2, seed=0).predict_draws(x, verbose=0)
+    assert draws.shape == (2, 4, 2) and np.all(draws[0] != draws[1])
+    bdl.Posterior.from_model(loaded, num_draws=2, seed=0).save(tmp_path / "store")
+    stored = bdl.Posterior.load(tmp_path / "store")
+    np.testing.assert_allclose(stored.predict_draws(x, verbose=0), draws, rtol=1e-6)
+
+
+def test_a_mean_field_head_is_random_even_without_diffusion_and_is_saved(tmp_path):
+    options = {"blocks": (1,), "filters": 2, "num_steps": 1, "sigma": 0, "head_activation": "relu"}
+    model = bdl.layers.sde_classifier((2, 2, 1), 2, num_data=4, head="mean_field", **options)
+    model.save(tmp_path / "model.keras")
+    loaded, x = keras.saving.load_model(tmp_path / "model.keras"), np.ones((4, 2, 2, 1))
+    np.testing.assert_array_equal(first := model(x), loaded(x))
+    assert np.all(first != model(x))
 
 
 def test_an_unknown_head_is_refused():

@@ -8,8 +8,10 @@ import tfp_bdl as bdl
 from tests import backends
 from tests.backends import ON_JAX, tf
 
-# Each of the 400 outputs has weights of its own. The local estimator's slope in an input of 0 is 0.
-UNITS, X = 400, np.array([[1, 0]], "float32")
+# Either layer has 400 slopes in inputs that are 0, where the local estimator's slope would be 0.
+# One Jacobian-vector product finds them all on JAX, and one gradient does on TensorFlow.
+FEATURES, UNITS = (2, 400) if ON_JAX else (401, 1)
+X = np.eye(1, FEATURES, dtype="float32")
 WRAPPERS = {"plain": lambda function: function}
 if ON_JAX:
     WRAPPERS |= {"jit": backends.jax.jit, "checkpoint": backends.jax.checkpoint}
@@ -20,22 +22,21 @@ else:
 def make_layer(**options):
     options |= {"use_bias": False, "initial_scale": 1.0, "kernel_initializer": "zeros"}
     layer = bdl.layers.MeanFieldDense(UNITS, num_data=1, **options)
-    layer.build((None, 2))
+    layer.build((None, FEATURES))
     return layer
 
 
 def squared_slopes(layer, wrap, x):
-    """The outputs' mean squared slope in the second input, which is the weights' variance."""
+    """The mean squared slope in the inputs after the first, which is the weights' variance."""
     values = [[keras.ops.convert_to_tensor(v) for v in each] for each in _variables(layer)]
     function = wrap(lambda x: layer.stateless_call(*values, x)[0])
-    direction = keras.ops.convert_to_tensor([[0.0, 1.0]])
     if ON_JAX:
-        slopes = backends.jax.jvp(function, [x], [direction])[1]
+        slopes = backends.jax.jvp(function, [x], [keras.ops.convert_to_tensor([[0.0, 1.0]])])[1]
     else:
-        with tf.GradientTape(persistent=True) as tape:
+        with tf.GradientTape() as tape:
             tape.watch(x)
             outputs = function(x)
-        slopes = tape.batch_jacobian(outputs, x)[..., 1]
+        slopes = tape.gradient(outputs, x)[:, 1:]
     return keras.ops.mean(slopes**2)
 
 
@@ -71,7 +72,8 @@ def test_inside_the_steps_of_keras(wrapper, trainable):
 def test_a_plain_step_keeps_the_local_estimator(step):
     """Only that gives two equal examples different outputs."""
     hidden = bdl.layers.MeanFieldDense(2, num_data=2, initial_scale=1e-9)
-    model = keras.Sequential([keras.Input((2,)), hidden, make_layer()])
+    last = bdl.layers.MeanFieldDense(50, num_data=2, initial_scale=1.0)
+    model = keras.Sequential([keras.Input((2,)), hidden, last])
     model.compile("sgd", lambda y, outputs: keras.ops.std(outputs, axis=0))
     logs = getattr(model, f"{step}_on_batch")(np.ones((2, 2)), np.ones(2), return_dict=True)
     assert logs["loss"] - logs["kl"] > 0.1

@@ -14,21 +14,28 @@ rng = np.random.default_rng(0)
 TOKENS = np.int32([[1, 2, 0, 0], [3, 8, 4, 1], [5, 0, 0, 0]])
 
 
-def train(model, x, y, likelihood, steps):
-    rate = keras.optimizers.schedules.CosineDecay(0.05, steps)
-    model.compile(
-        keras.optimizers.Adam(rate), likelihood, steps_per_execution=steps, jit_compile=True
-    )
-    data = problems.one_batch(x, y).repeat()
-    return model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0).history
+def adam(steps):
+    return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, steps))
 
 
-def test_a_wrapped_linear_layer_reaches_the_optimum_of_the_elbo():
+def test_a_wrapped_layer_reaches_the_optimum_of_the_elbo_in_a_compiled_loop_of_the_users():
     x = np.float32(rng.normal(size=(50, 3)) @ [[1, 0.8, 0], [0, 0.6, 0], [0, 0, 0.1]])
     y = np.float32(rng.normal(x @ [1, -1, 2] + 0.5, 0.5))
     layer = MeanField(layers.Dense(1), num_data=50, prior=bdl.priors.Normal(0.7), seed=0)
     model = keras.Sequential([keras.Input((3,)), layer])
-    assert sorted(train(model, x, y, bdl.likelihoods.Normal(0.5), 8000)) == ["kl", "loss", "nll"]
+    optimizer, variables = adam(8000), model.trainable_weights
+    optimizer.build(variables)
+
+    def step(count):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x)[:, 0] - y) ** 2) / (2 * 0.25) + sum(model.losses)
+        optimizer.apply(tape.gradient(loss, variables), variables)
+        return [count + 1]
+
+    def train():
+        tf.while_loop(lambda count: count < 8000, step, [0])
+
+    tf.function(train, autograph=False, jit_compile=True)()
     design = np.c_[x, np.ones(50)]
     precision = design.T @ design / 0.25 + np.eye(4) / 0.49
     scales, found = np.diag(precision) ** -0.5, layer.posteriors.values()
@@ -41,14 +48,10 @@ def test_a_wrapped_linear_layer_reaches_the_optimum_of_the_elbo():
 def test_embedding_rows_that_no_example_touches_end_at_the_prior():
     prior = bdl.priors.Normal(0.5, loc=0.2)
     layer = MeanField(layers.Embedding(6, 1), num_data=40, prior=prior, seed=0)
-    x, y = np.arange(40) % 2, np.ones(40, "float32")
-    train(
-        keras.Sequential([keras.Input((), dtype="int32"), layer]),
-        x,
-        y,
-        bdl.likelihoods.Normal(1),
-        4000,
-    )
+    model = keras.Sequential([keras.Input((), dtype="int32"), layer])
+    model.compile(adam(4000), bdl.likelihoods.Normal(1), steps_per_execution=4000)
+    data = tf.data.Dataset.from_tensors((np.arange(40) % 2, np.ones(40, "float32"))).repeat(4000)
+    assert sorted(problems.fit(model, data).history) == ["kl", "loss", "nll"]
     rows = layer.posteriors["embeddings"]
     np.testing.assert_allclose(np.c_[rows.mean(), rows.stddev()][2:], [[0.2, 0.5]] * 4, atol=1e-3)
     exact = [[(20 + 0.2 * 4) / 24, 24**-0.5]] * 2
@@ -60,10 +63,9 @@ def sequences():
     embedded = layers.Embedding(9, 4, mask_zero=True)(tokens)
     attention = layers.MultiHeadAttention(2, 2, dropout=0.1)
     mixed = layers.LayerNormalization()(attention(embedded, embedded, use_causal_mask=True))
-    _, *state = layers.LSTM(4, return_state=True, dropout=0.1, name="encoder")(mixed)
-    first = layers.LSTM(4, name="decoder")(embedded, initial_state=state)
-    both = layers.Concatenate()([first, layers.Bidirectional(layers.GRU(2))(mixed)])
-    return keras.Model(tokens, layers.Dense(2)(both)), TOKENS
+    _, *state = layers.Bidirectional(layers.SimpleRNN(2, return_state=True))(mixed)
+    decoded = layers.LSTM(2, dropout=0.1)(embedded, initial_state=state)
+    return keras.Model(tokens, layers.Dense(2)(decoded)), TOKENS
 
 
 def images():
@@ -80,7 +82,8 @@ def images():
 @pytest.mark.parametrize("make", [sequences, images])
 def test_a_converted_model_keeps_its_mean_trains_saves_and_draws_functions(make, tmp_path):
     model, x = make()
-    prior = {"bias": bdl.priors.Normal(3.0), ".*": bdl.priors.Laplace(1.0)}
+    normal = bdl.priors.Normal
+    prior = {"bias": normal(3.0), "gamma": bdl.priors.Laplace(1.0), ".*": normal(0.5)}
     copy = bdl.to_mean_field(model, num_data=3, layers="all", initial_scale=0.2, prior=prior)
     assert len(copy.trainable_weights) == 2 * len(model.trainable_weights)
     with bdl.layers.posterior_mean(copy):
@@ -93,19 +96,15 @@ def test_a_converted_model_keeps_its_mean_trains_saves_and_draws_functions(make,
     after = [np.array(each) for each in (*model.weights, *copy.trainable_weights)]
     assert sum(map(np.array_equal, before, after)) == len(model.weights)
 
-    posterior = bdl.Posterior.from_model(copy, num_draws=3, seed=0)
-    draws = posterior.predict_draws(x)
-    np.testing.assert_allclose(posterior.predict_draws(x, batch_size=1), draws, atol=1e-5)
+    draws = bdl.Posterior.from_model(copy, num_draws=3, seed=0).predict_draws(x)
     assert draws.std(axis=0).min() > 1e-3
-    posterior.save(tmp_path / "store")
     copy.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_allclose(sum(loaded.losses), sum(copy.losses), rtol=1e-6)
-    for other in (
-        bdl.Posterior.load(tmp_path / "store"),
-        bdl.Posterior.from_model(loaded, num_draws=3, seed=0),
-    ):
-        np.testing.assert_allclose(other.predict_draws(x), draws, atol=1e-5)
+    # The draws survive the model's file, the posterior's store and another batch size.
+    bdl.Posterior.from_model(loaded, num_draws=3, seed=0).save(tmp_path / "store")
+    stored = bdl.Posterior.load(tmp_path / "store")
+    np.testing.assert_allclose(stored.predict_draws(x, batch_size=1), draws, atol=1e-5)
 
 
 class Stepwise(keras.Model):
@@ -193,6 +192,11 @@ def test_iblm_says_that_it_leaves_a_wrapped_layer_and_regresses_on_its_mean():
         bdl.initializers.iblm(model, x, 2 * x, likelihood=bdl.likelihoods.Normal(0.1), verbose=0)
     assert all(map(np.array_equal, before, wrapped.get_weights()))
     np.testing.assert_allclose(last.kernel, 0.5, atol=1e-3)
+
+
+def test_the_repr_shows_the_wrapped_layer():
+    layer = MeanField(layers.GRU(4), num_data=9, seed=1)
+    assert repr(layer) == "MeanField(layer=GRU(units=4), num_data=9, seed=1)"
 
 
 def test_a_stateful_layer_keeps_its_state():
