@@ -18,7 +18,7 @@ def test_what_a_callback_can_learn_of_the_fit():
     model.compile("sgd", "sparse_categorical_crossentropy")
 
     def look(*_):
-        run = Run(callback)
+        run = Run.of(callback)
         seen.update(fit=run.fit, count=run.measure_batch_size(), ended=run.fit.has_ended())
 
     callback = keras.callbacks.LambdaCallback(
@@ -38,7 +38,7 @@ def test_an_epoch_is_as_long_as_keras_makes_it(repeats, asked):
     model, seen = problems.dense(), []
     model.compile("sgd", "mse", steps_per_execution=2)
     callback = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda _: seen.extend([run := Run(callback), run.fit.initial_epoch]),
+        on_train_begin=lambda _: seen.extend([run := Run.of(callback), run.fit.initial_epoch]),
     )
     data = tf.data.Dataset.from_tensors((np.ones((1, 4)), np.ones(1))).repeat(repeats)
     options = {"epochs": 2, "initial_epoch": 1, "steps_per_epoch": asked}

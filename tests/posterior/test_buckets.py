@@ -91,9 +91,7 @@ def test_an_upload_that_fails_leaves_the_old_posterior(failing, pair, bucket, st
 
 
 def test_faults_name_the_address(pair, bucket, staged):
-    with pytest.raises(
-        FileNotFoundError, match=f"(?s)holds no samples.*copy of {ADDRESS}|{ADDRESS} holds no"
-    ):
+    with pytest.raises(FileNotFoundError, match=f"{ADDRESS} holds no samples"):
         Posterior.load(ADDRESS)
     pair[0].save(ADDRESS)
     with pytest.raises(NotADirectoryError, match="is a file"):

@@ -149,19 +149,8 @@ class Bucket:
         self._system.invalidate_cache()  # Another process may have written it since.
         return self._system.exists(self._at(name))
 
-    def files_in(self, folder: str) -> list[str]:
-        """The names of the folder's files; none if the folder is missing."""
-        try:
-            entries = self._system.ls(self._at(folder), detail=True)
-        except FileNotFoundError:
-            return []
-        return [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
-
     def download(self, name: str, directory: Path) -> None:
-        """Copies a file into `directory`. A missing file is left for its reader to report."""
-        if self.has(name):
-            (directory / name).parent.mkdir(exist_ok=True)
-            self._system.get_file(self._at(name), str(directory / name))
+        self._system.get_file(self._at(name), str(directory / name))
 
     def download_folder(self, name: str, directory: Path, is_wanted: Callable[[str], bool]) -> None:
         """Copies into `directory` the folder's files whose names are wanted, if it exists."""

@@ -104,37 +104,12 @@ def noting_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]
         yield tape.watched_variables
 
 
-# MERGED serving:
-# What a served model needs in order to be differentiated and exported.
-
-
-# Whether a draw's noise is kept in variables. Converters lack the operations that would draw it.
-KEEPS_NOISE = True
-
-# Abramowitz & Stegun 1964, 7.1.26, with the highest power first. Its error is at most 1.5e-7.
-_ERFC_RATE = 0.3275911
-_ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
-
-
-def _erfc(x: tf.Tensor) -> tf.Tensor:
-    sign = tf.where(x < 0, -1.0, 1.0)  # The gradient of `abs` would be wrong at zero.
-    t = 1 / (1 + _ERFC_RATE * sign * x)
-    return 1 - sign + sign * tf.math.polyval(list(_ERFC_POLYNOMIAL), t) * tf.exp(-x * x)
-
-
-def _expm1(x: tf.Tensor) -> tf.Tensor:
-    return tf.tanh(x / 2) * (tf.exp(x) + 1)
-
-
-# For `Program.replay`: the operations of GELU and CELU that ONNX or LiteRT lacks.
-SUBSTITUTES: dict[str, Callable[..., tf.Tensor]] = {"Erfc": _erfc, "Expm1": _expm1}
-
-
 class TracedCall:
-    """Traced once for all batch sizes. An export does not look inside it, as it would a function.
+    """A served model's function, traced once for all batch sizes, with a traced gradient.
 
-    Its gradient is a function of its own. For a persistent tape TensorFlow would prepare the
-    derivatives of every order, which for nested loops takes minutes.
+    It is an object because an export would look inside a function. The gradient is a function of
+    its own because, for a persistent tape, TensorFlow would prepare the derivatives of every order,
+    which for nested loops takes minutes.
     """
 
     def __init__(self, function: Callable[[Nest], dict[str, tf.Tensor]]) -> None:
@@ -172,18 +147,6 @@ class TracedCall:
             tape.watch(reals := _reals_in(inputs))
             outputs = for_any_batch(self._forward, inputs)
         return tape.gradient(outputs, reals, cotangents, unconnected_gradients="zero")
-
-
-def holder_of(tables: Sequence[Any]) -> Any:
-    """To be an attribute of a layer, where an export finds the lookup tables."""
-    holder = tf.Module()
-    holder.tables = tables
-    return holder
-
-
-def served_variable(value: tf.Tensor) -> Any:
-    """One that Keras does not save."""
-    return tf.Variable(value, trainable=False)
 
 
 def _reals_in(inputs: Nest) -> list[tf.Tensor]:
