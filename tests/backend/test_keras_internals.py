@@ -52,12 +52,12 @@ def test_a_private_name_that_has_moved_breaks_only_its_feature(monkeypatch):
     imports = [n for n in ast.parse(inspect.getsource(keras_internals)).body if hasattr(n, "names")]
     assert imports
     assert not [node for node in imports if "keras.src" in ast.unparse(node)]
-    monkeypatch.delattr("keras.src.backend.common.AutocastScope")
+    monkeypatch.delattr("keras.src.saving.serialization_lib.SafeModeScope")
     model = problems.dense(1, inputs=1)
     model.compile("sgd", bdl.likelihoods.Normal(1.0))
     model.train_on_batch(np.ones((1, 1)), np.ones(1))
-    with pytest.raises(ImportError, match="AutocastScope"):
-        keras_internals.without_autocast()
+    with pytest.raises(AttributeError, match="SafeModeScope"):
+        keras_internals.in_safe_mode(True)
 
 
 def test_layers_are_found_inside_nested_models():
@@ -133,3 +133,9 @@ def test_a_layer_can_tell_its_forward_pass_and_read_a_variable_unrounded():
     model(np.ones((1, 1))), model(np.ones((1, 1)))
     assert passes[0] is passes[1] is not passes[2]
     assert types == ["float32"] * 4
+
+
+def test_a_variable_keeps_its_own_dtype_without_autocast():
+    variable = keras.Variable(np.ones(1), dtype="float64")
+    with keras_internals.without_autocast():
+        assert variable.dtype == "float64"

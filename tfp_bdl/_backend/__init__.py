@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import keras
 
 from tfp_bdl._backend import late, noise, ops
-from tfp_bdl._backend.late import require_extra, tfd
+from tfp_bdl._backend.late import tfd
 from tfp_bdl._backend.ops import (
     Layout,
     is_variable,
@@ -44,7 +44,6 @@ __all__ = [
     "positions_of",
     "randomness",
     "replicas",
-    "require_extra",
     "saved_variables",
     "steps_taken",
     "tfd",

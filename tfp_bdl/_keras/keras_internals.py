@@ -218,9 +218,8 @@ def made_trainable(model: keras.Layer) -> list[keras.Variable]:
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:
     """A scope in which a variable is read in its own dtype, even under mixed precision."""
-    from keras.src.backend.common import AutocastScope
-
-    return AutocastScope(None)
+    # Under `AutocastScope(None)`, a float64 variable would report the dtype `floatx`.
+    return _replacing_global("autocast_scope", None)
 
 
 def notes_of_pass() -> dict[Any, Any]:

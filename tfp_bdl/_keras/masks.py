@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import layers
 
-from tfp_bdl._backend import ops
+from tfp_bdl._backend import compiling, ops
 from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._keras import keras_internals, probes
 from tfp_bdl._keras.stateless import apply
@@ -39,22 +39,10 @@ class _Padding(NamedTuple):
         return self.mask is not None or self.lost_in is not None
 
 
-def may_drop_one(model: keras.Layer) -> bool:
-    """Whether the model makes a mask, or has a recurrent layer that would drop a given one."""
-    found = keras_internals.all_layers(model)
-    drops = (isinstance(each, _RECURRENT) and not each.supports_masking for each in found)
-    return any(drops) or any(map(makes_one, found))
-
-
-def makes_one(layer: keras.Layer) -> bool:
-    author = type(layer).compute_mask.__module__.partition(".")[0]
-    is_stock = isinstance(layer, layers.Masking) or bool(getattr(layer, "mask_zero", False))
-    return is_stock or author not in ("keras", "tfp_bdl")
-
-
+@compiling.skip_autograph
 def follow(copy: keras.Layer) -> None:
     """Makes the next call of a model's shallow copy carry its masks to the outputs."""
-    if not may_drop_one(copy):
+    if not _may_drop_mask(copy):
         return
     tracker, found = _MaskTracker(), keras_internals.all_layers(copy)
     parts = {
@@ -81,18 +69,7 @@ def lost_in(head: Tensor) -> str | None:
     return None if has_mask else keras_internals.note_on(head, _LOST_IN)
 
 
-def hand_over(source: Tensor, target: Tensor) -> None:
-    """Gives `target` the mask of `source`, or the note of where that mask was lost."""
-    if (mask := keras_internals.mask_of(source)) is not None:
-        keras_internals.set_mask(target, mask)
-    elif (place := lost_in(source)) is not None:
-        note_loss(target, place)
-
-
-def note_loss(tensor: Tensor, place: str) -> None:
-    keras_internals.leave_note(tensor, _LOST_IN, place)
-
-
+@compiling.skip_autograph
 def recover(head: Tensor) -> None:
     """Inside `fit` or `evaluate`, gives a head the mask that Keras dropped on the way to it.
 
@@ -104,7 +81,7 @@ def recover(head: Tensor) -> None:
         return
     model = probes.scored_model()
     # Keras leaves the masks out of the pass that builds a model.
-    if model is None or probes.is_building() or not may_drop_one(model):
+    if model is None or probes.is_building() or not _may_drop_mask(model):
         return
     x, heads = _scored_batch()
     lengths = [tuple(each.shape)[1:2] for each in keras.tree.flatten(x) if ops.is_tensor(each)]
@@ -112,9 +89,9 @@ def recover(head: Tensor) -> None:
         return  # It has no axis of steps.
     places = [i for i, each in enumerate(keras.tree.flatten(heads)) if each is head]
     if x is not None and places:
-        hand_over(keras.tree.flatten(_followed_pass(model, x))[places[0]], head)
+        _hand_over(keras.tree.flatten(_followed_pass(model, x))[places[0]], head)
     elif x is None and _may_give_padded_steps(model):
-        note_loss(head, "a hand-written step, whose inputs the likelihood cannot see")
+        _note_loss(head, "a hand-written step, whose inputs the likelihood cannot see")
 
 
 class _MaskTracker:
@@ -124,6 +101,7 @@ class _MaskTracker:
         self._seen: dict[int, tuple[Tensor, _Padding]] = {}  # The tensor keeps its id in use.
         self._latest: tuple[Tensor, str] | None = None  # The last sequence, and its layer's name.
 
+    @compiling.skip_autograph
     def run(self, operation: Any, function: Any, /, *args: Any, **kwargs: Any) -> Nest:
         is_layer = isinstance(operation, keras.Layer)
         # As in Keras, a layer's outputs have the steps of its first argument.
@@ -151,6 +129,7 @@ class _MaskTracker:
             self._latest = results[0], operation.name
         return outputs
 
+    @compiling.skip_autograph
     def note_conversion(self, old: Any, new: Any) -> None:
         if new is not old and ops.namespace().is_tensor(new):
             self._note(new, self._padding_of(old) if ops.namespace().is_tensor(old) else _Padding())
@@ -174,7 +153,32 @@ class _MaskTracker:
         if padding.mask is not None:
             keras_internals.carry_mask(tensor, padding.mask)
         elif padding.lost_in:
-            note_loss(tensor, padding.lost_in)
+            _note_loss(tensor, padding.lost_in)
+
+
+def _may_drop_mask(model: keras.Layer) -> bool:
+    """Whether the model makes a mask, or has a recurrent layer that would drop a given one."""
+    found = keras_internals.all_layers(model)
+    drops = (isinstance(each, _RECURRENT) and not each.supports_masking for each in found)
+    return any(drops) or any(map(_makes_mask, found))
+
+
+def _makes_mask(layer: keras.Layer) -> bool:
+    author = type(layer).compute_mask.__module__.partition(".")[0]
+    is_stock = isinstance(layer, layers.Masking) or bool(getattr(layer, "mask_zero", False))
+    return is_stock or author not in ("keras", "tfp_bdl")
+
+
+def _hand_over(source: Tensor, target: Tensor) -> None:
+    """Gives `target` the mask of `source`, or the note of where that mask was lost."""
+    if (mask := keras_internals.mask_of(source)) is not None:
+        keras_internals.set_mask(target, mask)
+    elif (place := lost_in(source)) is not None:
+        _note_loss(target, place)
+
+
+def _note_loss(tensor: Tensor, place: str) -> None:
+    keras_internals.leave_note(tensor, _LOST_IN, place)
 
 
 def _scored_batch() -> tuple[Nest, Nest]:
@@ -198,7 +202,7 @@ def _followed_pass(model: keras.Model, x: Nest) -> Nest:
 def _may_give_padded_steps(model: keras.Model) -> bool:
     layers = keras_internals.all_layers(model)
     keep_steps = [each.return_sequences for each in layers if isinstance(each, keras.layers.RNN)]
-    return any(map(makes_one, layers)) and (not keep_steps or any(keep_steps))
+    return any(map(_makes_mask, layers)) and (not keep_steps or any(keep_steps))
 
 
 def _computed_masks(

@@ -1,9 +1,8 @@
 """Tracing, compiling and vectorising functions. JAX compiles all that it traces."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import keras
@@ -124,30 +123,6 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
-Move: TypeAlias = Callable[[], tuple[Tensor, Sequence[Tensor]]]
-
-
-class FusedUpdates:
-    def __init__(self, update: Callable[..., None]) -> None:
-        self._update = update
-
-    def __call__(self, tag: Hashable, variable: Any, slots: Sequence[Any], *tensors: Any) -> None:
-        self._update(tag, variable, slots, *tensors)
-
-
-def write(variable: Any, slots: Sequence[Any], move: Move) -> None:
-    _assign([variable, *slots], _next_values(variable, move))
-
-
-def write_one_of(variable: Any, slots: Sequence[Any], cases: Sequence[tuple[Any, Move]]) -> None:
-    chosen = jnp.argmax(jnp.stack([condition for condition, _ in cases]))
-    branches = [functools.partial(_next_values, variable, move) for _, move in cases]
-    is_traced = isinstance(chosen, jax.core.Tracer)
-    _assign(
-        [variable, *slots], jax.lax.switch(chosen, branches) if is_traced else branches[chosen]()
-    )
-
-
 def assign_one_of(
     variables: Sequence[Any], cases: Sequence[tuple[Any, Callable[[], Sequence[Tensor]]]]
 ) -> None:
@@ -178,20 +153,6 @@ def copy_beside(local: Any, variable: Any) -> Any:
 
 def device_of(variable: Any) -> Hashable:
     return None
-
-
-def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext()
-
-
-def _next_values(variable: keras.Variable, move: Move) -> list[Tensor]:
-    displacement, state = move()
-    return [variable.value + displacement.astype(variable.value.dtype), *state]
-
-
-def _assign(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
 
 
 def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:

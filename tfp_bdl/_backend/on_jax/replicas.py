@@ -1,7 +1,7 @@
 """Several devices. Under `keras.distribution` a batch is one array, so a step has no replicas."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -48,6 +48,14 @@ def spread(strategy: Any, batch: Any) -> Any:
 
 def strategy_for(model: keras.Layer) -> Any:
     return keras.distribution.distribution()
+
+
+def copy_beside(local: Any, variable: Any) -> Any:
+    return variable
+
+
+def device_of(variable: Any) -> Hashable:
+    return None
 
 
 def total(values: Any) -> Any:

@@ -9,7 +9,7 @@ import functools
 import platform
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -236,42 +236,6 @@ def has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
-# It gives what to add to the variable, and the slots' next values.
-Move: TypeAlias = Callable[[], tuple[tf.Tensor, Sequence[tf.Tensor]]]
-
-
-class FusedUpdates:
-    """Runs `update(tag, variable, slots, *tensors)`, compiled once per tag, shape and device."""
-
-    def __init__(self, update: Callable[..., None]) -> None:
-        self._update = update
-        self._compiled: dict[Hashable, Callable[..., None]] = {}
-
-    def __call__(self, tag: Hashable, variable: Any, slots: Sequence[Any], *tensors: Any) -> None:
-        slots = [copy_beside(variable, slot) for slot in slots]
-        if is_in_xla() or not has_xla():
-            self._update(tag, variable, slots, *tensors)
-            return
-        signature = (tag, tuple(variable.shape), variable.dtype, variable.device)
-        if signature not in self._compiled:
-            update = functools.partial(self._update, tag)
-            self._compiled[signature] = jit(update, xla=True)
-        self._compiled[signature](variable, slots, *tensors)
-
-
-def write(variable: Any, slots: Sequence[Any], move: Move) -> None:
-    displacement, state = move()
-    for slot, value in zip(slots, state, strict=True):
-        slot.assign(value)
-    variable.assign_add(tf.cast(displacement, variable.dtype))
-
-
-def write_one_of(variable: Any, slots: Sequence[Any], cases: Sequence[tuple[Any, Move]]) -> None:
-    """Computes only the move whose condition holds. Exactly one must."""
-    for condition, move in cases:
-        _run_if(condition, functools.partial(write, variable, slots, move))
-
-
 def assign_one_of(
     variables: Sequence[Any], cases: Sequence[tuple[Any, Callable[[], Sequence[tf.Tensor]]]]
 ) -> None:
@@ -316,11 +280,6 @@ def copy_beside(local: Any, variable: Any) -> Any:
 
 def device_of(variable: Any) -> Hashable:
     return (variable.value if isinstance(variable, keras.Variable) else variable).device
-
-
-def scope_of(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[Any]:
-    """In which to add variables to an optimizer that has been built."""
-    return optimizer._distribution_strategy.scope()
 
 
 def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -97,6 +97,19 @@ def thread_of_step() -> threading.Thread:
         )
 
     return next(filter(waits_for_own, threading.enumerate()), own)
+
+
+def copy_beside(local: Any, variable: Any) -> Any:
+    """The copy of a mirrored variable that lies on the device of `local`."""
+    variable = variable.value if isinstance(variable, keras.Variable) else variable
+    if isinstance(local, tf.distribute.DistributedValues):
+        return variable
+    copies = tf.distribute.get_strategy().experimental_local_results(variable)
+    return next((copy for copy in copies if copy.device == local.device), variable)
+
+
+def device_of(variable: Any) -> Hashable:
+    return (variable.value if isinstance(variable, keras.Variable) else variable).device
 
 
 def total(values: Any) -> Any:
