@@ -69,9 +69,8 @@ class Blueprint:
     def identity(self) -> dict[str, Any]:
         """For `identity.change_between`."""
         shapes = [{"shape": variable["shape"]} for variable in self.variables]
-        return (self.outline or identity.model_outline(self.config, self.state)) | {
-            "weights": shapes
-        }
+        outline = self.outline or identity.model_outline(self.config, self.state)
+        return outline | {"weights": shapes}
 
     @property
     def size(self) -> int:
