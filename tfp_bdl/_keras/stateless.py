@@ -72,7 +72,7 @@ class Substitution(keras.StatelessScope):
     def __init__(
         self, variables: Sequence[keras.Variable] = (), values: Sequence[Tensor] = ()
     ) -> None:
-        with _no_autocast():  # Autocast would round the values to 16 bits.
+        with keras_internals.without_autocast():  # Autocast would round the values to 16 bits.
             super().__init__(list(zip(variables, values, strict=True)), collect_losses=True)
         self.updates: dict[int, tuple[keras.Variable, Tensor]] = {}
 
@@ -89,7 +89,7 @@ class Substitution(keras.StatelessScope):
 
 def refresh_normalization(model: keras.Layer) -> None:
     """`Normalization` computes with cached copies of its weights, which must follow new values."""
-    with _no_autocast():
+    with keras_internals.without_autocast():
         for layer in keras_internals.all_layers(model):
             if isinstance(layer, keras.layers.Normalization) and layer.built:
                 layer.finalize_state()
@@ -118,8 +118,3 @@ def is_users_layer(layer: keras.Layer) -> bool:
 def has_users_layer(model: keras.Layer) -> bool:
     """Without one, a call inside a layer need not pay for watching its variables."""
     return any(map(is_users_layer, keras_internals.all_layers(model)))
-
-
-def _no_autocast() -> Any:
-    """In Keras's `AutocastScope(None)`, a float64 variable would report the dtype float32."""
-    return keras_internals._replacing_global("autocast_scope", None)
