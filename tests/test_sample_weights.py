@@ -45,7 +45,7 @@ def test_weights_are_repetitions_in_the_loss_its_gradient_and_every_score(case):
 
     def total_and_gradient(x, y, weights):
         with tf.GradientTape() as tape:
-            total = len(x) * likelihood(y, model(x), weights)
+            total = x.shape[0] * likelihood(y, model(x), weights)
         return total, *tape.gradient(total, model.weights)
 
     expected = total_and_gradient(X[rows], y[rows], None)
