@@ -4,6 +4,7 @@ import collections
 import copy
 import pickle
 import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -197,14 +198,17 @@ def test_a_layer_may_map_a_function_that_needs_autograph():
 
 
 @only_tensorflow
-def test_autograph_has_nothing_to_say_of_a_masked_model_with_dropout(caplog):
-    body = [layers.Masking(), layers.Dropout(0.5), layers.Dense(3)]
-    tf.get_logger().addHandler(caplog.handler)
-    try:
-        drawn(keras.Sequential([keras.Input((2, 2)), *body])).predict_draws(X.reshape(-1, 2, 2))
-    finally:
-        tf.get_logger().removeHandler(caplog.handler)
-    assert "AutoGraph" not in caplog.text
+def test_autograph_does_not_rewrite_the_pass_which_would_take_a_second():
+    files = []
+
+    class Looking(layers.Identity):
+        def call(self, x):
+            files.extend(frame.filename for frame in traceback.extract_stack())
+            return x
+
+    drawn(network(layers.Dropout(0.5), Looking())).predict_draws(X)
+    assert any("autograph" in name for name in files)
+    assert not any("autograph_generated" in name for name in files)
 
 
 class CallSites(keras.Model):
