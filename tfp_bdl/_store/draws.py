@@ -58,29 +58,6 @@ class Chain:
     priors: list[Any] | None = None  # For each sampled weight, its position and prior's config.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # What made it, as JSON.
 
-    @classmethod
-    def starting_at(
-        cls,
-        model: keras.Model,
-        priors: list[Any] | None = None,
-        settings: dict[str, Any] | None = None,
-    ) -> Self:
-        """A chain that shares the weights that are not being trained."""
-        shared = {i: v.numpy() for i, v in enumerate(model.weights) if not v.trainable}
-        return cls(ModelFunction(model), shared, priors=priors, settings=settings or {})
-
-    def changed(self, model: keras.Model) -> dict[int, keras.Variable]:
-        """The model's weights that differ from the shared ones, BatchNorm's statistics too."""
-        return {
-            i: variable
-            for i, variable in enumerate(model.weights)
-            if i not in self.shared or not np.array_equal(variable.numpy(), self.shared[i])
-        }
-
-    def snapshot(self, model: keras.Model) -> Values:
-        """A copy of the values of the `changed` weights."""
-        return {i: variable.numpy() for i, variable in self.changed(model).items()}
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Draw:
@@ -317,8 +294,3 @@ def _overlaid(draw: Draw, values: Values) -> Values:
 
 def _spec_for_any_batch(part: Any) -> Any:
     return None if part is None else compiling.spec([None, *part.shape[1:]], part.dtype)
-
-
-# SHIM
-def in_memory(chain: Chain, record: Record, values: Values, key: Key | None = None) -> Draw:
-    return Draw(chain, record, values, key)
