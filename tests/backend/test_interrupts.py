@@ -21,6 +21,14 @@ USERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _default_handler():
+    """A process that a shell starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def press():
     signal.raise_signal(signal.SIGINT)
 
