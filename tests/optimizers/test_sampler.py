@@ -9,7 +9,8 @@ import pytest
 import tfp_bdl as bdl
 from tests import backends, problems
 from tests.backends import ON_JAX, tf
-from tfp_bdl._rules import Hamiltonian
+from tfp_bdl._chain import ChainState, Dynamics, step
+from tfp_bdl._rules import Automatic, Hamiltonian
 from tfp_bdl.optimizers import PSGLD, SGHMC, SGLD
 
 X, Y = problems.classification()
@@ -72,12 +73,12 @@ def test_noise_comes_only_in_sampling_stages_and_follows_the_temperature(size):
     variables = [keras.Variable(np.zeros(size, "float32")) for _ in range(2)]
     optimizer = SGLD(CYCLES, num_data=1, prior=None)
     optimizer.build(variables)
-    step = tf.function(lambda: optimizer.apply([tf.zeros(size), None]))
+    take_step = tf.function(lambda: optimizer.apply([tf.zeros(size), None]))
     moved = []
     for index in range(8):
         optimizer.temperature = 0 if index == 6 else 1
         before = variables[1].numpy()
-        step()
+        take_step()
         moved.append(bool((variables[1].numpy() != before).any()))
     assert moved == [False, False, True, True, False, False, False, True]
     assert abs(np.corrcoef(variables[0].numpy(), variables[1].numpy())[0, 1]) < 4 / size**0.5
@@ -94,11 +95,11 @@ def after_steps(optimizer, groups, dtypes=("float32",)):
         for number, (shape, dtype) in enumerate(zip(SHAPES, itertools.cycle(dtypes)))
     ]
     optimizer.build(variables)
-    for step in range(4):
+    for index in range(4):
         for group in groups:
-            optimizer.iterations.assign(step)
+            optimizer.iterations.assign(index)
             own = [variables[number] for number in group]
-            optimizer.apply([(1 + step) * keras.ops.sin(each) for each in own], own)
+            optimizer.apply([(1 + index) * keras.ops.sin(each) for each in own], own)
     return np.concatenate([np.ravel(each) for each in (*variables, *optimizer.variables)])
 
 
@@ -111,6 +112,24 @@ def test_variables_move_alike_in_a_bundle_and_alone():
     np.testing.assert_allclose(
         together, after_steps(sampler(), [[0], [1], [2], [3, 4]]), 1e-4, 1e-6
     )
+
+
+@pytest.mark.skipif(not ON_JAX, reason="needs jax.vmap")
+def test_a_step_maps_over_chains_with_their_own_seeds_and_temperatures():
+    weights = [keras.ops.ones(shape) for shape in SHAPES]
+    rule = Automatic(10, 20).checked().rule([each.size for each in weights])
+    dynamics = Dynamics(rule, weights, [bdl.priors.Normal()] * len(weights), num_data=10)
+
+    @backends.jax.jit
+    def moved(seed, temperature):
+        states, index = dynamics.first_states(weights), keras.ops.array(0)
+        chain = step(dynamics, ChainState(weights, states, index, seed, temperature), weights)
+        return step(dynamics, chain, chain.weights).weights[0]
+
+    seeds, temperatures = np.uint32([1, 2, 2]), np.float32([1, 1, 0.1])
+    together = backends.jax.vmap(moved)(seeds, temperatures)
+    np.testing.assert_allclose(together, list(map(moved, seeds, temperatures)), rtol=1e-6)
+    assert len(np.unique(together, axis=0)) == 3
 
 
 def test_optimizers_that_differ_in_one_setting_do_not_share_an_update():

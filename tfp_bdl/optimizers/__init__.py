@@ -5,12 +5,10 @@ samples. Start with `AutoSGHMC`. `VSGD` and `ConstantVSGD` find one set of weigh
 """
 
 from tfp_bdl._backend import late
-from tfp_bdl._chain import check_can_sample as check_can_sample
 from tfp_bdl.optimizers._automatic import AutoSGHMC
 from tfp_bdl.optimizers._rule_optimizer import join_fit as join_fit
 from tfp_bdl.optimizers._sampler import Sampler
 from tfp_bdl.optimizers._sampler import sampling_of as sampling_of
-from tfp_bdl.optimizers._sampling import Report as Report
 from tfp_bdl.optimizers._sampling import Sampling as Sampling
 from tfp_bdl.optimizers._sgmcmc import PSGLD, SGHMC, SGLD
 from tfp_bdl.optimizers._vsgd import VSGD, ConstantVSGD, GradientEstimate

@@ -60,13 +60,13 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         positions = tuple(sorted(gradient))
         with_slots = [[self._trainable_variables[i], *self._slots[i]] for i in positions]
         columns = [
-            [compiling.copy_beside(variable, each) for each in column]
+            [replicas.copy_beside(variable, each) for each in column]
             for column in zip(*with_slots, strict=True)
         ]
         # Converting a sparse gradient sums its repeated rows, and lets noise reach every row.
         gradients = [ops.convert(gradient[position]) for position in positions]
         specs = tuple(compiling.spec(each.shape, each.dtype) for each in columns[-1])
-        update = Update(self._rule, self._state_type, specs, compiling.device_of(variable))
+        update = Update(self._rule, self._state_type, specs, replicas.device_of(variable))
         scalars = Scalars(ops.convert(self.iterations), ops.convert(learning_rate))
         update, scalars = self._complete(update, scalars, positions)
         if compiling.is_in_xla() or not compiling.has_xla():
@@ -88,7 +88,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         gradients = dict(zip(positions, grads, strict=True))
         by_device = collections.defaultdict(list)
         for position in sorted(gradients):
-            by_device[compiling.device_of(self._trainable_variables[position])].append(position)
+            by_device[replicas.device_of(self._trainable_variables[position])].append(position)
         bundles = [
             [own[i] for i in bundle]
             for own in by_device.values()

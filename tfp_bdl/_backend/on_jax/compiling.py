@@ -147,14 +147,6 @@ def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
     return list(variables)
 
 
-def copy_beside(local: Any, variable: Any) -> Any:
-    return variable
-
-
-def device_of(variable: Any) -> Hashable:
-    return None
-
-
 def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
     return jax.vmap(lambda example: function(jax.tree.map(lambda row: row[None], example)))(batch)
 

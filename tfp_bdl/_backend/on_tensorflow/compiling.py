@@ -269,19 +269,6 @@ def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
     return []
 
 
-def copy_beside(local: Any, variable: Any) -> Any:
-    """The copy of a mirrored variable that lies on the device of `local`."""
-    variable = variable.value if isinstance(variable, keras.Variable) else variable
-    if isinstance(local, tf.distribute.DistributedValues):
-        return variable
-    copies = tf.distribute.get_strategy().experimental_local_results(variable)
-    return next((copy for copy in copies if copy.device == local.device), variable)
-
-
-def device_of(variable: Any) -> Hashable:
-    return (variable.value if isinstance(variable, keras.Variable) else variable).device
-
-
 def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
     """The stacked results of `function` on each example, which it gets as a batch of one."""
 
