@@ -122,7 +122,7 @@ def test_a_step_maps_over_chains_with_their_own_seeds_and_temperatures():
 
     @backends.jax.jit
     def moved(seed, temperature):
-        states, index = dynamics.first_states(weights), keras.ops.array(0)
+        states, index = dynamics.join(list(map(rule.init, weights))), keras.ops.array(0)
         chain = step(dynamics, ChainState(weights, states, index, seed, temperature), weights)
         return step(dynamics, chain, chain.weights).weights[0]
 

@@ -67,10 +67,6 @@ class Dynamics:
         self.noise_streams = range(len(variables)) if noise_streams is None else noise_streams
         self.bundles = [_Bundle(each, variables) for each in group_into_bundles(variables)]
 
-    def first_states(self, weights: Sequence[Tensor]) -> list[Any]:
-        """The `rule_states` of a chain that has taken no step."""
-        return [self.rule.init(bundle.join(weights)) for bundle in self.bundles]
-
     def join(self, states: Sequence[Any]) -> list[Any]:
         """Turns the rule's state for each variable into `ChainState.rule_states`."""
         return [bundle.join_states(states) for bundle in self.bundles]
