@@ -31,7 +31,7 @@ ON_JAX := tests/model/test_apply.py \
 	tests/backend/test_jax.py tests/examples/test_check_device.py \
 	tests/releases/test_files.py tests/initializers/test_exact.py tests/layers/test_mean_field.py \
 	$(addprefix tests/optimizers/test_,exact_posteriors.py automatic.py sampler.py vsgd.py) \
-	$(addprefix tests/callbacks/test_,collector.py habits.py resume.py swag.py) \
+	$(addprefix tests/callbacks/test_,collector.py conflicts.py resume.py swag.py) \
 	$(addprefix tests/inference/test_,exact.py laplace.py) tests/optimizers/test_short_batches.py \
 	$(addprefix tests/posterior/test_,as_model.py prediction.py store.py) \
 	tests/backend/test_interrupts.py tests/callbacks/test_batch_norm.py tests/inference/test_units.py \

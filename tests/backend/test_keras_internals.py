@@ -66,7 +66,7 @@ def test_layers_are_found_inside_nested_models():
 
 
 def test_marks_on_tensors():
-    assert keras_internals.is_squashed(keras.activations.softmax(tf.ones((1, 2))))
+    assert keras_internals.is_probability(keras.activations.softmax(tf.ones((1, 2))))
     embedded = keras.layers.Embedding(2, 1, mask_zero=True)(np.array([[1, 0]]))
     assert keras_internals.mask_of(embedded).numpy().tolist() == [[True, False]]
     copy = keras_internals.masked_copy(embedded)
@@ -116,7 +116,7 @@ def test_a_trace_can_tell_that_xla_will_compile_it():
 def test_frozen_weights_are_told_from_those_that_were_never_trainable():
     layer = keras.layers.BatchNormalization(trainable=False)
     layer.build((None, 1))
-    assert [v.name for v in keras_internals.made_trainable(layer)] == ["gamma", "beta"]
+    assert [v.name for v in keras_internals.created_trainable(layer)] == ["gamma", "beta"]
 
 
 def test_a_layer_can_tell_its_forward_pass_and_read_a_variable_unrounded():

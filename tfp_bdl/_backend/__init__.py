@@ -30,21 +30,3 @@ else:
     )
 
 Workers = replicas.Workers
-
-__all__ = [
-    "Layout",
-    "Workers",
-    "autodiff",
-    "compiling",
-    "is_variable",
-    "late",
-    "noise",
-    "ops",
-    "path_of",
-    "positions_of",
-    "randomness",
-    "replicas",
-    "saved_variables",
-    "steps_taken",
-    "tfd",
-]

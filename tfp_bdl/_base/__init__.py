@@ -17,27 +17,3 @@ from tfp_bdl._base.types import (
     TensorLike,
     Verbose,
 )
-
-__all__ = [
-    "BayesWarning",
-    "DType",
-    "Distribution",
-    "Inputs",
-    "LearningRate",
-    "Logs",
-    "Nest",
-    "PathLike",
-    "Progress",
-    "Shape",
-    "Targets",
-    "Tensor",
-    "TensorLike",
-    "Verbose",
-    "arguments_in",
-    "check_verbose",
-    "checks",
-    "configs",
-    "rounding",
-    "silenced",
-    "warn",
-]

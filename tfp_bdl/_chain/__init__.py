@@ -20,28 +20,3 @@ from tfp_bdl._chain.stepping import (
     kinetic_energy,
     step,
 )
-
-__all__ = [
-    "BatchNormPass",
-    "ChainState",
-    "Checkpoint",
-    "Dynamics",
-    "Executions",
-    "KineticEnergy",
-    "Loop",
-    "Plan",
-    "Recorder",
-    "RunDirectory",
-    "RunState",
-    "Selection",
-    "are_finite",
-    "can_compile_loop",
-    "changed_weights",
-    "check_can_sample",
-    "group_into_bundles",
-    "has_stock_step",
-    "kinetic_energy",
-    "make_record",
-    "new_chain",
-    "step",
-]

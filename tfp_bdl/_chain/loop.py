@@ -104,9 +104,9 @@ class Loop:
     def _compile(self, example: RunState, *, uses_xla: bool) -> None:
         arguments = self._arguments(example, self.order(0, 0), 0, self._settings.tolerance)
         try:
-            self._compiled = compiling.disposable(self._steps, *arguments, xla=uses_xla)
+            self._compiled = compiling.jit_disposable(self._steps, *arguments, xla=uses_xla)
             self._compiled(*arguments)
-        except compiling.UNSUPPORTED:
+        except compiling.XLA_ERRORS:
             if not uses_xla:
                 raise
             self._compile(example, uses_xla=False)  # A layer has an operation that XLA lacks.
@@ -142,7 +142,7 @@ class Loop:
         if self._shuffle is not None:
             rows = ops.take(order, index % order.shape[0])
             data = keras.tree.map_structure(lambda t: t if t is None else ops.take(t, rows), data)
-        return replicas.spread(self.strategy, data)
+        return replicas.shard_batch(self.strategy, data)
 
     def _gradients(self, state: RunState, batch: Rows) -> Nest:
         """The gradients of the loss of Keras's `train_step`, that loss, and the next `others`."""
@@ -158,7 +158,7 @@ class Loop:
             others = _without(values, positions_of(model.trainable_weights, model.variables))
             return loss, (loss, others)
 
-        return autodiff.with_extra(loss_of, state.chain.weights)
+        return autodiff.gradient_with_aux(loss_of, state.chain.weights)
 
     def _step(self, chain: ChainState, gradients: list[Tensor], tolerance: Tensor) -> ChainState:
         return step(self._dynamics(tolerance), chain, gradients)

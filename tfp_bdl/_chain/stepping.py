@@ -30,7 +30,7 @@ class ChainState(NamedTuple):
         weights: The value of each sampled variable.
         rule_states: The rule's state for each bundle. `Dynamics.split` gives it for each variable.
         index: How many steps have been taken, as an integer scalar.
-        seed: Sets the noise. It is a scalar of the dtype `compiling.WORDS`.
+        seed: Sets the noise. It is a scalar of the dtype `compiling.KEY_DTYPE`.
         temperature: A float scalar on the user's scale, where 1 samples the Bayesian posterior.
     """
 

@@ -22,32 +22,3 @@ from tfp_bdl._data.fingerprint import (
 )
 from tfp_bdl._data.scaling import Scaling, column_scaling, is_binary
 from tfp_bdl._data.streams import Rows
-
-__all__ = [
-    "Columns",
-    "Fingerprint",
-    "Rows",
-    "Scaling",
-    "are_comparable",
-    "arrays",
-    "as_batch",
-    "as_tensors",
-    "batched",
-    "batches",
-    "batches_in_one_pass",
-    "check_column_order",
-    "check_num_data_after_pass",
-    "check_num_data_before_fit",
-    "column_scaling",
-    "count_fit_examples",
-    "fingerprint_arrays",
-    "fingerprint_dataset",
-    "fingerprint_differences",
-    "fingerprint_without_inputs",
-    "fit_batch_size",
-    "fit_columns",
-    "fits_on_arrays",
-    "is_binary",
-    "keeps_float64",
-    "streams",
-]

@@ -143,7 +143,7 @@ def _warn_if_far(num_data: int, count: _Count) -> None:
 
 
 def _first_batch(data: Any) -> Any:
-    with datasets.unmoved(data):
+    with datasets.keeping_position(data):
         return data[0] if isinstance(data, keras.utils.PyDataset) else next(iter(data))
 
 

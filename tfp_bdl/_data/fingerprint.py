@@ -67,7 +67,7 @@ def fingerprint_dataset(
     is_one_pass = (has_length or is_finite) and not datasets.repeats(data)
     if not (is_one_pass or examples):
         return found
-    with datasets.unmoved(data):
+    with datasets.keeping_position(data):
         endless = _batches(data)
         sources_of_passes = (_batches(data) if is_one_pass else endless for _ in range(2))
         # A generator's batches are held until the run has used them.

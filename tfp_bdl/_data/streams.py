@@ -118,7 +118,7 @@ def excerpt_of_arrays(rows: Rows, batch_size: int) -> list[Rows]:
 def excerpt_of_dataset(data: Inputs, *, examples: int | None = None) -> list[Rows]:
     """The first batches, up to `examples` examples. Those of a generator are used up."""
     data = datasets.without_repeat(data)
-    with datasets.unmoved(data):
+    with datasets.keeping_position(data):
         for order in datasets.orders_of(data):  # The same batches, wherever a run has resumed.
             order.seed, order.position = 0, 0
         return excerpt_of_batches(

@@ -9,5 +9,3 @@ if TYPE_CHECKING or late.ON_TENSORFLOW:
     from tfp_bdl._graph import on_tensorflow as graphs
 else:
     from tfp_bdl._graph import on_jax as graphs
-
-__all__ = ["graphs", "programs"]

@@ -70,7 +70,7 @@ def origin_of(output: Value) -> Value:
     return output.op.inputs[0]
 
 
-def is_squashed(value: Value) -> bool:
+def is_probability(value: Value) -> bool:
     """Whether the value came from a softmax or a sigmoid."""
     while value.op.type in _TRANSPARENT and value.op.inputs:
         value = value.op.inputs[0]

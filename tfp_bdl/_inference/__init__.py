@@ -3,5 +3,3 @@
 from tfp_bdl._inference.conformal import Conformal, conformalize
 from tfp_bdl._inference.laplace_fit import laplace
 from tfp_bdl._inference.sampling import sample
-
-__all__ = ["Conformal", "conformalize", "laplace", "sample"]

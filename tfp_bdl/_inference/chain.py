@@ -110,7 +110,7 @@ class RunningChain:
             values,
             rule_states=rule_states,
             index=ops.cast(self.step, "int64"),
-            seed=ops.cast(self.start.seed, compiling.WORDS),
+            seed=ops.cast(self.start.seed, compiling.KEY_DTYPE),
             temperature=ops.cast(self.recipe.temperature, keras.config.floatx()),
         )
 

@@ -109,7 +109,7 @@ class Stream(TrainingData):
                 "the number of training examples, since `x` repeats or does not say how long it is"
             )
             raise ValueError(checks.message("num_data", rule, num_data))
-        with datasets.unmoved(source):
+        with datasets.keeping_position(source):
             self.some = self._first_batch()
             self._varied = {frozenset[int](): self.some}
             self.batch_size = streams.count_examples(self.some)

@@ -43,7 +43,7 @@ _Entry: TypeAlias = keras.Layer | keras.Variable | str
 WeightChoice: TypeAlias = _Entry | Collection[_Entry]
 
 _FAULTS: tuple[type[Exception], ...] = (
-    *compiling.BAD_DATA,
+    *compiling.BAD_DATA_ERRORS,
     ValueError,
     TypeError,
     FloatingPointError,
@@ -321,7 +321,7 @@ def _last_layers(
 
 def _learned(layer: keras.Layer, *, is_own: bool = False) -> list[keras.Variable]:
     """A layer's trainable weights; for a frozen layer, those that were once trainable."""
-    found = layer.trainable_weights or keras_internals.made_trainable(layer)
+    found = layer.trainable_weights or keras_internals.created_trainable(layer)
     own = set(map(id, keras_internals.own_weights(layer)))
     return [variable for variable in found if not is_own or id(variable) in own]
 

@@ -216,7 +216,7 @@ class NoiseScales:
         run = compiling.jit(lambda x, weights: run_model(self._function, weights, x))
         is_unknown = [each is UNKNOWN for each in self._of_heads]
         for x, y in map(arrays.as_tensors, batches):
-            values, masks = compiling.for_any_batch(run, x, weights)
+            values, masks = compiling.call_for_any_batch(run, x, weights)
             targets = head_targets(y, self._names, is_unknown)
             for head, total in self._sums.items():
                 self._sums[head] = _add_errors(

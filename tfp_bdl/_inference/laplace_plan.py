@@ -111,7 +111,7 @@ class TappedModel:
                 self.unseen.add(linear)
 
     def _tapping(self, linear: LinearMap) -> Any:
-        @compiling.as_written
+        @compiling.without_autograph
         def call(layer: keras.Layer, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if compiling.current_trace() != self._trace:  # It runs in a loop or function.
                 self.unseen.add(linear)

@@ -105,7 +105,7 @@ class Sweep(abc.ABC):
     def __init__(self, plan: CurvaturePlan, fisher: Fisher, weights: list[Tensor]) -> None:
         self._plan, self._fisher, self._weights = plan, fisher, weights
         self.fit, self.is_exact = np.zeros(2), True
-        self._fit_of = compiling.in_double(lambda batch: fisher.fit(Outputs(*batch[0]), batch[1]))
+        self._fit_of = compiling.in_float64(lambda batch: fisher.fit(Outputs(*batch[0]), batch[1]))
 
     @abc.abstractmethod
     def add(self, x: Nest, y: Nest) -> None:
@@ -128,7 +128,7 @@ class OfOutputLayers(Sweep):
         self._run = compiling.jit(self._rows)
 
     def add(self, x: Nest, y: Nest) -> None:
-        outputs, rows = compiling.for_any_batch(self._run, x, self._weights)
+        outputs, rows = compiling.call_for_any_batch(self._run, x, self._weights)
         self.fit += np.asarray(self._fit_of((outputs, y)))
         for linear, own in zip(self._plan.calls, rows, strict=True):
             self._sums[linear].add(own)
@@ -152,7 +152,7 @@ class OfOutputLayers(Sweep):
             information = [[each for _, each in own] for own in pairs]
             return parameters, (outputs, [tap.inputs for tap in taps], information)
 
-        (outputs, inputs, information), pull_back = autodiff.to_marks(run)
+        (outputs, inputs, information), pull_back = autodiff.vjp_at_marks(run)
         rows, places = [], itertools.count()
         count = sum(map(len, information))
         for number, (linear, head) in enumerate(zip(maps, heads, strict=True)):
@@ -209,14 +209,14 @@ class ByBackpropagation(Sweep):
 
     def _add(self, x: Nest, y: Nest) -> None:
         seed = ops.cast(self._rng.integers(2**30, size=2), "int32")
-        count, outputs, sums = compiling.for_any_batch(self._run, x, self._weights, seed)
+        count, outputs, sums = compiling.call_for_any_batch(self._run, x, self._weights, seed)
         self.fit += np.asarray(self._fit_of((outputs, y)))
         sums = keras.tree.map_structure(lambda each: np.asarray(each, np.float64), sums)
         if self._of_maps:
             sums = keras.tree.map_structure(np.add, self._of_maps, sums)
         self._of_maps = sums
         for index in range(int(count)) if self._plan.others else ():
-            rows = compiling.for_any_batch(
+            rows = compiling.call_for_any_batch(
                 self._run_others, (x, outputs), self._weights, ops.cast(index, "int32"), seed
             )
             rows = np.asarray(rows, np.float64)
@@ -231,7 +231,7 @@ class ByBackpropagation(Sweep):
             maps[:] = [tap.map for tap in taps]
             return outputs.values, (outputs, [tap[1:] for tap in taps])
 
-        (outputs, tensors), pull_back = autodiff.to_marks(run)
+        (outputs, tensors), pull_back = autodiff.vjp_at_marks(run)
         exact = self._fisher.exact_count(outputs)
         self.is_exact &= exact is not None
         calls = [[i for i, each in enumerate(maps) if each == linear] for linear in self._plan.maps]

@@ -44,7 +44,7 @@ ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
 PriorsOf: TypeAlias = Callable[[keras.Model], list[Prior | None]]
 
 _UNTRACEABLE: tuple[type[Exception], ...] = (
-    *compiling.UNTRACEABLE,
+    *compiling.TRACING_ERRORS,
     NotImplementedError,
     AttributeError,
 )
@@ -178,7 +178,7 @@ def initial_loss(start: ChainStart, likelihood: Likelihoods, data: Rows, batch_s
     """
     total, count = 0.0, 0
     try:
-        with datasets.unmoved(data.x):
+        with datasets.keeping_position(data.x):
             for batch, outputs in _run_model(start, streams.weighted(*data, batch_size)):
                 total += _log_likelihood(start.function, likelihood, batch, outputs)
                 count += streams.count_examples(batch)
@@ -225,10 +225,10 @@ def _log_likelihood(
             rule = f"[examples, ...] for a batch of {len(y)} targets, and not empty"
             raise ValueError(checks.message("outputs.shape", rule, values.shape))
         takes_logits = getattr(head_likelihood, "from_logits", False)
-        is_squashed = function.is_squashed[position] or (
+        is_probability = function.is_probability[position] or (
             takes_logits and look_like_probabilities(values)
         )
-        check_last_layer(head_likelihood, is_squashed=is_squashed)
+        check_last_layer(head_likelihood, is_probability=is_probability)
         require_mask(function.masks_lost_in[position], sample_weight)
         weights = combine_weights(outputs.masks[position], sample_weight)
         total += np.sum(np.asarray(log_probs(head_likelihood, y, values, weights)), dtype=float)

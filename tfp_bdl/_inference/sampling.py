@@ -155,7 +155,7 @@ def sample(
     data = read(x, y, sample_weight, num_data)
     held_out = held_out_data(validation_data, data.columns)
     workers = Workers(model if isinstance(model, keras.Model) else None)
-    with datasets.unmoved(x), _opened(directory, workers) as opened:
+    with datasets.keeping_position(x), _opened(directory, workers) as opened:
         if seed is None and opened is not None:
             seed = opened.chosen().get("seed")
         seed = workers.on_chief(functools.partial(checks.seed, seed))

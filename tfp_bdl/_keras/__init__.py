@@ -21,23 +21,3 @@ if TYPE_CHECKING or late.ON_TENSORFLOW:
     from tfp_bdl._keras import on_tensorflow as fitting
 else:
     from tfp_bdl._keras import on_jax as fitting
-
-__all__ = [
-    "Applied",
-    "Contents",
-    "FitCall",
-    "Order",
-    "Ordered",
-    "Substitution",
-    "apply",
-    "captured_weights_error",
-    "datasets",
-    "fitting",
-    "has_users_layer",
-    "is_users_layer",
-    "keras_internals",
-    "masks",
-    "positions_read",
-    "probes",
-    "refresh_normalization",
-]

@@ -123,7 +123,7 @@ def orders_of(data: Any) -> list[Order]:
 
 
 @contextlib.contextmanager
-def unmoved(data: Any) -> Iterator[None]:
+def keeping_position(data: Any) -> Iterator[None]:
     """Puts the order of `data` back afterwards, so that the block's passes are not epochs."""
     places = {order: order.read() for order in orders_of(data)}
     try:

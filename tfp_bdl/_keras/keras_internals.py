@@ -24,7 +24,7 @@ def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
 
 
 @contextlib.contextmanager
-def in_step_with(callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
+def synchronous_hooks(callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
     """Makes `on_train_batch_end` run on the thread of `fit`, before the next step."""
     was_async, callbacks._async_train = callbacks._async_train, False
     try:
@@ -81,7 +81,7 @@ def note_on(tensor: Tensor, name: str) -> Any:
     return get_tensor_attr(tensor, name)
 
 
-def is_squashed(outputs: Any) -> bool:
+def is_probability(outputs: Any) -> bool:
     """Whether a tensor came straight out of Keras's softmax or sigmoid."""
     return hasattr(outputs, "_keras_logits")
 
@@ -106,7 +106,7 @@ def in_safe_mode(is_safe: bool | None) -> contextlib.AbstractContextManager[None
 
 
 @contextlib.contextmanager
-def loading_apart() -> Iterator[None]:
+def loading_alone() -> Iterator[None]:
     """Within another object's `from_config`, rebuilds a model at once and shares no layers."""
     with (
         _replacing_global("serialization_deferred_build_state", None),
@@ -210,7 +210,7 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def made_trainable(model: keras.Layer) -> list[keras.Variable]:
+def created_trainable(model: keras.Layer) -> list[keras.Variable]:
     """The weights that were created trainable, whether or not they have been frozen since."""
     made = {id(v) for layer in all_layers(model) for v in layer._trainable_variables}
     return [variable for variable in model.weights if id(variable) in made]

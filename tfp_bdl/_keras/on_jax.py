@@ -100,19 +100,19 @@ def while_scoring(action: Callable[[], None]) -> None:
     hook.actions.append(action)
 
 
-def is_squashed(outputs: Any) -> bool:
+def is_probability(outputs: Any) -> bool:
     """A model that Keras is scoring is traced anew, so it is refused before `fit` empties it.
 
     The outputs have no history in the pass that builds the loss.
     """
     if not isinstance(outputs, jax.core.Tracer):
-        return keras_internals.is_squashed(outputs)
+        return keras_internals.is_probability(outputs)
     model, x, heads = probes.locals_of("_compute_loss", "self", "x", "y_pred") or (None,) * 3
     places = [i for i, head in enumerate(keras.tree.flatten(heads)) if head is outputs]
     if not places:
-        return autodiff.is_squashed(outputs)
+        return autodiff.is_probability(outputs)
     program = graphs.Program(lambda: keras.tree.flatten(_call(model, x).outputs), [])
-    return places[0] < len(program.outputs) and programs.is_squashed(program.outputs[places[0]])
+    return places[0] < len(program.outputs) and programs.is_probability(program.outputs[places[0]])
 
 
 def mask_in_metric(outputs: Any) -> Tensor | None:
@@ -137,7 +137,7 @@ def build(model: keras.Model, fit: FitCall) -> None:
 
 
 def output_specs(model: keras.Model, fit: FitCall) -> Nest:
-    with datasets.unmoved(fit.x):
+    with datasets.keeping_position(fit.x):
         batch = fit.ask_adapter(lambda adapter: next(iter(adapter.get_jax_iterator())))
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
     if model.run_eagerly:
@@ -159,7 +159,7 @@ def has_added_loss(model: keras.Model) -> bool:
     )
 
 
-def recover(fit: FitCall) -> None:
+def refill_variables(fit: FitCall) -> None:
     """`fit` empties the variables before a step, and leaves them so if tracing that raises."""
     model = fit.local("self")
     groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables

@@ -43,7 +43,7 @@ def is_in_train_step() -> bool:
 def is_in_trace_of_step(tensor: tf.Tensor) -> bool:
     """Whether the tensor is computed in a model's step itself, not in a nested function or loop.
 
-    Only then does `autodiff.count_watchers` know of every gradient that may be taken through it.
+    Only then does `autodiff.count_gradients` know of every gradient that may be taken through it.
     """
     data = probes.step_data(probes.STEPS)
     data = probes.step_data_of_tensorflow() if data is None else data
@@ -96,10 +96,10 @@ def while_scoring(action: Callable[[], None]) -> None:
     action()
 
 
-def is_squashed(outputs: Any) -> bool:
+def is_probability(outputs: Any) -> bool:
     """Whether the outputs came from a softmax or a sigmoid, as far as can be seen."""
-    return keras_internals.is_squashed(outputs) or (
-        tf.is_symbolic_tensor(outputs) and programs.is_squashed(outputs)
+    return keras_internals.is_probability(outputs) or (
+        tf.is_symbolic_tensor(outputs) and programs.is_probability(outputs)
     )
 
 
@@ -136,7 +136,7 @@ def has_added_loss(model: keras.Model) -> bool:
     return any(layer._losses for layer in keras_internals.all_layers(model))
 
 
-def recover(fit: FitCall) -> None:
+def refill_variables(fit: FitCall) -> None:
     """Refills the variables that a failing `fit` has emptied, which happens only on JAX."""
 
 

@@ -138,7 +138,7 @@ class FitCall:
         if hasattr(self.x, "element_spec"):
             return self.x.element_spec
         if isinstance(self.x, keras.utils.PyDataset):
-            with datasets.unmoved(self.x):
+            with datasets.keeping_position(self.x):
                 return self.x[0]
         if self.has_arrays:
             return None

@@ -57,7 +57,7 @@ def apply(
     if watched is None:
         watched = [variable for variable in variables if variable.trainable]
     copy, scope = keras_internals.shallow_copy(layer), Substitution(variables, values)
-    with scope, autodiff.noting_reads(is_on=bool(watched)) as reads:
+    with scope, autodiff.recording_reads(is_on=bool(watched)) as reads:
         refresh_normalization(copy)
         outputs = call(copy)
     if captured := positions_read(watched, reads()):

@@ -97,7 +97,7 @@ class BatchNormRefresher:
         statistics = layer.moving_mean, layer.moving_variance
         positions = tuple(positions_of(statistics, self._model.weights))
 
-        @compiling.as_written
+        @compiling.without_autograph
         def call(copy: keras.Layer, *args: Any, **kwargs: Any) -> Tensor:
             before = statistics[0].value
             outputs = type(layer).call(copy, *args, **kwargs)

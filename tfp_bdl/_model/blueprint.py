@@ -219,7 +219,9 @@ def _describe_variables(model: keras.Layer) -> list[dict[str, Any]]:
         {
             "path": v.path,
             "shape": list(v.shape),
-            "dtype": "int64" if v.name == "noise_state" and v.dtype == compiling.WORDS else v.dtype,
+            "dtype": "int64"
+            if v.name == "noise_state" and v.dtype == compiling.KEY_DTYPE
+            else v.dtype,
         }
         for v in model.weights
     ]

@@ -69,7 +69,7 @@ class ModelFunction:
         model: A shallow copy, to be called or looked at. `blueprint` is what saves it.
         has_preprocessor: Whether it is a keras-hub task with a preprocessor.
         structure: The nest in which the model returns its outputs; known after the first call.
-        is_squashed: Per head, whether it ends in a softmax or sigmoid; likewise.
+        is_probability: Per head, whether it ends in a softmax or sigmoid; likewise.
         masks_lost_in: Per head, where its padding mask was lost, or None; likewise.
         has_noise: Whether it draws noise of its own in inference; likewise.
         has_unseeded_noise: Whether some of that does not follow from the key; likewise.
@@ -99,7 +99,7 @@ class ModelFunction:
         self.variables = list(model.weights)
         self.slots = [*self.variables, *(self.variables[i] for i in linearized)]
         self.structure: Nest = None
-        self.is_squashed: list[bool] = []
+        self.is_probability: list[bool] = []
         self.masks_lost_in: list[str | None] = []
         self.has_noise = self.has_unseeded_noise = self._reads_its_batch = False
         self._running, inner = random_layers.with_held_dropout(self.model, dropout)
@@ -131,7 +131,7 @@ class ModelFunction:
         same noise, so that its outputs do not depend on its place in the batch.
         """
         values = [weights[i] for i in sorted(weights)]
-        with autodiff.noting_reads() as reads:
+        with autodiff.recording_reads() as reads:
             if not (shares_noise and self._can_share_noise):
                 outputs = self.forward(values, x, key)
             if shares_noise and self._can_share_noise:  # The first pass may have just shown that.
@@ -232,13 +232,13 @@ class ModelFunction:
         self._note_changes([variable for variable, _ in call.updates])
         heads = keras.tree.flatten(call.outputs)
         self.structure = keras.tree.map_structure(lambda _: 0, call.outputs)
-        self._note_squashed(map(keras_internals.is_squashed, heads))
+        self._note_squashed(map(keras_internals.is_probability, heads))
         self.masks_lost_in = list(map(masks.lost_in, heads))
         return heads, [keras_internals.mask_of(head) for head in heads]
 
     def _note_squashed(self, seen: Iterable[bool]) -> None:
         """A softmax does not show in every trace, so one sighting is enough."""
-        self.is_squashed = list(map(any, itertools.zip_longest(seen, self.is_squashed)))
+        self.is_probability = list(map(any, itertools.zip_longest(seen, self.is_probability)))
 
     def _note_changes(self, assigned: list[keras.Variable]) -> None:
         """Learns, from the variables that a pass assigned, whether the model is random."""
@@ -301,7 +301,7 @@ class ModelFunction:
             if self.is_eager and ops.has_value(key):
                 train()
             else:
-                compiling.rehearse(train)
+                compiling.dry_run(train)
         except Exception as error:  # The user's code may need more in training than it gets here.
             warn(f"All Dropout layers act, since the model did not run in training mode: {error}")
             return [[True] for _ in self._dropouts]
@@ -309,12 +309,12 @@ class ModelFunction:
 
     def _program(self, x: Nest, how: _Tracing) -> graphs.Program:
         specs = compiling.batch_specs(x)
-        return self.kept((compiling.key_of(specs), how), lambda: self._traced_for(specs, how))
+        return self.kept((compiling.key_of_specs(specs), how), lambda: self._traced_for(specs, how))
 
     def _traced_for(self, specs: Nest, how: _Tracing) -> graphs.Program:
         traces, exact = self._traces.setdefault(how, []), specs
         for traced_specs, program in traces:
-            widened = compiling.widened(traced_specs, specs)
+            widened = compiling.covering_specs(traced_specs, specs)
             if widened == traced_specs:
                 return program
             specs = specs if widened is None else widened  # Lengths vary: trace once for all.
@@ -326,7 +326,7 @@ class ModelFunction:
             program = graphs.Program(
                 forward, arguments, xla=how.xla, autograph=True, tables=self.tables
             )
-            self._note_squashed(map(programs.is_squashed, program.outputs.values))
+            self._note_squashed(map(programs.is_probability, program.outputs.values))
             if program.has_unseeded_noise:
                 self.has_noise = self.has_unseeded_noise = True
             return program

@@ -175,7 +175,7 @@ class HeldDropout(RandomLayer):
         """A model's `call` may ask which of its layers are dropout."""
         return vars(self).get("_kind", HeldDropout)
 
-    @compiling.as_written
+    @compiling.without_autograph
     def call(self, inputs: Tensor, training: Any = None) -> Tensor:
         if self.calls.acts(training=bool(training)):
             return self.dropped(inputs, self.rate)
@@ -241,7 +241,7 @@ class KeyedGenerator:
     def next(self, ordered: bool = True) -> Tensor:
         self.count += 1
         seed = noise.fold_in(self._key, _FIRST_GENERATOR - self.count)
-        return ops.cast(seed // 2, compiling.WORDS)
+        return ops.cast(seed // 2, compiling.KEY_DTYPE)
 
 
 def keys_of_mixture(positions: Sequence[int], num_draws: int) -> np.ndarray:

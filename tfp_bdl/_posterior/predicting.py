@@ -136,7 +136,7 @@ class Passes:
                 found.append(None)
                 continue
             if getattr(likelihood, "from_logits", False):
-                check_last_layer(likelihood, is_squashed=look_like_probabilities(values[0]))
+                check_last_layer(likelihood, is_probability=look_like_probabilities(values[0]))
             options = {"weights": weights, "mask": mask, **self.facts_of(head)}
             found.append(ModelPrediction(values, likelihood, **options))
         return found
@@ -153,10 +153,10 @@ class Passes:
 
     def _check_last_layers(self) -> None:
         for function in self.draws.functions:
-            pairs = zip(self.likelihoods, function.is_squashed, strict=False)
-            for likelihood, is_squashed in pairs:
+            pairs = zip(self.likelihoods, function.is_probability, strict=False)
+            for likelihood, is_probability in pairs:
                 if likelihood is not None:
-                    check_last_layer(likelihood, is_squashed=is_squashed)
+                    check_last_layer(likelihood, is_probability=is_probability)
 
     def _run_mixture(self, chunk: "Chunk") -> Outputs:
         each = [chunk.run(range(len(self.draws)), noise) for noise in self.noises]

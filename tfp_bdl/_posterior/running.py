@@ -48,7 +48,7 @@ def run_draws(
     """
     given = function.features(draws.shared, x) if features is None else features
 
-    @compiling.as_written
+    @compiling.without_autograph
     def run_one(draw: Nest) -> list[Tensor]:
         own, key, own_noise = draw
         return function.rest(draws.shared | own, x, key, given, own_noise)
@@ -186,9 +186,11 @@ class Runner:
         # Under a strategy each replica computes the features of its own rows.
         handed = [] if strategy else function.feature_tensors
         features = [compiling.spec(tensor.shape, tensor.dtype) for tensor in handed]
-        self._features = compiling.for_specs(self._features_of, shared, x) if features else None
+        self._features = (
+            compiling.trace_for_specs(self._features_of, shared, x) if features else None
+        )
         self._traced = functools.cache(
-            lambda vectorize: compiling.for_specs(
+            lambda vectorize: compiling.trace_for_specs(
                 functools.partial(self._run, vectorize), shared, own, keys, x, features
             )
         )
@@ -252,7 +254,7 @@ class Runner:
         if not self._strategy:
             return run(x, shared, own, keys, features)
         # The replicas' results are joined on their first axis, so the examples must come first.
-        on_replica = compiling.as_written(lambda *arguments: _transposed(run(*arguments)))
+        on_replica = compiling.without_autograph(lambda *arguments: _transposed(run(*arguments)))
         return _transposed(replicas.map_rows(self._strategy, on_replica, x, shared, own, keys))
 
 

@@ -154,8 +154,8 @@ class ServedPosterior(_MatchesColumns, keras.Model):
         for index, likelihood in enumerate(per_head(self._settings().likelihood, names)):
             if likelihood is None:
                 continue
-            is_squashed = any(function.is_squashed[index] for function in functions)
-            check_last_layer(likelihood, is_squashed=is_squashed)
+            is_probability = any(function.is_probability[index] for function in functions)
+            check_last_layer(likelihood, is_probability=is_probability)
             prefix = f"{names[index].replace('/', '_')}_" if len(names) > 1 else ""
             own = self._of_head(likelihood, [heads[index] for heads in found])
             if for_means is not None:
@@ -247,7 +247,7 @@ class ServedDraws(keras.Layer):
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.function, self._own, self._num_draws = function, tuple(own), num_draws
         self.positions = np.array(range(num_draws) if positions is None else positions)
-        self._add("keys", (num_draws, 2), compiling.WORDS)
+        self._add("keys", (num_draws, 2), compiling.KEY_DTYPE)
         for i, variable in enumerate(function.slots):
             leading = [num_draws] if i in self._own else []
             self._add(f"weight_{i}", (*leading, *variable.shape), variable.dtype)
@@ -286,7 +286,7 @@ class ServedDraws(keras.Layer):
 
         heads = function.outputs.values
         like = [compiling.spec([self._num_draws, *each.shape], each.dtype) for each in heads]
-        stacked = ops.on_device(keys.astype(compiling.WORDS))
+        stacked = ops.on_device(keys.astype(compiling.KEY_DTYPE))
         return compiling.loop_over_draws(run, stacked, like, for_export=True)
 
     def get_config(self) -> dict[str, Any]:
@@ -306,7 +306,7 @@ class ServedDraws(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
-        with keras_internals.loading_apart():
+        with keras_internals.loading_alone():
             model = Blueprint(**json.loads(config.pop("network"))).build(safe_mode=True)
         return cls(ModelFunction(model, **config.pop("options")), **config)
 

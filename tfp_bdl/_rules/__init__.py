@@ -13,21 +13,3 @@ from tfp_bdl._rules.dynamics import (
     langevin,
 )
 from tfp_bdl._rules.rule import Cycles, NoState, Rule, Stages, Step
-
-__all__ = [
-    "FIRST_STEP_SIZE",
-    "AdaptiveHamiltonian",
-    "AdaptiveState",
-    "Automatic",
-    "Cycles",
-    "Hamiltonian",
-    "Langevin",
-    "NoState",
-    "PreconditionedLangevin",
-    "Rule",
-    "Stages",
-    "Step",
-    "Velocity",
-    "langevin",
-    "vsgd",
-]

@@ -21,25 +21,3 @@ from tfp_bdl._store.files import (
     read_header,
     write_arrays,
 )
-
-__all__ = [
-    "Chain",
-    "ChainFolder",
-    "DamagedFileError",
-    "Draw",
-    "DrawGroup",
-    "Draws",
-    "Lock",
-    "Record",
-    "Stack",
-    "Store",
-    "Values",
-    "local_path",
-    "migrations",
-    "open_store",
-    "read_arrays",
-    "read_header",
-    "serialize_for_store",
-    "write_arrays",
-    "write_store",
-]

@@ -15,17 +15,3 @@ from tfp_bdl._units.wrapper import (
     weights_in_users_model,
     wrap_in_units,
 )
-
-__all__ = [
-    "CLASSIFIERS",
-    "Floors",
-    "Units",
-    "choose_units",
-    "floors_for",
-    "network_of",
-    "real_heads",
-    "units_of",
-    "weights_in_users_model",
-    "with_floors",
-    "wrap_in_units",
-]

@@ -234,7 +234,9 @@ class Pacer:
         self._step_bound += self._run.batches_per_call if self._can_count else math.inf
         self._is_awaited = self._step_bound >= wanted
         if self._run.fit is not None and self._is_awaited and math.isfinite(wanted):
-            self._in_step.enter_context(keras_internals.in_step_with(self._run.fit.callback_list))
+            self._in_step.enter_context(
+                keras_internals.synchronous_hooks(self._run.fit.callback_list)
+            )
 
     def is_in_step(self) -> bool:
         """Whether this hook runs on the thread of `fit`, and so may read the model."""

@@ -132,7 +132,7 @@ class _Checkup:
         """A generator `x` can be read only once, and is left for the predictions."""
         if batches is None and isinstance(x, Iterator):
             return
-        with datasets.unmoved(x):
+        with datasets.keeping_position(x):
             some = next(batches() if batches else streams.weighted(x, None, None, BATCH_SIZE))
         model = self._draws[0][0].chain.function.model
         [some] = preprocess_call(model, [some])

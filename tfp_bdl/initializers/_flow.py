@@ -221,7 +221,7 @@ def read(
     if has_preprocessor(model) or arrays.is_stream(x):
         # A resumed run skips the initialiser, yet must train on the same batches as the first.
         # So this pass must not advance the order of `tfp_bdl.batches`.
-        with datasets.unmoved(x):
+        with datasets.keeping_position(x):
             pairs = _one_epoch(x, y, num_data)
             if has_preprocessor(model):
                 pairs = preprocessed_pairs(model, pairs, None, 1)

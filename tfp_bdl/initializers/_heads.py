@@ -151,8 +151,8 @@ def scored_by(model: keras.Model, outputs: Nest, likelihood: Likelihoods) -> lis
                     f"counterpart; or pass one of those as `likelihood`. Received: loss={loss!r}"
                 )
             heads.append(Head(index, found or likelihoods.Normal(1.0), names, found is not None))
-            is_squashed = fitting.is_squashed(keras.tree.flatten(outputs)[index])
-            check_last_layer(heads[-1].likelihood, is_squashed=is_squashed)
+            is_probability = fitting.is_probability(keras.tree.flatten(outputs)[index])
+            check_last_layer(heads[-1].likelihood, is_probability=is_probability)
     return heads
 
 

@@ -25,7 +25,7 @@ from tfp_bdl.priors import is_plain_normal, kl_from_normal, log_densities
 _LOWEST_RAW = -30.0
 _SMALLEST_VARIANCE = 1e-20
 
-_fresh_normal = randomness.Fresh(noise.normal)
+_fresh_normal = randomness.ScaledNormal(noise.normal)
 
 Linear = Callable[[Tensor, Tensor], Tensor]
 
@@ -114,9 +114,9 @@ def may_be_differentiated(inputs: Tensor, weights: Weights) -> bool:
     if is_traced and not fitting.is_in_trace_of_step(inputs):
         return True
     if not fitting.is_in_train_step():
-        return autodiff.count_watchers([inputs]) > 0
+        return autodiff.count_gradients([inputs]) > 0
     watched = weights.means, [inputs, *weights.means]
-    return any(autodiff.count_watchers(tensors) != 1 for tensors in watched)
+    return any(autodiff.count_gradients(tensors) != 1 for tensors in watched)
 
 
 def kl(weights: Weights, priors: Sequence[Any], fresh_key: Callable[[], Tensor]) -> Tensor:
@@ -136,7 +136,7 @@ def kl(weights: Weights, priors: Sequence[Any], fresh_key: Callable[[], Tensor])
 
 
 def _kl_to_normals(weights: Weights, prior_scales: list[float]) -> Tensor:
-    @autodiff.written_out
+    @autodiff.with_custom_gradient
     def total(means: list[Tensor], raws: list[Tensor]) -> Any:
         def gradient(upstream: Tensor) -> Any:
             pairs = _kl_gradients(means, raws, prior_scales, [upstream] * len(means))
@@ -152,7 +152,7 @@ def _perturbations(weights: Weights, noise: Noise) -> list[Tensor]:
     return [scale * noise.normal(scale, stream) for stream, scale in enumerate(scales)]
 
 
-@autodiff.written_out
+@autodiff.with_custom_gradient
 def _perturb(mean: Tensor, variance: Tensor, standard: Tensor) -> Any:
     """`mean + sqrt(variance) * standard`, with a finite gradient where the variance is zero."""
     ratio = standard * ops.rsqrt(ops.maximum(variance, _SMALLEST_VARIANCE))
@@ -161,7 +161,7 @@ def _perturb(mean: Tensor, variance: Tensor, standard: Tensor) -> Any:
         # `tf.gradients` uses no tape, so `may_be_differentiated` could not foresee it. A training
         # step's own gradient differs: it is taken after the step's tape has stopped.
         is_traced = not ops.has_value(mean)
-        if is_traced and (not fitting.is_in_train_step() or autodiff.count_watchers([mean])):
+        if is_traced and (not fitting.is_in_train_step() or autodiff.count_gradients([mean])):
             raise ValueError(
                 "The model reads gradients of a mean-field layer's outputs, which the local "
                 "estimator gets wrong. Take them with a `tf.GradientTape`, or give the layers "
@@ -172,12 +172,12 @@ def _perturb(mean: Tensor, variance: Tensor, standard: Tensor) -> Any:
     return mean + ops.relu(variance) * ratio, gradient
 
 
-@autodiff.written_out
+@autodiff.with_custom_gradient
 def _scales(*raws: Tensor) -> Any:
     return _scale_values(raws), lambda *upstream: _scale_gradients(raws, upstream)
 
 
-@autodiff.written_out
+@autodiff.with_custom_gradient
 def _variances(*raws: Tensor) -> Any:
     return _variance_values(raws), lambda *upstream: _variance_gradients(raws, upstream)
 
@@ -192,25 +192,25 @@ def _slope(raw: Tensor) -> Tensor:
 
 
 # Each function below is written for one variable. `fused` maps it over lists of variables.
-_scale_values = compiling.fused(_scale)
+_scale_values = compiling.map_fused(_scale)
 
 
-@compiling.fused
+@compiling.map_fused
 def _scale_gradients(raw: Tensor, upstream: Tensor) -> Tensor:
     return upstream * _slope(raw)
 
 
-@compiling.fused
+@compiling.map_fused
 def _variance_values(raw: Tensor) -> Tensor:
     return ops.square(_scale(raw))
 
 
-@compiling.fused
+@compiling.map_fused
 def _variance_gradients(raw: Tensor, upstream: Tensor) -> Tensor:
     return 2 * upstream * _scale(raw) * _slope(raw)
 
 
-@compiling.fused
+@compiling.map_fused
 def _kl_values(mean: Tensor, raw: Tensor, prior_scale: float) -> Tensor:
     ratio = _scale(raw) * (1 / prior_scale)
     log_ratio = ops.log(ratio) + ops.minimum(raw - _LOWEST_RAW, 0)
@@ -218,12 +218,12 @@ def _kl_values(mean: Tensor, raw: Tensor, prior_scale: float) -> Tensor:
     return ops.sum(0.5 * (spread - 1) - log_ratio)
 
 
-@compiling.fused
+@compiling.map_fused
 def _kl_gradients(mean: Tensor, raw: Tensor, prior_scale: float, upstream: Tensor) -> Any:
     scale, precision = _scale(raw), prior_scale**-2
     return upstream * precision * mean, upstream * (scale * precision - 1 / scale) * _slope(raw)
 
 
-@compiling.fused
+@compiling.map_fused
 def _weights_of_draw(mean: Tensor, raw: Tensor, key: Tensor, stream: int) -> Tensor:
     return mean + _scale(raw) * noise.normal(mean.shape, key, stream, mean.dtype)

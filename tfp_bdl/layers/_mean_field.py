@@ -191,7 +191,7 @@ class MeanFieldLinear(MeanFieldLayer):
         """The bias's prior, as a TFP distribution over the whole bias; None without a bias."""
         return self._prior("bias") if self.use_bias else None
 
-    @compiling.as_written
+    @compiling.without_autograph
     def call(self, inputs: Tensor) -> Tensor:
         if not ops.is_dense(inputs):
             raise TypeError(f"`inputs` must be dense. Received: {type(inputs).__name__}")

@@ -106,7 +106,7 @@ class MeanField(MeanFieldLayer):
     def supports_masking(self, value: bool) -> None:
         self.layer.supports_masking = value
 
-    @compiling.as_written
+    @compiling.without_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Nest:
         if not self._num_weights:
             _build_by_calling(self.layer, args, kwargs)
@@ -141,7 +141,7 @@ class MeanField(MeanFieldLayer):
         if not self.trainable:
             self.trainable = False  # Keras's setter now reaches the wrapped layer too.
 
-    @compiling.as_written
+    @compiling.without_autograph
     def call(self, *args: Any, **kwargs: Any) -> Nest:
         with keras_internals.without_autocast():
             values = self._sample()
@@ -259,7 +259,7 @@ def refuse_constraints_and_regularizers(
 
 def weights_to_sample(layer: keras.Layer) -> list[keras.Variable]:
     """The trainable weights; of a frozen layer, those that unfreezing it would train."""
-    return layer.trainable_weights if layer.trainable else keras_internals.made_trainable(layer)
+    return layer.trainable_weights if layer.trainable else keras_internals.created_trainable(layer)
 
 
 def _require_plain(layer: Any) -> None:

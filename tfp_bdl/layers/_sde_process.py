@@ -46,7 +46,7 @@ class VectorField:
         self._takes_two = not self._inputs and _required_arguments(model.call) == 2
         self._check_shape(name, (None, *shape[1:]), dtype)
         check_layers(name, model)
-        self.variables = keras_internals.made_trainable(model)
+        self.variables = keras_internals.created_trainable(model)
         if not self.variables:
             raise ValueError(checks.message(name, "a model with weights", model))
 

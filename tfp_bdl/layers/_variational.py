@@ -31,7 +31,7 @@ Constraint: TypeAlias = str | dict[str, Any] | Callable[[Tensor], Tensor]
 _REPLICA_STRIDE = 0x9E3779B9
 # A layer adds this to its seed once for each earlier layer of the model that has the same seed.
 _SAME_SEED_STRIDE = 0x85EBCA6B
-_ONE_DRAW = np.array([0, 1], compiling.WORDS)
+_ONE_DRAW = np.array([0, 1], compiling.KEY_DTYPE)
 
 
 class VariationalLayer(RandomLayer):
@@ -103,8 +103,10 @@ class VariationalLayer(RandomLayer):
         self._noise_state = self.add_weight(
             name="noise_state",
             shape=(2,),
-            dtype=compiling.WORDS,
-            initializer=lambda shape, dtype: ops.namespace().cast([self.seed, 0], compiling.WORDS),
+            dtype=compiling.KEY_DTYPE,
+            initializer=lambda shape, dtype: ops.namespace().cast(
+                [self.seed, 0], compiling.KEY_DTYPE
+            ),
             trainable=False,
         )
 
@@ -145,8 +147,8 @@ class VariationalLayer(RandomLayer):
 
     def _key_from(self, state: Tensor) -> Tensor:
         if self._seed_offset:
-            state += np.array([self._seed_offset, 0], compiling.WORDS)
-        if (replica := replicas.number()) is not None:
+            state += np.array([self._seed_offset, 0], compiling.KEY_DTYPE)
+        if (replica := replicas.index()) is not None:
             state += ops.cast(replica, state.dtype) * np.array([_REPLICA_STRIDE, 0])
         return ops.cast(state, "uint32")
 
@@ -185,7 +187,7 @@ class _KLRegularizer(keras.regularizers.Regularizer):
         self._variable, self._carriers, self._penalty = variable, carriers, penalty
         self._original = variable.regularizer
 
-    @compiling.as_written
+    @compiling.without_autograph
     def __call__(self, value: Tensor) -> Tensor:
         if keras_internals.is_emptied(self._variable):
             raise ValueError(
@@ -240,11 +242,11 @@ class ElboLog(keras.Metric):
 
     def add_step(self, call: probes.LossCall, batch_size: Tensor) -> None:
         """Counts the batch, and adds its `nll` if the loss of every head is a likelihood."""
-        self.add(examples=batch_size, steps=1 / replicas.in_sync())
+        self.add(examples=batch_size, steps=1 / replicas.loss_divisor())
         likelihoods = keras.tree.flatten(read_compiled_loss(call.model))
         self._logged = ("kl",)
         if None not in likelihoods and (loss := call.compiled_loss()) is not None:
-            self.add(nll=batch_size * replicas.in_sync() * ops.cast(loss, self.dtype))
+            self.add(nll=batch_size * replicas.loss_divisor() * ops.cast(loss, self.dtype))
             self._logged = ("kl", "nll")
 
     def begin_fit(self, model: keras.Model, *, needs_kl: bool) -> None:
@@ -265,7 +267,7 @@ class ElboLog(keras.Metric):
         """Returns `kl`, and notes it if a training step then takes a gradient through it."""
         if not fitting.is_in_train_step():
             return kl
-        return autodiff.noting_use(kl, lambda: setattr(self, "_loss_has_kl", True))
+        return autodiff.on_backward(kl, lambda: setattr(self, "_loss_has_kl", True))
 
     def require_kl(self) -> None:
         if self._needs_kl and not self._loss_has_kl:

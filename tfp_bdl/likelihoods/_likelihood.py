@@ -96,7 +96,7 @@ class Likelihood(keras.losses.Loss):
         """
         return [_Metric(self, name=name) for name in self._metric_names]
 
-    @compiling.as_written
+    @compiling.without_autograph
     def call(self, y_true: TensorLike, y_pred: TensorLike) -> Tensor:
         """Each example's negative log-likelihood. You may override this in place of `log_prob`."""
         self._check_source(y_pred)
@@ -106,7 +106,7 @@ class Likelihood(keras.losses.Loss):
         keras_internals.leave_note(losses, _TERMS, terms)
         return losses
 
-    @compiling.as_written
+    @compiling.without_autograph
     def __call__(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
     ) -> Tensor:
@@ -116,7 +116,7 @@ class Likelihood(keras.losses.Loss):
         weights = _targets.combine_weights(keras_internals.mask_of(y_pred), sample_weight)
         log_prob = self._weighted_log_prob(y_true, y_pred, weights)
         mean = ops.mean(_targets.sum_per_example(log_prob))
-        count = replicas.in_sync()
+        count = replicas.loss_divisor()
         if count > 1:  # A short last batch can leave a replica with no example.
             mean = ops.where(ops.size(log_prob) > 0, mean, 0)
         return -mean / count
@@ -233,7 +233,7 @@ class Likelihood(keras.losses.Loss):
 
     def _check_source(self, outputs: TensorLike) -> None:
         # Finding the last operation takes a trace on JAX, so it is done only where it matters.
-        if (error := self._probabilities_error()) and fitting.is_squashed(outputs):
+        if (error := self._probabilities_error()) and fitting.is_probability(outputs):
             raise ValueError(error)
 
 
@@ -268,7 +268,7 @@ class _Metric(keras.metrics.Mean):
         self._kind = name  # Keras prefixes `name` with the head's.
         self._direction = "up" if name == "accuracy" else "down"
 
-    @compiling.as_written
+    @compiling.without_autograph
     def update_state(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None
     ) -> None:
@@ -338,9 +338,9 @@ def has_built_in_formulas(likelihood: Likelihood) -> bool:
     return not any(each._replaces("distribution", BuiltIn) for each in nested)
 
 
-def check_last_layer(likelihood: Likelihood, *, is_squashed: bool) -> None:
+def check_last_layer(likelihood: Likelihood, *, is_probability: bool) -> None:
     """Refuses a model that ends in a softmax or sigmoid, if the likelihood takes logits."""
-    if is_squashed and (error := likelihood._probabilities_error()):
+    if is_probability and (error := likelihood._probabilities_error()):
         raise ValueError(error)
 
 

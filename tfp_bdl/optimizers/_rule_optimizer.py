@@ -46,13 +46,13 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             self._state_type = type(first)
             self._slots = [self._add_slots(variable, first) for variable in variables]
 
-    @compiling.as_written
+    @compiling.without_autograph
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
         join_fit(fitting.fit_of_step(), is_reading=True)
-        with compiling.after(grads):
+        with compiling.waiting_for(grads):
             super().apply(self._weighted(grads), trainable_variables)
 
-    @compiling.as_written
+    @compiling.without_autograph
     def update_step(self, gradient: Any, variable: Any, learning_rate: Tensor) -> None:
         """Updates a bundle. `gradient` maps each variable's position to its gradient."""
         if not isinstance(gradient, dict):
@@ -117,8 +117,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         if inputs is None or compiling.is_in_xla():
             return grads
         size = ops.cast(ops.dynamic_shape(inputs)[0], "float32")
-        weight = size * replicas.count() / replicas.total(size)
-        return [None if g is None else compiling.scaled(g, weight) for g in grads]
+        weight = size * replicas.count() / replicas.all_sum(size)
+        return [None if g is None else compiling.scale_gradient(g, weight) for g in grads]
 
     def _has_slots(self, variable: keras.Variable) -> bool:
         return True

@@ -84,7 +84,7 @@ class Sampler(RuleOptimizer):
             "temperature", checks.non_negative("temperature", temperature), keras.config.floatx()
         )
         self._has_given_seed = seed is not None
-        self._seed = self._add_setting("seed", checks.seed(seed), compiling.WORDS)
+        self._seed = self._add_setting("seed", checks.seed(seed), compiling.KEY_DTYPE)
         self._batch_share = _BatchShare()
 
     @property
@@ -124,7 +124,7 @@ class Sampler(RuleOptimizer):
         self._shapes = [list(variable.shape) for variable in variables]
         super().build(variables)
 
-    @compiling.as_written
+    @compiling.without_autograph
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
         # Keras skips a variable that the loss does not touch, but it must follow its prior.
         if any(g is None for g in grads) and any(g is not None for g in grads):
@@ -143,7 +143,7 @@ class Sampler(RuleOptimizer):
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """Raises `FloatingPointError` if the chain has diverged. Keras calls it as `fit` ends."""
         if (fit := probes.running_fit()) and fit.is_failing:  # On JAX it is called even then.
-            fitting.recover(fit)
+            fitting.refill_variables(fit)
             self._batch_share.reset(None)
             return
         self._batch_share.reset(None)
@@ -307,7 +307,7 @@ class _BatchShare:
     def __init__(self) -> None:
         self.latest, self._most_rows = _scalar(1, "batch_share"), _scalar(0, "most_rows")
         self._last_rows, self._run = _scalar(0, "last_rows"), _scalar(0, "run")
-        self.carried = compiling.to_carry(
+        self.carried = compiling.variables_to_list(
             [self.latest, self._most_rows, self._last_rows, self._run]
         )
 
@@ -324,7 +324,7 @@ class _BatchShare:
         if (inputs := fitting.batch_of_any_step()) is not None:
             rows = ops.cast(ops.dynamic_shape(inputs)[0], "float32")
             # A TPU runs one program, on equal shares, for all replicas.
-            rows = rows * replicas.count() if compiling.is_in_xla() else replicas.total(rows)
+            rows = rows * replicas.count() if compiling.is_in_xla() else replicas.all_sum(rows)
             run = ops.where(ops.equal(rows, self._last_rows.value), self._run.value + 1, 1)
             most = ops.where(
                 run < _RUN_OF_A_NEW_SIZE, ops.maximum(rows, self._most_rows.value), rows

@@ -225,7 +225,7 @@ class SGFS(Sampler):
 
     def _weighted(self, grads: Gradients) -> Gradients:
         """Every replica has found the same displacement, which must count once."""
-        return [replicas.on_first(displacement) for displacement in grads]
+        return [replicas.only_on_first(displacement) for displacement in grads]
 
     def _observation(
         self, grads: Gradients, examples: list[tf.Tensor], variables: list[keras.Variable]
@@ -335,7 +335,7 @@ def _over_replicas(
     size = tf.cast(tf.shape(examples)[0], examples.dtype)
     if replicas.count() == 1:
         return gradient, fisher_scoring.covariance(examples, diagonal=diagonal), size
-    gradient, summed, size = replicas.total(
+    gradient, summed, size = replicas.all_sum(
         [gradient * (size * replicas.count()), tf.reduce_sum(examples, 0), size]
     )
     centred = examples - summed / size
@@ -344,7 +344,7 @@ def _over_replicas(
         if diagonal
         else tf.matmul(centred, centred, transpose_a=True)
     )
-    return gradient / size, replicas.total(scatter) / tf.maximum(size - 1, 1), size
+    return gradient / size, replicas.all_sum(scatter) / tf.maximum(size - 1, 1), size
 
 
 def _prior_curvature(

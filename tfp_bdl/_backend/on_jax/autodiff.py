@@ -31,10 +31,10 @@ _LIBRARIES = tuple(str(Path(library.__file__).parent) for library in (jax, keras
 
 
 def gradient(function: Callable[[Nest], Nest], at: Nest, cotangents: Nest = None) -> Nest:
-    return with_extra(lambda at: (function(at), None), at, cotangents)[0]
+    return gradient_with_aux(lambda at: (function(at), None), at, cotangents)[0]
 
 
-def with_extra(
+def gradient_with_aux(
     function: Callable[[Nest], tuple[Nest, Nest]], at: Nest, cotangents: Nest = None
 ) -> tuple[Nest, Nest]:
     value, pull_back, extra = jax.vjp(function, jax.tree.map(OPS.convert, at), has_aux=True)
@@ -42,7 +42,7 @@ def with_extra(
     return pull_back(jax.tree.map(_cotangent, value, given))[0], extra
 
 
-def to_marks(run: Callable[[Mark], tuple[list[Tensor], Nest]]) -> tuple[Nest, PullBack]:
+def vjp_at_marks(run: Callable[[Mark], tuple[list[Tensor], Nest]]) -> tuple[Nest, PullBack]:
     """The gradient in a marked tensor is found as the gradient in zeros that are added to it."""
     specs = []
 
@@ -90,11 +90,13 @@ def minimizer(
     return step
 
 
-def written_out(function: Callable[..., tuple[Nest, Callable[..., Nest]]]) -> Callable[..., Nest]:
+def with_custom_gradient(
+    function: Callable[..., tuple[Nest, Callable[..., Nest]]],
+) -> Callable[..., Nest]:
     return lambda *arguments: function(*arguments)[0]
 
 
-def noting_use(value: Tensor, note: Callable[[], None]) -> Tensor:
+def on_backward(value: Tensor, note: Callable[[], None]) -> Tensor:
     def backward(_: None, cotangent: Tensor) -> tuple[Tensor]:
         note()
         return (cotangent,)
@@ -104,13 +106,13 @@ def noting_use(value: Tensor, note: Callable[[], None]) -> Tensor:
     return noted(value)
 
 
-def count_watchers(tensors: list[Tensor]) -> int:
+def count_gradients(tensors: list[Tensor]) -> int:
     traces = {id(trace) for tensor in tensors for trace in _gradient_traces(tensor)}
     return min(len(traces), 2)
 
 
 @contextlib.contextmanager
-def noting_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]:
+def recording_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]:
     """On JAX a captured variable is a constant of the trace, which `Program.variables` lists."""
     yield list
 
@@ -140,7 +142,7 @@ def trace_of(tensor: Tensor) -> Any:
     return innermost._trace if isinstance(innermost, jax.core.Tracer) else None
 
 
-def is_squashed(tracer: Tensor) -> bool:
+def is_probability(tracer: Tensor) -> bool:
     """Whether it came from a softmax or a sigmoid."""
     _require_readable_tracers()
     *wrappers, innermost = _unwrapped(tracer)

@@ -16,16 +16,16 @@ from tfp_bdl._base import DType, Nest, Tensor
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SOME_LENGTH = 7
 
-BAD_DATA: tuple[type[Exception], ...] = ()
-UNSUPPORTED: tuple[type[Exception], ...] = ()
+BAD_DATA_ERRORS: tuple[type[Exception], ...] = ()
+XLA_ERRORS: tuple[type[Exception], ...] = ()
 # Keras raises a `RuntimeError` in place of those that it cannot make again with its own message.
-UNTRACEABLE: tuple[type[Exception], ...] = (jax.errors.JAXTypeError, RuntimeError)
-WORDS = "uint32"
+TRACING_ERRORS: tuple[type[Exception], ...] = (jax.errors.JAXTypeError, RuntimeError)
+KEY_DTYPE = "uint32"
 # Keras would not pass one to a compiled function, which would take it for a constant.
 HAS_UNTRACKED_VARIABLES = False
 
 
-def as_written(function: _Function) -> _Function:
+def without_autograph(function: _Function) -> _Function:
     return function
 
 
@@ -43,23 +43,23 @@ def jit(
     return jax.jit(function)
 
 
-def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
+def jit_disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
     return jax.jit(function)
 
 
-def for_specs(function: Callable[..., Any], *specs: Nest) -> Callable[..., Any]:
+def trace_for_specs(function: Callable[..., Any], *specs: Nest) -> Callable[..., Any]:
     return jax.jit(function)
 
 
-def for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
+def call_for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
     return function(batch, *others)
 
 
-def in_double(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
+def in_float64(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
     return lambda batch: function(jax.tree.map(np.asarray, batch))
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+def map_fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
     return lambda *columns: [function(*row) for row in zip(*columns, strict=True)]
 
 
@@ -76,16 +76,16 @@ def batch_specs(batch: Nest) -> Nest:
     return jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), batch)
 
 
-def key_of(specs: Nest) -> Hashable:
+def key_of_specs(specs: Nest) -> Hashable:
     leaves, structure = jax.tree.flatten(specs)
     return structure, *leaves
 
 
-def widened(first: Nest, second: Nest) -> Nest:
+def covering_specs(first: Nest, second: Nest) -> Nest:
     return None
 
 
-def rehearse(action: Callable[[], None]) -> None:
+def dry_run(action: Callable[[], None]) -> None:
     jax.eval_shape(action)
 
 
@@ -134,15 +134,15 @@ def assign_one_of(
         variable.assign(value)
 
 
-def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+def waiting_for(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def scaled(gradient: Any, factor: Tensor) -> Any:
+def scale_gradient(gradient: Any, factor: Tensor) -> Any:
     return gradient * factor.astype(gradient.dtype)
 
 
-def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
+def variables_to_list(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
     """A step keeps only what it assigns to `optimizer.variables`, so all must be listed."""
     return list(variables)
 

@@ -34,7 +34,7 @@ class Generator:
         return lambda *arguments: getattr(jax.random, name)(key, *arguments)
 
 
-class Fresh:
+class ScaledNormal:
     def __init__(self, portable: Portable) -> None:
         self._portable = jax.jit(portable, static_argnums=0)
 

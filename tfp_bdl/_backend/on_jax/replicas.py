@@ -16,11 +16,11 @@ def count() -> int:
     return 1
 
 
-def in_sync() -> int:
+def loss_divisor() -> int:
     return 1
 
 
-def number() -> Tensor | None:
+def index() -> Tensor | None:
     return None
 
 
@@ -36,7 +36,7 @@ def is_mirrored(model: keras.Model) -> bool:
     return False
 
 
-def spread(strategy: Any, batch: Any) -> Any:
+def shard_batch(strategy: Any, batch: Any) -> Any:
     """Shards the rows. Inside a compiled function they need not divide evenly."""
 
     def lay(rows: Tensor) -> Tensor:
@@ -58,16 +58,16 @@ def device_of(variable: Any) -> Hashable:
     return None
 
 
-def total(values: Any) -> Any:
+def all_sum(values: Any) -> Any:
     return values
 
 
-def on_first(value: Tensor) -> Tensor:
+def only_on_first(value: Tensor) -> Tensor:
     return value
 
 
 def map_rows(strategy: Any, function: Callable[..., Any], x: Any, *others: Sequence[Any]) -> Any:
-    return function(spread(strategy, x), *others)
+    return function(shard_batch(strategy, x), *others)
 
 
 class Workers:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow.compiling import for_any_batch
+from tfp_bdl._backend.on_tensorflow.compiling import call_for_any_batch
 from tfp_bdl._base import Nest
 
 Mark: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
@@ -19,10 +19,10 @@ def gradient(function: Callable[[Nest], Nest], at: Nest, cotangents: Nest = None
 
     It is dense, and zero where no result depends on `at`.
     """
-    return with_extra(lambda at: (function(at), None), at, cotangents)[0]
+    return gradient_with_aux(lambda at: (function(at), None), at, cotangents)[0]
 
 
-def with_extra(
+def gradient_with_aux(
     function: Callable[[Nest], tuple[Nest, Nest]], at: Nest, cotangents: Nest = None
 ) -> tuple[Nest, Nest]:
     """As `gradient`, for a function of two results: the first's gradient, and the second."""
@@ -33,7 +33,7 @@ def with_extra(
     return tf.nest.map_structure(tf.convert_to_tensor, found), extra
 
 
-def to_marks(run: Callable[[Mark], tuple[list[tf.Tensor], Nest]]) -> tuple[Nest, PullBack]:
+def vjp_at_marks(run: Callable[[Mark], tuple[list[tf.Tensor], Nest]]) -> tuple[Nest, PullBack]:
     """Differentiates `run(mark)` with respect to the tensors that it passes through `mark`.
 
     `run` returns a list of values and an extra result. This returns the extra result, and a
@@ -75,12 +75,14 @@ def minimizer(
     return step
 
 
-def written_out(function: Callable[..., tuple[Nest, Callable[..., Nest]]]) -> Callable[..., Nest]:
+def with_custom_gradient(
+    function: Callable[..., tuple[Nest, Callable[..., Nest]]],
+) -> Callable[..., Nest]:
     """A custom gradient: `function` returns its value and a faster gradient, which JAX ignores."""
     return tf.custom_gradient(function)
 
 
-def noting_use(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
+def on_backward(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
     """Returns the value, and calls `note` if a gradient is taken through it."""
 
     def backward(upstream: tf.Tensor) -> tf.Tensor:
@@ -90,7 +92,7 @@ def noting_use(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
     return tf.custom_gradient(lambda value: (tf.identity(value), backward))(value)
 
 
-def count_watchers(tensors: list[tf.Tensor]) -> int:
+def count_gradients(tensors: list[tf.Tensor]) -> int:
     """How many tapes watch any of the tensors: 0, 1, or 2 for several or a persistent one."""
     from tensorflow.python.ops import gradients_util
 
@@ -98,7 +100,7 @@ def count_watchers(tensors: list[tf.Tensor]) -> int:
 
 
 @contextlib.contextmanager
-def noting_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]:
+def recording_reads(*, is_on: bool = True) -> Iterator[Callable[[], Sequence[Any]]]:
     """Yields a function that lists the variables which the block read past a stateless scope."""
     with tf.GradientTape(watch_accessed_variables=is_on) as tape:
         yield tape.watched_variables
@@ -122,8 +124,8 @@ class TracedCall:
             lambda each: each if each is None else tf.convert_to_tensor(each),
             keras.tree.lists_to_tuples(inputs),
         )
-        if not (reals := _reals_in(inputs)) or not count_watchers(reals):
-            return for_any_batch(self._forward, inputs)
+        if not (reals := _reals_in(inputs)) or not count_gradients(reals):
+            return call_for_any_batch(self._forward, inputs)
 
         @tf.custom_gradient
         def watched(*reals: tf.Tensor) -> Nest:
@@ -131,12 +133,12 @@ class TracedCall:
                 cotangents = tf.nest.pack_sequence_as(
                     outputs, list(map(tf.convert_to_tensor, upstream))
                 )
-                return for_any_batch(self._backward, (inputs, cotangents))
+                return call_for_any_batch(self._backward, (inputs, cotangents))
 
             hidden = tf.nest.map_structure(
                 lambda t: t if t is None else tf.stop_gradient(t), inputs
             )
-            outputs = for_any_batch(self._forward, hidden)
+            outputs = call_for_any_batch(self._forward, hidden)
             return outputs, gradient
 
         return watched(*reals)
@@ -145,7 +147,7 @@ class TracedCall:
         inputs, cotangents = pair
         with tf.GradientTape() as tape:
             tape.watch(reals := _reals_in(inputs))
-            outputs = for_any_batch(self._forward, inputs)
+            outputs = call_for_any_batch(self._forward, inputs)
         return tape.gradient(outputs, reals, cotangents, unconnected_gradients="zero")
 
 

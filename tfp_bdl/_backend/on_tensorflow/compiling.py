@@ -22,22 +22,22 @@ _FEWEST_TO_FUSE = 1000  # Elements of a tensor. For fewer, a call of XLA costs m
 
 # What a run raises for bad data, what XLA raises for an operation that it lacks, and what tracing
 # raises for code that needs values.
-BAD_DATA: tuple[type[Exception], ...] = (tf.errors.InvalidArgumentError,)
-UNSUPPORTED: tuple[type[Exception], ...] = (*BAD_DATA, tf.errors.UnimplementedError)
-UNTRACEABLE: tuple[type[Exception], ...] = (tf.errors.OperatorNotAllowedInGraphError,)
+BAD_DATA_ERRORS: tuple[type[Exception], ...] = (tf.errors.InvalidArgumentError,)
+XLA_ERRORS: tuple[type[Exception], ...] = (*BAD_DATA_ERRORS, tf.errors.UnimplementedError)
+TRACING_ERRORS: tuple[type[Exception], ...] = (tf.errors.OperatorNotAllowedInGraphError,)
 # The dtype of a variable that holds unsigned 32-bit words.
-WORDS = "int64"
+KEY_DTYPE = "int64"
 # Whether a traced function can read a variable that Keras does not track.
 HAS_UNTRACKED_VARIABLES = True
 
 
-def as_written(function: _Function) -> _Function:
+def without_autograph(function: _Function) -> _Function:
     """Keeps AutoGraph from rewriting the function and all that it calls."""
     return tf.autograph.experimental.do_not_convert(function)
 
 
 def skip_autograph(function: _Function) -> _Function:
-    """As `as_written`, but AutoGraph stays on for a user's `tf.map_fn` and the like further in."""
+    """As `without_autograph`, but AutoGraph stays on for a user's `tf.map_fn` further in."""
     vars(function)["autograph_info__"] = None  # AutoGraph's mark of a converted function.
     return function
 
@@ -56,7 +56,7 @@ def jit(
     )
 
 
-def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
+def jit_disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
     """As `jit`, for eager calls on arguments `like` these, but its machine code is freed with it.
 
     A device keeps all that XLA has compiled for it, and the eager devices last as long as the
@@ -86,22 +86,22 @@ def disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable
     return run
 
 
-def for_specs(function: Callable[..., Any], *specs: Nest) -> Callable[..., Any]:
+def trace_for_specs(function: Callable[..., Any], *specs: Nest) -> Callable[..., Any]:
     """Traces the function now, for arguments of these specs."""
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-def for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
+def call_for_any_batch(function: Any, batch: Nest, *others: Nest) -> Nest:
     """Calls a result of `jit`, which is traced once for all numbers of examples in `batch`."""
     return function.get_concrete_function(batch_specs(batch), *others)(batch, *others)
 
 
-def in_double(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
+def in_float64(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
     """Runs a function of a batch in a library that has float64. On JAX, that is NumPy."""
-    return functools.partial(for_any_batch, jit(function))
+    return functools.partial(call_for_any_batch, jit(function))
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+def map_fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
     """Maps `function` over lists with an entry per variable, in one XLA call where that pays."""
 
     def mapped(*columns: Sequence[Any]) -> list[Any]:
@@ -120,7 +120,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
 
 
 def softplus(raw: tf.Tensor) -> tf.Tensor:
-    """A softplus that is fast under XLA, for a `fused` function with a custom gradient."""
+    """A softplus that is fast under XLA, for a `map_fused` function with a custom gradient."""
     if raw.dtype != tf.float32 or not is_in_xla():
         return tf.nn.softplus(raw)
     # XLA's log1p is slow. log1p(e) = 2 atanh(z) with z <= 1/3, where seven terms are exact.
@@ -141,11 +141,11 @@ def batch_specs(batch: Nest) -> Nest:
     )
 
 
-def key_of(specs: Nest) -> Hashable:
+def key_of_specs(specs: Nest) -> Hashable:
     return repr(specs)
 
 
-def widened(first: Nest, second: Nest) -> Nest:
+def covering_specs(first: Nest, second: Nest) -> Nest:
     """Specs that cover both nests, or None if there are none."""
 
     def cover(a: tf.TensorSpec | None, b: tf.TensorSpec | None) -> tf.TensorSpec | None:
@@ -161,7 +161,7 @@ def widened(first: Nest, second: Nest) -> Nest:
         return None
 
 
-def rehearse(action: Callable[[], None]) -> None:
+def dry_run(action: Callable[[], None]) -> None:
     """Runs the action's Python code, and adds no operation to a function being traced."""
     if tf.executing_eagerly():
         action()
@@ -249,7 +249,7 @@ def assign_one_of(
         _run_if(condition, functools.partial(assign, compute))
 
 
-def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+def waiting_for(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     """Makes the operations of the block wait for the batch.
 
     Keras 3.13 reads the batch inside the step's graph. Where data of unknown length ends, that
@@ -259,12 +259,12 @@ def after(gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     return tf.control_dependencies([g for g in gradients if tf.is_symbolic_tensor(g)][-1:])
 
 
-def scaled(gradient: Any, factor: tf.Tensor) -> Any:
+def scale_gradient(gradient: Any, factor: tf.Tensor) -> Any:
     """The gradient times a scalar. A sparse gradient stays sparse."""
     return tf.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
 
 
-def to_carry(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
+def variables_to_list(variables: Sequence[keras.Variable]) -> list[keras.Variable]:
     """Which of these unsaved variables an optimizer must list, for a step to assign them."""
     return []
 
@@ -291,7 +291,7 @@ def vectorize_draws(function: Callable[[Any], list[tf.Tensor]], draws: Any) -> l
         return tf.vectorized_map(function, draws)
 
     # Given tensors of unknown length, TensorFlow would trace a test for broadcasting of each one.
-    @as_written
+    @without_autograph
     def of_draw(index: tf.Tensor) -> list[tf.Tensor]:
         return function(tf.nest.map_structure(lambda each: tf.gather(each, index), draws))
 
@@ -312,7 +312,7 @@ def loop_over_draws(
     and a TPU refuses its dynamic shapes.
     """
 
-    @as_written
+    @without_autograph
     def of_draw(index: tf.Tensor) -> list[tf.Tensor]:
         def take(tensor: tf.Tensor) -> tf.Tensor:
             return tf.gather(tensor, index) if for_export else tensor[index]

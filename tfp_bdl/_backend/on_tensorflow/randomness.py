@@ -34,7 +34,7 @@ def sample(distribution: Any, seed: tf.Tensor) -> tf.Tensor:
     return distribution.to_tfp().sample(seed=seed)
 
 
-class Fresh:
+class ScaledNormal:
     """Normal draws for tensors whose shapes vary from call to call, by the fastest generator."""
 
     def __init__(self, portable: Portable) -> None:

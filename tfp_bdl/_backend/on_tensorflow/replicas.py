@@ -26,12 +26,12 @@ def count() -> int:
     return 1 if context is None else context.num_replicas_in_sync
 
 
-def in_sync() -> int:
+def loss_divisor() -> int:
     """The number of replicas by which Keras expects a loss to be divided, also outside a step."""
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
-def number() -> tf.Tensor | None:
+def index() -> tf.Tensor | None:
     """The index of the replica that runs the present step; None if it is the only one."""
     return None if count() == 1 else tf.distribute.get_replica_context().replica_id_in_sync_group
 
@@ -52,7 +52,7 @@ def is_mirrored(model: keras.Model) -> bool:
     return is_in_scope() or model.distribute_strategy is not tf.distribute.get_strategy()
 
 
-def spread(strategy: Any, batch: Any) -> Any:
+def shard_batch(strategy: Any, batch: Any) -> Any:
     """Shards the batch of a step that is not mirrored over the devices. Only JAX does so."""
     return batch
 
@@ -112,12 +112,12 @@ def device_of(variable: Any) -> Hashable:
     return (variable.value if isinstance(variable, keras.Variable) else variable).device
 
 
-def total(values: Any) -> Any:
+def all_sum(values: Any) -> Any:
     """The sum over replicas of a nest of tensors."""
     return values if count() == 1 else tf.distribute.get_replica_context().all_reduce("SUM", values)
 
 
-def on_first(value: tf.Tensor) -> tf.Tensor:
+def only_on_first(value: tf.Tensor) -> tf.Tensor:
     """`value` on the first replica and zero on the others, so that their sum is exactly `value`."""
     if count() == 1:
         return value
