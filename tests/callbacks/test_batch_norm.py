@@ -87,3 +87,13 @@ def test_a_draw_is_measured_on_a_share_of_what_was_trained_on_since_the_last():
         return sum(len(batch.x) for batch in chosen)
 
     assert [examples(each) for each in (10, 10_000, 10**7)] == [600, 3000, 100_000]
+
+
+def test_a_failure_to_measure_the_first_draw_leaves_the_directory_free(tmp_path, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("tfp_bdl._chain.BatchNormPass.statistics", fail)
+        trained(SampleCollector(directory=tmp_path))
+    assert len(trained(SampleCollector(directory=tmp_path)).posterior) > 0

@@ -102,7 +102,9 @@ def test_a_killed_run_resumes_in_the_other_loop_and_refuses_another_call(
     assert_same(sample(directory=tmp_path, seed=None), plain)
 
     assert_same(sample(directory=tmp_path, callbacks=[killer]), plain)
-    assert len(steps) == 60 + 50  # A finished run takes no step.
+    assert len(steps) == 60 + 50  # A finished run takes no step, in either loop.
+    monkeypatch.setattr("tfp_bdl._inference.chain.Loop", None)
+    assert_same(sample(directory=tmp_path), plain)
     with pytest.raises(FileExistsError, match="`data` differs in the pairing"):
         sample(x=X[::-1], directory=tmp_path)
     assert_same(bdl.Posterior.load(tmp_path), plain)
@@ -118,9 +120,10 @@ def test_ctrl_c_returns_the_draws_taken_so_far(plain, monkeypatch):
 
     add, threads = Recorder.add, threading.active_count()
     monkeypatch.setattr(Recorder, "add", add_slowly)
+    monkeypatch.setattr("tfp_bdl._inference.chain._count_threads", lambda loops: 1)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.warns(bdl.BayesWarning, match="Chain 0 was stopped"):
-        posterior = sample(chains=1)
+    with pytest.warns(bdl.BayesWarning, match="Chain 0 was stopped.*Chain 1 was stopped at step 0"):
+        posterior = sample()
     signal.signal(signal.SIGINT, handler)
     assert len(posterior) >= 3
     assert_same(posterior, plain[: len(posterior)])
@@ -194,6 +197,26 @@ def test_only_models_that_train_alike_share_a_trace(layer, usual, other):
     first = ChainStart.of(models[0], lambda _: [None], seed=0)
     starts = start_chains(first, models, [0, 1, 2], lambda _: [None], Rows(X, Y))
     assert [start.function is first.function for start in starts] == [True, True, False]
+
+
+def test_a_layer_may_read_the_batch_size_in_training():
+    class Shifted(keras.layers.Identity):
+        def call(self, x, training=False):
+            return x + np.zeros(x.shape, "float32") if training else x
+
+    assert len(set(sample(lambda: keras.Sequential([make(), Shifted()])).chains)) == 2
+
+
+def test_other_frozen_weights_cannot_resume_a_directory(tmp_path):
+    def with_frozen(value):
+        frozen = keras.layers.Dense(4, trainable=False, name="frozen")
+        model = keras.Sequential([keras.Input((4,)), frozen, make()])
+        frozen.kernel.assign(np.full((4, 4), value))
+        return model
+
+    sample(lambda: with_frozen(0.5), chains=1, directory=tmp_path)
+    with pytest.raises(FileExistsError, match="given weights"):
+        sample(lambda: with_frozen(0.25), chains=1, directory=tmp_path)
 
 
 def test_validation_data_chooses_a_classifiers_temperature_with_one_trace():
@@ -288,7 +311,7 @@ DATASET = bdl.batches(X, Y, batch_size=16)
         ({"callbacks": [bdl.callbacks.SampleCollector()]}, TypeError, "no collector"),
     ],
 )
-def test_bad_input_is_refused_before_any_step(options, error, message, tmp_path):
+def test_bad_input_is_refused_before_any_step(options, error, message, monkeypatch):
+    monkeypatch.setattr("tfp_bdl._inference.sampling.RunningChain", None)
     with pytest.raises(error, match=message):
-        sample(**options, directory=tmp_path)
-    assert not list(tmp_path.glob("*.json"))
+        sample(**options)

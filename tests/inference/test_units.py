@@ -163,11 +163,9 @@ def test_a_real_head_beside_a_class_head_is_scaled():
 def test_a_given_prior_and_trained_weights_are_honoured():
     trained = network()
     trained.set_weights([each + 0.01 for each in trained.get_weights()])
-    units, [problem] = choose(trained, X)
-    assert not units
-    assert problem.is_by_choice
-    with pytest.warns(bdl.BayesWarning, match="far from unit scale.*used as they are"):
-        assert "standardized" not in sample(y=T, prior=bdl.priors.Normal(1e5)).settings
+    for options in ({"model": trained}, {"prior": bdl.priors.Normal(1e5)}):
+        with pytest.warns(bdl.BayesWarning, match="far from unit scale.*used as they are"):
+            assert "standardized" not in sample(y=T, **options).settings
 
 
 def test_weights_that_were_trained_on_raw_targets_are_not_pulled_to_unit_scale():

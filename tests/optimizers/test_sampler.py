@@ -142,17 +142,44 @@ def test_optimizers_that_differ_in_one_setting_do_not_share_an_update():
         optimizer.apply([keras.ops.zeros(3)], [variable])
         return tuple(variable.numpy())
 
-    settings = [{}, {"num_data": 6}, {"seed": 1}, {"temperature": 2}, {"learning_rate": CYCLES}]
+    settings = [
+        {},
+        {"num_data": 6},
+        {"seed": 1},
+        {"temperature": 2},
+    ]
+    cycles = (bdl.schedules.Cyclical(0.01, steps_per_cycle=4, exploration=e) for e in (0.0, 0.5))
+    settings += [{"learning_rate": each, "seed": 2} for each in cycles]
     settings += [{"prior": scale} for scale in (2.0, np.full(3, 3.0), np.full(3, 4.0))]
     assert len({path(sampler(**options)) for options in settings}) == len(settings)
 
 
+def test_a_users_rule_shares_no_update():
+    class Scaled(Hamiltonian):
+        """It inherits an `__eq__` that ignores `factor`."""
+
+        def update(self, *arguments):
+            displacement, state = super().update(*arguments)
+            return self.factor * displacement, state
+
+    def move(factor):
+        optimizer, variable = SGHMC(0.1, num_data=5, seed=0), keras.Variable(np.zeros(3, "float32"))
+        optimizer._rule = Scaled(0.9)
+        optimizer._rule.factor = factor
+        optimizer.apply([keras.ops.ones(3)], [variable])
+        return variable.numpy()
+
+    np.testing.assert_allclose(move(2.0), 2 * move(1.0), 1e-6)
+
+
 @backends.only_tensorflow
-def test_an_equal_optimizer_compiles_nothing_new(monkeypatch):
+@pytest.mark.parametrize("sampler", [SGLD, SGHMC])
+def test_an_equal_optimizer_compiles_nothing_new(sampler, monkeypatch):
     """TensorFlow never frees compiled code, so each fit would leak several megabytes."""
-    expected = after_steps(SGHMC(0.1, num_data=7, seed=0), [range(5)], ("float32", "float64"))
-    monkeypatch.setattr(Hamiltonian, "update", None)
-    found = after_steps(SGHMC(0.1, num_data=7, seed=0), [range(5)], ("float32", "float64"))
+    first, second = (sampler(0.1, num_data=7, seed=0) for _ in range(2))
+    expected = after_steps(first, [range(5)], ("float32", "float64"))
+    monkeypatch.setattr(type(first._rule), "update", None)
+    found = after_steps(second, [range(5)], ("float32", "float64"))
     np.testing.assert_array_equal(found, expected)
 
 

@@ -29,9 +29,13 @@ def operations(served):
 def test_every_source_is_served_and_saved(source, tmp_path):
     posterior, x = source()
     expected = summaries(posterior.predict(x), 0.8)
-    posterior.as_model(level=0.8).save(tmp_path / "served.keras")
+    served, x = (
+        posterior.as_model(level=0.8),
+        keras.tree.map_structure(keras.ops.convert_to_tensor, x),
+    )
+    assert_agree(served(x), expected)
+    served.save(tmp_path / "served.keras")
     loaded = keras.saving.load_model(tmp_path / "served.keras")
-    x = keras.tree.map_structure(keras.ops.convert_to_tensor, x)
     assert_agree(loaded.predict(x, batch_size=2, verbose=0), expected)
 
 

@@ -90,6 +90,16 @@ def test_an_upload_that_fails_leaves_the_old_posterior(failing, pair, bucket, st
     assert_same(Posterior.load(ADDRESS), pair[0])
 
 
+def test_a_chain_that_cannot_be_listed_is_not_taken_for_a_damaged_one(pair, bucket, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("No listing.")
+
+    pair[0].save(ADDRESS)
+    monkeypatch.setattr(type(bucket), "ls", refuse)
+    with pytest.raises(PermissionError, match="No listing"):
+        Posterior.load(ADDRESS, skip_damaged=True)
+
+
 def test_faults_name_the_address(pair, bucket, staged):
     with pytest.raises(FileNotFoundError, match=f"{ADDRESS} holds no samples"):
         Posterior.load(ADDRESS)
@@ -97,7 +107,7 @@ def test_faults_name_the_address(pair, bucket, staged):
     with pytest.raises(NotADirectoryError, match="is a file"):
         pair[0].save(f"{ADDRESS}/posterior.json")
     bucket.pipe(bucket.glob(f"{ADDRESS}/*/draw-*")[0], b"cut")
-    with pytest.raises(ValueError, match=f"(?s)/chain-.* is truncated.*copy of {ADDRESS}"):
+    with pytest.raises(ValueError, match=f"{ADDRESS}/chain-.* is truncated"):
         Posterior.load(ADDRESS)
     assert not staged()
     with pytest.warns(bdl.BayesWarning, match="truncated"):

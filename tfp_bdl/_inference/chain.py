@@ -70,7 +70,7 @@ class RunningChain:
 
     @property
     def has_draws(self) -> bool:
-        return bool(self.recorder.draws)
+        return bool(self.recorder.draws) and not self.fault
 
     @property
     def next_draw(self) -> int:

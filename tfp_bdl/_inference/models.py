@@ -245,8 +245,14 @@ def _training_hash(model: keras.Model, function: ModelFunction, batch: Rows) -> 
     def run(values: list[Tensor], x: Nest) -> list[Tensor]:
         return arrays.leaves(training_pass(model, values, x))
 
-    values = [compiling.spec(variable.shape, variable.dtype) for variable in model.variables]
-    specs = values, compiling.batch_specs(as_batch(batch.x))
+    def spec_of(value: Any) -> Any:
+        """With the batch's length, which a layer may read in training."""
+        return None if value is None else compiling.spec(value.shape, value.dtype)
+
+    specs = (
+        list(map(spec_of, model.variables)),
+        keras.tree.map_structure(spec_of, as_batch(batch.x)),
+    )
     graph = graphs.Program(run, specs, autograph=True, tables=function.tables)
     trained = positions_of(model.trainable_weights, model.variables)
     # Through `fit`, layers such as `Normalization` make their frozen weights constants of the step.

@@ -23,6 +23,7 @@ def langevin(
     return drift + ops.sqrt(2 * temperature * step_size) * noise
 
 
+@dataclasses.dataclass(frozen=True)
 class Langevin(Rule[NoState]):
     """SGLD. At temperature 0 it is SGD."""
 

@@ -126,8 +126,8 @@ class Lock:
 class Bucket:
     """A directory at an address that fsspec knows. Names are relative to it, with forward slashes.
 
-    fsspec is given lists of files, since its recursive `get`, `put` and `rm` would read an address
-    with brackets or a star as a pattern.
+    Files are copied one at a time. fsspec's recursive `get` and `put` would read an address with
+    brackets as a pattern, and would buffer over a hundred files at once.
     """
 
     def __init__(self, address: str) -> None:
@@ -150,22 +150,29 @@ class Bucket:
         return self._system.exists(self._at(name))
 
     def download(self, name: str, directory: Path) -> None:
-        self._system.get_file(self._at(name), str(directory / name))
+        """Skips a missing file, which the store's reader then reports."""
+        target = directory / name
+        target.parent.mkdir(exist_ok=True)
+        try:
+            self._system.get_file(self._at(name), str(target))
+        except FileNotFoundError:
+            target.unlink(missing_ok=True)
 
     def download_folder(self, name: str, directory: Path, is_wanted: Callable[[str], bool]) -> None:
         """Copies into `directory` the folder's files whose names are wanted, if it exists."""
-        paths = self._system.find(self._at(name), maxdepth=1)
-        if wanted := list(filter(is_wanted, (path.rpartition("/")[2] for path in paths))):
-            (directory / name).mkdir(exist_ok=True)
-            targets = [str(directory / name / file) for file in wanted]
-            self._system.get([self._at(f"{name}/{file}") for file in wanted], targets)
+        try:  # `find` would take a folder that cannot be listed for an empty one.
+            entries = self._system.ls(self._at(name), detail=True)
+        except FileNotFoundError:
+            return
+        files = [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
+        for file in filter(is_wanted, files):
+            self.download(f"{name}/{file}", directory)
 
     def upload_folder(self, folder: Path) -> None:
         if self._has_folders:  # In an object store, `makedirs` would create a misspelt bucket.
             self._system.makedirs(self._at(folder.name), exist_ok=True)
-        paths = sorted(folder.iterdir())
-        targets = [self._at(f"{folder.name}/{path.name}") for path in paths]
-        self._system.put(list(map(str, paths)), targets)
+        for file in sorted(folder.iterdir()):
+            self._system.put_file(str(file), self._at(f"{folder.name}/{file.name}"))
 
     def upload_whole(self, file: Path) -> None:
         """Uploads under a hidden name first, since some file systems show a half-written file."""
@@ -200,11 +207,14 @@ class Staging:
 
     @contextlib.contextmanager
     def standing_for(self, address: str) -> Iterator[None]:
-        """If the block raises, notes the address on the error and removes this directory."""
+        """If the block raises, removes this directory and names the address in its place."""
         try:
             yield
         except Exception as error:
-            error.add_note(f"{self.path} is a temporary copy of {address}.")
+            error.args = tuple(
+                each.replace(str(self.path), address) if isinstance(each, str) else each
+                for each in error.args
+            )
             self.close()
             raise
 

@@ -149,8 +149,12 @@ class SampleCollection:
         step, weights = record.step or 0, run.model.weights
         if self._recorder is None:
             chain = new_chain(ModelFunction(run.model), weights, describe(), run.sampling.priors())
+            # A store without a sample would block the directory, so whatever can fail comes first.
+            if batch_norm is not None:
+                measured, batch_norm = batch_norm.statistics(weights, step), None
+                weights = [measured.get(i, weight) for i, weight in enumerate(weights)]
             if not are_finite(changed_weights(chain, weights).values()):
-                return False  # A store without a sample would only block the directory.
+                return False
             folder = None
             if self._directory is not None:
                 if self._directory.store.exists():

@@ -20,7 +20,7 @@ from tfp_bdl.optimizers._rule_optimizer import (
     unwrapped,
 )
 from tfp_bdl.optimizers._sampling import LOWER_THE_RATE, Sampling
-from tfp_bdl.optimizers._update import Scalars, Update, key_of
+from tfp_bdl.optimizers._update import Scalars, Update
 
 _CHANGE_THE_TARGET = {
     "weight_decay": "use `prior` instead",
@@ -265,7 +265,6 @@ class Sampler(RuleOptimizer):
             # Large variables of one shape share a trace, so their noise stream is an input.
             noise_streams=positions if len(positions) > 1 else None,
             priors=own_priors,
-            prior_keys=tuple(map(key_of, own_priors)),
         )
         temperature, seed, stream = map(ops.convert, (self._temperature, self._seed, positions[0]))
         # At temperature 0 a sampler is Keras's optimizer, which takes whole steps.

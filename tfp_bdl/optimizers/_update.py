@@ -40,25 +40,28 @@ class Update:
     Attributes:
         variables: The shape and dtype of each variable's state, as `compiling.spec` gives them.
         noise_streams: One for each variable; None if `Scalars.noise_stream` gives the only one.
-        prior_keys: They stand for the priors when updates are compared. See `key_of`.
+        keys: They stand for the rule and the priors when updates are compared.
     """
 
-    rule: Rule[Any]
+    rule: Rule[Any] = dataclasses.field(compare=False)
     state_type: Any
     variables: tuple[Any, ...]
     device: Hashable
     num_data: int = 1
     cycles: Cycles | None = None
     noise_streams: tuple[int, ...] | None = None
-    prior_keys: tuple[Hashable, ...] = ()
     priors: Sequence[Prior | None] = dataclasses.field(default=(), compare=False)
+    keys: tuple[Hashable, ...] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", tuple(map(_key_of, [self.rule, *self.priors])))
 
     def compile(self) -> Callable[..., None]:
         """A compiled `assign`, for the variables of one optimizer."""
         if self._is_large:  # With the assignments inside XLA, no copy of the variable is made.
             return compiling.jit(self.assign, xla=True)
         # The assignments stay outside XLA, which would compile a kernel for each one.
-        is_shareable = not any(isinstance(key, int) for key in self.prior_keys)
+        is_shareable = not any(isinstance(key, int) for key in self.keys)
         advance = _shared_advance(self) if is_shareable else compiling.jit(self.advance, xla=True)
         return compiling.jit(functools.partial(self.assign, advance=advance))
 
@@ -141,14 +144,14 @@ class Update:
         compiling.assign_one_of(variables, cases)
 
 
-def key_of(prior: Prior | None) -> Hashable:
-    """A built-in prior's class and numbers. For a user's prior, or one with arrays, its `id`."""
-    if prior is None:
+def _key_of(part: Rule[Any] | Prior | None) -> Hashable:
+    """A built-in's class and settings. For a user's class, or a prior with arrays, its `id`."""
+    if part is None:
         return None
-    is_built_in = type(prior).__module__.startswith("tfp_bdl.")
-    if is_built_in and all(isinstance(value, float) for value in vars(prior).values()):
-        return type(prior), *vars(prior).items()
-    return id(prior)
+    is_built_in = type(part).__module__.startswith("tfp_bdl.")
+    if is_built_in and all(isinstance(value, Hashable) for value in vars(part).values()):
+        return type(part), *vars(part).items()
+    return id(part)
 
 
 @functools.lru_cache(_MOST_SHARED_UPDATES)
