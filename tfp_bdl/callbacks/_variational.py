@@ -9,15 +9,13 @@ from typing import Any
 import keras
 
 from tfp_bdl._backend import steps_taken
-from tfp_bdl._base import Inputs, Logs, Targets, TensorLike, Verbose, checks, configs, warn
+from tfp_bdl._base import Inputs, Logs, Targets, TensorLike, Verbose, checks, configs
 from tfp_bdl.callbacks._run import Pacer, Run
 from tfp_bdl.initializers import (
     DEFAULT_ALPHA,
     DEFAULT_NOISE_VARIANCE,
     IBLMSettings,
-    initialize_iblm,
-    is_new,
-    trainable_layers,
+    iblm_on_new_layers,
 )
 from tfp_bdl.layers import variational_layers
 from tfp_bdl.likelihoods import Likelihoods
@@ -164,17 +162,8 @@ class IBLM(keras.callbacks.Callback):
     def _start(self) -> None:
         self._is_due = False
         optimizer = getattr(self.model, "optimizer", None)
-        if optimizer is not None and steps_taken(optimizer) > 0:
-            return
-        layers = trainable_layers(self.model)
-        new = [layer for layer in layers if is_new(layer)]
-        if kept := [layer.name for layer in layers if layer not in new]:
-            warn(
-                f"I-BLM leaves {kept} alone, since they were trained or initialised before. "
-                "`initializers.iblm` would overwrite them."
-            )
-        if new:
-            initialize_iblm(self.model, new, self._x, self._y, self._following_fit())
+        if optimizer is None or steps_taken(optimizer) == 0:
+            iblm_on_new_layers(self.model, self._x, self._y, self._following_fit())
 
     def _following_fit(self) -> IBLMSettings:
         if self._settings.verbose != "auto":

@@ -16,9 +16,7 @@ from tfp_bdl.initializers._baselines import (
 from tfp_bdl.initializers._iblm import DEFAULT_ALPHA as DEFAULT_ALPHA
 from tfp_bdl.initializers._iblm import DEFAULT_NOISE_VARIANCE as DEFAULT_NOISE_VARIANCE
 from tfp_bdl.initializers._iblm import iblm
-from tfp_bdl.initializers._iblm import initialize_iblm as initialize_iblm
+from tfp_bdl.initializers._iblm import iblm_on_new_layers as iblm_on_new_layers
 from tfp_bdl.initializers._layer_regressions import IBLMSettings as IBLMSettings
-from tfp_bdl.initializers._layers import is_new as is_new
-from tfp_bdl.initializers._layers import trainable_layers as trainable_layers
 
 __all__ = ["heuristic", "iblm", "lsuv", "map_estimate", "orthogonal", "uninformative", "xavier"]

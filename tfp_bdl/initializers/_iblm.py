@@ -5,7 +5,7 @@ import math
 import keras
 import numpy as np
 
-from tfp_bdl._base import Inputs, Progress, Targets, Verbose
+from tfp_bdl._base import Inputs, Progress, Targets, Verbose, warn
 from tfp_bdl.initializers import _flow, _heads, _layers
 from tfp_bdl.initializers._layer_regressions import IBLMSettings, LayerRegressions
 from tfp_bdl.layers import MeanFieldLinear
@@ -94,10 +94,23 @@ def iblm(
     """
     settings = IBLMSettings.among(locals())
     if layers := _layers.trainable_layers(model):
-        initialize_iblm(model, layers, x, y, settings)
+        _initialize(model, layers, x, y, settings)
 
 
-def initialize_iblm(
+def iblm_on_new_layers(model: keras.Model, x: Inputs, y: Targets, settings: IBLMSettings) -> None:
+    """As `iblm`, but it warns of layers that were trained or initialised, and leaves them alone."""
+    layers = _layers.trainable_layers(model)
+    new = [layer for layer in layers if _layers.is_new(layer)]
+    if kept := [layer.name for layer in layers if layer not in new]:
+        warn(
+            f"I-BLM leaves {kept} alone, since they were trained or initialised before. "
+            "`initializers.iblm` would overwrite them."
+        )
+    if new:
+        _initialize(model, new, x, y, settings)
+
+
+def _initialize(
     model: keras.Model, layers: list[MeanFieldLinear], x: Inputs, y: Targets, settings: IBLMSettings
 ) -> None:
     """As `iblm`, for some of the model's layers."""
