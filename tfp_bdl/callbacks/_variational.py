@@ -1,7 +1,6 @@
 """Callbacks for variational layers: annealing the KL's weight, and starting with I-BLM."""
 
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -141,13 +140,7 @@ class IBLM(keras.callbacks.Callback):
         self._is_due = False
 
     def __repr__(self) -> str:
-        parameters = inspect.signature(IBLM.__init__).parameters
-        shown = [
-            f"{name}={configs.show(value)}"
-            for name, value in vars(self._settings).items()
-            if value != parameters[name].default
-        ]
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return configs.describe(self, **vars(self._settings))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._is_due = True
