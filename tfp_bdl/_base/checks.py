@@ -97,6 +97,13 @@ def shares(weights: Any, count: int) -> np.ndarray:
     return values / values.sum()
 
 
+def broadcasts_to(shape: Any, target: Any) -> bool:
+    """Whether a shape broadcasts to `target` without enlarging it. An unknown length fits any."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    fits = all(size in (1, wanted, None) or wanted is None for size, wanted in pairs)
+    return fits and len(shape) <= len(target)
+
+
 def total_memory() -> int:
     """The bytes that this process may use: the least of the machine's memory and any limits."""
     return min([psutil.virtual_memory().total, *_cgroup_limits(), *_process_limits()])

@@ -187,7 +187,7 @@ class Expansion:
         self._gradient, self._hessian = totals[1], totals[-1]
 
     def check_fits(self, position: Parts, chains: tf.TensorShape) -> None:
-        shared_axes = _parts.broadcasts_to(self._chains, chains)
+        shared_axes = checks.broadcasts_to(self._chains, chains)
         dtypes = [[part.dtype.name for part in parts] for parts in (self._centre, position)]
         same_parts = Layout(position, chains.rank).shapes == self._layout.shapes
         if not (shared_axes and same_parts and dtypes[0] == dtypes[1]):

@@ -48,7 +48,8 @@ class StepSize:
         sizes = self.at(step, parts[0].dtype)
         sizes = sizes if isinstance(sizes, list) else [sizes] * len(parts)
         if len(sizes) != len(parts) or not all(
-            broadcasts_to(size.shape, part.shape) for size, part in zip(sizes, parts, strict=True)
+            size.shape.is_fully_defined() and checks.broadcasts_to(size.shape, part.shape)
+            for size, part in zip(sizes, parts, strict=True)
         ):
             raise ValueError(
                 "`step_size` must broadcast to every part of the state, or be a list with an entry "
@@ -113,11 +114,6 @@ def gradient(function: Callable[[Parts], tf.Tensor], position: Parts) -> Parts:
     """The gradient of the sum of `function`, which is each chain's own as they do not interact."""
     pairs = zip(autodiff.gradient(function, position), position, strict=True)
     return [tf.ensure_shape(slope, part.shape) for slope, part in pairs]
-
-
-def broadcasts_to(shape: tf.TensorShape, target: tf.TensorShape) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return shape.rank <= target.rank and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _event_axes(part: tf.Tensor, chains: tf.TensorShape) -> list[int]:

@@ -310,8 +310,7 @@ def check_fit(prior: Prior | None, variable: keras.Variable) -> None:
     """Refuses an array that would not broadcast to the variable, or would enlarge it."""
     for name in ("loc", "scale") if isinstance(prior, _ScaledPrior) else ():
         shape, own = np.shape(getattr(prior, name)), tuple(variable.shape)
-        pairs = zip(shape[::-1], own[::-1], strict=False)
-        if len(shape) > len(own) or any(given not in (1, size) for given, size in pairs):
+        if not checks.broadcasts_to(shape, own):
             raise ValueError(
                 f"The prior's `{name}` must broadcast to {path_of(variable)}, of shape {own}; a "
                 f"dict gives each variable a prior of its own. Received: {name}.shape={shape}"

@@ -219,7 +219,7 @@ def _is_zero(scale: Any) -> bool:
 
 
 def _check_factor(scale: tf.Tensor, part: tf.Tensor) -> None:
-    if not _broadcasts(scale.shape, part.shape):
+    if not checks.broadcasts_to(scale.shape, part.shape):
         rule = (
             f"a factor for each element, which broadcasts to the state's shape, {part.shape}; a "
             "matrix needs noise='general'"
@@ -230,7 +230,7 @@ def _check_factor(scale: tf.Tensor, part: tf.Tensor) -> None:
 def _check_matrix(scale: tf.Tensor, part: tf.Tensor) -> None:
     has_rows = part.shape.rank >= 1 and scale.shape.rank >= 2
     has_rows = has_rows and scale.shape[-2:-1].is_compatible_with(part.shape[-1:])
-    if not has_rows or not _broadcasts(scale.shape[:-1], part.shape):
+    if not has_rows or not checks.broadcasts_to(scale.shape[:-1], part.shape):
         rule = f"a matrix [..., d, m] for noise='general', where the state [..., d] is {part.shape}"
         raise ValueError(checks.message("diffusion", rule, scale.shape))
 
@@ -239,9 +239,3 @@ def _check_one_motion(shapes: list[tf.TensorShape]) -> None:
     if not all(shape.is_compatible_with(shapes[0]) for shape in shapes):
         rule = "matrices with the same batch axes and columns, since the parts share their noise"
         raise ValueError(checks.message("diffusion", rule, shapes))
-
-
-def _broadcasts(shape: tf.TensorShape, target: tf.TensorShape) -> bool:
-    sizes = zip(reversed(list(shape)), reversed(list(target)), strict=False)
-    fits = all(ours in (1, theirs, None) or theirs is None for ours, theirs in sizes)
-    return fits and shape.rank <= target.rank
