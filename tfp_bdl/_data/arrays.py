@@ -73,6 +73,10 @@ def count_batches(x: Inputs, batch_size: int) -> int | None:
     return -(-(x.shape[0] if ops.is_variable(x) else len(x)) // batch_size)
 
 
+def count_bytes(nest: Nest) -> int:
+    return sum(array.nbytes for array in leaves(nest))
+
+
 def leaves(nest: Nest) -> list[Any]:
     """The arrays of a nest, in which None stands for one that is absent."""
     return [leaf for leaf in keras.tree.flatten(nest) if leaf is not None]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import warn
-from tfp_bdl._data import arrays
+from tfp_bdl._data import arrays, streams
 from tfp_bdl._keras import FitCall, Ordered, datasets, fitting
 
 _TOLERANCE = 1.04  # An error of this ratio changes the posterior's width by 2%.
@@ -144,7 +144,7 @@ def _warn_if_far(num_data: int, count: _Count) -> None:
 
 def _first_batch(data: Any) -> Any:
     with datasets.keeping_position(data):
-        return data[0] if isinstance(data, keras.utils.PyDataset) else next(iter(data))
+        return next(streams.elements(data))
 
 
 def _rows(batch: Any) -> int | None:

@@ -172,7 +172,7 @@ def _read(batches: Iterable[Rows], examples: int | None, most_bytes: float) -> _
         moments.append(_moments_of(batch.x))
         sizes.append(streams.excerpt_length(batch))
         rows += sizes[-1]
-        size_in_bytes += sum(leaf.nbytes for leaf in arrays.leaves(batch))
+        size_in_bytes += arrays.count_bytes(batch)
         if size_in_bytes * max((examples or 0) / rows, 1) > most_bytes:
             return _Pass({}, [], [])
         if examples and rows >= examples:

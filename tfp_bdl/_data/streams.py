@@ -108,7 +108,7 @@ def require_alone(y: Targets, sample_weight: Nest) -> None:
 def excerpt_of_arrays(rows: Rows, batch_size: int) -> list[Rows]:
     """Always the same rows, shuffled so that sorted data gives batches like those of training."""
     size = arrays.count_examples(x=rows.x)
-    affordable = _MOST_BYTES * size // max(_count_bytes(rows), 1)
+    affordable = _MOST_BYTES * size // max(arrays.count_bytes(rows), 1)
     chosen = np.random.default_rng(0).permutation(size)
     chosen = chosen[: min(_MOST_EXAMPLES, max(affordable, batch_size))]
     parts = np.array_split(chosen, -(-len(chosen) // batch_size))
@@ -131,7 +131,10 @@ def excerpt_of_batches(batches: Iterable[Rows], *, examples: int | None = None) 
     found, count, size_in_bytes = [], 0, 0
     for rows in batches:
         found.append(rows)
-        count, size_in_bytes = count + excerpt_length(rows), size_in_bytes + _count_bytes(rows)
+        count, size_in_bytes = (
+            count + excerpt_length(rows),
+            size_in_bytes + arrays.count_bytes(rows),
+        )
         if count >= min(examples or _MOST_EXAMPLES, _MOST_EXAMPLES) or size_in_bytes >= _MOST_BYTES:
             break
     return found
@@ -184,7 +187,3 @@ def _shuffled_elements(data: Any) -> Iterator[Any]:
     if not may_be_sorted or data.num_batches is None:
         return elements(data)
     return (data[int(index)] for index in np.random.default_rng(0).permutation(data.num_batches))
-
-
-def _count_bytes(rows: Rows) -> int:
-    return sum(leaf.nbytes for leaf in arrays.leaves(rows))

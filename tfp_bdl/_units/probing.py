@@ -15,7 +15,7 @@ import numpy as np
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Nest, Tensor
-from tfp_bdl._data import Rows, arrays, as_batch
+from tfp_bdl._data import Rows, arrays, as_batch, streams
 from tfp_bdl._keras import apply, is_users_layer, keras_internals
 
 NUDGE = 20.0  # Added to a layer's result, to see how the outputs follow it.
@@ -91,21 +91,18 @@ def first_reader(model: keras.Layer, x: Nest) -> tuple[keras.Layer, np.ndarray] 
 
 def example_of(batch: Rows) -> Nest:
     """A batch's first example, or all of it if its arrays differ in length, as in joined graphs."""
-    return arrays.take(batch.x, slice(1)) if _has_one_length(batch) else batch.x
+    return streams.first_examples(batch, 1).x
 
 
 def first_rows(batches: Sequence[Rows]) -> Nest:
     """The inputs of the first few examples, or of the first batch if that must stay whole."""
-    if not _has_one_length(batches[0]):
+    if streams.is_joined(batches[0]):
         return batches[0].x
     one = example_of(batches[0])
     count = np.clip(_MOST_NUMBERS // sum(each.size for each in arrays.leaves(one)), 2, _MOST_ROWS)
     alike = itertools.takewhile(lambda each: _shapes(example_of(each)) == _shapes(one), batches)
     parts = [arrays.take(each.x, slice(count)) for each in itertools.islice(alike, count)]
-    joined = keras.tree.map_structure(
-        lambda *each: None if each[0] is None else np.concatenate(each), *parts
-    )
-    return arrays.take(joined, slice(count))
+    return arrays.take(keras.tree.map_structure(arrays.join, *parts), slice(count))
 
 
 def layer_inputs(model: keras.Layer, before: Nest, after: Nest) -> LayerInputs:
@@ -276,10 +273,6 @@ def _filled(example: Nest, leaf: int, values: np.ndarray, count: int) -> Nest:
     rows = rows.reshape((len(rows), *[1] * (like.ndim - 2), -1)[: like.ndim])
     leaves[leaf] = np.broadcast_to(rows, like.shape).astype(like.dtype)
     return keras.tree.pack_sequence_as(example, leaves)
-
-
-def _has_one_length(nest: Nest) -> bool:
-    return len({len(leaf) for leaf in arrays.leaves(nest)}) == 1
 
 
 def _shapes(nest: Nest) -> list[tuple[int, ...]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -236,9 +235,7 @@ def _one_epoch(x: Inputs, y: Targets, num_data: int) -> Iterator[tuple[Any, Any]
     if not arrays.is_stream(x) or arrays.count_batches(x, batch_size=1) is not None:
         yield from streams.pairs(x, y, batch_size=256)  # A stream keeps its own batches.
         return
-    is_indexed = isinstance(x, keras.utils.PyDataset)
-    source = (x[index] for index in itertools.count()) if is_indexed else iter(x)
-    for batch in streams.pairs(source, y, batch_size=1):
+    for batch in streams.pairs(streams.elements(x), y, batch_size=1):
         yield batch
         num_data -= arrays.count_examples(x=batch[0])
         if num_data <= 0:
@@ -253,7 +250,7 @@ def _reservoir(batches: Iterator[Any], limit: int | None, rng: np.random.Generat
         size = arrays.count_examples(x=batch[0])
         if not capacity:
             first = batch
-            fits = _MOST_BYTES * size // sum(array.nbytes for array in arrays.leaves(batch))
+            fits = _MOST_BYTES * size // arrays.count_bytes(batch)
             capacity = max(1, min(fits, limit or fits))
         _require_same_shapes(first, batch)
         ranks = rng.random(size)

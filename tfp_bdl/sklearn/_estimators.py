@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tfp_bdl import likelihoods, priors
 from tfp_bdl._base import TensorLike, Verbose, checks, silenced
-from tfp_bdl._data import is_binary
+from tfp_bdl._data import arrays, is_binary
 from tfp_bdl._inference import sample
 from tfp_bdl._posterior import Posterior, held_in_memory
 from tfp_bdl.likelihoods import Likelihood, Prediction
@@ -144,7 +144,7 @@ class Estimator(BaseEstimator):
             outputs = self.posterior_.predict_draws(padded, batch_size=size, verbose=0)
             outputs = outputs[:, : len(rows)].astype(np.float64)
             parts.append(summarise(Prediction(outputs, self._likelihood)))
-        return keras.tree.map_structure(lambda *each: np.concatenate(each), *parts)
+        return keras.tree.map_structure(arrays.join, *parts)
 
     def _scale(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(self._scaler.transform(x), keras.config.floatx())
