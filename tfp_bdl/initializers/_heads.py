@@ -29,6 +29,7 @@ from tfp_bdl.initializers._flow import Flow, Override
 from tfp_bdl.initializers._layers import is_convolution
 from tfp_bdl.layers import LearnedScale, MeanFieldLinear, carries_kl
 from tfp_bdl.likelihoods import Likelihoods, check_last_layer, distribution_at, read_targets
+from tfp_bdl.metrics import unmasked
 
 _TOLERANCE = 0.02  # The relative error of a head's response. Half precision must pass.
 _STOCK_ERRORS = ("meansquarederror", "meanabsoluteerror", "huber", "logcosh")
@@ -79,9 +80,7 @@ class Head:
 
     def is_scored(self, outputs: Nest, shape: tuple[int, ...]) -> np.ndarray:
         """An array of this shape that is False at the steps that Keras masks as padding."""
-        mask = keras_internals.mask_of(self._own(outputs))
-        mask = np.ones(shape[:1], bool) if mask is None else np.asarray(mask)
-        return np.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
+        return unmasked(keras_internals.mask_of(self._own(outputs)), shape)
 
     def targets(self, y: Nest, outputs: Nest) -> np.ndarray:
         """Real values, or indicators of the classes. The likelihood checks them."""

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tfp_bdl import priors
 from tfp_bdl._backend import Workers, ops
 from tfp_bdl._base import warn
-from tfp_bdl._keras import keras_internals
+from tfp_bdl._model import batch_norm_layers
 from tfp_bdl.layers import MeanFieldLinear, gaussians_of, mean_field_layers, raw_scale_of
 
 
@@ -57,10 +57,8 @@ def untouched_norms(model: keras.Model) -> list[keras.Layer]:
     """The trainable BatchNorm layers that have seen no data yet."""
     return [
         layer
-        for layer in keras_internals.all_layers(model)
-        if isinstance(layer, keras.layers.BatchNormalization)
-        and layer.trainable
-        and layer.built
+        for layer in batch_norm_layers(model)
+        if layer.built
         and not layer.moving_mean.numpy().any()
         and (layer.moving_variance.numpy() == 1).all()
     ]
