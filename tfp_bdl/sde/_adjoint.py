@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfp_bdl._backend.on_tensorflow import autodiff
 from tfp_bdl.sde import _results, _state, _times
 from tfp_bdl.sde._brownian import Increment
 from tfp_bdl.sde._methods import Carry, Integration, Stepper
@@ -170,19 +171,14 @@ def _at_stop(grid: Grid, index: Any, by_stop: Parts, parts: Parts, merge: Any) -
 def _pull_back(function: Any, carry: Any, parameters: Parts, cotangents: Any) -> tuple[Any, Parts]:
     """The gradients of `cotangents . function(carry)`: for the carry, and for the parameters."""
     # Copies, because one tensor may stand in several places, and each has a gradient of its own.
-    carry = tf.nest.map_structure(lambda part: part + 0, carry)
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch((carry, parameters))
-        pairs = zip(tf.nest.flatten(function(carry)), tf.nest.flatten(cotangents), strict=True)
-        product = tf.add_n([tf.reduce_sum(output * cotangent) for output, cotangent in pairs])
-    gradients = tape.gradient(product, (carry, parameters))
-    return tf.nest.map_structure(_dense_like, (carry, parameters), gradients)
+    sources = tf.nest.map_structure(lambda part: part + 0, carry), parameters
 
+    def product(at: tuple[Any, Parts]) -> tf.Tensor:
+        pairs = zip(tf.nest.flatten(function(at[0])), tf.nest.flatten(cotangents), strict=True)
+        return tf.add_n([tf.reduce_sum(output * cotangent) for output, cotangent in pairs])
 
-def _dense_like(source: Any, gradient: Any) -> tf.Tensor:
-    if gradient is None:
-        return tf.zeros_like(source)
-    return tf.ensure_shape(tf.convert_to_tensor(gradient), source.shape)
+    gradients = autodiff.gradient(product, sources)
+    return tf.nest.map_structure(lambda g, at: tf.ensure_shape(g, at.shape), gradients, sources)
 
 
 def _distance(stepper: Stepper, first: Parts, second: Parts) -> tf.Tensor:
