@@ -184,7 +184,7 @@ def _shown(value: Any) -> str:
 
 
 def _hash_code(code: types.CodeType, docstring: str | None = None) -> str:
-    return hashlib.sha256(repr(_instructions(code, docstring)).encode()).hexdigest()[:12]
+    return _digest(repr(_instructions(code, docstring)))
 
 
 def _functions_of(value: Any) -> Iterator[types.FunctionType]:
