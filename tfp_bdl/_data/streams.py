@@ -131,10 +131,8 @@ def excerpt_of_batches(batches: Iterable[Rows], *, examples: int | None = None) 
     found, count, size_in_bytes = [], 0, 0
     for rows in batches:
         found.append(rows)
-        count, size_in_bytes = (
-            count + excerpt_length(rows),
-            size_in_bytes + arrays.count_bytes(rows),
-        )
+        count += excerpt_length(rows)
+        size_in_bytes += arrays.count_bytes(rows)
         if count >= min(examples or _MOST_EXAMPLES, _MOST_EXAMPLES) or size_in_bytes >= _MOST_BYTES:
             break
     return found
