@@ -1,7 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+JOBS ?= 2
 # A file stays in one process, since its tests share fitted models.
-PYTEST := -m pytest -q -n 2 --dist loadfile
+PYTEST := -m pytest -q -n $(JOBS) --dist loadfile
+
+# TensorFlow never frees what XLA has compiled, so a long run of tests would fill the memory. These
+# parts of tests/ each get a new process, as does the rest. A plus joins the members of one part.
+PARTS := posterior optimizers+diagnostics inference+backend callbacks+releases sde+mcmc
+SLOW_PARTS := examples+test_docs.py
+# The arguments are the tests' marker and the parts.
+in_parts = $(MAKE) -s -k -j$(JOBS) $(if $(filter output-sync,$(.FEATURES)),-O) MARKER='$(1)' \
+	NAMED='$(subst +, ,$(2))' part-rest $(addprefix part-of-,$(2))
 
 # The samplers' exact answers, the frozen release, the API and the layout, and each room's cheapest.
 QUICK := tests/releases tests/optimizers/test_exact_posteriors.py tests/callbacks/test_plan.py \
@@ -40,13 +49,19 @@ ON_JAX := tests/model/test_apply.py \
 	$(addprefix tests/posterior/test_,own_noise.py preprocessors.py) tests/test_same_run.py \
 	$(addprefix tests/test_,data.py families.py large_counts.py likelihoods.py noise.py priors.py)
 
-.PHONY: test test-slow quick test-oldest test-jax lint docs api figures demo
+.PHONY: test test-slow part-rest quick test-oldest test-jax lint docs api figures demo
 
 test: .venv/with-dev
-	$(BIN)/python $(PYTEST) -m 'not slow'
+	@+$(call in_parts,not slow,$(PARTS))
 
 test-slow: .venv/with-dev
-	$(BIN)/python $(PYTEST) -m slow --dist worksteal
+	@+$(call in_parts,slow,$(SLOW_PARTS))
+
+part-of-%:
+	$(BIN)/python -m pytest -q -m '$(MARKER)' $(addprefix tests/,$(subst +, ,$*))
+
+part-rest:
+	$(BIN)/python -m pytest -q -m '$(MARKER)' $(addprefix --ignore=tests/,$(NAMED))
 
 quick: .venv/with-dev
 	$(BIN)/python $(PYTEST) -m 'not slow' $(QUICK)

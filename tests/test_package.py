@@ -10,6 +10,7 @@ import tfp_bdl as bdl
 from tests import problems, processes
 
 
+@pytest.mark.slow
 def test_every_object_loads_in_a_new_process_in_safe_mode(tmp_path):
     priors, likelihoods, optimizers = bdl.priors, bdl.likelihoods, bdl.optimizers
     cyclical = bdl.schedules.Cyclical(0.01, steps_per_cycle=5, exploration=0.3)

@@ -207,6 +207,7 @@ def test_backups_that_would_lose_samples_are_refused(tmp_path):
         script(tmp_path, directory=tmp_path / "elsewhere")
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_other_writers_out_but_not_readers(tmp_path):
     samples, seen = tmp_path / "samples", []
 

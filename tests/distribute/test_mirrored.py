@@ -9,6 +9,8 @@ import tfp_bdl as bdl
 from tests import methods, problems
 from tests.methods import SIZE, X, Y, mirrored
 
+pytestmark = pytest.mark.slow
+
 ONE_DEVICE = tf.distribute.get_strategy()
 
 

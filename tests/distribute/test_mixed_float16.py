@@ -9,6 +9,8 @@ import tfp_bdl as bdl
 from tests import methods, problems
 from tests.methods import X, Y
 
+pytestmark = pytest.mark.slow
+
 
 def movement(strategy, name, rows, batch_size):
     keras.utils.set_random_seed(0)

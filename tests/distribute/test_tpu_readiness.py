@@ -11,6 +11,8 @@ import tfp_bdl as bdl
 from tests import methods
 from tests.methods import X, Y
 
+pytestmark = pytest.mark.slow
+
 BATCH = tf.constant(X[:8]), tf.constant(Y[:8], tf.int32)
 _UNFIT = {
     "float64": r"\b(f64|c128)\[",

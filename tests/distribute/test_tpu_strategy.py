@@ -16,6 +16,8 @@ from tests.methods import X, Y
 from tfp_bdl._keras import fitting
 from tfp_bdl._posterior.running import Runner
 
+pytestmark = pytest.mark.slow
+
 
 class CoresOnCpus(tf.tpu.experimental.DeviceAssignment):
     """A row of one-core chips, with each replica's variables on a CPU."""

@@ -188,6 +188,7 @@ def unusual_optimizers():
     )
 
 
+@pytest.mark.slow
 def test_a_saved_model_resumes_exactly_in_a_new_process(tmp_path):
     for index, optimizer in enumerate(unusual_optimizers()):
         model = compiled(optimizer)
