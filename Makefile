@@ -5,8 +5,8 @@ JOBS ?= 2
 PYTEST := -m pytest -q -n $(JOBS) --dist loadfile
 
 # TensorFlow never frees what XLA has compiled, so a long run of tests would fill the memory. These
-# parts of tests/ each get a new process, as does the rest. A plus joins the members of one part.
-PARTS := posterior optimizers+diagnostics inference+backend callbacks+releases sde+mcmc
+# parts of tests/, longest first, each get a new process, as does the rest. A plus joins folders.
+PARTS := sde+mcmc posterior optimizers+diagnostics inference+backend callbacks+releases
 SLOW_PARTS := examples+test_docs.py
 # The arguments are the tests' marker and the parts.
 in_parts = $(MAKE) -s -k -j$(JOBS) $(if $(filter output-sync,$(.FEATURES)),-O) MARKER='$(1)' \

@@ -30,7 +30,7 @@ def seconds_to_first_step(build, likelihood, optimizer):
     x = np.random.default_rng(0).normal(size=(SIZE, *model.input_shape[1:])).astype("float32")
     data = bdl.batches(x, np.arange(SIZE) % 2, batch_size=BATCH_SIZE)
     timer = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
     start = time.perf_counter()
     model.compile(optimizer(), likelihood())
