@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import time
 
 import keras
@@ -18,10 +19,12 @@ MODELS = {
     "MLP": (common.mlp, bdl.likelihoods.Categorical),
     "LeNet-5": (common.lenet5, bdl.likelihoods.Categorical),
 }
+# Samplers with equal settings share their compiled update. A new prior each time prevents that.
+PRIORS = (bdl.priors.Normal(1 + count / 100) for count in itertools.count())
 OPTIMIZERS = {
     "SGD": lambda: keras.optimizers.SGD(1e-3, momentum=0.9),
-    "SGHMC": lambda: bdl.optimizers.SGHMC(1e-3, num_data=SIZE),
-    "AutoSGHMC": lambda: bdl.optimizers.AutoSGHMC(num_data=SIZE, steps=1000),
+    "SGHMC": lambda: bdl.optimizers.SGHMC(1e-3, num_data=SIZE, prior=next(PRIORS)),
+    "AutoSGHMC": lambda: bdl.optimizers.AutoSGHMC(num_data=SIZE, steps=1000, prior=next(PRIORS)),
 }
 
 

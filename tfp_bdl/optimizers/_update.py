@@ -16,8 +16,8 @@ from tfp_bdl._chain import ChainState, Dynamics, step
 from tfp_bdl._rules import Cycles, Rule, Step
 from tfp_bdl.priors import Prior
 
-# A whole step needs no blending, and at temperature 0 no noise, but each saving takes a branch.
-# For a variable with fewer elements than this, compiling the branches costs more than they save.
+# Some rules need no noise at temperature 0, but skipping it takes branches. For a variable with
+# fewer elements than this, compiling the branches costs more than they save.
 _SIZE_WORTH_BRANCHING = 2**14
 _MOST_SHARED_UPDATES = 64
 
@@ -77,7 +77,8 @@ class Update:
         `advance` is a compiled version of the method `advance`.
         """
         # An accelerator would stop at each branch, and wait for the host to choose.
-        if self._is_large and scalars.share is not None and not compiling.has_accelerator():
+        can_skip_noise = self.rule.can_skip_noise and scalars.share is not None
+        if self._is_large and can_skip_noise and not compiling.has_accelerator():
             self._assign_in_branches([column[0] for column in columns], gradients[0], scalars)
             return
         [bundle] = self._dynamics(scalars).bundles
@@ -133,14 +134,13 @@ class Update:
 
         assert scalars.share is not None
         is_short, whole = scalars.share < 1, scalars._replace(share=None)
-        cases = [(is_short, branch(scalars))]
-        if self.rule.can_skip_noise:
-            current = Step(scalars.index, None, scalars.temperature, self.cycles)
-            is_cold = current.cold_while_exploring().temperature <= 0
-            cases.append((~is_short & ~is_cold, branch(whole)))
-            cases.append((~is_short & is_cold, branch(whole, has_noise=False)))
-        else:
-            cases.append((~is_short, branch(whole)))
+        current = Step(scalars.index, None, scalars.temperature, self.cycles)
+        is_cold = current.cold_while_exploring().temperature <= 0
+        cases = [
+            (is_short, branch(scalars)),
+            (~is_short & ~is_cold, branch(whole)),
+            (~is_short & is_cold, branch(whole, has_noise=False)),
+        ]
         compiling.assign_one_of(variables, cases)
 
 
