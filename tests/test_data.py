@@ -17,7 +17,8 @@ def order(dataset):
 
 def test_it_shows_its_sizes():
     dataset = bdl.batches(ROWS, batch_size=8, seed=1)
-    assert repr(dataset) == str(dataset) == "batches(examples=40, batch_size=8)"
+    assert repr(dataset) == str(dataset) == "<batches of 8, from 40 examples>"
+    assert repr(dataset.map(lambda *parts: parts)).endswith("examples, mapped>")
 
 
 @settings(max_examples=10)

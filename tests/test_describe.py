@@ -68,3 +68,16 @@ def test_a_subclass_whose_config_raises_is_still_described():
 def test_an_empty_tuple_is_not_taken_for_a_default_on_each_axis():
     assert configs.describe(Holder(3, size=())) == "Holder(value=3, size=())"
     assert configs.describe(Holder(3, size=(1, 1))) == "Holder(value=3)"
+
+
+def test_a_subclass_with_its_own_constructor_shows_the_settings_that_it_passes_on():
+    class Fixed(bdl.optimizers.SGLD):
+        def __init__(self, size):
+            super().__init__(0.1, num_data=size, seed=1)
+
+    assert repr(Fixed(5)) == "Fixed(learning_rate=0.1, num_data=5, seed=1)"
+
+
+def test_priors_around_a_model_show_their_family_and_scale():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, use_bias=False)])
+    assert "1 variables: [Normal(scale=0.3, loc=<array" in repr(bdl.priors.around(model, 0.3))

@@ -144,7 +144,7 @@ def _show_serialized(serialized: dict[str, Any]) -> str:
 
 
 def _defaults(cls: type, *, inherited: bool = True) -> dict[str, Any]:
-    """The constructor's parameters in order, then those that its `**kwargs` pass to a base."""
+    """The constructor's parameters in order, then those that it may pass on to a base."""
     if issubclass(cls, tuple):  # A named tuple is a record, all of whose fields are shown.
         return dict.fromkeys(getattr(cls, "_fields", ()), _MISSING)
     defaults: dict[str, Any] = {}
@@ -156,7 +156,9 @@ def _defaults(cls: type, *, inherited: bool = True) -> dict[str, Any]:
         for parameter in parameters:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 defaults.setdefault(parameter.name, parameter.default)
-        if not inherited or all(p.kind is not p.VAR_KEYWORD for p in parameters):
+        is_users = not base.__module__.startswith(("tfp_bdl.", "keras."))
+        passes_on = is_users or any(p.kind is p.VAR_KEYWORD for p in parameters)
+        if not (inherited and passes_on):
             break
     return defaults
 

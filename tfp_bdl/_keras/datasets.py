@@ -62,8 +62,10 @@ class Ordered:
     contents: Contents
 
     def __repr__(self) -> str:
-        examples, batch_size = self.contents.examples, self.contents.batch_size
-        return f"batches({examples=}, {batch_size=})"
+        contents = self.contents
+        examples = "weighted examples" if contents.is_weighted else "examples"
+        text = f"batches of {contents.batch_size}, from {contents.examples} {examples}"
+        return f"<{text}, mapped>" if contents.is_mapped else f"<{text}>"
 
 
 class Batching(NamedTuple):

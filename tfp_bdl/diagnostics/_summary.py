@@ -235,8 +235,8 @@ class _Checkup:
         if most_independent < _report.FEWEST_TO_JUDGE:
             unit = "draws" if self._draws[chain][-1].record.cycle is None else "cycles"
             self.unchecked.append(
-                f"Mixing: with under {_report.FEWEST_TO_JUDGE} {unit}, a poor R-hat or sample "
-                "size can be chance."
+                f"Mixing: with under {_report.FEWEST_TO_JUDGE} {unit} in a chain, a poor R-hat or "
+                "sample size can be chance."
             )
         if "stuck" not in self._faults[chain]:
             self._add(chain, _report.check_sample_size(size, len(values), most_independent))

@@ -144,13 +144,13 @@ class Update:
         compiling.assign_one_of(variables, cases)
 
 
-def _key_of(part: Rule[Any] | Prior | None) -> Hashable:
-    """A built-in's class and settings. For a user's class, or a prior with arrays, its `id`."""
+def _key_of(part: Any) -> Hashable:
+    """A built-in rule's or prior's class and settings. With arrays or a user's class, its `id`."""
     if part is None:
         return None
     is_built_in = type(part).__module__.startswith("tfp_bdl.")
     if is_built_in and all(isinstance(value, Hashable) for value in vars(part).values()):
-        return type(part), *vars(part).items()
+        return type(part).__qualname__, type(part).__module__, tuple(vars(part).items())
     return id(part)
 
 

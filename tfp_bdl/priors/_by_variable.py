@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from tfp_bdl._backend import path_of
+from tfp_bdl._base import configs
 from tfp_bdl.priors._families import Prior
 
 
@@ -47,7 +48,7 @@ class ByVariable(Mapping[str, Prior | None]):
         return ByVariable, (self.layout, self._priors, self.frozen)
 
     def __repr__(self) -> str:
-        return f"<a prior for each of {len(self)} variables>"
+        return f"<a prior for each of {len(self)} variables: {configs.show(self._priors)}>"
 
     def of(self, variables: Sequence[keras.Variable]) -> list[Prior | None]:
         """Matches variables by identity; or else all of them by shape, in order; or by path."""
