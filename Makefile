@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 2
-# A file stays in one process, since its tests share fitted models.
-PYTEST := -m pytest -q -n $(JOBS) --dist loadfile
 
-# TensorFlow never frees what XLA has compiled, so a long run of tests would fill the memory. These
-# parts of tests/, longest first, each get a new process, as does the rest. A plus joins folders.
+# Neither backend frees what XLA has compiled, so one long run of tests would fill the memory. A run
+# is split into parts, each with a new process. A part is some folders of tests/, joined by a plus,
+# and what no part names is a part too. List the longest first.
 PARTS := sde+mcmc posterior optimizers+diagnostics inference+backend callbacks+releases
-SLOW_PARTS := examples+test_docs.py
-# The arguments are the tests' marker and the parts.
-in_parts = $(MAKE) -s -k -j$(JOBS) $(if $(filter output-sync,$(.FEATURES)),-O) MARKER='$(1)' \
-	NAMED='$(subst +, ,$(2))' part-rest $(addprefix part-of-,$(2))
+SLOW_PARTS := examples+test_docs
+OLDEST_PARTS := callbacks+distribute optimizers+releases backend+posterior
+JAX_PARTS := posterior+layers callbacks+releases inference+backend
+patterns_of = $(patsubst %,tests/%%,$(subst +, ,$(1)))
+# The arguments are the command, the tests and the parts.
+in_parts = $(MAKE) -s -k -j$(JOBS) $(if $(filter output-sync,$(.FEATURES)),-O) RUN="$(1)" \
+	TESTS="$(2)" NAMED="$(3)" part-rest $(addprefix part-of-,$(3))
+
+ALL := $(sort $(dir $(wildcard tests/*/test_*.py))) $(wildcard tests/test_*.py) tfp_bdl
 
 # The samplers' exact answers, the frozen release, the API and the layout, and each room's cheapest.
 QUICK := tests/releases tests/optimizers/test_exact_posteriors.py tests/callbacks/test_plan.py \
@@ -22,16 +26,14 @@ QUICK := tests/releases tests/optimizers/test_exact_posteriors.py tests/callback
 
 # The tests that lean on Keras, for the oldest versions that setup.cfg admits.
 OLDEST := tensorflow==2.20.* keras==3.13.*
-ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py \
-	tests/distribute/test_workers.py tests/model tests/releases/test_files.py \
-	$(addprefix tests/layers/test_,convert.py kl.py mean_field.py sde_in_keras.py) \
-	$(addprefix tests/optimizers/test_,sampler.py vsgd_in_keras.py) \
-	$(addprefix tests/posterior/test_,from_model.py models.py store.py store_models.py) \
-	$(addprefix tests/posterior/test_,as_model.py groups.py) tests/inference/test_laplace.py \
-	tests/layers/test_own_losses.py tests/optimizers/test_short_batches.py \
-	tests/layers/test_wrapper.py tests/posterior/test_inner_dropout.py \
-	$(addprefix tests/layers/test_,elbo_refusals.py slopes.py) tests/optimizers/test_num_data.py \
-	tests/posterior/test_preprocessors.py tests/inference/test_repeated_runs.py \
+ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py tests/model \
+	tests/releases/test_files.py tests/inference/test_repeated_runs.py \
+	$(addprefix tests/layers/test_,convert.py elbo_refusals.py kl.py mean_field.py own_losses.py \
+		sde_in_keras.py slopes.py wrapper.py) \
+	$(addprefix tests/optimizers/test_,num_data.py sampler.py short_batches.py) \
+	$(addprefix tests/posterior/test_,from_model.py groups.py inner_dropout.py models.py \
+		preprocessors.py store.py store_models.py \
+		as_model.py::test_every_source_is_served_and_saved) \
 	$(addprefix tests/test_,data.py likelihoods.py padding.py sample_weights.py warning.py)
 
 WITHOUT_TENSORFLOW := 'keras<4' jax scipy filelock psutil fsspec
@@ -52,25 +54,25 @@ ON_JAX := tests/model/test_apply.py \
 .PHONY: test test-slow part-rest quick test-oldest test-jax lint docs api figures demo
 
 test: .venv/with-dev
-	@+$(call in_parts,not slow,$(PARTS))
+	@+$(call in_parts,$(BIN)/python -m pytest -q -m 'not slow',$(ALL),$(PARTS))
 
 test-slow: .venv/with-dev
-	@+$(call in_parts,slow,$(SLOW_PARTS))
-
-part-of-%:
-	$(BIN)/python -m pytest -q -m '$(MARKER)' $(addprefix tests/,$(subst +, ,$*))
-
-part-rest:
-	$(BIN)/python -m pytest -q -m '$(MARKER)' $(addprefix --ignore=tests/,$(NAMED))
+	@+$(call in_parts,$(BIN)/python -m pytest -q -m slow,$(ALL),$(SLOW_PARTS))
 
 quick: .venv/with-dev
-	$(BIN)/python $(PYTEST) -m 'not slow' $(QUICK)
+	@+$(call in_parts,$(BIN)/python -m pytest -q -m 'not slow',$(QUICK),releases)
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python $(PYTEST) $(ON_OLDEST)
+	@+$(call in_parts,.venv-oldest/bin/python -m pytest -q,$(ON_OLDEST),$(OLDEST_PARTS))
 
 test-jax: .venv-jax/ready
-	KERAS_BACKEND=jax .venv-jax/bin/python $(PYTEST) $(ON_JAX)
+	@+$(call in_parts,KERAS_BACKEND=jax .venv-jax/bin/python -m pytest -q,$(ON_JAX),$(JAX_PARTS))
+
+part-of-%:
+	$(RUN) $(filter $(call patterns_of,$*),$(TESTS))
+
+part-rest:
+	$(RUN) $(filter-out $(call patterns_of,$(NAMED)),$(TESTS))
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
