@@ -1,13 +1,11 @@
-"""How long `fit` takes to finish its first step, and how much memory each `fit` leaves behind."""
+"""How long `fit` takes to finish its first step."""
 
 import argparse
-import gc
 import itertools
 import time
 
 import keras
 import numpy as np
-import psutil
 
 import tfp_bdl as bdl
 from benchmarks import common
@@ -41,11 +39,6 @@ def seconds_to_first_step(build, likelihood, optimizer):
     return ends[0] - start
 
 
-def megabytes_in_use():
-    gc.collect()
-    return psutil.Process().memory_info().rss / 1e6
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -55,10 +48,8 @@ def main():
         seconds_to_first_step(*MODELS["small network"], optimizer)
     for title, model in MODELS.items():
         for name, optimizer in OPTIMIZERS.items():
-            before = megabytes_in_use()
             seconds = np.median([seconds_to_first_step(*model, optimizer) for _ in range(rounds)])
-            growth = (megabytes_in_use() - before) / rounds
-            print(f"{title:14} {name:10} {seconds:5.2f} s  {growth:6.1f} MB more after each fit")
+            print(f"{title:14} {name:10} {seconds:5.2f} s")
 
 
 if __name__ == "__main__":

@@ -52,12 +52,12 @@ def test_a_private_name_that_has_moved_breaks_only_its_feature(monkeypatch):
     imports = [n for n in ast.parse(inspect.getsource(keras_internals)).body if hasattr(n, "names")]
     assert imports
     assert not [node for node in imports if "keras.src" in ast.unparse(node)]
-    monkeypatch.delattr("keras.src.saving.serialization_lib.SafeModeScope")
+    monkeypatch.delattr("keras.src.saving.serialization_lib.ObjectSharingScope")
     model = problems.dense(1, inputs=1)
     model.compile("sgd", bdl.likelihoods.Normal(1.0))
     model.train_on_batch(np.ones((1, 1)), np.ones(1))
-    with pytest.raises(AttributeError, match="SafeModeScope"):
-        keras_internals.in_safe_mode(True)
+    with pytest.raises(AttributeError, match="ObjectSharingScope"):
+        keras_internals.sharing_objects()
 
 
 def test_layers_are_found_inside_nested_models():
