@@ -5,7 +5,7 @@ JOBS ?= 2
 # Neither backend frees what XLA has compiled, so one long run of tests would fill the memory. A run
 # is split into parts, each with a new process. A part is some folders of tests/, joined by a plus,
 # and what no part names is a part too. List the longest first.
-PARTS := sde+mcmc posterior optimizers+diagnostics inference+backend callbacks+releases
+PARTS := sde+mcmc posterior optimizers+diagnostics inference callbacks+backend
 SLOW_PARTS := examples+test_docs
 OLDEST_PARTS := callbacks+distribute optimizers+releases backend+posterior
 JAX_PARTS := posterior+layers callbacks+releases inference+backend
@@ -60,7 +60,7 @@ test-slow: .venv/with-dev
 	@+$(call in_parts,$(BIN)/python -m pytest -q -m slow,$(ALL),$(SLOW_PARTS))
 
 quick: .venv/with-dev
-	@+$(call in_parts,$(BIN)/python -m pytest -q -m 'not slow',$(QUICK),releases)
+	@+$(call in_parts,$(BIN)/python -m pytest -q,$(QUICK),releases)
 
 test-oldest: .venv-oldest/ready
 	@+$(call in_parts,.venv-oldest/bin/python -m pytest -q,$(ON_OLDEST),$(OLDEST_PARTS))

@@ -25,6 +25,7 @@ def operations(served):
     return [node.op for function in graph.library.function for node in function.node_def]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", posteriors.ALL)
 def test_every_source_is_served_and_saved(source, tmp_path):
     posterior, x = source()

@@ -15,7 +15,7 @@ from tests import backends, problems
 from tests.releases import cases
 
 # The cases are too short for their settings, and say so.
-pytestmark = pytest.mark.filterwarnings("ignore::tfp_bdl.BayesWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tfp_bdl.BayesWarning")]
 
 # Keras cannot read the configs of a later Keras, and the release asked for 3.16.
 reads_configs = pytest.mark.skipif(problems.IS_OLD_KERAS, reason="written by Keras 3.16")
