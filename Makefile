@@ -6,7 +6,7 @@ JOBS ?= 2
 # is split into parts, each with a new process. A part is some folders of tests/, joined by a plus,
 # and what no part names is a part too. List the longest first.
 PARTS := sde+mcmc posterior optimizers+diagnostics inference callbacks+backend
-SLOW_PARTS := examples+test_docs
+SLOW_PARTS := examples+test_docs releases+distribute
 OLDEST_PARTS := callbacks+distribute optimizers+releases backend+posterior
 JAX_PARTS := posterior+layers callbacks+releases inference+backend
 patterns_of = $(patsubst %,tests/%%,$(subst +, ,$(1)))
