@@ -1,9 +1,10 @@
 """The compiled loop of `sample`: many steps of one chain on data in memory, in a single call.
 
 The loop is pure. Everything that differs between chains is an argument, so all the chains of one
-architecture share one trace, at any temperature.
+architecture share one trace, at any temperature and for any length of run.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -16,7 +17,7 @@ from tfp_bdl._chain.stepping import ChainState, Dynamics, step
 from tfp_bdl._data import Rows, arrays, as_batch, batched
 from tfp_bdl._keras import fitting, keras_internals
 from tfp_bdl._model import has_preprocessor, scored_heads, training_pass
-from tfp_bdl._rules import Automatic
+from tfp_bdl._rules import Automatic, Lengths
 from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.priors import Prior
 
@@ -57,7 +58,7 @@ class Loop:
         model: It gives the architecture, and is neither read nor changed.
         likelihood: The loss.
         priors: One for each of `model.trainable_weights`.
-        settings: The sampler's. Their `tolerance` gives way to the one that `advance` is given.
+        settings: The sampler's. Their lengths and `tolerance` give way to those given to `advance`.
         data: All the training data.
         batch_size: Each epoch leaves out the examples that do not fill a batch.
         example: The state of any chain, to compile for.
@@ -96,13 +97,13 @@ class Loop:
         return ops.reshape(rows, [-1, self._batch_size])
 
     def advance(
-        self, state: RunState, order: Tensor, count: int, tolerance: float
+        self, state: RunState, order: Tensor, count: int, settings: Automatic
     ) -> tuple[RunState, Tensor]:
         """The state after `count` more steps, which `order` must cover, and their mean loss."""
-        return self._compiled(*self._arguments(state, order, count, tolerance))
+        return self._compiled(*self._arguments(state, order, count, settings))
 
     def _compile(self, example: RunState, *, uses_xla: bool) -> None:
-        arguments = self._arguments(example, self.order(0, 0), 0, self._settings.tolerance)
+        arguments = self._arguments(example, self.order(0, 0), 0, self._settings)
         try:
             self._compiled = compiling.jit_disposable(self._steps, *arguments, xla=uses_xla)
             self._compiled(*arguments)
@@ -112,23 +113,25 @@ class Loop:
             self._compile(example, uses_xla=False)  # A layer has an operation that XLA lacks.
 
     def _arguments(
-        self, state: RunState, order: Tensor, count: int, tolerance: float
+        self, state: RunState, order: Tensor, count: int, settings: Automatic
     ) -> tuple[Nest, ...]:
-        return state, self._data, order, ops.cast(count, "int64"), ops.cast(tolerance, "float64")
+        lengths = Lengths(*(ops.cast(each, "int64") for each in settings.rule([]).lengths))
+        varying = {"lengths": lengths, "tolerance": ops.cast(settings.tolerance, "float64")}
+        return state, self._data, order, ops.cast(count, "int64"), varying
 
     def _steps(
-        self, state: RunState, data: Rows, order: Tensor, count: Tensor, tolerance: Tensor
+        self, state: RunState, data: Rows, order: Tensor, count: Tensor, varying: Nest
     ) -> tuple[RunState, Tensor]:
-        """The pure function behind `advance`."""
+        """The pure function behind `advance`. `varying` replaces some fields of the rule."""
 
         def one_step(chain: ChainState, others: list[Tensor], total: Tensor) -> Nest:
             batch = self._batch(data, order, chain.index)
             gradients, (loss, others) = self._gradients(RunState(chain, others), batch)
             take_step = self._step if compiling.is_in_xla() else self._fused_step
-            chain = take_step(chain, gradients, tolerance)
+            chain = take_step(chain, gradients, varying)
             return chain, others, total + ops.cast(loss, total.dtype)
 
-        dynamics, end = self._dynamics(tolerance), state.chain.index + count
+        dynamics, end = self._dynamics(varying), state.chain.index + count
         bundled = state.chain._replace(rule_states=dynamics.join(state.chain.rule_states))
         chain, others, total = ops.while_loop(
             lambda chain, *_: chain.index < end,
@@ -160,13 +163,13 @@ class Loop:
 
         return autodiff.gradient_with_aux(loss_of, state.chain.weights)
 
-    def _step(self, chain: ChainState, gradients: list[Tensor], tolerance: Tensor) -> ChainState:
-        return step(self._dynamics(tolerance), chain, gradients)
+    def _step(self, chain: ChainState, gradients: list[Tensor], varying: Nest) -> ChainState:
+        return step(self._dynamics(varying), chain, gradients)
 
-    def _dynamics(self, tolerance: Tensor) -> Dynamics:
+    def _dynamics(self, varying: Nest) -> Dynamics:
         variables = self._model.trainable_weights
         sizes = [math.prod(variable.shape) for variable in variables]
-        rule = self._settings._replace(tolerance=tolerance).rule(sizes)
+        rule = dataclasses.replace(self._settings.rule(sizes), **varying)
         return Dynamics(rule, variables, self._priors, self._settings.num_data)
 
 

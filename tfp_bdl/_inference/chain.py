@@ -218,7 +218,7 @@ class SideBySide:
 
 
 def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
-    state, tolerance = chain.first_state(), chain.recipe.sampler.tolerance
+    state, settings = chain.first_state(), chain.recipe.sampler
     steps_per_call, end_of_order = 1, 0
     while not (chain.has_ended or stop.is_set()):
         if chain.step >= end_of_order:
@@ -227,7 +227,7 @@ def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
             end_of_order = first_step + loop.steps_per_order
         count = min(steps_per_call, chain.next_draw - chain.step, end_of_order - chain.step)
         clock = time.monotonic()
-        state, loss = loop.advance(state, order, count, tolerance)
+        state, loss = loop.advance(state, order, count, settings)
         loss = float(loss)  # This waits for the device.
         steps_per_call = int(_SECONDS_PER_CALL * count / (time.monotonic() - clock + 1e-6)) + 1
         chain.advance(count, state, loss)

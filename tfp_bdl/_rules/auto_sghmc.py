@@ -46,6 +46,30 @@ _LARGEST_JUMP = 200.0
 _TINY = 1e-30
 
 
+class Lengths(NamedTuple):
+    """The parts of a cycle, in steps. As tensors, they let runs of any length share one trace."""
+
+    cycle: int | Tensor
+    optimising: int | Tensor
+    exploring: int | Tensor  # Including the optimising steps.
+    settling: int | Tensor  # After exploring, the temperature takes a while to settle.
+    before_restart: int | Tensor
+
+    @classmethod
+    def of(cls, cycles: Cycles, spare_steps: int) -> Self:
+        """The run is longer than its whole cycles by `spare_steps`."""
+        exploring = cycles.exploration_steps
+        return cls(
+            cycles.steps_per_cycle,
+            math.ceil(_OPTIMISING_SHARE * exploring),
+            exploring,
+            (cycles.steps_per_cycle - exploring) // 5,
+            # The spare steps at the end of a run spill into a further cycle. If that began with a
+            # restart, the run would end with the weights thrown back. So restarts come after them.
+            min(spare_steps, exploring // 2),
+        )
+
+
 class Automatic(NamedTuple):
     """The arguments of `optimizers.AutoSGHMC`, with its defaults."""
 
@@ -91,9 +115,10 @@ class Automatic(NamedTuple):
         assert self.steps and self.cycles
         unit = self.num_data if is_summed else 1
         length, spare = divmod(self.steps, self.cycles)
+        cycles = Cycles(length, self.exploration)
         return AdaptiveHamiltonian(
-            cycles=Cycles(length, self.exploration),
-            spare_steps=spare,
+            cycles=cycles,
+            lengths=Lengths.of(cycles, spare),
             tolerance=self.tolerance,
             excess_loss=self.excess_loss * unit,
             restart=self.restart,
@@ -153,7 +178,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     solutions that generalise worse. `optimizers.AutoSGHMC` describes the other attributes.
 
     Attributes:
-        spare_steps: By how many steps the run is longer than its whole cycles.
+        lengths: A step reads these, and never `cycles`.
         tolerance: It may be a tensor, so that chains at several temperatures share one trace.
         excess_loss: On the energy's scale.
         first_step_size: The most that a cycle begins with. A large gradient lowers it at once.
@@ -162,7 +187,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     """
 
     cycles: Cycles
-    spare_steps: int
+    lengths: Lengths
     tolerance: float | Tensor
     excess_loss: float
     restart: float
@@ -195,22 +220,21 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
             momentum=self._momentum(phase),
         )
         # No weight's step size jumps as the pooling ends. Each grows to its own size from there.
-        is_last = phase.age == self._optimising_steps - 1
+        is_last = phase.age == self.lengths.optimising - 1
         roughness = ops.where(is_last, ops.maximum(roughness, pooled), roughness)
         restart, origin = self._restart(state.origin, weights, step, phase)
         return displacement + restart, AdaptiveState(momenta, gradient, origin, roughness)
 
     def stages(self, cycles: Cycles | None) -> Stages:
-        """The rule has its own cycles. After exploring, the temperature takes a while to settle."""
-        sampling_steps = self.cycles.steps_per_cycle - self.cycles.exploration_steps
-        return Stages(self.cycles, sampling_steps // 5)
+        """The rule has its own cycles."""
+        return Stages(self.cycles, self.lengths.settling)
 
     def actual_temperature(self, state: AdaptiveState, step: Step) -> Tensor:
         # Exploring steps make the chain hotter than asked, as the momenta's variance shows. If
         # `priors.Hierarchical` were weighted for the colder temperature, it would be too weak to
         # hold the weights, and its inferred scale would grow without bound.
         measured = ops.maximum(step.mean(ops.square(state.momenta)), step.temperature)
-        return ops.where(self.cycles.is_sampling(step.index), step.temperature, measured)
+        return ops.where(self._age(step) >= self.lengths.exploring, step.temperature, measured)
 
     def after_rejection(self, state: AdaptiveState) -> AdaptiveState:
         return state._replace(momenta=-self.momentum * state.momenta)
@@ -225,13 +249,12 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         """The bound on h E[d^2] in this step, for a variable like `weights`."""
         return self._phase(step, weights).allowance
 
-    @property
-    def _optimising_steps(self) -> int:
-        return math.ceil(_OPTIMISING_SHARE * self.cycles.exploration_steps)
+    def _age(self, step: Step) -> Tensor:
+        return ops.cast(step.index, "int64") % self.lengths.cycle
 
     def _phase(self, step: Step, weights: Tensor) -> _Phase:
-        age, dtype = self.cycles.position(step.index), step.temperature.dtype
-        is_optimising = age < self._optimising_steps
+        age, dtype = self._age(step), step.temperature.dtype
+        is_optimising = age < self.lengths.optimising
         momentum = ops.where(
             is_optimising,
             ops.cast(min(self.momentum, _OPTIMISING_MOMENTUM), dtype),
@@ -250,16 +273,16 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         first = self.excess_loss * (1 / sum(self.sizes) + 1 / (len(self.sizes) * size))
         tolerated = ops.cast(self.tolerance, first.dtype) * step.temperature
         last = ops.minimum(tolerated, _LARGEST_SAMPLING_SHARE * first)
-        remaining = ops.maximum(self._optimising_steps - age, 0)
-        angle = ops.cast(remaining, last.dtype) * (math.pi / 2 / self._optimising_steps)
+        remaining = ops.cast(ops.maximum(self.lengths.optimising - age, 0), last.dtype)
+        angle = remaining * (math.pi / 2 / ops.cast(self.lengths.optimising, last.dtype))
         return last + ops.square(ops.sin(angle)) * (first - last)
 
     def _averaging_rate(self, phase: _Phase) -> Tensor:
         """This step's weight in the roughness. It falls within a stage, and is 0 after burn-in."""
         dtype = phase.momentum.dtype
-        into_sampling = phase.age - self.cycles.exploration_steps
+        into_sampling = phase.age - self.lengths.exploring
         exploring = ops.clip(20 / ops.cast(phase.age + 1, dtype), *_RATES)
-        settling = ops.cast(into_sampling < self.stages(None).settling, dtype) * 2
+        settling = ops.cast(into_sampling < self.lengths.settling, dtype) * 2
         settling /= ops.cast(ops.abs(into_sampling) + 100, dtype)
         return ops.where(into_sampling < 0, exploring, settling)
 
@@ -269,17 +292,15 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         # With no gradient noise to damp, less friction lets the chain travel along the posterior's
         # flat valleys, whose length grows as the root of the dimension (Robnik et al. 2023).
         sampling = max(self.momentum, 1 - _FULL_BATCH_FRICTION / math.sqrt(sum(self.sizes)))
-        is_sampling = phase.age >= self.cycles.exploration_steps
+        is_sampling = phase.age >= self.lengths.exploring
         return ops.where(is_sampling, ops.cast(sampling, phase.momentum.dtype), phase.momentum)
 
     def _restart(
         self, origin: Tensor, weights: Tensor, step: Step, phase: _Phase
     ) -> tuple[Tensor, Tensor]:
         """The move back towards the weights of step 0, which is mostly zero; and those weights."""
-        # The spare steps at the end of a run spill into a further cycle. If that began with a
-        # restart, the run would end with the weights thrown back. So restarts come after them.
-        delay = min(self.spare_steps, self.cycles.exploration_steps // 2)
-        is_due = ops.equal(phase.age, delay) & (step.index >= self.cycles.steps_per_cycle)
+        is_first_cycle = ops.cast(step.index, "int64") < self.lengths.cycle
+        is_due = ops.equal(phase.age, self.lengths.before_restart) & ~is_first_cycle
         origin = ops.where(ops.equal(step.index, 0), weights, origin)
         return self.restart * ops.cast(is_due, weights.dtype) * (origin - weights), origin
 
