@@ -50,7 +50,7 @@ def test_exact_draws_raise_no_alarm_on_many_seeds(options):
         ({"num_data": 1000, "examples": (96, 128)}, "num_data", "too narrow"),
         ({"num_data": 155, "examples": (64, 96)}, None, "without momentum"),
         ({"kinetic": [("a", 100.0, 100), ("b", 20.0, 10)]}, "hot", "'b' is 2 times"),
-        ({"kinetic": [("a", 50.0, 100)]}, "cold", "exploration"),
+        ({"kinetic": [("a", 50.0, 100)]}, "cold", "sample for longer"),
         ({"kinetic": [("a", 1.6, 1)]}, None, "1.6"),  # So few terms can be that far off by chance.
         ({"kinetic": [("a", 50.0, 100)], "temperature": 0.0}, None, "none above zero"),
     ],

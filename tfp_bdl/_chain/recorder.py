@@ -59,6 +59,20 @@ class Recorder:
             self.draws[step] = self._folder.add(step, Draw(self.chain, record, values))
         return True
 
+    def keep_optimized(
+        self, step: int, weights: Weights, batch_norm: "BatchNormPass | None" = None
+    ) -> None:
+        """Keeps the weights at the end of the optimising stage, if they are finite."""
+        values = changed_weights(self.chain, weights)
+        if not are_finite(values.values()):
+            return
+        if batch_norm is not None:
+            values |= batch_norm.statistics(weights, step)
+        if self._folder is None:
+            self.chain.optimized = {position: _copy(value) for position, value in values.items()}
+        else:
+            self.chain.optimized = self._folder.write_optimized(values)
+
     def remove(self, step: int) -> None:
         self.draws.pop(step, None)
         if self._folder is not None:

@@ -16,7 +16,7 @@ from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._graph import graphs, programs
 from tfp_bdl._keras import datasets, keras_internals, probes
 from tfp_bdl._keras.probes import FitCall, LostProbeError
-from tfp_bdl._keras.stateless import Applied, apply
+from tfp_bdl._keras.stateless import Applied, apply, has_users_layer
 
 _PURGE = "_purge_model_variables"
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
@@ -27,6 +27,7 @@ _PARTS = {
     "predict_function": _WEIGHTS,
 }
 _HOOK = "_aggregate_additional_loss"
+_IMAGE_LAYERS = "keras.src.layers.preprocessing.image_preprocessing."
 
 _inputs: weakref.WeakKeyDictionary[keras.Model, Nest] = weakref.WeakKeyDictionary()
 
@@ -171,9 +172,40 @@ def refill_variables(fit: FitCall) -> None:
 
 
 def must_run_eagerly(model: keras.Layer) -> bool:
-    """As Keras does for a layer that JAX cannot trace, such as one that reads strings."""
+    """A layer that says it cannot compile is believed, since a trace would freeze NumPy's noise."""
     layers = keras_internals.all_layers(model)
-    return bool(getattr(model, "run_eagerly", False)) or not all(e.supports_jit for e in layers)
+    can_trace = all(layer.supports_jit or _is_image_layer(layer) for layer in layers)
+    return bool(getattr(model, "run_eagerly", False)) or not can_trace
+
+
+def allow_compiling(model: keras.Model) -> None:
+    for layer in filter(_is_image_layer, keras_internals.all_layers(model)):
+        layer.supports_jit = True
+
+
+def compile_steps(model: keras.Model) -> None:
+    """Keras does not record whether `jit_compile=False` was the user's choice or its own.
+
+    So a model with the user's own code, which may be the reason for that choice, is left alone.
+    """
+    layers = keras_internals.all_layers(model)
+    if all(layer.supports_jit for layer in layers) or must_run_eagerly(model):
+        return
+    # Keras reads the variables' layouts to compile for several devices.
+    is_busy = keras.distribution.distribution() and any(
+        map(keras_internals.is_emptied, model.weights)
+    )
+    if is_busy or has_users_layer(model):
+        return
+    allow_compiling(model)
+    model.jit_compile = True
+    model.test_function = model.predict_function = None
+    model.make_train_function(force=True)
+
+
+def _is_image_layer(layer: keras.Layer) -> bool:
+    """Keras marks `RandomZoom` and its kin for what TensorFlow's XLA lacks. JAX compiles them."""
+    return type(layer).__module__.startswith(_IMAGE_LAYERS)
 
 
 class _PendingActions:

@@ -141,7 +141,16 @@ def refill_variables(fit: FitCall) -> None:
 
 
 def must_run_eagerly(model: keras.Layer) -> bool:
+    """Here a layer without `supports_jit` costs only XLA, and not the graph."""
     return bool(getattr(model, "run_eagerly", False))
+
+
+def allow_compiling(model: keras.Model) -> None:
+    """On JAX, tells a later `compile` of the layers that Keras wrongly holds to be untraceable."""
+
+
+def compile_steps(model: keras.Model) -> None:
+    """As `allow_compiling`, for a model whose `fit` has begun."""
 
 
 def build_for(model: keras.Model, element_spec: Nest) -> None:

@@ -1,5 +1,6 @@
 """`Posterior`, and how its draws are run to predict, score and serve."""
 
+from tfp_bdl._posterior.evaluation import constant_losses, example_losses
 from tfp_bdl._posterior.per_draw import (
     FEWEST_DRAWS,
     LARGEST_R_HAT,
@@ -20,9 +21,11 @@ from tfp_bdl._posterior.per_draw import (
 from tfp_bdl._posterior.posterior import Posterior, draws_of
 from tfp_bdl._posterior.predicting import BATCH_SIZE, require_posterior_likelihood
 from tfp_bdl._posterior.sources import (
-    NEW_SEEDS,
     SHARED_SEED,
+    advice_on_seeds,
     by_position,
     chains_sharing_a_seed,
     gaussian_draws,
+    is_from_sample,
+    optimized_starts,
 )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from tfp_bdl._base import Inputs, Targets, checks
 from tfp_bdl._data import arrays
@@ -16,6 +16,7 @@ from tfp_bdl._posterior.predicting import Chunk, Passes, require_posterior_likel
 from tfp_bdl._store import Draws
 from tfp_bdl.likelihoods import (
     Likelihoods,
+    Prediction,
     Scorer,
     interval_covers,
     takes_draws,
@@ -31,6 +32,7 @@ from tfp_bdl.metrics import (
 GROUP_BYTES = 2**20  # The outputs of the draws that are scored together; at least one draw's.
 _COVERAGE_LEVEL = 0.9
 _TOP_K = 5
+_MOST_TRIALS, _MOST_OUTPUTS_TRIED = 200, 2**24  # Limits on the search for the best constant.
 
 
 def evaluate(passes: Passes, weights: np.ndarray) -> dict[str, float]:
@@ -56,6 +58,34 @@ def evaluate(passes: Passes, weights: np.ndarray) -> dict[str, float]:
     for name, head_totals in totals.items():
         scores |= {f"{name}_{key}": value for key, value in head_totals.results().items()}
     return scores
+
+
+def example_losses(head: Scorer) -> np.ndarray:
+    """Each example's negative log density under the mixture, times the example's weight."""
+    counts = arrays.example_weights(head.sample_weight)
+    each = per_unit_weight(head.log_likelihoods(), counts)
+    losses = -special.logsumexp(each, axis=0, b=head.prediction.weights[:, np.newaxis])
+    return losses if counts is None else counts * losses
+
+
+def constant_losses(head: Scorer) -> np.ndarray | None:
+    """`example_losses` of the best prediction that ignores the inputs; None if there is none.
+
+    The constant is fitted to these same examples, so they pay a nat for each number in it (Akaike's
+    correction). It is the same at every pixel or step.
+    """
+    if head.prediction.task == "regression":
+        losses = _losses_of_best_outputs(head)
+    elif takes_draws(head.prediction.likelihood):
+        losses = _losses_of_frequencies(head)
+    else:
+        return None
+    counts = arrays.example_weights(head.sample_weight)
+    counts = np.ones_like(losses) if counts is None else counts
+    outputs = head.prediction.outputs
+    numbers = outputs.shape[-1] if outputs.ndim > 2 else 1
+    losses = losses + counts * numbers / np.count_nonzero(counts)
+    return losses if np.isfinite(losses).all() else None
 
 
 def cycle_weights(
@@ -105,6 +135,46 @@ def _groups(
         counts = head_weights(chunk.sample_weight, names)
         heads = zip(names, predictions, targets, counts, strict=True)
         yield group, {name: Scorer(p, y, w) for name, p, y, w in heads if p is not None}
+
+
+def _losses_of_frequencies(head: Scorer) -> np.ndarray:
+    """Predicts each class, or each of several labels, with its frequency."""
+    labels = head.checked_targets()
+    if head.prediction.task == "binary":
+        shares = np.stack([1 - labels, labels], axis=-1)
+        pooled = tuple(range(max(labels.ndim - 1, 1)))
+    else:
+        shares, pooled = labels[..., np.newaxis] == np.unique(labels), tuple(range(labels.ndim))
+    weights = target_weights(head.prediction.mask, head.sample_weight, shares.shape[:-1])
+    shares = shares * weights[..., np.newaxis].astype(np.float64)
+    totals = shares.sum(axis=pooled)
+    frequencies = totals / np.maximum(totals.sum(axis=-1, keepdims=True), np.finfo(float).tiny)
+    return -special.xlogy(shares, frequencies).reshape(len(shares), -1).sum(axis=1)
+
+
+def _losses_of_best_outputs(head: Scorer) -> np.ndarray:
+    """Searches the outputs themselves, so it suits any likelihood and any units.
+
+    A search that ends early leaves a worse constant, which can only hide a poor posterior.
+    """
+    likelihood, last = head.prediction.likelihood, head.prediction.outputs[-1:].astype(np.float64)
+
+    def losses_of(outputs: np.ndarray) -> np.ndarray:
+        everywhere = np.broadcast_to(outputs, last.shape)
+        constant = Prediction(everywhere, likelihood, mask=head.prediction.mask)
+        return -Scorer(constant, head.y, head.sample_weight).log_likelihoods()[0]
+
+    def total(outputs: np.ndarray) -> float:
+        try:
+            found = losses_of(outputs).sum()
+        except ValueError:  # A likelihood may refuse outputs that its model would never give.
+            return np.inf
+        return found if np.isfinite(found) else np.inf
+
+    first = np.atleast_1d(last.mean(axis=tuple(range(max(last.ndim - 1, 2)))))
+    options = {"maxfev": min(_MOST_TRIALS, _MOST_OUTPUTS_TRIED // last.size + 1), "xtol": 1e-2}
+    with np.errstate(all="ignore"):
+        return losses_of(optimize.minimize(total, first, method="Powell", options=options).x)
 
 
 class _Totals:

@@ -61,7 +61,15 @@ class _KeepingTargets(Passes):
 
 def held_in_memory(posterior: Posterior) -> Posterior:
     """The same posterior, which no longer needs its store."""
-    draws = [dataclasses.replace(draw, values=draw.read()) for draw in draws_of(posterior)]
+    chains = {
+        chain: dataclasses.replace(chain, optimized=chain.optimized())
+        for chain in draws_of(posterior).chains
+        if callable(chain.optimized)
+    }
+    draws = [
+        dataclasses.replace(draw, chain=chains.get(draw.chain, draw.chain), values=draw.read())
+        for draw in draws_of(posterior)
+    ]
     return Posterior(draws, posterior.likelihood)
 
 

@@ -23,10 +23,6 @@ from tfp_bdl._store import Chain, Draw, Draws, Record, Values
 from tfp_bdl.likelihoods import Likelihood, Likelihoods, without_floor
 
 SHARED_SEED = "share a seed, and so their noise: they soon follow one path, and count as one chain."
-NEW_SEEDS = (
-    "Give each run its own `seed`. `keras.models.clone_model` copies the compiled sampler's, so "
-    "compile each clone with a new sampler."
-)
 
 _HARMLESS_NON_FINITE_SHARE = 0.01
 _RECENT_DRAWS = 200
@@ -157,7 +153,9 @@ def merged_draws(parts: Sequence[tuple[Draws, Likelihoods]]) -> tuple[Draws, Lik
     for chain in merged.chains:
         check_column_order(chain.settings.get("columns", {}), merged.columns)
     if repeated := chains_sharing_a_seed(merged):
-        warn(f"{len({*repeated, *repeated.values()})} of the chains {SHARED_SEED} {NEW_SEEDS}")
+        ids = {*repeated, *repeated.values()}
+        advice = advice_on_seeds([chain for chain in merged.chains if chain.id in ids])
+        warn(f"{len(ids)} of the chains {SHARED_SEED} {advice}")
     with_floor = [likelihood for draws, likelihood in parts if _has_noise_floor(draws)]
     return merged, with_floor[0] if with_floor else parts[0][1]
 
@@ -177,6 +175,34 @@ def chains_sharing_a_seed(draws: Sequence[Draw]) -> dict[str, str]:
                 found.setdefault(chain.id, other)
         earlier[seed, shapes].append((chain.id, min(own), max(own)))
     return found
+
+
+def advice_on_seeds(chains: Sequence[Chain]) -> str:
+    """What to do about these chains, which share a seed."""
+    if all(map(is_from_sample, chains)):
+        return "Give each call a seed of its own, or make one call with more `chains`."
+    return (
+        "Give each run its own `seed`. `keras.models.clone_model` copies the compiled sampler's, "
+        "so compile each clone with a new sampler."
+    )
+
+
+def is_from_sample(chain: Chain) -> bool:
+    """Whether `sample` ran the chain. Unlike a collector, it lists a seed among the settings."""
+    return chain.settings.get("method") == "AutoSGHMC" and "seed" in chain.settings
+
+
+def optimized_starts(draws: Draws) -> list[Draw]:
+    """Each chain's optimised weights as a draw with the chain's share; empty if one lacks them."""
+    starts = []
+    for chain in draws.chains:
+        own, values = [draw for draw in draws if draw.chain is chain], chain.optimized
+        if chain.settings.get("method") == "laplace":  # It is centred on the trained weights.
+            values = {position: chain.shared[position] for position in own[0].read()}
+        if values is None:
+            return []
+        starts.append(Draw(chain, Record(), values, weight=sum(draw.weight for draw in own)))
+    return starts
 
 
 def reweighted(draws: Sequence[Draw], weights: Any) -> list[Draw]:

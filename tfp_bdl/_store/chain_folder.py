@@ -34,6 +34,7 @@ _CHAIN_FIELDS = (
 )
 _RECORD_FIELDS = {field.name for field in dataclasses.fields(Record)}
 _DRAW_FILE = re.compile(r"draw-[0-9]{12}\.npz")
+_OPTIMIZED = "optimized.npz"
 _MOST_WEIGHTS_TO_REBUILD = 2**24  # A trial rebuild allocates all the weights again.
 
 
@@ -108,7 +109,14 @@ class ChainFolder:
             description["outline"] = model.outline
         if units := units_of(chain.function.model):
             description["units"] = dataclasses.asdict(units)
+        if chain.optimized is not None:
+            self.write_optimized(Draw(chain, Record(), chain.optimized).read())
         files.write_json(self.path / "chain.json", description)
+
+    def write_optimized(self, values: Mapping[int, Any]) -> StoredValues:
+        """Writes `Chain.optimized`, and returns what reads it back."""
+        files.write_arrays(self.path / _OPTIMIZED, values)
+        return StoredValues(self.path / _OPTIMIZED, self._staging)
 
     def add(self, number: int, draw: Draw) -> Draw:
         """Writes a draw's file, and returns the same draw with its weights left on disk.
@@ -126,7 +134,7 @@ class ChainFolder:
     def is_unused(self) -> bool:
         """Whether the folder holds nothing but what `describe` writes."""
         names = {path.name.removesuffix(".partial").lstrip(".") for path in self.path.iterdir()}
-        return names <= {"shared.npz", "chain.json"}
+        return names <= {"shared.npz", "chain.json", _OPTIMIZED}
 
     def read_function(
         self,
@@ -154,7 +162,10 @@ class ChainFolder:
 
     def read_chain(self, function: ModelFunction) -> Chain:
         content, shared = self.description, files.read_arrays(self.path / "shared.npz")
-        return Chain(function, shared, content["id"], content["priors"], content["settings"])
+        chain = Chain(function, shared, content["id"], content["priors"], content["settings"])
+        if (self.path / _OPTIMIZED).exists():
+            chain.optimized = StoredValues(self.path / _OPTIMIZED, self._staging)
+        return chain
 
     def read_draws(self, chain: Chain, *, skip_damaged: bool = False) -> list[Draw]:
         """The draws in the order of their numbers, with their weights left on disk."""
@@ -171,6 +182,12 @@ class ChainFolder:
                 faults.append(str(error))
                 continue
             draws.append(self._stored_draw(path, chain, migrations.upgrade_draw(header)))
+        if skip_damaged and callable(chain.optimized):
+            try:
+                chain.optimized()
+            except files.DamagedFileError as error:
+                faults.append(str(error))
+                chain.optimized = None
         expected = self.description["num_draws"]
         if expected not in (None, len(paths)):
             faults.append(f"{self.path} holds {len(paths)} of its {expected} draws.")
@@ -190,7 +207,7 @@ class ChainFolder:
 
 def is_needed_to_load(name: str) -> bool:
     """Whether `Posterior.load` reads a file of this name in a chain's folder."""
-    return name in ("chain.json", "shared.npz") or bool(_DRAW_FILE.fullmatch(name))
+    return name in ("chain.json", "shared.npz", _OPTIMIZED) or bool(_DRAW_FILE.fullmatch(name))
 
 
 def check_fields(path: Path, content: Mapping[str, Any], fields: Collection[str]) -> None:

@@ -48,15 +48,21 @@ class Record:
     weighted: bool = False  # Whether `fit` had class or sample weights.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Chain:
-    """What the draws of one run have in common."""
+    """What the draws of one run have in common.
+
+    Attributes:
+        optimized: The weights at the end of the run's optimising stage, in the form of a draw's
+            `values`. They are no draw, but a baseline for the draws. Only this field ever changes.
+    """
 
     function: ModelFunction
     shared: Values  # The weights for which a draw has no value of its own.
     id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:12])
     priors: list[Any] | None = None  # For each sampled weight, its position and prior's config.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # What made it, as JSON.
+    optimized: Values | Callable[[], Values] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

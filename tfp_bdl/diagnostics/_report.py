@@ -2,11 +2,13 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from scipy import stats
 
-from tfp_bdl._posterior import LARGEST_R_HAT
+from tfp_bdl._inference import ADVICE_ON_BASELINES, Comparison
+from tfp_bdl._posterior import LARGEST_R_HAT, is_from_sample
+from tfp_bdl._store import Draw
 from tfp_bdl.diagnostics._temperatures import Reading
 
 _WIDTH = 88
@@ -20,17 +22,106 @@ _FEWEST_EFFECTIVE_DRAWS = 10
 _ALIGNED = 0.5  # Above this mean cosine, gradients or moves count as pointing one way.
 _FROZEN_WITHIN_CYCLES = 0.98  # The share of the variance that lies between cycles.
 
-_STEP = "`learning_rate` (a schedule's `peak`, or `AutoSGHMC`'s `tolerance`)"
-_LOWER_THE_STEP = f"Lower {_STEP} about {{factor}} times, or use larger batches."
-_LENGTHEN_SAMPLING = (
-    "Let it sample for longer before collecting: raise `burn_in`, lengthen the cycles, or lower "
-    "`exploration`."
+_CAN_IT_LEARN = "Check that the model can learn these targets by plain training."
+_RUN_FOR_LONGER = "Run for longer, and {} as far as it can go before the chain is hot."
+
+
+@dataclasses.dataclass(frozen=True)
+class Advice:
+    """What to change for each fault. It names only settings of the call that made the draws.
+
+    Attributes:
+        hot: It may hold `{factor}`, by which to shorten the steps.
+        unfinished: For a chain that may still have been training when it was first sampled.
+        frozen: Added to `slow` if the chain never moved.
+        start: For a posterior that is worse than its optimised start.
+        constant: For one that is worse than a constant.
+    """
+
+    hot: str = "Take steps about {factor} times shorter, or use larger batches."
+    cold: str = "Let the chain sample for longer before the first draw."
+    slow: str = _RUN_FOR_LONGER.format("lengthen the step")
+    unfinished: str = "train for longer before the first draw"
+    frozen: str = ""
+    disagreement: str = "add runs. Check that they had the same data and settings"
+    num_data: str = "Set `num_data` to the number of training examples."
+    start: str = "Use the trained weights alone."
+    constant: str = f"{_CAN_IT_LEARN} If it can, train for longer."
+
+    def to_cool(self, ratio: float) -> str:
+        # The excess temperature, `ratio - 1`, is about proportional to the step. Aim for 0.2.
+        return self.hot.format(factor=int(float(f"{min(max(5 * (ratio - 1), 2), 100):.1g}")))
+
+    def or_if_unfinished(self, advice: str) -> str:
+        if not self.unfinished:
+            return advice
+        return (
+            f"{advice} If the loss was still falling when the first samples were taken, "
+            f"standardise the data, and {self.unfinished} instead."
+        )
+
+
+_FOR_SAMPLE = Advice(
+    hot="Raise `batch_size`, and `epochs` with it.",
+    cold="Raise `epochs`.",
+    slow="Raise `epochs`, or add `chains`.",
+    unfinished="",
+    disagreement="raise `chains`",
+    num_data="Check with all the examples that were sampled on, and with no others.",
+    **ADVICE_ON_BASELINES,
 )
-_IF_STILL_TRAINING = (
-    " If the loss was still falling when the first samples were taken, standardise the data, and "
-    "raise `burn_in` or lengthen the cycles instead."
+_FOR_SAMPLERS = Advice(
+    num_data=f"{Advice.num_data} To sharpen or widen the posterior on purpose, use `temperature`.",
+    constant=f"{_CAN_IT_LEARN} If it can, run for longer, or choose another `prior`.",
 )
-_MOVE_FURTHER = f"Run for longer, and raise {_STEP} as far as it can go before the chain is hot."
+_BY_METHOD = {
+    "AutoSGHMC": dataclasses.replace(
+        _FOR_SAMPLERS,
+        hot="Lower `tolerance` about {factor} times, or use larger batches.",
+        cold="Let it sample for longer: raise `steps`, or lower `cycles` or `exploration`.",
+        slow=_RUN_FOR_LONGER.format("raise `tolerance`"),
+        unfinished="raise `steps` or lower `cycles`",
+    ),
+    "SGFS": dataclasses.replace(
+        _FOR_SAMPLERS,
+        hot="Raise `alpha`, or use larger batches.",
+        cold="Let it sample for longer before collecting: raise `burn_in`.",
+        slow=_RUN_FOR_LONGER.format("lower `alpha`"),
+        unfinished="raise `burn_in`",
+    ),
+    "tfp.mcmc": Advice(
+        frozen=" A Metropolis-Hastings chain that rejects every move needs smaller steps."
+    ),
+    "laplace": Advice(
+        num_data="Give `laplace` all the training examples, and no others.",
+        start="Choose fewer `layers`, or a narrower `prior`.",
+        constant="Check the trained network alone. If it does well, choose a narrower `prior`.",
+    ),
+    "SWAG": Advice(constant=f"{_CAN_IT_LEARN} If it can, raise `burn_in`."),
+    "variational": Advice(
+        num_data=f"{Advice.num_data} To sharpen or widen the posterior on purpose, use `kl_weight`."
+    ),
+    **dict.fromkeys((None, "dropout", "point estimate"), Advice()),
+}
+
+
+def advice_for(draw: Draw) -> Advice:
+    """The advice that suits whatever made this draw."""
+    if is_from_sample(draw.chain):
+        return _FOR_SAMPLE
+    if (method := draw.chain.settings.get("method")) in _BY_METHOD:
+        return _BY_METHOD[method]
+    # What remains is a collector's, from an optimizer with a learning rate.
+    step, longer = "`learning_rate`", "raise `burn_in`"
+    if draw.record.cycle is not None:
+        step, longer = "the schedule's `peak`", "lengthen the cycles"
+    return dataclasses.replace(
+        _FOR_SAMPLERS if draw.record.num_data else Advice(),
+        hot=f"Lower {step} about {{factor}} times, or use larger batches.",
+        cold=f"Let it sample for longer before collecting: {longer}.",
+        slow=_RUN_FOR_LONGER.format(f"raise {step}"),
+        unfinished=longer,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +138,7 @@ class Finding:
             - `"slow"`: the draws are worth few independent ones, or the chain is still drifting.
             - `"disagreement"`: the chains predict differently.
             - `"seed"`: two chains had the same noise.
+            - `"worse"`: the posterior predicts worse than its optimised start, or than a constant.
         problem: What was seen.
         advice: What to change.
     """
@@ -64,8 +156,8 @@ class Summary:
         findings: What looks wrong, the likeliest cause first.
         statistics: Those that could be measured among `draws`, `chains`, `cycles`,
             `temperature`, `kinetic_temperature`, `configurational_temperature`, `r_hat`,
-            `effective_sample_size` and `between_cycles`. R-hat and the sample size are medians over
-            the predictions.
+            `effective_sample_size`, `between_cycles`, `nll`, `nll_of_start` and `nll_of_constant`.
+            R-hat and the sample size are medians over the predictions.
         unchecked: What could not be checked, and why.
     """
 
@@ -95,19 +187,29 @@ class Summary:
         return "\n\n".join(sections)
 
 
-def check_num_data(num_data: int, fewest: int, most: int, source: str) -> Iterator[Finding]:
+def check_num_data(
+    num_data: int, fewest: int, most: int, source: str, advice: Advice
+) -> Iterator[Finding]:
     if not fewest / _TOLERANCE <= num_data <= most * _TOLERANCE:
         count = f"{most}" if fewest == most else f"about {(fewest + most) // 2}"
         yield Finding(
             "num_data",
             f"`num_data` was {num_data}, but {source} has {count} examples. So the posterior is "
             f"too {'wide' if num_data < fewest else 'narrow'}.",
-            "Set `num_data` to the number of training examples. To sharpen or widen the posterior "
-            "on purpose, use `temperature` or `kl_weight`.",
+            advice.num_data,
         )
 
 
-def check_velocity(readings: Mapping[str, Reading]) -> Iterator[Finding]:
+def check_baselines(comparisons: Iterable[Comparison], advice: Advice) -> Iterator[Finding]:
+    for each in comparisons:
+        if each.is_worse and each.baseline == "start":
+            caveat = " That is a fault only if these examples were held out of training."
+            yield Finding("worse", each.describe("these targets") + caveat, advice.start)
+        elif each.is_worse:
+            yield Finding("worse", each.describe("these targets"), advice.constant)
+
+
+def check_velocity(readings: Mapping[str, Reading], advice: Advice) -> Iterator[Finding]:
     verdicts = {path: _verdict(reading, len(readings)) for path, reading in readings.items()}
     for kind, pick in (("hot", max), ("cold", min)):
         ratios = {path: _ratio(readings[path]) for path in readings if verdicts[path] == kind}
@@ -119,34 +221,34 @@ def check_velocity(readings: Mapping[str, Reading]) -> Iterator[Finding]:
             f"of {worst!r} is {ratios[worst]:.3g} times the one asked for."
         )
         yield Finding(
-            kind, problem, _advice_to_cool(ratios[worst]) if kind == "hot" else _LENGTHEN_SAMPLING
+            kind, problem, advice.to_cool(ratios[worst]) if kind == "hot" else advice.cold
         )
 
 
-def check_gradients(reading: Reading, alignment: float) -> Iterator[Finding]:
+def check_gradients(reading: Reading, alignment: float, advice: Advice) -> Iterator[Finding]:
     """A chain that is too hot has large gradients, and so has one that is still descending."""
     kind = _verdict(reading, 1)
     if kind is None:
         return
     problem = f"The configurational temperature is {_ratio(reading):.3g} times the one asked for."
     if kind == "cold":
-        yield Finding(kind, problem, _LENGTHEN_SAMPLING)
+        yield Finding(kind, problem, advice.cold)
     elif alignment > _ALIGNED:
         problem += " The gradients point one way, so the chain was still on its way down."
-        yield Finding("slow", problem, _MOVE_FURTHER + _IF_STILL_TRAINING)
+        yield Finding("slow", problem, advice.or_if_unfinished(advice.slow))
     else:
-        yield Finding(kind, problem, _advice_to_cool(_ratio(reading)) + _IF_STILL_TRAINING)
+        yield Finding(kind, problem, advice.or_if_unfinished(advice.to_cool(_ratio(reading))))
 
 
-def check_drift(between_cycles: float, drift_cosine: float) -> Iterator[Finding]:
+def check_drift(between_cycles: float, drift_cosine: float, advice: Advice) -> Iterator[Finding]:
     if between_cycles > _FROZEN_WITHIN_CYCLES and drift_cosine > _ALIGNED:
         problem = (
             "Each cycle moves the predictions the way the last did: the model is still training."
         )
-        yield Finding("slow", problem, _MOVE_FURTHER + _IF_STILL_TRAINING)
+        yield Finding("slow", problem, advice.or_if_unfinished(advice.slow))
 
 
-def check_spread(parameters: float, share: float) -> Iterator[Finding]:
+def check_spread(parameters: float, share: float, advice: Advice) -> Iterator[Finding]:
     """The draws' variance, relative to one free weight's and to the widest chain's; or NaN."""
     if parameters == 0 or share == 0:
         problem = "Every draw makes the same predictions."
@@ -159,11 +261,12 @@ def check_spread(parameters: float, share: float) -> Iterator[Finding]:
         problem = f"The predictions have {share:.2g} of the variance that another chain's have."
     else:
         return
-    rejections = " A Metropolis-Hastings chain that rejects every move needs smaller steps."
-    yield Finding("stuck", problem, _MOVE_FURTHER + (rejections if share == 0 else ""))
+    yield Finding("stuck", problem, advice.slow + (advice.frozen if share == 0 else ""))
 
 
-def check_sample_size(size: float, draws: int, most_independent: int) -> Iterator[Finding]:
+def check_sample_size(
+    size: float, draws: int, most_independent: int, advice: Advice
+) -> Iterator[Finding]:
     """At best `most_independent` of the draws are independent: one per cycle, or else all."""
     least_size = min(_FEWEST_EFFECTIVE_DRAWS, most_independent / 3)
     if most_independent >= FEWEST_TO_JUDGE and size < least_size:
@@ -171,11 +274,11 @@ def check_sample_size(size: float, draws: int, most_independent: int) -> Iterato
             "slow",
             f"The {draws} draws are worth about {size:.0f} independent ones: the chain is stuck, "
             "or still drifting.",
-            _MOVE_FURTHER + _IF_STILL_TRAINING,
+            advice.or_if_unfinished(advice.slow),
         )
 
 
-def check_r_hat(r_hat: float, sizes: list[float]) -> Iterator[Finding]:
+def check_r_hat(r_hat: float, sizes: list[float], advice: Advice) -> Iterator[Finding]:
     """`sizes` is how many independent draws each chain has by itself."""
     groups, length = 2 * len(sizes), max(min(sizes) / 2, 2)
     by_chance = 1 + (stats.f.isf(_FALSE_ALARMS, groups - 1, groups * (length - 1)) - 1) / length
@@ -184,8 +287,7 @@ def check_r_hat(r_hat: float, sizes: list[float]) -> Iterator[Finding]:
             "disagreement",
             f"The chains predict differently: the median R-hat is {r_hat:.2f}. Each has seen only "
             "part of the posterior.",
-            "Keep them merged, and add chains or cycles. Check that they had the same data and "
-            "settings.",
+            f"Keep them merged, and {advice.disagreement}.",
         )
 
 
@@ -203,11 +305,6 @@ def _verdict(reading: Reading, num_tests: int) -> str | None:
     return (
         "cold" if _ratio(reading) * _TOLERANCE < stats.chi2.ppf(risk, freedom) / freedom else None
     )
-
-
-def _advice_to_cool(ratio: float) -> str:
-    # The excess temperature, `ratio - 1`, is about proportional to the step. Aim for one of 0.2.
-    return _LOWER_THE_STEP.format(factor=int(float(f"{min(max(5 * (ratio - 1), 2), 100):.1g}")))
 
 
 def _number(value: float) -> str:
