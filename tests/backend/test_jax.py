@@ -286,3 +286,29 @@ for use in (lambda: bdl.mcmc, lambda: bdl.sde, lambda: prediction.distribution):
 """
     result = problems.run_python(code)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.filterwarnings("ignore::tfp_bdl.BayesWarning")
+def test_an_augmentation_layer_leaves_steps_and_predictions_compiled(monkeypatch):
+    def make():
+        layers = [keras.layers.RandomTranslation(0.2, 0.2), keras.layers.Flatten()]
+        return keras.Sequential([keras.Input((4, 4, 1)), *layers, keras.layers.Dense(2)])
+
+    def flatten(layer, inputs):
+        calls.append(inputs)
+        return inputs.reshape(len(inputs), -1)
+
+    def runs_python(action):
+        """In a compiled step it does so only for the few traces."""
+        calls.clear()
+        action()
+        return len(calls) >= 20
+
+    monkeypatch.setattr(keras.layers.Flatten, "call", flatten)
+    calls, x, y = [], np.random.default_rng(0).normal(size=(40, 4, 4, 1)), np.arange(40) % 2
+    model, collector = make(), SampleCollector(every=1)
+    model.compile(bdl.optimizers.SGLD(0.01, num_data=40), Categorical())
+    assert not runs_python(lambda: model.fit(x, y, batch_size=1, callbacks=[collector], verbose=0))
+    assert not runs_python(lambda: collector.posterior.predict(x))
+    options = {"likelihood": Categorical(), "chains": 1, "epochs": 40, "verbose": 0}
+    assert not runs_python(lambda: bdl.sample(make, x, y, **options))
