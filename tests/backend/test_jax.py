@@ -11,6 +11,8 @@ import pytest
 import tfp_bdl as bdl
 from tests import backends, methods, problems
 from tests.methods import SIZE, X, Y
+from tfp_bdl._keras import fitting
+from tfp_bdl._model import training_pass
 from tfp_bdl.callbacks import SampleCollector
 from tfp_bdl.likelihoods import Categorical
 
@@ -291,7 +293,8 @@ for use in (lambda: bdl.mcmc, lambda: bdl.sde, lambda: prediction.distribution):
 @pytest.mark.filterwarnings("ignore::tfp_bdl.BayesWarning")
 def test_an_augmentation_layer_leaves_steps_and_predictions_compiled(monkeypatch):
     def make():
-        layers = [keras.layers.RandomTranslation(0.2, 0.2), keras.layers.Flatten()]
+        layers = [keras.layers.RandomTranslation(0.2, 0.2), keras.layers.RandomCrop(3, 2)]
+        layers += [keras.layers.GlobalAveragePooling2D(), keras.layers.Flatten()]
         return keras.Sequential([keras.Input((4, 4, 1)), *layers, keras.layers.Dense(2)])
 
     def flatten(layer, inputs):
@@ -312,3 +315,16 @@ def test_an_augmentation_layer_leaves_steps_and_predictions_compiled(monkeypatch
     assert not runs_python(lambda: collector.posterior.predict(x))
     options = {"likelihood": Categorical(), "chains": 1, "epochs": 40, "verbose": 0}
     assert not runs_python(lambda: bdl.sample(make, x, y, **options))
+
+
+def test_a_compiled_crop_is_that_of_keras_and_a_layer_that_cannot_compile_is_named():
+    model = keras.Sequential([keras.Input((5, 6, 1)), keras.layers.RandomCrop(3, 2, seed=1)])
+    x, [state] = np.arange(60.0).reshape(2, 5, 6, 1), model.variables
+    compiled = backends.jax.jit(lambda values: training_pass(model, values, x)[0])
+    for _ in range(4):
+        np.testing.assert_array_equal(compiled([state.value]), model(x, training=True))
+    model.add(in_numpy := keras.layers.Identity(name="in_numpy"))
+    in_numpy.supports_jit = False
+    with pytest.warns(bdl.BayesWarning, match=r"\['in_numpy'\], so every step runs eagerly"):
+        fitting.allow_compiling(model)
+    assert fitting.must_run_eagerly(model)

@@ -64,7 +64,7 @@ def test_advice_names_only_settings_of_the_call(settings, record, takes):
     named = set(re.findall("`(.+?)`", " ".join(finding.advice for finding in found)))
     assert named
     assert named <= takes
-    assert ESTIMATORS <= inspect.signature(bdl.sample).parameters.keys()
+    assert inspect.signature(bdl.sample).parameters.keys() >= ESTIMATORS
 
 
 def test_a_run_that_was_cooled_automatically_may_be_hot():

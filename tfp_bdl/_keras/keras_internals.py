@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from tfp_bdl._backend import compiling, ops
+from tfp_bdl._backend import compiling, late, ops
 from tfp_bdl._base import LearningRate, Nest, Tensor
 
 _CARRIED_MASK = "tfp_bdl_mask"
@@ -156,12 +156,20 @@ def shallow_copy(
             return layer
         copy = copies[id(layer)] = object.__new__(type(layer))
         vars(copy).update({name: swap(value) for name, value in vars(layer).items()})
+        make_crop_traceable(copy)
         if isinstance(layer, keras.Function):
             operation_of = layer._get_operation_for_node
             vars(copy)["_get_operation_for_node"] = lambda node: swap(operation_of(node))
         return copy
 
     return swap(model)
+
+
+def make_crop_traceable(layer: keras.Layer) -> None:
+    """`RandomCrop` slices at random offsets, which a trace of JAX allows only a dynamic slice."""
+    if type(layer) is keras.layers.RandomCrop and not late.ON_TENSORFLOW:
+        for name in ("transform_images", "transform_segmentation_masks"):
+            vars(layer)[name] = types.MethodType(_cropping_first(getattr(type(layer), name)), layer)
 
 
 def wrap_operations(copy: keras.Layer, wrap: Callable[[Any], Any]) -> None:
@@ -299,6 +307,19 @@ def is_rematerialized(layer: keras.Layer) -> bool:
     """Whether the layer was made in a `RematScope` that may cover it."""
     remat = layer._remat_mode
     return remat is not None and (remat.mode != "list_of_layers" or layer.name in remat.layer_names)
+
+
+def _cropping_first(transform: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def crop(layer: Any, images: Tensor, transformation: Any, training: bool = True) -> Tensor:
+        if training and keras.ops.is_tensor(transformation[0]):
+            starts, shape = [0] * images.ndim, list(images.shape)
+            starts[layer.height_axis], starts[layer.width_axis] = transformation
+            shape[layer.height_axis], shape[layer.width_axis] = layer.height, layer.width
+            starts = [keras.ops.cast(start, "int32") for start in starts]
+            images, transformation = keras.ops.slice(images, starts, shape), (0, 0)
+        return transform(layer, images, transformation, training)
+
+    return crop
 
 
 def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:

@@ -12,7 +12,7 @@ import jax
 import keras
 
 from tfp_bdl._backend.on_jax import autodiff, compiling
-from tfp_bdl._base import Nest, Tensor
+from tfp_bdl._base import Nest, Tensor, warn
 from tfp_bdl._graph import graphs, programs
 from tfp_bdl._keras import datasets, keras_internals, probes
 from tfp_bdl._keras.probes import FitCall, LostProbeError
@@ -180,7 +180,13 @@ def must_run_eagerly(model: keras.Layer) -> bool:
 
 def allow_compiling(model: keras.Model) -> None:
     for layer in filter(_is_image_layer, keras_internals.all_layers(model)):
+        keras_internals.make_crop_traceable(layer)
         layer.supports_jit = True
+    if others := [each.name for each in keras_internals.all_layers(model) if not each.supports_jit]:
+        warn(
+            f"JAX cannot compile the layers {others}, so every step runs eagerly, and is many "
+            "times slower. Apply them to the data instead, outside the model."
+        )
 
 
 def compile_steps(model: keras.Model) -> None:
@@ -204,7 +210,7 @@ def compile_steps(model: keras.Model) -> None:
 
 
 def _is_image_layer(layer: keras.Layer) -> bool:
-    """Keras marks `RandomZoom` and its kin for what TensorFlow's XLA lacks. JAX compiles them."""
+    """Keras marks `RandomZoom` and its kin as unfit for XLA, but on JAX they can be compiled."""
     return type(layer).__module__.startswith(_IMAGE_LAYERS)
 
 

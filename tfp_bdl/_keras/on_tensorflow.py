@@ -146,7 +146,7 @@ def must_run_eagerly(model: keras.Layer) -> bool:
 
 
 def allow_compiling(model: keras.Model) -> None:
-    """On JAX, tells a later `compile` of the layers that Keras wrongly holds to be untraceable."""
+    """On JAX, lets a later `compile` trace Keras's image layers, and warns of what it cannot."""
 
 
 def compile_steps(model: keras.Model) -> None:
