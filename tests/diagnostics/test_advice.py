@@ -106,7 +106,9 @@ def test_the_start_is_a_baseline_after_saving_but_never_on_training_rows(tmp_pat
     of_start = -stats.norm.logpdf(Y, X @ PROBLEM.mean).mean()
     assert report.statistics["nll_of_start"] == pytest.approx(of_start, rel=1e-5)
     assert not worse(summary(too_wide, X[:100], Y[:100]))
-    assert not worse(summary(too_wide, X[:8], Y[:8]))  # Too few rows to tell.
+    few = summary(too_wide, X[:30], Y[:30])  # The gap on so few rows could be chance.
+    assert few.statistics["nll"] > few.statistics["nll_of_start"] + 0.02
+    assert not worse(few)
     assert not worse(summary(chain(), X, Y))
 
 

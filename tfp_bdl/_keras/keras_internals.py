@@ -165,6 +165,11 @@ def shallow_copy(
     return swap(model)
 
 
+def is_image_layer(layer: keras.Layer) -> bool:
+    """Keras marks `RandomZoom` and its kin as unfit for XLA, but on JAX they can be compiled."""
+    return type(layer).__module__.startswith("keras.src.layers.preprocessing.image_preprocessing.")
+
+
 def make_crop_traceable(layer: keras.Layer) -> None:
     """`RandomCrop` slices at random offsets, which a trace of JAX allows only a dynamic slice."""
     if type(layer) is keras.layers.RandomCrop and not late.ON_TENSORFLOW:

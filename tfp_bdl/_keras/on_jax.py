@@ -27,7 +27,6 @@ _PARTS = {
     "predict_function": _WEIGHTS,
 }
 _HOOK = "_aggregate_additional_loss"
-_IMAGE_LAYERS = "keras.src.layers.preprocessing.image_preprocessing."
 
 _inputs: weakref.WeakKeyDictionary[keras.Model, Nest] = weakref.WeakKeyDictionary()
 
@@ -174,12 +173,12 @@ def refill_variables(fit: FitCall) -> None:
 def must_run_eagerly(model: keras.Layer) -> bool:
     """A layer that says it cannot compile is believed, since a trace would freeze NumPy's noise."""
     layers = keras_internals.all_layers(model)
-    can_trace = all(layer.supports_jit or _is_image_layer(layer) for layer in layers)
+    can_trace = all(layer.supports_jit or keras_internals.is_image_layer(layer) for layer in layers)
     return bool(getattr(model, "run_eagerly", False)) or not can_trace
 
 
 def allow_compiling(model: keras.Model) -> None:
-    for layer in filter(_is_image_layer, keras_internals.all_layers(model)):
+    for layer in filter(keras_internals.is_image_layer, keras_internals.all_layers(model)):
         keras_internals.make_crop_traceable(layer)
         layer.supports_jit = True
     if others := [each.name for each in keras_internals.all_layers(model) if not each.supports_jit]:
@@ -207,11 +206,6 @@ def compile_steps(model: keras.Model) -> None:
     model.jit_compile = True
     model.test_function = model.predict_function = None
     model.make_train_function(force=True)
-
-
-def _is_image_layer(layer: keras.Layer) -> bool:
-    """Keras marks `RandomZoom` and its kin as unfit for XLA, but on JAX they can be compiled."""
-    return type(layer).__module__.startswith(_IMAGE_LAYERS)
 
 
 class _PendingActions:
