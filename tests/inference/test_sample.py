@@ -120,7 +120,7 @@ def test_ctrl_c_returns_the_draws_taken_so_far(plain, monkeypatch):
 
     add, threads = Recorder.add, threading.active_count()
     monkeypatch.setattr(Recorder, "add", add_slowly)
-    monkeypatch.setattr("tfp_bdl._inference.chain._count_threads", lambda loops: 1)
+    monkeypatch.setattr("tfp_bdl._inference.chain._count_threads", lambda starts: 1)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.warns(bdl.BayesWarning, match="Chain 0 was stopped.*Chain 1 was stopped at step 0"):
         posterior = sample()
@@ -312,6 +312,6 @@ DATASET = bdl.batches(X, Y, batch_size=16)
     ],
 )
 def test_bad_input_is_refused_before_any_step(options, error, message, monkeypatch):
-    monkeypatch.setattr("tfp_bdl._inference.sampling.RunningChain", None)
+    monkeypatch.setattr("tfp_bdl._inference.job.RunningChain", None)
     with pytest.raises(error, match=message):
         sample(**options)

@@ -41,19 +41,21 @@ def test_where_a_store_does_not_say_draws_with_a_key_are_independent(recorded, k
     assert migrations.is_markov(description, {"key": key}) is expected
 
 
-def test_an_old_call_of_sample_is_keyed_by_chain_and_loses_what_it_chose():
-    old = {"temperature": 0.1, "sampler": [], "data": "hash", "validation_data": None, "epochs": 3}
-    old |= {"prior": ["normal"], "model": [[None, None, "weights"]]}
-    upgraded = migrations.upgrade_sample_call(old, {"temperature": "auto"}, ["dense"])
-    assert upgraded == {
-        "epochs": 3,
+def test_an_old_call_of_sample_is_keyed_by_chain_and_gets_the_plan_that_its_pilots_chose():
+    sampler = [24, 60, 1, 0.6, 1 / 6, 0.2, 0.3, 0.98, False]
+    old = {"temperature": 1.0, "sampler": [sampler, [50, 60]], "data": "hash", "epochs": 30}
+    old |= {"batch_size": 12, "prior": ["normal"], "model": [[None, None, "weights"]]}
+    start = {"call": old, "chosen": {"seed": 7, "temperature": 0.1}}
+    upgraded = migrations.upgrade_sample_start(start, ["dense"], is_weighted=False)
+    assert upgraded["call"] == {
         "prior": {"chain 0": "normal"},
         "model": {"chain 0": "dense"},
         "given weights": {"chain 0": "weights"},
         "data's hash": "hash",
     }
-    given = migrations.upgrade_sample_call(old | {"data": None}, {"temperature": 0.1}, ["dense"])
-    assert (given["temperature"], given["data"]) == (0.1, {})
+    plan = upgraded["chosen"]["plan"]
+    assert (plan["temperature"], plan["steps_per_epoch"], plan["draw_steps"]) == (0.1, 2, [50, 60])
+    assert plan["sampler"]["tolerance"] == pytest.approx(10 / 6)
 
 
 def backup_of_version_01():

@@ -65,13 +65,18 @@ class RunDirectory:
         self.store.write_start(start)
 
     def create(
-        self, chains: Sequence[Chain], likelihood: Likelihoods, run: Any = None
+        self,
+        chains: Sequence[Chain],
+        likelihood: Likelihoods,
+        run: Any = None,
+        *,
+        after: Sequence[ChainFolder] = (),
     ) -> list[ChainFolder]:
-        """Makes a folder for each chain. `run` identifies a collector's run."""
+        """Makes a folder for each chain, `after` the kept ones. `run` is a collector's run."""
         folders = [self.store.new_folder() for _ in chains]
         for folder, chain in zip(folders, chains, strict=True):
             folder.describe(chain, is_markov=True, run=run)
-        self.store.commit(folders, likelihood)
+        self.store.commit([*after, *folders], likelihood)
         return folders
 
     def require_same(self, stored: Identity, current: Identity, rule: str) -> None:

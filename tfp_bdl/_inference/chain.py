@@ -4,14 +4,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent import futures
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, ops, positions_of
+from tfp_bdl._backend import compiling, ops, positions_of, replicas
 from tfp_bdl._chain import (
     BatchNormPass,
     Checkpoint,
@@ -24,7 +24,6 @@ from tfp_bdl._chain import (
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.models import ChainStart
 from tfp_bdl._inference.recipe import Recipe
-from tfp_bdl._model import ModelFunction
 from tfp_bdl._store import DamagedFileError, Record
 from tfp_bdl.likelihoods import Likelihoods
 
@@ -55,7 +54,7 @@ class RunningChain:
         self._total_loss = self._steps_in_total = 0.0
         self._batch_norm = None
         if start.refresher is not None:
-            trained_on = recipe.steps * recipe.batch_size / len(recipe.draw_steps)
+            trained_on = recipe.examples_per_draw
             self._batch_norm = BatchNormPass(start.refresher, inputs, trained_on, start.seed)
         self._checkpoint: Checkpoint | None = None
         self._saved_at = time.monotonic()
@@ -75,6 +74,15 @@ class RunningChain:
     @property
     def next_draw(self) -> int:
         return self.recipe.draw_steps[len(self.recorder.draws)]
+
+    @property
+    def next_stop(self) -> int:
+        """The next step at which the weights are kept."""
+        return self._optimized_at if self.step < self._optimized_at else self.next_draw
+
+    @property
+    def _optimized_at(self) -> int:
+        return self.recipe.sampler.rule([]).lengths.optimising
 
     def resume_from(self, checkpoint: Checkpoint) -> None:
         """Goes back to the checkpoint if it exists, without any later draw, and keeps it fresh."""
@@ -115,7 +123,7 @@ class RunningChain:
         )
 
     def advance(self, steps: int, state: RunState, loss: float) -> None:
-        """Notes some steps, which go no further than `next_draw`, and their mean loss."""
+        """Notes some steps, which go no further than `next_stop`, and their mean loss."""
         self.step += steps
         self._total_loss += steps * loss
         self._steps_in_total += steps
@@ -123,6 +131,8 @@ class RunningChain:
             self.drop(f"its loss was not finite by step {self.step}")
         elif self.step == self.next_draw:
             self._draw(state)
+        elif self.step == self._optimized_at:
+            self.recorder.keep_optimized(self.step, self._weights(state), self._batch_norm)
         if self.is_finished or time.monotonic() > self._saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
             self.save(state)
 
@@ -145,10 +155,13 @@ class RunningChain:
         progress = {"step": self.step, "losses": self.losses, "fault": self.fault}
         return progress | {"has_own_statistics": True}
 
-    def _draw(self, state: RunState) -> None:
+    def _weights(self, state: RunState) -> list[Any]:
         model = self.start.model
         values = state.values(model)
-        weights = [values[i] for i in positions_of(model.weights, model.variables)]
+        return [values[i] for i in positions_of(model.weights, model.variables)]
+
+    def _draw(self, state: RunState) -> None:
+        weights = self._weights(state)
         if not self.recorder.add(self.step, weights, self._record(state), self._batch_norm):
             self.drop(f"its weights were not finite at step {self.step}")
             return
@@ -177,17 +190,35 @@ class RunningChain:
 class SideBySide:
     """Runs chains through the compiled loop, on a thread for each core.
 
-    It keeps its loops, so the pilot chains and the final chains compile once between them.
+    It keeps its loops, so a trial, the pilot chains and the final chains compile once between them.
+    `ThroughFit` has the same attributes and methods.
+
+    Attributes:
+        has_epochs: Whether an epoch takes any time beyond that of its steps.
+        seconds_to_read: The time that a batch takes to arrive, beyond that in `run_unseen`.
     """
+
+    has_epochs, seconds_to_read = False, 0.0
 
     def __init__(self, data: Rows, likelihood: Likelihoods) -> None:
         self._data, self._likelihood = data, likelihood
-        self._loops: dict[ModelFunction, Loop] = {}
+        self._loops: dict[Hashable, Loop] = {}
+
+    def count_at_once(self, starts: Sequence[ChainStart]) -> int:
+        return min(_count_threads(starts), len(starts))
+
+    def count_compilations(self, chains: Iterable[tuple[ChainStart, Recipe]]) -> int:
+        """How many more times these chains would compile a step."""
+        return len({_trace_key(*chain) for chain in chains} - self._loops.keys())
+
+    def run_unseen(self, chains: Sequence[RunningChain]) -> None:
+        """As `run`, but with no effect on the user's callbacks or data."""
+        self.run(chains, lambda: None)
 
     def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
         """Calls `report` now and then. After an error, such as Ctrl-C, no thread is left."""
         stop, loops = threading.Event(), list(map(self._loop_for, chains))
-        with futures.ThreadPoolExecutor(_count_threads(loops)) as pool:
+        with futures.ThreadPoolExecutor(_count_threads([c.start for c in chains])) as pool:
             try:
                 pending = {
                     pool.submit(_run_chain, loop, chain, stop)
@@ -204,8 +235,8 @@ class SideBySide:
 
     def _loop_for(self, chain: RunningChain) -> Loop:
         start, recipe = chain.start, chain.recipe
-        if start.function not in self._loops:
-            self._loops[start.function] = Loop(
+        if (key := _trace_key(start, recipe)) not in self._loops:
+            self._loops[key] = Loop(
                 start.model,
                 self._likelihood,
                 start.priors,
@@ -214,7 +245,13 @@ class SideBySide:
                 recipe.batch_size,
                 chain.first_state(),
             )
-        return self._loops[start.function]
+        return self._loops[key]
+
+
+def _trace_key(start: ChainStart, recipe: Recipe) -> Hashable:
+    """Equal for chains that differ only in the arguments of a `Loop`."""
+    constants = recipe.sampler._replace(steps=None, exploration=0, tolerance=0)
+    return start.function, recipe.batch_size, constants
 
 
 def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
@@ -225,7 +262,7 @@ def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
             first_step = chain.step - chain.step % loop.steps_per_order
             order = loop.order(chain.start.seed, first_step)
             end_of_order = first_step + loop.steps_per_order
-        count = min(steps_per_call, chain.next_draw - chain.step, end_of_order - chain.step)
+        count = min(steps_per_call, chain.next_stop - chain.step, end_of_order - chain.step)
         clock = time.monotonic()
         state, loss = loop.advance(state, order, count, settings)
         loss = float(loss)  # This waits for the device.
@@ -235,7 +272,7 @@ def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
         chain.save(state)
 
 
-def _count_threads(loops: Sequence[Loop]) -> int:
-    if compiling.has_accelerator() or any(loop.strategy for loop in loops):
+def _count_threads(starts: Sequence[ChainStart]) -> int:
+    if compiling.has_accelerator() or any(replicas.strategy_for(each.model) for each in starts):
         return 1  # Chains would only queue for the devices, and each would hold its memory.
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

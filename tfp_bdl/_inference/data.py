@@ -3,6 +3,7 @@
 import abc
 import itertools
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from tfp_bdl._data import (
     arrays,
     batched,
     batches,
+    check_column_order,
     fingerprint_arrays,
     fingerprint_dataset,
     streams,
@@ -24,6 +26,7 @@ from tfp_bdl._keras import datasets
 
 _EXAMPLES_TO_LOOK_AT = 256
 _PASSES_TO_COMPARE = 12
+_BATCHES_TO_REPLAY = 8
 
 
 class TrainingData(abc.ABC):
@@ -35,6 +38,7 @@ class TrainingData(abc.ABC):
         mean_weight: How many times an example counts, on average.
         batch_size: The size of a stream's batches; None for arrays.
         columns: The labels of any data frames.
+        seconds_to_read: How much longer a batch takes to come from `endless` than `for_trial`.
     """
 
     size: int
@@ -42,6 +46,7 @@ class TrainingData(abc.ABC):
     mean_weight = 1.0
     columns: arrays.Columns
     batch_size: int | None = None
+    seconds_to_read = 0.0
 
     @abc.abstractmethod
     def steps_per_epoch(self, batch_size: int) -> int: ...
@@ -53,6 +58,10 @@ class TrainingData(abc.ABC):
     @abc.abstractmethod
     def endless(self, batch_size: int, seed: int, first_step: int) -> Inputs:
         """Batches for `fit`; None if a generator has run out."""
+
+    def for_trial(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        """Batches like those of `endless`, whose reading changes no later batch."""
+        return self.endless(batch_size, seed, first_step)
 
     @abc.abstractmethod
     def fingerprint(self, epochs: int) -> Fingerprint:
@@ -66,9 +75,11 @@ class TrainingData(abc.ABC):
 class InMemory(TrainingData):
     """Arrays. Each epoch leaves out the random few examples that do not fill a batch."""
 
-    def __init__(self, x: Nest, y: Nest, sample_weight: Nest, num_data: int | None) -> None:
-        self.rows = streams.as_rows(x, y, sample_weight)
-        self.columns = arrays.columns_of(x=x, y=y)
+    def __init__(
+        self, x: Nest, y: Nest, sample_weight: Nest, num_data: int | None, columns: arrays.Columns
+    ) -> None:
+        self.rows = streams.as_rows(x, y, sample_weight, columns)
+        self.columns = arrays.columns_of(x=x, y=y) | columns
         self.size = arrays.count_examples(x=self.rows.x)
         self.mean_weight = _require_some(_total_weight(self.rows)) / self.size
         _check_num_data(num_data, self.size)
@@ -98,10 +109,12 @@ class InMemory(TrainingData):
 class Stream(TrainingData):
     """A `tf.data.Dataset`, a `PyDataset` or a generator, which makes its own batches."""
 
-    def __init__(self, source: Inputs, num_data: int | None) -> None:
+    def __init__(self, source: Inputs, num_data: int | None, columns: arrays.Columns) -> None:
         # The length of a dataset that repeats is not that of the data.
         is_one_pass = not datasets.repeats(source)
-        self.columns = source.contents.columns if isinstance(source, datasets.Ordered) else {}
+        own = source.contents.columns if isinstance(source, datasets.Ordered) else {}
+        check_column_order(own, columns)
+        self.columns = own | columns
         self._source, self._lock, self._given_size = source, threading.Lock(), num_data
         self._num_batches = arrays.count_batches(source, 1) if is_one_pass else None
         if self._num_batches is None and num_data is None:
@@ -110,7 +123,8 @@ class Stream(TrainingData):
             )
             raise ValueError(checks.message("num_data", rule, num_data))
         with datasets.keeping_position(source):
-            self.some = self._first_batch()
+            self._to_replay = self._first_elements()
+            self.some = _first_batch(iter(self._to_replay))
             self._varied = {frozenset[int](): self.some}
             self.batch_size = streams.count_examples(self.some)
             if self._num_batches is not None:
@@ -134,17 +148,28 @@ class Stream(TrainingData):
         if datasets.is_tf_dataset(self._source) or isinstance(self._source, datasets.Ordered):
             return _repeated(self._source, seed, first_step)
         if isinstance(self._source, keras.utils.PyDataset):
-            shuffled = self._shuffled_epochs(np.random.default_rng([seed, first_step]))
-            if len(self._varied) == 1:
-                return shuffled
-            found = (_packed(rows) for rows in streams.weighted(shuffled, None, None, 1))
-            return batched.of_varied(found, list(map(_packed, self._varied.values())))
+            return self._of_any_shape(
+                self._shuffled_epochs(np.random.default_rng([seed, first_step]))
+            )
         if (first := self._next()) is None:
             warn(
                 "The generator `x` has run out. It must give a batch for each step, and a few more."
             )
             return None
         return (batch for batch in itertools.chain([first], iter(self._next, None)))
+
+    def for_trial(self, batch_size: int, seed: int, first_step: int) -> Inputs:
+        """Replays the first batches, in a form that shares the traces of `endless`."""
+        source, elements = self._source, self._to_replay
+        if not self._is_replayed:
+            return self.endless(batch_size, seed, first_step)
+        if not datasets.is_tf_dataset(source):
+            return self._of_any_shape(each for each in itertools.cycle(elements))
+        cached = source.from_generator(
+            lambda: elements, output_signature=source.element_spec
+        ).cache()
+        list(cached)  # This fills the cache, so that the trial does not time the generator.
+        return cached.repeat()
 
     def fingerprint(self, epochs: int) -> Fingerprint:
         source, size = self._ahead(), self._given_size
@@ -184,15 +209,30 @@ class Stream(TrainingData):
             yield from (self._source[index] for index in order)
             self._source.on_epoch_end()
 
-    def _first_batch(self) -> Rows:
-        is_indexed = isinstance(self._source, keras.utils.PyDataset)
-        elements = map(self._source.__getitem__, [0]) if is_indexed else iter(self._source)
-        try:
-            return next(streams.weighted(elements, None, None, 1))
-        except ValueError as error:
-            raise ValueError(
-                f"{error}. A dataset `x` must give batches, as `.batch` makes."
-            ) from None
+    def _of_any_shape(self, elements: Iterator[Any]) -> Inputs:
+        """Keras would take the lengths that the first batches share for those of all."""
+        if len(self._varied) == 1:
+            return elements
+        found = (_packed(rows) for rows in streams.weighted(elements, None, None, 1))
+        return batched.of_varied(found, list(map(_packed, self._varied.values())))
+
+    @property
+    def _is_replayed(self) -> bool:
+        """Another pass may change a dataset's own shuffling, but not that of `tfp_bdl.batches`."""
+        if not isinstance(self._source, datasets.Ordered):
+            return True
+        return datasets.is_tf_dataset(self._source) and self._source.contents.is_mapped
+
+    def _first_elements(self) -> list[Any]:
+        """Reads and times the first few batches. A generator loses only the first."""
+        elements = streams.elements(self._source)
+        first = list(itertools.islice(elements, 1))
+        if not self._is_replayed:
+            return first
+        began, rest = time.monotonic(), self._ahead() if elements is self._source else elements
+        more = list(itertools.islice(rest, _BATCHES_TO_REPLAY - 1))
+        self.seconds_to_read = (time.monotonic() - began) / max(len(more), 1)
+        return first + more
 
     def _refuse_a_fixed_order(self) -> None:
         # `tfp_bdl.batches` repeats an abandoned pass, so it would wrongly look fixed here.
@@ -200,18 +240,26 @@ class Stream(TrainingData):
             return
         # A small shuffled dataset can begin alike a few times by chance.
         first = arrays.digest(self.some)
-        if all(arrays.digest(self._first_batch()) == first for _ in range(_PASSES_TO_COMPARE)):
+        again = (_first_batch(iter(self._source)) for _ in range(_PASSES_TO_COMPARE))
+        if all(arrays.digest(batch) == first for batch in again):
             raise ValueError(
                 "The dataset `x` gives its batches in one order in every epoch, but a sampler "
                 "needs fresh ones. Call `.shuffle(...)` before `.batch(...)`, or pass arrays."
             )
 
 
-def read(x: Inputs, y: Targets, sample_weight: Nest, num_data: int | None) -> TrainingData:
+def read(
+    x: Inputs,
+    y: Targets,
+    sample_weight: Nest,
+    num_data: int | None,
+    columns: arrays.Columns | None = None,
+) -> TrainingData:
+    """Data frames are matched to `columns`, which are those of an earlier run."""
     if not arrays.is_stream(x):
-        return InMemory(x, y, sample_weight, num_data)
+        return InMemory(x, y, sample_weight, num_data, columns or {})
     streams.require_alone(y, sample_weight)
-    return Stream(x, num_data)
+    return Stream(x, num_data, columns or {})
 
 
 def held_out_data(data: Inputs, columns: arrays.Columns) -> Rows | None:
@@ -233,6 +281,13 @@ def fingerprint_of(held_out: Rows) -> Fingerprint:
     if arrays.is_stream(held_out.x):
         return fingerprint_dataset(held_out.x, examples=None, is_finite=True)
     return fingerprint_arrays(held_out)
+
+
+def _first_batch(elements: Iterator[Any]) -> Rows:
+    try:
+        return next(streams.weighted(elements, None, None, 1))
+    except ValueError as error:
+        raise ValueError(f"{error}. A dataset `x` must give batches, as `.batch` makes.") from None
 
 
 def _inner_lengths(batch: Rows) -> list[int]:

@@ -1,88 +1,180 @@
-"""The `directory` of `sample`, which only the same call may carry on."""
+"""The `directory` of `sample`, which only the same call may carry on, perhaps with more chains.
 
+Its `start.json` holds the `call`, which is what the user gave, and what `sample` then had `chosen`.
+A later call must match the first and takes over the second, so that no default can change a run.
+"""
+
+import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 
 from tfp_bdl import priors
 from tfp_bdl._chain import Checkpoint, Recorder, RunDirectory
-from tfp_bdl._data import arrays
-from tfp_bdl._inference.data import InMemory, TrainingData
-from tfp_bdl._inference.models import PriorsOf, hash_frozen_weights
+from tfp_bdl._data import Rows, arrays
+from tfp_bdl._inference.data import InMemory, TrainingData, fingerprint_of
+from tfp_bdl._inference.models import Asked, Standardization, read_priors
 from tfp_bdl._inference.recipe import Recipe
-from tfp_bdl._model import Blueprint, hash_users_code, outline_of, warn_of_unknown_data
-from tfp_bdl._store import Chain, migrations
+from tfp_bdl._model import (
+    Blueprint,
+    change_between,
+    hash_users_code,
+    outline_of,
+    warn_of_unknown_data,
+)
+from tfp_bdl._store import Chain, ChainFolder, migrations
+from tfp_bdl._units import Units
 from tfp_bdl.likelihoods import Likelihoods
 
 _RULE = "new, or that of the same call, but"
+_BY_CHAIN = ("model", "given weights", "prior")
+_AUTO = "auto"
 
 
 class SampleDirectory(RunDirectory):
     """A store of the draws so far, with a checkpoint in each chain's folder."""
 
-    def chosen(self) -> dict[str, Any]:
-        """What an earlier call drew or chose, such as the seed; empty in a new directory."""
-        return self.store.read_start().get("chosen", {}) if self.store.exists() else {}
+    def __init__(self, path: Path, data: TrainingData) -> None:
+        super().__init__(path)
+        self._data = data
 
-    def claim(self, call: dict[str, Any], data: TrainingData) -> None:
+    @property
+    def has_run(self) -> bool:
+        """Whether an earlier call began here. The other properties are what that call chose."""
+        return self.store.exists()
+
+    @property
+    def seed(self) -> int:
+        return self._start["chosen"]["seed"]
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.from_json(self._start["chosen"]["plan"])
+
+    @property
+    def earlier_chains(self) -> int:
+        """How many chains there were before the latest were added; 0 if none were added."""
+        return self._start["chosen"].get("earlier_chains", 0)
+
+    def claim(self, call: dict[str, Any]) -> None:
         """Refuses the directory of another call. `call` is this one's identity."""
         self._call = call = json.loads(json.dumps(call))
-        if not self.store.exists():
+        if not self.has_run:
             return
-        if not (stored := self.store.read_start().get("call")):
-            raise self.refusal(f"{_RULE} it holds another posterior")
-        if "given weights" not in stored:  # Version 0.2 wrote it.
-            models = [folder.blueprint.identity() for folder in self.store.folders()]
-            stored = migrations.upgrade_sample_call(stored, call, models)
-            digest = arrays.digest(data.rows) if isinstance(data, InMemory) else None
-            call = call | {"data's hash": digest}
-        self.require_same(stored, call, _RULE)
-        warn_of_unknown_data(stored, call, self.store.path)
+        stored, recipe, data = self._start["call"], self.recipe, self._data
+        stored = stored | {"chains": max(len(self._folders), len(call["model"]))}
+        current = call | {"chains": len(call["model"])}
+        for name in ("epochs", "batch_size", "temperature"):
+            chosen = getattr(recipe, name)
+            if call[name] == chosen:  # It is no change to give what was chosen.
+                del current[name]
+            elif call[name] != _AUTO and stored.get(name, _AUTO) == _AUTO:
+                stored[name] = chosen
+        if "floors" not in self._start["chosen"] and call["prior"] == _AUTO:
+            del current["prior"]  # Version 0.2 did not store whether it had chosen the prior.
+        if "data's hash" in stored:
+            current["data's hash"] = (
+                arrays.digest(data.rows) if isinstance(data, InMemory) else None
+            )
+        self.require_same(stored, current, _RULE)
+        name, steps = "steps in an epoch", data.steps_per_epoch(recipe.batch_size)
+        self.require_same({name: recipe.steps_per_epoch}, {name: steps}, _RULE)
+        warn_of_unknown_data(stored, current, self.store.path)
+
+    def priors(self, index: int, model: keras.Model) -> list[priors.Prior | None] | None:
+        """Those that were chosen for this chain, or for one like it. `claim` comes first."""
+        folder = self._folder_like(index)
+        return None if folder is None else read_priors(folder.description["priors"], model)
+
+    def standardization(
+        self, models: Sequence[keras.Model], choose: Callable[..., Standardization]
+    ) -> Standardization:
+        """As `priors`. Only an added chain with a new architecture gets its units from `choose`."""
+        if "floors" not in self._start["chosen"]:  # Version 0.2 had no units, so this only warns.
+            choose(models[:1], has_own_prior=True)
+        folders = map(self._folder_like, range(len(models)))
+        units = [
+            Units(**folder.description["units"]) if folder else choose([model]).units[0]
+            for model, folder in zip(models, folders, strict=True)
+        ]
+        return Standardization(units, self._start["chosen"].get("floors", []))
 
     def open_chains(
         self, chains: Sequence[Chain], likelihood: Likelihoods, chosen: dict[str, Any]
     ) -> list[tuple[Recorder, Checkpoint]]:
         """Each chain's recorder and checkpoint. The first call stores `chosen` for later ones."""
-        if not self.store.exists():
+        if not self.has_run:
             self.begin({"call": self._call, "chosen": chosen})
             self.create(chains, likelihood)
+        elif added := chains[len(self._folders) :]:
+            call = self._start["call"] | {
+                key: self._call[key] for key in _BY_CHAIN if self._call[key] != _AUTO
+            }
+            self._start["chosen"]["earlier_chains"] = len(self._folders)
+            self.store.write_start({"call": call, "chosen": self._start["chosen"]})
+            self.create(added, likelihood, after=self._folders)
         return [
             (Recorder(folder.read_chain(chain.function), folder), Checkpoint(folder.path))
             for folder, chain in zip(self.store.folders(), chains, strict=True)
         ]
 
+    @functools.cached_property
+    def _folders(self) -> list[ChainFolder]:
+        return self.store.folders()
+
+    @functools.cached_property
+    def _start(self) -> dict[str, Any]:
+        start = self.store.read_start()
+        if "sampler" in start.get("call", {}):  # Version 0.2 wrote it.
+            models = [folder.blueprint.identity() for folder in self._folders]
+            is_weighted = self._data.some.sample_weight is not None
+            return migrations.upgrade_sample_start(start, models, is_weighted=is_weighted)
+        if "plan" not in start.get("chosen", {}):
+            raise self.refusal(f"{_RULE} it holds another posterior")
+        return start
+
+    def _folder_like(self, index: int) -> ChainFolder | None:
+        """A chain's own folder or, for an added chain, that of one with the same architecture."""
+        if index < len(self._folders):
+            return self._folders[index]
+        models = [{"model": each} for each in self._call["model"].values()]
+        pairs = zip(self._folders, models, strict=False)
+        return next((f for f, model in pairs if not change_between(model, models[index])), None)
+
 
 def identify_call(
     models: Sequence[keras.Model],
-    priors_of: PriorsOf,
+    given_weights: Sequence[str],
     likelihood: Likelihoods,
+    asked: Asked,
     data: TrainingData,
-    recipe: Recipe,
-    *,
-    is_users_model: bool,
+    held_out: Rows | None,
+    epochs: int,
 ) -> dict[str, Any]:
-    """What must be the same in two starts of one run."""
+    """What must be the same in two starts of one run, which has about so many `epochs`."""
 
-    def hash_given_weights(model: keras.Model) -> str:
-        """The seed sets none of a built model's weights, and none that are frozen."""
-        return arrays.digest(model.get_weights()) if is_users_model else hash_frozen_weights(model)
+    def describe_priors(model: keras.Model) -> list[Any]:
+        assert not isinstance(asked.prior, str)
+        return list(map(priors.describe, priors.resolve(asked.prior, model.trainable_weights)))
 
+    may_tune = held_out is not None and asked.temperature is None
     return {
-        "chains": len(models),
         "model": _by_chain(Blueprint.of(model).identity() for model in models),
         "code": hash_users_code(models, likelihood),
-        "given weights": _by_chain(map(hash_given_weights, models)),
-        "prior": _by_chain(list(map(priors.describe, priors_of(model))) for model in models),
+        "given weights": _by_chain(given_weights),
+        "prior": _AUTO if isinstance(asked.prior, str) else _by_chain(map(describe_priors, models)),
         "likelihood": repr(likelihood),
         "likelihood's settings": outline_of(likelihood),
-        "data": data.fingerprint(recipe.epochs),
+        "data": data.fingerprint(epochs),
+        "validation_data": fingerprint_of(held_out) if held_out and may_tune else None,
         "columns": data.columns,
-        "epochs": recipe.epochs,
-        "batch_size": recipe.batch_size,
-        "num_data": recipe.num_data,
-        "draws": recipe.draw_steps,
+        "num_data": data.size,
+        "epochs": asked.epochs or _AUTO,
+        "batch_size": data.batch_size or min(asked.batch_size or 0, data.size) or _AUTO,
+        "temperature": asked.temperature or _AUTO,
     }
 
 

@@ -1,8 +1,9 @@
 """Chains through `model.fit`, one after another: for streams, strategies and callbacks."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +16,8 @@ from tfp_bdl._chain import RunState
 from tfp_bdl._data import Rows, streams
 from tfp_bdl._inference.chain import RunningChain
 from tfp_bdl._inference.data import TrainingData
+from tfp_bdl._inference.models import ChainStart
+from tfp_bdl._inference.recipe import Recipe
 from tfp_bdl._keras import datasets, fitting
 from tfp_bdl._model import (
     ADDED_LOSS,
@@ -46,9 +49,24 @@ class ThroughFit:
         copies: bool,
     ) -> None:
         self._data, self._likelihood, self._copies = data, likelihood, copies
+        self._batches = data.endless
+        # Only callbacks need epochs, and on small data starting one costs more than its steps.
+        self.has_epochs, self.seconds_to_read = bool(callbacks), data.seconds_to_read
         self._callbacks = list(callbacks)
         self._validation_data = validation_data if callbacks else None  # Only callbacks read it.
         self._compiled: dict[tuple[ModelFunction, Automatic], keras.Model] = {}
+
+    def count_at_once(self, starts: Sequence[ChainStart]) -> int:
+        return 1
+
+    def count_compilations(self, chains: Iterable[tuple[ChainStart, Recipe]]) -> int:
+        keys = {(start.function, recipe.sampler) for start, recipe in chains}
+        return len(keys - self._compiled.keys())
+
+    def run_unseen(self, chains: Sequence[RunningChain]) -> None:
+        twin = copy.copy(self)  # It shares the compiled models.
+        vars(twin).update(_callbacks=[], _batches=self._data.for_trial)
+        twin.run(chains, lambda: None)
 
     def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
         """Calls `report` after each step."""
@@ -67,6 +85,7 @@ class ThroughFit:
             prior = priors.by_path(model.trainable_weights, chain.start.priors)
             # The seed and the temperature are variables, which each chain assigns.
             sampler = AutoSGHMC(**chain.recipe.sampler._asdict(), prior=prior, seed=0)
+            fitting.allow_compiling(model)
             model.compile(sampler, self._likelihood, run_eagerly=original.run_eagerly)
             model.optimizer.build(model.trainable_weights)
         return distribute.prepare(model) if replicas.is_mirrored(model) else model
@@ -78,10 +97,9 @@ class ThroughFit:
         flat = map(keras.tree.flatten, (variables, chain.first_state()))
         for variable, value in zip(*flat, strict=True):
             variable.assign(np.array(value))  # Copy: on JAX, Keras donates the buffers to the step.
-        if (data := self._data.endless(recipe.batch_size, chain.start.seed, chain.step)) is None:
+        if (data := self._batches(recipe.batch_size, chain.start.seed, chain.step)) is None:
             return
-        # Only callbacks need epochs, and on small data starting one costs more than its steps.
-        per_epoch = recipe.steps_per_epoch if self._callbacks else recipe.steps
+        per_epoch = recipe.steps_per_epoch if self.has_epochs else recipe.steps
         fit = model.fit
         if has_preprocessor(model):
             seeds = preprocessor_seeds(chain.start.seed, chain.step)

@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._base import checks, warn
+from tfp_bdl._base import checks
 from tfp_bdl._chain import Plan
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
@@ -41,7 +41,7 @@ _BLOCKS, _ROWS_AT_A_TIME = 32, 2**15  # The standard error is estimated from blo
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How each chain is run.
+    """How each chain is run. A `directory` stores every field, and resumes from them alone.
 
     Attributes:
         draw_steps: After how many steps each draw is taken.
@@ -52,31 +52,30 @@ class Recipe:
     epochs: int
     steps_per_epoch: int
     temperature: float
-    full_batch: bool
-    num_data: int
+    sampler: Automatic
     draw_steps: tuple[int, ...]
-    is_weighted: bool = False
+    is_weighted: bool
 
     @property
     def steps(self) -> int:
-        return self.epochs * self.steps_per_epoch
+        assert self.sampler.steps is not None
+        return self.sampler.steps
 
     @property
-    def sampler(self) -> Automatic:
-        # A weight relaxes in 1 / (4 tolerance) epochs, so a short run accepts more error to move
-        # further. A cold run may get as much noise from its batches as a run at temperature 1.
-        tolerance = np.clip(5 / self.epochs, 0.05, 0.2) / min(self.temperature, 1)
-        return Automatic(
-            self.num_data,
-            self.steps,
-            cycles=1,
-            exploration=0.3 if self.epochs >= 100 else 0.6,
-            tolerance=0.1 if self.full_batch else float(tolerance),
-            full_batch=self.full_batch,
-        )
+    def num_data(self) -> int:
+        return self.sampler.num_data
 
-    def at(self, temperature: float) -> Self:
-        return dataclasses.replace(self, temperature=temperature)
+    @property
+    def examples_per_draw(self) -> float:
+        return self.steps * self.batch_size / len(self.draw_steps)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"sampler": self.sampler._asdict()}
+
+    @classmethod
+    def from_json(cls, plan: Mapping[str, Any]) -> Self:
+        parts = {"sampler": Automatic(**plan["sampler"]), "draw_steps": tuple(plan["draw_steps"])}
+        return cls(**{**plan, **parts})
 
 
 def choose(
@@ -88,14 +87,17 @@ def choose(
     batch_size: int | None,
     temperature: float | None,
 ) -> Recipe:
-    """The recipe for these models and data. It chooses each setting that is None."""
+    """The recipe for these models and data. It chooses each setting that is None.
+
+    It must be quick and silent, since a time budget tries it with many numbers of epochs.
+    """
     weights = max(_count(model.trainable_weights) for model in models)
     batch_size = _batch_size(data, weights, batch_size, epochs)
     per_epoch = data.steps_per_epoch(batch_size)
     if epochs is None:
         steps = np.clip(_WORK_OF_A_CHAIN / (batch_size * weights), _SHORT_RUN, _LONG_RUN)
         epochs = max(math.ceil(steps / per_epoch), _FEWEST_EPOCHS)
-    if epochs * per_epoch < _FEWEST_STEPS:
+    if epochs < fewest_epochs(per_epoch):
         rule = (
             f"enough to optimise and then sample, but it gives {epochs * per_epoch} steps, where "
             f"{_FEWEST_STEPS} are the least and {_SHORT_RUN} a short run; leave it out, or raise it"
@@ -107,12 +109,15 @@ def choose(
         temperature = _cold_temperature(examples, weights) if classifies_images else 1.0
     is_exact = isinstance(data, InMemory) and not any(map(_is_random, models))
     full_batch = is_exact and batch_size == data.size
-    recipe = Recipe(batch_size, epochs, per_epoch, temperature, full_batch, data.size, ())
-    if problem := recipe.sampler.shortfall(batch_size, temperature):
-        warn(f"Each chain {problem}, so its draws may be too far apart. Raise `epochs`.")
-    draw_steps = _draw_steps(recipe.sampler, per_epoch, sum(map(_bytes_of_a_draw, models)))
+    sampler = _sampler(data.size, epochs, per_epoch, temperature, full_batch=full_batch)
+    draw_steps = _draw_steps(sampler, per_epoch, sum(map(_bytes_of_a_draw, models)))
     is_weighted = data.some.sample_weight is not None
-    return dataclasses.replace(recipe, draw_steps=draw_steps, is_weighted=is_weighted)
+    return Recipe(batch_size, epochs, per_epoch, temperature, sampler, draw_steps, is_weighted)
+
+
+def fewest_epochs(steps_per_epoch: int) -> int:
+    """The length of the shortest run that can optimise and then sample."""
+    return math.ceil(_FEWEST_STEPS / steps_per_epoch)
 
 
 def choose_temperature(pilots: Mapping[float, Posterior], held_out: Rows) -> float:
@@ -161,6 +166,22 @@ def _priors_at_unit_scale(model: keras.Model, likelihood: Likelihoods) -> list[p
     inputs = [math.prod(v.shape[:-1]) for v in itertools.compress(variables, is_kernel)]
     narrow = min(1.0, float(f"{_PRIOR_GAIN / math.sqrt(max([1, *inputs])):.2g}"))
     return [priors.Normal(narrow if each else 1.0) for each in is_kernel]
+
+
+def _sampler(
+    num_data: int, epochs: int, per_epoch: int, temperature: float, *, full_batch: bool
+) -> Automatic:
+    # A weight relaxes in 1 / (4 tolerance) epochs, so a short run accepts more error to move
+    # further. A cold run may get as much noise from its batches as a run at temperature 1.
+    tolerance = np.clip(5 / epochs, 0.05, 0.2) / min(temperature, 1)
+    return Automatic(
+        num_data,
+        epochs * per_epoch,
+        cycles=1,
+        exploration=0.3 if epochs >= 100 else 0.6,
+        tolerance=0.1 if full_batch else float(tolerance),
+        full_batch=full_batch,
+    )
 
 
 def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int | None) -> int:

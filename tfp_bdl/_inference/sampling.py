@@ -1,78 +1,59 @@
 """`sample`: from a model and data to a posterior, in one call."""
 
 import contextlib
-import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import keras
 import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._backend import Workers, path_of
+from tfp_bdl._backend import Workers
 from tfp_bdl._base import (
     Inputs,
     Nest,
     PathLike,
-    Progress,
     Targets,
     Verbose,
     check_verbose,
     checks,
     warn,
 )
-from tfp_bdl._chain import Recorder, can_compile_loop, new_chain
-from tfp_bdl._data import Rows, arrays, streams
-from tfp_bdl._inference import recipe as recipes
-from tfp_bdl._inference.chain import RunningChain, SideBySide
-from tfp_bdl._inference.data import InMemory, TrainingData, fingerprint_of, held_out_data, read
-from tfp_bdl._inference.directory import SampleDirectory, identify_call
-from tfp_bdl._inference.fitted import ThroughFit
-from tfp_bdl._inference.models import (
-    ChainStart,
-    ModelSource,
-    Standardization,
-    initial_loss,
-    likelihood_of,
-    make_model,
-    start_chains,
-)
+from tfp_bdl._inference.budget import Budget, Forecast, Planned, describe_duration
+from tfp_bdl._inference.chain import RunningChain
+from tfp_bdl._inference.closing import closing_line
+from tfp_bdl._inference.data import TrainingData, held_out_data, read
+from tfp_bdl._inference.directory import SampleDirectory
+from tfp_bdl._inference.job import Job, run_chains
+from tfp_bdl._inference.models import Asked, CarriedOn, FromScratch, ModelSource
 from tfp_bdl._keras import datasets
-from tfp_bdl._model import BATCH_NORM_BATCH_FACTOR, derive_seed
 from tfp_bdl._posterior import (
-    BATCH_SIZE,
-    FEWEST_DRAWS,
-    LARGEST_R_HAT,
     Posterior,
-    chain_labels,
-    median_of_finite,
-    read_draws,
-    scalar_columns,
-    split_r_hat,
 )
-from tfp_bdl._store import Chain, local_path
-from tfp_bdl._units import units_of, with_floors, wrap_in_units
+from tfp_bdl._store import local_path
 from tfp_bdl.callbacks import SampleCollector
 from tfp_bdl.likelihoods import Likelihoods
 
 _HARMLESS_EXCESS_LOSS = 0.5  # In nats for each example.
-_MOST_OUTPUTS = 2**24  # The most numbers that are predicted to tell whether the chains agree.
 _IF_DIVERGED = "Look for extreme features or targets, or choose a narrower `prior`."
-_IF_STOPPED = "Ctrl-C, a callback such as `EarlyStopping`, or the end of a generator does that."
+_IF_STOPPED = (
+    "Ctrl-C, an error, a callback such as `EarlyStopping`, or a generator's end does that."
+)
 
 
 def sample(
-    model: ModelSource,
+    model: ModelSource | Posterior,
     x: Inputs,
     y: Targets = None,
     *,
     likelihood: Likelihoods = None,
     sample_weight: Nest = None,
     prior: priors.PriorSpec | Literal["auto"] = "auto",
-    chains: int = 4,
+    chains: int | None = None,
     epochs: int | None = None,
+    max_seconds: float | None = None,
     batch_size: int | None = None,
     temperature: float | Literal["auto"] = "auto",
     num_data: int | None = None,
@@ -87,7 +68,8 @@ def sample(
     Settings that you leave out are chosen from the data, and `Posterior.settings` lists them. With
     the automatic prior and untrained weights, the data may be in any units: `sample` standardises
     it, and the posterior predicts in the original units. A chain that diverges is left out, with a
-    warning. After Ctrl-C, `sample` returns the draws taken so far, if there are any.
+    warning. After Ctrl-C, `sample` returns the draws taken so far, if there are any. Without a
+    `directory`, it does the same after an error, with a warning, once a chain has finished.
 
     >>> import keras, numpy as np, tfp_bdl as bdl
     >>> x, noise = np.random.default_rng(7).normal(size=(2, 100, 1))
@@ -102,7 +84,10 @@ def sample(
     Args:
         model: A function that makes a Keras model, which is called once for each chain. You may
             instead give a built model, which is not changed. Every chain then starts from its
-            weights, so the chains differ less.
+            weights, so the chains differ less. Or give a `Posterior` of `sample` or of a sampler's
+            collector, to carry each chain on from its last draw. `x` and `y` are then all the data,
+            old and new, and the settings that you leave out are the posterior's, or are chosen anew
+            where the data's size matters. The result has only the new draws.
         x: The inputs, in any form that `Posterior` takes. A dataset must yield shuffled batches of
             `(x, y)` or `(x, y, sample_weight)`.
         y: The targets, or None with a dataset.
@@ -114,8 +99,12 @@ def sample(
         prior: A `priors.Prior` for every variable, a dict from regular expressions on the
             variables' paths to priors, or None to use the model's regularizers as the prior.
             `"auto"` refuses a model that has regularizers.
-        chains: The number of chains. More chains help more than longer ones.
-        epochs: The length of each chain.
+        chains: The number of chains: by default 4, or as many as a posterior has. More chains help
+            more than longer ones.
+        epochs: The length of each chain. With `max_seconds`, it is the most that a chain may have.
+        max_seconds: A budget of wall time for the whole call. `sample` times a few steps, and then
+            chooses as many epochs as fit, so one seed can give different lengths. No chain is cut
+            off, so slow callbacks, or a machine that gets busier, can take it past the budget.
         batch_size: The number of examples in a step. A dataset keeps its own batches.
         temperature: 1 samples the Bayesian posterior, and a lower value samples a colder one.
             `"auto"` is 1, except for a convolutional classifier with many weights for its images.
@@ -124,13 +113,14 @@ def sample(
             `"auto"` temperature is then 1, unless a colder one is clearly better on this data.
             Finding that out takes three more chains. Callbacks see the loss on this data.
         directory: Where to keep the draws, instead of in memory, with a backup of each chain. The
-            same call then resumes after a kill, and `Posterior.load` opens the directory.
+            same call then resumes after a kill, with the length and settings that it chose, and
+            the same call with more `chains` adds them. `Posterior.load` opens the directory.
         callbacks: Keras callbacks. The chains then run through `fit`, one after another, which on
             small data is many times slower.
         seed: Sets the initial weights, the batches and the noise. With None, a seed is drawn, which
             `keras.utils.set_random_seed` controls.
-        verbose: 0 prints nothing. Otherwise `sample` prints what it chose, its progress, and
-            whether the chains agree.
+        verbose: 0 prints nothing. Otherwise `sample` prints what it chose, how long it expects to
+            take, its progress, and whether the chains agree.
 
     Returns:
         The draws of all the chains, with equal shares. There are at most 100 for each chain, and
@@ -138,252 +128,136 @@ def sample(
 
     Raises:
         ValueError: Before any step, if the data is empty or not finite, the model is unbuilt or
-            does not suit the data, there is no likelihood, `epochs` is too few to sample, or the
-            data is far from unit scale and cannot be standardised.
+            does not suit the data, there is no likelihood, `epochs` or `max_seconds` is too small
+            to sample, the data is far from unit scale and cannot be standardised, or a posterior
+            has no chains to carry on.
         FileExistsError: If `directory` belongs to another run. The message says what differs.
         FloatingPointError: If every chain diverges.
     """
-    options: dict[str, Any] = {
-        "likelihood": likelihood,
-        "prior": prior if _is_auto(prior) else priors.check_spec(prior),
-        "chains": checks.integer("chains", chains),
-        "epochs": checks.optional_integer("epochs", epochs),
-        "batch_size": checks.optional_integer("batch_size", batch_size),
-        "temperature": None if _is_auto(temperature) else _checked_temperature(temperature),
-    }
+    budget = Budget(max_seconds)
+    origin = CarriedOn(model) if isinstance(model, Posterior) else FromScratch(model)
+    asked = Asked(
+        likelihood,
+        prior if _is_auto(prior) else priors.check_spec(prior),
+        checks.optional_integer("chains", chains) or origin.chains,
+        checks.optional_integer("epochs", epochs),
+        checks.optional_integer("batch_size", batch_size),
+        None if _is_auto(temperature) else _checked_temperature(temperature),
+        has_budget=max_seconds is not None,
+        is_users_temperature=not _is_auto(temperature),
+    )
     callbacks, verbose = _checked_callbacks(callbacks), check_verbose(verbose)
-    data = read(x, y, sample_weight, num_data)
+    data = read(x, y, sample_weight, num_data, origin.columns)
     held_out = held_out_data(validation_data, data.columns)
     workers = Workers(model if isinstance(model, keras.Model) else None)
-    with datasets.keeping_position(x), _opened(directory, workers) as opened:
-        if seed is None and opened is not None:
-            seed = opened.chosen().get("seed")
+    if workers.are_several and asked.has_budget:
+        rule = "None on several workers, which must all take the same steps; give `epochs`"
+        raise ValueError(checks.message("max_seconds", rule, max_seconds))
+    with datasets.keeping_position(x), _opened(directory, data, workers) as opened:
+        if seed is None and opened is not None and opened.has_run:
+            seed = opened.seed
         seed = workers.on_chief(functools.partial(checks.seed, seed))
-        job = _Job.prepare(model, data, held_out, opened, seed=seed, **options)
-        if job.tunes_temperature:
-            job.recipe = job.recipe.at(job.best_temperature(verbose))
-        running = job.make_chains(opened)
-        if verbose:
-            print(_describe_plan(running))
-        with _keeping_draws(running):
-            job.run(running, callbacks, verbose)
-        _drop_high_loss_chains(running, job.first_loss)
+        asked = origin.complete(asked, data)
+        job = Job.prepare(origin, asked, data, held_out, callbacks, opened, seed)
+        is_timed = (bool(verbose) or asked.has_budget) and not workers.are_several
+        running = _run(job, budget if is_timed else None, opened, verbose)
+        _drop_high_loss_chains(running, job.first_loss, opened.earlier_chains if opened else 0)
     posterior = job.posterior_of(_chains_with_draws(running))
     if verbose:
-        with _keeping_draws(running):
-            print(_describe_agreement(posterior, data.some.x))
+        with _keeping_draws(running, after_errors=True):
+            print(closing_line(posterior, data.some, held_out))
     return posterior
 
 
-@dataclasses.dataclass
-class _Job:
-    """A call of `sample` that has been checked: what its chains share, and where each starts.
+def _run(
+    job: Job,
+    budget: Budget | None,
+    directory: SampleDirectory | None,
+    verbose: Verbose,
+) -> list[RunningChain]:
+    """Settles the length and the temperature, and runs the chains. `budget` makes it time them."""
+    path = directory.store.path if directory else None
+    forecast = budget and Forecast(job.recipe, job.inputs, path, budget.trial_seconds)
+    if budget and forecast and budget.max_seconds and not job.is_resumed:
+        job.fit_into(budget, lambda n: forecast.seconds(job.stages(n, verbose)))
 
-    Attributes:
-        inputs: The batches to measure BatchNorm's statistics on, if a model has BatchNorm.
-        first_loss: The loss of the first chain's initial weights.
-        is_users_model: Whether the model is the user's own, which must not be changed.
-        tunes_temperature: Whether pilot chains are to choose the temperature on `held_out`.
-    """
-
-    data: TrainingData
-    held_out: Rows | None
-    inputs: list[Rows]
-    likelihood: Likelihoods
-    standardization: Standardization
-    starts: list[ChainStart]
-    recipe: recipes.Recipe
-    seed: int
-    first_loss: float
-    is_users_model: bool
-    tunes_temperature: bool
-
-    @classmethod
-    def prepare(
-        cls,
-        source: ModelSource,
-        data: TrainingData,
-        held_out: Rows | None,
-        directory: SampleDirectory | None,
-        *,
-        likelihood: Likelihoods,
-        prior: priors.PriorSpec | str,
-        chains: int,
-        seed: int,
-        **asked: Any,
-    ) -> Self:
-        """Bad input raises here, before any step. `asked` is passed on to `recipe.choose`.
-
-        What an earlier call in `directory` chose is kept.
-        """
-        seeds = [derive_seed(seed, index) for index in range(chains)]
-        models = [make_model(source, data.some, each) for each in seeds]
-        likelihood = likelihood_of(models[0], likelihood)
-        recipe = recipes.choose(models, data, likelihood, **asked)
-        is_users_model = isinstance(source, keras.Model) or len(set(models)) < chains
-        tunes = asked["temperature"] is None and bool(held_out) and recipes.classifies(likelihood)
-        forward_batch_size = BATCH_NORM_BATCH_FACTOR * recipe.batch_size
-        score = functools.partial(initial_loss, batch_size=max(forward_batch_size, BATCH_SIZE))
-
-        def priors_of(model: keras.Model) -> list[priors.Prior | None]:
-            if isinstance(prior, str):
-                return recipes.priors_for(model, likelihood)
-            return priors.resolve(prior, model.trainable_weights)
-
-        first = ChainStart.of(models[0], priors_of, seeds[0])
-        loss = score(first, likelihood, data.to_check())
-        if held_out is not None:
-            score(first, likelihood, held_out)
-        if directory is not None:
-            call = identify_call(
-                models, priors_of, likelihood, data, recipe, is_users_model=is_users_model
-            )
-            call |= {"seed": seed, "temperature": asked["temperature"] or "auto"}
-            call["validation_data"] = fingerprint_of(held_out) if held_out and tunes else None
-            directory.claim(call, data)
-
-        batches = data.excerpt(forward_batch_size)
-        if chosen := directory and directory.chosen():
-            standardization = Standardization.read(chosen, chains)
-            recipe, tunes = recipe.at(chosen["temperature"]), False
-            if "units" not in chosen:  # Version 0.2 began the run, so this only warns of the units.
-                Standardization.choose(models[:1], likelihood, batches, has_own_prior=True)
-        else:
-            has_own_prior = not isinstance(prior, str)
-            standardization = Standardization.choose(
-                models, likelihood, batches, has_own_prior=has_own_prior
-            )
-        units = dict(zip(models, standardization.units, strict=True))
-        wrapped = {model: wrap_in_units(model, each) for model, each in units.items()}
-        models = [wrapped[model] for model in models]
-        likelihood = with_floors(likelihood, standardization.floors)
-        if models[0] is not first.model:
-            first = ChainStart.of(models[0], priors_of, seeds[0])
-            loss = score(first, likelihood, data.to_check())
-
-        starts = start_chains(first, models, seeds, priors_of, data.some)
-        inputs = batches if any(start.refresher for start in starts) else []
-        for start in starts:
-            if start.refresher:  # This traces the pass on the main thread, and fails early.
-                start.refresher.statistics(start.model.get_weights(), inputs[:1])
-        made = data, held_out, inputs, likelihood, standardization, starts, recipe
-        return cls(*made, seed, loss, is_users_model, tunes)
-
-    def best_temperature(self, verbose: Verbose) -> float:
-        """Runs a pilot chain at each temperature, all from one start and on the same batches."""
-        temperatures, first = recipes.PILOT_TEMPERATURES, self.starts[0]
+    if job.tunes_temperature:
+        pilots = job.pilot_chains()
         if verbose:
-            print(f"Choosing among the temperatures {temperatures} on `validation_data`.")
-        pilots = [
-            RunningChain(first, self.recipe.at(each), Recorder(self._new_chain(first)), self.inputs)
-            for each in temperatures
-        ]
-        self.run(pilots, [], verbose)
-        finished = [pilot for pilot in pilots if pilot.is_finished] or _chains_with_draws(pilots)
-        assert self.held_out is not None
-        posteriors = {pilot.recipe.temperature: self.posterior_of([pilot]) for pilot in finished}
-        return recipes.choose_temperature(posteriors, self.held_out)
+            temperatures = tuple(pilot.recipe.temperature for pilot in pilots)
+            text = f"Choosing among the temperatures {temperatures} on `validation_data`."
+            if forecast:
+                seconds = forecast.seconds(job.stages(job.recipe.epochs, verbose))
+                text += f" With the chains, that will take {describe_duration(seconds)}."
+            print(text)
+        run_chains(job.pilots_runner, pilots, verbose)
+        job.take_best_temperature(
+            [p for p in pilots if p.is_finished] or _chains_with_draws(pilots)
+        )
 
-    def make_chains(self, directory: SampleDirectory | None) -> list[RunningChain]:
-        """Each chain, at its start or at its checkpoint in `directory`."""
-        chains = list(map(self._new_chain, self.starts))
-        if directory is None:
-            return [
-                RunningChain(start, self.recipe, Recorder(chain), self.inputs)
-                for start, chain in zip(self.starts, chains, strict=True)
-            ]
-        chosen = {"seed": self.seed, "temperature": self.recipe.temperature}
-        chosen |= self.standardization.as_json()
-        running, stored = [], directory.open_chains(chains, self.likelihood, chosen)
-        for start, (recorder, checkpoint) in zip(self.starts, stored, strict=True):
-            running.append(RunningChain(start, self.recipe, recorder, self.inputs))
-            running[-1].resume_from(checkpoint)
-        return running
+    if not job.is_resumed:
+        _warn_if_short(job)
+    running = job.make_chains(directory)
+    left = [
+        Planned(chain.start, chain.recipe, chain.step) for chain in running if not chain.has_ended
+    ]
+    seconds = forecast.seconds([job.last_stage(left, verbose)]) if forecast else 0.0
+    if verbose:
+        duration = f" That will take {describe_duration(seconds)}." if seconds else ""
+        print(_describe_plan(running) + duration)
+    if job.is_resumed and budget and seconds > max(budget.left, 0):
+        warn(
+            f"A resumed run keeps its plan, whose rest takes {describe_duration(seconds)}. That is "
+            "more than `max_seconds` leaves."
+        )
+    # A directory loses nothing to an error, which the user can then mend before resuming.
+    with _keeping_draws(running, after_errors=directory is None):
+        run_chains(job.runner, running, verbose)
+    return running
 
-    def run(
-        self,
-        chains: list[RunningChain],
-        callbacks: list[keras.callbacks.Callback],
-        verbose: Verbose,
-    ) -> None:
-        length = self.recipe.steps
-        progress = Progress(verbose, length * len(chains), unit="step")
 
-        def report() -> None:
-            progress.move_to(sum(length if chain.has_ended else chain.step for chain in chains))
-
-        runner: SideBySide | ThroughFit | None = None if callbacks else self._compiled_runner
-        if runner is None:
-            held_out = self.held_out and keras.utils.pack_x_y_sample_weight(*self.held_out)
-            runner = ThroughFit(
-                self.data, self.likelihood, callbacks, held_out, copies=self.is_users_model
-            )
-        try:
-            runner.run([chain for chain in chains if not chain.has_ended], report)
-        finally:
-            progress.finish()
-
-    def posterior_of(self, chains: Sequence[RunningChain]) -> Posterior:
-        draws = [draw for chain in chains for draw in chain.recorder.in_order()]
-        return Posterior(draws, self.likelihood)
-
-    @functools.cached_property
-    def _compiled_runner(self) -> SideBySide | None:
-        """None if the data or a model needs `fit`."""
-        can_compile = all(can_compile_loop(start.model) for start in self.starts)
-        if can_compile and isinstance(self.data, InMemory):
-            return SideBySide(self.data.rows, self.likelihood)
-        return None
-
-    def _new_chain(self, start: ChainStart) -> Chain:
-        pairs = zip(start.model.trainable_weights, start.priors, strict=True)
-        return new_chain(start.function, start.weights, self._settings(start), pairs)
-
-    def _settings(self, start: ChainStart) -> dict[str, Any]:
-        """The chain's part of `Posterior.settings`."""
-        texts = list(map(priors.describe, start.priors))
-        paths = map(path_of, start.model.trainable_weights)
-        units = units_of(start.model)
-        scalings = {"x": units.inputs, "y": units.outputs}
-        optional = {
-            "columns": self.data.columns,
-            "standardized": [name for name, scaling in scalings.items() if scaling],
-            "has_noise_floor": any(self.standardization.floors),
-        }
-        return {
-            "method": "AutoSGHMC",
-            "temperature": self.recipe.temperature,
-            "prior": texts[0] if len(set(texts)) == 1 else dict(zip(paths, texts, strict=True)),
-            "epochs": self.recipe.epochs,
-            "batch_size": self.recipe.batch_size,
-            "num_data": self.recipe.num_data,
-            "seed": self.seed,
-        } | {name: value for name, value in optional.items() if value}
+def _warn_if_short(job: Job) -> None:
+    recipe = job.recipe
+    if problem := recipe.sampler.shortfall(recipe.batch_size, recipe.temperature):
+        is_by_budget = job.asked.has_budget and recipe.epochs != job.asked.epochs
+        limit = "max_seconds" if is_by_budget else "epochs"
+        warn(f"Each chain {problem}, so its draws may be too far apart. Raise `{limit}`.")
 
 
 @contextlib.contextmanager
-def _keeping_draws(chains: Sequence[RunningChain]) -> Iterator[None]:
-    """Neither Ctrl-C nor an error after the last step loses the draws that have been taken."""
+def _keeping_draws(chains: Sequence[RunningChain], *, after_errors: bool) -> Iterator[None]:
+    """Ctrl-C loses no draw, and an error after the last step loses none.
+
+    With `after_errors`, nor does an error at any time after a chain has finished.
+    """
     try:
         yield
     except KeyboardInterrupt:
         if not any(chain.has_draws for chain in chains):
             raise
     except Exception as error:
-        if not (any(c.has_draws for c in chains) and all(c.has_ended for c in chains)):
+        if any(c.has_draws for c in chains) and all(c.has_ended for c in chains):
+            warn(f"The posterior is whole, but after the last step there was an error: {error!r}")
+        elif after_errors and any(chain.is_finished for chain in chains):
+            warn(f"An error ended the run, and the draws taken before it are kept: {error!r}")
+        else:
             raise
-        warn(f"The posterior is whole, but after the last step there was an error: {error!r}")
 
 
-def _drop_high_loss_chains(chains: Sequence[RunningChain], first_loss: float) -> None:
-    """A chain can blow up and yet stay finite. Its draws would then spoil the posterior."""
+def _drop_high_loss_chains(chains: Sequence[RunningChain], first_loss: float, earlier: int) -> None:
+    """A chain can blow up and yet stay finite. Its draws would then spoil the posterior.
+
+    The first `earlier` chains keep their files, which an earlier call's posterior may still read.
+    """
     losses = {chain: float(np.median(chain.losses)) for chain in chains if chain.has_draws}
     best = min(losses.values(), default=first_loss)
     for chain, loss in losses.items():
         # On few examples, or with many outputs for each, healthy chains differ by more.
         by_chance = 20 / chain.recipe.num_data
         if loss > best + max(_HARMLESS_EXCESS_LOSS + by_chance, (first_loss - best) / 2):
-            chain.drop(f"its loss stayed at {loss:.3g}, where another's was {best:.3g}")
+            chain.fault = f"its loss stayed at {loss:.3g}, where another's was {best:.3g}"
+            if chain not in chains[:earlier]:
+                chain.drop(chain.fault)
 
 
 def _chains_with_draws(chains: Sequence[RunningChain]) -> list[RunningChain]:
@@ -423,36 +297,15 @@ def _describe_plan(chains: Sequence[RunningChain]) -> str:
     return text
 
 
-def _describe_agreement(posterior: Posterior, x: Nest) -> str:
-    """Says whether the chains predict alike on the inputs `x`."""
-    chains = chain_labels(posterior)
-    if len(chains) < 2 or min(map(len, chains)) < FEWEST_DRAWS:
-        return "There are too few chains or draws to tell whether the chains agree."
-    if streams.is_joined(streams.Rows(x)):
-        x = iter([(x,)])  # Only a dataset's batch stays whole.
-    else:
-        one = posterior[0].predict_draws(arrays.take(x, slice(1)), verbose=0)
-        outputs = len(posterior) * sum(head.size for head in arrays.leaves(one))
-        x = arrays.take(x, slice(max(_MOST_OUTPUTS // outputs, 1)))
-    heads = read_draws(posterior, x, batch_size=BATCH_SIZE, verbose=0).heads
-    r_hat = median_of_finite(split_r_hat(scalar_columns(heads), chains))
-    if r_hat <= LARGEST_R_HAT:
-        return f"The {len(chains)} chains agree: the median R-hat of a prediction is {r_hat:.2f}."
-    return (
-        f"The {len(chains)} chains do not agree: the median R-hat of a prediction is {r_hat:.2f}. "
-        "Each saw part of the posterior, as is usual for a network; more chains would see more."
-    )
-
-
 def _opened(
-    directory: PathLike | None, workers: Workers
+    directory: PathLike | None, data: TrainingData, workers: Workers
 ) -> contextlib.AbstractContextManager[SampleDirectory | None]:
     if directory is None:
         return contextlib.nullcontext()
     if workers.are_several:
         rule = "None on several workers; use `fit` with a collector and `BackupAndRestore` there"
         raise ValueError(checks.message("directory", rule, directory))
-    return contextlib.closing(SampleDirectory(local_path("directory", directory)))
+    return contextlib.closing(SampleDirectory(local_path("directory", directory), data))
 
 
 def _checked_temperature(temperature: Any) -> float:

@@ -11,6 +11,11 @@ import numpy as np
 from tfp_bdl._backend import ops
 from tfp_bdl._rules import Automatic, Step
 
+_SAMPLER_FIELDS_OF_0_2 = (
+    *("num_data", "steps", "cycles", "exploration", "tolerance"),
+    *("excess_loss", "restart", "momentum", "full_batch"),
+)
+
 
 def has_checksums(manifest: Mapping[str, Any]) -> bool:
     """Whether a store's JSON files must have a checksum. Those of format 1 have none."""
@@ -46,23 +51,35 @@ def is_markov(description: Mapping[str, Any], header: Mapping[str, Any]) -> bool
     return header["key"] is None if description["markov"] is None else description["markov"]
 
 
-def upgrade_sample_call(
-    old: Mapping[str, Any], new: Mapping[str, Any], models: Sequence[Any]
+def upgrade_sample_start(
+    start: Mapping[str, Any], models: Sequence[Any], *, is_weighted: bool
 ) -> dict[str, Any]:
-    """The `call` in the `start.json` of version 0.2's `sample`, in the current form.
+    """The `start.json` of version 0.2's `sample`, in the current form but for the noise floors.
 
-    `new` is the current call, and `models` has the identity of each stored chain's model. Version
-    0.2 stored the temperature that it chose, and one hash of the arrays.
+    `models` has the identity of each stored chain's model. Version 0.2 stored one hash of the
+    arrays. It did not say which settings had been given, so they all move to the plan.
     """
-    dropped = {"sampler", "data", "validation_data"}
-    if new["temperature"] == "auto":
-        dropped.add("temperature")
-    call = {key: value for key, value in old.items() if key not in dropped}
+    old, temperature = start["call"], start["chosen"]["temperature"]
+    values, draw_steps = old["sampler"]
+    sampler = dict(zip(_SAMPLER_FIELDS_OF_0_2, values, strict=True))
+    if not sampler["full_batch"]:  # The stored tolerance is from before any pilot chains.
+        sampler["tolerance"] = min(max(5 / old["epochs"], 0.05), 0.2) / min(temperature, 1)
+    plan = {
+        "batch_size": old["batch_size"],
+        "epochs": old["epochs"],
+        "steps_per_epoch": sampler["steps"] // old["epochs"],
+        "temperature": temperature,
+        "sampler": sampler,
+        "draw_steps": draw_steps,
+        "is_weighted": is_weighted,
+    }
+    call = {key: old[key] for key in ("seed", "likelihood", "num_data", "columns") if key in old}
     given_weights = [each[2] for each in old["model"]]
     by_chain = {"prior": old["prior"], "model": models, "given weights": given_weights}
-    for key, values in by_chain.items():
-        call[key] = {f"chain {index}": value for index, value in enumerate(values)}
-    return call | ({"data's hash": old["data"]} if old["data"] else {"data": {}})
+    for key, each in by_chain.items():
+        call[key] = {f"chain {index}": value for index, value in enumerate(each)}
+    call |= {"data's hash": old["data"]} if old["data"] else {"data": {}}
+    return {"call": call, "chosen": {"seed": start["chosen"]["seed"], "plan": plan}}
 
 
 def upgrade_auto_sghmc(

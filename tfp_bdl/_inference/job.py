@@ -1,0 +1,266 @@
+"""One call of `sample`, from its checked arguments to chains that are ready to run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+
+from tfp_bdl import priors
+from tfp_bdl._backend import path_of
+from tfp_bdl._base import Progress, Verbose
+from tfp_bdl._chain import Recorder, can_compile_loop, new_chain
+from tfp_bdl._data import Rows, arrays, streams
+from tfp_bdl._inference import recipe as recipes
+from tfp_bdl._inference.budget import Budget, Planned, Runner, Stage
+from tfp_bdl._inference.chain import RunningChain, SideBySide
+from tfp_bdl._inference.data import InMemory, TrainingData
+from tfp_bdl._inference.directory import SampleDirectory, identify_call
+from tfp_bdl._inference.fitted import ThroughFit
+from tfp_bdl._inference.models import (
+    Asked,
+    CarriedOn,
+    ChainStart,
+    FromScratch,
+    Standardization,
+    initial_loss,
+    likelihood_of,
+    start_chains,
+)
+from tfp_bdl._model import BATCH_NORM_BATCH_FACTOR
+from tfp_bdl._posterior import BATCH_SIZE, Posterior
+from tfp_bdl._store import Chain
+from tfp_bdl._units import network_of, units_of, with_floors, wrap_in_units
+from tfp_bdl.likelihoods import Likelihoods
+
+_MOST_ROWS_IN_CLOSING = 2048
+
+
+@dataclasses.dataclass
+class Job:
+    """A call of `sample` that has been checked: what its chains share, and where each starts.
+
+    Attributes:
+        inputs: The batches to measure BatchNorm's statistics on, if a model has BatchNorm.
+        choose: `recipe.choose` for these models and data.
+        first_loss: The loss of the first chain's model, as it was made.
+        is_users_model: Whether the model is the user's own, which must not be changed.
+        is_resumed: Whether `recipe` is a directory's, and so cannot change.
+        tunes_temperature: Whether pilot chains are to choose the temperature on `held_out`.
+    """
+
+    asked: Asked
+    data: TrainingData
+    held_out: Rows | None
+    callbacks: Sequence[keras.callbacks.Callback]
+    inputs: list[Rows]
+    likelihood: Likelihoods
+    standardization: Standardization
+    starts: list[ChainStart]
+    recipe: recipes.Recipe
+    choose: Callable[..., recipes.Recipe]
+    seed: int
+    first_loss: float
+    is_users_model: bool
+    is_resumed: bool
+    tunes_temperature: bool
+    has_noise_floor: bool
+
+    @classmethod
+    def prepare(
+        cls,
+        origin: FromScratch | CarriedOn,
+        asked: Asked,
+        data: TrainingData,
+        held_out: Rows | None,
+        callbacks: Sequence[keras.callbacks.Callback],
+        directory: SampleDirectory | None,
+        seed: int,
+    ) -> Self:
+        """Bad input raises here, before any step. What `directory` chose earlier is kept."""
+        seeds = origin.seeds(seed, asked.chains)
+        models = origin.models(seeds, data.some)
+        likelihood = likelihood_of(models[0], asked.likelihood)
+        choose = functools.partial(recipes.choose, models, data, likelihood)
+        stored = directory if directory and directory.has_run else None
+        recipe = stored.recipe if stored else choose(**asked.for_recipe())
+        if directory is not None:
+            given = origin.hash_given_weights(models)
+            call = identify_call(models, given, likelihood, asked, data, held_out, recipe.epochs)
+            directory.claim(call | {"seed": seed})
+        networks = list(map(network_of, models))
+
+        def priors_of(model: keras.Model) -> list[priors.Prior | None]:
+            if not isinstance(asked.prior, str):
+                return priors.resolve(asked.prior, model.trainable_weights)
+            index = networks.index(network_of(model))
+            known = origin.priors(index, model) or (stored and stored.priors(index, model))
+            return known or recipes.priors_for(model, likelihood)
+
+        forward_batch_size = BATCH_NORM_BATCH_FACTOR * recipe.batch_size
+        score = functools.partial(initial_loss, batch_size=max(forward_batch_size, BATCH_SIZE))
+        first = ChainStart.of(models[0], priors_of, seeds[0])
+        loss = score(first, likelihood, data.to_check())
+        if held_out is not None:
+            score(first, likelihood, held_out)
+
+        batches = data.excerpt(forward_batch_size)
+        standardize = functools.partial(
+            origin.standardization,
+            likelihood=likelihood,
+            batches=batches,
+            has_own_prior=not isinstance(asked.prior, str),
+        )
+        found = stored.standardization(models, standardize) if stored else standardize(models)
+        units = dict(zip(models, found.units, strict=True))
+        wrapped = {model: wrap_in_units(model, each) for model, each in units.items()}
+        likelihood = with_floors(likelihood, found.floors)
+        if wrapped[first.model] is not first.model:
+            first = ChainStart.of(wrapped[first.model], priors_of, seeds[0])
+            loss = score(first, likelihood, data.to_check())
+
+        starts = start_chains(first, [wrapped[m] for m in models], seeds, priors_of, data.some)
+        starts = origin.moved(starts)
+        inputs = batches if any(start.refresher for start in starts) else []
+        for start in starts:
+            if start.refresher:  # This traces the pass on the main thread, and fails early.
+                start.refresher.statistics(start.model.get_weights(), inputs[:1])
+
+        tunes = asked.temperature is None and bool(held_out) and recipes.classifies(likelihood)
+        return cls(
+            *(asked, data, held_out, callbacks, inputs, likelihood, found, starts, recipe, choose),
+            seed=seed,
+            first_loss=loss,
+            is_users_model=origin.is_users(models),
+            is_resumed=bool(stored),
+            tunes_temperature=tunes and not stored,
+            has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
+        )
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        return self._through_fit(self.callbacks) if self.callbacks else self.pilots_runner
+
+    @functools.cached_property
+    def pilots_runner(self) -> Runner:
+        """It has no callbacks. It is the compiled loop, unless the data or a model needs `fit`."""
+        can_compile = all(can_compile_loop(start.model) for start in self.starts)
+        if can_compile and isinstance(self.data, InMemory):
+            return SideBySide(self.data.rows, self.likelihood)
+        return self._through_fit([])
+
+    def recipe_with(self, **changes: Any) -> recipes.Recipe:
+        """The recipe of the call that also gave the current batch size and epochs, and these."""
+        kept = {"batch_size": self.recipe.batch_size, "epochs": self.recipe.epochs}
+        return self.choose(**self.asked.for_recipe() | kept | changes)
+
+    def stages(self, epochs: int, verbose: Verbose) -> list[Stage]:
+        """Any pilot chains, and then the chains, if all have this length."""
+        recipe = self.recipe_with(epochs=epochs)
+        last = self.last_stage([Planned(start, recipe) for start in self.starts], verbose)
+        if not self.tunes_temperature:
+            return [last]
+        return [Stage(self.pilots_runner, self._pilots(epochs), self._count_held_out()), last]
+
+    def last_stage(self, chains: Sequence[Planned], verbose: Verbose) -> Stage:
+        """With the predictions that the closing line makes."""
+        rows = self._count_held_out() or streams.count_examples(self.data.some)
+        return Stage(self.runner, chains, min(rows, _MOST_ROWS_IN_CLOSING) if verbose else 0)
+
+    def fit_into(self, budget: Budget, seconds_for: Callable[[int], float]) -> None:
+        """Sets the length. The batch size stays, since the step was timed with it."""
+        least = recipes.fewest_epochs(self.recipe.steps_per_epoch)
+        epochs = budget.most_epochs(seconds_for, least, self.asked.epochs)
+        self.recipe = self.recipe_with(epochs=epochs)
+
+    def pilot_chains(self) -> list[RunningChain]:
+        return [
+            RunningChain(start, recipe, Recorder(self._new_chain(start)), self.inputs)
+            for start, recipe, _ in self._pilots(self.recipe.epochs)
+        ]
+
+    def take_best_temperature(self, pilots: Sequence[RunningChain]) -> None:
+        assert self.held_out is not None
+        posteriors = {pilot.recipe.temperature: self.posterior_of([pilot]) for pilot in pilots}
+        best = recipes.choose_temperature(posteriors, self.held_out)
+        self.recipe = self.recipe_with(temperature=best)
+
+    def make_chains(self, directory: SampleDirectory | None) -> list[RunningChain]:
+        """Each chain, at its start or at its checkpoint in `directory`."""
+        chains = list(map(self._new_chain, self.starts))
+        if directory is None:
+            return [
+                RunningChain(start, self.recipe, Recorder(chain), self.inputs)
+                for start, chain in zip(self.starts, chains, strict=True)
+            ]
+        chosen = {"seed": self.seed, "plan": self.recipe.as_json()}
+        chosen |= {"floors": self.standardization.floors}
+        running, stored = [], directory.open_chains(chains, self.likelihood, chosen)
+        for start, (recorder, checkpoint) in zip(self.starts, stored, strict=True):
+            running.append(RunningChain(start, self.recipe, recorder, self.inputs))
+            running[-1].resume_from(checkpoint)
+        return running
+
+    def posterior_of(self, chains: Sequence[RunningChain]) -> Posterior:
+        draws = [draw for chain in chains for draw in chain.recorder.in_order()]
+        return Posterior(draws, self.likelihood)
+
+    def _through_fit(self, callbacks: Sequence[keras.callbacks.Callback]) -> ThroughFit:
+        held_out = self.held_out and keras.utils.pack_x_y_sample_weight(*self.held_out)
+        return ThroughFit(
+            self.data, self.likelihood, callbacks, held_out, copies=self.is_users_model
+        )
+
+    def _count_held_out(self) -> int:
+        """Roughly, for a dataset: its batches are taken to be like those of the training data."""
+        if self.held_out is None:
+            return 0
+        size = self.recipe.batch_size if arrays.is_stream(self.held_out.x) else 1
+        return size * (arrays.count_batches(self.held_out.x, 1) or self.recipe.steps_per_epoch)
+
+    def _pilots(self, epochs: int) -> list[Planned]:
+        """A chain at each temperature, all from one start and on the same batches."""
+        return [
+            Planned(self.starts[0], self.recipe_with(epochs=epochs, temperature=each))
+            for each in recipes.PILOT_TEMPERATURES
+        ]
+
+    def _new_chain(self, start: ChainStart) -> Chain:
+        pairs = zip(start.model.trainable_weights, start.priors, strict=True)
+        return new_chain(start.function, start.weights, self._settings(start), pairs)
+
+    def _settings(self, start: ChainStart) -> dict[str, Any]:
+        """The chain's part of `Posterior.settings`."""
+        texts = list(map(priors.describe, start.priors))
+        paths = map(path_of, start.model.trainable_weights)
+        units = units_of(start.model)
+        scalings = {"x": units.inputs, "y": units.outputs}
+        optional = {
+            "columns": self.data.columns,
+            "standardized": [name for name, scaling in scalings.items() if scaling],
+            "is_cooled": not self.asked.is_users_temperature and self.recipe.temperature < 1,
+            "has_noise_floor": self.has_noise_floor,
+        }
+        return {
+            "method": "AutoSGHMC",
+            "temperature": self.recipe.temperature,
+            "prior": texts[0] if len(set(texts)) == 1 else dict(zip(paths, texts, strict=True)),
+            "epochs": self.recipe.epochs,
+            "batch_size": self.recipe.batch_size,
+            "num_data": self.recipe.num_data,
+            "seed": self.seed,
+        } | {name: value for name, value in optional.items() if value}
+
+
+def run_chains(runner: Runner, chains: Sequence[RunningChain], verbose: Verbose) -> None:
+    """Runs the chains that have not ended, with a progress bar."""
+    progress = Progress(verbose, sum(chain.recipe.steps for chain in chains), unit="step")
+
+    def report() -> None:
+        progress.move_to(sum(c.recipe.steps if c.has_ended else c.step for c in chains))
+
+    try:
+        runner.run([chain for chain in chains if not chain.has_ended], report)
+    finally:
+        progress.finish()
