@@ -92,10 +92,11 @@ def compare(python, case, images):
 def cost(name, model, x, y, batch_size):
     model.compile("adam", bdl.likelihoods.Categorical())
     options = {"batch_size": batch_size, "verbose": 0}
+    plain = {"prior": bdl.priors.Normal(), **options}  # Its spread is not searched for.
     functions = {
         "predict": lambda: model.predict(x, **options),
-        "auto": lambda: bdl.laplace(model, x, y, **options),
-        "kronecker": lambda: bdl.laplace(model, x, y, curvature="kronecker", **options),
+        "auto": lambda: bdl.laplace(model, x, y, **plain),
+        "kronecker": lambda: bdl.laplace(model, x, y, curvature="kronecker", **plain),
     }
     seconds = common.time_side_by_side(functions, rounds=3)
     ratios = {key: round(common.median_ratio(seconds, key, "predict"), 2) for key in functions}

@@ -111,13 +111,15 @@ def methods(model, train, validation):
         whole = keras.Sequential([keras.Input((28, 28, 1)), body, head])
         return bdl.Posterior.from_chain(whole, states, likelihood=LIKELIHOOD)
 
-    def laplace(layers):
-        return bdl.laplace(model, *train, layers=layers, verbose=0)
+    def laplace(**options):
+        return timed(lambda: bdl.laplace(model, *train, seed=0, verbose=0, **options))
 
     yield "temperature scaling", timed(bdl.diagnostics.scale_temperature, point(model), *validation)
-    yield "Laplace, last layer", timed(laplace, "last")
-    if is_deep:
-        yield "Laplace, all layers", timed(laplace, "all")
+    for layers in ("last", "all") if is_deep else ("last",):
+        yield f"Laplace, {layers}", (found := laplace(layers=layers))
+        prior = bdl.priors.Normal(found[0].settings["prior_scale"])
+        yield f"Laplace, {layers}, not narrowed", laplace(layers=layers, prior=prior)
+    yield "Laplace, last, with validation_data", laplace(validation_data=validation)
     rates = (0.003, 0.01, 0.03) if is_deep else (0.003, 0.01, 0.03, 0.1)
     yield (
         "SWAG",

@@ -281,7 +281,7 @@ def test_random_probes_estimate_the_curvature_of_many_outputs(monkeypatch):
 def test_a_thousand_classes_and_what_would_not_fit():
     model = keras.Sequential([keras.Input((3,)), layers.Dense(300), layers.Dense(1000, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
-    posterior = bdl.laplace(model, X, LABELS, num_draws=3)
+    posterior = bdl.laplace(model, X, LABELS, prior=PRIOR, num_draws=3)
     assert (posterior.settings["curvature"], posterior.settings["exact_curvature"]) == (
         "kronecker",
         True,

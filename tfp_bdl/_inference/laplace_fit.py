@@ -1,9 +1,8 @@
 """`laplace`: a posterior around weights that are trained already."""
 
-import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import keras
@@ -11,18 +10,25 @@ import numpy as np
 
 from tfp_bdl import likelihoods, priors
 from tfp_bdl._backend import compiling, ops, path_of, positions_of
-from tfp_bdl._base import Inputs, Progress, Targets, Verbose, check_verbose, checks
-from tfp_bdl._data import arrays, streams
+from tfp_bdl._base import Inputs, Nest, Progress, Targets, Verbose, check_verbose, checks
+from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._graph import graphs, programs
+from tfp_bdl._inference.data import held_out_data
 from tfp_bdl._inference.laplace_gaussian import (
     UNKNOWN,
     Batches,
-    BlockPosterior,
     Evidence,
+    Gaussian,
     NoiseScales,
 )
 from tfp_bdl._inference.laplace_plan import KINDS, CurvaturePlan
-from tfp_bdl._inference.laplace_sweeps import ByBackpropagation, Fisher, OfOutputLayers, Sweep
+from tfp_bdl._inference.laplace_sweeps import (
+    ByBackpropagation,
+    Fisher,
+    OfOutputLayers,
+    Reservoir,
+    Sweep,
+)
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import (
     ModelFunction,
@@ -33,7 +39,7 @@ from tfp_bdl._model import (
     is_squared_error,
     likelihood_of,
     per_head,
-    preprocessed_pairs,
+    preprocessor_of,
 )
 from tfp_bdl._posterior import Posterior, gaussian_draws
 from tfp_bdl._store import Chain, Draw, Record, Values
@@ -55,6 +61,8 @@ def laplace(
     x: Inputs,
     y: Targets = None,
     *,
+    sample_weight: Nest = None,
+    validation_data: tuple[Inputs, Targets] | Inputs | None = None,
     layers: WeightChoice = "last",
     curvature: str = "auto",
     prior: priors.PriorSpec | Literal["auto"] = "auto",
@@ -69,6 +77,10 @@ def laplace(
     Its precision is the Gauss-Newton curvature plus the prior's. The draws are of the network
     linearised in the chosen weights, up to a last softmax, sigmoid, exponential or softplus. The
     model is not changed.
+
+    That Gaussian is too wide for a classifier that separates its training data. So by default it is
+    narrowed until the draws' NLL is within 0.01 of the network's, by a leave-one-out estimate on
+    the training rows. The directions that the data does not determine are narrowed last.
 
     Daxberger et al. 2021, [Laplace Redux: Effortless Bayesian Deep
     Learning](https://arxiv.org/abs/2106.14806); Immer, Korzepa & Bauer 2021, [Improving Predictions
@@ -92,9 +104,14 @@ def laplace(
 
     Args:
         model: A trained Keras model.
-        x: All the training inputs, or a dataset of them with their targets. The data is read twice
-            if the noise of several outputs must be estimated; a generator is then held in memory.
+        x: All the training inputs, or a dataset of `(x, y)` or `(x, y, sample_weight)`. The data is
+            read twice if the noise of several outputs must be estimated; a generator is then held
+            in memory.
         y: Their targets; None with a dataset.
+        sample_weight: Multiplies the log-likelihood of each example, or of each target; for several
+            heads, one array or one for each. A target of weight 0 is never read, so it may be NaN.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a finite dataset, on which the spread
+            is then chosen, for any likelihood and prior. It may be widened as well as narrowed.
         layers: The weights that are uncertain. `"last"` is the last layer with a kernel on each
             branch into a head, even a frozen one, and `"all"` is every trainable weight. You can
             also give a list of layers, nested models, their names, or variables.
@@ -103,7 +120,8 @@ def laplace(
             and then the second while its factors are at most 8,192 wide and fit in memory.
         prior: A `priors.Normal`, a dict of them, or `priors.around`. With `"auto"` it is centred
             on zero, with the scale that maximises the marginal likelihood. The model's
-            regularizers do not count.
+            regularizers do not count. A prior that you give gets the plain Gaussian, which is not
+            narrowed, unless there is `validation_data`.
         likelihood: One, or a list or dict with one per head. By default it is read from the
             compiled loss. For a mean squared error it is a normal, with a noise for each
             output along the head's last axis.
@@ -114,8 +132,8 @@ def laplace(
 
     Returns:
         A posterior of independent draws. Its `settings` have the `curvature`, the chosen `weights`,
-            the `prior`, its `prior_scale` if that was chosen, and the `log_evidence`, which is the
-            log marginal likelihood.
+            the `prior`, its `prior_scale` if that was chosen, the `spread`, which is 1 for the
+            plain Gaussian, and the `log_evidence`, which is its log marginal likelihood.
 
     Raises:
         MemoryError: At once, if the curvature would take over half of the machine's memory.
@@ -129,14 +147,18 @@ def laplace(
     num_draws, seed = checks.integer("num_draws", num_draws), checks.seed(seed)
     likelihood = _likelihood_for(model, likelihood)
     _require_draws(likelihood)
-    read = functools.partial(preprocessed_pairs, model, x, y, batch_size)
-    first, function = next(batches := read()), ModelFunction(model, use_cudnn=False)
+    columns = arrays.columns_of(x=x, y=y)
+    held_out = held_out_data(validation_data, columns)
+    read = _reader(model, Rows(x, y, sample_weight), batch_size, {})
+    read_held_out = held_out and _reader(model, held_out, batch_size, columns)
+    (few, batches), function = _peek(read()), ModelFunction(model, use_cudnn=False)
     check_verbose(verbose)
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
     trained = Posterior([Draw(Chain(function, values), Record(), {})], likelihood)
-    few = streams.first_examples(streams.Rows(*first), 2)
-    trained.evaluate(iter([few[:2]]), verbose=0)  # Checks the data against the model.
-    program = function.program_for(arrays.as_tensors(first[0]), xla=False)
+    trained.evaluate(iter([few]), verbose=0)  # Checks the data against the model.
+    if read_held_out:
+        _check_held_out(trained, read_held_out)
+    program = function.program_for(arrays.as_tensors(few.x), xla=False)
     names = head_names(model, function.structure)
     of_heads = per_head(likelihood, names)
     scored = [head for head, each in enumerate(of_heads) if each is not None]
@@ -149,14 +171,17 @@ def laplace(
     count, passes = arrays.count_batches(x, batch_size), 2 if noise.needs_a_pass else 1
     progress = Progress(verbose, count and count * passes, unit="batch")
     again = None if isinstance(x, Iterator) else read
-    batches = noise.measure(weights, itertools.chain([first], batches), again, progress)
+    batches = noise.measure(weights, batches, again, progress)
     # In float32 the log-likelihood would be too coarse to choose the noise by.
     fisher = Fisher(per_head(noise.as_likelihood(dtype="float64"), names), names)
     if plan.heads is None:
         sweep: Sweep = ByBackpropagation(plan, fisher, weights, seed)
     else:
         sweep = OfOutputLayers(plan, fisher, weights)
-    num_data = _run(sweep, batches, trained, progress)
+    classifiers = [head for head, task in plan.tasks.items() if task != "regression"]
+    judges = scored if held_out else classifiers if isinstance(prior, str) else []
+    reservoir = Reservoir(names, [] if held_out else judges)
+    num_data = _run(sweep, reservoir, batches, trained, progress)
 
     blocks = sweep.blocks(lambda some: _of_priors("scale", normals, values, some))
     centred = _concatenated(values, positions) - _of_priors("loc", normals, values, positions)
@@ -180,37 +205,79 @@ def laplace(
     if isinstance(prior, str):
         prior, settings["prior_scale"] = priors.Normal(of_prior**-0.5), of_prior**-0.5
     settings["prior"] = priors.describe(prior)
-    if columns := arrays.columns_of(x=x, y=y):
+    if columns:
         settings["columns"] = columns
     if plan.heads is None:
         function = ModelFunction(model, linearized=positions)
     elif cudnn_layers(model):  # Predicting takes no derivative, so it may use cuDNN.
         function = ModelFunction(model)
-    spreads = [BlockPosterior(b, (of_noise * b.eigenvalues + of_prior) ** -0.5) for b in blocks]
-    chain = Chain(function, values, settings=settings)
-    return Posterior(gaussian_draws(chain, spreads, num_draws, seed), likelihood)
+    gaussian = Gaussian(
+        Chain(function, values),
+        blocks,
+        of_prior,
+        of_noise,
+        [each if head in judges else None for head, each in enumerate(per_head(likelihood, names))],
+        _read_by(judges, program),
+    )
+    if read_held_out:
+        spread = gaussian.validated_spread(read_held_out)
+    else:
+        kept = reservoir.batches()
+        spread = gaussian.harmless_spread(trained, kept) if kept else 1.0
+    chain = Chain(function, values, settings=settings | {"spread": spread})
+    return Posterior(gaussian_draws(chain, gaussian.at(spread), num_draws, seed), likelihood)
+
+
+def _reader(
+    model: keras.Model, data: Rows, batch_size: int, columns: arrays.Columns
+) -> Callable[[], Batches]:
+    """A function that starts a pass over the data, after any keras-hub preprocessor."""
+    preprocess = preprocessor_of(model)
+    return lambda: map(preprocess, streams.weighted(*data, batch_size, columns))
+
+
+def _peek(batches: Batches) -> tuple[Rows, Batches]:
+    """Two examples with something to score, and all the batches."""
+    ahead, batches = itertools.tee(batches)
+    for batch in ahead:
+        if (counts := arrays.example_weights(batch.sample_weight)) is None:
+            return streams.first_examples(batch, 2), batches
+        if counts.any():
+            is_whole = streams.is_joined(batch)
+            return batch if is_whole else arrays.take(batch, np.argsort(counts)[-2:]), batches
+    raise ValueError("`sample_weight` must be above 0 somewhere. Received: only zeros")
+
+
+def _check_held_out(trained: Posterior, read: Callable[[], Batches]) -> None:
+    """A fault in the validation data must not show only after the long pass."""
+    try:
+        trained.evaluate(read(), verbose=0)
+    except ValueError as error:
+        raise ValueError(f"In `validation_data`: {error}") from None
 
 
 @compiling.full_precision("`laplace`")
 def _run(
     sweep: Sweep,
+    reservoir: Reservoir,
     batches: Batches,
     trained: Posterior,
     progress: Progress,
 ) -> int:
-    """Gives the sweep all the batches, and returns the number of examples."""
+    """Gives the sweep and the reservoir all the batches, and returns the number of examples."""
     count = 0
-    for x, y in batches:
+    for batch in batches:
         try:
-            sweep.add(*arrays.as_tensors((x, y)))
+            sweep.add(batch)
             if not math.isfinite(sweep.fit[0]):
                 raise FloatingPointError(
                     "The log-likelihood is not finite. Check the model on `x`."
                 )
         except _FAULTS:
-            trained.evaluate(iter([(x, y)]), verbose=0)  # Raises a clear error for bad data.
+            trained.evaluate(iter([batch]), verbose=0)  # Raises a clear error for bad data.
             raise
-        count += streams.count_examples(streams.Rows(x, y))
+        reservoir.add(batch)
+        count += streams.count_examples(batch)
         progress.advance()
     progress.finish()
     return count
@@ -259,8 +326,8 @@ def _likelihood_for(model: keras.Model, given: Likelihoods) -> Likelihoods:
         )
     if any(getattr(loss, "ignore_class", None) is not None for loss in losses):
         raise ValueError(
-            "The loss must have no `ignore_class`, which a likelihood would score. Leave those "
-            "examples out, or mask those steps, and give the `likelihood`."
+            "The loss must have no `ignore_class`, which a likelihood would score. Give those "
+            "targets a `sample_weight` of 0, and give the `likelihood`."
         )
     # Other loss weights only steered the training: each head's targets are evidence once.
     if 0 in keras.tree.flatten(weights := keras_internals.loss_weights(model)):
@@ -317,6 +384,13 @@ def _last_layers(
             found |= (applied := {owners[each] for each in read if each in owners})
             pending |= set() if applied else {each.op for each in operation.inputs}
     return found
+
+
+def _read_by(heads: Sequence[int], program: graphs.Program) -> set[int]:
+    """The positions of the weights on which these heads depend."""
+    found, _ = program.upstream([program.outputs.values[h].op for h in heads], lambda _: False)
+    read = set(found)
+    return {i for i, weight in enumerate(program.inputs[0]) if weight.op in read}
 
 
 def _learned(layer: keras.Layer, *, is_own: bool = False) -> list[keras.Variable]:

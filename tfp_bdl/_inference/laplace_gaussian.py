@@ -1,4 +1,4 @@
-"""The Gaussian of a Laplace approximation: its blocks, and the prior and noise that scale it.
+"""The Gaussian of a Laplace approximation: its blocks, and its prior, noise and spread.
 
 Each block holds its curvature in its eigenbasis, in units of the prior's scales. The marginal
 likelihood can then choose the prior's precision and the noise without another pass over the data.
@@ -7,7 +7,7 @@ likelihood can then choose the prior's precision and the noise without another p
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
 import keras
@@ -15,20 +15,32 @@ import numpy as np
 from scipy import linalg, optimize
 
 from tfp_bdl import likelihoods
-from tfp_bdl._backend import compiling
+from tfp_bdl._backend import compiling, ops
 from tfp_bdl._base import Nest, Progress, Tensor
-from tfp_bdl._data import arrays
+from tfp_bdl._data import Rows, arrays
 from tfp_bdl._inference.laplace_plan import run_model
-from tfp_bdl._model import ModelFunction, Outputs, head_targets, per_head
-from tfp_bdl.likelihoods import Likelihoods, read_targets, unpadded
+from tfp_bdl._model import ModelFunction, Outputs, head_targets, head_weights, per_head
+from tfp_bdl._posterior import Posterior, gaussian_draws
+from tfp_bdl._store import Chain
+from tfp_bdl.likelihoods import (
+    Likelihoods,
+    broadcast_weights,
+    combine_weights,
+    read_targets,
+)
 
 # The prior's standard deviations of the weights at some positions, laid end to end.
 Scales = Callable[[Sequence[int]], np.ndarray]
-Batches: TypeAlias = Iterator[tuple[Nest, Nest]]
+Batches: TypeAlias = Iterator[Rows]
 
 # A placeholder for a normal whose scale is still to be estimated.
 UNKNOWN = likelihoods.Normal(1.0, dtype="float64")
 _LOG_RANGE = 40.0  # A precision is sought this many nats either side of a rough guess.
+_TOLERANCE = 0.01  # The most NLL that a spread may cost, in nats an example.
+_MOST_REPEATS = 300  # Up to which the data alone narrows the Gaussian. Then the prior does too.
+_LEAST_SPREAD = 1e-6
+_SPREADS_TO_TRY = 2.0 ** np.arange(-7, 3)
+_TRIAL_PAIRS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +48,7 @@ class Block:
     """The weights at `positions`, laid end to end, are `scales * (left @ z @ right.T).ravel()`.
 
     The curvature is diagonal in z, with the `eigenvalues`. A basis of None is the identity.
+    `terms` is how many outer products were summed for the curvature, or for its left factor.
     """
 
     positions: Sequence[int]
@@ -43,6 +56,7 @@ class Block:
     eigenvalues: np.ndarray
     left: np.ndarray | None = None
     right: np.ndarray | None = None
+    terms: float = math.inf
 
     @classmethod
     def diagonal(cls, positions: Sequence[int], scales: Scales, curvature: np.ndarray) -> Self:
@@ -50,13 +64,20 @@ class Block:
         return cls(positions, own, _finite(np.ravel(curvature)).clip(0) * own**2)
 
     @classmethod
-    def full(cls, positions: Sequence[int], scales: Scales, curvature: np.ndarray) -> Self:
+    def full(
+        cls, positions: Sequence[int], scales: Scales, curvature: np.ndarray, terms: float
+    ) -> Self:
         own = scales(positions)
-        return cls(positions, own, *_eigen(own[:, np.newaxis] * curvature * own))
+        return cls(positions, own, *_eigen(own[:, np.newaxis] * curvature * own), terms=terms)
 
     @classmethod
     def kronecker(
-        cls, positions: Sequence[int], scales: Scales, inputs: np.ndarray, outputs: np.ndarray
+        cls,
+        positions: Sequence[int],
+        scales: Scales,
+        inputs: np.ndarray,
+        outputs: np.ndarray,
+        terms: float,
     ) -> Self:
         own = scales(positions).reshape(len(inputs), len(outputs))
         rows, columns = own[:, :1], own[:1] / own[0, 0]
@@ -67,25 +88,104 @@ class Block:
             )
         a, left = _eigen(rows * inputs * rows.T)
         b, right = _eigen(columns.T * outputs * columns)
-        return cls(positions, own.ravel(), np.outer(a, b), left, right)
+        return cls(positions, own.ravel(), np.outer(a, b), left, right, terms)
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockPosterior:
-    """A block's Gaussian, for `gaussian_draws`. `deviations` are those of its z."""
+    """A block's Gaussian, for `gaussian_draws`. `deviations` are those of its z.
+
+    A symmetric root of the covariance gives draws that do not depend on the eigenvectors' signs, or
+    on their basis where eigenvalues are equal, both of which rounding can change.
+    """
 
     block: Block
     deviations: np.ndarray
+    is_symmetric: bool = False  # A pickle of 0.2 lacks it, and keeps its draws.
 
     @property
     def positions(self) -> Sequence[int]:
         return self.block.positions
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
-        z = self.deviations * rng.standard_normal(self.deviations.shape)
-        z = z if self.block.left is None else self.block.left @ z
-        z = z if self.block.right is None else z @ self.block.right.T
+        left, right, z = (
+            self.block.left,
+            self.block.right,
+            rng.standard_normal(self.deviations.shape),
+        )
+        if self.is_symmetric:
+            z = z if left is None else left.T @ z
+            z = z if right is None else z @ right
+        z = self.deviations * z
+        z = z if left is None else left @ z
+        z = z if right is None else z @ right.T
         return self.block.scales * z.ravel()
+
+
+@dataclasses.dataclass(frozen=True)
+class Gaussian:
+    """Laplace's Gaussian, at any spread. At 1 it is the plain approximation.
+
+    A spread s below 1 counts the data 1 / s^2 times. That narrows the directions that the data
+    determines, and leaves the others, by which unfamiliar inputs are noticed, to the prior.
+
+    Attributes:
+        chain: The trained weights, and the function that reads a draw.
+        blocks: The curvature.
+        prior: The factor on the prior's precision.
+        noise: The factor on the curvature.
+        heads: The likelihood of each head by which the spread is chosen, and None for the others.
+        positions: The weights that those heads read. A block without any keeps a spread of 1.
+    """
+
+    chain: Chain
+    blocks: Sequence[Block]
+    prior: float
+    noise: float
+    heads: list[Any]
+    positions: Collection[int]
+
+    def at(self, spread: float, *, leaves_one_out: bool = False) -> list[BlockPosterior]:
+        """With `leaves_one_out`, a training example varies as it would if it were held out."""
+        found = []
+        for block in self.blocks:
+            repeats = spread**-2 if any(i in self.positions for i in block.positions) else 1.0
+            of_data = repeats * self.noise * block.eigenvalues
+            precision = of_data + self.prior * max(min(repeats, 1), repeats / _MOST_REPEATS)
+            if leaves_one_out:  # By the mean leverage, as in generalised cross-validation.
+                leverage = np.sum(of_data / precision, axis=0) / max(block.terms, 1)
+                precision = precision * np.maximum(1 - leverage, 1e-6)
+            found.append(BlockPosterior(block, precision**-0.5, is_symmetric=True))
+        return found
+
+    def harmless_spread(self, network: Posterior, training: Sequence[Rows]) -> float:
+        """The widest spread, up to 1, whose NLL is about the network's."""
+        nll = network.with_likelihood(self.heads).evaluate(iter(training), verbose=0)["nll"]
+        # Memorised rows lie further from the boundaries than new ones, and so suffer less.
+        tolerance = np.clip(nll / 3, _TOLERANCE / 4, _TOLERANCE)
+
+        def log_excess(spread: float) -> float:
+            harm = self._nll(self.at(spread, leaves_one_out=True), iter(training)) - nll
+            return math.log(np.clip(np.nan_to_num(harm / tolerance, nan=1e3), 0.1, 1e3))
+
+        spreads, excesses = [1.0], [log_excess(1.0)]
+        while excesses[0] > 0 and spreads[0] > _LEAST_SPREAD:
+            # The harm falls as the spread or its square, so few steps are needed to pass the root.
+            spreads.insert(0, spreads[0] * float(np.clip(math.exp(-0.75 * excesses[0]), 0.05, 0.7)))
+            excesses.insert(0, log_excess(spreads[0]))
+        return math.exp(np.interp(0, excesses[:2], np.log(spreads[:2])))
+
+    def validated_spread(self, held_out: Callable[[], Batches]) -> float:
+        """The spread nearest to 1 whose NLL is within `_TOLERANCE` of the least."""
+        scores = np.array([self._nll(self.at(spread), held_out()) for spread in _SPREADS_TO_TRY])
+        good = _SPREADS_TO_TRY[scores <= np.nanmin(scores) + _TOLERANCE]
+        return float(good[np.argmin(np.abs(np.log(good)))])
+
+    def _nll(self, parts: Sequence[BlockPosterior], batches: Batches) -> float:
+        """From antithetic pairs, so that few draws will do. Every `seed` gets the same spread."""
+        mirrored = [dataclasses.replace(each, deviations=-each.deviations) for each in parts]
+        draws = [gaussian_draws(self.chain, own, _TRIAL_PAIRS, 0) for own in (parts, mirrored)]
+        return Posterior(draws[0] + draws[1], self.heads).evaluate(batches, verbose=0)["nll"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,17 +310,16 @@ class NoiseScales:
             found[per_head(places, self._names)[head]] = normal
         return keras.tree.pack_sequence_as(self._likelihood, found)
 
-    def _add_all(
-        self, weights: list[Tensor], batches: Iterable[tuple[Nest, Nest]], progress: Progress
-    ) -> None:
+    def _add_all(self, weights: list[Tensor], batches: Batches, progress: Progress) -> None:
         run = compiling.jit(lambda x, weights: run_model(self._function, weights, x))
         is_unknown = [each is UNKNOWN for each in self._of_heads]
-        for x, y in map(arrays.as_tensors, batches):
-            values, masks = compiling.call_for_any_batch(run, x, weights)
+        for x, y, sample_weight in batches:
+            values, masks = compiling.call_for_any_batch(run, arrays.as_tensors(x), weights)
+            counts = head_weights(sample_weight, self._names)
             targets = head_targets(y, self._names, is_unknown)
             for head, total in self._sums.items():
                 self._sums[head] = _add_errors(
-                    total, _squared_errors(targets[head], values[head], masks[head])
+                    total, _squared_errors(targets[head], values[head], masks[head], counts[head])
                 )
             if self.needs_a_pass:
                 progress.advance()
@@ -259,11 +358,14 @@ def _count_noises(head: Tensor, mask: Tensor | None) -> int:
     return (head.shape[-1] or 1) if len(head.shape) > leading_axes else 1
 
 
-def _squared_errors(y: Nest, means: Tensor, mask: Tensor | None) -> np.ndarray:
-    """Each target's squared error, and then a 1 for each; zeros at padding."""
+def _squared_errors(y: Nest, means: Tensor, mask: Tensor | None, sample_weight: Nest) -> np.ndarray:
+    """Each target's squared error times its weight, and then the weights; zeros at padding."""
     means, mask = np.asarray(means).astype(np.float64), None if mask is None else np.asarray(mask)
-    errors = np.asarray(read_targets(UNKNOWN, np.asarray(y), means, mask)) - means
-    terms = np.stack([unpadded(each, mask) for each in (np.square(errors), np.ones_like(errors))])
+    with ops.in_numpy():
+        counts = combine_weights(mask, sample_weight)
+        errors = np.asarray(read_targets(UNKNOWN, y, means, counts)) - means
+        counts = np.asarray(broadcast_weights(1.0 if counts is None else counts, errors), float)
+    terms = np.stack([counts * np.square(np.where(counts > 0, errors, 0)), counts])
     if not np.isfinite(terms).all():
         raise FloatingPointError("The model's outputs are not finite. Check it on `x`.")
     return terms
@@ -282,5 +384,5 @@ def _scales(squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
             "The model fits its targets exactly, so their noise cannot be estimated. Give the "
             "`likelihood`, such as `likelihoods.Normal(scale)`."
         )
-    scales = np.sqrt(squares / np.maximum(counts, 1))
+    scales = np.sqrt(squares / np.where(counts > 0, counts, 1))
     return np.where(has_error, scales, scales[has_error].min())

@@ -134,6 +134,7 @@ class CurvaturePlan:
         calls: The linear maps whose curvature comes from their taps, once for each call.
         others: The positions of the other chosen weights.
         heads: If the scored heads are linear in the chosen weights, the one that each call gives.
+        tasks: The task of each scored head, as in `Prediction.task`.
     """
 
     function: ModelFunction
@@ -142,6 +143,7 @@ class CurvaturePlan:
     calls: list[LinearMap]
     others: list[int]
     heads: list[int] | None
+    tasks: dict[int, str]
 
     @classmethod
     def of(
@@ -159,12 +161,13 @@ class CurvaturePlan:
             raise captured_weights_error([chosen[i] for i in captured])
         tapped = TappedModel(model, positions)
         traced, outputs, taps, head_kinds = _trace_taps(tapped, program, likelihoods)
+        tasks = {head: each.task for head, each in head_kinds.items()}
 
         def planned(kind: str, heads: list[int] | None) -> Any:
             unfit = {tap.map for tap in taps if heads is None and not _can_give(tap, kind)}
             calls = [tap.map for tap in taps if tap.map not in unfit]
             others = sorted(set(positions).difference(*(each.positions for each in calls)))
-            return cls(function, tapped, kind, calls, others, heads)
+            return cls(function, tapped, kind, calls, others, heads, tasks)
 
         others = set(positions).difference(*(tap.map.positions for tap in taps))
         heads = None if others else _linear_heads(traced, outputs, taps, likelihoods, head_kinds)
