@@ -129,3 +129,16 @@ def test_the_start_of_laplace_is_the_trained_network():
     trained = bdl.Posterior.from_model(model, num_draws=1, likelihood=posterior.likelihood)
     found = summary(posterior, x[:20], y[:20]).statistics["nll_of_start"]
     assert found == pytest.approx(trained.evaluate(x[:20], y[:20])["nll"], rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Each chain explores")
+def test_sample_keeps_its_start_with_statistics_of_its_own(tmp_path, capsys):
+    def make():
+        return keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+
+    options = {"chains": 1, "epochs": 40, "seed": 0, "directory": tmp_path}
+    held_out = X[100:], -Y[100:]
+    bdl.sample(make, X[:100], Y[:100], likelihood=Normal(1.0), validation_data=held_out, **options)
+    assert "validation data worse than a constant" in capsys.readouterr().out
+    [made] = draws_of(bdl.Posterior.load(tmp_path)).chains
+    np.testing.assert_allclose(made.optimized()[2], X[:100].mean(axis=0), atol=1e-5)
