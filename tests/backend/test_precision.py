@@ -128,9 +128,10 @@ def test_sgfs_and_a_models_log_posterior_leave_the_switch_off():
 
 
 def test_laplaces_curvature(roundings):
-    """Its last pass through the model is the one that sums the curvature."""
+    """With a given prior, its last pass through the model is the one that sums the curvature."""
     model = noting_model(roundings)
-    bdl.laplace(model, X, Y, likelihood=bdl.likelihoods.Categorical(), num_draws=2, verbose=0)
+    options = {"prior": bdl.priors.Normal(), "num_draws": 2, "verbose": 0}
+    bdl.laplace(model, X, Y, likelihood=bdl.likelihoods.Categorical(), **options)
     assert roundings[-1] is False
     assert ON_JAX or may_round()
 

@@ -50,6 +50,7 @@ def worse(report):
     ("settings", "record", "takes"),
     [
         (OF_SAMPLE, {}, ESTIMATORS),
+        (OF_SAMPLE | {"is_by_budget": True}, {}, ESTIMATORS ^ {"epochs", "max_seconds"}),
         ({"method": "AutoSGHMC"}, {}, {"tolerance", "steps", "cycles", "exploration", "prior"}),
         ({"method": "SGHMC"}, {}, {"learning_rate", "burn_in", "prior"}),
         ({"method": "SGHMC"}, {"per_cycle": 1}, {"peak", "prior"}),

@@ -1,6 +1,11 @@
 """Whole jobs in one call: `sample`, `laplace` and `conformalize`."""
 
-from tfp_bdl._inference.closing import ADVICE_ON_BASELINES, Comparison, compare_with_baselines
+from tfp_bdl._inference.closing import (
+    Comparison,
+    advice_on_baselines,
+    compare_with_baselines,
+    length_setting,
+)
 from tfp_bdl._inference.conformal import Conformal, conformalize
 from tfp_bdl._inference.laplace_fit import laplace
 from tfp_bdl._inference.sampling import sample

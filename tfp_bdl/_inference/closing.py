@@ -1,7 +1,7 @@
 """The verdict on a finished posterior: the closing line of `sample`, and its baselines.
 
 `diagnostics.summary` compares with the same baselines. The advice names only the settings that
-`sample` and the scikit-learn estimators have in common.
+`sample` and the scikit-learn estimators have in common, and `max_seconds` if it set the length.
 """
 
 import math
@@ -29,15 +29,8 @@ from tfp_bdl._posterior import (
     scalar_columns,
     split_r_hat,
 )
+from tfp_bdl._store import Chain
 from tfp_bdl.likelihoods import Scorer
-
-ADVICE_ON_BASELINES = {
-    "start": "Lower `temperature`, or raise `epochs`.",
-    "constant": (
-        "Check that the model can learn these targets by plain training. If it can, raise "
-        "`epochs`, lower `temperature`, or choose another `prior`."
-    ),
-}
 
 _MOST_OUTPUTS = 2**24  # The most numbers that the closing line predicts.
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048  # Of validation data, if it has so many.
@@ -64,6 +57,22 @@ class Comparison(NamedTuple):
             f"The posterior predicts {rows} worse than {rival} does: its NLL is {self.nll:.3f}, "
             f"against {self.baseline_nll:.3f}."
         )
+
+
+def length_setting(chain: Chain) -> str:
+    """The argument of `sample` that would make this chain longer."""
+    return "`max_seconds`" if chain.settings.get("is_by_budget") else "`epochs`"
+
+
+def advice_on_baselines(chain: Chain) -> dict[str, str]:
+    """By baseline, what to change if a posterior of `sample` loses to it."""
+    return {
+        "start": f"Lower `temperature`, or raise {length_setting(chain)}.",
+        "constant": (
+            "Check that the model can learn these targets by plain training. If it can, raise "
+            f"{length_setting(chain)}, lower `temperature`, or choose another `prior`."
+        ),
+    }
 
 
 def compare_with_baselines(
@@ -106,7 +115,8 @@ def closing_line(posterior: Posterior, some: Rows, held_out: Rows | None) -> str
     comparisons = compare_with_baselines(posterior, heads, None if held_out is None else read)
     if worse := next((each for each in comparisons if each.is_worse), None):
         rows = "its training data" if held_out is None else "the validation data"
-        lines.append(f"{worse.describe(rows)} {ADVICE_ON_BASELINES[worse.baseline]}")
+        advice = advice_on_baselines(draws_of(posterior).chains[0])[worse.baseline]
+        lines.append(f"{worse.describe(rows)} {advice}")
     return "\n".join(lines)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from scipy import stats
 
-from tfp_bdl._inference import ADVICE_ON_BASELINES, Comparison
+from tfp_bdl._inference import Comparison, advice_on_baselines, length_setting
 from tfp_bdl._posterior import LARGEST_R_HAT, is_from_sample
 from tfp_bdl._store import Draw
 from tfp_bdl.diagnostics._temperatures import Reading
@@ -61,15 +61,6 @@ class Advice:
         )
 
 
-_FOR_SAMPLE = Advice(
-    hot="Raise `batch_size`, and `epochs` with it.",
-    cold="Raise `epochs`.",
-    slow="Raise `epochs`, or add `chains`.",
-    unfinished="",
-    disagreement="raise `chains`",
-    num_data="Check with all the examples that were sampled on, and with no others.",
-    **ADVICE_ON_BASELINES,
-)
 _FOR_SAMPLERS = Advice(
     num_data=f"{Advice.num_data} To sharpen or widen the posterior on purpose, use `temperature`.",
     constant=f"{_CAN_IT_LEARN} If it can, run for longer, or choose another `prior`.",
@@ -94,7 +85,7 @@ _BY_METHOD = {
     ),
     "laplace": Advice(
         num_data="Give `laplace` all the training examples, and no others.",
-        start="Choose fewer `layers`, or a narrower `prior`.",
+        start="Give `laplace` some `validation_data`, or choose a narrower `prior`.",
         constant="Check the trained network alone. If it does well, choose a narrower `prior`.",
     ),
     "SWAG": Advice(constant=f"{_CAN_IT_LEARN} If it can, raise `burn_in`."),
@@ -108,7 +99,16 @@ _BY_METHOD = {
 def advice_for(draw: Draw) -> Advice:
     """The advice that suits whatever made this draw."""
     if is_from_sample(draw.chain):
-        return _FOR_SAMPLE
+        length = length_setting(draw.chain)
+        return Advice(
+            hot=f"Raise `batch_size`, and {length} with it.",
+            cold=f"Raise {length}.",
+            slow=f"Raise {length}, or add `chains`.",
+            unfinished="",
+            disagreement="raise `chains`",
+            num_data="Check with all the examples that were sampled on, and with no others.",
+            **advice_on_baselines(draw.chain),
+        )
     if (method := draw.chain.settings.get("method")) in _BY_METHOD:
         return _BY_METHOD[method]
     # What remains is a collector's, from an optimizer with a learning rate.
