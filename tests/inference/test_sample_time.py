@@ -64,6 +64,7 @@ def test_a_budget_is_used_and_kept_and_its_plan_is_that_of_any_added_chain(monke
         sample(chains=3, epochs=50, **options)
     with pytest.warns(bdl.BayesWarning, match="keeps its plan, whose rest takes about 2.. minutes"):
         more = sample(chains=3, directory=tmp_path, max_seconds=60)
+    assert more.settings == timed.settings == plain.settings | {"is_by_budget": True}
     assert more.chains[: len(timed)] == timed.chains
     np.testing.assert_array_equal(*map(methods.all_weights, (bdl.Posterior.load(tmp_path), plain)))
 

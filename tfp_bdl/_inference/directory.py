@@ -55,6 +55,11 @@ class SampleDirectory(RunDirectory):
         return Recipe.from_json(self._start["chosen"]["plan"])
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The first chain's part of `Posterior.settings`."""
+        return self._folders[0].description["settings"]
+
+    @property
     def earlier_chains(self) -> int:
         """How many chains there were before the latest were added; 0 if none were added."""
         return self._start["chosen"].get("earlier_chains", 0)

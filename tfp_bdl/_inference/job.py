@@ -47,6 +47,7 @@ class Job:
         first_loss: The loss of the first chain's model, as it was made.
         is_users_model: Whether the model is the user's own, which must not be changed.
         is_resumed: Whether `recipe` is a directory's, and so cannot change.
+        is_by_budget: Whether `max_seconds` set the length.
         tunes_temperature: Whether pilot chains are to choose the temperature on `held_out`.
     """
 
@@ -66,6 +67,7 @@ class Job:
     is_resumed: bool
     tunes_temperature: bool
     has_noise_floor: bool
+    is_by_budget: bool
 
     @classmethod
     def prepare(
@@ -134,6 +136,7 @@ class Job:
             first_loss=loss,
             is_users_model=origin.is_users(models),
             is_resumed=bool(stored),
+            is_by_budget=bool(stored and stored.settings.get("is_by_budget")),
             tunes_temperature=tunes and not stored,
             has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
         )
@@ -173,6 +176,7 @@ class Job:
         least = recipes.fewest_epochs(self.recipe.steps_per_epoch)
         epochs = budget.most_epochs(seconds_for, least, self.asked.epochs)
         self.recipe = self.recipe_with(epochs=epochs)
+        self.is_by_budget = epochs != self.asked.epochs
 
     def pilot_chains(self) -> list[RunningChain]:
         return [
@@ -241,6 +245,7 @@ class Job:
             "standardized": [name for name, scaling in scalings.items() if scaling],
             "is_cooled": not self.asked.is_users_temperature and self.recipe.temperature < 1,
             "has_noise_floor": self.has_noise_floor,
+            "is_by_budget": self.is_by_budget,
         }
         return {
             "method": "AutoSGHMC",

@@ -219,8 +219,7 @@ def _run(
 def _warn_if_short(job: Job) -> None:
     recipe = job.recipe
     if problem := recipe.sampler.shortfall(recipe.batch_size, recipe.temperature):
-        is_by_budget = job.asked.has_budget and recipe.epochs != job.asked.epochs
-        limit = "max_seconds" if is_by_budget else "epochs"
+        limit = "max_seconds" if job.is_by_budget else "epochs"
         warn(f"Each chain {problem}, so its draws may be too far apart. Raise `{limit}`.")
 
 
