@@ -157,6 +157,11 @@ class ArrayOps:
         log_shares, rows = self._special.log_softmax(logits, axis=-1), self.cast(labels, "int32")
         return -self._numpy.take_along_axis(log_shares, rows[..., None], -1)[..., 0]
 
+    def cond(
+        self, condition: Tensor, if_true: Callable[[], Nest], if_false: Callable[[], Nest]
+    ) -> Nest:
+        return if_true() if condition else if_false()
+
     def while_loop(
         self,
         condition: Callable[..., Any],

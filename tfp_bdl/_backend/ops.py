@@ -164,6 +164,7 @@ solve_positive = _operation("solve_positive")
 # Gradients and control flow.
 identity = _operation("identity")
 stop_gradient = _operation("stop_gradient")
+cond = _operation("cond")
 while_loop = _operation("while_loop")
 assert_all = _operation("assert_all")
 

@@ -18,7 +18,7 @@ import numpy as np
 from tfp_bdl._backend import noise, ops, path_of
 from tfp_bdl._base import DType, Tensor
 from tfp_bdl._rules import Cycles, Rule, Step
-from tfp_bdl.priors import Hierarchical, Prior, factor_beside_loss, require_unconstrained
+from tfp_bdl.priors import Prior, factor_beside_loss, require_unconstrained, typical_scale
 
 _LARGEST_TO_JOIN = 2**14  # Beyond that many weights, the copies cost more than they save.
 
@@ -110,7 +110,7 @@ def step(
             segments=bundle.shapes,
         ).cold_while_exploring()
         joined = bundle.join(chain.weights)
-        gradient = _energy_gradient(dynamics, bundle, chain.weights, gradients, state, current)
+        gradient, current = _with_priors(dynamics, bundle, chain.weights, gradients, current)
         draw = _draw_noise(dynamics, bundle, chain) if has_noise else None
         if share is None:
             move, state = dynamics.rule.update(state, joined, gradient, draw, current)
@@ -206,25 +206,26 @@ def kinetic_energy(
     return KineticEnergy(path_of(variable), total, values.size)
 
 
-def _energy_gradient(
+def _with_priors(
     dynamics: Dynamics,
     bundle: _Bundle,
     weights: Sequence[Tensor],
     loss_gradients: Sequence[Tensor],
-    state: Any,
     current: Step,
-) -> Tensor:
-    """The bundle's gradient of the mean loss, with the priors' terms added."""
-    temperatures = dict.fromkeys(bundle.positions, current.temperature)
-    if any(isinstance(dynamics.priors[i], Hierarchical) for i in bundle.positions):
-        actual = dynamics.rule.actual_temperature(state, current)
-        temperatures = bundle.split(ops.broadcast_to(actual, bundle.join(weights).shape))
-    gradients = list(loss_gradients)
+) -> tuple[Tensor, Step]:
+    """The bundle's gradient of the energy, and the step with what it says of the priors."""
+    gradients, scores = list(loss_gradients), list(weights)
     for i in bundle.positions:
-        if (prior := dynamics.priors[i]) is not None:
-            factor = factor_beside_loss(prior, temperatures[i], dynamics.num_data)
-            gradients[i] = gradients[i] - prior.score(weights[i]) * factor
-    return bundle.join(gradients)
+        if (prior := dynamics.priors[i]) is None:
+            scores[i] = ops.zeros_like(weights[i])
+        else:
+            scores[i] = prior.score(weights[i])
+            factor = factor_beside_loss(prior, current.temperature, dynamics.num_data)
+            gradients[i] = gradients[i] - scores[i] * factor
+    scales = [typical_scale(dynamics.priors[i]) for i in bundle.positions]
+    scale = ops.cast(np.repeat(scales, bundle.sizes) if scales[1:] else scales[0], bundle.dtype)
+    told = current._replace(prior_score=bundle.join(scores), prior_scale=scale)
+    return bundle.join(gradients), told
 
 
 def _draw_noise(dynamics: Dynamics, bundle: _Bundle, chain: ChainState) -> Tensor:

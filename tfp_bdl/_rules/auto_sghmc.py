@@ -18,6 +18,7 @@ from typing import NamedTuple, Self
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Tensor, checks, warn
+from tfp_bdl._rules import descent
 from tfp_bdl._rules.rule import Cycles, Rule, Stages, Step
 
 FIRST_STEP_SIZE = 1e-3
@@ -28,18 +29,8 @@ _FEWEST_STEPS_TO_ADAPT = 500
 # A sampling stage's length, in relaxation times of the weights: 1 / (4 tolerance) epochs each.
 _FEWEST_RELAXATIONS = 0.75
 
-_OPTIMISING_SHARE = 0.75  # Of the exploration. In the rest each weight finds its own step size.
-_OPTIMISING_MOMENTUM = 0.9
-_SHARE_OF_DESCENT = 0.25
 _FULL_BATCH_FRICTION = 0.03
-# The most excess temperature that sampling may have, as a share of that at the start of a cycle.
-# Where weights far outnumber examples, `tolerance` alone would allow more than exploration has.
-_LARGEST_SAMPLING_SHARE = 0.5
-# The least and the most that a step counts for in the mean of d^2, while exploring. The most also
-# limits how fast a step size grows: d shows the curvature only once the weights move.
-_RATES = (0.01, 0.25)
-# Pooling makes no weight's step more than this many times smaller than its own roughness allows.
-_MAX_POOLING_RATIO = 100.0
+_LEAST_AVERAGING_RATE = 0.01  # What a step counts for in the mean of d^2, while exploring.
 # A weight whose d^2 jumps to more than this many times its mean takes smaller steps from then on.
 # That is 14 standard deviations, so it acts only where the chain would otherwise diverge.
 _LARGEST_JUMP = 200.0
@@ -51,7 +42,7 @@ class Lengths(NamedTuple):
 
     cycle: int | Tensor
     optimising: int | Tensor
-    exploring: int | Tensor  # Including the optimising steps.
+    exploring: int | Tensor  # After optimising, the rest of these steps find the step sizes.
     settling: int | Tensor  # After exploring, the temperature takes a while to settle.
     before_restart: int | Tensor
 
@@ -59,11 +50,12 @@ class Lengths(NamedTuple):
     def of(cls, cycles: Cycles, spare_steps: int) -> Self:
         """The run is longer than its whole cycles by `spare_steps`."""
         exploring = cycles.exploration_steps
+        sampling = cycles.steps_per_cycle - exploring
         return cls(
             cycles.steps_per_cycle,
-            math.ceil(_OPTIMISING_SHARE * exploring),
+            exploring - min(exploring // 4, sampling // 2),
             exploring,
-            (cycles.steps_per_cycle - exploring) // 5,
+            sampling // 5,
             # The spare steps at the end of a run spill into a further cycle. If that began with a
             # restart, the run would end with the weights thrown back. So restarts come after them.
             min(spare_steps, exploring // 2),
@@ -123,7 +115,6 @@ class Automatic(NamedTuple):
             excess_loss=self.excess_loss * unit,
             restart=self.restart,
             momentum=self.momentum,
-            first_step_size=FIRST_STEP_SIZE / unit,
             largest_step_size=_LARGEST_STEP_SIZE * self.num_data / unit,
             sizes=tuple(sizes),
             full_batch=self.full_batch,
@@ -153,35 +144,22 @@ class Automatic(NamedTuple):
 
 
 class AdaptiveState(NamedTuple):
-    momenta: Tensor
+    momenta: Tensor  # While the chain optimises, the running mean of minus the gradient.
     last_gradient: Tensor
     origin: Tensor  # The weights at step 0, which restarts move towards.
     roughness: Tensor  # Each weight's running mean of d^2.
 
 
-class _Phase(NamedTuple):
-    """Where a step lies in its cycle, and what follows from that alone."""
-
-    age: Tensor  # How many steps of the cycle came before.
-    is_optimising: Tensor
-    momentum: Tensor
-    excess_factor: Tensor  # Turns an excess temperature into a bound on h E[d^2].
-    allowance: Tensor  # That bound, for each variable.
-
-
 @dataclasses.dataclass(frozen=True)
 class AdaptiveHamiltonian(Rule[AdaptiveState]):
-    """SGHMC in which a weight's step size is its allowance divided by its roughness.
+    """`descent`, and then SGHMC in which a weight's step size is its allowance over its roughness.
 
-    While the chain optimises, the weights of a variable pool their roughness. A step size for each
-    weight would make large moves in the weights that the data hardly constrain yet, and would find
-    solutions that generalise worse. `optimizers.AutoSGHMC` describes the other attributes.
+    `optimizers.AutoSGHMC` describes the other attributes.
 
     Attributes:
         lengths: A step reads these, and never `cycles`.
         tolerance: It may be a tensor, so that chains at several temperatures share one trace.
         excess_loss: On the energy's scale.
-        first_step_size: The most that a cycle begins with. A large gradient lowers it at once.
         largest_step_size: A cap, for a weight whose gradient never changes, so that d is 0.
         sizes: The number of weights in each variable of the model.
     """
@@ -192,7 +170,6 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     excess_loss: float
     restart: float
     momentum: float
-    first_step_size: float
     largest_step_size: float
     sizes: tuple[int, ...] = ()
     full_batch: bool = False
@@ -203,106 +180,109 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     def update(
         self, state: AdaptiveState, weights: Tensor, gradient: Tensor, noise: Tensor, step: Step
     ) -> tuple[Tensor, AdaptiveState]:
-        phase = self._phase(step, weights)
-        least = ops.cast(phase.age == 0, weights.dtype) * phase.allowance / self.first_step_size
-        roughness = ops.maximum(state.roughness, least)
+        origin = ops.where(ops.equal(step.index, 0), weights, state.origin)
         squared_change = ops.square(gradient - state.last_gradient)
-        squared_change /= _descent_boost(state, step, phase)
-        roughness += self._averaging_rate(phase) * (squared_change - roughness)
+        roughness = state.roughness + self._averaging_rate(step) * (squared_change - state.roughness)
         roughness = ops.maximum(roughness, squared_change / _LARGEST_JUMP + _TINY)
-        pooled = _pooled_roughness(roughness, step, phase)
-        displacement, momenta = _leapfrog_middle(
-            state.momenta,
-            gradient,
-            noise,
-            step_size=ops.minimum(phase.allowance / pooled, self.largest_step_size),
-            temperature=step.temperature,
-            momentum=self._momentum(phase),
+        state = AdaptiveState(state.momenta, gradient, origin, roughness)
+        displacement, momenta, roughness = ops.cond(
+            self._is_optimising(step),
+            lambda: self._optimise(state, weights, noise, step),
+            lambda: self._sample(state, noise, step),
         )
-        # No weight's step size jumps as the pooling ends. Each grows to its own size from there.
-        is_last = phase.age == self.lengths.optimising - 1
-        roughness = ops.where(is_last, ops.maximum(roughness, pooled), roughness)
-        restart, origin = self._restart(state.origin, weights, step, phase)
-        return displacement + restart, AdaptiveState(momenta, gradient, origin, roughness)
+        return displacement, state._replace(momenta=momenta, roughness=roughness)
 
     def stages(self, cycles: Cycles | None) -> Stages:
         """The rule has its own cycles."""
         return Stages(self.cycles, self.lengths.settling)
 
-    def actual_temperature(self, state: AdaptiveState, step: Step) -> Tensor:
-        # Exploring steps make the chain hotter than asked, as the momenta's variance shows. If
-        # `priors.Hierarchical` were weighted for the colder temperature, it would be too weak to
-        # hold the weights, and its inferred scale would grow without bound.
-        measured = ops.maximum(step.mean(ops.square(state.momenta)), step.temperature)
-        return ops.where(self._age(step) >= self.lengths.exploring, step.temperature, measured)
-
     def after_rejection(self, state: AdaptiveState) -> AdaptiveState:
         return state._replace(momenta=-self.momentum * state.momenta)
 
     def step_size(self, state: AdaptiveState, step: Step) -> Tensor:
-        """The geometric mean of a variable's step sizes in `step`, from the state after it."""
-        phase = self._phase(step, state.roughness)
-        sizes = phase.allowance / _pooled_roughness(state.roughness, step, phase)
+        """The geometric mean of the sampling step sizes that a variable's state gives."""
+        sizes = self.allowance(step, state.roughness) / state.roughness
         return ops.exp(step.mean(ops.log(ops.clip(sizes, _TINY, self.largest_step_size))))
 
     def allowance(self, step: Step, weights: Tensor) -> Tensor:
-        """The bound on h E[d^2] in this step, for a variable like `weights`."""
-        return self._phase(step, weights).allowance
+        """The bound on h E[d^2], for a variable like `weights`."""
+        # By equipartition, a weight at the temperature t raises the energy by t / 2. So K weights
+        # may have excess_loss / K each. Half of that budget is split evenly among all weights, and
+        # half among the variables (kernels, biases), or small ones would hardly move.
+        size = step.by_shape(_effective_size, weights)
+        most = self.excess_loss / 2 * (1 / sum(self.sizes) + 1 / (len(self.sizes) * size))
+        tolerated = ops.cast(self.tolerance, most.dtype) * step.temperature
+        return 2 * (1 - self.momentum**2) * ops.minimum(tolerated, most)
+
+    def _optimise(
+        self, state: AdaptiveState, weights: Tensor, noise: Tensor, step: Step
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The displacement, the momenta and the roughness."""
+        age, length = (ops.cast(n, weights.dtype) for n in (self._age(step), self.lengths.optimising))
+        peak = descent.peak_rate(weights, state.origin, step, length)
+        displacement, direction = descent.descend(
+            ops.where(age > 0, state.momenta, 0),
+            state.last_gradient,
+            state.roughness / 2,
+            noise,
+            peak * descent.share_of_peak(age, length),
+            step,
+        )
+        is_first_cycle = ops.cast(step.index, "int64") < self.lengths.cycle
+        restarts = ops.equal(self._age(step), self.lengths.before_restart) & ~is_first_cycle
+        displacement += self.restart * ops.cast(restarts, weights.dtype) * (state.origin - weights)
+
+        # The last steps were too small to show the curvature. So sampling begins with moves no
+        # larger than the first ones, and each weight's step size grows to its own from there.
+        least = self.allowance(step, weights) * step.temperature / ops.square(peak)
+        least = ops.maximum(least, ops.square(state.last_gradient))
+        is_last = age >= length - 1
+        return (
+            displacement,
+            ops.where(is_last, ops.sqrt(step.temperature) * noise, direction),
+            ops.where(is_last, ops.maximum(state.roughness, least), state.roughness),
+        )
+
+    def _sample(
+        self, state: AdaptiveState, noise: Tensor, step: Step
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_optimise`."""
+        size = self.allowance(step, state.roughness) / state.roughness
+        displacement, momenta = _leapfrog_middle(
+            state.momenta,
+            state.last_gradient,
+            noise,
+            step_size=ops.minimum(size, self.largest_step_size),
+            temperature=step.temperature,
+            momentum=self._momentum(step),
+        )
+        return displacement, momenta, state.roughness
 
     def _age(self, step: Step) -> Tensor:
+        """How many steps of the cycle came before."""
         return ops.cast(step.index, "int64") % self.lengths.cycle
 
-    def _phase(self, step: Step, weights: Tensor) -> _Phase:
-        age, dtype = self._age(step), step.temperature.dtype
-        is_optimising = age < self.lengths.optimising
-        momentum = ops.where(
-            is_optimising,
-            ops.cast(min(self.momentum, _OPTIMISING_MOMENTUM), dtype),
-            ops.cast(self.momentum, dtype),
-        )
-        factor = 2 * (1 - momentum**2)
-        excess = self._excess_temperature(age, step, weights)
-        return _Phase(age, is_optimising, momentum, factor, factor * excess)
+    def _is_optimising(self, step: Step) -> Tensor:
+        return self._age(step) < self.lengths.optimising
 
-    def _excess_temperature(self, age: Tensor, step: Step, weights: Tensor) -> Tensor:
-        """The most that a variable may have. It falls along a cosine while the chain optimises."""
-        # By equipartition, a weight at the temperature t raises the energy by t / 2. So K weights
-        # may have 2 excess_loss / K each. Half of that budget is split evenly among all weights,
-        # and half among the variables (kernels, biases), or small ones would hardly learn.
-        size = step.by_shape(_effective_size, weights)
-        first = self.excess_loss * (1 / sum(self.sizes) + 1 / (len(self.sizes) * size))
-        tolerated = ops.cast(self.tolerance, first.dtype) * step.temperature
-        last = ops.minimum(tolerated, _LARGEST_SAMPLING_SHARE * first)
-        remaining = ops.cast(ops.maximum(self.lengths.optimising - age, 0), last.dtype)
-        angle = remaining * (math.pi / 2 / ops.cast(self.lengths.optimising, last.dtype))
-        return last + ops.square(ops.sin(angle)) * (first - last)
-
-    def _averaging_rate(self, phase: _Phase) -> Tensor:
+    def _averaging_rate(self, step: Step) -> Tensor:
         """This step's weight in the roughness. It falls within a stage, and is 0 after burn-in."""
-        dtype = phase.momentum.dtype
-        into_sampling = phase.age - self.lengths.exploring
-        exploring = ops.clip(20 / ops.cast(phase.age + 1, dtype), *_RATES)
+        age, dtype = self._age(step), step.temperature.dtype
+        into_sampling = age - self.lengths.exploring
+        exploring = ops.maximum(2 / ops.cast(age + 2, dtype), _LEAST_AVERAGING_RATE)
         settling = ops.cast(into_sampling < self.lengths.settling, dtype) * 2
         settling /= ops.cast(ops.abs(into_sampling) + 100, dtype)
         return ops.where(into_sampling < 0, exploring, settling)
 
-    def _momentum(self, phase: _Phase) -> Tensor:
+    def _momentum(self, step: Step) -> Tensor:
+        usual = ops.cast(self.momentum, step.temperature.dtype)
         if not self.full_batch:
-            return phase.momentum
+            return usual
         # With no gradient noise to damp, less friction lets the chain travel along the posterior's
         # flat valleys, whose length grows as the root of the dimension (Robnik et al. 2023).
         sampling = max(self.momentum, 1 - _FULL_BATCH_FRICTION / math.sqrt(sum(self.sizes)))
-        is_sampling = phase.age >= self.lengths.exploring
-        return ops.where(is_sampling, ops.cast(sampling, phase.momentum.dtype), phase.momentum)
-
-    def _restart(
-        self, origin: Tensor, weights: Tensor, step: Step, phase: _Phase
-    ) -> tuple[Tensor, Tensor]:
-        """The move back towards the weights of step 0, which is mostly zero; and those weights."""
-        is_first_cycle = ops.cast(step.index, "int64") < self.lengths.cycle
-        is_due = ops.equal(phase.age, self.lengths.before_restart) & ~is_first_cycle
-        origin = ops.where(ops.equal(step.index, 0), weights, origin)
-        return self.restart * ops.cast(is_due, weights.dtype) * (origin - weights), origin
+        is_sampling = self._age(step) >= self.lengths.exploring
+        return ops.where(is_sampling, ops.cast(sampling, usual.dtype), usual)
 
 
 def _effective_size(shape: Sequence[int]) -> int:
@@ -312,25 +292,6 @@ def _effective_size(shape: Sequence[int]) -> int:
         return max(shape[0] ** 2, 1)
     # A convolution's taps see nearly the same inputs, so they count as fewer weights.
     return max(round(math.prod(shape) / math.sqrt(math.prod(shape[:-2]) or 1)), 1)
-
-
-def _descent_boost(state: AdaptiveState, step: Step, phase: _Phase) -> Tensor:
-    """The factor by which a variable may exceed its allowance, while it descends from far away.
-
-    There the gradient's noise is as huge as the loss, and steps that raise the loss by no more than
-    `excess_loss` would never arrive. So the steps may add a share of the descent's own kinetic
-    energy. Noise alone cannot sustain that energy.
-    """
-    descent = step.mean(ops.square(state.momenta)) - step.temperature
-    allowed = phase.excess_factor * _SHARE_OF_DESCENT * descent
-    is_boosted = phase.is_optimising & (allowed > phase.allowance)
-    return ops.where(is_boosted, allowed / (phase.allowance + _TINY), 1)
-
-
-def _pooled_roughness(roughness: Tensor, step: Step, phase: _Phase) -> Tensor:
-    """The variable's mean roughness while the chain optimises, and each weight's own after that."""
-    pooled = ops.minimum(step.mean(roughness), _MAX_POOLING_RATIO * roughness)
-    return ops.where(phase.is_optimising, pooled, roughness)
 
 
 def _leapfrog_middle(

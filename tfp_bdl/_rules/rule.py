@@ -76,6 +76,8 @@ class Step(NamedTuple):
         cycles: The cycles of the step size's schedule, if it has any.
         chain_rank: How many leading axes of the weights are separate chains.
         segments: The variables' shapes, if the weights are laid end to end in one vector.
+        prior_score: The gradient of the log prior, if the rule is told of a prior.
+        prior_scale: That prior's width, or else infinity. It broadcasts against the weights.
     """
 
     index: Tensor
@@ -84,6 +86,8 @@ class Step(NamedTuple):
     cycles: Cycles | None = None
     chain_rank: int = 0
     segments: Sequence[Sequence[int]] = ()
+    prior_score: Tensor = 0.0
+    prior_scale: Tensor = math.inf
 
     def cold_while_exploring(self) -> Self:
         """This step, at temperature 0 if it lies in an exploration stage."""
@@ -105,17 +109,28 @@ class Step(NamedTuple):
     def by_shape(self, function: Callable[[Sequence[int]], float], values: Tensor) -> Tensor:
         """A function of the variable's shape in one chain. It broadcasts against the values."""
         if len(self.segments) > 1:
-            each = [np.full(math.prod(shape), function(shape)) for shape in self.segments]
+            each = [np.full(math.prod(shape), float(function(shape))) for shape in self.segments]
             return ops.cast(np.concatenate(each), values.dtype)
-        shape = self.segments[0] if self.segments else values.shape[self.chain_rank :]
-        return ops.cast(function(shape), values.dtype)
+        return ops.cast(float(function(self._shape_of(values))), values.dtype)
+
+    def by_variable(
+        self, function: Callable[[Tensor, Sequence[int]], Tensor], values: Tensor
+    ) -> Tensor:
+        """Replaces each variable's elements by a function of them and of its shape in one chain."""
+        if len(self.segments) > 1:
+            parts = ops.split(values, list(map(math.prod, self.segments)))
+            return ops.concatenate(list(map(function, parts, self.segments)), 0)
+        return function(values, self._shape_of(values))
+
+    def _shape_of(self, values: Tensor) -> Sequence[int]:
+        return self.segments[0] if self.segments else values.shape[self.chain_rank :]
 
 
 class Rule(Generic[State]):
     """How weights move in one step. A method defines `update`, and `init` if it has state.
 
     The weights may be those of several variables, laid end to end. So a rule must work element by
-    element, and use `Step.mean` and `Step.by_shape` for whatever depends on a whole variable.
+    element, and use the methods of `Step` for whatever depends on a whole variable.
 
     Attributes:
         can_skip_noise: Whether `update` takes None for the noise at temperature 0. Drawing it is
@@ -140,10 +155,6 @@ class Rule(Generic[State]):
     def stages(self, cycles: Cycles | None) -> Stages:
         """Which states are samples, given the schedule's cycles. An adaptive rule adds burn-in."""
         return Stages(cycles)
-
-    def actual_temperature(self, state: State, step: Step) -> Tensor:
-        """The chain's temperature as far as the rule knows it, for a prior that depends on it."""
-        return step.temperature
 
     def after_rejection(self, state: State) -> State:
         """The state to continue from, after a kernel undoes a move to a non-finite density."""

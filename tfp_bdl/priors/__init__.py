@@ -21,6 +21,7 @@ from tfp_bdl.priors._families import kl_from_normal as kl_from_normal
 from tfp_bdl.priors._families import log_densities as log_densities
 from tfp_bdl.priors._families import nearest_normal as nearest_normal
 from tfp_bdl.priors._families import require_independent as require_independent
+from tfp_bdl.priors._families import typical_scale as typical_scale
 from tfp_bdl.priors._specs import DEFAULT as DEFAULT
 from tfp_bdl.priors._specs import PriorSpec as PriorSpec
 from tfp_bdl.priors._specs import around

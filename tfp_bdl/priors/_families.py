@@ -348,6 +348,11 @@ def nearest_normal(prior: Prior) -> tuple[Any, Any]:
     return np.where(np.isfinite(mean), mean, loc), np.where(np.isfinite(stddev), stddev, scale)
 
 
+def typical_scale(prior: Prior | None) -> float:
+    """One number for the width of a built-in prior, and infinity for any other."""
+    return float(np.mean(prior.scale)) if isinstance(prior, _ScaledPrior) else math.inf
+
+
 def kl_from_normal(prior: Prior, mean: Tensor, scale: Tensor) -> Tensor | None:
     """KL(N(mean, scale^2) || prior) for each weight; None if it has no closed form."""
     if not has_formulas(prior):

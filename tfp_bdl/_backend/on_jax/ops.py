@@ -63,6 +63,13 @@ class JaxOps(ArrayOps):
         matrix = jnp.broadcast_to(matrix, (*right.shape[:-2], *matrix.shape[-2:]))
         return linalg.solve_triangular(matrix, right, lower=True)
 
+    def cond(
+        self, condition: Tensor, if_true: Callable[[], Nest], if_false: Callable[[], Nest]
+    ) -> Nest:
+        if self.has_value(condition):  # `lax.cond` would compile both branches at every call.
+            return if_true() if condition else if_false()
+        return jax.lax.cond(condition, if_true, if_false)
+
     def while_loop(
         self,
         condition: Callable[..., Any],

@@ -160,6 +160,11 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int64), logits)
 
 
+def cond(condition: tf.Tensor, if_true: Callable[[], Nest], if_false: Callable[[], Nest]) -> Nest:
+    """Computes only the chosen result."""
+    return tf.cond(condition, if_true, if_false)
+
+
 def while_loop(
     condition: Callable[..., Any],
     body: Callable[..., Nest],

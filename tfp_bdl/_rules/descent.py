@@ -1,0 +1,104 @@
+"""The optimising stage of `AutoSGHMC`: Muon for matrices, and Adam for the other weights.
+
+Muon (Jordan et al. 2024) replaces Adam's direction for a matrix by the nearest orthogonal matrix,
+so that every direction learns at the same speed. Three things are added, so that nothing needs
+tuning:
+
+- The learning rate is relative to the size of a variable's weights. So it suits any loss, and
+  layers whose scale a normalisation cancels.
+- The prior acts as a decoupled weight decay, just strong enough that steps of pure noise would
+  sample the prior.
+- The gradient gets the noise of Langevin dynamics at the chain's temperature. So the stage does not
+  fit more of the data's noise than the posterior does, and needs no early stopping.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Tensor
+from tfp_bdl._rules.rule import Step
+
+_MOMENTUM = 0.9
+_LONGEST_WARM_UP = 100
+# At the peak rate, a random walk as long as the stage would have this many times the weights'
+# variance. So a longer stage takes smaller steps, and any stage can forget its start.
+_TURNOVER = 12.0
+_LARGEST_RELATIVE_RATE = 0.2
+_SIZE_OF_A_VECTOR = 0.1  # A bias starts at 0 and a gain at 1, which says nothing of their steps.
+_SMALLEST_MATRIX = 0.01
+_SHARE_OF_DISTANCE = 0.25
+
+# The polynomial of Jordan et al. Five rounds of it bring the singular values near 1.
+_NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
+_SHORTEST_SIDE = 16
+# A round takes a few times this many multiplications. For a larger dense kernel that would be
+# far more than its gradient takes. A convolution's gradient is a sum over many positions.
+_MOST_WORK_OF_A_DENSE_KERNEL = 2**23
+_TINY = 1e-30
+
+
+def peak_rate(weights: Tensor, origin: Tensor, step: Step, length: Tensor) -> Tensor:
+    """Each variable's largest learning rate, in a stage of `length` steps."""
+    is_matrix = step.by_shape(lambda shape: len(shape) > 1, weights)
+    initial = ops.maximum(_root_mean_square(origin, step), _SMALLEST_MATRIX)
+    size = ops.minimum(is_matrix * initial + (1 - is_matrix) * _SIZE_OF_A_VECTOR, step.prior_scale)
+    # A variable that has far to go speeds up as it goes.
+    size = ops.maximum(size, _SHARE_OF_DISTANCE * _root_mean_square(weights - origin, step))
+    return size * ops.minimum(ops.sqrt(_TURNOVER / length), _LARGEST_RELATIVE_RATE)
+
+
+def share_of_peak(age: Tensor, length: Tensor) -> Tensor:
+    """A short warm-up, and then a straight line down. It is above 0 throughout the stage."""
+    warmth = ops.minimum((age + 1) / ops.minimum(length / 10, _LONGEST_WARM_UP), 1)
+    return warmth * (1 - age / length)
+
+
+def descend(
+    direction: Tensor, gradient: Tensor, variance: Tensor, noise: Tensor, rate: Tensor, step: Step
+) -> tuple[Tensor, Tensor]:
+    """The displacement, and the next `direction`, which is the running mean of minus the gradient.
+
+    `variance` is that of the gradient's minibatch noise.
+    """
+    # Langevin dynamics with the step size rate / deviation needs a gradient whose noise has the
+    # variance 2 temperature deviation / rate. This solves for the deviation of both noises.
+    heat = step.temperature / rate
+    deviation = heat + ops.sqrt(ops.square(heat) + variance + _TINY)
+    pull = ops.sqrt(2 * heat * deviation) * noise - gradient
+    direction = _MOMENTUM * direction + (1 - _MOMENTUM) * pull
+    ahead = _MOMENTUM * direction + (1 - _MOMENTUM) * pull  # Nesterov's momentum.
+    move = step.by_variable(_orthogonalised, ops.clip(ahead / deviation, -1, 1))
+    # The gradient has the prior's pull against the added noise. This is that against the batches'.
+    decay = rate * (1 - 2 * heat / deviation) * step.prior_score
+    return rate * (move + ops.clip(decay, -1, 1)), direction
+
+
+def _orthogonalised(values: Tensor, shape: Sequence[int]) -> Tensor:
+    """The values with their norm spread evenly over their directions, if that is worth its cost."""
+    sides = [math.prod(shape[:-1]), *shape[-1:]]
+    is_costly = len(shape) == 2 and min(sides) * math.prod(sides) > _MOST_WORK_OF_A_DENSE_KERNEL
+    if min(sides) < _SHORTEST_SIDE or is_costly:
+        return values
+    linear, cubic, quintic = _NEWTON_SCHULZ
+
+    def one_round(count: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        is_tall = sides[0] >= sides[1]
+        transposed = ops.swapaxes(matrix, 1, 2)
+        gram = transposed @ matrix if is_tall else matrix @ transposed
+        terms = cubic * gram + quintic * gram @ gram
+        return count + 1, linear * matrix + (matrix @ terms if is_tall else terms @ matrix)
+
+    matrix = ops.reshape(values, [-1, *sides])  # The first axis is for separate chains.
+    norm = _norm(matrix)
+    start = ops.cast(0, "int32"), matrix / norm
+    _, matrix = ops.while_loop(lambda count, _: count < _ROUNDS, one_round, start)
+    return ops.reshape(matrix * (norm / _norm(matrix)), values.shape)
+
+
+def _norm(matrices: Tensor) -> Tensor:
+    return ops.sqrt(ops.sum(ops.square(matrices), [1, 2], keepdims=True) + _TINY)
+
+
+def _root_mean_square(values: Tensor, step: Step) -> Tensor:
+    return ops.sqrt(step.mean(ops.square(values)))
