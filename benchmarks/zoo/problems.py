@@ -32,6 +32,7 @@ class Problem:
         epochs: The usual length of one network's training. The rival also tries three times that.
         batch_size: The rival's.
         is_raw: Whether the features are in their own units, so that the rival standardises them.
+        decay: Where the rival's search for a weight decay begins.
     """
 
     make: Callable[[], keras.Model]
@@ -41,6 +42,7 @@ class Problem:
     epochs: int
     batch_size: int = 64
     is_raw: bool = False
+    decay: float = 3.0
 
     @property
     def classifies(self):
@@ -111,7 +113,7 @@ def pretrained(folders):
         _pretrain(*_cifar(folders, 20_000, 50_000)).save_weights(weights)
     parts = _cifar(folders, 0, 500), _cifar(folders, 10_000, 12_000), _cifar(folders)
     grey = [(x.mean(-1, keepdims=True).repeat(3, -1), y) for x, y in parts]
-    return Problem(lambda: models.with_new_head(weights), *grey, epochs=20, batch_size=32)
+    return Problem(lambda: models.with_new_head(weights), *grey, epochs=20, batch_size=32, decay=0)
 
 
 def million_rows(folders):
@@ -194,7 +196,10 @@ def _cifar(folders, start=None, stop=None):
 
 def _pretrain(x, y, epochs=12):
     keras.utils.set_random_seed(0)
-    model, rate = models.resnet8(), keras.optimizers.schedules.CosineDecay(0.1, epochs * len(y) / 128)
+    model, rate = (
+        models.resnet8(),
+        keras.optimizers.schedules.CosineDecay(0.1, epochs * len(y) / 128),
+    )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(rate, momentum=0.9, weight_decay=5e-3), loss)
     model.fit(x, y, batch_size=128, epochs=epochs, verbose=0)

@@ -19,6 +19,7 @@ from scipy import optimize, special, stats
 import tfp_bdl as bdl
 
 MOST_NETWORKS = 8
+_MOST_MOVES = 3
 _ROWS_AT_A_TIME = 1000
 
 
@@ -50,11 +51,20 @@ class Rival:
     @functools.cached_property
     def settings(self):
         """The better optimizer, then its best rate, and then its best decay."""
-        epochs = self.problem.epochs
-        best = self._best([Settings("adam", 0.003, 3, epochs), Settings("sgd", 0.05, 3, epochs)])
+        rest = self.problem.decay, self.problem.epochs
+        best = self._best([Settings("adam", 0.003, *rest), Settings("sgd", 0.05, *rest)])
         for name, factor in ("rate", 3), ("decay", 4):
-            values = [getattr(best, name) * factor**power for power in (-1, 0, 1)]
-            best = self._best([best._replace(**{name: float(f"{v:.2g}")}) for v in values])
+            first, powers = getattr(best, name), (0, -1, 1)
+            for _ in range(_MOST_MOVES):  # It goes on for as long as the best is at an end.
+                by_power = {
+                    power: best._replace(**{name: float(f"{first * factor**power:.2g}")})
+                    for power in powers
+                }
+                best = self._best(by_power.values())
+                power = next(power for power, each in by_power.items() if each == best)
+                if not power or power not in (min(powers), max(powers)):
+                    break
+                powers += (power + np.sign(power).item(),)
         return best
 
     def scores(self, epochs_in_all, seed, part="test"):
@@ -95,7 +105,7 @@ class Rival:
         return model
 
     def _path(self, settings, seed):
-        return self._folder / f"{'-'.join(map(str, (*settings, seed)))}.npz"
+        return self._folder / "{}-{:g}-{:g}-{}-{}.npz".format(*settings, seed)
 
     def _best(self, candidates):
         return min(candidates, key=lambda each: self._validation_nll([self.network(each, 0)]))
@@ -124,7 +134,9 @@ class Rival:
             self._compiled = {settings: _compile(problem, settings)}
         model, first_state = self._compiled[settings]
         values = [*(variable.numpy() for variable in fresh.variables), *first_state]
-        for variable, value in zip(model.variables + model.optimizer.variables, values, strict=True):
+        for variable, value in zip(
+            model.variables + model.optimizer.variables, values, strict=True
+        ):
             variable.assign(value)
         best = [math.inf, model.get_weights()]
 
@@ -217,7 +229,9 @@ def _shuffled_batches(x, y, size, seed):
 
 def _outputs(model, x):
     starts = range(0, len(keras.tree.flatten(x)[0]), _ROWS_AT_A_TIME)
-    batches = (keras.tree.map_structure(lambda a, i=i: a[i : i + _ROWS_AT_A_TIME], x) for i in starts)
+    batches = (
+        keras.tree.map_structure(lambda a, i=i: a[i : i + _ROWS_AT_A_TIME], x) for i in starts
+    )
     return np.concatenate([model.predict_on_batch(batch) for batch in batches])
 
 

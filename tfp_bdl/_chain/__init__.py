@@ -1,7 +1,16 @@
 """A Markov chain: its state, its step, and the recording of its draws."""
 
 from tfp_bdl._chain.checkpoint import Checkpoint, RunDirectory
-from tfp_bdl._chain.loop import Loop, RunState, can_compile_loop, has_stock_step
+from tfp_bdl._chain.defaults import (
+    augments,
+    count_weights,
+    default_priors,
+    default_settings,
+    default_temperature,
+    is_linear,
+    may_be_cooled,
+)
+from tfp_bdl._chain.loop import Anchor, Loop, RunState, can_compile_loop, has_stock_step
 from tfp_bdl._chain.plan import Executions, Plan, Selection
 from tfp_bdl._chain.recorder import (
     BatchNormPass,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import keras
+import numpy as np
 
 from tfp_bdl._backend import autodiff, compiling, ops, positions_of, replicas
 from tfp_bdl._base import Nest, Tensor
@@ -22,6 +23,7 @@ from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.priors import Prior
 
 _ROWS_AT_A_TIME = 2**18  # Several epochs are shuffled in one call, up to this many rows.
+_ROWS_IN_A_GRADIENT = 2**15
 
 
 class RunState(NamedTuple):
@@ -51,6 +53,18 @@ class RunState(NamedTuple):
         return [weights[i] if i in weights else next(others) for i in range(count)]
 
 
+class Anchor(NamedTuple):
+    """The control variate of Baker et al. 2019: weights near the mode, and their exact gradient.
+
+    Attributes:
+        share: How much of a batch's error at these weights is subtracted from its gradient: 1 or 0.
+    """
+
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    share: Tensor
+
+
 class Loop:
     """Takes the steps that `fit` would take with `AutoSGHMC` on `tfp_bdl.batches`.
 
@@ -62,6 +76,7 @@ class Loop:
         data: All the training data.
         batch_size: Each epoch leaves out the examples that do not fill a batch.
         example: The state of any chain, to compile for.
+        has_anchor: Whether `advance` can be given an `Anchor`. A step then takes two gradients.
     """
 
     def __init__(
@@ -73,6 +88,8 @@ class Loop:
         data: Rows,
         batch_size: int,
         example: RunState,
+        *,
+        has_anchor: bool = False,
     ) -> None:
         assert settings.steps is not None
         self._model, self._likelihood, self._priors = model, likelihood, priors
@@ -85,6 +102,8 @@ class Loop:
         if batch_size < size:
             self._shuffle = batched.shuffler(size, epochs, self._steps_per_epoch * batch_size)
         self.strategy = replicas.strategy_for(model)
+        weights = example.chain.weights
+        self._unused_anchor = Anchor(weights, weights, ops.cast(0, "int32")) if has_anchor else None
         # The update gains from XLA even where the model's pass does not.
         self._fused_step = compiling.jit(self._step, xla=compiling.has_xla())
         self._compile(example, uses_xla=_suits_xla(model))
@@ -97,13 +116,29 @@ class Loop:
         return ops.reshape(rows, [-1, self._batch_size])
 
     def advance(
-        self, state: RunState, order: Tensor, count: int, settings: Automatic
+        self,
+        state: RunState,
+        order: Tensor,
+        count: int,
+        settings: Automatic,
+        anchor: Anchor | None = None,
     ) -> tuple[RunState, Tensor]:
         """The state after `count` more steps, which `order` must cover, and their mean loss."""
-        return self._compiled(*self._arguments(state, order, count, settings))
+        return self._compiled(*self._arguments(state, order, count, settings, anchor))
+
+    def anchor_at(self, state: RunState) -> Anchor:
+        """An anchor at the state's weights. It takes a pass over the data."""
+        size, weights = arrays.count_examples(x=self._data.x), state.chain.weights
+        totals = [np.zeros(each.shape) for each in weights]
+        for start in range(0, size, _ROWS_IN_A_GRADIENT):
+            rows = arrays.take(self._data, slice(start, start + _ROWS_IN_A_GRADIENT))
+            for total, gradient in zip(totals, self._gradients(state, rows)[0], strict=True):
+                total += np.asarray(ops.convert(gradient)) * min(size - start, _ROWS_IN_A_GRADIENT)
+        means = [ops.cast(t / size, w.dtype) for t, w in zip(totals, weights, strict=True)]
+        return Anchor(weights, means, ops.cast(1, "int32"))
 
     def _compile(self, example: RunState, *, uses_xla: bool) -> None:
-        arguments = self._arguments(example, self.order(0, 0), 0, self._settings)
+        arguments = self._arguments(example, self.order(0, 0), 0, self._settings, None)
         try:
             self._compiled = compiling.jit_disposable(self._steps, *arguments, xla=uses_xla)
             self._compiled(*arguments)
@@ -113,20 +148,35 @@ class Loop:
             self._compile(example, uses_xla=False)  # A layer has an operation that XLA lacks.
 
     def _arguments(
-        self, state: RunState, order: Tensor, count: int, settings: Automatic
+        self, state: RunState, order: Tensor, count: int, settings: Automatic, anchor: Anchor | None
     ) -> tuple[Nest, ...]:
         lengths = Lengths(*(ops.cast(each, "int64") for each in settings.rule([]).lengths))
         varying = {"lengths": lengths, "tolerance": ops.cast(settings.tolerance, "float64")}
-        return state, self._data, order, ops.cast(count, "int64"), varying
+        anchor = anchor or self._unused_anchor
+        return state, self._data, order, ops.cast(count, "int64"), varying, anchor
 
     def _steps(
-        self, state: RunState, data: Rows, order: Tensor, count: Tensor, varying: Nest
+        self,
+        state: RunState,
+        data: Rows,
+        order: Tensor,
+        count: Tensor,
+        varying: Nest,
+        anchor: Anchor | None,
     ) -> tuple[RunState, Tensor]:
         """The pure function behind `advance`. `varying` replaces some fields of the rule."""
 
         def one_step(chain: ChainState, others: list[Tensor], total: Tensor) -> Nest:
             batch = self._batch(data, order, chain.index)
             gradients, (loss, others) = self._gradients(RunState(chain, others), batch)
+            if anchor is not None:
+                at_anchor = RunState(chain._replace(weights=anchor.weights), others)
+                parts = gradients, self._gradients(at_anchor, batch)[0], anchor.gradients
+                gradients = [
+                    ops.convert(g)
+                    - ops.cast(anchor.share, exact.dtype) * (ops.convert(own) - exact)
+                    for g, own, exact in zip(*parts, strict=True)
+                ]
             take_step = self._step if compiling.is_in_xla() else self._fused_step
             chain = take_step(chain, gradients, varying)
             return chain, others, total + ops.cast(loss, total.dtype)

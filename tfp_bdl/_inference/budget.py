@@ -47,10 +47,14 @@ class Planned(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Chains that run together. Each of their draws then predicts `predicted` examples."""
+    """Chains that run together. Each of their draws then predicts `predicted` examples.
+
+    `trial` is the recipe to time their steps with. It may have another length and temperature.
+    """
 
     runner: Runner
     chains: Sequence[Planned]
+    trial: Recipe
     predicted: int = 0
 
 
@@ -105,20 +109,13 @@ class Forecast:
     """Tells how long chains will take. It runs a trial when it is first asked.
 
     Args:
-        recipe: The trial's. Those asked about may differ in their length and temperature.
         inputs: The batches to measure BatchNorm's statistics on.
         directory: Where the draws will be written, if anywhere.
         seconds: For how long a trial takes steps.
     """
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        inputs: list[Rows],
-        directory: Path | None,
-        seconds: float,
-    ) -> None:
-        self._recipe, self._inputs = recipe, inputs
+    def __init__(self, inputs: list[Rows], directory: Path | None, seconds: float) -> None:
+        self._inputs = inputs
         self._directory, self._trial_seconds = directory, seconds
         self._paces: dict[tuple[Runner, int], _Pace] = {}  # With so many chains at once.
         self._compiling: dict[Runner, float] = collections.defaultdict(float)
@@ -134,7 +131,7 @@ class Forecast:
         runner, starts = stage.runner, [chain.start for chain in stage.chains]
         at_once = runner.count_at_once(starts)
         if (runner, at_once) not in self._paces:
-            self._paces[runner, at_once] = self._measure(runner, starts[:at_once])
+            self._paces[runner, at_once] = self._measure(runner, starts[:at_once], stage.trial)
         pace, ends = self._paces[runner, at_once], [0.0] * at_once
         for chain in stage.chains:  # Each takes the thread that is free first.
             ends[ends.index(min(ends))] += self._seconds_of_chain(
@@ -156,8 +153,7 @@ class Forecast:
         draw = pace.draw + pace.batch_norm * _count_batches(self._inputs, recipe.examples_per_draw)
         return _SECONDS_TO_START_A_CHAIN + steps * step + draws * draw
 
-    def _measure(self, runner: Runner, starts: Sequence[ChainStart]) -> _Pace:
-        recipe = self._recipe
+    def _measure(self, runner: Runner, starts: Sequence[ChainStart], recipe: Recipe) -> _Pace:
         count = runner.count_compilations([(start, recipe) for start in starts])
         if runner.has_epochs:
             recipe = dataclasses.replace(recipe, steps_per_epoch=_TRIAL_EPOCH)

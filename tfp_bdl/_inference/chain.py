@@ -24,7 +24,7 @@ from tfp_bdl._chain import (
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.models import ChainStart
 from tfp_bdl._inference.recipe import Recipe
-from tfp_bdl._store import DamagedFileError, Record
+from tfp_bdl._store import DamagedFileError, Draw, Record
 from tfp_bdl.likelihoods import Likelihoods
 
 _SECONDS_BETWEEN_CHECKPOINTS = 10.0
@@ -121,6 +121,15 @@ class RunningChain:
             seed=ops.cast(self.start.seed, compiling.KEY_DTYPE),
             temperature=ops.cast(self.recipe.temperature, keras.config.floatx()),
         )
+
+    def optimized_state(self, state: RunState) -> RunState | None:
+        """`state` with the weights at the end of the optimising stage; None before that."""
+        chain, model = self.recorder.chain, self.start.model
+        if self.step < self._optimized_at or chain.optimized is None:
+            return None
+        values = Draw(chain, Record(), chain.optimized).tensors()
+        weights = [values[i] for i in positions_of(model.trainable_weights, model.weights)]
+        return state._replace(chain=state.chain._replace(weights=weights))
 
     def advance(self, steps: int, state: RunState, loss: float) -> None:
         """Notes some steps, which go no further than `next_stop`, and their mean loss."""
@@ -244,6 +253,7 @@ class SideBySide:
                 self._data,
                 recipe.batch_size,
                 chain.first_state(),
+                has_anchor=recipe.has_control_variates,
             )
         return self._loops[key]
 
@@ -251,20 +261,23 @@ class SideBySide:
 def _trace_key(start: ChainStart, recipe: Recipe) -> Hashable:
     """Equal for chains that differ only in the arguments of a `Loop`."""
     constants = recipe.sampler._replace(steps=None, exploration=0, tolerance=0)
-    return start.function, recipe.batch_size, constants
+    return start.function, recipe.batch_size, recipe.has_control_variates, constants
 
 
 def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
     state, settings = chain.first_state(), chain.recipe.sampler
-    steps_per_call, end_of_order = 1, 0
+    steps_per_call, end_of_order, anchor = 1, 0, None
     while not (chain.has_ended or stop.is_set()):
         if chain.step >= end_of_order:
             first_step = chain.step - chain.step % loop.steps_per_order
             order = loop.order(chain.start.seed, first_step)
             end_of_order = first_step + loop.steps_per_order
+        needs_anchor = chain.recipe.has_control_variates and anchor is None
+        if needs_anchor and (optimized := chain.optimized_state(state)):
+            anchor = loop.anchor_at(optimized)
         count = min(steps_per_call, chain.next_stop - chain.step, end_of_order - chain.step)
         clock = time.monotonic()
-        state, loss = loop.advance(state, order, count, settings)
+        state, loss = loop.advance(state, order, count, settings, anchor)
         loss = float(loss)  # This waits for the device.
         steps_per_call = int(_SECONDS_PER_CALL * count / (time.monotonic() - clock + 1e-6)) + 1
         chain.advance(count, state, loss)

@@ -105,6 +105,12 @@ class InMemory(TrainingData):
     def excerpt(self, batch_size: int) -> list[Rows]:
         return streams.excerpt_of_arrays(self.rows, batch_size)
 
+    def split(self, held_out: int) -> tuple["InMemory", Rows]:
+        """The data without so many random examples, and those examples."""
+        order = np.random.default_rng(0).permutation(self.size)
+        x, y, weights = arrays.take(self.rows, order[held_out:])
+        return InMemory(x, y, weights, None, {}), arrays.take(self.rows, order[:held_out])
+
 
 class Stream(TrainingData):
     """A `tf.data.Dataset`, a `PyDataset` or a generator, which makes its own batches."""

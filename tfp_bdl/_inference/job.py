@@ -10,7 +10,7 @@ import keras
 from tfp_bdl import priors
 from tfp_bdl._backend import path_of
 from tfp_bdl._base import Progress, Verbose
-from tfp_bdl._chain import Recorder, can_compile_loop, new_chain
+from tfp_bdl._chain import Recorder, can_compile_loop, default_priors, new_chain
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference import recipe as recipes
 from tfp_bdl._inference.budget import Budget, Planned, Runner, Stage
@@ -31,10 +31,12 @@ from tfp_bdl._inference.models import (
 from tfp_bdl._model import BATCH_NORM_BATCH_FACTOR
 from tfp_bdl._posterior import BATCH_SIZE, Posterior
 from tfp_bdl._store import Chain
-from tfp_bdl._units import network_of, units_of, with_floors, wrap_in_units
+from tfp_bdl._units import network_of, trained_weights, units_of, with_floors, wrap_in_units
 from tfp_bdl.likelihoods import Likelihoods
 
 _MOST_ROWS_IN_CLOSING = 2048
+_BATCHES_TO_CHECK, _MOST_ROWS_AT_A_TIME = 256, 4096  # For the first pass over the data.
+_FEWEST_STEPS_TO_TUNE = 400  # Pilot chains for a shorter run would say little.
 
 
 @dataclasses.dataclass
@@ -43,12 +45,12 @@ class Job:
 
     Attributes:
         inputs: The batches to measure BatchNorm's statistics on, if a model has BatchNorm.
-        choose: `recipe.choose` for these models and data.
         first_loss: The loss of the first chain's model, as it was made.
         is_users_model: Whether the model is the user's own, which must not be changed.
         is_resumed: Whether `recipe` is a directory's, and so cannot change.
         is_by_budget: Whether `max_seconds` set the length.
-        tunes_temperature: Whether pilot chains are to choose the temperature on `held_out`.
+        pilots: The planner of any chains that choose the temperature, and the rows that score them.
+        pilot_epochs: The epochs that those chains have taken, in all.
     """
 
     asked: Asked
@@ -60,14 +62,15 @@ class Job:
     standardization: Standardization
     starts: list[ChainStart]
     recipe: recipes.Recipe
-    choose: Callable[..., recipes.Recipe]
+    planner: recipes.Planner
     seed: int
     first_loss: float
     is_users_model: bool
     is_resumed: bool
-    tunes_temperature: bool
+    pilots: tuple[recipes.Planner, Rows] | None
     has_noise_floor: bool
     is_by_budget: bool
+    pilot_epochs: int = 0
 
     @classmethod
     def prepare(
@@ -84,30 +87,38 @@ class Job:
         seeds = origin.seeds(seed, asked.chains)
         models = origin.models(seeds, data.some)
         likelihood = likelihood_of(models[0], asked.likelihood)
-        choose = functools.partial(recipes.choose, models, data, likelihood)
         stored = directory if directory and directory.has_run else None
-        recipe = stored.recipe if stored else choose(**asked.for_recipe())
-        if directory is not None:
-            given = origin.hash_given_weights(models)
-            call = identify_call(models, given, likelihood, asked, data, held_out, recipe.epochs)
-            directory.claim(call | {"seed": seed})
         networks = list(map(network_of, models))
+
+        def claim(epochs: int) -> None:
+            if directory is not None:
+                given = origin.hash_given_weights(models)
+                call = identify_call(models, given, likelihood, asked, data, held_out, epochs)
+                directory.claim(call | {"seed": seed})
 
         def priors_of(model: keras.Model) -> list[priors.Prior | None]:
             if not isinstance(asked.prior, str):
                 return priors.resolve(asked.prior, model.trainable_weights)
             index = networks.index(network_of(model))
             known = origin.priors(index, model) or (stored and stored.priors(index, model))
-            return known or recipes.priors_for(model, likelihood)
+            return known or default_priors(
+                model.trainable_weights, data.size, trained_weights(model)
+            )
 
-        forward_batch_size = BATCH_NORM_BATCH_FACTOR * recipe.batch_size
-        score = functools.partial(initial_loss, batch_size=max(forward_batch_size, BATCH_SIZE))
+        if stored:  # Its priors are read only if the call is the same.
+            claim(stored.recipe.epochs)
+        at_a_time = min(max(data.size // _BATCHES_TO_CHECK, BATCH_SIZE), _MOST_ROWS_AT_A_TIME)
+        score = functools.partial(initial_loss, batch_size=at_a_time)
         first = ChainStart.of(models[0], priors_of, seeds[0])
         loss = score(first, likelihood, data.to_check())
         if held_out is not None:
             score(first, likelihood, held_out)
 
-        batches = data.excerpt(forward_batch_size)
+        planner = recipes.Planner(models, data, likelihood, recipes.Cost.of(models[0], data.some))
+        recipe = stored.recipe if stored else planner.choose(**asked.for_recipe())
+        if not stored:
+            claim(recipe.epochs)
+        batches = data.excerpt(BATCH_NORM_BATCH_FACTOR * recipe.batch_size)
         standardize = functools.partial(
             origin.standardization,
             likelihood=likelihood,
@@ -129,47 +140,53 @@ class Job:
             if start.refresher:  # This traces the pass on the main thread, and fails early.
                 start.refresher.statistics(start.model.get_weights(), inputs[:1])
 
-        tunes = asked.temperature is None and bool(held_out) and recipes.classifies(likelihood)
+        tunes = asked.temperature is None and not stored
+        tunes &= held_out is not None or asked.has_budget or recipe.steps >= _FEWEST_STEPS_TO_TUNE
         return cls(
-            *(asked, data, held_out, callbacks, inputs, likelihood, found, starts, recipe, choose),
+            *(asked, data, held_out, callbacks, inputs, likelihood, found, starts, recipe, planner),
             seed=seed,
             first_loss=loss,
             is_users_model=origin.is_users(models),
             is_resumed=bool(stored),
             is_by_budget=bool(stored and stored.settings.get("is_by_budget")),
-            tunes_temperature=tunes and not stored,
+            pilots=planner.for_pilots(held_out) if tunes else None,
             has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
         )
 
     @functools.cached_property
     def runner(self) -> Runner:
-        return self._through_fit(self.callbacks) if self.callbacks else self.pilots_runner
+        return self._new_runner(self.data, self.callbacks)
 
     @functools.cached_property
     def pilots_runner(self) -> Runner:
-        """It has no callbacks. It is the compiled loop, unless the data or a model needs `fit`."""
-        can_compile = all(can_compile_loop(start.model) for start in self.starts)
-        if can_compile and isinstance(self.data, InMemory):
-            return SideBySide(self.data.rows, self.likelihood)
-        return self._through_fit([])
+        """It has no callbacks."""
+        assert self.pilots is not None
+        data = self.pilots[0].data
+        return (
+            self.runner if data is self.data and not self.callbacks else self._new_runner(data, [])
+        )
 
     def recipe_with(self, **changes: Any) -> recipes.Recipe:
         """The recipe of the call that also gave the current batch size and epochs, and these."""
         kept = {"batch_size": self.recipe.batch_size, "epochs": self.recipe.epochs}
-        return self.choose(**self.asked.for_recipe() | kept | changes)
+        return self.planner.choose(**self.asked.for_recipe() | kept | changes)
 
     def stages(self, epochs: int, verbose: Verbose) -> list[Stage]:
         """Any pilot chains, and then the chains, if all have this length."""
         recipe = self.recipe_with(epochs=epochs)
         last = self.last_stage([Planned(start, recipe) for start in self.starts], verbose)
-        if not self.tunes_temperature:
+        if self.pilots is None:
             return [last]
-        return [Stage(self.pilots_runner, self._pilots(epochs), self._count_held_out()), last]
+        planner, held_out = self.pilots
+        pilots = [Planned(self.starts[0], each) for each in planner.pilots(recipe)]
+        trial = planner.pilots(self.recipe)[0]
+        return [Stage(self.pilots_runner, pilots, trial, self._count(held_out)), last]
 
     def last_stage(self, chains: Sequence[Planned], verbose: Verbose) -> Stage:
         """With the predictions that the closing line makes."""
-        rows = self._count_held_out() or streams.count_examples(self.data.some)
-        return Stage(self.runner, chains, min(rows, _MOST_ROWS_IN_CLOSING) if verbose else 0)
+        rows = self._count(self.held_out) or streams.count_examples(self.data.some)
+        predicted = min(rows, _MOST_ROWS_IN_CLOSING) if verbose else 0
+        return Stage(self.runner, chains, self.recipe, predicted)
 
     def fit_into(self, budget: Budget, seconds_for: Callable[[int], float]) -> None:
         """Sets the length. The batch size stays, since the step was timed with it."""
@@ -179,16 +196,20 @@ class Job:
         self.is_by_budget = epochs != self.asked.epochs
 
     def pilot_chains(self) -> list[RunningChain]:
+        """A chain at each temperature, all from one start and on the same batches."""
+        assert self.pilots is not None
+        start = self.starts[0]
         return [
             RunningChain(start, recipe, Recorder(self._new_chain(start)), self.inputs)
-            for start, recipe, _ in self._pilots(self.recipe.epochs)
+            for recipe in self.pilots[0].pilots(self.recipe)
         ]
 
     def take_best_temperature(self, pilots: Sequence[RunningChain]) -> None:
-        assert self.held_out is not None
+        assert self.pilots is not None
         posteriors = {pilot.recipe.temperature: self.posterior_of([pilot]) for pilot in pilots}
-        best = recipes.choose_temperature(posteriors, self.held_out)
+        best = recipes.choose_temperature(posteriors, self.pilots[1])
         self.recipe = self.recipe_with(temperature=best)
+        self.pilot_epochs = sum(pilot.recipe.epochs for pilot in pilots)
 
     def make_chains(self, directory: SampleDirectory | None) -> list[RunningChain]:
         """Each chain, at its start or at its checkpoint in `directory`."""
@@ -210,25 +231,22 @@ class Job:
         draws = [draw for chain in chains for draw in chain.recorder.in_order()]
         return Posterior(draws, self.likelihood)
 
-    def _through_fit(self, callbacks: Sequence[keras.callbacks.Callback]) -> ThroughFit:
+    def _new_runner(
+        self, data: TrainingData, callbacks: Sequence[keras.callbacks.Callback]
+    ) -> Runner:
+        """The compiled loop, unless the callbacks, the data or a model need `fit`."""
+        can_compile = not callbacks and all(can_compile_loop(each.model) for each in self.starts)
+        if can_compile and isinstance(data, InMemory):
+            return SideBySide(data.rows, self.likelihood)
         held_out = self.held_out and keras.utils.pack_x_y_sample_weight(*self.held_out)
-        return ThroughFit(
-            self.data, self.likelihood, callbacks, held_out, copies=self.is_users_model
-        )
+        return ThroughFit(data, self.likelihood, callbacks, held_out, copies=self.is_users_model)
 
-    def _count_held_out(self) -> int:
+    def _count(self, held_out: Rows | None) -> int:
         """Roughly, for a dataset: its batches are taken to be like those of the training data."""
-        if self.held_out is None:
+        if held_out is None:
             return 0
-        size = self.recipe.batch_size if arrays.is_stream(self.held_out.x) else 1
-        return size * (arrays.count_batches(self.held_out.x, 1) or self.recipe.steps_per_epoch)
-
-    def _pilots(self, epochs: int) -> list[Planned]:
-        """A chain at each temperature, all from one start and on the same batches."""
-        return [
-            Planned(self.starts[0], self.recipe_with(epochs=epochs, temperature=each))
-            for each in recipes.PILOT_TEMPERATURES
-        ]
+        size = self.recipe.batch_size if arrays.is_stream(held_out.x) else 1
+        return size * (arrays.count_batches(held_out.x, 1) or self.recipe.steps_per_epoch)
 
     def _new_chain(self, start: ChainStart) -> Chain:
         pairs = zip(start.model.trainable_weights, start.priors, strict=True)
@@ -246,6 +264,7 @@ class Job:
             "is_cooled": not self.asked.is_users_temperature and self.recipe.temperature < 1,
             "has_noise_floor": self.has_noise_floor,
             "is_by_budget": self.is_by_budget,
+            "pilot_epochs": self.pilot_epochs,
         }
         return {
             "method": "AutoSGHMC",

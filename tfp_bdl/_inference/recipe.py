@@ -1,41 +1,50 @@
 """What `sample` chooses for the user. docs/reference/sample.md states these rules."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 
-from tfp_bdl import priors
 from tfp_bdl._base import checks
-from tfp_bdl._chain import Plan
+from tfp_bdl._chain import (
+    Plan,
+    augments,
+    count_weights,
+    default_settings,
+    default_temperature,
+    is_linear,
+    may_be_cooled,
+)
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
-from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import find_random_layers
+from tfp_bdl._model import batch_norm_layers, find_random_layers, preprocess_call
 from tfp_bdl._posterior import Posterior
 from tfp_bdl._rules import Automatic
-from tfp_bdl._units import CLASSIFIERS
+from tfp_bdl._units import work_of_an_example
 from tfp_bdl.likelihoods import Likelihoods
 
-# A step's work is counted as its examples times the weights.
-_MOST_WORK_IN_A_FULL_BATCH, _LARGEST_FULL_BATCH = 2e7, 2048
-_WORK_OF_A_CHAIN = 2e10
-_WORK_OF_A_CHEAP_STEP = 5e5  # Below this, most of a step's time does not depend on its batch.
-_FEWEST_STEPS, _SHORT_RUN, _LONG_RUN = 40, 3000, 12_000
-_FEWEST_EPOCHS = 20
-_SMALLEST_BATCH = 32
-_MOST_DRAWS, _MOST_BYTES = 100, 2**30  # The draws of one chain, and the bytes of all.
-_PRIOR_GAIN = 4.0
-_LARGE_WEIGHTS = 3.0  # A root mean square that a standard normal prior would pull down.
+# The seconds that one core takes for a step, and for each weight, activation and multiplication in
+# it. The work is counted, and not timed, so that a seed gives the same run on any machine.
+_PER_STEP, _PER_WEIGHT, _PER_ACTIVATION, _PER_MULTIPLICATION = 3e-5, 1e-8, 5e-9, 5e-11
+_SECONDS_OF_A_CHAIN = 18.0
+_SHARE_BESIDE_PILOTS = 2 / 3
 
-PILOT_TEMPERATURES = (1.0, 0.3, 0.1)
-# A colder pilot must win by this many standard errors, and by this share of the loss. The standard
-# error covers only the choice of examples, and two chains at one temperature differ by that share.
-_STANDARD_ERRORS, _LEAST_RELATIVE_GAIN = 3.0, 0.01
+_FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1500, 12_000, 40_000
+_STEPS_PER_WEIGHT = 40  # A larger network has more to explore.
+_LONGEST_COOLED_RUN = 4000
+_FEWEST_EPOCHS, _FEWEST_AUGMENTED_EPOCHS = 20, 40
+_SMALLEST_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 128, 1024
+_FEWEST_ROWS_FOR_CONTROL_VARIATES = 5000
+_MOST_DRAWS, _MOST_BYTES = 100, 2**30  # The draws of one chain, and the bytes of all.
+_STEPS_BETWEEN_DRAWS = 20
+
+PILOT_TEMPERATURES = (1.0, 0.3, 0.1, 0.02)
+_FEWEST_PILOT_STEPS = 200
+_HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.2, 20, 5000
+_STANDARD_ERRORS = 0.5  # A warmer pilot may lose to the best by so many.
 _BLOCKS, _ROWS_AT_A_TIME = 32, 2**15  # The standard error is estimated from blocks of examples.
 
 
@@ -46,6 +55,7 @@ class Recipe:
     Attributes:
         draw_steps: After how many steps each draw is taken.
         is_weighted: Whether the data has sample weights.
+        has_control_variates: Whether the compiled loop removes most of the gradient's noise.
     """
 
     batch_size: int
@@ -55,6 +65,7 @@ class Recipe:
     sampler: Automatic
     draw_steps: tuple[int, ...]
     is_weighted: bool
+    has_control_variates: bool = False
 
     @property
     def steps(self) -> int:
@@ -78,41 +89,155 @@ class Recipe:
         return cls(**{**plan, **parts})
 
 
-def choose(
-    models: Sequence[keras.Model],
-    data: TrainingData,
-    likelihood: Likelihoods,
-    *,
-    epochs: int | None,
-    batch_size: int | None,
-    temperature: float | None,
-) -> Recipe:
-    """The recipe for these models and data. It chooses each setting that is None.
+class Cost(NamedTuple):
+    """The seconds that one core would take for a step: a fixed part, and one for each example."""
 
-    It must be quick and silent, since a time budget tries it with many numbers of epochs.
-    """
-    weights = max(_count(model.trainable_weights) for model in models)
-    batch_size = _batch_size(data, weights, batch_size, epochs)
-    per_epoch = data.steps_per_epoch(batch_size)
-    if epochs is None:
-        steps = np.clip(_WORK_OF_A_CHAIN / (batch_size * weights), _SHORT_RUN, _LONG_RUN)
-        epochs = max(math.ceil(steps / per_epoch), _FEWEST_EPOCHS)
-    if epochs < fewest_epochs(per_epoch):
-        rule = (
-            f"enough to optimise and then sample, but it gives {epochs * per_epoch} steps, where "
-            f"{_FEWEST_STEPS} are the least and {_SHORT_RUN} a short run; leave it out, or raise it"
+    fixed: float
+    per_example: float
+
+    @classmethod
+    def of(cls, model: keras.Model, batch: Rows) -> Self:
+        [example] = preprocess_call(model, [streams.first_examples(batch, 1)])
+        work = work_of_an_example(model, example)
+        return cls(
+            _PER_STEP + _PER_WEIGHT * count_weights(model.trainable_weights),
+            _PER_ACTIVATION * max(work.activations, 1) + _PER_MULTIPLICATION * work.multiplications,
         )
-        raise ValueError(checks.message("epochs", rule, epochs))
-    if temperature is None:
-        examples = data.size * data.mean_weight
-        classifies_images = classifies(likelihood) and all(map(_reads_images, models))
-        temperature = _cold_temperature(examples, weights) if classifies_images else 1.0
-    is_exact = isinstance(data, InMemory) and not any(map(_is_random, models))
-    full_batch = is_exact and batch_size == data.size
-    sampler = _sampler(data.size, epochs, per_epoch, temperature, full_batch=full_batch)
-    draw_steps = _draw_steps(sampler, per_epoch, sum(map(_bytes_of_a_draw, models)))
-    is_weighted = data.some.sample_weight is not None
-    return Recipe(batch_size, epochs, per_epoch, temperature, sampler, draw_steps, is_weighted)
+
+    def of_a_step(self, batch_size: float) -> float:
+        return self.fixed + batch_size * self.per_example
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """Chooses recipes for some models and their data.
+
+    Attributes:
+        models: One for each chain. The first stands for all, but for the size of their draws.
+    """
+
+    models: Sequence[keras.Model]
+    data: TrainingData
+    likelihood: Likelihoods
+    cost: Cost
+
+    @property
+    def may_be_cooled(self) -> bool:
+        return may_be_cooled(self.models[0], self.likelihood, self._targets)
+
+    def choose(
+        self, *, epochs: int | None, batch_size: int | None, temperature: float | None
+    ) -> Recipe:
+        """Chooses each setting that is None.
+
+        It is quick and silent, since a time budget tries it with many numbers of epochs.
+        """
+        data, model = self.data, self.models[0]
+        is_cooled = self.may_be_cooled if temperature is None else temperature < 1
+        batch_size = self._batch_size(batch_size, epochs, is_cooled=is_cooled)
+        per_epoch = data.steps_per_epoch(batch_size)
+        epochs = epochs or self._epochs(batch_size, is_cooled=is_cooled)
+        if epochs < fewest_epochs(per_epoch):
+            rule = (
+                f"enough to optimise and then sample, but it gives {epochs * per_epoch} steps, "
+                f"where {_FEWEST_STEPS} are the least and {_SHORT_RUN} a short run; leave it out, "
+                "or raise it"
+            )
+            raise ValueError(checks.message("epochs", rule, epochs))
+        temperature = temperature or default_temperature(model, self.likelihood, self._targets)
+        full_batch = self._is_exact and batch_size == data.size
+        sampler = default_settings(
+            data.size, epochs * per_epoch, epochs, temperature, full_batch=full_batch
+        )
+        # An anchor stays near the weights only if the posterior has one mode, and is narrow.
+        is_tall = data.size >= max(_FEWEST_ROWS_FOR_CONTROL_VARIATES, 10 * self._weights)
+        is_simple = self._is_exact and is_linear(model) and not batch_norm_layers(model)
+        if has_control_variates := is_tall and is_simple and not full_batch:
+            sampler = sampler._replace(exploration=0.3, tolerance=0.1)
+        return Recipe(
+            *(batch_size, epochs, per_epoch, temperature, sampler),
+            draw_steps=_draw_steps(sampler, per_epoch, sum(map(_bytes_of_a_draw, self.models))),
+            is_weighted=data.some.sample_weight is not None,
+            has_control_variates=has_control_variates,
+        )
+
+    def for_pilots(self, held_out: Rows | None) -> tuple[Self, Rows] | None:
+        """The planner of the pilot chains and the rows to score them on; None if none should run.
+
+        Without `held_out`, they leave out some training rows. Augmented images need no pilots.
+        """
+        if not self.may_be_cooled:
+            return None
+        if held_out is not None:
+            return self, held_out
+        count = min(int(_HELD_OUT_SHARE * self.data.size), _MOST_HELD_OUT)
+        if not isinstance(self.data, InMemory) or augments(self.models[0]):
+            return None
+        if count * self.data.mean_weight < _FEWEST_HELD_OUT:
+            return None
+        data, held_out = self.data.split(count)
+        return dataclasses.replace(self, data=data), held_out
+
+    def pilots(self, recipe: Recipe) -> list[Recipe]:
+        """A chain at each temperature, about half as long as those of `recipe`."""
+        batch_size = min(recipe.batch_size, self.data.size)
+        steps = max(recipe.steps / 2, min(recipe.steps, _FEWEST_PILOT_STEPS))
+        epochs = math.ceil(steps / self.data.steps_per_epoch(batch_size))
+        return [
+            self.choose(epochs=epochs, batch_size=batch_size, temperature=each)
+            for each in PILOT_TEMPERATURES
+        ]
+
+    @property
+    def _weights(self) -> int:
+        return count_weights(self.models[0].trainable_weights)
+
+    @property
+    def _targets(self) -> float:
+        """Each pixel of a segmentation counts, and each example by its weight."""
+        some, heads = self.data.some, keras.tree.flatten(self.likelihood)
+        shape = arrays.leaves(some.y)[0].shape[1:] if len(heads) == 1 else ()
+        per_example = math.prod(shape) if len(shape) > 1 else 1
+        return self.data.size * self.data.mean_weight * per_example
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether the gradient of all the data would have no noise."""
+        return isinstance(self.data, InMemory) and not any(map(_is_random, self.models))
+
+    def _seconds(self, *, is_cooled: bool) -> float:
+        return _SECONDS_OF_A_CHAIN * (_SHARE_BESIDE_PILOTS if is_cooled else 1)
+
+    def _epochs(self, batch_size: int, *, is_cooled: bool) -> int:
+        longest = np.clip(_STEPS_PER_WEIGHT * self._weights, _LONG_RUN, _LONGEST_RUN)
+        affordable = self._seconds(is_cooled=is_cooled) / self.cost.of_a_step(batch_size)
+        steps = min(affordable, _LONGEST_COOLED_RUN if is_cooled else longest)
+        per_epoch = self.data.steps_per_epoch(batch_size)
+        least = _FEWEST_AUGMENTED_EPOCHS if augments(self.models[0]) else _FEWEST_EPOCHS
+        return max(math.ceil(steps / per_epoch), least, fewest_epochs(per_epoch))
+
+    def _batch_size(self, given: int | None, epochs: int | None, *, is_cooled: bool) -> int:
+        data, cost = self.data, self.cost
+        if data.batch_size is not None:
+            if given not in (None, data.batch_size):
+                rule = f"left out for a dataset, whose own batches hold {data.batch_size} examples"
+                raise ValueError(checks.message("batch_size", rule, given))
+            return data.batch_size
+        if given is not None:
+            return min(given, data.size)
+        break_even = cost.fixed / cost.per_example  # Half of such a step's time is fixed.
+        size = np.clip(max(data.size / 512, 4 * break_even), _USUAL_BATCH, _LARGEST_BATCH)
+        if self._is_exact and _LONG_RUN * cost.of_a_step(data.size) <= _SECONDS_OF_A_CHAIN:
+            size = data.size
+        epochs = epochs or self._epochs(int(min(size, data.size)), is_cooled=is_cooled)
+        if epochs * data.size < _SHORT_RUN * size:  # Smaller batches give more steps.
+            least = (
+                np.clip(break_even, _SMALLEST_BATCH, _USUAL_BATCH)
+                if self._weights > 1e5
+                else _SMALLEST_BATCH
+            )
+            size = max(min(epochs * data.size / _SHORT_RUN, _USUAL_BATCH), least)
+        return data.size // math.ceil(data.size / size)  # So that an epoch leaves few examples out.
 
 
 def fewest_epochs(steps_per_epoch: int) -> int:
@@ -121,103 +246,27 @@ def fewest_epochs(steps_per_epoch: int) -> int:
 
 
 def choose_temperature(pilots: Mapping[float, Posterior], held_out: Rows) -> float:
-    """The warmest pilot's temperature, unless a colder pilot is clearly better on `held_out`."""
+    """The temperature of the warmest pilot that is about as good as the best on `held_out`."""
     totals, sizes = [], []
     for block in _blocks(held_out):
         counts = arrays.example_weights(block.sample_weight)
         if size := streams.count_examples(block) if counts is None else counts.sum():
             totals.append([size * _nll(pilot, block) for pilot in pilots.values()])
             sizes.append(size)
+    if not totals:
+        return max(pilots)
     losses = dict(zip(pilots, np.transpose(totals), strict=True))
-    warmest = max(pilots)
-    better = [t for t in pilots if _is_clearly_lower(losses[t], losses[warmest], np.array(sizes))]
-    return min(better, key=lambda t: losses[t].sum(), default=warmest)
-
-
-def classifies(likelihood: Likelihoods) -> bool:
-    heads = [head for head in keras.tree.flatten(likelihood) if head is not None]
-    return all(isinstance(head, CLASSIFIERS) for head in heads)
-
-
-def priors_for(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior | None]:
-    """Weights that were trained on data in its own units get a prior of their own size."""
-    sizes = [np.sqrt(np.mean(np.square(v.numpy(), dtype=float))) for v in model.trainable_weights]
-    return [
-        priors.Normal(float(f"{size:.2g}")) if _LARGE_WEIGHTS < size < math.inf else prior
-        for size, prior in zip(sizes, _priors_at_unit_scale(model, likelihood), strict=True)
-    ]
-
-
-def _priors_at_unit_scale(model: keras.Model, likelihood: Likelihoods) -> list[priors.Prior]:
-    """Standard normal, but for the kernels that decide how wiggly the function is."""
-    variables = model.trainable_weights
-    priors.resolve(priors.DEFAULT, variables)  # This refuses a model with a regularizer.
-    layers = keras_internals.all_layers(model)
-    tables = {
-        id(v) for each in layers if isinstance(each, keras.layers.Embedding) for v in each.weights
-    }
-    is_kernel = [len(v.shape) > 1 and id(v) not in tables for v in variables]
-    if not classifies(likelihood):
-        # The first kernel's scale is a length scale in the inputs, which only the data can tell.
-        first = is_kernel.index(True) if any(is_kernel) else None
-        return [
-            priors.Hierarchical() if i == first else priors.Normal() for i in range(len(variables))
-        ]
-    inputs = [math.prod(v.shape[:-1]) for v in itertools.compress(variables, is_kernel)]
-    narrow = min(1.0, float(f"{_PRIOR_GAIN / math.sqrt(max([1, *inputs])):.2g}"))
-    return [priors.Normal(narrow if each else 1.0) for each in is_kernel]
-
-
-def _sampler(
-    num_data: int, epochs: int, per_epoch: int, temperature: float, *, full_batch: bool
-) -> Automatic:
-    # A weight relaxes in 1 / (4 tolerance) epochs, so a short run accepts more error to move
-    # further. A cold run may get as much noise from its batches as a run at temperature 1.
-    tolerance = np.clip(5 / epochs, 0.05, 0.2) / min(temperature, 1)
-    return Automatic(
-        num_data,
-        epochs * per_epoch,
-        cycles=1,
-        exploration=0.3 if epochs >= 100 else 0.6,
-        tolerance=0.1 if full_batch else float(tolerance),
-        full_batch=full_batch,
-    )
-
-
-def _batch_size(data: TrainingData, weights: int, given: int | None, epochs: int | None) -> int:
-    if data.batch_size is not None:
-        if given not in (None, data.batch_size):
-            rule = f"left out for a dataset, whose own batches hold {data.batch_size} examples"
-            raise ValueError(checks.message("batch_size", rule, given))
-        return data.batch_size
-    if given is not None:
-        return min(given, data.size)
-    size = int(np.clip(max(data.size // 512, _WORK_OF_A_CHEAP_STEP // weights), 128, 1024))
-    if data.size <= _LARGEST_FULL_BATCH and data.size * weights <= _MOST_WORK_IN_A_FULL_BATCH:
-        size = data.size
-    if epochs is not None and epochs * data.size < _SHORT_RUN * size:
-        size = max(min(epochs * data.size // _SHORT_RUN, 128), _SMALLEST_BATCH)
-    return data.size // math.ceil(data.size / size)  # So that an epoch leaves few examples out.
-
-
-def _reads_images(model: keras.Model) -> bool:
-    """A cold posterior helps on images. It overfits tables, embeddings and linear models."""
-    layers = keras_internals.all_layers(model)
-    windows = [np.atleast_1d(getattr(layer, "kernel_size", 1)) for layer in layers]
-    convolves = any(np.sum(window > 1) > 1 for window in windows)
-    return convolves and not any(isinstance(layer, keras.layers.Embedding) for layer in layers)
-
-
-def _cold_temperature(examples: float, weights: int) -> float:
-    """A network that is large for its images is underconfident at 1 (Wenzel et al. 2020)."""
-    return float(f"{np.clip(examples / (10 * weights), 0.1, 1):.2g}")
+    best = min(losses.values(), key=np.sum)
+    return max((t for t in pilots if _is_as_good(losses[t], best, np.array(sizes))), default=1.0)
 
 
 def _draw_steps(sampler: Automatic, per_epoch: int, bytes_of_a_round: int) -> tuple[int, ...]:
     assert sampler.steps is not None
     stages = sampler.rule([]).stages(None)
     usable = Plan(stages).usable_per_cycle
-    wanted = int(np.clip(2 * usable / per_epoch, 8, _MOST_DRAWS))
+    wanted = int(
+        np.clip(min(2 * usable / per_epoch, usable / _STEPS_BETWEEN_DRAWS), 8, _MOST_DRAWS)
+    )
     count = max(min(wanted, usable, _MOST_BYTES // bytes_of_a_round), 1)
     return tuple(Plan(stages, per_cycle=count).between(0, sampler.steps).tolist())
 
@@ -227,12 +276,8 @@ def _is_random(model: keras.Model) -> bool:
     return len(model.variables) > len(model.weights) or bool(find_random_layers(model))
 
 
-def _count(variables: Sequence[keras.Variable]) -> int:
-    return sum(math.prod(variable.shape) for variable in variables)
-
-
 def _bytes_of_a_draw(model: keras.Model) -> int:
-    return sum(_count([v]) * np.dtype(v.dtype).itemsize for v in model.trainable_weights)
+    return sum(count_weights([v]) * np.dtype(v.dtype).itemsize for v in model.trainable_weights)
 
 
 def _nll(posterior: Posterior, block: Rows) -> float:
@@ -240,13 +285,13 @@ def _nll(posterior: Posterior, block: Rows) -> float:
     return posterior.evaluate(x, y, sample_weight=weights, verbose=0)["nll"]
 
 
-def _is_clearly_lower(losses: np.ndarray, baseline: np.ndarray, sizes: np.ndarray) -> bool:
+def _is_as_good(losses: np.ndarray, best: np.ndarray, sizes: np.ndarray) -> bool:
     """Each argument has a total for each block of examples."""
-    gains, count = baseline - losses, len(sizes)
+    excess, count = losses - best, len(sizes)
     if count < _BLOCKS // 4:
-        return False
-    error = np.std(gains - gains.sum() * sizes / sizes.sum(), ddof=1) * np.sqrt(count)
-    return bool(gains.sum() > max(_STANDARD_ERRORS * error, _LEAST_RELATIVE_GAIN * baseline.sum()))
+        return True
+    error = np.std(excess - excess.sum() * sizes / sizes.sum(), ddof=1) * np.sqrt(count)
+    return bool(excess.sum() <= _STANDARD_ERRORS * error)
 
 
 def _blocks(held_out: Rows) -> Iterator[Rows]:

@@ -177,15 +177,16 @@ def _run(
 ) -> list[RunningChain]:
     """Settles the length and the temperature, and runs the chains. `budget` makes it time them."""
     path = directory.store.path if directory else None
-    forecast = budget and Forecast(job.recipe, job.inputs, path, budget.trial_seconds)
+    forecast = budget and Forecast(job.inputs, path, budget.trial_seconds)
     if budget and forecast and budget.max_seconds and not job.is_resumed:
         job.fit_into(budget, lambda n: forecast.seconds(job.stages(n, verbose)))
 
-    if job.tunes_temperature:
+    if job.pilots:
         pilots = job.pilot_chains()
         if verbose:
             temperatures = tuple(pilot.recipe.temperature for pilot in pilots)
-            text = f"Choosing among the temperatures {temperatures} on `validation_data`."
+            rows = "`validation_data`" if job.held_out else "some held-out training rows"
+            text = f"Choosing among the temperatures {temperatures} on {rows}."
             if forecast:
                 seconds = forecast.seconds(job.stages(job.recipe.epochs, verbose))
                 text += f" With the chains, that will take {describe_duration(seconds)}."

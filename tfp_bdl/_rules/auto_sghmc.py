@@ -182,7 +182,9 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     ) -> tuple[Tensor, AdaptiveState]:
         origin = ops.where(ops.equal(step.index, 0), weights, state.origin)
         squared_change = ops.square(gradient - state.last_gradient)
-        roughness = state.roughness + self._averaging_rate(step) * (squared_change - state.roughness)
+        roughness = state.roughness + self._averaging_rate(step) * (
+            squared_change - state.roughness
+        )
         roughness = ops.maximum(roughness, squared_change / _LARGEST_JUMP + _TINY)
         state = AdaptiveState(state.momenta, gradient, origin, roughness)
         displacement, momenta, roughness = ops.cond(
@@ -218,7 +220,9 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         self, state: AdaptiveState, weights: Tensor, noise: Tensor, step: Step
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The displacement, the momenta and the roughness."""
-        age, length = (ops.cast(n, weights.dtype) for n in (self._age(step), self.lengths.optimising))
+        age, length = (
+            ops.cast(n, weights.dtype) for n in (self._age(step), self.lengths.optimising)
+        )
         peak = descent.peak_rate(weights, state.origin, step, length)
         displacement, direction = descent.descend(
             ops.where(age > 0, state.momenta, 0),

@@ -8,6 +8,7 @@ from tfp_bdl._units.outputs import (
     real_heads,
     with_floors,
 )
+from tfp_bdl._units.probing import Work, trained_weights, work_of_an_example
 from tfp_bdl._units.wrapper import (
     Units,
     network_of,

@@ -6,12 +6,14 @@ which functions the model computes. Any other reader, such as an embedding, a lo
 """
 
 import itertools
+import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
+from scipy import stats
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Nest, Tensor
@@ -61,6 +63,13 @@ class Response(NamedTuple):
     lowered: list[np.ndarray]
 
 
+class Work(NamedTuple):
+    """What a forward pass computes for one example."""
+
+    activations: float
+    multiplications: float
+
+
 def outputs(
     model: keras.Layer, x: Nest, *, zeroed: Sequence[keras.Variable] = (), edit: _Edit | None = None
 ) -> Nest:
@@ -81,6 +90,37 @@ def outputs(
 def heads(model: keras.Layer, x: Nest, **options: Any) -> list[np.ndarray]:
     """`outputs`, as a list of float64 arrays."""
     return list(map(_as_numbers, keras.tree.flatten(outputs(model, x, **options))))
+
+
+def work_of_an_example(model: keras.Layer, batch: Rows) -> Work:
+    """Counts the outputs of the innermost layers, and their products with kernels."""
+    counts = np.zeros(2)
+
+    def call(layer: keras.Layer, *arguments: Any, **options: Any) -> Nest:
+        results = type(layer).call(layer, *arguments, **options)
+        shapes = [each.shape for each in keras.tree.flatten(results) if ops.is_tensor(each)]
+        kernels = [variable.shape for variable in layer.weights if len(variable.shape) > 1]
+        if isinstance(layer, keras.layers.RNN):  # Each time step computes all the gates.
+            times = keras.tree.flatten(arguments or options)[0].shape[:2]
+            shapes = [(*times, shape[-1]) for shape in kernels]
+        if shapes and all(None not in shape for shape in shapes):
+            positions = (
+                0 if isinstance(layer, keras.layers.Embedding) else math.prod(shapes[0][:-1])
+            )
+            counts[:] += sum(map(math.prod, shapes)), positions * sum(map(math.prod, kernels))
+        return results
+
+    recurrent = [e for e in keras_internals.all_layers(model) if isinstance(e, keras.layers.RNN)]
+    cells = {cell for each in recurrent for cell in keras_internals.all_layers(each)[1:]}
+
+    def edit(original: keras.Layer, copy: keras.Layer) -> None:
+        is_innermost = len(keras_internals.all_layers(original)) == 1
+        if original in recurrent or (is_innermost and original not in cells):
+            vars(copy)["call"] = types.MethodType(call, copy)
+
+    example = streams.first_examples(batch, 1)
+    outputs(model, example.x, edit=edit)
+    return Work(*(counts / streams.count_examples(example)).tolist())
 
 
 def first_reader(model: keras.Layer, x: Nest) -> tuple[keras.Layer, np.ndarray] | None:
@@ -172,6 +212,48 @@ def is_untrained(layer: keras.Layer) -> bool:
         for variable in keras_internals.own_weights(owner)
         if (made := _initial_value(owner, variable)) is not None
     )
+
+
+def trained_weights(model: keras.Layer) -> set[int]:
+    """The `id` of each weight of the layers that have clearly been trained.
+
+    `is_untrained` asks for exactly the initial values, which a saved and loaded model lacks.
+    """
+    layers = [
+        each for each in keras_internals.all_layers(model) if keras_internals.own_weights(each)
+    ]
+    evidence = dict(zip(layers, map(_shows_training, layers), strict=True))
+    has_trained_part = any(evidence.values())
+    return {
+        id(variable)
+        for layer, shows in evidence.items()
+        if shows or (shows is None and has_trained_part and not is_untrained(layer))
+        for variable in keras_internals.own_weights(layer)
+    }
+
+
+def _shows_training(layer: keras.Layer) -> bool | None:
+    """Whether no seed could have given these weights. None if only a constant could tell."""
+    verdict = None
+    for variable in keras_internals.own_weights(layer):
+        if (made := _initial_value(layer, variable)) is None:
+            continue
+        made, values = np.ravel(made), np.ravel(variable.numpy())
+        is_constant = not hasattr(getattr(layer, f"{variable.name}_initializer"), "seed")
+        if is_constant and np.ptp(made) and len(variable.shape) > 1:
+            return len(np.unique(made)) > 2  # A table of pretrained values, or else an identity.
+        if is_constant and not np.allclose(made, values, 1e-5, 1e-7):
+            return True
+        if is_constant:
+            verdict = False
+        elif not np.array_equal(made, values) and _differ_in_distribution(made, values):
+            return True
+    return verdict
+
+
+def _differ_in_distribution(first: np.ndarray, second: np.ndarray) -> bool:
+    stride = max(len(first) // _MOST_NUMBERS, 1)
+    return bool(stats.ks_2samp(first[::stride], second[::stride], method="asymp").pvalue < 1e-6)
 
 
 def _initial_value(layer: keras.Layer, variable: keras.Variable) -> Tensor | None:

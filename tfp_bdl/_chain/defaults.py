@@ -1,0 +1,123 @@
+"""The prior, the temperature and the sampler's settings that suit a model and its amount of data.
+
+`sample` and `AutoSGHMC` both take their defaults from here. docs/reference/sample.md states them.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+import keras
+import numpy as np
+
+from tfp_bdl import priors
+from tfp_bdl._keras import keras_internals
+from tfp_bdl._rules import Automatic
+from tfp_bdl._units import CLASSIFIERS
+from tfp_bdl.likelihoods import Likelihoods
+
+# With this many weights for each example, the data says little about a layer's scale.
+_WEIGHTS_PER_EXAMPLE = 10
+_VAGUE_WEIGHTS = 2.0  # A guess of scale 1 counts for this many weights.
+_SCALE_OF_A_TRAINED_VECTOR = 0.01
+
+_AUGMENTATION = ("Rand", "AugMix", "CutMix", "MixUp")  # How the names of Keras's layers begin.
+_COLDEST, _COOLING_BY_AUGMENTATION = 0.01, 0.3
+_MILD_TEMPERATURE = 0.3
+
+
+def default_priors(
+    variables: Sequence[keras.Variable], num_data: int, trained: Collection[int] = ()
+) -> list[priors.Prior | None]:
+    """A prior for each variable. `trained` has the `id` of those that are already trained."""
+    trust = min(count_weights(variables) / (_WEIGHTS_PER_EXAMPLE * num_data), 1.0)
+    return [_default_prior(each, trust, is_trained=id(each) in trained) for each in variables]
+
+
+def may_be_cooled(model: keras.Model, likelihood: Likelihoods, targets: float) -> bool:
+    """Whether a temperature below 1 can predict better, given so many targets to learn from.
+
+    A classifier with many weights is underconfident at 1 if its labels are clean. A regression
+    infers its own noise, and a model with few weights is right as it is.
+    """
+    heads = [head for head in keras.tree.flatten(likelihood) if head is not None]
+    classifies = bool(heads) and all(isinstance(head, CLASSIFIERS) for head in heads)
+    weights = count_weights(model.trainable_weights)
+    return classifies and weights > (targets if is_linear(model) else targets / 10)
+
+
+def default_temperature(model: keras.Model, likelihood: Likelihoods, targets: float) -> float:
+    """The temperature to use where no pilot chain can tell how noisy the labels are."""
+    if not may_be_cooled(model, likelihood, targets):
+        return 1.0
+    weights = count_weights(model.trainable_weights)
+    if not _reads_images(model):
+        return _MILD_TEMPERATURE if weights > targets else 1.0
+    # An augmented image counts as several (Kapoor et al. 2022).
+    cooling = _COOLING_BY_AUGMENTATION if augments(model) else 1.0
+    return _rounded(cooling * max(targets / (_WEIGHTS_PER_EXAMPLE * weights), _COLDEST))
+
+
+def default_settings(
+    num_data: int, steps: int, epochs: float, temperature: float, *, full_batch: bool = False
+) -> Automatic:
+    """One cycle, in which a short or a cold run mostly optimises."""
+    # A weight relaxes in 1 / (4 tolerance) epochs, so a short run accepts more error to go further.
+    tolerance = 0.1 if full_batch else float(np.clip(5 / epochs, 0.05, 0.2))
+    sampling = float(np.clip(epochs * min(temperature, 1) ** 2 / 140, 0.2, 0.7))
+    return Automatic(num_data, steps, 1, round(1 - sampling, 2), tolerance, full_batch=full_batch)
+
+
+def augments(model: keras.Model) -> bool:
+    """Whether the model has one of Keras's layers that change an image at random."""
+    names = (
+        cls.__name__ for each in keras_internals.all_layers(model) for cls in type(each).__mro__
+    )
+    return _reads_images(model) and any(name.startswith(_AUGMENTATION) for name in names)
+
+
+def is_linear(model: keras.Model) -> bool:
+    """Whether only one kernel is trained, so that the posterior is likely to have one mode."""
+    return sum(len(variable.shape) > 1 for variable in model.trainable_weights) <= 1
+
+
+def count_weights(variables: Sequence[keras.Variable]) -> int:
+    return sum(math.prod(variable.shape) for variable in variables)
+
+
+def _default_prior(
+    variable: keras.Variable, trust: float, *, is_trained: bool
+) -> priors.Prior | None:
+    """`trust` is the share of the variable's weights that the guess at their scale counts for."""
+    if getattr(variable, "regularizer", None) is not None:
+        return None  # It is part of the loss already.
+    is_matrix = len(variable.shape) > 1
+    if not (is_matrix or is_trained):
+        return priors.Normal()
+    values = variable.numpy()
+    size = float(np.sqrt(np.mean(np.square(values, dtype=float))))
+    by_fan_in = max(math.prod(variable.shape[:-1]), 1) ** -0.5
+    vague, vague_scale = _VAGUE_WEIGHTS, 1.0
+    if not math.isfinite(size):  # The first check of the loss reports that.
+        return priors.Normal()
+    if is_trained:
+        guess = max(size * by_fan_in, 1e-4) if is_matrix else _SCALE_OF_A_TRAINED_VECTOR
+        vague_scale = math.sqrt(1 - trust) * max(size, 1.0)
+    else:  # He's scale, unless the initializer knows of a smaller fan-in, as an embedding's does.
+        guess = math.sqrt(2) * (
+            2 ** round(math.log2(size)) if size > 1.7 * by_fan_in else by_fan_in
+        )
+    trusted = trust * values.size
+    scale = math.sqrt((vague * vague_scale**2 + trusted * guess**2) / (vague + trusted))
+    df = _rounded(vague + trusted)
+    return priors.Hierarchical(_rounded(scale), df=df, loc=values if is_trained else 0)
+
+
+def _reads_images(model: keras.Model) -> bool:
+    layers = keras_internals.all_layers(model)
+    windows = [np.atleast_1d(getattr(layer, "kernel_size", 1)) for layer in layers]
+    convolves = any(np.sum(window > 1) > 1 for window in windows)
+    return convolves and not any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
