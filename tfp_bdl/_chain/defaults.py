@@ -93,6 +93,8 @@ def _default_prior(
     is_matrix = len(variable.shape) > 1
     if not (is_matrix or is_trained):
         return priors.Normal()
+    if variable.name == "embeddings" and not is_trained:
+        return priors.Hierarchical()  # The rare rows learn their scale from the common ones.
     values = variable.numpy()
     size = float(np.sqrt(np.mean(np.square(values, dtype=float))))
     by_fan_in = max(math.prod(variable.shape[:-1]), 1) ** -0.5
@@ -102,7 +104,7 @@ def _default_prior(
     if is_trained:
         guess = max(size * by_fan_in, 1e-4) if is_matrix else _SCALE_OF_A_TRAINED_VECTOR
         vague_scale = math.sqrt(1 - trust) * max(size, 1.0)
-    else:  # He's scale, unless the initializer knows of a smaller fan-in, as an embedding's does.
+    else:  # He's scale, unless the initializer's is clearly larger.
         guess = math.sqrt(2) * (
             2 ** round(math.log2(size)) if size > 1.7 * by_fan_in else by_fan_in
         )

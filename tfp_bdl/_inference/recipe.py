@@ -99,9 +99,13 @@ class Cost(NamedTuple):
     def of(cls, model: keras.Model, batch: Rows) -> Self:
         [example] = preprocess_call(model, [streams.first_examples(batch, 1)])
         work = work_of_an_example(model, example)
+        inputs = sum(each.size for each in arrays.leaves(example.x)) / streams.count_examples(
+            example
+        )
         return cls(
             _PER_STEP + _PER_WEIGHT * count_weights(model.trainable_weights),
-            _PER_ACTIVATION * max(work.activations, 1) + _PER_MULTIPLICATION * work.multiplications,
+            _PER_ACTIVATION * (work.activations + inputs)
+            + _PER_MULTIPLICATION * work.multiplications,
         )
 
     def of_a_step(self, batch_size: float) -> float:
@@ -154,9 +158,10 @@ class Planner:
         is_simple = self._is_exact and is_linear(model) and not batch_norm_layers(model)
         if has_control_variates := is_tall and is_simple and not full_batch:
             sampler = sampler._replace(exploration=0.3, tolerance=0.1)
+        relaxing = 1 if has_control_variates else per_epoch
         return Recipe(
             *(batch_size, epochs, per_epoch, temperature, sampler),
-            draw_steps=_draw_steps(sampler, per_epoch, sum(map(_bytes_of_a_draw, self.models))),
+            draw_steps=_draw_steps(sampler, relaxing, sum(map(_bytes_of_a_draw, self.models))),
             is_weighted=data.some.sample_weight is not None,
             has_control_variates=has_control_variates,
         )
@@ -260,13 +265,12 @@ def choose_temperature(pilots: Mapping[float, Posterior], held_out: Rows) -> flo
     return max((t for t in pilots if _is_as_good(losses[t], best, np.array(sizes))), default=1.0)
 
 
-def _draw_steps(sampler: Automatic, per_epoch: int, bytes_of_a_round: int) -> tuple[int, ...]:
+def _draw_steps(sampler: Automatic, relaxing: int, bytes_of_a_round: int) -> tuple[int, ...]:
+    """`relaxing` is the fewest steps in which the weights can move far, as noise allows."""
     assert sampler.steps is not None
     stages = sampler.rule([]).stages(None)
     usable = Plan(stages).usable_per_cycle
-    wanted = int(
-        np.clip(min(2 * usable / per_epoch, usable / _STEPS_BETWEEN_DRAWS), 8, _MOST_DRAWS)
-    )
+    wanted = int(np.clip(min(2 * usable / relaxing, usable / _STEPS_BETWEEN_DRAWS), 8, _MOST_DRAWS))
     count = max(min(wanted, usable, _MOST_BYTES // bytes_of_a_round), 1)
     return tuple(Plan(stages, per_cycle=count).between(0, sampler.steps).tolist())
 
