@@ -194,7 +194,9 @@ def test_a_last_softmax_over_padded_steps_is_read_through_its_logits(curvature):
     expected = np.diag(np.diag(expected)) if curvature == "diagonal" else expected
     model.layers[-1].activation = keras.activations.softmax
     model.compile("sgd", "sparse_categorical_crossentropy")
-    posterior = bdl.laplace(model, x, x % 3, prior=PRIOR, curvature=curvature)
+    given = bdl.likelihoods.Categorical() if curvature == "full" else None
+    posterior = bdl.laplace(model, x, x % 3, prior=PRIOR, curvature=curvature, likelihood=given)
+    assert not posterior.likelihood.from_logits
     precision = np.linalg.inv(covariance_of(posterior))
     np.testing.assert_allclose(precision, expected + np.eye(9) / 0.7**2, atol=1e-6)
 

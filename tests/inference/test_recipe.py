@@ -1,65 +1,168 @@
-"""The choices that docs/sample.md states. No chain is run."""
+"""The principles by which `sample` chooses its settings. No chain is run."""
 
 import keras
 import numpy as np
 import pytest
+from keras import layers
 
 import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
+from tfp_bdl._data import Rows
 from tfp_bdl._inference.data import read
-from tfp_bdl._inference.recipe import choose as choose_recipe
-from tfp_bdl._inference.recipe import priors_for
+from tfp_bdl._inference.job import automatic_priors
+from tfp_bdl._inference.recipe import Cost, Planner, choose_temperature
+from tfp_bdl._units import trained_weights, work_of_an_example
 
 NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
 
 
+def planner(examples, model, likelihood=NORMAL, chains=1):
+    x = np.zeros((examples, *model.input_shape[1:]), "float32")
+    data = read(x, np.arange(examples), None, None)
+    return Planner([model] * chains, data, likelihood, Cost.of(model, data.some))
+
+
 def choose(examples, model, likelihood=NORMAL, chains=1, **given):
-    data = read(np.zeros(examples), np.zeros(examples), None, None)
     asked = {"epochs": None, "batch_size": None, "temperature": None} | given
-    return choose_recipe([model] * chains, data, likelihood, **asked)
+    return planner(examples, model, likelihood, chains).choose(**asked)
+
+
+def network(width, *more):
+    return keras.Sequential([keras.Input((4,)), layers.Dense(width), *more, layers.Dense(3)])
+
+
+def images(*first):
+    body = layers.Conv2D(100, 3), layers.Flatten(), layers.Dense(3)
+    return keras.Sequential([keras.Input((8, 8, 3)), *first, *body])
 
 
 def test_small_data_is_one_batch_unless_the_run_is_short_or_the_model_random():
-    recipe = choose(1000, problems.dense())
-    assert (recipe.batch_size, recipe.epochs, recipe.sampler.full_batch) == (1000, 12_000, True)
-    assert choose(1000, problems.dense(), epochs=300).batch_size == 100
-    dropping = keras.Sequential([problems.dense(), keras.layers.Dropout(0.1)])
-    assert not choose(1000, dropping).sampler.full_batch
+    assert choose(1000, problems.dense()).sampler.full_batch
+    assert choose(1000, problems.dense(), epochs=300).batch_size < 500
+    assert not choose(1000, network(4, layers.Dropout(0.1))).sampler.full_batch
 
 
-def test_a_small_network_takes_the_large_batches_that_cost_it_little():
-    assert choose(10_240, problems.dense()).batch_size == 1024
-    assert choose(10_240, problems.dense(100, inputs=100)).batch_size == 128
+def test_a_costlier_model_takes_smaller_batches_and_fewer_steps():
+    cheap, costly = (choose(20_000, each) for each in (network(4), network(400, layers.Dense(400))))
+    assert cheap.batch_size > costly.batch_size
+    assert cheap.steps > costly.steps
 
 
-def test_only_an_image_classifier_that_is_large_for_its_data_is_cooled():
-    images = keras.Sequential([keras.Input((8, 8, 11)), keras.layers.Conv2D(100, 3)])
-    assert choose(20_000, images, CATEGORICAL).temperature == 0.2
-    assert choose(100_000, images, CATEGORICAL).temperature == 1
-    assert choose(10_000, images, NORMAL).temperature == 1
-    assert choose(10_000, images, [CATEGORICAL, NORMAL]).temperature == 1
-    text = keras.Input((8,), dtype="int32"), keras.layers.Embedding(500, 20)
-    for other in (
-        problems.dense(100, inputs=100),
-        keras.Sequential([*text, keras.layers.Conv1D(100, 3)]),
+def test_work_counts_each_use_of_a_kernel_and_refuses_no_model():
+    batch = Rows(np.zeros((2, 8, 8, 3), "float32"))
+    assert work_of_an_example(images(), batch).multiplications == 36 * (27 * 100 + 100 * 3)
+    ids = keras.Input((5,), dtype="int32")
+    text = keras.Sequential([ids, layers.Embedding(99, 2, mask_zero=True), layers.LSTM(3)])
+    assert work_of_an_example(text, Rows(np.ones((2, 5), "int32"))).multiplications == 5 * 5 * 12
+    whole = layers.Lambda(lambda x: keras.ops.reshape(x, (16, 4)), output_shape=(4,))
+    model = keras.Sequential([keras.Input((4,), batch_size=16), whole, layers.Dense(3)])
+    assert work_of_an_example(model, Rows(np.zeros((2, 4), "float32"))).multiplications == 15
+
+
+def test_only_a_classifier_that_is_large_for_its_data_is_cooled_and_more_if_it_augments():
+    plain = choose(500, images(), CATEGORICAL).temperature
+    assert choose(500, images(layers.RandomFlip()), CATEGORICAL).temperature < plain < 1
+    assert choose(500, images(), NORMAL).temperature == 1
+    assert choose(500, images(), [CATEGORICAL, NORMAL]).temperature == 1
+    for small in problems.dense(), network(4):
+        assert choose(5000, small, CATEGORICAL).temperature == 1
+        assert planner(5000, small, CATEGORICAL).for_pilots(None) is None
+
+
+def test_pilots_are_scored_on_rows_that_they_do_not_train_on():
+    whole = planner(500, network(100), CATEGORICAL)
+    part, held_out = whole.for_pilots(None)
+    assert sorted([*part.data.rows.y, *held_out.y]) == list(range(500))
+    pilots = part.pilots(whole.choose(epochs=None, batch_size=None, temperature=None))
+    assert {pilot.num_data for pilot in pilots} == {500 - len(held_out.y)}
+    assert whole.for_pilots(held_out)[0].data is whole.data
+
+
+def test_noisy_labels_stay_warm_and_clean_ones_are_cooled():
+    """Each stand-in is the sharper the colder it is, and the warmest fits the noisy labels."""
+
+    def pilot(temperature):
+        model = problems.dense(1, inputs=1)
+        model.set_weights([np.full((1, 1), 2 / temperature**0.5), np.zeros(1)])
+        return bdl.Posterior.from_model(model, num_draws=1, likelihood=bdl.likelihoods.Bernoulli())
+
+    rng, warm, cold = np.random.default_rng(0), 1.0, 0.02
+    pilots = {each: pilot(each) for each in (warm, cold)}
+    x = rng.normal(size=(320, 1)).astype("float32")
+    assert choose_temperature(pilots, Rows(x, np.float32(rng.logistic(2 * x) > 0))) == warm
+    assert choose_temperature(pilots, Rows(x, np.float32(x > 0))) == cold
+    # One confident mistake nearly undoes the colder one's gains, which chance could then explain.
+    x, y = np.float32([[0.5]] * 31 + [[-0.7]]), np.ones((32, 1), "float32")
+    assert pilots[cold].evaluate(x, y)["nll"] <= pilots[warm].evaluate(x, y)["nll"]
+    assert choose_temperature(pilots, Rows(x, y)) == warm
+
+
+def test_a_tall_linear_model_alone_gets_control_variates():
+    assert choose(100_000, problems.dense()).has_control_variates
+    assert not choose(100_000, network(4)).has_control_variates
+
+
+def reloaded(model):
+    """As after saving and loading, the initializers have new seeds."""
+    copy = type(model).from_config(model.get_config())
+    copy.set_weights(model.get_weights())
+    return copy
+
+
+def trained_names(model):
+    found = trained_weights(model)
+    return [variable.name for variable in model.trainable_weights if id(variable) in found]
+
+
+def step(variables):
+    for variable in variables:
+        variable.assign(variable + np.random.default_rng(0).normal(0, 0.01, variable.shape))
+
+
+def test_no_untrained_model_counts_as_trained():
+    ids = keras.Input((5,), dtype="int32")
+    x = layers.LSTM(8, return_sequences=True)(layers.Embedding(50, 8)(ids))
+    x = layers.BatchNormalization()(layers.MultiHeadAttention(2, 4)(x, x))
+    x = layers.Dense(8, use_bias=False, kernel_initializer="identity")(x)
+    model = keras.Model(ids, layers.Dense(3)(x))
+    model(np.ones((2, 5), "int32"), training=True)
+    assert trained_names(model) == trained_names(reloaded(model)) == []
+    model.layers[-1].bias.assign([-3.0, 0.0, 1.0])
+    assert trained_names(model) == []
+    step(model.trainable_weights)
+    assert len(trained_names(reloaded(model))) == len(model.trainable_weights)
+
+
+def test_pretrained_parts_count_as_trained_and_new_ones_do_not():
+    table = np.random.default_rng(0).normal(size=(50, 8))
+    for given in (
+        {"weights": [table]},
+        {"embeddings_initializer": keras.initializers.Constant(table)},
     ):
-        assert choose(1000, other, CATEGORICAL).temperature == 1
+        parts = keras.Input((), dtype="int32"), layers.Embedding(50, 8, **given), layers.Dense(3)
+        assert trained_names(keras.Sequential(parts)) == ["embeddings"]
+    unbiased = keras.Sequential([keras.Input((4,)), layers.Dense(8, use_bias=False)])
+    step(unbiased.weights)
+    assert trained_names(unbiased) == ["kernel"]
+    step((adapted := problems.dense()).weights)
+    adapted.layers[0].enable_lora(2)
+    assert trained_names(adapted) == ["bias"]
 
 
-def test_the_prior_narrows_a_classifiers_kernels_and_infers_a_regressions_first():
-    layers = keras.layers.Embedding(5000, 100), keras.layers.Dense(4), keras.layers.Dense(2)
-    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
-    assert [prior.scale for prior in priors_for(model, CATEGORICAL)] == [1, 0.4, 1, 0.4, 1]
-    kinds = [type(prior).__name__ for prior in priors_for(model, NORMAL)]
-    assert kinds == ["Normal", "Hierarchical", "Normal", "Normal", "Normal"]
+def test_trained_weights_are_the_centre_and_a_regularizer_needs_no_other_prior():
+    model = network(8, layers.Dense(8, kernel_regularizer="l2"))
+    step(model.layers[0].weights)
+    kernel, bias, regularized, _, new, _ = automatic_priors(model, 100)
+    np.testing.assert_equal([kernel.loc, bias.loc], model.layers[0].get_weights())
+    assert (regularized, type(new), new.loc) == (None, bdl.priors.Hierarchical, 0)
 
 
 def test_the_draws_span_the_sampling_stage_and_are_bounded():
-    steps = choose(1000, problems.dense()).draw_steps
-    assert (len(steps), steps[-1]) == (100, 12_000)
-    assert steps[0] < 6000
-    assert np.ptp(np.diff(steps)) <= 1
+    recipe = choose(1000, problems.dense())
+    assert (len(recipe.draw_steps), recipe.draw_steps[-1]) == (100, recipe.steps)
+    assert recipe.draw_steps[0] < recipe.steps / 2
+    assert np.ptp(np.diff(recipe.draw_steps)) <= 1
     four_mebibytes = problems.dense(1024, inputs=1023)
     assert len(choose(1000, four_mebibytes, chains=64).draw_steps) == 4
 

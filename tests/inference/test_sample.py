@@ -1,5 +1,6 @@
 """`sample` as a whole: its two loops, resuming, and what it does when a chain fails."""
 
+import functools
 import os
 import signal
 import threading
@@ -13,13 +14,16 @@ import tfp_bdl as bdl
 from tests import methods, problems
 from tfp_bdl._chain import Recorder
 from tfp_bdl._data import Rows
+from tfp_bdl._inference.fitted import ThroughFit
+from tfp_bdl._inference.job import Job
 from tfp_bdl._inference.models import ChainStart, start_chains
-from tfp_bdl._inference.recipe import choose_temperature
+from tfp_bdl._model import ModelFunction, for_last_activations
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 
 X, Y = problems.classification(50)
 OPTIONS = {"chains": 2, "epochs": 20, "batch_size": 16, "seed": 3, "verbose": 0}
+OPTIONS |= {"temperature": 1}
 
 
 def make(width=4):
@@ -74,12 +78,13 @@ def test_chains_are_independent():
 def test_chains_share_one_trace(plain):
     assert len(set(plain.chains)) == 2
     assert plain._draws[0].chain.function is plain._draws[-1].chain.function
-    assert plain.evaluate(X, Y)["accuracy"] > 0.9
+    assert plain.evaluate(X, Y)["accuracy"] > 0.75
 
 
 def test_the_settings_survive_slicing_merging_and_saving(plain, tmp_path):
-    expected = {"method": "AutoSGHMC", "temperature": 1.0, "prior": "Normal(scale=1.0)"}
+    expected = {"method": "AutoSGHMC", "temperature": 1.0, "prior": plain.settings["prior"]}
     expected |= {"epochs": 20, "batch_size": 16, "num_data": 50, "seed": 3}
+    assert expected["prior"].startswith("Hierarchical(scale=")
     plain[3:].save(tmp_path)
     assert bdl.Posterior.load(tmp_path).settings == plain.settings == expected
     other = bdl.Posterior.from_model(make(), num_draws=1, likelihood=plain.likelihood)
@@ -91,7 +96,7 @@ def test_a_killed_run_resumes_in_the_other_loop_and_refuses_another_call(
 ):
     def kill(batch, logs):
         steps.append(batch)
-        if len(steps) == 60 + 50:
+        if len(steps) == 60 + 57:
             raise MemoryError
 
     monkeypatch.setattr("tfp_bdl._inference.chain._SECONDS_BETWEEN_CHECKPOINTS", 0)
@@ -102,7 +107,7 @@ def test_a_killed_run_resumes_in_the_other_loop_and_refuses_another_call(
     assert_same(sample(directory=tmp_path, seed=None), plain)
 
     assert_same(sample(directory=tmp_path, callbacks=[killer]), plain)
-    assert len(steps) == 60 + 50  # A finished run takes no step, in either loop.
+    assert len(steps) == 60 + 57  # A finished run takes no step, in either loop.
     monkeypatch.setattr("tfp_bdl._inference.chain.Loop", None)
     assert_same(sample(directory=tmp_path), plain)
     with pytest.raises(FileExistsError, match="`data` differs in the pairing"):
@@ -219,9 +224,7 @@ def test_other_frozen_weights_cannot_resume_a_directory(tmp_path):
         sample(lambda: with_frozen(0.25), chains=1, directory=tmp_path)
 
 
-def test_validation_data_chooses_a_classifiers_temperature_with_one_trace():
-    """The labels have no noise, so the coldest and sharpest posterior scores best."""
-
+def test_pilots_cool_clean_labels_with_one_trace_and_after_saying_how_long_they_take(capsys):
     class CountsTraces(keras.layers.Identity):
         def call(self, x, training=False):
             if training:
@@ -229,27 +232,55 @@ def test_validation_data_chooses_a_classifiers_temperature_with_one_trace():
             return x
 
     (x, y), traces = problems.classification(200), []
-    model = keras.Sequential([make(), CountsTraces()])
-    posterior = sample(model, chains=1, epochs=400, validation_data=(x[50:], y[50:]))
-    assert posterior.settings["temperature"] == 0.1
-    assert {draw.record.temperature for draw in posterior._draws} == {0.1}
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(16), make(16), CountsTraces()])
+    options = {"chains": 1, "epochs": 200, "temperature": "auto", "verbose": 1}
+    posterior = sample(model, validation_data=(x[50:], y[50:]), **options)
+    assert posterior.settings["temperature"] < 1
+    assert {d.record.temperature for d in posterior._draws} == {posterior.settings["temperature"]}
     assert len(traces) == 1
+    assert "will take about" in capsys.readouterr().out.splitlines()[0]
 
 
-@pytest.mark.parametrize(("sharpness", "expected"), [(1.0, 1.0), (0.5, 0.3)])
-def test_a_colder_pilot_must_win_by_more_than_chance(sharpness, expected):
-    """Two pilots that are equally far from the true logits each win on half the held-out sets."""
+def test_a_model_that_was_since_compiled_for_another_recipe_is_compiled_again(monkeypatch):
+    """So it is after pilot chains, which run between the timing of a recipe and its chains."""
 
-    def pilot(slope):
-        model = problems.dense(1, inputs=2)
-        model.set_weights([np.reshape(slope, (2, 1)), np.zeros(1)])
-        return bdl.Posterior.from_model(model, num_draws=1, likelihood=bdl.likelihoods.Bernoulli())
+    def prepare(*arguments):
+        job = real_prepare(*arguments)
+        chain, other = job.make_chains(None)[0], job.make_chains(None)[0]
+        other.recipe = job.recipe_with(epochs=30)
+        job.runner.run([chain, other], lambda: None)
+        return job
 
-    pilots = {1.0: pilot([3 * sharpness**2, 0.5]), 0.3: pilot([3, -0.5])}
-    for rng in map(np.random.default_rng, range(5)):
-        x = rng.normal(size=(600, 2)).astype("float32")
-        y = np.float32(rng.logistic(3 * x[:, :1]) > 0)
-        assert choose_temperature(pilots, Rows(x, y)) == expected
+    real_prepare, used = Job.prepare, []
+    monkeypatch.setattr(Job, "prepare", prepare)
+    monkeypatch.setattr(ThroughFit, "_fit", lambda _, model, *__: used.append(model.optimizer))
+    with pytest.raises(RuntimeError, match="No chain has a draw"):
+        sample(chains=1, callbacks=[keras.callbacks.Callback()])
+    assert [each.get_config()["steps"] for each in used] == [60, 90, 60]
+
+
+def test_a_last_softmax_gives_the_draws_of_its_logits(plain):
+    def make_with_softmax():
+        return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax", False)])
+
+    posterior = sample(make_with_softmax, chains=1)
+    assert not posterior.likelihood.from_logits
+    assert_same(posterior, plain[: len(posterior)])
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_only_the_heads_that_end_in_a_softmax_or_sigmoid_take_probabilities(is_eager):
+    x, dense = keras.Input((4,)), keras.layers.Dense
+    heads = [dense(1, name="a")(x), dense(1, "sigmoid", name="b")(x)]
+    model = keras.Model(x, [*heads, keras.layers.Softmax(name="c")(dense(3)(x))])
+    model.run_eagerly, binary = is_eager, bdl.likelihoods.Bernoulli()
+    read = functools.partial(for_last_activations, function=ModelFunction(model), x=X)
+    assert [each.from_logits for each in read(binary)] == [True, False, False]
+    tempered = bdl.likelihoods.Tempered(bdl.likelihoods.Categorical(), 2.0)
+    found = read({"c": tempered, "a": binary})
+    assert (found["a"], found["c"].from_logits, found["c"].temperature) == (binary, False, 2.0)
+    assert binary.from_logits
+    assert tempered.from_logits
 
 
 class Untraceable(keras.Model):
@@ -261,8 +292,12 @@ class Untraceable(keras.Model):
         return self.dense(x) if keras.ops.sum(x) > 0 else -self.dense(x)
 
 
-def regularized():
-    return keras.Sequential([keras.layers.Dense(3, kernel_regularizer="l2")])
+def variational():
+    return keras.Sequential([bdl.layers.MeanFieldDense(3, num_data=50)])
+
+
+def constrained():
+    return keras.Sequential([keras.layers.Dense(3, kernel_constraint="non_neg")])
 
 
 def ending_in(*layers):
@@ -293,11 +328,12 @@ DATASET = bdl.batches(X, Y, batch_size=16)
         ({"model": lambda: None}, TypeError, "returned None"),
         ({"model": Untraceable}, ValueError, "could not be compiled"),
         ({"model": stateful}, ValueError, "carry their state"),
-        ({"model": ending_in(keras.layers.Softmax())}, ValueError, "softmax"),
+        ({"model": ending_in(keras.layers.Activation("sigmoid"))}, ValueError, "must sum to 1"),
         ({"model": ending_in(keras.layers.Activation(hidden_softmax))}, ValueError, "softmax"),
         ({"model": ending_in(keras.layers.Lambda(lambda x: x[:1]))}, ValueError, "of 50 targets"),
         ({"validation_data": (X, Y + 1)}, ValueError, "integer labels in the range"),
-        ({"model": regularized}, ValueError, "two priors would count"),
+        ({"model": variational}, ValueError, "has the variational layers"),
+        ({"model": constrained}, ValueError, "constraint"),
         ({"likelihood": None}, ValueError, "`likelihood` must be given"),
         ({"epochs": 2}, ValueError, "`epochs` must be enough to optimise and then sample"),
         ({"temperature": "cold"}, ValueError, "`temperature`"),

@@ -8,7 +8,9 @@ import tfp_bdl as bdl
 from tests import methods, problems
 from tests.inference.test_exact import COPIES, whitened
 from tfp_bdl._chain import Loop
-from tfp_bdl._inference import budget, chain, recipe
+from tfp_bdl._inference import budget, chain, job, recipe
+from tfp_bdl._inference.data import read
+from tfp_bdl._inference.models import Asked, FromScratch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 
@@ -33,13 +35,13 @@ class Clock:
         self.now, self.compilations = 0.0, 0
         advance, make = Loop.advance, Loop.__init__
 
-        def timed_advance(loop, state, order, count, settings):
+        def timed_advance(loop, state, order, count, *rest):
             self.now += 0.01 * count
-            return advance(loop, state, order, count, settings)
+            return advance(loop, state, order, count, *rest)
 
-        def timed_make(*arguments):
+        def timed_make(*arguments, **options):
             self.now, self.compilations = self.now + 1, self.compilations + 1
-            make(*arguments)
+            make(*arguments, **options)
 
         monkeypatch.setattr(Loop, "advance", timed_advance)
         monkeypatch.setattr(Loop, "__init__", timed_make)
@@ -56,8 +58,8 @@ def test_a_budget_is_used_and_kept_and_its_plan_is_that_of_any_added_chain(monke
     assert (timed.steps[-1], clock.compilations) == (epochs, 1)
     plain = sample(chains=3, epochs=epochs, batch_size=timed.settings["batch_size"])
 
-    for name in ("choose", "priors_for"):
-        monkeypatch.setattr(recipe, name, lambda *_, **__: pytest.fail("It chose anew."))
+    for owner, name in (recipe.Planner, "choose"), (job, "automatic_priors"):
+        monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("It chose anew."))
     with pytest.raises(FileExistsError, match=r"but chains=2 became 1\. "):
         sample(chains=1, **options)
     with pytest.raises(FileExistsError, match=rf"but epochs={epochs} became 50\. "):
@@ -67,6 +69,23 @@ def test_a_budget_is_used_and_kept_and_its_plan_is_that_of_any_added_chain(monke
     assert more.settings == timed.settings == plain.settings | {"is_by_budget": True}
     assert more.chains[: len(timed)] == timed.chains
     np.testing.assert_array_equal(*map(methods.all_weights, (bdl.Posterior.load(tmp_path), plain)))
+
+
+@pytest.mark.parametrize(("seconds", "has_pilots"), [(2, False), (100, True)])
+def test_a_small_budget_takes_smaller_batches_and_no_pilots(seconds, has_pilots, monkeypatch):
+    monkeypatch.setattr(budget, "clock", lambda: 0.0)
+    x, y = problems.classification(400)
+    model = keras.Sequential([problems.dense(20), problems.dense(inputs=20)])
+    asked = Asked(bdl.likelihoods.Categorical(), "auto", 1, None, None, None, True, False)
+    run = job.Job.prepare(FromScratch(model), asked, read(x, y, None, None), None, [], None, 0)
+    usual = run.recipe.batch_size
+
+    def seconds_for(epochs):
+        return sum(0.01 * c.recipe.steps for stage in run.stages(epochs, 0) for c in stage.chains)
+
+    run.fit_into(budget.Budget(seconds), seconds_for)
+    assert (run.pilots is not None, run.recipe.batch_size == usual) == (has_pilots, has_pilots)
+    assert 0.8 * seconds < seconds_for(run.recipe.epochs) < seconds
 
 
 def test_epochs_limit_a_budget_and_a_budget_that_is_too_small_is_refused(monkeypatch):

@@ -23,7 +23,7 @@ from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.priors import Prior
 
 _ROWS_AT_A_TIME = 2**18  # Several epochs are shuffled in one call, up to this many rows.
-_ROWS_IN_A_GRADIENT = 2**15
+_BATCHES_IN_A_GRADIENT = 32
 
 
 class RunState(NamedTuple):
@@ -130,10 +130,13 @@ class Loop:
         """An anchor at the state's weights. It takes a pass over the data."""
         size, weights = arrays.count_examples(x=self._data.x), state.chain.weights
         totals = [np.zeros(each.shape) for each in weights]
-        for start in range(0, size, _ROWS_IN_A_GRADIENT):
-            rows = arrays.take(self._data, slice(start, start + _ROWS_IN_A_GRADIENT))
+        # The activations of a frozen backbone may fit in memory for no more than a batch.
+        has_backbone = any(len(each.shape) > 1 for each in self._model.non_trainable_weights)
+        count = self._batch_size * (1 if has_backbone else _BATCHES_IN_A_GRADIENT)
+        for start in range(0, size, count):
+            rows = arrays.take(self._data, slice(start, start + count))
             for total, gradient in zip(totals, self._gradients(state, rows)[0], strict=True):
-                total += np.asarray(ops.convert(gradient)) * min(size - start, _ROWS_IN_A_GRADIENT)
+                total += np.asarray(ops.convert(gradient)) * min(size - start, count)
         means = [ops.cast(t / size, w.dtype) for t, w in zip(totals, weights, strict=True)]
         return Anchor(weights, means, ops.cast(1, "int32"))
 

@@ -84,6 +84,9 @@ class Budget:
     def trial_seconds(self) -> float:
         return float(np.clip(_TRIAL_SHARE * (self.max_seconds or 0), *_TRIAL_SECONDS))
 
+    def allows(self, seconds: float) -> bool:
+        return seconds / _PLANNED_SHARE <= self.left
+
     def most_epochs(self, seconds_for: Callable[[int], float], least: int, most: int | None) -> int:
         """The longest run that fits, from `least` epochs to `most`. A None sets no limit."""
         if (left := self.left) <= 0:  # A trial would only delay the error.
@@ -117,7 +120,7 @@ class Forecast:
     def __init__(self, inputs: list[Rows], directory: Path | None, seconds: float) -> None:
         self._inputs = inputs
         self._directory, self._trial_seconds = directory, seconds
-        self._paces: dict[tuple[Runner, int], _Pace] = {}  # With so many chains at once.
+        self._paces: dict[tuple[Runner, int, int], _Pace] = {}  # By chains at once, and batch size.
         self._compiling: dict[Runner, float] = collections.defaultdict(float)
 
     def seconds(self, stages: Sequence[Stage]) -> float:
@@ -130,9 +133,9 @@ class Forecast:
     def _seconds_of(self, stage: Stage) -> float:
         runner, starts = stage.runner, [chain.start for chain in stage.chains]
         at_once = runner.count_at_once(starts)
-        if (runner, at_once) not in self._paces:
-            self._paces[runner, at_once] = self._measure(runner, starts[:at_once], stage.trial)
-        pace, ends = self._paces[runner, at_once], [0.0] * at_once
+        if (key := (runner, at_once, stage.trial.batch_size)) not in self._paces:
+            self._paces[key] = self._measure(runner, starts[:at_once], stage.trial)
+        pace, ends = self._paces[key], [0.0] * at_once
         for chain in stage.chains:  # Each takes the thread that is free first.
             ends[ends.index(min(ends))] += self._seconds_of_chain(
                 chain, pace, runner.seconds_to_read

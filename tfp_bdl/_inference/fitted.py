@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -35,6 +35,8 @@ from tfp_bdl._units import network_of, units_of, wrap_in_units
 from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.optimizers import AutoSGHMC, sampling_of
 
+_Key: TypeAlias = tuple[ModelFunction, Automatic]
+
 
 class ThroughFit:
     """Runs chains through `fit`. With `copies`, it fits a copy of the user's own model."""
@@ -54,14 +56,14 @@ class ThroughFit:
         self.has_epochs, self.seconds_to_read = bool(callbacks), data.seconds_to_read
         self._callbacks = list(callbacks)
         self._validation_data = validation_data if callbacks else None  # Only callbacks read it.
-        self._compiled: dict[tuple[ModelFunction, Automatic], keras.Model] = {}
+        self._compiled: dict[_Key, tuple[keras.Model, keras.Optimizer]] = {}
 
     def count_at_once(self, starts: Sequence[ChainStart]) -> int:
         return 1
 
     def count_compilations(self, chains: Iterable[tuple[ChainStart, Recipe]]) -> int:
         keys = {(start.function, recipe.sampler) for start, recipe in chains}
-        return len(keys - self._compiled.keys())
+        return sum(not self._is_compiled(key) for key in keys)
 
     def run_unseen(self, chains: Sequence[RunningChain]) -> None:
         twin = copy.copy(self)  # It shares the compiled models.
@@ -72,9 +74,17 @@ class ThroughFit:
         """Calls `report` after each step."""
         for chain in chains:
             key = chain.start.function, chain.recipe.sampler
-            if key not in self._compiled:
-                self._compiled[key] = self._compile(chain)
-            self._fit(self._compiled[key], chain, report)
+            if not self._is_compiled(key):
+                model = self._compile(chain)
+                self._compiled[key] = model, model.optimizer
+            self._fit(self._compiled[key][0], chain, report)
+
+    def _is_compiled(self, key: _Key) -> bool:
+        """A model that is not copied may since have been compiled for another recipe."""
+        if key not in self._compiled:
+            return False
+        model, optimizer = self._compiled[key]
+        return model.optimizer is optimizer
 
     def _compile(self, chain: RunningChain) -> keras.Model:
         original = chain.start.model
@@ -84,7 +94,9 @@ class ThroughFit:
                 model = wrap_in_units(copy_model(network_of(original)), units_of(original))
             prior = priors.by_path(model.trainable_weights, chain.start.priors)
             # The seed and the temperature are variables, which each chain assigns.
-            sampler = AutoSGHMC(**chain.recipe.sampler._asdict(), prior=prior, seed=0)
+            sampler = AutoSGHMC(
+                **chain.recipe.sampler._asdict(), prior=prior, temperature=1.0, seed=0
+            )
             fitting.allow_compiling(model)
             model.compile(sampler, self._likelihood, run_eagerly=original.run_eagerly)
             model.optimizer.build(model.trainable_weights)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -26,9 +27,15 @@ from tfp_bdl._inference.models import (
     Standardization,
     initial_loss,
     likelihood_of,
+    refusing_untraceable,
     start_chains,
 )
-from tfp_bdl._model import BATCH_NORM_BATCH_FACTOR
+from tfp_bdl._model import (
+    BATCH_NORM_BATCH_FACTOR,
+    find_random_layers,
+    for_last_activations,
+    preprocessor_of,
+)
 from tfp_bdl._posterior import BATCH_SIZE, Posterior
 from tfp_bdl._store import Chain
 from tfp_bdl._units import network_of, trained_weights, units_of, with_floors, wrap_in_units
@@ -37,6 +44,7 @@ from tfp_bdl.likelihoods import Likelihoods
 _MOST_ROWS_IN_CLOSING = 2048
 _BATCHES_TO_CHECK, _MOST_ROWS_AT_A_TIME = 256, 4096  # For the first pass over the data.
 _FEWEST_STEPS_TO_TUNE = 400  # Pilot chains for a shorter run would say little.
+_SHARE_OF_A_SECOND_TRIAL = 0.2  # The most of a budget that timing a smaller batch may take.
 
 
 @dataclasses.dataclass
@@ -70,7 +78,7 @@ class Job:
     pilots: tuple[recipes.Planner, Rows] | None
     has_noise_floor: bool
     is_by_budget: bool
-    pilot_epochs: int = 0
+    pilot_epochs: int
 
     @classmethod
     def prepare(
@@ -86,14 +94,14 @@ class Job:
         """Bad input raises here, before any step. What `directory` chose earlier is kept."""
         seeds = origin.seeds(seed, asked.chains)
         models = origin.models(seeds, data.some)
-        likelihood = likelihood_of(models[0], asked.likelihood)
+        as_given = likelihood_of(models[0], asked.likelihood)
         stored = directory if directory and directory.has_run else None
         networks = list(map(network_of, models))
 
         def claim(epochs: int) -> None:
             if directory is not None:
                 given = origin.hash_given_weights(models)
-                call = identify_call(models, given, likelihood, asked, data, held_out, epochs)
+                call = identify_call(models, given, as_given, asked, data, held_out, epochs)
                 directory.claim(call | {"seed": seed})
 
         def priors_of(model: keras.Model) -> list[priors.Prior | None]:
@@ -101,15 +109,16 @@ class Job:
                 return priors.resolve(asked.prior, model.trainable_weights)
             index = networks.index(network_of(model))
             known = origin.priors(index, model) or (stored and stored.priors(index, model))
-            return known or default_priors(
-                model.trainable_weights, data.size, trained_weights(model)
-            )
+            return known or automatic_priors(model, data.size)
 
         if stored:  # Its priors are read only if the call is the same.
             claim(stored.recipe.epochs)
         at_a_time = min(max(data.size // _BATCHES_TO_CHECK, BATCH_SIZE), _MOST_ROWS_AT_A_TIME)
         score = functools.partial(initial_loss, batch_size=at_a_time)
         first = ChainStart.of(models[0], priors_of, seeds[0])
+        inputs_of_some = preprocessor_of(first.model)(data.some).x
+        with refusing_untraceable():
+            likelihood = for_last_activations(as_given, first.function, inputs_of_some)
         loss = score(first, likelihood, data.to_check())
         if held_out is not None:
             score(first, likelihood, held_out)
@@ -149,6 +158,7 @@ class Job:
             is_users_model=origin.is_users(models),
             is_resumed=bool(stored),
             is_by_budget=bool(stored and stored.settings.get("is_by_budget")),
+            pilot_epochs=stored.settings.get("pilot_epochs", 0) if stored else 0,
             pilots=planner.for_pilots(held_out) if tunes else None,
             has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
         )
@@ -189,9 +199,25 @@ class Job:
         return Stage(self.runner, chains, self.recipe, predicted)
 
     def fit_into(self, budget: Budget, seconds_for: Callable[[int], float]) -> None:
-        """Sets the length. The batch size stays, since the step was timed with it."""
-        least = recipes.fewest_epochs(self.recipe.steps_per_epoch)
-        epochs = budget.most_epochs(seconds_for, least, self.asked.epochs)
+        """Sets the length. A short run gets smaller batches, and no pilots on its own rows."""
+
+        def most_epochs() -> int:
+            least = recipes.fewest_epochs(self.recipe.steps_per_epoch)
+            return budget.most_epochs(seconds_for, least, self.asked.epochs)
+
+        pilots, self.pilots = self.pilots, self.pilots if self.held_out else None
+        before, epochs = budget.left, most_epochs()
+        smaller = self.recipe_with(epochs=epochs, batch_size=self.asked.batch_size)
+        can_time_again = before - budget.left < _SHARE_OF_A_SECOND_TRIAL * budget.left
+        if can_time_again and 2 * smaller.batch_size <= self.recipe.batch_size:
+            self.recipe = smaller
+            epochs = most_epochs()
+        enough = math.ceil(_FEWEST_STEPS_TO_TUNE / self.recipe.steps_per_epoch)
+        if pilots and not self.pilots and epochs >= enough:
+            self.pilots = pilots
+            if not budget.allows(seconds_for(enough)):
+                self.pilots = None
+            epochs = most_epochs()
         self.recipe = self.recipe_with(epochs=epochs)
         self.is_by_budget = epochs != self.asked.epochs
 
@@ -275,6 +301,17 @@ class Job:
             "num_data": self.recipe.num_data,
             "seed": self.seed,
         } | {name: value for name, value in optional.items() if value}
+
+
+def automatic_priors(model: keras.Model, num_data: int) -> list[priors.Prior | None]:
+    """The priors that `"auto"` stands for."""
+    if variational := [each.name for each in find_random_layers(model) if each.trainable_weights]:
+        raise ValueError(
+            f"`model` has the variational layers {variational}, which learn a posterior of their "
+            "own. Train it with `fit` and call `Posterior.from_model`, or give `sample` a model "
+            "with plain layers."
+        )
+    return default_priors(model.trainable_weights, num_data, trained_weights(model))
 
 
 def run_chains(runner: Runner, chains: Sequence[RunningChain], verbose: Verbose) -> None:

@@ -35,6 +35,7 @@ from tfp_bdl._model import (
     check_likelihood,
     cudnn_layers,
     find_random_layers,
+    for_last_activations,
     head_names,
     is_squared_error,
     likelihood_of,
@@ -124,7 +125,8 @@ def laplace(
             narrowed, unless there is `validation_data`.
         likelihood: One, or a list or dict with one per head. By default it is read from the
             compiled loss. For a mean squared error it is a normal, with a noise for each
-            output along the head's last axis.
+            output along the head's last axis. A classifier's takes probabilities if the model ends
+            in Keras's softmax or sigmoid.
         num_draws: How many functions to draw.
         batch_size: Examples per pass of the model. A dataset keeps its own batches.
         seed: Sets the draws. More draws from one seed extend the fewer.
@@ -153,6 +155,7 @@ def laplace(
     read_held_out = held_out and _reader(model, held_out, batch_size, columns)
     (few, batches), function = _peek(read()), ModelFunction(model, use_cudnn=False)
     check_verbose(verbose)
+    likelihood = for_last_activations(likelihood, function, few.x)
     values = {i: np.asarray(variable.numpy()) for i, variable in enumerate(model.weights)}
     trained = Posterior([Draw(Chain(function, values), Record(), {})], likelihood)
     trained.evaluate(iter([few]), verbose=0)  # Checks the data against the model.

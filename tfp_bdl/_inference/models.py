@@ -1,5 +1,6 @@
 """The model that each chain of `sample` starts from: made or carried on, and checked."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -33,7 +34,15 @@ from tfp_bdl._model import (
 )
 from tfp_bdl._posterior import Posterior, chain_labels, draws_of
 from tfp_bdl._store import Chain, Draw
-from tfp_bdl._units import Floors, Units, choose_units, floors_for, network_of, real_heads, units_of
+from tfp_bdl._units import (
+    Floors,
+    Units,
+    choose_units,
+    floors_for,
+    network_of,
+    real_heads,
+    units_of,
+)
 from tfp_bdl.likelihoods import (
     Likelihoods,
     check_last_layer,
@@ -369,17 +378,22 @@ def initial_loss(start: ChainStart, likelihood: Likelihoods, data: Rows, batch_s
     Computing it refuses a model, a likelihood and data that do not suit each other.
     """
     total, count = 0.0, 0
+    with refusing_untraceable(), datasets.keeping_position(data.x):
+        for batch, outputs in _run_model(start, streams.weighted(*data, batch_size)):
+            total += _log_likelihood(start.function, likelihood, batch, outputs)
+            count += streams.count_examples(batch)
+    return -total / count
+
+
+@contextlib.contextmanager
+def refusing_untraceable() -> Iterator[None]:
     try:
-        with datasets.keeping_position(data.x):
-            for batch, outputs in _run_model(start, streams.weighted(*data, batch_size)):
-                total += _log_likelihood(start.function, likelihood, batch, outputs)
-                count += streams.count_examples(batch)
+        yield
     except _UNTRACEABLE as error:
         raise ValueError(
             "`model` could not be compiled to a graph. Write its layers with `keras.ops`, or "
             f"compile it with `run_eagerly=True`. Received: a model that raised: {error}"
         ) from error
-    return -total / count
 
 
 def _run_model(start: ChainStart, batches: Iterator[Rows]) -> Iterator[tuple[Rows, Outputs]]:

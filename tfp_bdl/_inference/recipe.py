@@ -97,11 +97,10 @@ class Cost(NamedTuple):
 
     @classmethod
     def of(cls, model: keras.Model, batch: Rows) -> Self:
-        [example] = preprocess_call(model, [streams.first_examples(batch, 1)])
-        work = work_of_an_example(model, example)
-        inputs = sum(each.size for each in arrays.leaves(example.x)) / streams.count_examples(
-            example
-        )
+        # A model may squeeze the batch's axis away if there is one example.
+        [few] = preprocess_call(model, [streams.first_examples(batch, 2)])
+        work = work_of_an_example(model, few)
+        inputs = sum(each.size for each in arrays.leaves(few.x)) / streams.count_examples(few)
         return cls(
             _PER_STEP + _PER_WEIGHT * count_weights(model.trainable_weights),
             _PER_ACTIVATION * (work.activations + inputs)

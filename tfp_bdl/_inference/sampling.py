@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -65,11 +64,13 @@ def sample(
 ) -> Posterior:
     """Samples a model's posterior with independent chains of `optimizers.AutoSGHMC`.
 
-    Settings that you leave out are chosen from the data, and `Posterior.settings` lists them. With
-    the automatic prior and untrained weights, the data may be in any units: `sample` standardises
-    it, and the posterior predicts in the original units. A chain that diverges is left out, with a
-    warning. After Ctrl-C, `sample` returns the draws taken so far, if there are any. Without a
-    `directory`, it does the same after an error, with a warning, once a chain has finished.
+    Settings that you leave out are chosen from the model and the data, and `Posterior.settings`
+    lists them. With the automatic prior and untrained weights, the data may be in any units:
+    `sample` standardises it, and the posterior predicts in the original units.
+
+    A chain that diverges is left out, with a warning. After Ctrl-C, `sample` returns the draws
+    taken so far, if there are any. Without a `directory`, it does the same after an error, with a
+    warning, once a chain has finished.
 
     >>> import keras, numpy as np, tfp_bdl as bdl
     >>> x, noise = np.random.default_rng(7).normal(size=(2, 100, 1))
@@ -92,26 +93,31 @@ def sample(
             `(x, y)` or `(x, y, sample_weight)`.
         y: The targets, or None with a dataset.
         likelihood: One likelihood, or a list or dict with one per head. By default it is read from
-            the compiled loss.
+            the compiled loss, such as a cross-entropy. A classifier's takes probabilities if the
+            model ends in Keras's softmax or sigmoid.
         sample_weight: Multiplies the log-likelihood of each example, or of each target. With
             several heads, give one array, or one for each head. A target of weight 0 is never
             read, so it may be NaN or out of range.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on the
             variables' paths to priors, or None to use the model's regularizers as the prior.
-            `"auto"` refuses a model that has regularizers.
+            With `"auto"`, a variable's regularizer is its prior, the scale of any other kernel is
+            inferred, and weights that are already trained are their prior's centre.
         chains: The number of chains: by default 4, or as many as a posterior has. More chains help
             more than longer ones.
-        epochs: The length of each chain. With `max_seconds`, it is the most that a chain may have.
+        epochs: The length of each chain. By default it suits the work of a step and the data's
+            size. With `max_seconds`, it is the most that a chain may have.
         max_seconds: A budget of wall time for the whole call. `sample` times a few steps, and then
-            chooses as many epochs as fit, so one seed can give different lengths. No chain is cut
-            off, so slow callbacks, or a machine that gets busier, can take it past the budget.
+            chooses as many epochs as fit, with smaller batches if that is few. So one seed can give
+            different runs. No chain is cut off, so slow callbacks, or a machine that gets busier,
+            can take it past the budget.
         batch_size: The number of examples in a step. A dataset keeps its own batches.
         temperature: 1 samples the Bayesian posterior, and a lower value samples a colder one.
-            `"auto"` is 1, except for a convolutional classifier with many weights for its images.
+            `"auto"` is 1, except for a classifier with many weights for its examples. Short pilot
+            chains then choose it, on held-out training rows that the final chains use too. For a
+            dataset, augmented images or a very short run, it follows from the model's size.
         num_data: The number of training examples, for a dataset that does not say how long it is.
-        validation_data: `(x, y)`, `(x, y, sample_weight)` or a finite dataset. A classifier's
-            `"auto"` temperature is then 1, unless a colder one is clearly better on this data.
-            Finding that out takes three more chains. Callbacks see the loss on this data.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a finite dataset. Any pilot chains
+            are scored on it, instead of on training rows. Callbacks see the loss on this data.
         directory: Where to keep the draws, instead of in memory, with a backup of each chain. The
             same call then resumes after a kill, with the length and settings that it chose, and
             the same call with more `chains` adds them. `Posterior.load` opens the directory.
@@ -129,8 +135,8 @@ def sample(
     Raises:
         ValueError: Before any step, if the data is empty or not finite, the model is unbuilt or
             does not suit the data, there is no likelihood, `epochs` or `max_seconds` is too small
-            to sample, the data is far from unit scale and cannot be standardised, or a posterior
-            has no chains to carry on.
+            to sample, the data is far from unit scale and cannot be standardised, a posterior has
+            no chains to carry on, or the model has weight constraints or variational layers.
         FileExistsError: If `directory` belongs to another run. The message says what differs.
         FloatingPointError: If every chain diverges.
     """
@@ -285,12 +291,12 @@ def _chains_with_draws(chains: Sequence[RunningChain]) -> list[RunningChain]:
 def _describe_plan(chains: Sequence[RunningChain]) -> str:
     settings, draws = chains[0].recorder.chain.settings, len(chains[0].recipe.draw_steps)
     if isinstance(prior := settings["prior"], dict):
-        kinds = dict.fromkeys(re.sub("<array .*?>", "...", str(each)) for each in prior.values())
-        prior = ", ".join(kinds) + ", by variable"
+        kinds = dict.fromkeys((each or "regularizer").partition("(")[0] for each in prior.values())
+        prior = " or ".join(kinds) + ", by variable"
     text = (
         f"Sampling {len(chains)} chains of {settings['epochs']} epochs, in batches of "
         f"{settings['batch_size']}, at temperature {settings['temperature']:g}, and keeping "
-        f"{draws} draws of each. Prior: {prior}."
+        f"{draws} draws of each. Prior: {prior or 'the regularizers'}."
     )
     if standardized := settings.get("standardized"):
         text += f" Standardised inside: {' and '.join(standardized)}."

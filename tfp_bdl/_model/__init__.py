@@ -22,6 +22,7 @@ from tfp_bdl._model.function import (
     Outputs,
     batch_norm_layers,
     cudnn_layers,
+    for_last_activations,
     forward_pass,
     training_pass,
 )

@@ -24,7 +24,9 @@ from tfp_bdl._keras import (
 )
 from tfp_bdl._model import preprocessing, random_layers
 from tfp_bdl._model.blueprint import Blueprint
+from tfp_bdl._model.heads import head_names, per_head
 from tfp_bdl._model.random_layers import DropoutScope, HeldDropout
+from tfp_bdl.likelihoods import Likelihoods, of_probabilities
 
 ADDED_LOSS = (
     "The model has an activity regularizer, or calls `add_loss`. A sampler counts that term once "
@@ -371,6 +373,29 @@ def training_pass(
         warn(ADDED_LOSS)
     outputs, losses = result.outputs
     return outputs, losses, result.state
+
+
+def for_last_activations(likelihood: Likelihoods, function: ModelFunction, x: Nest) -> Likelihoods:
+    """A classifier's likelihood takes probabilities where the model ends in a softmax or sigmoid.
+
+    `x` is a batch of inputs, after any preprocessor.
+    """
+    flat, x = keras.tree.flatten(likelihood), arrays.as_tensors(x)
+    if all(of_probabilities(each) is each for each in flat):
+        return likelihood
+    if function.is_eager:
+        weights = dict(enumerate(ops.convert(each.numpy()) for each in function.variables))
+        function(weights, x, ops.namespace().zeros([2], "uint32"), shares_noise=False)
+    else:
+        function.program_for(x)
+    if not keras.tree.is_nested(likelihood) and len(set(function.is_probability)) > 1:
+        flat = flat * len(function.is_probability)
+        likelihood = keras.tree.pack_sequence_as(function.structure, flat)
+    positions = keras.tree.pack_sequence_as(likelihood, list(range(len(flat))))
+    of_heads = per_head(positions, head_names(function.model, function.structure))
+    squashed = set(itertools.compress(of_heads, function.is_probability))
+    found = [of_probabilities(each) if i in squashed else each for i, each in enumerate(flat)]
+    return keras.tree.pack_sequence_as(likelihood, found) if squashed else likelihood
 
 
 def cudnn_layers(model: keras.Layer) -> list[keras.Layer]:

@@ -5,6 +5,7 @@ which functions the model computes. Any other reader, such as an embedding, a lo
 `Rescaling`, relies on the column's units.
 """
 
+import functools
 import itertools
 import math
 import types
@@ -93,7 +94,10 @@ def heads(model: keras.Layer, x: Nest, **options: Any) -> list[np.ndarray]:
 
 
 def work_of_an_example(model: keras.Layer, batch: Rows) -> Work:
-    """Counts the outputs of the innermost layers, and their products with kernels."""
+    """Counts the outputs of the innermost layers, and their products with kernels.
+
+    If the model cannot run eagerly on `batch`, each weight is taken to be used once.
+    """
     counts = np.zeros(2)
 
     def call(layer: keras.Layer, *arguments: Any, **options: Any) -> Nest:
@@ -101,7 +105,7 @@ def work_of_an_example(model: keras.Layer, batch: Rows) -> Work:
         shapes = [each.shape for each in keras.tree.flatten(results) if ops.is_tensor(each)]
         kernels = [variable.shape for variable in layer.weights if len(variable.shape) > 1]
         if isinstance(layer, keras.layers.RNN):  # Each time step computes all the gates.
-            times = keras.tree.flatten(arguments or options)[0].shape[:2]
+            times = (arguments[0] if arguments else options["sequences"]).shape[:2]
             shapes = [(*times, shape[-1]) for shape in kernels]
         if shapes and all(None not in shape for shape in shapes):
             positions = (
@@ -118,9 +122,11 @@ def work_of_an_example(model: keras.Layer, batch: Rows) -> Work:
         if original in recurrent or (is_innermost and original not in cells):
             vars(copy)["call"] = types.MethodType(call, copy)
 
-    example = streams.first_examples(batch, 1)
-    outputs(model, example.x, edit=edit)
-    return Work(*(counts / streams.count_examples(example)).tolist())
+    try:
+        outputs(model, batch.x, edit=edit)
+    except Exception:  # It may need a graph or a full batch, and an estimate must refuse no model.
+        return Work(0, model.count_params())
+    return Work(*(counts / streams.count_examples(batch)).tolist())
 
 
 def first_reader(model: keras.Layer, x: Nest) -> tuple[keras.Layer, np.ndarray] | None:
@@ -215,45 +221,55 @@ def is_untrained(layer: keras.Layer) -> bool:
 
 
 def trained_weights(model: keras.Layer) -> set[int]:
-    """The `id` of each weight of the layers that have clearly been trained.
+    """The `id` of each trainable weight that has clearly been trained.
 
     `is_untrained` asks for exactly the initial values, which a saved and loaded model lacks.
     """
-    layers = [
-        each for each in keras_internals.all_layers(model) if keras_internals.own_weights(each)
-    ]
-    evidence = dict(zip(layers, map(_shows_training, layers), strict=True))
-    has_trained_part = any(evidence.values())
-    return {
-        id(variable)
-        for layer, shows in evidence.items()
-        if shows or (shows is None and has_trained_part and not is_untrained(layer))
-        for variable in keras_internals.own_weights(layer)
-    }
+    layers, shows_training = keras_internals.all_layers(model), functools.cache(_shows_training)
+
+    def is_trained(layer: keras.Layer) -> bool:
+        if (shows := shows_training(layer)) is not None:
+            return shows
+        return not is_untrained(layer) and any(map(shows_training, layers))
+
+    found, sampled = set(), set(map(id, model.trainable_weights))
+    for layer in layers:
+        own = [each for each in keras_internals.own_weights(layer) if id(each) in sampled]
+        if own and is_trained(layer):
+            # A trained layer may have new parts, such as LoRA's adapters, of which one is zero.
+            zero = [each.name for each in own if not np.any(each.numpy())]
+            new = (*zero, "lora_") if any(name.startswith("lora_") for name in zero) else (*zero,)
+            found |= {id(each) for each in own if not each.name.startswith(new)}
+    return found
 
 
 def _shows_training(layer: keras.Layer) -> bool | None:
     """Whether no seed could have given these weights. None if only a constant could tell."""
-    verdict = None
+    signs = []
     for variable in keras_internals.own_weights(layer):
-        if (made := _initial_value(layer, variable)) is None:
+        # Any pass in training mode changes BatchNorm's moving statistics.
+        if variable.name.startswith("moving_") or (made := _initial_value(layer, variable)) is None:
             continue
-        made, values = np.ravel(made), np.ravel(variable.numpy())
-        is_constant = not hasattr(getattr(layer, f"{variable.name}_initializer"), "seed")
-        if is_constant and np.ptp(made) and len(variable.shape) > 1:
-            return len(np.unique(made)) > 2  # A table of pretrained values, or else an identity.
-        if is_constant and not np.allclose(made, values, 1e-5, 1e-7):
+        made, values = (_as_numbers(each).ravel() for each in (made, variable.numpy()))
+        is_same = np.allclose(made, values, 1e-5, 1e-7)
+        if not hasattr(getattr(layer, f"{variable.name}_initializer"), "seed"):
+            is_pretrained_table = len(variable.shape) > 1 and len(np.unique(made)) > 2
+            signs.append(is_pretrained_table or not is_same)
+        elif is_same:
+            return False  # Even if its bias was set by hand, as for rare classes.
+        elif _is_no_other_draw(made, values):
             return True
-        if is_constant:
-            verdict = False
-        elif not np.array_equal(made, values) and _differ_in_distribution(made, values):
-            return True
-    return verdict
+    return any(signs) if signs else None
 
 
-def _differ_in_distribution(first: np.ndarray, second: np.ndarray) -> bool:
-    stride = max(len(first) // _MOST_NUMBERS, 1)
-    return bool(stats.ks_2samp(first[::stride], second[::stride], method="asymp").pvalue < 1e-6)
+def _is_no_other_draw(made: np.ndarray, values: np.ndarray) -> bool:
+    """Whether `values` have another distribution than `made`, or are still correlated with it."""
+    stride = max(len(made) // _MOST_NUMBERS, 1)
+    made, values = made[::stride], values[::stride]
+    if len(made) < 3 or not np.isfinite(values).all() or not (np.ptp(made) and np.ptp(values)):
+        return False
+    tests = stats.ks_2samp(made, values, method="asymp"), stats.pearsonr(made, values)
+    return any(test.pvalue < 1e-6 for test in tests)
 
 
 def _initial_value(layer: keras.Layer, variable: keras.Variable) -> Tensor | None:
@@ -264,6 +280,7 @@ def _initial_value(layer: keras.Layer, variable: keras.Variable) -> Tensor | Non
     # These layers do more to the result, or pass their initializer more than a shape.
     is_adjusted = isinstance(layer, keras.layers.EinsumDense) and variable.name == "kernel"
     is_adjusted |= getattr(layer, "unit_forget_bias", False) and variable.name == "bias"
+    is_adjusted |= "float" not in variable.dtype  # It was quantised.
     if initializer is None or not (is_stock and repeats) or is_adjusted:
         return None
     return initializer(tuple(variable.shape), dtype=variable.dtype)

@@ -46,6 +46,7 @@ from tfp_bdl.likelihoods._targets import require_mask as require_mask
 from tfp_bdl.likelihoods._targets import sum_per_example as sum_per_example
 from tfp_bdl.likelihoods._targets import unpadded as unpadded
 from tfp_bdl.likelihoods._tempered import Tempered
+from tfp_bdl.likelihoods._tempered import of_probabilities as of_probabilities
 from tfp_bdl.likelihoods._tempered import untempered as untempered
 from tfp_bdl.likelihoods._units import HeadLayout as HeadLayout
 from tfp_bdl.likelihoods._units import floor_for as floor_for

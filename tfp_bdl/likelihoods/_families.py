@@ -86,7 +86,8 @@ class Categorical(_Classifier, OneOfClasses):
     The targets are labels, `[examples, ...]` or `[examples, ..., 1]`, or one-hot rows.
 
     Args:
-        from_logits: False for a model that ends in a softmax.
+        from_logits: False for a model that ends in a softmax. `sample` and `laplace` see Keras's
+            own softmax, and set this themselves.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 
@@ -116,7 +117,8 @@ class Bernoulli(_Classifier):
 
     Args:
         from_logits: False for a model that ends in a sigmoid. Prefer logits: a sigmoid rounds to 1
-            from a logit of about 17, which caps the loss of a confident mistake there.
+            from a logit of about 17, which caps the loss of a confident mistake there. `sample` and
+            `laplace` see Keras's own sigmoid, and set this themselves.
         **kwargs: `name`, and the `dtype` to compute in, as for `Likelihood`.
     """
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001
 
+import copy
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import keras
 from tfp_bdl._base import Distribution as TfpDistribution
 from tfp_bdl._base import DType, Tensor, TensorLike, checks
 from tfp_bdl.likelihoods._distributions import Distribution
+from tfp_bdl.likelihoods._families import Bernoulli, Categorical
 from tfp_bdl.likelihoods._likelihood import DistributionOf, Likelihood, _Metric, as_numbers
 from tfp_bdl.likelihoods._targets import LogProb
 from tfp_bdl.likelihoods._wrappers import Wrapper
@@ -99,3 +101,18 @@ class Tempered(Wrapper):
 def untempered(likelihood: Any) -> Any:
     """The likelihood inside a `Tempered`; any other value is returned as it is."""
     return likelihood.likelihood if isinstance(likelihood, Tempered) else likelihood
+
+
+def of_probabilities(likelihood: Any) -> Any:
+    """A copy of a classifier's likelihood that takes probabilities; any other is as it is."""
+    if (
+        not isinstance(untempered(likelihood), Bernoulli | Categorical)
+        or not likelihood.from_logits
+    ):
+        return likelihood
+    changed = copy.copy(likelihood)
+    if isinstance(likelihood, Tempered):
+        changed.likelihood = of_probabilities(likelihood.likelihood)
+    else:
+        changed.from_logits = False
+    return changed

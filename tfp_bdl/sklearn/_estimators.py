@@ -161,9 +161,10 @@ class BayesianRegressor(RegressorMixin, Estimator):
             linear outputs. None makes one with two hidden layers of 32 units.
         likelihood: `likelihoods.Normal`, which is the default, `StudentT` or `Laplace`. A fixed
             `scale` is in the target's units.
-        prior: The prior on the weights. This and the next four options go to `tfp_bdl.sample`.
+        prior: The prior on the weights. `"auto"` infers each kernel's scale, and keeps any
+            regularizer. This and the next four options go to `tfp_bdl.sample`.
         chains: The number of chains.
-        epochs: The length of each chain.
+        epochs: The length of each chain. None suits it to the model and the data's size.
         batch_size: Examples per step.
         temperature: 1 samples the Bayesian posterior, and a lower value samples a colder one.
         random_state: Sets the initial weights, the batches and the noise.
@@ -238,11 +239,13 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         model: A function of `(num_features, num_outputs)` that makes a Keras model with that many
             linear outputs. None makes one with two hidden layers of 32 units.
         likelihood: `likelihoods.Categorical()`, which is the default, or a subclass.
-        prior: The prior on the weights. This and the next four options go to `tfp_bdl.sample`.
+        prior: The prior on the weights. `"auto"` infers each kernel's scale, and keeps any
+            regularizer. This and the next four options go to `tfp_bdl.sample`.
         chains: The number of chains.
-        epochs: The length of each chain.
+        epochs: The length of each chain. None suits it to the model and the data's size.
         batch_size: Examples per step.
         temperature: 1 samples the Bayesian posterior, and a lower value samples a colder one.
+            `"auto"` lets short pilot chains choose, if the model has many weights for its data.
         random_state: Sets the initial weights, the batches and the noise.
         verbose: 1 says what was chosen, and shows the progress.
     """
