@@ -72,7 +72,7 @@ def test_neither_a_changed_model_nor_a_failed_fit_predicts_wrongly(regressor):
 
 def test_string_labels_in_a_pipeline_under_cross_validation():
     labels = np.where(FRAME["metres"].abs() > 7e-4, "far", "near")
-    classifier = bdl.sklearn.BayesianClassifier(chains=1, epochs=700, random_state=0)
+    classifier = bdl.sklearn.BayesianClassifier(chains=1, epochs=700, temperature=1, random_state=0)
     pipeline = make_pipeline(PolynomialFeatures(1), classifier)
     assert cross_val_score(pipeline, FRAME, labels, cv=2, scoring="neg_log_loss").min() > -0.25
 
