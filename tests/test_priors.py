@@ -63,12 +63,12 @@ def test_bad_prior(prior, message):
         priors.resolve(priors.check_spec(prior), variables())
 
 
-def test_only_the_default_refuses_a_regularizer():
+def test_only_the_default_gives_way_to_a_regularizer():
     regularized = variables(kernel_regularizer="l2")
-    with pytest.raises(ValueError, match=r"head/kernel.*two priors"):
-        priors.resolve(priors.deserialize(priors.serialize(priors.DEFAULT)), regularized)
+    default = priors.deserialize(priors.serialize(priors.DEFAULT))
+    assert priors.resolve(default, regularized) == [None, priors.DEFAULT]
     assert priors.resolve(None, regularized) == [None, None]
-    assert len(priors.resolve(priors.Normal(1.0), regularized)) == 2
+    assert None not in priors.resolve(priors.Normal(1.0), regularized)
 
 
 def test_a_hierarchical_prior_about_a_centre_is_a_multivariate_t():

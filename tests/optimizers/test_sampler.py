@@ -326,7 +326,6 @@ def test_bad_arguments(bad):
     [
         ({"kernel_constraint": "non_neg"}, "no constraint"),
         ({"dtype": "bfloat16"}, "float32 or float64"),
-        ({"kernel_regularizer": "l2"}, "two priors"),
     ],
 )
 def test_variables_that_cannot_be_sampled(options, message):

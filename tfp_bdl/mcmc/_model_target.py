@@ -59,7 +59,7 @@ class ModelTarget:
             model's compiled loss.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
-            `Normal(1.0)`, and a model with a regularizer is refused. So is `priors.Hierarchical`.
+            `Normal(1.0)` for each variable with no regularizer. `priors.Hierarchical` is refused.
         num_data: The number of training examples. It is needed only with regularizers, whose
             penalties are on the scale of the mean loss.
     """

@@ -60,7 +60,7 @@ class SGFS(Sampler):
         num_data: The number of training examples.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
-            `Normal(1.0)`, and a model with a regularizer is refused.
+            `Normal(1.0)` for each variable that has no regularizer.
         alpha: The noise to add, as a multiple of the batch's; 2 is a sound first choice. At 0 the
             chain mixes fastest, in about an epoch, but is right only for a nearly Gaussian
             posterior. Mixing takes `1 + alpha**2` times as long, and the error falls as much.

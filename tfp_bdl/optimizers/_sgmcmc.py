@@ -52,7 +52,7 @@ class SGLD(Sampler):
         num_data: The number of training examples.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
-            `Normal(1.0)`, and a model with a regularizer is refused.
+            `Normal(1.0)` for each variable that has no regularizer.
         temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
             narrower, "cold" posterior, and at 0 the sampler only optimises.
         seed: The seed of the noise. If it is None, one is drawn, which
@@ -117,7 +117,7 @@ class SGHMC(Sampler):
         num_data: The number of training examples.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
-            `Normal(1.0)`, and a model with a regularizer is refused.
+            `Normal(1.0)` for each variable that has no regularizer.
         temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
             narrower, "cold" posterior, and at 0 the sampler only optimises.
         momentum: In [0, 1); the friction is `1 - momentum`.
@@ -206,7 +206,7 @@ class PSGLD(Sampler):
         num_data: The number of training examples.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
-            `Normal(1.0)`, and a model with a regularizer is refused.
+            `Normal(1.0)` for each variable that has no regularizer.
         temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
             narrower, "cold" posterior, and at 0 the sampler only optimises.
         rho: The decay of the mean of squared gradients, in [0, 1).

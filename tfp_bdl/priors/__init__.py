@@ -8,8 +8,9 @@ Every `prior` argument takes one of these:
 - the result of `around`, which is centred on a model's present weights;
 - None, alone or as a value in the dict, which leaves the prior to the model's regularizers.
 
-The default is `Normal(1.0)`. With the default, a model with a regularizer is refused, so that two
-priors never count by accident. A prior that you pass counts on top of any regularizer.
+The default is `Normal(1.0)`, though `sample`, `laplace` and `AutoSGHMC` choose their own. A sampler
+adds no default to a variable that has a regularizer, since that is its prior. A prior that you pass
+counts on top of any regularizer.
 
 A prior with bounded support, such as a half-normal, is refused, as is a Keras constraint on a
 weight that is to have a posterior. Bound a weight by a function in the model, such as a softplus.

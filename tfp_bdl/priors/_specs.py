@@ -16,8 +16,8 @@ from tfp_bdl.priors._families import Hierarchical, Normal, Prior, check_fit, has
 
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | None
 
-# A model with regularizers already has a prior. Adding the default to it is refused, but adding an
-# explicit `Normal(1.0)` is not, so the two are told apart with `is`.
+# A variable with a regularizer already has a prior. The default is not added to that, but an
+# explicit `Normal(1.0)` is, so the two are told apart with `is`.
 DEFAULT = Normal(1.0)
 
 _ADVICE = "To bound a weight, pass it through a function in the model, such as a softplus."
@@ -160,7 +160,7 @@ def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> An
 
 def _matched(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prior | None]:
     if prior is DEFAULT:
-        _refuse_second_prior(variables)
+        return [prior if getattr(v, "regularizer", None) is None else None for v in variables]
     if isinstance(prior, ByVariable):
         return prior.of(variables)
     if not isinstance(prior, Mapping):
@@ -186,16 +186,6 @@ def _first_match(priors: Mapping[str, Prior | None], path: str) -> Prior | None:
         f"`prior` must have a pattern for every trainable variable, and none matches {path!r}. "
         f"A last entry '.*' covers the rest. Received: patterns {list(priors)}"
     )
-
-
-def _refuse_second_prior(variables: Sequence[keras.Variable]) -> None:
-    regularized = [path_of(v) for v in variables if getattr(v, "regularizer", None) is not None]
-    if regularized:
-        raise ValueError(
-            f"`prior` was left at its default, {DEFAULT}, but {regularized} already have a "
-            "regularizer or belong to a variational layer, so two priors would count. Pass "
-            "`prior=None` to leave it to the model, or an explicit prior to apply both."
-        )
 
 
 def _require_unbounded(prior: Prior, variable: keras.Variable) -> None:
