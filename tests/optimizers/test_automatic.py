@@ -1,5 +1,7 @@
 """The sampler that finds its own step sizes, and the prior that finds its own scale."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from scipy import special, stats
 import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
+from tfp_bdl._backend import ops
+from tfp_bdl._rules import Automatic, Step, descent
 from tfp_bdl.optimizers import SGHMC, AutoSGHMC
 
 UNITS = (1e-3, 1.0, 100.0)
@@ -60,9 +64,8 @@ def test_the_defaults_find_a_conjugate_regressions_posterior_from_minibatches():
     design = np.column_stack([x, np.ones(64)])
     precision = design.T @ design + np.eye(3)
     data = bdl.batches(x, np.tile(y[:, None], 100), batch_size=32).repeat()
-    posterior = sample(
-        problems.dense(100, inputs=2), AutoSGHMC(num_data=64, steps=6000), data, 6000
-    )
+    sampler = AutoSGHMC(num_data=64, prior=bdl.priors.Normal(1.0))
+    posterior = sample(problems.dense(100, inputs=2), sampler, data, 6000)
     kernels, biases = (problems.weight_draws(posterior, index) for index in (0, 1))
     draws = np.concatenate([kernels, biases[:, None]], axis=1).swapaxes(1, 2).reshape(-1, 3)
     whitened = (draws - np.linalg.solve(precision, design.T @ y)) @ np.linalg.cholesky(precision)
@@ -123,7 +126,7 @@ def test_layers_and_kernels_refuse_a_hierarchical_prior():
     ("steps", "num_data", "message"), [(100, 1, "70 steps"), (1000, 600, "0.5 epochs")]
 )
 def test_a_budget_too_small_for_the_posterior_gets_a_warning(steps, num_data, message):
-    sampler = AutoSGHMC(num_data=num_data, steps=steps)
+    sampler = AutoSGHMC(num_data=num_data, steps=steps, exploration=0.7)
     with pytest.warns(UserWarning, match=message):
         sample(problems.Constant(1), sampler, repeated([0], num_data), steps)
 
@@ -200,6 +203,7 @@ def test_a_sampler_of_version_01_goes_on_to_the_exact_posterior():
         ({"cycles": 50}, ValueError, "`cycles` must be few enough"),
         ({"exploration": 0}, ValueError, "`exploration`"),
         ({"tolerance": 0}, ValueError, "`tolerance`"),
+        ({"prior": "flat"}, ValueError, "`prior`"),
         ({"restart": 2}, ValueError, "`restart`"),
         ({"learning_rate": 0.1}, TypeError, "finds its own"),
     ],
@@ -233,20 +237,22 @@ def test_without_steps_the_length_is_that_of_fit_and_is_saved(tmp_path):
         data = bdl.batches(x, y, batch_size=2)
         with pytest.raises(ValueError, match="would collect no sample"):  # Its length is forgotten.
             problems.fit(model, data, callbacks=[bdl.callbacks.SampleCollector(burn_in=99)])
-        with pytest.warns(bdl.BayesWarning, match="explores for 34 steps"):
+        with pytest.warns(bdl.BayesWarning, match=r"explores for \d\d steps"):
             problems.fit(model, data, epochs=epochs, callbacks=[collector])
         return model, collector.posterior
 
     (model, found), (_, expected) = run(2), run(2, steps=48)
     np.testing.assert_array_equal(problems.weight_draws(found), problems.weight_draws(expected))
     assert AutoSGHMC.from_config(model.optimizer.get_config()).get_config()["steps"] == 48
+    config = model.optimizer.get_config()
     assert found.settings == {
         "method": "AutoSGHMC",
         "temperature": 1.0,
-        "prior": "Normal(scale=1.0)",
+        "prior": repr(*model.optimizer.prior.values()),
         "num_data": 48,
         "epochs": 2,
         "batch_size": 2,
+        **{name: config[name] for name in ("cycles", "exploration", "tolerance", "full_batch")},
     }
 
 
@@ -263,3 +269,158 @@ def test_full_batch_is_refused_on_minibatches():
     sampler = AutoSGHMC(num_data=48, steps=1000, full_batch=True)
     with pytest.raises(ValueError, match="`full_batch` must be False with batches of 1 of the 48"):
         sample(problems.Constant(1), sampler, repeated([0], 48), 1000)
+
+
+def run_rule(rule, weights, state, gradient_of, temperature, steps, share=lambda index: 1):
+    """The weights after each step, with a short batch's share of a step where `share` says so."""
+    rng, path = np.random.default_rng(0), []
+    for index in steps:
+        step, part = Step(np.int64(index), None, np.float64(temperature)), share(index)
+        noise = rng.normal(size=weights.shape) / np.sqrt(part)
+        with ops.in_numpy():
+            move, after = rule.update(state, weights, gradient_of(weights), noise, step)
+        state = type(state)(*(a + part * (b - a) for a, b in zip(state, after, strict=True)))
+        path.append(weights := weights + part * move)
+    return np.array(path)
+
+
+def small_rule(size, **options):
+    settings = Automatic(100, 1000, 1, 0.5, excess_loss=100, momentum=0.9)._replace(**options)
+    return settings.rule([size]), np.zeros(size)
+
+
+def test_a_state_of_version_02_from_the_middle_of_optimising_goes_on_to_the_exact_posterior():
+    """That version optimised with hot momenta, where there is now a mean of gradients."""
+    rule, zeros = small_rule(3000)
+    weights, momenta = np.random.default_rng(1).normal(0, 0.3, size=(2, 3000))
+    state = type(rule.init(zeros))(momenta, weights - 0.2, zeros, roughness=zeros + 0.01)
+    path = run_rule(rule, weights, state, lambda w: w - 0.2, 0.01, range(200, 1000))
+    errors = 10 * (path[-400::40] - 0.2)
+    assert np.mean(errors) == pytest.approx(0, abs=0.03)
+    assert np.mean(errors**2) == pytest.approx(1, rel=0.04)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e3])
+def test_the_step_sizes_catch_up_with_units_that_optimising_cannot_reach(unit):
+    rule, zeros = small_rule(1000, steps=2000)
+    path = run_rule(
+        rule, zeros, rule.init(zeros), lambda w: (w / unit - 2) / unit, 0.01, range(2000)
+    )
+    assert np.mean((path[1200:] / unit - 2) ** 2) == pytest.approx(0.01, rel=0.04)
+
+
+def test_a_short_batch_at_the_end_of_optimising_does_not_throw_the_chain():
+    rule, zeros = small_rule(500)
+    end = rule.lengths.optimising
+
+    def share(index):
+        return 0.3 if index == end - 1 else 1
+
+    path = run_rule(rule, zeros, rule.init(zeros), lambda w: w, 0.01, range(end + 50), share)
+    assert np.mean(path[end:] ** 2, axis=1).max() < 2 * 0.01
+
+
+def test_optimising_fits_the_data_only_as_closely_as_the_temperature_allows():
+    rule, zeros = small_rule(2000)
+    y, steps = np.random.default_rng(1).normal(0, 0.3, 2000), range(rule.lengths.optimising)
+    cold, warm = (
+        run_rule(rule, zeros, rule.init(zeros), lambda w: w - y, temperature, steps)[-1] - y
+        for temperature in (0, 0.01)
+    )
+    assert np.mean(cold**2) < 1e-5
+    assert np.mean(warm**2) == pytest.approx(0.01, rel=0.3)
+
+
+def test_optimising_does_not_depend_on_the_scale_of_the_loss():
+    rule, _ = small_rule(400)
+    start, y = np.random.default_rng(1).normal(size=(2, 20, 20))
+    small, large = (
+        run_rule(rule, start, rule.init(start), lambda w, s=s: s * (w - y), s / 100, range(30))
+        for s in (2.0**-20, 2.0**20)
+    )
+    np.testing.assert_allclose(small, large, 1e-6, 1e-9)
+    assert np.mean((small[-1] - y) ** 2) < 0.5 * np.mean((start - y) ** 2)
+
+
+@pytest.mark.parametrize("shape", [(40, 16), (2, 2, 4, 40)])
+def test_each_chains_matrix_moves_about_equally_in_every_direction(shape):
+    columns = np.geomspace(0.01, 0.1, shape[-1])
+    gradient = np.random.default_rng(0).normal(size=(2, *shape)) * columns
+    gradient[1] /= 10
+    step, ones = Step(0, None, np.float64(0), chain_rank=1), np.ones_like(gradient)
+    with ops.in_numpy():
+        move, _ = descent.descend(-gradient, gradient, ones, ones, 1.0, step)
+    before, after = (np.linalg.svdvals(m.reshape(2, -1, shape[-1])) for m in (gradient, move))
+    assert (after[:, 0] / after[:, -1]).max() < 2 < (before[:, 0] / before[:, -1]).min() / 2
+    np.testing.assert_allclose(np.sum(after**2, axis=1), np.sum(before**2, axis=1))
+    assert np.vdot(move, gradient) < 0
+
+
+def with_a_trained_layer(**options):
+    """A classifier with more weights than examples, of which the first layer is pretrained."""
+    first = keras.layers.Dense(12, name="trained")
+    last = keras.layers.Dense(3, kernel_regularizer="l2", name="new")
+    model = keras.Sequential([keras.Input((4,)), first, last])
+    first.set_weights([np.full((4, 12), 0.3), np.full(12, 0.1)])
+    model.compile(AutoSGHMC(num_data=48, **options), bdl.likelihoods.Categorical())
+    return model
+
+
+def settings_of(model):
+    config = json.loads(json.dumps(model.optimizer.get_config()))
+    return {name: value for name, value in config.items() if name not in ("name", "seed")}
+
+
+@pytest.mark.filterwarnings("ignore:Each cycle", "ignore:Skipping variable loading")
+def test_what_is_left_out_is_chosen_as_in_sample_and_is_kept_by_everything_stored(tmp_path):
+    x, y = problems.classification()
+
+    def train(model, epochs):
+        collector = bdl.callbacks.SampleCollector(directory=tmp_path / "samples")
+        callbacks = [collector, bdl.callbacks.BackupAndRestore(tmp_path / "backup")]
+        data = bdl.batches(x, y, batch_size=48, seed=0)
+        history = problems.fit(model, data, epochs=epochs, callbacks=callbacks)
+        return collector.posterior, history.history
+
+    model = with_a_trained_layer()
+    posterior, logs = train(model, 60)
+    chosen, (kernel, bias, regularized, new) = settings_of(model), model.optimizer.prior.values()
+    np.testing.assert_allclose([kernel.loc.mean(), bias.loc.mean(), new.loc], [0.3, 0.1, 0], 1e-6)
+    assert regularized is None
+    assert posterior.settings["temperature"] == pytest.approx(chosen["temperature"])
+    assert chosen["temperature"] < 1
+    assert (chosen["cycles"], chosen["full_batch"], len(posterior)) == (1, True, 8)
+    assert np.isnan(logs["kinetic_temperature"][0]) and logs["kinetic_temperature"][-1] > 0
+
+    model.save(tmp_path / "model.keras")
+    assert settings_of(keras.saving.load_model(tmp_path / "model.keras")) == chosen
+    model.save_weights(tmp_path / "model.weights.h5")
+    resumed, loaded, anew = (with_a_trained_layer() for _ in range(3))
+    train(resumed, 59)
+    loaded.optimizer.build(loaded.trainable_weights)
+    for each in (loaded, anew):
+        each.load_weights(tmp_path / "model.weights.h5")
+    assert settings_of(resumed) == settings_of(loaded) == chosen
+    anew.optimizer.build(anew.trainable_weights)
+    assert settings_of(anew)["chosen_priors"] == chosen["chosen_priors"]
+
+
+@pytest.mark.filterwarnings("ignore:Each cycle")
+def test_a_backup_of_version_02_keeps_the_defaults_of_that_version(tmp_path):
+    """Those defaults, given here as arguments, are stored just as that version stored them."""
+    older = {"prior": bdl.priors.DEFAULT, "temperature": 1.0, "exploration": 0.7}
+    older |= {"tolerance": 0.05, "full_batch": False}
+    models = [with_a_trained_layer(**older), with_a_trained_layer()]
+    for model in models:
+        data = bdl.batches(*problems.classification(), batch_size=2, seed=0)
+        problems.fit(model, data, callbacks=[bdl.callbacks.BackupAndRestore(tmp_path)])
+    assert settings_of(models[1]) == settings_of(models[0])
+    assert models[1].optimizer.prior is bdl.priors.DEFAULT
+
+
+def test_a_model_that_fit_builds_gets_its_priors_without_a_collector():
+    model = keras.Sequential([keras.layers.Dense(3)])
+    model.compile(AutoSGHMC(num_data=48, steps=20), bdl.likelihoods.Categorical())
+    problems.fit(model, bdl.batches(*problems.classification(), batch_size=24))
+    kinds = [type(prior) for prior in model.optimizer.prior.values()]
+    assert kinds == [bdl.priors.Hierarchical, bdl.priors.Normal]

@@ -47,17 +47,19 @@ def assert_ends_as_recorded(posterior, path):
 
 
 def is_migrated(path):
-    """Version 0.1's `AutoSGHMC` carries on under today's rule, and so by another path."""
-    return (path.parents[1].name, path.stem) == ("0.1", "AutoSGHMC")
+    """These cases of `AutoSGHMC` have a stage of optimising ahead, which follows today's rule."""
+    return path.stem == "AutoSGHMC"
 
 
 def assert_keeps_its_state(model, path):
     """tests/optimizers/test_automatic.py checks that the migrated sampler is exact."""
     with h5py.File(zipfile.ZipFile(path).open("model.weights.h5")) as file:
         saved = [file[f"optimizer/vars/{i}"][()] for i in range(len(file["optimizer/vars"]))]
-    kept = [v.numpy() for v in model.optimizer.variables if "roughness" not in v.name]
-    scalars = 2 * len(model.trainable_weights)  # They have become the roughness.
-    np.testing.assert_equal(kept, saved[:-scalars])
+    kept = [v.numpy() for v in model.optimizer.variables]
+    if path.parents[1].name == "0.1":  # Two scalars for each variable have become the roughness.
+        kept = [v.numpy() for v in model.optimizer.variables if "roughness" not in v.name]
+        saved = saved[: -2 * len(model.trainable_weights)]
+    np.testing.assert_equal(kept, saved)
     found, recorded = cases.carry_on(model), np.load(path.with_suffix(".npz"))
     np.testing.assert_allclose(found["predictions"], recorded["predictions"], 2e-4, 2e-6)
     assert found["optimizer"][0] == 24
@@ -166,8 +168,8 @@ def test_a_pickled_estimator_keeps_any_likelihood_or_prior(path):
 
 
 @backends.only_tensorflow
-def test_the_weights_file_of_an_older_sampler_is_migrated(tmp_path):
-    path = cases.HERE / "0.1" / "models" / "AutoSGHMC.keras"
+@stored("models/AutoSGHMC.keras")
+def test_the_weights_file_of_an_older_sampler_is_migrated(path, tmp_path):
     model = cases.SAVED_MODELS["AutoSGHMC"]()
     model.optimizer.build(model.trainable_weights)
     model.load_weights(zipfile.ZipFile(path).extract("model.weights.h5", tmp_path))

@@ -11,7 +11,7 @@ from tfp_bdl._chain.defaults import (
     may_be_cooled,
 )
 from tfp_bdl._chain.loop import Anchor, Loop, RunState, can_compile_loop, has_stock_step
-from tfp_bdl._chain.plan import Executions, Plan, Selection
+from tfp_bdl._chain.plan import Executions, Plan, Selection, count_draws
 from tfp_bdl._chain.recorder import (
     BatchNormPass,
     Recorder,

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tfp_bdl._base import checks
-from tfp_bdl._rules import Cycles, Stages
+from tfp_bdl._rules import Automatic, Cycles, Stages
 
 _DEFAULT_PER_CYCLE = 4
 _MOST_PLANNED_AHEAD = 10**6
+_FEWEST_DRAWS, _MOST_DRAWS, _MOST_BYTES = 8, 100, 2**30  # The draws of a chain; the bytes of all.
+_STEPS_BETWEEN_DRAWS = 20
 
 
 class Executions(NamedTuple):
@@ -41,14 +43,27 @@ class Plan:
     calls: Executions | None = None
 
     @classmethod
-    def of(cls, stages: Stages, per_cycle: int | None, every: int | None, burn_in: int) -> Self:
-        """The plan for a collector's arguments, with their defaults filled in."""
+    def of(
+        cls,
+        stages: Stages,
+        per_cycle: int | None,
+        every: int | None,
+        burn_in: int,
+        *,
+        usual: int | None = None,
+        steps_per_call: int = 1,
+    ) -> Self:
+        """The plan for a collector's arguments, with their defaults filled in.
+
+        `usual` is the number of samples a cycle that the sampler suggests.
+        """
         plan = cls(stages, per_cycle, every or 1, burn_in)
         if per_cycle is not None or every is not None:
             return plan
         if stages.cycles is None:
             return dataclasses.replace(plan, at_epoch_ends=True)
-        return dataclasses.replace(plan, per_cycle=min(_DEFAULT_PER_CYCLE, plan.usable_per_cycle))
+        most = max(plan.usable_per_cycle // steps_per_call, 1) if usual else plan.usable_per_cycle
+        return dataclasses.replace(plan, per_cycle=min(usual or _DEFAULT_PER_CYCLE, most))
 
     def __post_init__(self) -> None:
         if self.cycles is not None and self.usable_per_cycle < 1:
@@ -210,6 +225,15 @@ class Selection:
         cycle = plan.cycles.steps_per_cycle if plan.cycles else 1
         upcoming = plan.between(start, start + plan.every * min(cycle, _MOST_PLANNED_AHEAD) + cycle)
         return f"at step {upcoming[0]}" if upcoming.size else "never: all fall in exploration"
+
+
+def count_draws(sampler: Automatic, steps_per_epoch: float, bytes_of_a_round: int) -> int:
+    """How many draws of each cycle are worth keeping. A round is one draw of every chain."""
+    assert sampler.cycles is not None
+    usable = Plan(sampler.rule([]).stages(None)).usable_per_cycle
+    distinct = sampler.cycles * usable / max(steps_per_epoch / 2, _STEPS_BETWEEN_DRAWS)
+    in_all = min(np.clip(distinct, _FEWEST_DRAWS, _MOST_DRAWS), _MOST_BYTES / bytes_of_a_round)
+    return int(np.clip(in_all / sampler.cycles, 1, usable))
 
 
 def thin_evenly(steps: np.ndarray, count: int) -> np.ndarray:

@@ -72,6 +72,7 @@ from tfp_bdl._model.random_layers import (
     dropout_scope,
     find_random_layers,
     global_seeds,
+    is_random,
     keys_of_mixture,
 )
 from tfp_bdl._model.watching import Watcher

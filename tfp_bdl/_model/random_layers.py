@@ -67,6 +67,11 @@ def find_random_layers(model: keras.Layer) -> list[RandomLayer]:
     return [layer for layer in keras_internals.all_layers(model) if isinstance(layer, RandomLayer)]
 
 
+def is_random(model: keras.Layer) -> bool:
+    """Whether the model has a variational layer, or a seed generator as Dropout does."""
+    return len(model.variables) > len(model.weights) or bool(find_random_layers(model))
+
+
 @contextlib.contextmanager
 def holding(held: Sequence[RandomLayer], key: Tensor) -> Iterator[None]:
     """Holds the draw that `key`, a `uint32[2]`, determines. Enter it for each forward pass.

@@ -5,7 +5,6 @@ The module `fisher_scoring` is exported too, but is not imported here, since it 
 
 from tfp_bdl._rules import vsgd
 from tfp_bdl._rules.auto_sghmc import (
-    FIRST_STEP_SIZE,
     AdaptiveHamiltonian,
     AdaptiveState,
     Automatic,

@@ -21,19 +21,21 @@ from tfp_bdl._base import Tensor, checks, warn
 from tfp_bdl._rules import descent
 from tfp_bdl._rules.rule import Cycles, Rule, Stages, Step
 
-FIRST_STEP_SIZE = 1e-3
 _LARGEST_STEP_SIZE = 1e4  # Per example.
-_STEPS_PER_CYCLE = 5000
+_STEPS_PER_CYCLE_OF_0_2 = 5000
 _SHORTEST_CYCLE = 20
 _FEWEST_STEPS_TO_ADAPT = 500
 # A sampling stage's length, in relaxation times of the weights: 1 / (4 tolerance) epochs each.
 _FEWEST_RELAXATIONS = 0.75
 
 _FULL_BATCH_FRICTION = 0.03
+_FEWEST_HAND_OVERS, _MOST_HAND_OVERS = 2, 10
 _LEAST_AVERAGING_RATE = 0.01  # What a step counts for in the mean of d^2, while exploring.
 # A weight whose d^2 jumps to more than this many times its mean takes smaller steps from then on.
 # That is 14 standard deviations, so it acts only where the chain would otherwise diverge.
 _LARGEST_JUMP = 200.0
+# If a whole variable's d^2 is under this share of its roughness, its steps are far too small.
+_FAR_TOO_SMOOTH, _FASTEST_DECAY = 0.01, 0.7
 _TINY = 1e-30
 
 
@@ -63,7 +65,10 @@ class Lengths(NamedTuple):
 
 
 class Automatic(NamedTuple):
-    """The arguments of `optimizers.AutoSGHMC`, with its defaults."""
+    """The settings of `optimizers.AutoSGHMC`. The defaults are those of versions 0.1 and 0.2.
+
+    What those versions stored relies on them. `_chain.default_settings` chooses for a new run.
+    """
 
     num_data: int
     steps: int | None
@@ -81,9 +86,7 @@ class Automatic(NamedTuple):
         steps = checks.optional_integer("steps", self.steps, minimum=_SHORTEST_CYCLE)
         cycles = checks.optional_integer("cycles", self.cycles)
         if steps is not None:
-            # At the sampling step sizes, the weights take some epochs to reach equilibrium. An
-            # epoch has more steps on more data, so the cycles must be longer there.
-            cycles = cycles or round(steps / max(_STEPS_PER_CYCLE, num_data / 2)) or 1
+            cycles = cycles or round(steps / max(_STEPS_PER_CYCLE_OF_0_2, num_data / 2)) or 1
             if steps // cycles < _SHORTEST_CYCLE:
                 rule = f"few enough to leave {_SHORTEST_CYCLE} of the {steps} steps to each"
                 raise ValueError(checks.message("cycles", rule, cycles))
@@ -186,9 +189,14 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
             squared_change - state.roughness
         )
         roughness = ops.maximum(roughness, squared_change / _LARGEST_JUMP + _TINY)
+        roughness = ops.cond(
+            self._has_just_optimised(step),
+            lambda: _catch_up(roughness, squared_change, step),
+            lambda: roughness,
+        )
         state = AdaptiveState(state.momenta, gradient, origin, roughness)
         displacement, momenta, roughness = ops.cond(
-            self._is_optimising(step),
+            self.is_optimising(step),
             lambda: self._optimise(state, weights, noise, step),
             lambda: self._sample(state, noise, step),
         )
@@ -200,6 +208,9 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
 
     def after_rejection(self, state: AdaptiveState) -> AdaptiveState:
         return state._replace(momenta=-self.momentum * state.momenta)
+
+    def is_optimising(self, step: Step) -> Tensor:
+        return self._age(step) < self.lengths.optimising
 
     def step_size(self, state: AdaptiveState, step: Step) -> Tensor:
         """The geometric mean of the sampling step sizes that a variable's state gives."""
@@ -240,7 +251,9 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         # larger than the first ones, and each weight's step size grows to its own from there.
         least = self.allowance(step, weights) * step.temperature / ops.square(peak)
         least = ops.maximum(least, ops.square(state.last_gradient))
-        is_last = age >= length - 1
+        # A short batch changes only a share of the state, and a rejected step none. What was left
+        # of the direction would be a huge momentum, so each of the last few steps hands over.
+        is_last = age >= length - ops.clip(length / 50, _FEWEST_HAND_OVERS, _MOST_HAND_OVERS)
         return (
             displacement,
             ops.where(is_last, ops.sqrt(step.temperature) * noise, direction),
@@ -266,8 +279,10 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         """How many steps of the cycle came before."""
         return ops.cast(step.index, "int64") % self.lengths.cycle
 
-    def _is_optimising(self, step: Step) -> Tensor:
-        return self._age(step) < self.lengths.optimising
+    def _has_just_optimised(self, step: Step) -> Tensor:
+        """Whether the step is in the first half of those that find the step sizes."""
+        is_early = 2 * self._age(step) < self.lengths.optimising + self.lengths.exploring
+        return is_early & ~self.is_optimising(step)
 
     def _averaging_rate(self, step: Step) -> Tensor:
         """This step's weight in the roughness. It falls within a stage, and is 0 after burn-in."""
@@ -287,6 +302,12 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         sampling = max(self.momentum, 1 - _FULL_BATCH_FRICTION / math.sqrt(sum(self.sizes)))
         is_sampling = self._age(step) >= self.lengths.exploring
         return ops.where(is_sampling, ops.cast(sampling, usual.dtype), usual)
+
+
+def _catch_up(roughness: Tensor, squared_change: Tensor, step: Step) -> Tensor:
+    """Forgets a roughness that is far too high, as `descent` leaves it in unusual units."""
+    is_stale = step.mean(squared_change / roughness) < _FAR_TOO_SMOOTH
+    return ops.where(is_stale, _FASTEST_DECAY * roughness, roughness)
 
 
 def _effective_size(shape: Sequence[int]) -> int:

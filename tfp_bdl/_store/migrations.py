@@ -82,6 +82,16 @@ def upgrade_sample_start(
     return {"call": call, "chosen": {"seed": start["chosen"]["seed"], "plan": plan}}
 
 
+def settings_of_older_weights(saved: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The defaults of the sampler of 0.1 or 0.2 that saved these variables; None if none did.
+
+    Those versions saved no settings with the weights. Of optimizers, only samplers have a seed.
+    """
+    if "2" not in saved or np.asarray(saved["2"]).dtype.kind not in "iu":
+        return None
+    return {**Automatic._field_defaults, "prior": "default"}
+
+
 def upgrade_auto_sghmc(
     values: Sequence[np.ndarray], count: int, settings: Automatic
 ) -> list[np.ndarray]:

@@ -50,7 +50,7 @@ class _Start(NamedTuple):
         run: What tells this chain from others, as JSON.
         step: How many steps the optimizer has taken.
         fingerprint: A hash of the weights and settings at this step, if the `fit` is backed up.
-        target: What defines the posterior: the likelihood, the model and `_left_to_compare`.
+        target: What defines the posterior: the likelihood, the model, and what no backup compares.
         columns: The labels of the data frames.
     """
 
@@ -98,12 +98,13 @@ class SampleCollection:
 
     def prepare(self, run: Run) -> None:
         """Called from `on_train_begin`, before `fit` starts to read its data."""
-        self._unchecked = _left_to_compare(run)
+        self._unchecked = _data_to_compare(run)
         if self._path is not None and (workers := Workers(run.model)).are_several:
             self._workers, self._model = workers, None if workers.is_chief else run.model
 
     def open(self, run: Run, likelihood: Likelihoods) -> None:
         """Starts or continues the chain, and refuses to mix it with another."""
+        self._unchecked = _settings_to_compare(run) | self._unchecked
         target = {
             "likelihood": clean_config(serialize_for_store(likelihood)),
             "model": Blueprint.of(run.model).identity(),
@@ -313,19 +314,27 @@ def _fingerprint(run: Run) -> str:
     return digest.hexdigest()
 
 
-def _left_to_compare(run: Run) -> dict[str, Any]:
-    """The part of the run's identity that the collector must compare itself.
+def _settings_to_compare(run: Run) -> dict[str, Any]:
+    """Our backup compares the whole run, and Keras's backup compares nothing.
 
-    Our backup compares the whole run, and Keras's backup compares nothing. Without a backup, a
-    later `fit` may change the rate or the temperature. It may also bring the next part of the data,
-    if that is a dataset or the optimizer is a stock one.
+    Without a backup, a later `fit` may change the rate or the temperature.
+    """
+    if run.backup is None or isinstance(run.backup, BackupAndRestore):
+        return {}
+    settings = run.sampling.settings()
+    return {k: v for k, v in settings.items() if not (k in _RESTORED and np.isscalar(v))}
+
+
+def _data_to_compare(run: Run) -> dict[str, Any]:
+    """As `_settings_to_compare`.
+
+    Without a backup, a later `fit` may bring the next part of the data, if that is a dataset or the
+    optimizer is a stock one.
     """
     if isinstance(run.backup, BackupAndRestore):
         return {}
     if run.backup is not None:
-        settings = run.sampling.settings()
-        fixed = {k: v for k, v in settings.items() if not (k in _RESTORED and np.isscalar(v))}
-        return fixed | {"data": run.data_fingerprint()}
+        return {"data": run.data_fingerprint()}
     has_all_the_data = run.sampling.num_data and run.has_data_in_memory
     return {"data": run.data_fingerprint()} if has_all_the_data else {}
 

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tfp_bdl._base import Inputs, Logs, PathLike, checks, configs, warn
-from tfp_bdl._chain import BatchNormPass, Executions, Plan, Selection, make_record
+from tfp_bdl._chain import BatchNormPass, Executions, Selection, make_record
 from tfp_bdl._data import Rows, streams
 from tfp_bdl._model import (
     BatchNormRefresher,
@@ -53,8 +53,10 @@ class SampleCollector(Paced):
 
     Args:
         samples_per_cycle: How many samples to spread evenly over each cycle's sampling stage. The
-            last is at the cycle's end. The default is 4, or one per epoch if there are no cycles.
-            With `steps_per_execution`, each sample moves back to the end of a call.
+            last is at the cycle's end. By default `AutoSGHMC` gives 8 to 100 in all, by the length
+            of the run, and at most 1 GiB of them. Other optimizers give 4 a cycle, or one per epoch
+            if there are no cycles. With `steps_per_execution`, each sample moves back to the end of
+            a call.
         every: The number of optimizer steps between samples, as an alternative to
             `samples_per_cycle`. Exploration is still skipped.
         burn_in: No sample is taken until the optimizer has taken more steps than this.
@@ -187,7 +189,7 @@ class SampleCollector(Paced):
         so this waits for the first hook after that one.
         """
         run, step = self._run, self._run.sampling.step
-        plan = Plan.of(run.sampling.stages(), self.samples_per_cycle, self.every, self.burn_in)
+        plan = run.plan(self.samples_per_cycle, self.every, self.burn_in)
         if plan.per_cycle and run.batches_per_epoch and run.batches_per_call > 1:
             calls = Executions(step, run.batches_per_epoch, run.batches_per_call)
             plan = dataclasses.replace(plan, calls=calls)

@@ -5,7 +5,6 @@ Several habits from optimising with Keras mean something else in a run that coll
 
 import math
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -34,7 +33,7 @@ def check_run(run: Run, directory: Path | None, *, trusts_loss: bool) -> None:
     if is_sampler and not trusts_loss:
         require_compiled_likelihood(run.model)
         if has_stock_loss(run.model):
-            require_compiled_likelihood(run.model, _symbolic_outputs(run.model, run.fit))
+            require_compiled_likelihood(run.model, run.symbolic_outputs())
     run.sampling.check()
     if run.backup is not None:
         _check_backup(run.backup, directory)
@@ -149,9 +148,3 @@ def _check_backup(backup: keras.callbacks.BackupAndRestore, directory: Path | No
 def _check_arrays(fit: FitCall) -> None:
     if fits_on_arrays(fit.x):
         arrays.count_examples(x=arrays.as_arrays("x", fit.x), y=arrays.as_arrays("y", fit.y))
-
-
-def _symbolic_outputs(model: keras.Model, fit: FitCall | None) -> Any:
-    if getattr(model, "outputs", None):
-        return model.outputs[0] if isinstance(model, keras.Sequential) else model.output
-    return None if fit is None else fitting.output_specs(model, fit)

@@ -9,12 +9,17 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
+import numpy as np
 
+from tfp_bdl._backend import replicas
 from tfp_bdl._base import Inputs
+from tfp_bdl._chain import Plan, has_stock_step
 from tfp_bdl._data import (
     Fingerprint,
     Rows,
     arrays,
+    batches_in_one_pass,
+    count_fit_examples,
     fingerprint_arrays,
     fingerprint_dataset,
     fit_batch_size,
@@ -22,16 +27,18 @@ from tfp_bdl._data import (
     fits_on_arrays,
     streams,
 )
-from tfp_bdl._keras import FitCall, Ordered, datasets, keras_internals, probes
+from tfp_bdl._keras import FitCall, Ordered, datasets, fitting, keras_internals, probes
 from tfp_bdl._model import (
     BATCH_NORM_BATCH_FACTOR,
     Blueprint,
     batch_norm_layers,
+    has_preprocessor,
     hash_users_code,
+    is_random,
     mark_preprocessed,
     outline_of,
 )
-from tfp_bdl.optimizers import Sampling, sampling_of
+from tfp_bdl.optimizers import Sampling, Training, sampling_of
 
 NEEDS_INPUTS = (
     "some training inputs, on which to measure BatchNorm's statistics for each draw, since those "
@@ -94,8 +101,21 @@ class Run:
     @functools.cached_property
     def sampling(self) -> Sampling:
         sampling = sampling_of(self.model.optimizer)
-        sampling.plan(lambda: self._count_steps(sampling.step))
+        sampling.plan(lambda: self._training(sampling))
         return sampling
+
+    def plan(self, per_cycle: int | None, every: int | None, burn_in: int) -> Plan:
+        """The steps to sample, given a collector's arguments."""
+        stages, usual = self.sampling.stages(), self.sampling.samples_per_cycle()
+        per_call = self.batches_per_call
+        return Plan.of(stages, per_cycle, every, burn_in, usual=usual, steps_per_call=per_call)
+
+    def symbolic_outputs(self) -> Any:
+        """Tensors or specs with the shapes of the model's outputs; None if they are unknown."""
+        model = self.model
+        if getattr(model, "outputs", None):
+            return model.outputs[0] if isinstance(model, keras.Sequential) else model.output
+        return None if self.fit is None else fitting.output_specs(model, self.fit)
 
     def sync(self) -> None:
         """During an epoch on JAX, the variables are empty until a callback reads its `model`."""
@@ -180,6 +200,35 @@ class Run:
         if self.fit is None or not fits_on_arrays(self.fit.x):
             return None
         return Rows(self.fit.x, self.fit.y, self.fit.local("sample_weight"))
+
+    def _training(self, sampling: Sampling) -> Training:
+        assert sampling.num_data is not None
+        steps, per_pass = self._count_steps(sampling.step), None
+        if self.fit is not None:
+            fitting.build(self.model, self.fit)  # The settings depend on its variables.
+            by_size = self.batch_size and math.ceil(sampling.num_data / self.batch_size)
+            per_pass = by_size or batches_in_one_pass(self.fit)
+        is_exact = per_pass == 1 and self._is_exact(sampling.num_data)
+        return Training(self.model, steps, per_pass, self._targets_per_example(), is_exact)
+
+    def _is_exact(self, num_data: int) -> bool:
+        """Whether a step on all the data has no noise. Each replica normalises its own rows."""
+        model, fit = self.model, self.fit
+        if fit is None or not self.has_data_in_memory or count_fit_examples(fit) != num_data:
+            return False
+        may_be_random = is_random(model) or has_preprocessor(model) or replicas.is_mirrored(model)
+        return has_stock_step(model) and not may_be_random
+
+    def _targets_per_example(self) -> float:
+        outputs = keras.tree.flatten(self.symbolic_outputs()) if has_stock_step(self.model) else []
+        positions = tuple(outputs[0].shape)[1:-1] if len(outputs) == 1 and self.fit else ()
+        if self.fit and None in positions:
+            [output] = keras.tree.flatten(fitting.output_specs(self.model, self.fit))
+            positions = tuple(output.shape)[1:-1]
+        rows = self._arrays()
+        weights = rows and arrays.example_weights(arrays.as_arrays("weights", rows.sample_weight))
+        mean_weight = 1.0 if weights is None else float(np.mean(weights))
+        return math.prod(length or 1 for length in positions) * mean_weight
 
     def _count_steps(self, steps_taken: int) -> int | None:
         """The run's last step. An optimizer that has stepped was restored, so it began at 0."""

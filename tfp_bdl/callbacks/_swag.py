@@ -11,7 +11,7 @@ import numpy as np
 from tfp_bdl import priors
 from tfp_bdl._backend import positions_of
 from tfp_bdl._base import Inputs, Logs, Progress, Verbose, checks, warn
-from tfp_bdl._chain import Plan, changed_weights, new_chain
+from tfp_bdl._chain import changed_weights, new_chain
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._model import (
     BatchNormRefresher,
@@ -145,7 +145,7 @@ class SWAG(Paced, BackedUp):
         self._run = Run.of(self)
         self._pace, self._next_step = Pacer(self._run), 0
         self._step: int | None = None
-        self._plan = Plan.of(self._run.sampling.stages(), None, self.every, self.burn_in)
+        self._plan = self._run.plan(None, self.every, self.burn_in)
         if self._source not in (None, self.model) and self._moments is not None:
             raise ValueError("This callback holds the moments of another model. Make a new one.")
         if self._run.backup is not None and not isinstance(self._run.backup, BackupAndRestore):
@@ -159,6 +159,7 @@ class SWAG(Paced, BackedUp):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         priors.require_unconstrained(self.model.trainable_weights)
         self._step = self._pace.read()  # Only now has any backup been restored.
+        self._plan = self._run.plan(None, self.every, self.burn_in)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._pace.begin_call(math.inf if self._plan.at_epoch_ends else self._next_step)

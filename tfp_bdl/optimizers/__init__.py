@@ -10,6 +10,7 @@ from tfp_bdl.optimizers._rule_optimizer import join_fit as join_fit
 from tfp_bdl.optimizers._sampler import Sampler
 from tfp_bdl.optimizers._sampler import sampling_of as sampling_of
 from tfp_bdl.optimizers._sampling import Sampling as Sampling
+from tfp_bdl.optimizers._sampling import Training as Training
 from tfp_bdl.optimizers._sgmcmc import PSGLD, SGHMC, SGLD
 from tfp_bdl.optimizers._vsgd import VSGD, ConstantVSGD, GradientEstimate
 

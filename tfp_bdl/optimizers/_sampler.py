@@ -52,7 +52,7 @@ class Sampler(RuleOptimizer):
         num_data: The number of training examples.
         prior: A `priors.Prior` for every variable, a dict from regular expressions on their paths
             to priors, or None to leave it to the model's regularizers. If left out it is
-            `Normal(1.0)`, and a model with a regularizer is refused.
+            `Normal(1.0)` for each variable that has no regularizer.
         temperature: At 1 the sampler draws from the Bayesian posterior. A lower value gives a
             narrower, "cold" posterior, and at 0 the sampler only optimises.
         seed: The seed of the noise. If it is None, one is drawn, which
@@ -79,7 +79,7 @@ class Sampler(RuleOptimizer):
         super().__init__(learning_rate=learning_rate, **kwargs)
         self._num_data = checks.integer("num_data", num_data)
         self._prior = priors.check_spec(prior)
-        self._saved_priors: list[Any] | None = None
+        self._saved_priors: list[Any] = []
         self._temperature = self._add_setting(
             "temperature", checks.non_negative("temperature", temperature), keras.config.floatx()
         )
@@ -184,12 +184,8 @@ class Sampler(RuleOptimizer):
             seed=self.seed,
         )
         if self.built and isinstance(self._prior, Mapping):
-            # The patterns match layers' names, and automatic names can change on loading. So each
-            # variable's prior is saved too, with its shape.
-            config["matched_priors"] = [
-                [list(shape), priors.serialize(prior)]
-                for shape, prior in zip(self._shapes, self._priors, strict=True)
-            ]
+            # The patterns match layers' names, and automatic names can change on loading.
+            config["matched_priors"] = self._priors_by_shape()
         return config
 
     @classmethod
@@ -199,10 +195,7 @@ class Sampler(RuleOptimizer):
         config = {**config, "prior": priors.deserialize(config["prior"], custom_objects)}
         matched = config.pop("matched_priors", None)
         sampler = super().from_config(config, custom_objects)
-        if matched is not None:
-            sampler._saved_priors = [  # noqa: SLF001
-                [shape, priors.deserialize(prior, custom_objects)] for shape, prior in matched
-            ]
+        sampler._keep_priors(matched or [], custom_objects)  # noqa: SLF001
         return sampler
 
     def __repr__(self) -> str:
@@ -273,10 +266,22 @@ class Sampler(RuleOptimizer):
         return update, scalars._replace(noise_stream=stream, share=share)
 
     def _resolve_priors(self, variables: Sequence[keras.Variable]) -> list[priors.Prior | None]:
-        saved = self._saved_priors or []
+        saved = self._saved_priors
         if saved and [list(shape) for shape, _ in saved] == [list(v.shape) for v in variables]:
             return [prior for _, prior in saved]
+        return self._new_priors(variables)
+
+    def _new_priors(self, variables: Sequence[keras.Variable]) -> list[priors.Prior | None]:
         return priors.resolve(self._prior, variables)
+
+    def _priors_by_shape(self) -> list[Any]:
+        """Each variable's shape and prior, as JSON."""
+        pairs = zip(self._shapes, self._priors, strict=True) if self.built else self._saved_priors
+        return [[list(shape), priors.serialize(prior)] for shape, prior in pairs]
+
+    def _keep_priors(self, by_shape: list[Any], custom_objects: Any = None) -> None:
+        """Takes the result of `_priors_by_shape`, for variables of those shapes."""
+        self._saved_priors = [[s, priors.deserialize(each, custom_objects)] for s, each in by_shape]
 
     def _add_setting(self, name: str, value: float, dtype: str) -> keras.Variable:
         """A variable, so that it is saved, shared by all workers, and not frozen by tracing."""

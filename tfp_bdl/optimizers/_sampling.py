@@ -19,8 +19,9 @@ from tfp_bdl.priors import Prior, describe
 
 LOWER_THE_RATE = "lower `learning_rate` (the schedule's `peak`)"
 # Config keys that can differ between two starts of one script. Names, ids and a seed that was not
-# given are made up at each start, and `matched_priors` exists only once the optimizer is built.
-_NOT_SETTINGS = ("name", "shared_object_id", "seed", "matched_priors")
+# given are made up at each start, `matched_priors` exists only once the optimizer is built, and
+# `left_out` only until its first step.
+_NOT_SETTINGS = ("name", "shared_object_id", "seed", "matched_priors", "left_out")
 
 
 class Report(NamedTuple):
@@ -31,6 +32,23 @@ class Report(NamedTuple):
     num_data: int | None = None
     kinetic: tuple[KineticEnergy, ...] = ()
     seed: int | None = None
+
+
+class Training(NamedTuple):
+    """What a callback tells a sampler that chooses its own settings.
+
+    Attributes:
+        steps: The length of the run, if it is known.
+        steps_per_pass: How many steps one pass over the data takes, if that is known.
+        targets_per_example: Each pixel of a segmentation counts, and each example by its weight.
+        is_exact: Whether the gradient is known to have no noise.
+    """
+
+    model: keras.Model
+    steps: int | None
+    steps_per_pass: float | None
+    targets_per_example: float
+    is_exact: bool
 
 
 def _nothing(*arguments: Any) -> Any:
@@ -51,7 +69,9 @@ class Sampling:
         chain: A built sampler's variables, with a rule's state for each sampled variable.
         whole_batch_size: The rows of a whole batch in this `fit`, if the optimizer counts them.
         expect_batches_of: Called as a `fit` starts, with the size of a whole batch if it is known.
-        plan: Given a function that counts the steps of this `fit`, for a sampler that needs them.
+        plan: Given a function that describes this `fit`, for a sampler that chooses its settings.
+        samples_per_cycle: How many samples such a sampler suggests.
+        chosen: What such a sampler adds to `describe`.
         carry_on: Given the `settings` and the step of a backup, before that is restored.
         check_batch_size: Warns if the settings do not suit batches of this size.
     """
@@ -68,7 +88,9 @@ class Sampling:
     kinetic_energies: Callable[[], list[KineticEnergy]] = list
     whole_batch_size: Callable[[], int | None] = _nothing
     expect_batches_of: Callable[[int | None], None] = _nothing
-    plan: Callable[[Callable[[], int | None]], None] = _nothing
+    plan: Callable[[Callable[[], Training]], None] = _nothing
+    samples_per_cycle: Callable[[], int | None] = _nothing
+    chosen: Callable[[], dict[str, Any]] = dict
     carry_on: Callable[[dict[str, Any], int], None] = _nothing
     check_batch_size: Callable[[float], None] = _nothing
 
@@ -134,6 +156,7 @@ class Sampling:
             "temperature": float(f"{self.optimizer.temperature:.7g}"),  # It is held in float32.
             "prior": describe(self.optimizer.prior),
             "num_data": self.num_data,
+            **self.chosen(),
         }
 
     def check(self) -> None:
