@@ -424,3 +424,15 @@ def test_a_model_that_fit_builds_gets_its_priors_without_a_collector():
     problems.fit(model, bdl.batches(*problems.classification(), batch_size=24))
     kinds = [type(prior) for prior in model.optimizer.prior.values()]
     assert kinds == [bdl.priors.Hierarchical, bdl.priors.Normal]
+
+
+def test_weights_of_version_02_keep_the_defaults_of_that_version():
+    models, saved = [with_a_trained_layer(steps=10_000) for _ in range(2)], {}
+    for model in models:
+        model.optimizer.build(model.trainable_weights)
+    models[0].optimizer.iterations.assign(5)
+    models[0].optimizer.save_own_variables(saved)
+    del saved["chosen"]
+    models[1].optimizer.load_own_variables(saved)
+    expected = {"prior": "default", "temperature": 1, "cycles": 2, "exploration": 0.7}
+    assert settings_of(models[1]).items() >= expected.items()
