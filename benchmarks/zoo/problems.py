@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import io
 import re
 from collections.abc import Callable
@@ -32,7 +33,7 @@ class Problem:
         epochs: The usual length of one network's training. The rival also tries three times that.
         batch_size: The rival's.
         is_raw: Whether the features are in their own units, so that the rival standardises them.
-        decay: Where the rival's search for a weight decay begins.
+        is_pretrained: Whether the rival fits the last layer first, and has no weight decay.
     """
 
     make: Callable[[], keras.Model]
@@ -42,7 +43,7 @@ class Problem:
     epochs: int
     batch_size: int = 64
     is_raw: bool = False
-    decay: float = 3.0
+    is_pretrained: bool = False
 
     @property
     def classifies(self):
@@ -113,7 +114,8 @@ def pretrained(folders):
         _pretrain(*_cifar(folders, 20_000, 50_000)).save_weights(weights)
     parts = _cifar(folders, 0, 500), _cifar(folders, 10_000, 12_000), _cifar(folders)
     grey = [(x.mean(-1, keepdims=True).repeat(3, -1), y) for x, y in parts]
-    return Problem(lambda: models.with_new_head(weights), *grey, epochs=20, batch_size=32, decay=0)
+    make = functools.partial(models.with_new_head, weights)
+    return Problem(make, *grey, epochs=20, batch_size=32, is_pretrained=True)
 
 
 def million_rows(folders):

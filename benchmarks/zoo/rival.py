@@ -15,6 +15,8 @@ import keras
 import numpy as np
 from keras import ops
 from scipy import optimize, special, stats
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 import tfp_bdl as bdl
 
@@ -51,7 +53,7 @@ class Rival:
     @functools.cached_property
     def settings(self):
         """The better optimizer, then its best rate, and then its best decay."""
-        rest = self.problem.decay, self.problem.epochs
+        rest = 0 if self.problem.is_pretrained else 3, self.problem.epochs
         best = self._best([Settings("adam", 0.003, *rest), Settings("sgd", 0.05, *rest)])
         for name, factor in ("rate", 3), ("decay", 4):
             first, powers = getattr(best, name), (0, -1, 1)
@@ -130,6 +132,8 @@ class Rival:
         problem, clock = self.problem, time.process_time()
         keras.utils.set_random_seed(seed)
         fresh = problem.make()
+        if problem.is_pretrained:
+            _fit_last_layer(fresh, problem)
         if settings not in self._compiled:  # Networks with the same settings share a trace.
             self._compiled = {settings: _compile(problem, settings)}
         model, first_state = self._compiled[settings]
@@ -217,6 +221,15 @@ def _compile(problem, settings):
     crossentropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, crossentropy if problem.classifies else _normal_loss)
     return model, [variable.numpy() for variable in optimizer.variables]
+
+
+def _fit_last_layer(model, problem):
+    """Logistic regression on the frozen features, with the best of several penalties."""
+    body = keras.Model(model.input, model.layers[-2].output)
+    train, held_out = ((_outputs(body, x), y) for x, y in (problem.train, problem.validation))
+    fits = [LogisticRegression(C=c, max_iter=1000).fit(*train) for c in np.logspace(-2, 1, 7)]
+    best = min(fits, key=lambda fit: log_loss(held_out[1], fit.predict_proba(held_out[0])))
+    model.layers[-1].set_weights([best.coef_.T, best.intercept_])
 
 
 def _count_steps(problem, settings):

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,8 +18,11 @@ from tfp_bdl.likelihoods import Likelihoods
 
 # With this many weights for each example, the data says little about a layer's scale.
 _WEIGHTS_PER_EXAMPLE = 10
-_VAGUE_WEIGHTS = 2.0  # A guess of scale 1 counts for this many weights.
-_SCALE_OF_A_TRAINED_VECTOR = 0.01
+_VAGUE_WEIGHTS = 2.0
+# A kernel's scale times the root of its fan-in. At temperature 1 a narrow prior would underfit. In
+# a cooled run the prior's main job is to be the optimising stage's weight decay.
+_GAIN, _COOLED_GAIN = 5.0, 1.0
+_SCALE_OF_A_TRAINED_VECTOR, _NARROWEST = 0.01, 1e-4
 
 _AUGMENTATION = ("Rand", "AugMix", "CutMix", "MixUp")  # How the names of Keras's layers begin.
 _COLDEST, _COOLING_BY_AUGMENTATION = 0.01, 0.3
@@ -26,11 +30,27 @@ _MILD_TEMPERATURE = 0.3
 
 
 def default_priors(
-    variables: Sequence[keras.Variable], num_data: int, trained: Collection[int] = ()
+    variables: Sequence[keras.Variable], num_data: int, trained: Collection[int], *, is_cooled: bool
 ) -> list[priors.Prior | None]:
     """A prior for each variable. `trained` has the `id` of those that are already trained."""
     trust = min(count_weights(variables) / (_WEIGHTS_PER_EXAMPLE * num_data), 1.0)
-    return [_default_prior(each, trust, is_trained=id(each) in trained) for each in variables]
+    matrices = [each for each in variables if len(each.shape) > 1]
+    tables = [each for each in matrices if each.name == "embeddings"]
+    first_kernel = [each for each in matrices if each.name != "embeddings"][:1]
+    reading_inputs = set(map(id, tables + first_kernel))
+
+    def prior_of(variable: keras.Variable) -> priors.Prior | None:
+        if getattr(variable, "regularizer", None) is not None:
+            return None  # It is part of the loss already.
+        if id(variable) in trained:
+            return _around_trained(variable.numpy(), trust)
+        if len(variable.shape) < 2:
+            return priors.Normal()
+        if id(variable) in reading_inputs and not is_cooled:
+            return priors.Hierarchical()  # A length scale of the inputs, which only data can tell.
+        return _by_fan_in(variable.numpy(), trust, _COOLED_GAIN if is_cooled else _GAIN)
+
+    return list(map(prior_of, variables))
 
 
 def may_be_cooled(model: keras.Model, likelihood: Likelihoods, targets: float) -> bool:
@@ -84,34 +104,38 @@ def count_weights(variables: Sequence[keras.Variable]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)
 
 
-def _default_prior(
-    variable: keras.Variable, trust: float, *, is_trained: bool
-) -> priors.Prior | None:
-    """`trust` is the share of the variable's weights that the guess at their scale counts for."""
-    if getattr(variable, "regularizer", None) is not None:
-        return None  # It is part of the loss already.
-    is_matrix = len(variable.shape) > 1
-    if not (is_matrix or is_trained):
-        return priors.Normal()
-    if variable.name == "embeddings" and not is_trained:
-        return priors.Hierarchical()  # The rare rows learn their scale from the common ones.
-    values = variable.numpy()
-    size = float(np.sqrt(np.mean(np.square(values, dtype=float))))
-    by_fan_in = max(math.prod(variable.shape[:-1]), 1) ** -0.5
-    vague, vague_scale = _VAGUE_WEIGHTS, 1.0
-    if not math.isfinite(size):  # The first check of the loss reports that.
-        return priors.Normal()
-    if is_trained:
-        guess = max(size * by_fan_in, 1e-4) if is_matrix else _SCALE_OF_A_TRAINED_VECTOR
-        vague_scale = math.sqrt(1 - trust) * max(size, 1.0)
-    else:  # He's scale, unless the initializer's is clearly larger.
-        guess = math.sqrt(2) * (
-            2 ** round(math.log2(size)) if size > 1.7 * by_fan_in else by_fan_in
-        )
-    trusted = trust * values.size
-    scale = math.sqrt((vague * vague_scale**2 + trusted * guess**2) / (vague + trusted))
-    df = _rounded(vague + trusted)
-    return priors.Hierarchical(_rounded(scale), df=df, loc=values if is_trained else 0)
+def _by_fan_in(values: np.ndarray, trust: float, gain: float) -> priors.Prior:
+    usual, size = _fan_in(values) ** -0.5, _root_mean_square(values)
+    if size > 1.7 * usual:  # As an embedding's is. The rounding makes it the same for any seed.
+        usual = 2 ** round(math.log2(size))
+    return _inferred(min(gain * usual, max(usual, 1.0)), trust * values.size, 1.0)
+
+
+def _around_trained(values: np.ndarray, trust: float) -> priors.Prior:
+    """A wider layer may move less, since the changes of all its inputs' weights add up."""
+    size = _root_mean_square(values)
+    guess = size * _fan_in(values) ** -0.5 if values.ndim > 1 else _SCALE_OF_A_TRAINED_VECTOR
+    vague_scale = math.sqrt(1 - trust) * max(size, 1.0)
+    return _inferred(
+        max(guess, _NARROWEST), trust * values.size, vague_scale, loc=np.nan_to_num(values)
+    )
+
+
+def _inferred(guess: float, count: float, vague_scale: float, loc: Any = 0) -> priors.Prior:
+    """The `guess` at the scale counts for `count` weights, and `vague_scale` for a few more."""
+    df = _VAGUE_WEIGHTS + count
+    scale = math.sqrt((_VAGUE_WEIGHTS * vague_scale**2 + count * guess**2) / df)
+    return priors.Hierarchical(_rounded(scale), df=_rounded(df), loc=loc)
+
+
+def _fan_in(values: np.ndarray) -> int:
+    return max(math.prod(values.shape[:-1]), 1)
+
+
+def _root_mean_square(values: np.ndarray) -> float:
+    """0 if it is not finite, which the first check of the loss reports."""
+    size = float(np.sqrt(np.mean(np.square(values, dtype=float)))) if values.size else 0.0
+    return size if math.isfinite(size) else 0.0
 
 
 def _reads_images(model: keras.Model) -> bool:

@@ -18,7 +18,13 @@ import numpy as np
 from tfp_bdl._backend import noise, ops, path_of
 from tfp_bdl._base import DType, Tensor
 from tfp_bdl._rules import Cycles, Rule, Step
-from tfp_bdl.priors import Prior, factor_beside_loss, require_unconstrained, typical_scale
+from tfp_bdl.priors import (
+    Prior,
+    factor_beside_loss,
+    from_centre,
+    require_unconstrained,
+    typical_scale,
+)
 
 _LARGEST_TO_JOIN = 2**14  # Beyond that many weights, the copies cost more than they save.
 
@@ -214,17 +220,15 @@ def _with_priors(
     current: Step,
 ) -> tuple[Tensor, Step]:
     """The bundle's gradient of the energy, and the step with what it says of the priors."""
-    gradients, scores = list(loss_gradients), list(weights)
+    gradients, offsets = list(loss_gradients), list(weights)
     for i in bundle.positions:
-        if (prior := dynamics.priors[i]) is None:
-            scores[i] = ops.zeros_like(weights[i])
-        else:
-            scores[i] = prior.score(weights[i])
+        if (prior := dynamics.priors[i]) is not None:
             factor = factor_beside_loss(prior, current.temperature, dynamics.num_data)
-            gradients[i] = gradients[i] - scores[i] * factor
+            gradients[i] = gradients[i] - prior.score(weights[i]) * factor
+            offsets[i] = from_centre(prior, weights[i])
     scales = [typical_scale(dynamics.priors[i]) for i in bundle.positions]
     scale = ops.cast(np.repeat(scales, bundle.sizes) if scales[1:] else scales[0], bundle.dtype)
-    told = current._replace(prior_score=bundle.join(scores), prior_scale=scale)
+    told = current._replace(prior_offset=bundle.join(offsets), prior_scale=scale)
     return bundle.join(gradients), told
 
 

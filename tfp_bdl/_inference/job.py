@@ -97,6 +97,8 @@ class Job:
         as_given = likelihood_of(models[0], asked.likelihood)
         stored = directory if directory and directory.has_run else None
         networks = list(map(network_of, models))
+        planner = recipes.Planner(models, data, as_given)
+        is_cooled = planner.is_cooled(asked.temperature)
 
         def claim(epochs: int) -> None:
             if directory is not None:
@@ -109,7 +111,7 @@ class Job:
                 return priors.resolve(asked.prior, model.trainable_weights)
             index = networks.index(network_of(model))
             known = origin.priors(index, model) or (stored and stored.priors(index, model))
-            return known or automatic_priors(model, data.size)
+            return known or automatic_priors(model, data.size, is_cooled=is_cooled)
 
         if stored:  # Its priors are read only if the call is the same.
             claim(stored.recipe.epochs)
@@ -123,7 +125,6 @@ class Job:
         if held_out is not None:
             score(first, likelihood, held_out)
 
-        planner = recipes.Planner(models, data, likelihood, recipes.Cost.of(models[0], data.some))
         recipe = stored.recipe if stored else planner.choose(**asked.for_recipe())
         if not stored:
             claim(recipe.epochs)
@@ -303,7 +304,9 @@ class Job:
         } | {name: value for name, value in optional.items() if value}
 
 
-def automatic_priors(model: keras.Model, num_data: int) -> list[priors.Prior | None]:
+def automatic_priors(
+    model: keras.Model, num_data: int, *, is_cooled: bool
+) -> list[priors.Prior | None]:
     """The priors that `"auto"` stands for."""
     if variational := [each.name for each in find_random_layers(model) if each.trainable_weights]:
         raise ValueError(
@@ -311,7 +314,8 @@ def automatic_priors(model: keras.Model, num_data: int) -> list[priors.Prior | N
             "own. Train it with `fit` and call `Posterior.from_model`, or give `sample` a model "
             "with plain layers."
         )
-    return default_priors(model.trainable_weights, num_data, trained_weights(model))
+    trained = trained_weights(model)
+    return default_priors(model.trainable_weights, num_data, trained, is_cooled=is_cooled)
 
 
 def run_chains(runner: Runner, chains: Sequence[RunningChain], verbose: Verbose) -> None:

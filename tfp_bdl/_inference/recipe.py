@@ -1,6 +1,7 @@
 """What `sample` chooses for the user. docs/reference/sample.md states these rules."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,6 +13,7 @@ from tfp_bdl._base import checks
 from tfp_bdl._chain import (
     Plan,
     augments,
+    count_draws,
     count_weights,
     default_settings,
     default_temperature,
@@ -20,7 +22,7 @@ from tfp_bdl._chain import (
 )
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
-from tfp_bdl._model import batch_norm_layers, find_random_layers, preprocess_call
+from tfp_bdl._model import batch_norm_layers, is_random, preprocess_call
 from tfp_bdl._posterior import Posterior
 from tfp_bdl._rules import Automatic
 from tfp_bdl._units import work_of_an_example
@@ -32,14 +34,13 @@ _PER_STEP, _PER_WEIGHT, _PER_ACTIVATION, _PER_MULTIPLICATION = 3e-5, 1e-8, 5e-9,
 _SECONDS_OF_A_CHAIN = 18.0
 _SHARE_BESIDE_PILOTS = 2 / 3
 
-_FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1500, 12_000, 40_000
+_FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1700, 12_000, 40_000
 _STEPS_PER_WEIGHT = 40  # A larger network has more to explore.
 _LONGEST_COOLED_RUN = 4000
 _FEWEST_EPOCHS, _FEWEST_AUGMENTED_EPOCHS = 20, 40
 _SMALLEST_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 128, 1024
 _FEWEST_ROWS_FOR_CONTROL_VARIATES = 5000
-_MOST_DRAWS, _MOST_BYTES = 100, 2**30  # The draws of one chain, and the bytes of all.
-_STEPS_BETWEEN_DRAWS = 20
+_TOLERANCE_OF_CONTROL_VARIATES = 0.02  # The noise that is left all falls in the stiffest direction.
 
 PILOT_TEMPERATURES = (1.0, 0.3, 0.1, 0.02)
 _FEWEST_PILOT_STEPS = 200
@@ -122,10 +123,15 @@ class Planner:
     models: Sequence[keras.Model]
     data: TrainingData
     likelihood: Likelihoods
-    cost: Cost
 
-    @property
-    def may_be_cooled(self) -> bool:
+    @functools.cached_property
+    def cost(self) -> Cost:
+        return Cost.of(self.models[0], self.data.some)
+
+    def is_cooled(self, temperature: float | None) -> bool:
+        """Whether a run with this temperature, or with an automatic one, may be colder than 1."""
+        if temperature is not None:
+            return temperature < 1
         return may_be_cooled(self.models[0], self.likelihood, self._targets)
 
     def choose(
@@ -136,7 +142,7 @@ class Planner:
         It is quick and silent, since a time budget tries it with many numbers of epochs.
         """
         data, model = self.data, self.models[0]
-        is_cooled = self.may_be_cooled if temperature is None else temperature < 1
+        is_cooled = self.is_cooled(temperature)
         batch_size = self._batch_size(batch_size, epochs, is_cooled=is_cooled)
         per_epoch = data.steps_per_epoch(batch_size)
         epochs = epochs or self._epochs(batch_size, is_cooled=is_cooled)
@@ -156,7 +162,7 @@ class Planner:
         is_tall = data.size >= max(_FEWEST_ROWS_FOR_CONTROL_VARIATES, 10 * self._weights)
         is_simple = self._is_exact and is_linear(model) and not batch_norm_layers(model)
         if has_control_variates := is_tall and is_simple and not full_batch:
-            sampler = sampler._replace(exploration=0.3, tolerance=0.1)
+            sampler = sampler._replace(exploration=0.3, tolerance=_TOLERANCE_OF_CONTROL_VARIATES)
         relaxing = 1 if has_control_variates else per_epoch
         return Recipe(
             *(batch_size, epochs, per_epoch, temperature, sampler),
@@ -170,7 +176,7 @@ class Planner:
 
         Without `held_out`, they leave out some training rows. Augmented images need no pilots.
         """
-        if not self.may_be_cooled:
+        if not self.is_cooled(None):
             return None
         if held_out is not None:
             return self, held_out
@@ -207,7 +213,7 @@ class Planner:
     @property
     def _is_exact(self) -> bool:
         """Whether the gradient of all the data would have no noise."""
-        return isinstance(self.data, InMemory) and not any(map(_is_random, self.models))
+        return isinstance(self.data, InMemory) and not any(map(is_random, self.models))
 
     def _seconds(self, *, is_cooled: bool) -> float:
         return _SECONDS_OF_A_CHAIN * (_SHARE_BESIDE_PILOTS if is_cooled else 1)
@@ -229,17 +235,15 @@ class Planner:
             return data.batch_size
         if given is not None:
             return min(given, data.size)
-        break_even = cost.fixed / cost.per_example  # Half of such a step's time is fixed.
-        size = np.clip(max(data.size / 512, 4 * break_even), _USUAL_BATCH, _LARGEST_BATCH)
+        efficient = 4 * cost.fixed / cost.per_example  # A fifth of such a step's time is fixed.
+        size = np.clip(max(data.size / 512, efficient), _USUAL_BATCH, _LARGEST_BATCH)
         if self._is_exact and _LONG_RUN * cost.of_a_step(data.size) <= _SECONDS_OF_A_CHAIN:
             size = data.size
         epochs = epochs or self._epochs(int(min(size, data.size)), is_cooled=is_cooled)
         if epochs * data.size < _SHORT_RUN * size:  # Smaller batches give more steps.
-            least = (
-                np.clip(break_even, _SMALLEST_BATCH, _USUAL_BATCH)
-                if self._weights > 1e5
-                else _SMALLEST_BATCH
-            )
+            # A batch of a few examples would spend its time on updating the weights.
+            updating = _PER_WEIGHT * self._weights / cost.per_example
+            least = np.clip(updating, _SMALLEST_BATCH, _USUAL_BATCH)
             size = max(min(epochs * data.size / _SHORT_RUN, _USUAL_BATCH), least)
         return data.size // math.ceil(data.size / size)  # So that an epoch leaves few examples out.
 
@@ -267,16 +271,9 @@ def choose_temperature(pilots: Mapping[float, Posterior], held_out: Rows) -> flo
 def _draw_steps(sampler: Automatic, relaxing: int, bytes_of_a_round: int) -> tuple[int, ...]:
     """`relaxing` is the fewest steps in which the weights can move far, as noise allows."""
     assert sampler.steps is not None
-    stages = sampler.rule([]).stages(None)
-    usable = Plan(stages).usable_per_cycle
-    wanted = int(np.clip(min(2 * usable / relaxing, usable / _STEPS_BETWEEN_DRAWS), 8, _MOST_DRAWS))
-    count = max(min(wanted, usable, _MOST_BYTES // bytes_of_a_round), 1)
-    return tuple(Plan(stages, per_cycle=count).between(0, sampler.steps).tolist())
-
-
-def _is_random(model: keras.Model) -> bool:
-    """Whether the model has a variational layer, or a seed generator as Dropout does."""
-    return len(model.variables) > len(model.weights) or bool(find_random_layers(model))
+    count = count_draws(sampler, relaxing, bytes_of_a_round)
+    plan = Plan(sampler.rule([]).stages(None), per_cycle=count)
+    return tuple(plan.between(0, sampler.steps).tolist())
 
 
 def _bytes_of_a_draw(model: keras.Model) -> int:

@@ -6,10 +6,9 @@ tuning:
 
 - The learning rate is relative to the size of a variable's weights. So it suits any loss, and
   layers whose scale a normalisation cancels.
-- The prior acts as a decoupled weight decay, just strong enough that steps of pure noise would
-  sample the prior.
-- The gradient gets the noise of Langevin dynamics at the chain's temperature. So the stage does not
-  fit more of the data's noise than the posterior does, and needs no early stopping.
+- The prior acts as a decoupled weight decay, just strong enough to keep the weights at its scale.
+- The gradient gets the noise of Langevin dynamics at part of the chain's temperature. That keeps
+  the stage from fitting the data's noise, as early stopping would.
 """
 
 import math
@@ -28,6 +27,8 @@ _LARGEST_RELATIVE_RATE = 0.2
 _SIZE_OF_A_VECTOR = 0.1  # A bias starts at 0 and a gain at 1, which says nothing of their steps.
 _SMALLEST_MATRIX = 0.01
 _SHARE_OF_DISTANCE = 0.25
+_DECAY = 1.5  # Independent steps would need 0.5, but successive gradients agree, and go further.
+_SHARE_OF_TEMPERATURE = 0.2  # At the whole temperature, a chain is slow to find a close fit.
 
 # The polynomial of Jordan et al. Five rounds of it bring the singular values near 1.
 _NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
@@ -63,15 +64,15 @@ def descend(
     """
     # Langevin dynamics with the step size rate / deviation needs a gradient whose noise has the
     # variance 2 temperature deviation / rate. This solves for the deviation of both noises.
-    heat = step.temperature / rate
+    heat = _SHARE_OF_TEMPERATURE * step.temperature / rate
     deviation = heat + ops.sqrt(ops.square(heat) + variance + _TINY)
     pull = ops.sqrt(2 * heat * deviation) * noise - gradient
     direction = _MOMENTUM * direction + (1 - _MOMENTUM) * pull
     ahead = _MOMENTUM * direction + (1 - _MOMENTUM) * pull  # Nesterov's momentum.
     move = step.by_variable(_orthogonalised, ops.clip(ahead / deviation, -1, 1))
     # The gradient has the prior's pull against the added noise. This is that against the batches'.
-    decay = rate * (1 - 2 * heat / deviation) * step.prior_score
-    return rate * (move + ops.clip(decay, -1, 1)), direction
+    decay = _DECAY * rate * (1 - 2 * heat / deviation) * step.prior_offset / step.prior_scale**2
+    return rate * (move - ops.clip(decay, -1, 1)), direction
 
 
 def _orthogonalised(values: Tensor, shape: Sequence[int]) -> Tensor:

@@ -76,7 +76,7 @@ class Step(NamedTuple):
         cycles: The cycles of the step size's schedule, if it has any.
         chain_rank: How many leading axes of the weights are separate chains.
         segments: The variables' shapes, if the weights are laid end to end in one vector.
-        prior_score: The gradient of the log prior, if the rule is told of a prior.
+        prior_offset: The weights minus their prior's centre, if the rule is told of a prior.
         prior_scale: That prior's width, or else infinity. It broadcasts against the weights.
     """
 
@@ -86,7 +86,7 @@ class Step(NamedTuple):
     cycles: Cycles | None = None
     chain_rank: int = 0
     segments: Sequence[Sequence[int]] = ()
-    prior_score: Tensor = 0.0
+    prior_offset: Tensor = 0.0
     prior_scale: Tensor = math.inf
 
     def cold_while_exploring(self) -> Self:

@@ -304,12 +304,12 @@ class AutoSGHMC(Sampler):
         if not (steps := steps if "steps" in names else self._settings.steps):
             return
         if not self.iterations.numpy():
-            if "prior" in names:
-                self._find_trained_weights(model)
-                self._use_priors([])
             if "temperature" in names:
                 likelihood, targets = read_compiled_loss(model), self.num_data * per_example
                 self._temperature.assign(default_temperature(model, likelihood, targets))
+            if "prior" in names:
+                self._find_trained_weights(model)
+                self._use_priors([])
         usual = Automatic(self.num_data, steps, 1)
         if per_pass:
             epochs = steps / per_pass / (1 if "cycles" in names else self._settings.cycles or 1)
@@ -369,7 +369,8 @@ class AutoSGHMC(Sampler):
             return super()._new_priors(variables)
         with compiling.outside_trace():
             readable = [v if _has_value(v) else _zeros_like(v) for v in variables]
-            return default_priors(readable, self.num_data, self._trained)
+            is_cooled = self.temperature < 1
+            return default_priors(readable, self.num_data, self._trained, is_cooled=is_cooled)
 
     def _chosen(self) -> dict[str, Any]:
         """The part of the config that can differ from the script's arguments."""

@@ -17,6 +17,7 @@ weight that is to have a posterior. Bound a weight by a function in the model, s
 """
 
 from tfp_bdl.priors._families import Hierarchical, Laplace, Normal, Prior, StudentT
+from tfp_bdl.priors._families import from_centre as from_centre
 from tfp_bdl.priors._families import is_plain_normal as is_plain_normal
 from tfp_bdl.priors._families import kl_from_normal as kl_from_normal
 from tfp_bdl.priors._families import log_densities as log_densities

@@ -353,6 +353,11 @@ def typical_scale(prior: Prior | None) -> float:
     return float(np.mean(prior.scale)) if isinstance(prior, _ScaledPrior) else math.inf
 
 
+def from_centre(prior: Prior, weights: Tensor) -> Tensor:
+    """The weights minus the centre of a built-in prior."""
+    return prior._centred(weights) if isinstance(prior, _ScaledPrior) else weights  # noqa: SLF001
+
+
 def kl_from_normal(prior: Prior, mean: Tensor, scale: Tensor) -> Tensor | None:
     """KL(N(mean, scale^2) || prior) for each weight; None if it has no closed form."""
     if not has_formulas(prior):
