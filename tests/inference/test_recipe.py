@@ -11,7 +11,7 @@ from tests.backends import tf
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.data import read
 from tfp_bdl._inference.job import automatic_priors
-from tfp_bdl._inference.recipe import Cost, Planner, choose_temperature
+from tfp_bdl._inference.recipe import Planner, choose_temperature
 from tfp_bdl._units import trained_weights, work_of_an_example
 
 NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
@@ -20,7 +20,7 @@ NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
 def planner(examples, model, likelihood=NORMAL, chains=1):
     x = np.zeros((examples, *model.input_shape[1:]), "float32")
     data = read(x, np.arange(examples), None, None)
-    return Planner([model] * chains, data, likelihood, Cost.of(model, data.some))
+    return Planner([model] * chains, data, likelihood)
 
 
 def choose(examples, model, likelihood=NORMAL, chains=1, **given):
@@ -77,6 +77,16 @@ def test_pilots_are_scored_on_rows_that_they_do_not_train_on():
     pilots = part.pilots(whole.choose(epochs=None, batch_size=None, temperature=None))
     assert {pilot.num_data for pilot in pilots} == {500 - len(held_out.y)}
     assert whole.for_pilots(held_out)[0].data is whole.data
+
+
+def test_pilots_read_a_small_dataset_as_arrays_unless_it_may_augment_images():
+    for model, has_pilots in (network(100), True), (images(), False):
+        x = np.zeros((200, *model.input_shape[1:]), "float32")
+        data = read(bdl.batches(x, np.arange(200), batch_size=32), None, None, None)
+        found = Planner([model], data, CATEGORICAL).for_pilots(None)
+        assert bool(found) == has_pilots
+        if found:
+            assert sorted([*found[0].data.rows.y, *found[1].y]) == list(range(200))
 
 
 def test_noisy_labels_stay_warm_and_clean_ones_are_cooled():
@@ -153,7 +163,7 @@ def test_pretrained_parts_count_as_trained_and_new_ones_do_not():
 def test_trained_weights_are_the_centre_and_a_regularizer_needs_no_other_prior():
     model = network(8, layers.Dense(8, kernel_regularizer="l2"))
     step(model.layers[0].weights)
-    kernel, bias, regularized, _, new, _ = automatic_priors(model, 100)
+    kernel, bias, regularized, _, new, _ = automatic_priors(model, 100, is_cooled=False)
     np.testing.assert_equal([kernel.loc, bias.loc], model.layers[0].get_weights())
     assert (regularized, type(new), new.loc) == (None, bdl.priors.Hierarchical, 0)
 

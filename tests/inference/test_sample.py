@@ -78,7 +78,7 @@ def test_chains_are_independent():
 def test_chains_share_one_trace(plain):
     assert len(set(plain.chains)) == 2
     assert plain._draws[0].chain.function is plain._draws[-1].chain.function
-    assert plain.evaluate(X, Y)["accuracy"] > 0.75
+    assert plain.evaluate(X, Y)["accuracy"] > 0.9
 
 
 def test_the_settings_survive_slicing_merging_and_saving(plain, tmp_path):

@@ -9,6 +9,7 @@ from tfp_bdl._chain.defaults import (
     default_temperature,
     is_linear,
     may_be_cooled,
+    reads_images,
 )
 from tfp_bdl._chain.loop import Anchor, Loop, RunState, can_compile_loop, has_stock_step
 from tfp_bdl._chain.plan import Executions, Plan, Selection, count_draws

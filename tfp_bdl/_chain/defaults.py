@@ -12,6 +12,7 @@ import numpy as np
 
 from tfp_bdl import priors
 from tfp_bdl._keras import keras_internals
+from tfp_bdl._model import is_random
 from tfp_bdl._rules import Automatic
 from tfp_bdl._units import CLASSIFIERS
 from tfp_bdl.likelihoods import Likelihoods
@@ -25,7 +26,7 @@ _GAIN, _COOLED_GAIN = 5.0, 1.0
 _SCALE_OF_A_TRAINED_VECTOR, _NARROWEST = 0.01, 1e-4
 
 _AUGMENTATION = ("Rand", "AugMix", "CutMix", "MixUp")  # How the names of Keras's layers begin.
-_COLDEST, _COOLING_BY_AUGMENTATION = 0.01, 0.3
+_COLDEST, _COOLING_BY_AUGMENTATION = 0.01, 0.2
 _MILD_TEMPERATURE = 0.3
 
 
@@ -70,7 +71,8 @@ def default_temperature(model: keras.Model, likelihood: Likelihoods, targets: fl
     if not may_be_cooled(model, likelihood, targets):
         return 1.0
     weights = count_weights(model.trainable_weights)
-    if not _reads_images(model):
+    # Dropout already keeps a network from fitting noise, and images have clean labels.
+    if not (reads_images(model) or is_random(model)):
         return _MILD_TEMPERATURE if weights > targets else 1.0
     # An augmented image counts as several (Kapoor et al. 2022).
     cooling = _COOLING_BY_AUGMENTATION if augments(model) else 1.0
@@ -92,7 +94,15 @@ def augments(model: keras.Model) -> bool:
     names = (
         cls.__name__ for each in keras_internals.all_layers(model) for cls in type(each).__mro__
     )
-    return _reads_images(model) and any(name.startswith(_AUGMENTATION) for name in names)
+    return reads_images(model) and any(name.startswith(_AUGMENTATION) for name in names)
+
+
+def reads_images(model: keras.Model) -> bool:
+    """Whether the model convolves over two axes or more, and has no embedding."""
+    layers = keras_internals.all_layers(model)
+    windows = [np.atleast_1d(getattr(layer, "kernel_size", 1)) for layer in layers]
+    convolves = any(np.sum(window > 1) > 1 for window in windows)
+    return convolves and not any(isinstance(layer, keras.layers.Embedding) for layer in layers)
 
 
 def is_linear(model: keras.Model) -> bool:
@@ -136,13 +146,6 @@ def _root_mean_square(values: np.ndarray) -> float:
     """0 if it is not finite, which the first check of the loss reports."""
     size = float(np.sqrt(np.mean(np.square(values, dtype=float)))) if values.size else 0.0
     return size if math.isfinite(size) else 0.0
-
-
-def _reads_images(model: keras.Model) -> bool:
-    layers = keras_internals.all_layers(model)
-    windows = [np.atleast_1d(getattr(layer, "kernel_size", 1)) for layer in layers]
-    convolves = any(np.sum(window > 1) > 1 for window in windows)
-    return convolves and not any(isinstance(layer, keras.layers.Embedding) for layer in layers)
 
 
 def _rounded(value: float) -> float:

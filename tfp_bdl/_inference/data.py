@@ -71,6 +71,10 @@ class TrainingData(abc.ABC):
     def excerpt(self, batch_size: int) -> list[Rows]:
         """As many random batches as are cheap to hold. A stream keeps its own size of batch."""
 
+    @abc.abstractmethod
+    def in_memory(self) -> "InMemory | None":
+        """All the data as arrays; None if it is endless, too large, or of varying shapes."""
+
 
 class InMemory(TrainingData):
     """Arrays. Each epoch leaves out the random few examples that do not fill a batch."""
@@ -104,6 +108,9 @@ class InMemory(TrainingData):
 
     def excerpt(self, batch_size: int) -> list[Rows]:
         return streams.excerpt_of_arrays(self.rows, batch_size)
+
+    def in_memory(self) -> "InMemory":
+        return self
 
     def split(self, held_out: int) -> tuple["InMemory", Rows]:
         """The data without so many random examples, and those examples."""
@@ -188,6 +195,15 @@ class Stream(TrainingData):
             if is_empty
             else streams.excerpt_of_dataset(self._ahead(), examples=self.size)
         )
+
+    def in_memory(self) -> InMemory | None:
+        if self._num_batches is None or len(self._varied) > 1 or streams.is_joined(self.some):
+            return None
+        parts = self.excerpt(1)
+        if len(parts) < self._num_batches:
+            return None
+        x, y, weights = keras.tree.map_structure(arrays.join, *parts)
+        return InMemory(x, y, weights, None, {})
 
     def _noting_shapes(self, batch: Rows) -> Rows:
         """Keeps one example batch for each set of inner axes whose lengths differ from `some`'s."""

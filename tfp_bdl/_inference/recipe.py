@@ -19,6 +19,7 @@ from tfp_bdl._chain import (
     default_temperature,
     is_linear,
     may_be_cooled,
+    reads_images,
 )
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
@@ -36,13 +37,13 @@ _SHARE_BESIDE_PILOTS = 2 / 3
 
 _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1700, 12_000, 40_000
 _STEPS_PER_WEIGHT = 40  # A larger network has more to explore.
-_LONGEST_COOLED_RUN = 4000
+_LONGEST_COOLED_RUN = 3000
 _FEWEST_EPOCHS, _FEWEST_AUGMENTED_EPOCHS = 20, 40
 _SMALLEST_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 128, 1024
 _FEWEST_ROWS_FOR_CONTROL_VARIATES = 5000
 _TOLERANCE_OF_CONTROL_VARIATES = 0.02  # The noise that is left all falls in the stiffest direction.
 
-PILOT_TEMPERATURES = (1.0, 0.3, 0.1, 0.02)
+PILOT_TEMPERATURES = (1.0, 0.3, 0.05, 0.003)
 _FEWEST_PILOT_STEPS = 200
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.2, 20, 5000
 _STANDARD_ERRORS = 0.5  # A warmer pilot may lose to the best by so many.
@@ -174,18 +175,20 @@ class Planner:
     def for_pilots(self, held_out: Rows | None) -> tuple[Self, Rows] | None:
         """The planner of the pilot chains and the rows to score them on; None if none should run.
 
-        Without `held_out`, they leave out some training rows. Augmented images need no pilots.
+        Without `held_out`, they leave out some training rows. Images that are augmented, as a
+        dataset's may be, are cooled with no pilots.
         """
         if not self.is_cooled(None):
             return None
         if held_out is not None:
             return self, held_out
         count = min(int(_HELD_OUT_SHARE * self.data.size), _MOST_HELD_OUT)
-        if not isinstance(self.data, InMemory) or augments(self.models[0]):
+        may_augment = augments if isinstance(self.data, InMemory) else reads_images
+        if may_augment(self.models[0]) or count * self.data.mean_weight < _FEWEST_HELD_OUT:
             return None
-        if count * self.data.mean_weight < _FEWEST_HELD_OUT:
+        if (whole := self.data.in_memory()) is None:
             return None
-        data, held_out = self.data.split(count)
+        data, held_out = whole.split(count)
         return dataclasses.replace(self, data=data), held_out
 
     def pilots(self, recipe: Recipe) -> list[Recipe]:

@@ -1,6 +1,6 @@
-"""The optimising stage of `AutoSGHMC`: Muon for matrices, and Adam for the other weights.
+"""The optimising stage of `AutoSGHMC`: Muon for convolutions and attention, and Adam elsewhere.
 
-Muon (Jordan et al. 2024) replaces Adam's direction for a matrix by the nearest orthogonal matrix,
+Muon (Jordan et al. 2024) replaces Adam's direction for a kernel by the nearest orthogonal matrix,
 so that every direction learns at the same speed. Three things are added, so that nothing needs
 tuning:
 
@@ -33,9 +33,6 @@ _SHARE_OF_TEMPERATURE = 0.2  # At the whole temperature, a chain is slow to find
 # The polynomial of Jordan et al. Five rounds of it bring the singular values near 1.
 _NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 _SHORTEST_SIDE = 16
-# A round takes a few times this many multiplications. For a larger dense kernel that would be
-# far more than its gradient takes. A convolution's gradient is a sum over many positions.
-_MOST_WORK_OF_A_DENSE_KERNEL = 2**23
 _TINY = 1e-30
 
 
@@ -78,8 +75,8 @@ def descend(
 def _orthogonalised(values: Tensor, shape: Sequence[int]) -> Tensor:
     """The values with their norm spread evenly over their directions, if that is worth its cost."""
     sides = [math.prod(shape[:-1]), *shape[-1:]]
-    is_costly = len(shape) == 2 and min(sides) * math.prod(sides) > _MOST_WORK_OF_A_DENSE_KERNEL
-    if min(sides) < _SHORTEST_SIDE or is_costly:
+    # It would take longer than a dense kernel's gradient, which is no sum over positions.
+    if len(shape) < 3 or min(sides) < _SHORTEST_SIDE:
         return values
     linear, cubic, quintic = _NEWTON_SCHULZ
 
