@@ -42,7 +42,7 @@ def test_a_private_member_is_used_only_in_the_room_that_defines_it():
         for path, node in nodes(ast.Call)
         if ast.unparse(node.func) in ("getattr", "hasattr") and hasattr(node.args[1], "kind")
     ]
-    of_named_tuples = {"_asdict", "_fields", "_replace"}
+    of_named_tuples = {"_asdict", "_field_defaults", "_fields", "_replace"}
     assert not [
         f"{path}: {name}"
         for path, name in uses

@@ -8,9 +8,9 @@ from keras import layers
 import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
+from tfp_bdl._chain import default_priors
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.data import read
-from tfp_bdl._inference.job import automatic_priors
 from tfp_bdl._inference.recipe import Planner, choose_temperature
 from tfp_bdl._units import trained_weights, work_of_an_example
 
@@ -163,7 +163,9 @@ def test_pretrained_parts_count_as_trained_and_new_ones_do_not():
 def test_trained_weights_are_the_centre_and_a_regularizer_needs_no_other_prior():
     model = network(8, layers.Dense(8, kernel_regularizer="l2"))
     step(model.layers[0].weights)
-    kernel, bias, regularized, _, new, _ = automatic_priors(model, 100, is_cooled=False)
+    kernel, bias, regularized, _, new, _ = default_priors(
+        model.trainable_weights, 100, trained_weights(model), is_cooled=False
+    )
     np.testing.assert_equal([kernel.loc, bias.loc], model.layers[0].get_weights())
     assert (regularized, type(new), new.loc) == (None, bdl.priors.Hierarchical, 0)
 

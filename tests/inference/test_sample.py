@@ -332,7 +332,7 @@ DATASET = bdl.batches(X, Y, batch_size=16)
         ({"model": ending_in(keras.layers.Activation(hidden_softmax))}, ValueError, "softmax"),
         ({"model": ending_in(keras.layers.Lambda(lambda x: x[:1]))}, ValueError, "of 50 targets"),
         ({"validation_data": (X, Y + 1)}, ValueError, "integer labels in the range"),
-        ({"model": variational}, ValueError, "has the variational layers"),
+        ({"model": variational}, ValueError, "belongs to a variational layer"),
         ({"model": constrained}, ValueError, "constraint"),
         ({"likelihood": None}, ValueError, "`likelihood` must be given"),
         ({"epochs": 2}, ValueError, "`epochs` must be enough to optimise and then sample"),

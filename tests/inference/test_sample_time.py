@@ -58,7 +58,7 @@ def test_a_budget_is_used_and_kept_and_its_plan_is_that_of_any_added_chain(monke
     assert (timed.steps[-1], clock.compilations) == (epochs, 1)
     plain = sample(chains=3, epochs=epochs, batch_size=timed.settings["batch_size"])
 
-    for owner, name in (recipe.Planner, "choose"), (job, "automatic_priors"):
+    for owner, name in (recipe.Planner, "choose"), (job, "default_priors"):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("It chose anew."))
     with pytest.raises(FileExistsError, match=r"but chains=2 became 1\. "):
         sample(chains=1, **options)

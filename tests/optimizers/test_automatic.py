@@ -342,7 +342,7 @@ def test_optimising_does_not_depend_on_the_scale_of_the_loss():
     assert np.mean((small[-1] - y) ** 2) < 0.5 * np.mean((start - y) ** 2)
 
 
-@pytest.mark.parametrize("shape", [(40, 16), (2, 2, 4, 40)])
+@pytest.mark.parametrize("shape", [(4, 10, 16), (2, 2, 4, 40)])
 def test_each_chains_matrix_moves_about_equally_in_every_direction(shape):
     columns = np.geomspace(0.01, 0.1, shape[-1])
     gradient = np.random.default_rng(0).normal(size=(2, *shape)) * columns

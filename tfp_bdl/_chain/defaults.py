@@ -41,8 +41,8 @@ def default_priors(
     reading_inputs = set(map(id, tables + first_kernel))
 
     def prior_of(variable: keras.Variable) -> priors.Prior | None:
-        if getattr(variable, "regularizer", None) is not None:
-            return None  # It is part of the loss already.
+        if priors.has_regularizer(variable):
+            return None
         if id(variable) in trained:
             return _around_trained(variable.numpy(), trust)
         if len(variable.shape) < 2:

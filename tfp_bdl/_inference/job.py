@@ -32,7 +32,6 @@ from tfp_bdl._inference.models import (
 )
 from tfp_bdl._model import (
     BATCH_NORM_BATCH_FACTOR,
-    find_random_layers,
     for_last_activations,
     preprocessor_of,
 )
@@ -111,7 +110,9 @@ class Job:
                 return priors.resolve(asked.prior, model.trainable_weights)
             index = networks.index(network_of(model))
             known = origin.priors(index, model) or (stored and stored.priors(index, model))
-            return known or automatic_priors(model, data.size, is_cooled=is_cooled)
+            return known or default_priors(
+                model.trainable_weights, data.size, trained_weights(model), is_cooled=is_cooled
+            )
 
         if stored:  # Its priors are read only if the call is the same.
             claim(stored.recipe.epochs)
@@ -302,20 +303,6 @@ class Job:
             "num_data": self.recipe.num_data,
             "seed": self.seed,
         } | {name: value for name, value in optional.items() if value}
-
-
-def automatic_priors(
-    model: keras.Model, num_data: int, *, is_cooled: bool
-) -> list[priors.Prior | None]:
-    """The priors that `"auto"` stands for."""
-    if variational := [each.name for each in find_random_layers(model) if each.trainable_weights]:
-        raise ValueError(
-            f"`model` has the variational layers {variational}, which learn a posterior of their "
-            "own. Train it with `fit` and call `Posterior.from_model`, or give `sample` a model "
-            "with plain layers."
-        )
-    trained = trained_weights(model)
-    return default_priors(model.trainable_weights, num_data, trained, is_cooled=is_cooled)
 
 
 def run_chains(runner: Runner, chains: Sequence[RunningChain], verbose: Verbose) -> None:

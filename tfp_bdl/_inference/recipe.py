@@ -32,18 +32,17 @@ from tfp_bdl.likelihoods import Likelihoods
 # The seconds that one core takes for a step, and for each weight, activation and multiplication in
 # it. The work is counted, and not timed, so that a seed gives the same run on any machine.
 _PER_STEP, _PER_WEIGHT, _PER_ACTIVATION, _PER_MULTIPLICATION = 3e-5, 1e-8, 5e-9, 5e-11
-_SECONDS_OF_A_CHAIN = 18.0
-_SHARE_BESIDE_PILOTS = 2 / 3
+# A cooled chain mostly optimises, so it gains little from length, and pilots may come before it.
+_SECONDS_OF_A_CHAIN, _SECONDS_OF_A_COOLED_CHAIN = 18.0, 5.0
 
 _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1700, 12_000, 40_000
 _STEPS_PER_WEIGHT = 40  # A larger network has more to explore.
-_LONGEST_COOLED_RUN = 3000
 _FEWEST_EPOCHS, _FEWEST_AUGMENTED_EPOCHS = 20, 40
 _SMALLEST_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 128, 1024
 _FEWEST_ROWS_FOR_CONTROL_VARIATES = 5000
 _TOLERANCE_OF_CONTROL_VARIATES = 0.02  # The noise that is left all falls in the stiffest direction.
 
-PILOT_TEMPERATURES = (1.0, 0.3, 0.05, 0.003)
+PILOT_TEMPERATURES = (1.0, 0.3, 0.03, 0.001)
 _FEWEST_PILOT_STEPS = 200
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.2, 20, 5000
 _STANDARD_ERRORS = 0.5  # A warmer pilot may lose to the best by so many.
@@ -218,13 +217,11 @@ class Planner:
         """Whether the gradient of all the data would have no noise."""
         return isinstance(self.data, InMemory) and not any(map(is_random, self.models))
 
-    def _seconds(self, *, is_cooled: bool) -> float:
-        return _SECONDS_OF_A_CHAIN * (_SHARE_BESIDE_PILOTS if is_cooled else 1)
-
     def _epochs(self, batch_size: int, *, is_cooled: bool) -> int:
         longest = np.clip(_STEPS_PER_WEIGHT * self._weights, _LONG_RUN, _LONGEST_RUN)
-        affordable = self._seconds(is_cooled=is_cooled) / self.cost.of_a_step(batch_size)
-        steps = min(affordable, _LONGEST_COOLED_RUN if is_cooled else longest)
+        seconds = _SECONDS_OF_A_COOLED_CHAIN if is_cooled else _SECONDS_OF_A_CHAIN
+        affordable = seconds / self.cost.of_a_step(batch_size)
+        steps = min(affordable, _SHORT_RUN if is_cooled else longest)
         per_epoch = self.data.steps_per_epoch(batch_size)
         least = _FEWEST_AUGMENTED_EPOCHS if augments(self.models[0]) else _FEWEST_EPOCHS
         return max(math.ceil(steps / per_epoch), least, fewest_epochs(per_epoch))

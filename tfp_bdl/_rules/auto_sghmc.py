@@ -30,7 +30,9 @@ _FEWEST_RELAXATIONS = 0.75
 
 _FULL_BATCH_FRICTION = 0.03
 _FEWEST_HAND_OVERS, _MOST_HAND_OVERS = 2, 10
-_LEAST_AVERAGING_RATE = 0.01  # What a step counts for in the mean of d^2, while exploring.
+# The least that a step counts for in the mean of d^2. With a long memory, as Adam's, steps shrink
+# once the training data is fitted, so that the weight decay keeps a classifier from overconfidence.
+_OPTIMISING_RATE, _ADAPTING_RATE = 0.001, 0.01
 # A weight whose d^2 jumps to more than this many times its mean takes smaller steps from then on.
 # That is 14 standard deviations, so it acts only where the chain would otherwise diverge.
 _LARGEST_JUMP = 200.0
@@ -288,7 +290,9 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         """This step's weight in the roughness. It falls within a stage, and is 0 after burn-in."""
         age, dtype = self._age(step), step.temperature.dtype
         into_sampling = age - self.lengths.exploring
-        exploring = ops.maximum(2 / ops.cast(age + 2, dtype), _LEAST_AVERAGING_RATE)
+        optimising = ops.maximum(2 / ops.cast(age + 2, dtype), _OPTIMISING_RATE)
+        adapting = ops.maximum(optimising, _ADAPTING_RATE)
+        exploring = ops.where(self.is_optimising(step), optimising, adapting)
         settling = ops.cast(into_sampling < self.lengths.settling, dtype) * 2
         settling /= ops.cast(ops.abs(into_sampling) + 100, dtype)
         return ops.where(into_sampling < 0, exploring, settling)

@@ -32,6 +32,7 @@ from tfp_bdl.priors._specs import check_spec as check_spec
 from tfp_bdl.priors._specs import describe as describe
 from tfp_bdl.priors._specs import deserialize as deserialize
 from tfp_bdl.priors._specs import factor_beside_loss as factor_beside_loss
+from tfp_bdl.priors._specs import has_regularizer as has_regularizer
 from tfp_bdl.priors._specs import require_unconstrained as require_unconstrained
 from tfp_bdl.priors._specs import resolve as resolve
 from tfp_bdl.priors._specs import serialize as serialize

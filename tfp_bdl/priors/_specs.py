@@ -113,6 +113,18 @@ def require_unconstrained(variables: Iterable[keras.Variable]) -> None:
         )
 
 
+def has_regularizer(variable: keras.Variable) -> bool:
+    """Whether the loss already has the variable's prior. A KL divergence is no prior to sample."""
+    regularizer = getattr(variable, "regularizer", None)
+    if type(regularizer).__module__.startswith("tfp_bdl."):
+        raise ValueError(
+            f"{path_of(variable)!r} belongs to a variational layer, which learns a posterior of its "
+            "own. Train it with an optimizer such as Adam and call `Posterior.from_model`, or "
+            "sample a model with plain layers."
+        )
+    return regularizer is not None
+
+
 def by_path(
     variables: Sequence[keras.Variable], each: Sequence[Prior | None], frozen: Sequence[str] = ()
 ) -> PriorSpec:
@@ -160,7 +172,7 @@ def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> An
 
 def _matched(prior: PriorSpec, variables: Sequence[keras.Variable]) -> list[Prior | None]:
     if prior is DEFAULT:
-        return [prior if getattr(v, "regularizer", None) is None else None for v in variables]
+        return [None if has_regularizer(variable) else prior for variable in variables]
     if isinstance(prior, ByVariable):
         return prior.of(variables)
     if not isinstance(prior, Mapping):
