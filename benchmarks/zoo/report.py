@@ -9,7 +9,7 @@ from benchmarks.zoo import problems
 
 def print_tables(folder):
     print(
-        "| row | NLL | rival's | accuracy or coverage | rival's | chains × epochs | temperature |",
+        "| row | NLL | rival's | accuracy or coverage | rival's | chains x epochs | temperature |",
         end="",
     )
     print(" rival | seconds | rival's one network | seeds |\n" + "|---" * 11 + "|")
@@ -20,9 +20,9 @@ def print_tables(folder):
             *(f"{_mean(runs, 'nll'):.3f}" for runs in (ours, theirs)),
             f"{_mean(ours, other if other == 'accuracy' else 'coverage_90'):.1%}",
             f"{_mean(theirs, other):.1%}",
-            "{chains} × {epochs}".format(**ours[0]),
+            "{chains} x {epochs}".format(**ours[0]),
             ", ".join(dict.fromkeys(f"{run['temperature']:g}" for run in ours)),
-            "{networks} × {epochs}, {optimizer}".format(**theirs[0]),
+            "{networks} x {epochs}, {optimizer}".format(**theirs[0]),
             f"{_mean(ours, 'cpu_seconds'):.0f}",
             f"{_mean(theirs, 'seconds_of_one'):.0f}",
             len(ours),
@@ -42,7 +42,7 @@ def draw(folder, path):
     """Each row's gain in NLL over its rival, with a dot for each seed."""
     from matplotlib import pyplot as plt
 
-    pairs = [pair for pair in _pairs(folder) if "×" not in pair[0]][::-1]
+    pairs = [pair for pair in _pairs(folder) if "," not in pair[0]][::-1]
     figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
     for title, ours, theirs in pairs:
         gains = [rival["nll"] - run["nll"] for run, rival in zip(ours, theirs, strict=True)]
@@ -62,7 +62,7 @@ def _pairs(folder):
         for budget in sorted(set(found), key=lambda each: (each != "default", each)):
             ours, theirs = (_runs(folder, f"{name}-{budget}", m) for m in ("sample", "rival"))
             title = name + (" (untuned)" if row in problems.UNTUNED else "")
-            title += "" if budget == "default" else f", {budget.replace('x', ' × ')}"
+            title += "" if budget == "default" else f", {budget.replace('x', ' x ')}"
             if seeds := sorted(ours.keys() & theirs.keys()):
                 yield title, [ours[seed] for seed in seeds], [theirs[seed] for seed in seeds]
 

@@ -118,8 +118,8 @@ def has_regularizer(variable: keras.Variable) -> bool:
     regularizer = getattr(variable, "regularizer", None)
     if type(regularizer).__module__.startswith("tfp_bdl."):
         raise ValueError(
-            f"{path_of(variable)!r} belongs to a variational layer, which learns a posterior of its "
-            "own. Train it with an optimizer such as Adam and call `Posterior.from_model`, or "
+            f"{path_of(variable)!r} belongs to a variational layer, which learns its own "
+            "posterior. Train it with an optimizer such as Adam and call `Posterior.from_model`, or "
             "sample a model with plain layers."
         )
     return regularizer is not None
