@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import tfp_bdl as bdl
 from tests import problems
 from tests.backends import only_tensorflow, tf
+from tfp_bdl._data import column_scaling
 
 ROWS = np.arange(40)
 
@@ -93,3 +94,11 @@ def test_pandas_with_mixed_columns_and_a_shuffled_index():
 def test_bad_input(x, y, options, message):
     with pytest.raises(ValueError, match=message):
         bdl.batches(x, y, **{"batch_size": 2, **options})
+
+
+def test_a_backbones_features_share_one_scale_but_a_column_in_tiny_units_does_not():
+    table = np.random.default_rng(0).normal(size=(200, 100)) * np.geomspace(0.01, 1, 100)
+    table[:, 0] *= 1e-4
+    assert np.flatnonzero(column_scaling(table).changes).tolist() == [0]
+    assert len(set(column_scaling(table / 10).scale[1:])) == 1
+    assert len(set(column_scaling(table * 1000).scale)) > 50

@@ -164,7 +164,7 @@ def test_trained_weights_are_the_centre_and_a_regularizer_needs_no_other_prior()
     model = network(8, layers.Dense(8, kernel_regularizer="l2"))
     step(model.layers[0].weights)
     kernel, bias, regularized, _, new, _ = default_priors(
-        model.trainable_weights, 100, trained_weights(model), is_cooled=False
+        model.trainable_weights, 100, trained_weights(model), is_cooled=False, classifies=False
     )
     np.testing.assert_equal([kernel.loc, bias.loc], model.layers[0].get_weights())
     assert (regularized, type(new), new.loc) == (None, bdl.priors.Hierarchical, 0)

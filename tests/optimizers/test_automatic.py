@@ -328,7 +328,7 @@ def test_optimising_fits_the_data_only_as_closely_as_the_temperature_allows():
         for temperature in (0, 0.01)
     )
     assert np.mean(cold**2) < 1e-5
-    assert np.mean(warm**2) == pytest.approx(0.01, rel=0.3)
+    assert np.mean(warm**2) == pytest.approx(0.01 / 5, rel=0.3)  # The stage is cooler.
 
 
 def test_optimising_does_not_depend_on_the_scale_of_the_loss():

@@ -7,6 +7,7 @@ from tfp_bdl._chain.defaults import (
     default_priors,
     default_settings,
     default_temperature,
+    is_classifier,
     is_linear,
     may_be_cooled,
     reads_images,

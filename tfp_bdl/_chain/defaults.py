@@ -23,6 +23,7 @@ _VAGUE_WEIGHTS = 2.0
 # A kernel's scale times the root of its fan-in. At temperature 1 a narrow prior would underfit. In
 # a cooled run the prior's main job is to be the optimising stage's weight decay.
 _GAIN, _COOLED_GAIN = 5.0, 1.0
+_COOLED_GAIN_OF_A_HEAD = 2.0  # Trained features cannot grow to make up for a small head.
 _SCALE_OF_A_TRAINED_VECTOR, _NARROWEST = 0.01, 1e-4
 
 _AUGMENTATION = ("Rand", "AugMix", "CutMix", "MixUp")  # How the names of Keras's layers begin.
@@ -31,14 +32,23 @@ _MILD_TEMPERATURE = 0.3
 
 
 def default_priors(
-    variables: Sequence[keras.Variable], num_data: int, trained: Collection[int], *, is_cooled: bool
+    variables: Sequence[keras.Variable],
+    num_data: int,
+    trained: Collection[int],
+    *,
+    is_cooled: bool,
+    classifies: bool,
 ) -> list[priors.Prior | None]:
     """A prior for each variable. `trained` has the `id` of those that are already trained."""
     trust = min(count_weights(variables) / (_WEIGHTS_PER_EXAMPLE * num_data), 1.0)
     matrices = [each for each in variables if len(each.shape) > 1]
     tables = [each for each in matrices if each.name == "embeddings"]
     first_kernel = [each for each in matrices if each.name != "embeddings"][:1]
-    reading_inputs = set(map(id, tables + first_kernel))
+    # A regression's length scale is that of its first kernel, and only the data can tell it.
+    inferred = set() if is_cooled else set(map(id, tables if classifies else tables + first_kernel))
+    gain = _GAIN
+    if is_cooled:
+        gain = _COOLED_GAIN_OF_A_HEAD if trained else _COOLED_GAIN
 
     def prior_of(variable: keras.Variable) -> priors.Prior | None:
         if priors.has_regularizer(variable):
@@ -47,9 +57,9 @@ def default_priors(
             return _around_trained(variable.numpy(), trust)
         if len(variable.shape) < 2:
             return priors.Normal()
-        if id(variable) in reading_inputs and not is_cooled:
-            return priors.Hierarchical()  # A length scale of the inputs, which only data can tell.
-        return _by_fan_in(variable.numpy(), trust, _COOLED_GAIN if is_cooled else _GAIN)
+        if id(variable) in inferred:
+            return priors.Hierarchical()
+        return _by_fan_in(variable.numpy(), trust, gain)
 
     return list(map(prior_of, variables))
 
@@ -60,10 +70,8 @@ def may_be_cooled(model: keras.Model, likelihood: Likelihoods, targets: float) -
     A classifier with many weights is underconfident at 1 if its labels are clean. A regression
     infers its own noise, and a model with few weights is right as it is.
     """
-    heads = [head for head in keras.tree.flatten(likelihood) if head is not None]
-    classifies = bool(heads) and all(isinstance(head, CLASSIFIERS) for head in heads)
     weights = count_weights(model.trainable_weights)
-    return classifies and weights > (targets if is_linear(model) else targets / 10)
+    return is_classifier(likelihood) and weights > (targets if is_linear(model) else targets / 10)
 
 
 def default_temperature(model: keras.Model, likelihood: Likelihoods, targets: float) -> float:
@@ -87,6 +95,11 @@ def default_settings(
     tolerance = 0.1 if full_batch else float(np.clip(5 / epochs, 0.05, 0.2))
     sampling = float(np.clip(epochs * min(temperature, 1) ** 2 / 140, 0.2, 0.7))
     return Automatic(num_data, steps, 1, round(1 - sampling, 2), tolerance, full_batch=full_batch)
+
+
+def is_classifier(likelihood: Likelihoods) -> bool:
+    heads = [head for head in keras.tree.flatten(likelihood) if head is not None]
+    return bool(heads) and all(isinstance(head, CLASSIFIERS) for head in heads)
 
 
 def augments(model: keras.Model) -> bool:

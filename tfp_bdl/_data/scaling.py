@@ -6,7 +6,7 @@ import numpy as np
 
 # A column whose mean and deviation are within these bounds is near enough, and is left as it is.
 _LARGEST, _SMALLEST = 3.0, 0.2
-_FEWEST_PIXELS = 32
+_FEWEST_PIXELS, _FEWEST_FEATURES = 32, 64
 _ROUNDING = 1e-14  # Values this close, for their size, differ only by the rounding of float64.
 
 
@@ -38,11 +38,13 @@ def column_scaling(table: np.ndarray) -> Scaling:
     """The scaling of a table `[rows, columns]`, in which a missing value is NaN."""
     others = ~is_binary(table)
     shift, scale = np.zeros(len(others)), np.ones(len(others))
-    if others.sum() >= _FEWEST_PIXELS and _share_a_range(table[:, others]):
-        shift[others], scale[others] = _of_column(table[:, others].ravel())
-    else:
-        for index in np.flatnonzero(others):
-            shift[index], scale[index] = _of_column(table[:, index])
+    alike = np.zeros_like(others)
+    if others.sum() >= _FEWEST_PIXELS:
+        alike[others] = _share_a_range(table[:, others]) or _are_learned(table[:, others])
+    if alike.any():
+        shift[alike], scale[alike] = _of_column(table[:, alike].ravel())
+    for index in np.flatnonzero(others & ~alike):
+        shift[index], scale[index] = _of_column(table[:, index])
     return Scaling(shift, scale)
 
 
@@ -55,6 +57,18 @@ def _share_a_range(table: np.ndarray) -> bool:
     """Whether the columns are like pixels: one that is dark in training may be lit later."""
     low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
     return bool(np.median(high - low) >= 0.9 * (high.max() - low.min()))
+
+
+def _are_learned(table: np.ndarray) -> np.ndarray:
+    """Which columns are like a backbone's features: many, none large, and of no typical size.
+
+    A feature that varies little also says little, so scaling each by itself would amplify noise.
+    """
+    centres, spreads = np.nanmean(table, axis=0), np.nanstd(table, axis=0)
+    typical = np.median(spreads)
+    alike = (np.maximum(np.abs(centres), spreads) <= _LARGEST) & (spreads >= typical / 100)
+    are_many = alike.sum() >= max(_FEWEST_FEATURES, 0.9 * len(alike))
+    return alike & (are_many and np.std(centres[alike]) < 10 * typical)
 
 
 def _of_column(column: np.ndarray) -> tuple[float, float]:

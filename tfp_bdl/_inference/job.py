@@ -11,7 +11,7 @@ import keras
 from tfp_bdl import priors
 from tfp_bdl._backend import path_of
 from tfp_bdl._base import Progress, Verbose
-from tfp_bdl._chain import Recorder, can_compile_loop, default_priors, new_chain
+from tfp_bdl._chain import Recorder, can_compile_loop, default_priors, is_classifier, new_chain
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference import recipe as recipes
 from tfp_bdl._inference.budget import Budget, Planned, Runner, Stage
@@ -97,7 +97,10 @@ class Job:
         stored = directory if directory and directory.has_run else None
         networks = list(map(network_of, models))
         planner = recipes.Planner(models, data, as_given)
-        is_cooled = planner.is_cooled(asked.temperature)
+        kind = {
+            "is_cooled": planner.is_cooled(asked.temperature),
+            "classifies": is_classifier(as_given),
+        }
 
         def claim(epochs: int) -> None:
             if directory is not None:
@@ -111,7 +114,7 @@ class Job:
             index = networks.index(network_of(model))
             known = origin.priors(index, model) or (stored and stored.priors(index, model))
             return known or default_priors(
-                model.trainable_weights, data.size, trained_weights(model), is_cooled=is_cooled
+                model.trainable_weights, data.size, trained_weights(model), **kind
             )
 
         if stored:  # Its priors are read only if the call is the same.

@@ -27,6 +27,7 @@ _LARGEST_RELATIVE_RATE = 0.2
 _SIZE_OF_A_VECTOR = 0.1  # A bias starts at 0 and a gain at 1, which says nothing of their steps.
 _SMALLEST_MATRIX = 0.01
 _SHARE_OF_DISTANCE = 0.25
+_MOST_POOLING = 100.0  # So that a feature in small units, or a rare embedding, still learns.
 _DECAY = 1.5  # Independent steps would need 0.5, but successive gradients agree, and go further.
 _SHARE_OF_TEMPERATURE = 0.2  # At the whole temperature, a chain is slow to find a close fit.
 
@@ -59,6 +60,8 @@ def descend(
 
     `variance` is that of the gradient's minibatch noise.
     """
+    # Adam would amplify a weight that the data hardly uses, which generalises worse than SGD does.
+    variance = ops.maximum(variance, ops.minimum(step.mean(variance), _MOST_POOLING * variance))
     # Langevin dynamics with the step size rate / deviation needs a gradient whose noise has the
     # variance 2 temperature deviation / rate. This solves for the deviation of both noises.
     heat = _SHARE_OF_TEMPERATURE * step.temperature / rate

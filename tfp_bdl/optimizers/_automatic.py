@@ -18,6 +18,7 @@ from tfp_bdl._chain import (
     default_priors,
     default_settings,
     default_temperature,
+    is_classifier,
     kinetic_energy,
 )
 from tfp_bdl._keras import probes
@@ -114,6 +115,7 @@ class AutoSGHMC(Sampler):
     """
 
     _rule: AdaptiveHamiltonian
+    _classifies = False  # Until a collector shows it the model.
     _advice = "lower `excess_loss` and `tolerance`"
 
     def __init__(
@@ -308,6 +310,7 @@ class AutoSGHMC(Sampler):
                 likelihood, targets = read_compiled_loss(model), self.num_data * per_example
                 self._temperature.assign(default_temperature(model, likelihood, targets))
             if "prior" in names:
+                self._classifies = is_classifier(read_compiled_loss(model))
                 self._find_trained_weights(model)
                 self._use_priors([])
         usual = Automatic(self.num_data, steps, 1)
@@ -369,8 +372,8 @@ class AutoSGHMC(Sampler):
             return super()._new_priors(variables)
         with compiling.outside_trace():
             readable = [v if _has_value(v) else _zeros_like(v) for v in variables]
-            is_cooled = self.temperature < 1
-            return default_priors(readable, self.num_data, self._trained, is_cooled=is_cooled)
+            kind = {"is_cooled": self.temperature < 1, "classifies": self._classifies}
+            return default_priors(readable, self.num_data, self._trained, **kind)
 
     def _chosen(self) -> dict[str, Any]:
         """The part of the config that can differ from the script's arguments."""

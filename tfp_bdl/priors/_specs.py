@@ -119,8 +119,8 @@ def has_regularizer(variable: keras.Variable) -> bool:
     if type(regularizer).__module__.startswith("tfp_bdl."):
         raise ValueError(
             f"{path_of(variable)!r} belongs to a variational layer, which learns its own "
-            "posterior. Train it with an optimizer such as Adam and call `Posterior.from_model`, or "
-            "sample a model with plain layers."
+            "posterior. Train it with an optimizer such as Adam and call `Posterior.from_model`, "
+            "or sample a model with plain layers."
         )
     return regularizer is not None
 
