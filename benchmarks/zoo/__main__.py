@@ -68,7 +68,7 @@ METHODS = {"sample": run_sample, "rival": run_rival, "laplace": run_laplace}
 
 
 def path_of(args, method, seed):
-    budget = f"{args.chains}x{args.epochs}" if args.epochs else "default"
+    budget = f"{args.chains}x{args.epochs}" if args.epochs or args.chains else "default"
     return args.output / "results" / args.part / f"{args.row}-{budget}-{method}-{seed}.json"
 
 

@@ -8,11 +8,10 @@ from benchmarks.zoo import problems
 
 
 def print_tables(folder):
-    print(
-        "| row | NLL | rival's | accuracy or coverage | rival's | chains x epochs | temperature |",
-        end="",
+    _print_header(
+        *("row", "NLL", "rival's", "accuracy or coverage", "rival's", "chains x epochs; in all"),
+        *("temperature", "rival", "CPU seconds", "of the rival's one network", "seeds"),
     )
-    print(" rival | seconds | rival's one network | seeds |\n" + "|---" * 11 + "|")
     for title, ours, theirs in _pairs(folder):
         other = "accuracy" if "accuracy" in theirs[0] else "coverage"
         cells = [
@@ -20,7 +19,7 @@ def print_tables(folder):
             *(f"{_mean(runs, 'nll'):.3f}" for runs in (ours, theirs)),
             f"{_mean(ours, other if other == 'accuracy' else 'coverage_90'):.1%}",
             f"{_mean(theirs, other):.1%}",
-            "{chains} x {epochs}".format(**ours[0]),
+            "{chains} x {epochs}; {epochs_in_all}".format(**ours[0]),
             ", ".join(dict.fromkeys(f"{run['temperature']:g}" for run in ours)),
             "{networks} x {epochs}, {optimizer}".format(**theirs[0]),
             f"{_mean(ours, 'cpu_seconds'):.0f}",
@@ -28,10 +27,8 @@ def print_tables(folder):
             len(ours),
         ]
         print("|", " | ".join(map(str, cells)), "|")
-    print(
-        "\n| row | the network's NLL | `laplace`'s | AUROC | the plain Gaussian's NLL | its AUROC |"
-    )
-    print("|---" * 6 + "|")
+    print()
+    _print_header("row", "network's NLL", "`laplace`'s", "AUROC", "plain Gaussian's NLL", "AUROC")
     for name in problems.ROWS:
         for run in _runs(folder, f"{name}-default", "laplace").values():
             figures = [value for each in run.values() for value in each.values()]
@@ -53,6 +50,10 @@ def draw(folder, path):
     axes.set_xlabel("The tuned ensemble's test NLL minus bdl.sample's (right is better)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+def _print_header(*names):
+    print("|", " | ".join(names), "|\n" + "|---" * len(names) + "|")
 
 
 def _pairs(folder):

@@ -11,6 +11,7 @@ from tests.backends import tf
 from tfp_bdl._chain import default_priors
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.data import read
+from tfp_bdl._inference.models import ChainStart, start_chains
 from tfp_bdl._inference.recipe import Planner, choose_temperature
 from tfp_bdl._units import trained_weights, work_of_an_example
 
@@ -68,6 +69,35 @@ def test_only_a_classifier_that_is_large_for_its_data_is_cooled_and_more_if_it_a
     for small in problems.dense(), network(4):
         assert choose(5000, small, CATEGORICAL).temperature == 1
         assert planner(5000, small, CATEGORICAL).for_pilots(None) is None
+
+
+def test_targets_are_counted_from_the_outputs_however_the_labels_are_encoded():
+    tagger = keras.Sequential([keras.Input((50, 4)), layers.Dense(20), layers.Dense(3)])
+    for examples, is_cooled in (10, True), (100, False):
+        for shape in (50,), (50, 1), (50, 3):
+            data = read(np.zeros((examples, 50, 4)), np.zeros((examples, *shape)), None, None)
+            assert Planner([tagger], data, CATEGORICAL).is_cooled(None) == is_cooled
+
+
+@pytest.mark.parametrize(("dropout", "is_cold"), [(0.0, False), (0.2, True)])
+def test_a_recurrent_layer_is_random_only_if_it_drops_something(dropout, is_cold):
+    cell = layers.LSTM(16, dropout=dropout)
+    model = keras.Sequential([keras.Input((5, 2)), cell, layers.Dense(3)])
+    assert (choose(100, model, CATEGORICAL).temperature < 0.1) == is_cold
+
+
+def test_chains_from_different_trained_weights_have_their_own_centres():
+    def trained(size):
+        (model := problems.dense()).set_weights([np.full((4, 3), size), np.arange(3) * size])
+        return model
+
+    def priors_of(model):
+        kind = {"is_cooled": False, "classifies": True}
+        return default_priors(model.trainable_weights, 100, trained_weights(model), **kind)
+
+    models, batch = [trained(1.0), trained(2.0)], Rows(np.zeros((2, 4), "float32"))
+    starts = start_chains(ChainStart.of(models[0], priors_of, 0), models, [0, 1], priors_of, batch)
+    assert [start.priors[0].loc.mean() for start in starts] == [1, 2]
 
 
 def test_pilots_are_scored_on_rows_that_they_do_not_train_on():

@@ -3,10 +3,12 @@
 from tfp_bdl._chain.checkpoint import Checkpoint, RunDirectory
 from tfp_bdl._chain.defaults import (
     augments,
+    bytes_of_a_draw,
     count_weights,
     default_priors,
     default_settings,
     default_temperature,
+    has_exact_gradient,
     is_classifier,
     is_linear,
     may_be_cooled,

@@ -11,8 +11,10 @@ import keras
 import numpy as np
 
 from tfp_bdl import priors
+from tfp_bdl._backend import replicas
+from tfp_bdl._chain.loop import has_stock_step
 from tfp_bdl._keras import keras_internals
-from tfp_bdl._model import is_random
+from tfp_bdl._model import has_preprocessor, is_random
 from tfp_bdl._rules import Automatic
 from tfp_bdl._units import CLASSIFIERS
 from tfp_bdl.likelihoods import Likelihoods
@@ -121,6 +123,16 @@ def reads_images(model: keras.Model) -> bool:
 def is_linear(model: keras.Model) -> bool:
     """Whether only one kernel is trained, so that the posterior is likely to have one mode."""
     return sum(len(variable.shape) > 1 for variable in model.trainable_weights) <= 1
+
+
+def has_exact_gradient(model: keras.Model) -> bool:
+    """Whether a step on all the data would have no noise. Each replica normalises its own rows."""
+    may_be_random = is_random(model) or has_preprocessor(model) or replicas.is_mirrored(model)
+    return has_stock_step(model) and not may_be_random
+
+
+def bytes_of_a_draw(model: keras.Model) -> int:
+    return sum(count_weights([v]) * np.dtype(v.dtype).itemsize for v in model.trainable_weights)
 
 
 def count_weights(variables: Sequence[keras.Variable]) -> int:

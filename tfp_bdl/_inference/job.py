@@ -9,7 +9,6 @@ from typing import Any, Self
 import keras
 
 from tfp_bdl import priors
-from tfp_bdl._backend import path_of
 from tfp_bdl._base import Progress, Verbose
 from tfp_bdl._chain import Recorder, can_compile_loop, default_priors, is_classifier, new_chain
 from tfp_bdl._data import Rows, arrays, streams
@@ -96,7 +95,7 @@ class Job:
         as_given = likelihood_of(models[0], asked.likelihood)
         stored = directory if directory and directory.has_run else None
         networks = list(map(network_of, models))
-        planner = recipes.Planner(models, data, as_given)
+        planner = recipes.Planner(models, data, as_given, bool(callbacks))
         kind = {
             "is_cooled": planner.is_cooled(asked.temperature),
             "classifies": is_classifier(as_given),
@@ -285,8 +284,6 @@ class Job:
 
     def _settings(self, start: ChainStart) -> dict[str, Any]:
         """The chain's part of `Posterior.settings`."""
-        texts = list(map(priors.describe, start.priors))
-        paths = map(path_of, start.model.trainable_weights)
         units = units_of(start.model)
         scalings = {"x": units.inputs, "y": units.outputs}
         optional = {
@@ -300,7 +297,7 @@ class Job:
         return {
             "method": "AutoSGHMC",
             "temperature": self.recipe.temperature,
-            "prior": texts[0] if len(set(texts)) == 1 else dict(zip(paths, texts, strict=True)),
+            "prior": priors.describe_each(start.model.trainable_weights, start.priors),
             "epochs": self.recipe.epochs,
             "batch_size": self.recipe.batch_size,
             "num_data": self.recipe.num_data,

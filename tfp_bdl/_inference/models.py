@@ -357,11 +357,14 @@ def start_chains(
     """The start of every chain. A model that computes what the first does shares its traces."""
     is_one_model = all(model is first.model for model in models)
     wanted = None if is_one_model else _training_hash(first.model, first.function, batch)
-    starts = []
+    starts, described = [], list(map(repr, first.priors))
     for model, seed in zip(models, seeds, strict=True):
         if model is first.model:
             starts.append(first._replace(seed=seed))
-        elif _training_hash(model, ModelFunction(model), batch) == wanted:
+        elif (
+            list(map(repr, priors_of(model))) == described  # Trained weights are their centre.
+            and _training_hash(model, ModelFunction(model), batch) == wanted
+        ):
             starts.append(first._replace(values=_copy_values(model), seed=seed))
         else:
             starts.append(ChainStart.of(model, priors_of, seed))

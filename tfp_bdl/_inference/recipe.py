@@ -13,20 +13,24 @@ from tfp_bdl._base import checks
 from tfp_bdl._chain import (
     Plan,
     augments,
+    bytes_of_a_draw,
+    can_compile_loop,
     count_draws,
     count_weights,
     default_settings,
     default_temperature,
+    has_exact_gradient,
+    is_classifier,
     is_linear,
     may_be_cooled,
     reads_images,
 )
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
-from tfp_bdl._model import batch_norm_layers, is_random, preprocess_call
+from tfp_bdl._model import batch_norm_layers, preprocess_call
 from tfp_bdl._posterior import Posterior
 from tfp_bdl._rules import Automatic
-from tfp_bdl._units import work_of_an_example
+from tfp_bdl._units import Work, work_of_an_example
 from tfp_bdl.likelihoods import Likelihoods
 
 # The seconds that one core takes for a step, and for each weight, activation and multiplication in
@@ -96,18 +100,6 @@ class Cost(NamedTuple):
     fixed: float
     per_example: float
 
-    @classmethod
-    def of(cls, model: keras.Model, batch: Rows) -> Self:
-        # A model may squeeze the batch's axis away if there is one example.
-        [few] = preprocess_call(model, [streams.first_examples(batch, 2)])
-        work = work_of_an_example(model, few)
-        inputs = sum(each.size for each in arrays.leaves(few.x)) / streams.count_examples(few)
-        return cls(
-            _PER_STEP + _PER_WEIGHT * count_weights(model.trainable_weights),
-            _PER_ACTIVATION * (work.activations + inputs)
-            + _PER_MULTIPLICATION * work.multiplications,
-        )
-
     def of_a_step(self, batch_size: float) -> float:
         return self.fixed + batch_size * self.per_example
 
@@ -123,15 +115,21 @@ class Planner:
     models: Sequence[keras.Model]
     data: TrainingData
     likelihood: Likelihoods
+    has_callbacks: bool = False
 
     @functools.cached_property
     def cost(self) -> Cost:
-        return Cost.of(self.models[0], self.data.some)
+        inputs = sum(each.size for each in arrays.leaves(self._few.x))
+        activations = self._work.activations + inputs / streams.count_examples(self._few)
+        return Cost(
+            _PER_STEP + _PER_WEIGHT * self._weights,
+            _PER_ACTIVATION * activations + _PER_MULTIPLICATION * self._work.multiplications,
+        )
 
     def is_cooled(self, temperature: float | None) -> bool:
-        """Whether a run with this temperature, or with an automatic one, may be colder than 1."""
+        """Whether this is a classifier whose temperature is below 1, or may be chosen so."""
         if temperature is not None:
-            return temperature < 1
+            return temperature < 1 and is_classifier(self.likelihood)
         return may_be_cooled(self.models[0], self.likelihood, self._targets)
 
     def choose(
@@ -161,12 +159,13 @@ class Planner:
         # An anchor stays near the weights only if the posterior has one mode, and is narrow.
         is_tall = data.size >= max(_FEWEST_ROWS_FOR_CONTROL_VARIATES, 10 * self._weights)
         is_simple = self._is_exact and is_linear(model) and not batch_norm_layers(model)
-        if has_control_variates := is_tall and is_simple and not full_batch:
+        is_compiled = can_compile_loop(model) and not self.has_callbacks
+        if has_control_variates := is_tall and is_simple and is_compiled and not full_batch:
             sampler = sampler._replace(exploration=0.3, tolerance=_TOLERANCE_OF_CONTROL_VARIATES)
         relaxing = 1 if has_control_variates else per_epoch
         return Recipe(
             *(batch_size, epochs, per_epoch, temperature, sampler),
-            draw_steps=_draw_steps(sampler, relaxing, sum(map(_bytes_of_a_draw, self.models))),
+            draw_steps=_draw_steps(sampler, relaxing, sum(map(bytes_of_a_draw, self.models))),
             is_weighted=data.some.sample_weight is not None,
             has_control_variates=has_control_variates,
         )
@@ -207,15 +206,21 @@ class Planner:
     @property
     def _targets(self) -> float:
         """Each pixel of a segmentation counts, and each example by its weight."""
-        some, heads = self.data.some, keras.tree.flatten(self.likelihood)
-        shape = arrays.leaves(some.y)[0].shape[1:] if len(heads) == 1 else ()
-        per_example = math.prod(shape) if len(shape) > 1 else 1
-        return self.data.size * self.data.mean_weight * per_example
+        return self.data.size * self.data.mean_weight * self._work.predictions
+
+    @functools.cached_property
+    def _few(self) -> Rows:
+        """Two examples, since a model may squeeze the batch's axis away if there is one."""
+        [few] = preprocess_call(self.models[0], [streams.first_examples(self.data.some, 2)])
+        return few
+
+    @functools.cached_property
+    def _work(self) -> Work:
+        return work_of_an_example(self.models[0], self._few)
 
     @property
     def _is_exact(self) -> bool:
-        """Whether the gradient of all the data would have no noise."""
-        return isinstance(self.data, InMemory) and not any(map(is_random, self.models))
+        return isinstance(self.data, InMemory) and all(map(has_exact_gradient, self.models))
 
     def _epochs(self, batch_size: int, *, is_cooled: bool) -> int:
         longest = np.clip(_STEPS_PER_WEIGHT * self._weights, _LONG_RUN, _LONGEST_RUN)
@@ -274,10 +279,6 @@ def _draw_steps(sampler: Automatic, relaxing: int, bytes_of_a_round: int) -> tup
     count = count_draws(sampler, relaxing, bytes_of_a_round)
     plan = Plan(sampler.rule([]).stages(None), per_cycle=count)
     return tuple(plan.between(0, sampler.steps).tolist())
-
-
-def _bytes_of_a_draw(model: keras.Model) -> int:
-    return sum(count_weights([v]) * np.dtype(v.dtype).itemsize for v in model.trainable_weights)
 
 
 def _nll(posterior: Posterior, block: Rows) -> float:

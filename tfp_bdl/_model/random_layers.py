@@ -69,7 +69,15 @@ def find_random_layers(model: keras.Layer) -> list[RandomLayer]:
 
 def is_random(model: keras.Layer) -> bool:
     """Whether the model has a variational layer, or a seed generator as Dropout does."""
-    return len(model.variables) > len(model.weights) or bool(find_random_layers(model))
+    # A recurrent cell has a generator even if it drops nothing.
+    cells = [each for each in keras_internals.all_layers(model) if hasattr(each, "state_size")]
+    idle = sum(
+        len(cell.variables) - len(cell.weights)
+        for cell in cells
+        if getattr(cell, "dropout", None) == getattr(cell, "recurrent_dropout", None) == 0
+        if len(keras_internals.all_layers(cell)) == 1
+    )
+    return len(model.variables) - idle > len(model.weights) or bool(find_random_layers(model))
 
 
 @contextlib.contextmanager

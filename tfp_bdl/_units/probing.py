@@ -65,10 +65,11 @@ class Response(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a forward pass computes for one example."""
+    """What a forward pass computes for one example. It has `predictions` for so many targets."""
 
     activations: float
     multiplications: float
+    predictions: int = 1
 
 
 def outputs(
@@ -123,10 +124,11 @@ def work_of_an_example(model: keras.Layer, batch: Rows) -> Work:
             vars(copy)["call"] = types.MethodType(call, copy)
 
     try:
-        outputs(model, batch.x, edit=edit)
+        first, *others = keras.tree.flatten(outputs(model, batch.x, edit=edit))
     except Exception:  # It may need a graph or a full batch, and an estimate must refuse no model.
         return Work(0, model.count_params())
-    return Work(*(counts / streams.count_examples(batch)).tolist())
+    activations, multiplications = (counts / streams.count_examples(batch)).tolist()
+    return Work(activations, multiplications, 1 if others else math.prod(first.shape[1:-1]))
 
 
 def first_reader(model: keras.Layer, x: Nest) -> tuple[keras.Layer, np.ndarray] | None:

@@ -11,9 +11,8 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from tfp_bdl._backend import replicas
 from tfp_bdl._base import Inputs
-from tfp_bdl._chain import Plan, has_stock_step
+from tfp_bdl._chain import Plan, has_exact_gradient, has_stock_step
 from tfp_bdl._data import (
     Fingerprint,
     Rows,
@@ -32,9 +31,7 @@ from tfp_bdl._model import (
     BATCH_NORM_BATCH_FACTOR,
     Blueprint,
     batch_norm_layers,
-    has_preprocessor,
     hash_users_code,
-    is_random,
     mark_preprocessed,
     outline_of,
 )
@@ -212,12 +209,11 @@ class Run:
         return Training(self.model, steps, per_pass, self._targets_per_example(), is_exact)
 
     def _is_exact(self, num_data: int) -> bool:
-        """Whether a step on all the data has no noise. Each replica normalises its own rows."""
-        model, fit = self.model, self.fit
+        """Whether a step on all the data has no noise."""
+        fit = self.fit
         if fit is None or not self.has_data_in_memory or count_fit_examples(fit) != num_data:
             return False
-        may_be_random = is_random(model) or has_preprocessor(model) or replicas.is_mirrored(model)
-        return has_stock_step(model) and not may_be_random
+        return has_exact_gradient(self.model)
 
     def _targets_per_example(self) -> float:
         outputs = keras.tree.flatten(self.symbolic_outputs()) if has_stock_step(self.model) else []

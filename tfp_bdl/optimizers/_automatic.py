@@ -14,6 +14,7 @@ from tfp_bdl._backend import Workers, compiling, ops, path_of, replicas, saved_v
 from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks, configs
 from tfp_bdl._chain import (
     KineticEnergy,
+    bytes_of_a_draw,
     count_draws,
     default_priors,
     default_settings,
@@ -322,9 +323,7 @@ class AutoSGHMC(Sampler):
             )
         self._set(usual._asdict())
         if _SAMPLES in names:
-            size = sum(
-                math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in model.trainable_weights
-            )
+            size = bytes_of_a_draw(model)
             self._samples_per_cycle = count_draws(self._settings, per_pass or 1, max(size, 1))
 
     def _carry_on(self, saved: dict[str, Any], step: int) -> None:
@@ -372,7 +371,8 @@ class AutoSGHMC(Sampler):
             return super()._new_priors(variables)
         with compiling.outside_trace():
             readable = [v if _has_value(v) else _zeros_like(v) for v in variables]
-            kind = {"is_cooled": self.temperature < 1, "classifies": self._classifies}
+            is_cooled = self._classifies and self.temperature < 1
+            kind = {"is_cooled": is_cooled, "classifies": self._classifies}
             return default_priors(readable, self.num_data, self._trained, **kind)
 
     def _chosen(self) -> dict[str, Any]:
@@ -387,9 +387,7 @@ class AutoSGHMC(Sampler):
     def _describe(self) -> dict[str, Any]:
         described = {name: getattr(self._settings, name) for name in _OF_THE_RULE}
         if self._chooses_prior and self.built:
-            texts = list(map(priors.describe, self._priors))
-            by_path = dict(zip(map(path_of, self._trainable_variables), texts, strict=True))
-            described["prior"] = texts[0] if len(set(texts)) == 1 else by_path
+            described["prior"] = priors.describe_each(self._trainable_variables, self._priors)
         return described
 
     def _require_length(self) -> None:

@@ -30,6 +30,7 @@ from tfp_bdl.priors._specs import around
 from tfp_bdl.priors._specs import by_path as by_path
 from tfp_bdl.priors._specs import check_spec as check_spec
 from tfp_bdl.priors._specs import describe as describe
+from tfp_bdl.priors._specs import describe_each as describe_each
 from tfp_bdl.priors._specs import deserialize as deserialize
 from tfp_bdl.priors._specs import factor_beside_loss as factor_beside_loss
 from tfp_bdl.priors._specs import has_regularizer as has_regularizer

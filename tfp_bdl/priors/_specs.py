@@ -158,6 +158,13 @@ def describe(prior: PriorSpec) -> Any:
     return None if prior is None else repr(prior)
 
 
+def describe_each(variables: Sequence[keras.Variable], each: Sequence[Prior | None]) -> Any:
+    """One text if the variables all have the same prior, and otherwise a dict by their paths."""
+    texts = list(map(describe, each))
+    by_variable = dict(zip(map(path_of, variables), texts, strict=True))
+    return texts[0] if len(set(texts)) == 1 else by_variable
+
+
 def deserialize(config: Any, custom_objects: dict[str, Any] | None = None) -> Any:
     """The inverse of `serialize`."""
     if config == "default":
