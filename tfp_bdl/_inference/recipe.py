@@ -27,7 +27,7 @@ from tfp_bdl._chain import (
 )
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
-from tfp_bdl._model import batch_norm_layers, preprocess_call
+from tfp_bdl._model import batch_norm_layers, is_random, preprocess_call
 from tfp_bdl._posterior import Posterior
 from tfp_bdl._rules import Automatic
 from tfp_bdl._units import Work, work_of_an_example
@@ -46,7 +46,8 @@ _SMALLEST_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 128, 1024
 _FEWEST_ROWS_FOR_CONTROL_VARIATES = 5000
 _TOLERANCE_OF_CONTROL_VARIATES = 0.02  # The noise that is left all falls in the stiffest direction.
 
-PILOT_TEMPERATURES = (1.0, 0.3, 0.03, 0.001)
+_PILOT_TEMPERATURES = (1.0, 0.3, 0.03, 0.001)
+_PILOT_TEMPERATURES_WITH_DROPOUT = (0.4, 0.15, 0.03, 0.001)  # Its noise adds to the sampler's.
 _FEWEST_PILOT_STEPS = 200
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.2, 20, 5000
 _STANDARD_ERRORS = 0.5  # A warmer pilot may lose to the best by so many.
@@ -194,9 +195,11 @@ class Planner:
         batch_size = min(recipe.batch_size, self.data.size)
         steps = max(recipe.steps / 2, min(recipe.steps, _FEWEST_PILOT_STEPS))
         epochs = math.ceil(steps / self.data.steps_per_epoch(batch_size))
+        has_dropout = is_random(self.models[0])
+        temperatures = _PILOT_TEMPERATURES_WITH_DROPOUT if has_dropout else _PILOT_TEMPERATURES
         return [
             self.choose(epochs=epochs, batch_size=batch_size, temperature=each)
-            for each in PILOT_TEMPERATURES
+            for each in temperatures
         ]
 
     @property
