@@ -24,7 +24,7 @@ _WEIGHTS_PER_EXAMPLE = 10
 _VAGUE_WEIGHTS = 2.0
 # A kernel's scale times the root of its fan-in. At temperature 1 a narrow prior would underfit. In
 # a cooled run the prior's main job is to be the optimising stage's weight decay.
-_GAIN, _COOLED_GAIN = 5.0, 1.0
+_GAIN, _COOLED_GAIN = 5.0, math.sqrt(2)
 _COOLED_GAIN_OF_A_HEAD = 2.0  # Trained features cannot grow to make up for a small head.
 _SCALE_OF_A_TRAINED_VECTOR, _NARROWEST = 0.01, 1e-4
 
