@@ -199,7 +199,7 @@ class RunningChain:
 class SideBySide:
     """Runs chains through the compiled loop, on a thread for each core.
 
-    It keeps its loops, so a trial, the pilot chains and the final chains compile once between them.
+    It keeps its loops, so a trial and the chains on the same rows compile once between them.
     `ThroughFit` has the same attributes and methods.
 
     Attributes:

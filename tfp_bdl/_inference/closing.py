@@ -33,7 +33,7 @@ from tfp_bdl._store import Chain
 from tfp_bdl.likelihoods import Scorer
 
 _MOST_OUTPUTS = 2**24  # The most numbers that the closing line predicts.
-_FEWEST_ROWS, _MOST_ROWS = 256, 2048  # Of validation data, if it has so many.
+_FEWEST_ROWS, MOST_ROWS_IN_CLOSING = 256, 2048  # Of validation data, if it has so many.
 _FALSE_ALARMS = 1e-3
 _LEAST_EXCESS = 0.01  # In nats for each example.
 
@@ -136,7 +136,7 @@ def _describe_agreement(posterior: Posterior, heads: list[HeadDraws]) -> str:
 def _most_rows(posterior: Posterior, some: Rows) -> int:
     """Each draw runs on each row, so the rows are few beside those of an epoch."""
     num_data = draws_of(posterior).chains[0].settings["num_data"]
-    rows = int(np.clip(num_data // 4, _FEWEST_ROWS, _MOST_ROWS))
+    rows = int(np.clip(num_data // 4, _FEWEST_ROWS, MOST_ROWS_IN_CLOSING))
     if streams.is_joined(some):
         return rows
     one = posterior[0].predict_draws(arrays.take(some.x, slice(1)), verbose=0)

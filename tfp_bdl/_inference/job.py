@@ -15,6 +15,7 @@ from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference import recipe as recipes
 from tfp_bdl._inference.budget import Budget, Planned, Runner, Stage
 from tfp_bdl._inference.chain import RunningChain, SideBySide
+from tfp_bdl._inference.closing import MOST_ROWS_IN_CLOSING
 from tfp_bdl._inference.data import InMemory, TrainingData
 from tfp_bdl._inference.directory import SampleDirectory, identify_call
 from tfp_bdl._inference.fitted import ThroughFit
@@ -39,7 +40,6 @@ from tfp_bdl._store import Chain
 from tfp_bdl._units import network_of, trained_weights, units_of, with_floors, wrap_in_units
 from tfp_bdl.likelihoods import Likelihoods
 
-_MOST_ROWS_IN_CLOSING = 2048
 _BATCHES_TO_CHECK, _MOST_ROWS_AT_A_TIME = 256, 4096  # For the first pass over the data.
 _FEWEST_STEPS_TO_TUNE = 400  # Pilot chains for a shorter run would say little.
 _SHARE_OF_A_SECOND_TRIAL = 0.2  # The most of a budget that timing a smaller batch may take.
@@ -199,7 +199,7 @@ class Job:
     def last_stage(self, chains: Sequence[Planned], verbose: Verbose) -> Stage:
         """With the predictions that the closing line makes."""
         rows = self._count(self.held_out) or streams.count_examples(self.data.some)
-        predicted = min(rows, _MOST_ROWS_IN_CLOSING) if verbose else 0
+        predicted = min(rows, MOST_ROWS_IN_CLOSING) if verbose else 0
         return Stage(self.runner, chains, self.recipe, predicted)
 
     def fit_into(self, budget: Budget, seconds_for: Callable[[int], float]) -> None:
