@@ -10,7 +10,7 @@ from tests.inference.test_exact import COPIES, whitened
 from tfp_bdl._chain import Loop
 from tfp_bdl._inference import budget, chain, job, recipe
 from tfp_bdl._inference.data import read
-from tfp_bdl._inference.models import Asked, FromScratch
+from tfp_bdl._inference.origins import Asked, FromScratch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 

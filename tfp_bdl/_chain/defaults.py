@@ -22,10 +22,9 @@ from tfp_bdl.likelihoods import Likelihoods
 # With this many weights for each example, the data says little about a layer's scale.
 _WEIGHTS_PER_EXAMPLE = 10
 _VAGUE_WEIGHTS = 2.0
-# A kernel's scale times the root of its fan-in. At temperature 1 a narrow prior would underfit. In
-# a cooled run the prior's main job is to be the optimising stage's weight decay.
-_GAIN, _COOLED_GAIN = 5.0, math.sqrt(2)
-_COOLED_GAIN_OF_A_HEAD = 2.0  # Trained features cannot grow to make up for a small head.
+# A kernel's scale times the root of its fan-in. At temperature 1 a narrow prior would underfit. A
+# cooled run fits more closely, and needs a narrower one.
+_GAIN, _COOLED_GAIN = 5.0, 2.0
 _SCALE_OF_A_TRAINED_VECTOR, _NARROWEST = 0.01, 1e-4
 
 _AUGMENTATION = ("Rand", "AugMix", "CutMix", "MixUp")  # How the names of Keras's layers begin.
@@ -48,9 +47,7 @@ def default_priors(
     first_kernel = [each for each in matrices if each.name != "embeddings"][:1]
     # A regression's length scale is that of its first kernel, and only the data can tell it.
     inferred = set() if is_cooled else set(map(id, tables if classifies else tables + first_kernel))
-    gain = _GAIN
-    if is_cooled:
-        gain = _COOLED_GAIN_OF_A_HEAD if trained else _COOLED_GAIN
+    gain = _COOLED_GAIN if is_cooled else _GAIN
 
     def prior_of(variable: keras.Variable) -> priors.Prior | None:
         if priors.has_regularizer(variable):

@@ -16,7 +16,8 @@ from tfp_bdl import priors
 from tfp_bdl._chain import Checkpoint, Recorder, RunDirectory
 from tfp_bdl._data import Rows, arrays
 from tfp_bdl._inference.data import InMemory, TrainingData, fingerprint_of
-from tfp_bdl._inference.models import Asked, Standardization, read_priors
+from tfp_bdl._inference.models import Standardization, read_priors
+from tfp_bdl._inference.origins import Asked
 from tfp_bdl._inference.recipe import Recipe
 from tfp_bdl._model import (
     Blueprint,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -12,6 +13,7 @@ from tfp_bdl import priors
 from tfp_bdl._base import Progress, Verbose
 from tfp_bdl._chain import Recorder, can_compile_loop, default_priors, is_classifier, new_chain
 from tfp_bdl._data import Rows, arrays, streams
+from tfp_bdl._inference import pilots as piloting
 from tfp_bdl._inference import recipe as recipes
 from tfp_bdl._inference.budget import Budget, Planned, Runner, Stage
 from tfp_bdl._inference.chain import RunningChain, SideBySide
@@ -20,16 +22,14 @@ from tfp_bdl._inference.data import InMemory, TrainingData
 from tfp_bdl._inference.directory import SampleDirectory, identify_call
 from tfp_bdl._inference.fitted import ThroughFit
 from tfp_bdl._inference.models import (
-    Asked,
-    CarriedOn,
     ChainStart,
-    FromScratch,
     Standardization,
     initial_loss,
     likelihood_of,
     refusing_untraceable,
     start_chains,
 )
+from tfp_bdl._inference.origins import Asked, CarriedOn, FromScratch
 from tfp_bdl._model import (
     BATCH_NORM_BATCH_FACTOR,
     for_last_activations,
@@ -55,7 +55,8 @@ class Job:
         is_users_model: Whether the model is the user's own, which must not be changed.
         is_resumed: Whether `recipe` is a directory's, and so cannot change.
         is_by_budget: Whether `max_seconds` set the length.
-        pilots: The planner of any chains that choose the temperature, and the rows that score them.
+        pilots: What plans and scores any chains that choose the temperature.
+        pilot_starts: The starts that they take in turn, which have not seen the data.
         pilot_epochs: The epochs that those chains have taken, in all.
     """
 
@@ -73,7 +74,8 @@ class Job:
     first_loss: float
     is_users_model: bool
     is_resumed: bool
-    pilots: tuple[recipes.Planner, Rows] | None
+    pilots: piloting.Pilots | None
+    pilot_starts: list[ChainStart]
     has_noise_floor: bool
     is_by_budget: bool
     pilot_epochs: int
@@ -147,7 +149,7 @@ class Job:
             loss = score(first, likelihood, data.to_check())
 
         starts = start_chains(first, [wrapped[m] for m in models], seeds, priors_of, data.some)
-        starts = origin.moved(starts)
+        unfitted, starts = list(map(origin.unfitted, starts)), origin.moved(starts)
         inputs = batches if any(start.refresher for start in starts) else []
         for start in starts:
             if start.refresher:  # This traces the pass on the main thread, and fails early.
@@ -163,7 +165,8 @@ class Job:
             is_resumed=bool(stored),
             is_by_budget=bool(stored and stored.settings.get("is_by_budget")),
             pilot_epochs=stored.settings.get("pilot_epochs", 0) if stored else 0,
-            pilots=planner.for_pilots(held_out) if tunes else None,
+            pilots=piloting.Pilots.of(planner, held_out) if tunes else None,
+            pilot_starts=unfitted,
             has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
         )
 
@@ -175,7 +178,7 @@ class Job:
     def pilots_runner(self) -> Runner:
         """It has no callbacks."""
         assert self.pilots is not None
-        data = self.pilots[0].data
+        data = self.pilots.planner.data
         return (
             self.runner if data is self.data and not self.callbacks else self._new_runner(data, [])
         )
@@ -191,10 +194,12 @@ class Job:
         last = self.last_stage([Planned(start, recipe) for start in self.starts], verbose)
         if self.pilots is None:
             return [last]
-        planner, held_out = self.pilots
-        pilots = [Planned(self.starts[0], each) for each in planner.pilots(recipe)]
-        trial = planner.pilots(self.recipe)[0]
-        return [Stage(self.pilots_runner, pilots, trial, self._count(held_out)), last]
+        trial, predicted = (
+            self._plan_pilots(self.recipe)[0].recipe,
+            self._count(self.pilots.held_out),
+        )
+        predicted *= piloting.MOST_SCORINGS if self.starts[1:] else 1
+        return [Stage(self.pilots_runner, self._plan_pilots(recipe), trial, predicted), last]
 
     def last_stage(self, chains: Sequence[Planned], verbose: Verbose) -> Stage:
         """With the predictions that the closing line makes."""
@@ -226,19 +231,21 @@ class Job:
         self.is_by_budget = epochs != self.asked.epochs
 
     def pilot_chains(self) -> list[RunningChain]:
-        """A chain at each temperature, all from one start and on the same batches."""
-        assert self.pilots is not None
-        start = self.starts[0]
         return [
             RunningChain(start, recipe, Recorder(self._new_chain(start)), self.inputs)
-            for recipe in self.pilots[0].pilots(self.recipe)
+            for start, recipe, _ in self._plan_pilots(self.recipe)
         ]
 
-    def take_best_temperature(self, pilots: Sequence[RunningChain]) -> None:
+    def follow_best_pilots(self, pilots: Sequence[RunningChain]) -> None:
         assert self.pilots is not None
-        posteriors = {pilot.recipe.temperature: self.posterior_of([pilot]) for pilot in pilots}
-        best = recipes.choose_temperature(posteriors, self.pilots[1])
-        self.recipe = self.recipe_with(temperature=best)
+        temperature, epochs = piloting.choose(
+            [pilot.recipe for pilot in pilots],
+            lambda group: self.posterior_of([pilots[i] for i in group]),
+            self.pilots.held_out,
+            for_several_chains=len(self.starts) > 1,
+        )
+        self.recipe = self.recipe_with(temperature=temperature, epochs=epochs or self.recipe.epochs)
+        self.is_by_budget &= epochs is None
         self.pilot_epochs = sum(pilot.recipe.epochs for pilot in pilots)
 
     def make_chains(self, directory: SampleDirectory | None) -> list[RunningChain]:
@@ -260,6 +267,12 @@ class Job:
     def posterior_of(self, chains: Sequence[RunningChain]) -> Posterior:
         draws = [draw for chain in chains for draw in chain.recorder.in_order()]
         return Posterior(draws, self.likelihood)
+
+    def _plan_pilots(self, recipe: recipes.Recipe) -> list[Planned]:
+        assert self.pilots is not None
+        is_length_free = self.asked.epochs is None or self.asked.has_budget
+        trials = self.pilots.recipes(recipe, may_stop_early=is_length_free)
+        return list(map(Planned, itertools.cycle(self.pilot_starts), trials))
 
     def _new_runner(
         self, data: TrainingData, callbacks: Sequence[keras.callbacks.Callback]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -23,12 +23,10 @@ from tfp_bdl._chain import (
     is_classifier,
     is_linear,
     may_be_cooled,
-    reads_images,
 )
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
-from tfp_bdl._model import batch_norm_layers, is_random, preprocess_call
-from tfp_bdl._posterior import Posterior
+from tfp_bdl._model import batch_norm_layers, preprocess_call
 from tfp_bdl._rules import Automatic
 from tfp_bdl._units import Work, work_of_an_example
 from tfp_bdl.likelihoods import Likelihoods
@@ -37,21 +35,15 @@ from tfp_bdl.likelihoods import Likelihoods
 # it. The work is counted, and not timed, so that a seed gives the same run on any machine.
 _PER_STEP, _PER_WEIGHT, _PER_ACTIVATION, _PER_MULTIPLICATION = 3e-5, 1e-8, 5e-9, 5e-11
 # A cooled chain mostly optimises, so it gains little from length, and pilots may come before it.
-_SECONDS_OF_A_CHAIN, _SECONDS_OF_A_COOLED_CHAIN = 18.0, 5.0
+_SECONDS_OF_A_CHAIN, _SECONDS_OF_A_COOLED_CHAIN = 18.0, 2.0
 
 _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1700, 12_000, 40_000
-_STEPS_PER_WEIGHT = 40  # A larger network has more to explore.
+_LONGEST_COOLED_RUN = 6000
+_STEPS_PER_WEIGHT, _COOLED_STEPS_PER_WEIGHT = 40, 1  # A larger network has more to explore.
 _FEWEST_EPOCHS, _FEWEST_AUGMENTED_EPOCHS = 20, 40
 _SMALLEST_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 128, 1024
 _FEWEST_ROWS_FOR_CONTROL_VARIATES = 5000
 _TOLERANCE_OF_CONTROL_VARIATES = 0.02  # The noise that is left all falls in the stiffest direction.
-
-_PILOT_TEMPERATURES = (1.0, 0.3, 0.03, 0.001)
-_PILOT_TEMPERATURES_WITH_DROPOUT = (0.4, 0.15, 0.03, 0.001)  # Its noise adds to the sampler's.
-_FEWEST_PILOT_STEPS = 200
-_HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.2, 20, 5000
-_STANDARD_ERRORS = 0.5  # A warmer pilot may lose to the best by so many.
-_BLOCKS, _ROWS_AT_A_TIME = 32, 2**15  # The standard error is estimated from blocks of examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +126,12 @@ class Planner:
         return may_be_cooled(self.models[0], self.likelihood, self._targets)
 
     def choose(
-        self, *, epochs: int | None, batch_size: int | None, temperature: float | None
+        self,
+        *,
+        epochs: int | None,
+        batch_size: int | None,
+        temperature: float | None,
+        most_draws: float = math.inf,
     ) -> Recipe:
         """Chooses each setting that is None.
 
@@ -166,41 +163,12 @@ class Planner:
         relaxing = 1 if has_control_variates else per_epoch
         return Recipe(
             *(batch_size, epochs, per_epoch, temperature, sampler),
-            draw_steps=_draw_steps(sampler, relaxing, sum(map(bytes_of_a_draw, self.models))),
+            draw_steps=_draw_steps(
+                sampler, relaxing, sum(map(bytes_of_a_draw, self.models)), most_draws
+            ),
             is_weighted=data.some.sample_weight is not None,
             has_control_variates=has_control_variates,
         )
-
-    def for_pilots(self, held_out: Rows | None) -> tuple[Self, Rows] | None:
-        """The planner of the pilot chains and the rows to score them on; None if none should run.
-
-        Without `held_out`, they leave out some training rows. Images that are augmented, as a
-        dataset's may be, are cooled with no pilots.
-        """
-        if not self.is_cooled(None):
-            return None
-        if held_out is not None:
-            return self, held_out
-        count = min(int(_HELD_OUT_SHARE * self.data.size), _MOST_HELD_OUT)
-        may_augment = augments if isinstance(self.data, InMemory) else reads_images
-        if may_augment(self.models[0]) or count * self.data.mean_weight < _FEWEST_HELD_OUT:
-            return None
-        if (whole := self.data.in_memory()) is None:
-            return None
-        data, held_out = whole.split(count)
-        return dataclasses.replace(self, data=data), held_out
-
-    def pilots(self, recipe: Recipe) -> list[Recipe]:
-        """A chain at each temperature, about half as long as those of `recipe`."""
-        batch_size = min(recipe.batch_size, self.data.size)
-        steps = max(recipe.steps / 2, min(recipe.steps, _FEWEST_PILOT_STEPS))
-        epochs = math.ceil(steps / self.data.steps_per_epoch(batch_size))
-        has_dropout = is_random(self.models[0])
-        temperatures = _PILOT_TEMPERATURES_WITH_DROPOUT if has_dropout else _PILOT_TEMPERATURES
-        return [
-            self.choose(epochs=epochs, batch_size=batch_size, temperature=each)
-            for each in temperatures
-        ]
 
     @property
     def _weights(self) -> int:
@@ -227,9 +195,12 @@ class Planner:
 
     def _epochs(self, batch_size: int, *, is_cooled: bool) -> int:
         longest = np.clip(_STEPS_PER_WEIGHT * self._weights, _LONG_RUN, _LONGEST_RUN)
-        seconds = _SECONDS_OF_A_COOLED_CHAIN if is_cooled else _SECONDS_OF_A_CHAIN
-        affordable = seconds / self.cost.of_a_step(batch_size)
-        steps = min(affordable, _SHORT_RUN if is_cooled else longest)
+        seconds = _SECONDS_OF_A_CHAIN
+        if is_cooled:
+            steps = _COOLED_STEPS_PER_WEIGHT * self._weights
+            longest = np.clip(steps, _SHORT_RUN, _LONGEST_COOLED_RUN)
+            seconds = _SECONDS_OF_A_COOLED_CHAIN
+        steps = min(seconds / self.cost.of_a_step(batch_size), longest)
         per_epoch = self.data.steps_per_epoch(batch_size)
         least = _FEWEST_AUGMENTED_EPOCHS if augments(self.models[0]) else _FEWEST_EPOCHS
         return max(math.ceil(steps / per_epoch), least, fewest_epochs(per_epoch))
@@ -243,10 +214,12 @@ class Planner:
             return data.batch_size
         if given is not None:
             return min(given, data.size)
-        efficient = 4 * cost.fixed / cost.per_example  # A fifth of such a step's time is fixed.
-        size = np.clip(max(data.size / 512, efficient), _USUAL_BATCH, _LARGEST_BATCH)
-        if self._is_exact and _LONG_RUN * cost.of_a_step(data.size) <= _SECONDS_OF_A_CHAIN:
-            size = data.size
+        size = np.clip(data.size / 512, _USUAL_BATCH, _LARGEST_BATCH)
+        if not is_cooled:  # Sampling gains from exact gradients, and optimising from more steps.
+            efficient = 4 * cost.fixed / cost.per_example  # A fifth of such a step's time is fixed.
+            size = np.clip(efficient, size, _LARGEST_BATCH)
+            if self._is_exact and _LONG_RUN * cost.of_a_step(data.size) <= _SECONDS_OF_A_CHAIN:
+                size = data.size
         epochs = epochs or self._epochs(int(min(size, data.size)), is_cooled=is_cooled)
         if epochs * data.size < _SHORT_RUN * size:  # Smaller batches give more steps.
             # A batch of a few examples would spend its time on updating the weights.
@@ -261,47 +234,11 @@ def fewest_epochs(steps_per_epoch: int) -> int:
     return math.ceil(_FEWEST_STEPS / steps_per_epoch)
 
 
-def choose_temperature(pilots: Mapping[float, Posterior], held_out: Rows) -> float:
-    """The temperature of the warmest pilot that is about as good as the best on `held_out`."""
-    totals, sizes = [], []
-    for block in _blocks(held_out):
-        counts = arrays.example_weights(block.sample_weight)
-        if size := streams.count_examples(block) if counts is None else counts.sum():
-            totals.append([size * _nll(pilot, block) for pilot in pilots.values()])
-            sizes.append(size)
-    if not totals:
-        return max(pilots)
-    losses = dict(zip(pilots, np.transpose(totals), strict=True))
-    best = min(losses.values(), key=np.sum)
-    return max((t for t in pilots if _is_as_good(losses[t], best, np.array(sizes))), default=1.0)
-
-
-def _draw_steps(sampler: Automatic, relaxing: int, bytes_of_a_round: int) -> tuple[int, ...]:
+def _draw_steps(
+    sampler: Automatic, relaxing: int, bytes_of_a_round: int, most: float
+) -> tuple[int, ...]:
     """`relaxing` is the fewest steps in which the weights can move far, as noise allows."""
     assert sampler.steps is not None
-    count = count_draws(sampler, relaxing, bytes_of_a_round)
+    count = int(min(count_draws(sampler, relaxing, bytes_of_a_round), most))
     plan = Plan(sampler.rule([]).stages(None), per_cycle=count)
     return tuple(plan.between(0, sampler.steps).tolist())
-
-
-def _nll(posterior: Posterior, block: Rows) -> float:
-    x, y, weights = Rows(iter([tuple(block)])) if streams.is_joined(block) else block
-    return posterior.evaluate(x, y, sample_weight=weights, verbose=0)["nll"]
-
-
-def _is_as_good(losses: np.ndarray, best: np.ndarray, sizes: np.ndarray) -> bool:
-    """Each argument has a total for each block of examples."""
-    excess, count = losses - best, len(sizes)
-    if count < _BLOCKS // 4:
-        return True
-    error = np.std(excess - excess.sum() * sizes / sizes.sum(), ddof=1) * np.sqrt(count)
-    return bool(excess.sum() <= _STANDARD_ERRORS * error)
-
-
-def _blocks(held_out: Rows) -> Iterator[Rows]:
-    """The blocks are strided, so that they are alike even if the examples are sorted."""
-    num_batches = arrays.count_batches(held_out.x, _ROWS_AT_A_TIME) or _BLOCKS
-    for batch in streams.weighted(*held_out, _ROWS_AT_A_TIME):
-        lengths = {len(leaf) for leaf in arrays.leaves(batch)}
-        count = min(-(-_BLOCKS // num_batches), *lengths) if len(lengths) == 1 else 1
-        yield from (arrays.take(batch, slice(start, None, count)) for start in range(count))

@@ -26,7 +26,7 @@ from tfp_bdl._inference.closing import closing_line
 from tfp_bdl._inference.data import TrainingData, held_out_data, read
 from tfp_bdl._inference.directory import SampleDirectory
 from tfp_bdl._inference.job import Job, run_chains
-from tfp_bdl._inference.models import Asked, CarriedOn, FromScratch, ModelSource
+from tfp_bdl._inference.origins import Asked, CarriedOn, FromScratch, ModelSource
 from tfp_bdl._keras import datasets
 from tfp_bdl._posterior import (
     Posterior,
@@ -113,7 +113,8 @@ def sample(
         batch_size: The number of examples in a step. A dataset keeps its own batches.
         temperature: 1 samples the Bayesian posterior, and a lower value samples a colder one.
             `"auto"` is 1, except for a classifier with many weights for its examples. Short pilot
-            chains then choose it, on held-out training rows that the final chains use too. For a
+            chains then choose it, on held-out training rows that the final chains use too. If an
+            ensemble that stops early does best there, they shorten the chains too. For a large
             dataset, augmented images or a very short run, it follows from the model's size.
         num_data: The number of training examples, for a dataset that does not say how long it is.
         validation_data: `(x, y)`, `(x, y, sample_weight)` or a finite dataset. Any pilot chains
@@ -190,17 +191,14 @@ def _run(
     if job.pilots:
         pilots = job.pilot_chains()
         if verbose:
-            temperatures = tuple(pilot.recipe.temperature for pilot in pilots)
             rows = "`validation_data`" if job.held_out else "some held-out training rows"
-            text = f"Choosing among the temperatures {temperatures} on {rows}."
+            text = f"Choosing the temperature by {len(pilots)} pilot chains, scored on {rows}."
             if forecast:
                 seconds = forecast.seconds(job.stages(job.recipe.epochs, verbose))
                 text += f" With the chains, that will take {describe_duration(seconds)}."
             print(text)
         run_chains(job.pilots_runner, pilots, verbose)
-        job.take_best_temperature(
-            [p for p in pilots if p.is_finished] or _chains_with_draws(pilots)
-        )
+        job.follow_best_pilots([p for p in pilots if p.is_finished] or _chains_with_draws(pilots))
 
     if not job.is_resumed:
         _warn_if_short(job)
@@ -225,6 +223,8 @@ def _run(
 
 def _warn_if_short(job: Job) -> None:
     recipe = job.recipe
+    if job.asked.epochs is None and not job.is_by_budget and recipe.temperature < 1:
+        return  # Such chains mostly optimise, and `sample` chose for how long.
     if problem := recipe.sampler.shortfall(recipe.batch_size, recipe.temperature):
         limit = "max_seconds" if job.is_by_budget else "epochs"
         warn(f"Each chain {problem}, so its draws may be too far apart. Raise `{limit}`.")

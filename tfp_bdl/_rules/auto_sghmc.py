@@ -121,6 +121,7 @@ class Automatic(NamedTuple):
             restart=self.restart,
             momentum=self.momentum,
             largest_step_size=_LARGEST_STEP_SIZE * self.num_data / unit,
+            unit_temperature=unit / self.num_data,
             sizes=tuple(sizes),
             full_batch=self.full_batch,
         )
@@ -166,6 +167,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         tolerance: It may be a tensor, so that chains at several temperatures share one trace.
         excess_loss: On the energy's scale.
         largest_step_size: A cap, for a weight whose gradient never changes, so that d is 0.
+        unit_temperature: A step's temperature when the user's is 1.
         sizes: The number of weights in each variable of the model.
     """
 
@@ -176,6 +178,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     restart: float
     momentum: float
     largest_step_size: float
+    unit_temperature: float
     sizes: tuple[int, ...] = ()
     full_batch: bool = False
 
@@ -237,14 +240,17 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
             ops.cast(n, weights.dtype) for n in (self._age(step), self.lengths.optimising)
         )
         peak = descent.peak_rate(weights, state.origin, step, length)
+        share = descent.share_of_peak(age, length)
         displacement, direction = descent.descend(
             ops.where(age > 0, state.momenta, 0),
             state.last_gradient,
             state.roughness / 2,
             noise,
-            peak * descent.share_of_peak(age, length),
+            peak * share,
             step,
         )
+        temperature = step.temperature / self.unit_temperature
+        displacement -= descent.cold_decay(temperature, share, length, step)
         is_first_cycle = ops.cast(step.index, "int64") < self.lengths.cycle
         restarts = ops.equal(self._age(step), self.lengths.before_restart) & ~is_first_cycle
         displacement += self.restart * ops.cast(restarts, weights.dtype) * (state.origin - weights)

@@ -1,7 +1,7 @@
 """The optimising stage of `AutoSGHMC`: Muon for convolutions and attention, and Adam elsewhere.
 
 Muon (Jordan et al. 2024) replaces Adam's direction for a kernel by the nearest orthogonal matrix,
-so that every direction learns at the same speed. Three things are added, so that nothing needs
+so that every direction learns at the same speed. Four things are added, so that nothing needs
 tuning:
 
 - The learning rate is relative to the size of a variable's weights. So it suits any loss, and
@@ -9,6 +9,8 @@ tuning:
 - The prior acts as a decoupled weight decay, just strong enough to keep the weights at its scale.
 - The gradient gets the noise of Langevin dynamics at part of the chain's temperature. That keeps
   the stage from fitting the data's noise, as early stopping would.
+- A cold chain has little of that noise, so a further decay takes its place. That also removes the
+  random initial weights wherever the data says nothing, as in the embeddings of rare words.
 """
 
 import math
@@ -27,9 +29,10 @@ _LARGEST_RELATIVE_RATE = 0.2
 _SIZE_OF_A_VECTOR = 0.1  # A bias starts at 0 and a gain at 1, which says nothing of their steps.
 _SMALLEST_MATRIX = 0.01
 _SHARE_OF_DISTANCE = 0.25
-_MOST_POOLING = 100.0  # So that a feature in small units, or a rare embedding, still learns.
-_DECAY = 1.5  # Independent steps would need 0.5, but successive gradients agree, and go further.
+_DECAY = 0.75  # Independent steps would need 0.5, but successive gradients agree, and go further.
 _SHARE_OF_TEMPERATURE = 0.2  # At the whole temperature, a chain is slow to find a close fit.
+_COLDEST_FOR_DECAY = 1e-6
+_MOST_DECAY = 0.25  # Of the relative rate. With more, a short stage shrinks the network to nothing.
 
 # The polynomial of Jordan et al. Five rounds of it bring the singular values near 1.
 _NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5
@@ -39,18 +42,29 @@ _TINY = 1e-30
 
 def peak_rate(weights: Tensor, origin: Tensor, step: Step, length: Tensor) -> Tensor:
     """Each variable's largest learning rate, in a stage of `length` steps."""
-    is_matrix = step.by_shape(lambda shape: len(shape) > 1, weights)
+    is_matrix = _is_matrix(weights, step)
     initial = ops.maximum(_root_mean_square(origin, step), _SMALLEST_MATRIX)
     size = ops.minimum(is_matrix * initial + (1 - is_matrix) * _SIZE_OF_A_VECTOR, step.prior_scale)
     # A variable that has far to go speeds up as it goes.
     size = ops.maximum(size, _SHARE_OF_DISTANCE * _root_mean_square(weights - origin, step))
-    return size * ops.minimum(ops.sqrt(_TURNOVER / length), _LARGEST_RELATIVE_RATE)
+    return size * _relative_rate(length)
 
 
 def share_of_peak(age: Tensor, length: Tensor) -> Tensor:
     """A short warm-up, and then a straight line down. It is above 0 throughout the stage."""
     warmth = ops.minimum((age + 1) / ops.minimum(length / 10, _LONGEST_WARM_UP), 1)
     return warmth * (1 - age / length)
+
+
+def cold_decay(temperature: Tensor, share: Tensor, length: Tensor, step: Step) -> Tensor:
+    """What one step takes off a kernel, so that the stage shrinks it by the factor `temperature`.
+
+    That is on the user's scale, and `share` is `share_of_peak`. The decay falls faster than the
+    learning rate does, so the stage still ends at a mode. At 0, a chain is a plain optimizer.
+    """
+    in_all = ops.where(temperature > 0, -ops.log(ops.clip(temperature, _COLDEST_FOR_DECAY, 1)), 0)
+    peak = ops.minimum(3 * in_all / length, _MOST_DECAY * _relative_rate(length))
+    return peak * ops.square(share) * _is_matrix(step.prior_offset, step) * step.prior_offset
 
 
 def descend(
@@ -60,8 +74,6 @@ def descend(
 
     `variance` is that of the gradient's minibatch noise.
     """
-    # Adam would amplify a weight that the data hardly uses, which generalises worse than SGD does.
-    variance = ops.maximum(variance, ops.minimum(step.mean(variance), _MOST_POOLING * variance))
     # Langevin dynamics with the step size rate / deviation needs a gradient whose noise has the
     # variance 2 temperature deviation / rate. This solves for the deviation of both noises.
     heat = _SHARE_OF_TEMPERATURE * step.temperature / rate
@@ -95,6 +107,14 @@ def _orthogonalised(values: Tensor, shape: Sequence[int]) -> Tensor:
     start = ops.cast(0, "int32"), matrix / norm
     _, matrix = ops.while_loop(lambda count, _: count < _ROUNDS, one_round, start)
     return ops.reshape(matrix * (norm / _norm(matrix)), values.shape)
+
+
+def _relative_rate(length: Tensor) -> Tensor:
+    return ops.minimum(ops.sqrt(_TURNOVER / length), _LARGEST_RELATIVE_RATE)
+
+
+def _is_matrix(values: Tensor, step: Step) -> Tensor:
+    return step.by_shape(lambda shape: len(shape) > 1, values)
 
 
 def _norm(matrices: Tensor) -> Tensor:
