@@ -2,6 +2,7 @@
 
 Every result is kept in the output folder and is not repeated. With --validation the scores are on
 the validation rows, for choosing defaults. `sample` never sees those rows, unlike the rival.
+The rival, whose search takes minutes, and `laplace` around its network run for the seed 0 alone.
 """
 
 import argparse
@@ -44,8 +45,10 @@ def run_sample(problem, rival, seed, args):
 
 
 def run_rival(problem, rival, seed, args):
-    ours = json.loads(path_of(args, "sample", seed).read_text())
-    return rival.scores(ours["epochs_in_all"], seed, args.part)
+    """It may spend as much as the costliest of our runs."""
+    paths = [path_of(args, "sample", each) for each in args.seeds]
+    epochs = max(json.loads(path.read_text())["epochs_in_all"] for path in paths)
+    return rival.scores(epochs, seed, args.part)
 
 
 def run_laplace(problem, rival, seed, args):
@@ -91,10 +94,10 @@ def main():
     for args.row in args.rows:  # noqa: B020
         problem = problems.ROWS[args.row](folders)
         rival = Rival(problem, args.output / args.row)
-        for seed in args.seeds:
-            for method in args.methods:
+        for method in args.methods:
+            for seed in args.seeds:
                 path = path_of(args, method, seed)
-                is_due = method != "laplace" or (problem.classifies and not seed)
+                is_due = method == "sample" or (not seed and (method == "rival" or problem.classifies))
                 if is_due and not path.exists():
                     found = METHODS[method](problem, rival, seed, args)
                     path.write_text(json.dumps(found, default=np.generic.item))

@@ -23,6 +23,7 @@ import tfp_bdl as bdl
 MOST_NETWORKS = 8
 _MOST_MOVES = 3
 _ROWS_AT_A_TIME = 1000
+_USUAL_LOG_FACTOR = 0.25
 
 
 class Settings(NamedTuple):
@@ -115,12 +116,17 @@ class Rival:
     def _validation_nll(self, members):
         return self._calibrated([each.validation for each in members])[0]
 
-    def _calibrated(self, outputs):
-        """The lowest validation NLL, and the function from outputs to the prediction with it."""
+    def _calibrated(self, outputs, usual=_USUAL_LOG_FACTOR):
+        """The lowest validation NLL, and the function from outputs to the prediction with it.
+
+        The factor's log has a normal prior of scale `usual`. Without it, a few hundred rows with no
+        mistake among them would make the prediction far too sharp.
+        """
         outputs, y, fits = np.array(outputs, float), self.problem.validation[1], []
+        penalty = 1 / (2 * usual**2 * y.size)
         for kind in (_scale_members, _scale_their_mean) if self.problem.classifies else (Normals,):
             found = optimize.minimize_scalar(
-                lambda log, kind=kind: kind(outputs, math.exp(log)).nll(y),
+                lambda log, kind=kind: kind(outputs, math.exp(log)).nll(y) + penalty * log**2,
                 bounds=(-2, 2),
                 options={"xatol": 0.01},
             )
@@ -145,7 +151,7 @@ class Rival:
         best = [math.inf, model.get_weights()]
 
         def keep_the_best(epoch, logs):
-            nll = self._calibrated([_outputs(model, problem.validation[0])])[0]
+            nll = self._calibrated([_outputs(model, problem.validation[0])], math.inf)[0]
             if nll < best[0]:
                 best[:] = nll, model.get_weights()
 
