@@ -97,7 +97,9 @@ def main():
         for method in args.methods:
             for seed in args.seeds:
                 path = path_of(args, method, seed)
-                is_due = method == "sample" or (not seed and (method == "rival" or problem.classifies))
+                is_due = method == "sample" or (
+                    not seed and (method == "rival" or problem.classifies)
+                )
                 if is_due and not path.exists():
                     found = METHODS[method](problem, rival, seed, args)
                     path.write_text(json.dumps(found, default=np.generic.item))

@@ -12,7 +12,7 @@ from tfp_bdl._chain import default_priors
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.data import read
 from tfp_bdl._inference.models import ChainStart, start_chains
-from tfp_bdl._inference.recipe import Planner, choose_temperature
+from tfp_bdl._inference.recipe import Planner
 from tfp_bdl._units import trained_weights, work_of_an_example
 
 NORMAL, CATEGORICAL = bdl.likelihoods.Normal(), bdl.likelihoods.Categorical()
@@ -68,7 +68,6 @@ def test_only_a_classifier_that_is_large_for_its_data_is_cooled_and_more_if_it_a
     assert choose(500, images(), [CATEGORICAL, NORMAL]).temperature == 1
     for small in problems.dense(), network(4):
         assert choose(5000, small, CATEGORICAL).temperature == 1
-        assert planner(5000, small, CATEGORICAL).for_pilots(None) is None
 
 
 def test_targets_are_counted_from_the_outputs_however_the_labels_are_encoded():
@@ -98,44 +97,6 @@ def test_chains_from_different_trained_weights_have_their_own_centres():
     models, batch = [trained(1.0), trained(2.0)], Rows(np.zeros((2, 4), "float32"))
     starts = start_chains(ChainStart.of(models[0], priors_of, 0), models, [0, 1], priors_of, batch)
     assert [start.priors[0].loc.mean() for start in starts] == [1, 2]
-
-
-def test_pilots_are_scored_on_rows_that_they_do_not_train_on():
-    whole = planner(500, network(100), CATEGORICAL)
-    part, held_out = whole.for_pilots(None)
-    assert sorted([*part.data.rows.y, *held_out.y]) == list(range(500))
-    pilots = part.pilots(whole.choose(epochs=None, batch_size=None, temperature=None))
-    assert {pilot.num_data for pilot in pilots} == {500 - len(held_out.y)}
-    assert whole.for_pilots(held_out)[0].data is whole.data
-
-
-def test_pilots_read_a_small_dataset_as_arrays_unless_it_may_augment_images():
-    for model, has_pilots in (network(100), True), (images(), False):
-        x = np.zeros((200, *model.input_shape[1:]), "float32")
-        data = read(bdl.batches(x, np.arange(200), batch_size=32), None, None, None)
-        found = Planner([model], data, CATEGORICAL).for_pilots(None)
-        assert bool(found) == has_pilots
-        if found:
-            assert sorted([*found[0].data.rows.y, *found[1].y]) == list(range(200))
-
-
-def test_noisy_labels_stay_warm_and_clean_ones_are_cooled():
-    """Each stand-in is the sharper the colder it is, and the warmest fits the noisy labels."""
-
-    def pilot(temperature):
-        model = problems.dense(1, inputs=1)
-        model.set_weights([np.full((1, 1), 2 / temperature**0.5), np.zeros(1)])
-        return bdl.Posterior.from_model(model, num_draws=1, likelihood=bdl.likelihoods.Bernoulli())
-
-    rng, warm, cold = np.random.default_rng(0), 1.0, 0.02
-    pilots = {each: pilot(each) for each in (warm, cold)}
-    x = rng.normal(size=(320, 1)).astype("float32")
-    assert choose_temperature(pilots, Rows(x, np.float32(rng.logistic(2 * x) > 0))) == warm
-    assert choose_temperature(pilots, Rows(x, np.float32(x > 0))) == cold
-    # One confident mistake nearly undoes the colder one's gains, which chance could then explain.
-    x, y = np.float32([[0.5]] * 31 + [[-0.7]]), np.ones((32, 1), "float32")
-    assert pilots[cold].evaluate(x, y)["nll"] <= pilots[warm].evaluate(x, y)["nll"]
-    assert choose_temperature(pilots, Rows(x, y)) == warm
 
 
 def test_a_tall_linear_model_alone_gets_control_variates():

@@ -11,6 +11,7 @@ import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
 from tfp_bdl._backend import ops
+from tfp_bdl._chain import Dynamics
 from tfp_bdl._rules import Automatic, Step, descent
 from tfp_bdl.optimizers import SGHMC, AutoSGHMC
 
@@ -329,6 +330,31 @@ def test_optimising_fits_the_data_only_as_closely_as_the_temperature_allows():
     )
     assert np.mean(cold**2) < 1e-5
     assert np.mean(warm**2) == pytest.approx(0.01 / 5, rel=0.3)  # The stage is cooler.
+
+
+@pytest.mark.parametrize(("temperature", "left"), [(0.1, 0.1), (1e-3, 1e-3), (1, 1), (0, 1)])
+def test_a_cold_stage_shrinks_an_unused_kernel_by_the_temperature_and_still_fits(temperature, left):
+    """The data pulls only the first row, towards 1. There is no noise."""
+    rule, _ = small_rule(4, steps=8000, exploration=0.8)
+    weights = np.full((2, 2), 0.5)
+    state = rule.init(weights)
+    for index in range(rule.lengths.optimising):
+        step = Step(np.int64(index), None, np.float64(temperature / 100), may_shrink=1.0)
+        with ops.in_numpy():
+            move, state = rule.update(state, weights, (weights - 1) * [[1], [0]], 0 * weights, step)
+        weights = weights + move
+    np.testing.assert_allclose(weights[0], 1, rtol=0.01)
+    np.testing.assert_allclose(weights[1], 0.5 * left, rtol=0.35)
+
+
+def test_a_cold_run_decays_neither_a_tempered_prior_nor_a_model_with_trained_weights():
+    def may_shrink(*each):
+        variables = [keras.Variable(np.ones((2, 2), "float32")) for _ in each]
+        return Dynamics(small_rule(4)[0], variables, each, 100).may_shrink
+
+    inferred, centred = bdl.priors.Hierarchical(), bdl.priors.Hierarchical(loc=np.ones((2, 2)))
+    assert may_shrink(inferred, bdl.priors.Normal(), None) == [True, False, False]
+    assert may_shrink(centred, inferred) == [False, False]
 
 
 def test_optimising_does_not_depend_on_the_scale_of_the_loss():

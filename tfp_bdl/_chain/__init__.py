@@ -2,6 +2,7 @@
 
 from tfp_bdl._chain.checkpoint import Checkpoint, RunDirectory
 from tfp_bdl._chain.defaults import (
+    ENSEMBLE_TEMPERATURE,
     augments,
     bytes_of_a_draw,
     count_weights,
@@ -9,6 +10,7 @@ from tfp_bdl._chain.defaults import (
     default_settings,
     default_temperature,
     has_exact_gradient,
+    has_stopped_early,
     is_classifier,
     is_linear,
     may_be_cooled,

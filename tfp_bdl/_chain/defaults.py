@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -18,6 +18,8 @@ from tfp_bdl._model import has_preprocessor, is_random
 from tfp_bdl._rules import Automatic
 from tfp_bdl._units import CLASSIFIERS
 from tfp_bdl.likelihoods import Likelihoods
+
+ENSEMBLE_TEMPERATURE = 1e-6  # A chain then stays where it stops optimising.
 
 # With this many weights for each example, the data says little about a layer's scale.
 _WEIGHTS_PER_EXAMPLE = 10
@@ -94,6 +96,11 @@ def default_settings(
     tolerance = 0.1 if full_batch else float(np.clip(5 / epochs, 0.05, 0.2))
     sampling = float(np.clip(epochs * min(temperature, 1) ** 2 / 140, 0.2, 0.7))
     return Automatic(num_data, steps, 1, round(1 - sampling, 2), tolerance, full_batch=full_batch)
+
+
+def has_stopped_early(settings: Mapping[str, Any]) -> bool:
+    """Whether a chain with these settings is one network of an ensemble that `sample` chose."""
+    return settings.get("is_cooled") is True and settings["temperature"] == ENSEMBLE_TEMPERATURE
 
 
 def is_classifier(likelihood: Likelihoods) -> bool:

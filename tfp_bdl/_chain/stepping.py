@@ -19,6 +19,7 @@ from tfp_bdl._backend import noise, ops, path_of
 from tfp_bdl._base import DType, Tensor
 from tfp_bdl._rules import Cycles, Rule, Step
 from tfp_bdl.priors import (
+    Hierarchical,
     Prior,
     factor_beside_loss,
     from_centre,
@@ -71,6 +72,10 @@ class Dynamics:
     ) -> None:
         self.rule, self.priors, self.num_data, self.cycles = rule, priors, num_data, cycles
         self.noise_streams = range(len(variables)) if noise_streams is None else noise_streams
+        # A tempered prior decays its weights by itself. Trained weights must not be forgotten, and
+        # cannot grow to make up for a new layer that has shrunk.
+        has_centres = any(np.any(each.loc) for each in priors if isinstance(each, Hierarchical))
+        self.may_shrink = [isinstance(each, Hierarchical) and not has_centres for each in priors]
         self.bundles = [_Bundle(each, variables) for each in group_into_bundles(variables)]
 
     def join(self, states: Sequence[Any]) -> list[Any]:
@@ -156,6 +161,11 @@ class _Bundle:
         parts = ops.split(joined, list(self.sizes)) if len(self.sizes) > 1 else [joined]
         return dict(zip(self.positions, map(_reshape, parts, self.shapes), strict=True))
 
+    def spread(self, numbers: Sequence[float]) -> Tensor:
+        """A number for each of its variables, as a tensor that broadcasts against the weights."""
+        values = np.array(numbers, float)
+        return ops.cast(np.repeat(values, self.sizes) if numbers[1:] else values[0], self.dtype)
+
     def join_states(self, states: Sequence[Any]) -> Any:
         """As `join`, for each field of a rule's state."""
         fields = zip(*states, strict=True)
@@ -226,9 +236,11 @@ def _with_priors(
             factor = factor_beside_loss(prior, current.temperature, dynamics.num_data)
             gradients[i] = gradients[i] - prior.score(weights[i]) * factor
             offsets[i] = from_centre(prior, weights[i])
-    scales = [typical_scale(dynamics.priors[i]) for i in bundle.positions]
-    scale = ops.cast(np.repeat(scales, bundle.sizes) if scales[1:] else scales[0], bundle.dtype)
-    told = current._replace(prior_offset=bundle.join(offsets), prior_scale=scale)
+    told = current._replace(
+        prior_offset=bundle.join(offsets),
+        prior_scale=bundle.spread([typical_scale(dynamics.priors[i]) for i in bundle.positions]),
+        may_shrink=bundle.spread([dynamics.may_shrink[i] for i in bundle.positions]),
+    )
     return bundle.join(gradients), told
 
 

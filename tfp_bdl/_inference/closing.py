@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from tfp_bdl._chain import has_stopped_early
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._keras import datasets
 from tfp_bdl._posterior import (
@@ -122,6 +123,11 @@ def closing_line(posterior: Posterior, some: Rows, held_out: Rows | None) -> str
 
 def _describe_agreement(posterior: Posterior, heads: list[HeadDraws]) -> str:
     chains = chain_labels(posterior)
+    if has_stopped_early(draws_of(posterior).chains[0].settings):
+        return (
+            "Networks that stop early predicted best, so this posterior is an ensemble of them. "
+            "Give `temperature=1` for a Bayesian one, with a wider spread."
+        )
     if len(chains) < 2 or min(map(len, chains)) < FEWEST_DRAWS:
         return "There are too few chains or draws to tell whether the chains agree."
     r_hat = median_of_finite(split_r_hat(scalar_columns(heads), chains))

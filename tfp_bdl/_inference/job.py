@@ -55,8 +55,9 @@ class Job:
         is_users_model: Whether the model is the user's own, which must not be changed.
         is_resumed: Whether `recipe` is a directory's, and so cannot change.
         is_by_budget: Whether `max_seconds` set the length.
-        pilots: What plans and scores any chains that choose the temperature.
-        pilot_starts: The starts that they take in turn, which have not seen the data.
+        pilots: The planner of any chains that choose the temperature, and the rows that score them.
+        pilot_starts: The starts that they take in turn, which have not seen those rows.
+        may_stop_early: Whether they may also shorten the chains.
         pilot_epochs: The epochs that those chains have taken, in all.
     """
 
@@ -76,6 +77,7 @@ class Job:
     is_resumed: bool
     pilots: piloting.Pilots | None
     pilot_starts: list[ChainStart]
+    may_stop_early: bool
     has_noise_floor: bool
     is_by_budget: bool
     pilot_epochs: int
@@ -96,6 +98,7 @@ class Job:
         models = origin.models(seeds, data.some)
         as_given = likelihood_of(models[0], asked.likelihood)
         stored = directory if directory and directory.has_run else None
+        pilot_epochs = stored.settings.get("pilot_epochs", 0) if stored else 0
         networks = list(map(network_of, models))
         planner = recipes.Planner(models, data, as_given, bool(callbacks))
         kind = {
@@ -119,7 +122,8 @@ class Job:
             )
 
         if stored:  # Its priors are read only if the call is the same.
-            claim(stored.recipe.epochs)
+            # Its data was fingerprinted before any pilots shortened the run.
+            claim(stored.recipe.epochs + pilot_epochs)
         at_a_time = min(max(data.size // _BATCHES_TO_CHECK, BATCH_SIZE), _MOST_ROWS_AT_A_TIME)
         score = functools.partial(initial_loss, batch_size=at_a_time)
         first = ChainStart.of(models[0], priors_of, seeds[0])
@@ -149,13 +153,14 @@ class Job:
             loss = score(first, likelihood, data.to_check())
 
         starts = start_chains(first, [wrapped[m] for m in models], seeds, priors_of, data.some)
-        unfitted, starts = list(map(origin.unfitted, starts)), origin.moved(starts)
+        unfitted, starts = origin.unfitted(starts), origin.moved(starts)
+        pilot_starts = unfitted if held_out is None else starts
         inputs = batches if any(start.refresher for start in starts) else []
         for start in starts:
             if start.refresher:  # This traces the pass on the main thread, and fails early.
                 start.refresher.statistics(start.model.get_weights(), inputs[:1])
 
-        tunes = asked.temperature is None and not stored
+        tunes = asked.temperature is None and not stored and bool(pilot_starts)
         tunes &= held_out is not None or asked.has_budget or recipe.steps >= _FEWEST_STEPS_TO_TUNE
         return cls(
             *(asked, data, held_out, callbacks, inputs, likelihood, found, starts, recipe, planner),
@@ -164,9 +169,11 @@ class Job:
             is_users_model=origin.is_users(models),
             is_resumed=bool(stored),
             is_by_budget=bool(stored and stored.settings.get("is_by_budget")),
-            pilot_epochs=stored.settings.get("pilot_epochs", 0) if stored else 0,
+            pilot_epochs=pilot_epochs,
             pilots=piloting.Pilots.of(planner, held_out) if tunes else None,
-            pilot_starts=unfitted,
+            pilot_starts=pilot_starts,
+            may_stop_early=isinstance(origin, FromScratch)
+            and (asked.has_budget or not asked.epochs),
             has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
         )
 
@@ -270,8 +277,7 @@ class Job:
 
     def _plan_pilots(self, recipe: recipes.Recipe) -> list[Planned]:
         assert self.pilots is not None
-        is_length_free = self.asked.epochs is None or self.asked.has_budget
-        trials = self.pilots.recipes(recipe, may_stop_early=is_length_free)
+        trials = self.pilots.recipes(recipe, may_stop_early=self.may_stop_early)
         return list(map(Planned, itertools.cycle(self.pilot_starts), trials))
 
     def _new_runner(

@@ -8,7 +8,7 @@ import numpy as np
 
 from tfp_bdl._backend import ops, positions_of
 from tfp_bdl._base import checks, silenced
-from tfp_bdl._chain import check_can_sample
+from tfp_bdl._chain import check_can_sample, has_stopped_early
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import TrainingData
 from tfp_bdl._inference.models import (
@@ -18,7 +18,6 @@ from tfp_bdl._inference.models import (
     hash_frozen_weights,
     read_priors,
 )
-from tfp_bdl._inference.pilots import ENSEMBLE_TEMPERATURE
 from tfp_bdl._model import (
     copy_weights,
     derive_seed,
@@ -107,9 +106,9 @@ class FromScratch:
         """The starts of `models`, with the weights that the chains really start from."""
         return starts
 
-    def unfitted(self, start: ChainStart) -> ChainStart:
-        """A start of `models`, with weights that have not seen the data."""
-        return start
+    def unfitted(self, starts: list[ChainStart]) -> list[ChainStart]:
+        """The starts of `models`, with weights that have not seen the data; none if it has none."""
+        return starts
 
 
 class CarriedOn:
@@ -140,10 +139,9 @@ class CarriedOn:
             asked = asked._replace(likelihood=self._posterior.likelihood)
         is_same_size = all(record.num_data == data.size for record in records)
         is_cooled = settings.get("is_cooled") is True
-        # An ensemble that stopped early would overfit if it only ran for longer.
-        has_new_length = asked.epochs is not None or asked.has_budget
-        outgrows = has_new_length and records[0].temperature == ENSEMBLE_TEMPERATURE
-        if asked.temperature is None and not (is_cooled and (outgrows or not is_same_size)):
+        if has_stopped_early(self._draw(0).chain.settings):
+            return asked  # Networks that stopped early would overfit if they only ran for longer.
+        if asked.temperature is None and (is_same_size or not is_cooled):
             found = [record.temperature for record in records]
             if len(set(found)) > 1 or not found[0]:
                 rule = f"given, since the chains that are carried on had the temperatures {found}"
@@ -209,15 +207,8 @@ class CarriedOn:
             found.append(start._replace(values=values, function=function))
         return found
 
-    def unfitted(self, start: ChainStart) -> ChainStart:
-        """Weights that were trained before any sampling are still their prior's centre."""
-        values, model = list(start.values), start.model
-        slots = positions_of(model.trainable_weights, model.variables)
-        for slot, prior in zip(slots, start.priors, strict=True):
-            centre = getattr(prior, "loc", 0)
-            if np.shape(centre) == tuple(values[slot].shape):
-                values[slot] = ops.cast(centre, values[slot].dtype)
-        return start._replace(values=values)
+    def unfitted(self, starts: list[ChainStart]) -> list[ChainStart]:
+        return [] if self._borrowed else list(map(_at_priors_centre, starts))
 
     def _draw(self, index: int) -> Draw:
         """A chain's last draw. Added chains branch off the others, a quarter further back each."""
@@ -263,6 +254,16 @@ def make_model(source: ModelSource, batch: Rows, seed: int) -> keras.Model:
             [example] = preprocess_call(model, [streams.first_examples(batch, 1)])
             model(arrays.as_tensors(example.x))
     return _checked(model)
+
+
+def _at_priors_centre(start: ChainStart) -> ChainStart:
+    """Weights that were trained before any sampling are still their prior's centre."""
+    values, model = list(start.values), start.model
+    slots = positions_of(model.trainable_weights, model.variables)
+    for slot, prior in zip(slots, start.priors, strict=True):
+        if np.any(centre := getattr(prior, "loc", 0)) and np.shape(centre) == values[slot].shape:
+            values[slot] = ops.cast(centre, values[slot].dtype)
+    return start._replace(values=values)
 
 
 def _checked(model: keras.Model) -> keras.Model:

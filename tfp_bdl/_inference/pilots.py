@@ -9,17 +9,16 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tfp_bdl._chain import augments, reads_images
+from tfp_bdl._chain import ENSEMBLE_TEMPERATURE, augments, reads_images
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory
 from tfp_bdl._inference.recipe import Planner, Recipe
 from tfp_bdl._posterior import Posterior
 
-ENSEMBLE_TEMPERATURE = 1e-6  # A chain then stays where it stops optimising.
 MOST_SCORINGS = 3  # A pilot is scored alone, and with each of its neighbours.
 
 _TEMPERATURES = (1.0, 0.3, 0.1, 0.01)
-_SHARES_WHEN_STOPPED_EARLY = (1 / 3, 1 / 12, 1 / 48)  # Of a chain's length.
+_SHARES_WHEN_STOPPED_EARLY = (1 / 4, 1 / 20, 1 / 100)  # Of a chain's length.
 _FEWEST_STEPS, _FEWEST_STEPS_WHEN_STOPPED_EARLY, _DRAWS = 200, 60, 8
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.2, 20, 5000
 _STANDARD_ERRORS = 0.25  # A warmer or a longer candidate may lose to the best by so many.
@@ -71,7 +70,8 @@ class Pilots(NamedTuple):
         trials = [(each, math.ceil(half / per_epoch)) for each in _TEMPERATURES]
         for share in _SHARES_WHEN_STOPPED_EARLY if may_stop_early else ():
             steps = max(share * recipe.steps, _FEWEST_STEPS_WHEN_STOPPED_EARLY)
-            trials.append((ENSEMBLE_TEMPERATURE, min(math.ceil(steps / per_epoch), recipe.epochs)))
+            if (epochs := math.ceil(steps / per_epoch)) < recipe.epochs:
+                trials.append((ENSEMBLE_TEMPERATURE, epochs))
         return [
             self.planner.choose(
                 epochs=epochs, batch_size=batch_size, temperature=temperature, most_draws=_DRAWS

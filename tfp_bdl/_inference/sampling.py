@@ -223,8 +223,8 @@ def _run(
 
 def _warn_if_short(job: Job) -> None:
     recipe = job.recipe
-    if job.asked.epochs is None and not job.is_by_budget and recipe.temperature < 1:
-        return  # Such chains mostly optimise, and `sample` chose for how long.
+    if recipe.temperature < 1 and not job.asked.is_users_temperature:
+        return  # Such chains mostly optimise, and their spread is not meant to be exact.
     if problem := recipe.sampler.shortfall(recipe.batch_size, recipe.temperature):
         limit = "max_seconds" if job.is_by_budget else "epochs"
         warn(f"Each chain {problem}, so its draws may be too far apart. Raise `{limit}`.")

@@ -250,7 +250,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
             step,
         )
         temperature = step.temperature / self.unit_temperature
-        displacement -= descent.cold_decay(temperature, share, length, step)
+        displacement -= descent.cold_decay(weights, temperature, share, length, step)
         is_first_cycle = ops.cast(step.index, "int64") < self.lengths.cycle
         restarts = ops.equal(self._age(step), self.lengths.before_restart) & ~is_first_cycle
         displacement += self.restart * ops.cast(restarts, weights.dtype) * (state.origin - weights)

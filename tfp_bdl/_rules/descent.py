@@ -9,8 +9,9 @@ tuning:
 - The prior acts as a decoupled weight decay, just strong enough to keep the weights at its scale.
 - The gradient gets the noise of Langevin dynamics at part of the chain's temperature. That keeps
   the stage from fitting the data's noise, as early stopping would.
-- A cold chain has little of that noise, so a further decay takes its place. That also removes the
-  random initial weights wherever the data says nothing, as in the embeddings of rare words.
+- A cold chain has little of that noise, and hardly feels a prior that is not tempered. A further
+  decay then takes their place. It also removes the random initial weights wherever the data says
+  nothing, as in the embeddings of rare words.
 """
 
 import math
@@ -56,7 +57,9 @@ def share_of_peak(age: Tensor, length: Tensor) -> Tensor:
     return warmth * (1 - age / length)
 
 
-def cold_decay(temperature: Tensor, share: Tensor, length: Tensor, step: Step) -> Tensor:
+def cold_decay(
+    weights: Tensor, temperature: Tensor, share: Tensor, length: Tensor, step: Step
+) -> Tensor:
     """What one step takes off a kernel, so that the stage shrinks it by the factor `temperature`.
 
     That is on the user's scale, and `share` is `share_of_peak`. The decay falls faster than the
@@ -64,7 +67,7 @@ def cold_decay(temperature: Tensor, share: Tensor, length: Tensor, step: Step) -
     """
     in_all = ops.where(temperature > 0, -ops.log(ops.clip(temperature, _COLDEST_FOR_DECAY, 1)), 0)
     peak = ops.minimum(3 * in_all / length, _MOST_DECAY * _relative_rate(length))
-    return peak * ops.square(share) * _is_matrix(step.prior_offset, step) * step.prior_offset
+    return peak * ops.square(share) * step.may_shrink * _is_matrix(weights, step) * weights
 
 
 def descend(

@@ -78,6 +78,7 @@ class Step(NamedTuple):
         segments: The variables' shapes, if the weights are laid end to end in one vector.
         prior_offset: The weights minus their prior's centre, if the rule is told of a prior.
         prior_scale: That prior's width, or else infinity. It broadcasts against the weights.
+        may_shrink: 1 for the weights that a cold run may decay towards 0, and otherwise 0.
     """
 
     index: Tensor
@@ -88,6 +89,7 @@ class Step(NamedTuple):
     segments: Sequence[Sequence[int]] = ()
     prior_offset: Tensor = 0.0
     prior_scale: Tensor = math.inf
+    may_shrink: Tensor = 0.0
 
     def cold_while_exploring(self) -> Self:
         """This step, at temperature 0 if it lies in an exploration stage."""

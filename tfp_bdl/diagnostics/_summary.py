@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfp_bdl._base import Inputs, Nest, Targets, checks
+from tfp_bdl._chain import has_stopped_early
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._inference import compare_with_baselines
 from tfp_bdl._keras import datasets
@@ -180,6 +181,8 @@ class _Checkup:
             self.statistics["between_cycles"] = _mixing.variance_between_cycles(values, cycles)
         if not all(draw.is_markov for draw in self._all_draws):
             self.unchecked.append("Mixing: draws from a model are independent, not a chain.")
+        elif any(has_stopped_early(chain.settings) for chain in self._all_draws.chains):
+            self.unchecked.append("Mixing: the pilot chains chose an ensemble that stops early.")
         elif min(map(len, self._chains)) < FEWEST_DRAWS:
             self.unchecked.append(f"Mixing: the check needs {FEWEST_DRAWS} draws in each chain.")
         else:
