@@ -162,12 +162,28 @@ def regularized(folders):
     return Problem(lambda: models.mlp(x.shape[1], 4, 64, l2), *_split(x, y), epochs=100)
 
 
+def survey(folders):
+    """A yes or no answer in a survey of teenagers, by a wide network with no regularisation."""
+    x, y = _one_hot_table(folders, "yrbss")
+    parts = _in_order(*_split(x, y)[0], 3000, 1000)
+    return Problem(lambda: models.mlp(x.shape[1], 2, 128), *parts, epochs=20)
+
+
+def deliveries(folders):
+    """The minutes that a restaurant's delivery takes, whose spread grows with their mean."""
+    table = _table(folders, "deliveries")
+    y = table.pop(table.columns[-1]).to_numpy("float32")
+    x = pd.get_dummies(table).to_numpy("float32")
+    parts = _in_order(*_split(x, y)[0], 2500, 1000)
+    return Problem(lambda: models.mlp(x.shape[1], 2, 64), *parts, epochs=40, is_raw=True)
+
+
 # The defaults were chosen on the validation rows of `TUNED`. `UNTUNED` was run only after that.
 TUNED = [
     *(noisy_table, clean_table, lenet5, resnet8),
-    *(transformer, rare_ids, pretrained, million_rows),
+    *(transformer, rare_ids, pretrained, million_rows, unet),
 ]
-UNTUNED = [raw_units, forecast, unet, regularized]
+UNTUNED = [raw_units, forecast, regularized, survey, deliveries]
 ROWS = {row.__name__: row for row in TUNED + UNTUNED}
 
 

@@ -70,11 +70,12 @@ def test_only_a_classifier_that_is_large_for_its_data_is_cooled_and_more_if_it_a
         assert choose(5000, small, CATEGORICAL).temperature == 1
 
 
-def test_targets_are_counted_from_the_outputs_however_the_labels_are_encoded():
-    tagger = keras.Sequential([keras.Input((50, 4)), layers.Dense(20), layers.Dense(3)])
-    for examples, is_cooled in (10, True), (100, False):
+def test_only_a_linear_model_counts_each_target_however_the_labels_are_encoded():
+    linear = keras.Sequential([keras.Input((50, 40)), layers.Dense(3)])
+    deep = keras.Sequential([keras.Input((50, 40)), layers.Dense(2), layers.Dense(3)])
+    for tagger, examples, is_cooled in (linear, 2, True), (linear, 10, False), (deep, 100, True):
         for shape in (50,), (50, 1), (50, 3):
-            data = read(np.zeros((examples, 50, 4)), np.zeros((examples, *shape)), None, None)
+            data = read(np.zeros((examples, 50, 40)), np.zeros((examples, *shape)), None, None)
             assert Planner([tagger], data, CATEGORICAL).is_cooled(None) == is_cooled
 
 

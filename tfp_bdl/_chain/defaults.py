@@ -65,27 +65,34 @@ def default_priors(
     return list(map(prior_of, variables))
 
 
-def may_be_cooled(model: keras.Model, likelihood: Likelihoods, targets: float) -> bool:
-    """Whether a temperature below 1 can predict better, given so many targets to learn from.
+def may_be_cooled(
+    model: keras.Model, likelihood: Likelihoods, examples: float, targets_of_each: float
+) -> bool:
+    """Whether a temperature below 1 can predict better, given so much data to learn from.
 
     A classifier with many weights is underconfident at 1 if its labels are clean. A regression
-    infers its own noise, and a model with few weights is right as it is.
+    infers its own noise, and a model with few weights is right as it is. The targets of an example,
+    such as its pixels, are far from independent, so a network overfits them as if they were one.
     """
-    weights = count_weights(model.trainable_weights)
-    return is_classifier(likelihood) and weights > (targets if is_linear(model) else targets / 10)
+    most = examples * targets_of_each if is_linear(model) else examples / 10
+    return is_classifier(likelihood) and count_weights(model.trainable_weights) > most
 
 
-def default_temperature(model: keras.Model, likelihood: Likelihoods, targets: float) -> float:
+def default_temperature(
+    model: keras.Model, likelihood: Likelihoods, examples: float, targets_of_each: float
+) -> float:
     """The temperature to use where no pilot chain can tell how noisy the labels are."""
-    if not may_be_cooled(model, likelihood, targets):
+    if not may_be_cooled(model, likelihood, examples, targets_of_each):
         return 1.0
     weights = count_weights(model.trainable_weights)
     # Dropout already keeps a network from fitting noise, and images have clean labels.
     if not (reads_images(model) or is_random(model)):
-        return _MILD_TEMPERATURE if weights > targets else 1.0
+        return _MILD_TEMPERATURE if weights > examples * targets_of_each else 1.0
     # An augmented image counts as several (Kapoor et al. 2022).
     cooling = _COOLING_BY_AUGMENTATION if augments(model) else 1.0
-    return _rounded(cooling * max(targets / (_WEIGHTS_PER_EXAMPLE * weights), _COLDEST))
+    return _rounded(
+        cooling * float(np.clip(examples / (_WEIGHTS_PER_EXAMPLE * weights), _COLDEST, 1))
+    )
 
 
 def default_settings(

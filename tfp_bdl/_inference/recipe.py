@@ -123,7 +123,7 @@ class Planner:
         """Whether this is a classifier whose temperature is below 1, or may be chosen so."""
         if temperature is not None:
             return temperature < 1 and is_classifier(self.likelihood)
-        return may_be_cooled(self.models[0], self.likelihood, self._targets)
+        return may_be_cooled(self.models[0], self.likelihood, *self._amount)
 
     def choose(
         self,
@@ -149,7 +149,7 @@ class Planner:
                 "or raise it"
             )
             raise ValueError(checks.message("epochs", rule, epochs))
-        temperature = temperature or default_temperature(model, self.likelihood, self._targets)
+        temperature = temperature or default_temperature(model, self.likelihood, *self._amount)
         full_batch = self._is_exact and batch_size == data.size
         sampler = default_settings(
             data.size, epochs * per_epoch, epochs, temperature, full_batch=full_batch
@@ -175,9 +175,9 @@ class Planner:
         return count_weights(self.models[0].trainable_weights)
 
     @property
-    def _targets(self) -> float:
-        """Each pixel of a segmentation counts, and each example by its weight."""
-        return self.data.size * self.data.mean_weight * self._work.predictions
+    def _amount(self) -> tuple[float, float]:
+        """The examples, each counted by its weight, and the targets of each."""
+        return self.data.size * self.data.mean_weight, self._work.predictions
 
     @functools.cached_property
     def _few(self) -> Rows:

@@ -308,8 +308,8 @@ class AutoSGHMC(Sampler):
             return
         if not self.iterations.numpy():
             if "temperature" in names:
-                likelihood, targets = read_compiled_loss(model), self.num_data * per_example
-                self._temperature.assign(default_temperature(model, likelihood, targets))
+                likelihood, amount = read_compiled_loss(model), (self.num_data, per_example)
+                self._temperature.assign(default_temperature(model, likelihood, *amount))
             if "prior" in names:
                 self._classifies = is_classifier(read_compiled_loss(model))
                 self._find_trained_weights(model)
