@@ -1,4 +1,4 @@
-"""`sample` and `laplace` against a carefully trained rival, on twelve ordinary networks.
+"""`sample` and `laplace` against a carefully trained rival, on fourteen ordinary networks.
 
 Every result is kept in the output folder and is not repeated. With --validation the scores are on
 the validation rows, for choosing defaults. `sample` never sees those rows, unlike the rival.

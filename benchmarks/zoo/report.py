@@ -9,24 +9,25 @@ from benchmarks.zoo import problems
 
 def print_tables(folder):
     _print_header(
-        *("row", "NLL", "rival's", "accuracy or coverage", "rival's", "chains x epochs; in all"),
-        *("temperature", "rival", "CPU seconds", "of the rival's one network", "seeds"),
+        *("row", "NLL", "range over seeds", "rival's NLL", "accuracy or coverage", "rival's"),
+        *("temperatures", "rival", "CPU seconds", "of one rival network"),
     )
-    for title, ours, theirs in _pairs(folder):
-        other = "accuracy" if "accuracy" in theirs[0] else "coverage"
+    for title, ours, rival in _pairs(folder):
+        other = "accuracy" if "accuracy" in rival else "coverage"
+        nlls = sorted(run["nll"] for run in ours)
         cells = [
             title,
-            *(f"{_mean(runs, 'nll'):.3f}" for runs in (ours, theirs)),
+            f"{np.mean(nlls):.3f}",
+            f"{nlls[0]:.3f} to {nlls[-1]:.3f}" if nlls[1:] else "one seed",
+            f"{rival['nll']:.3f}",
             f"{_mean(ours, other if other == 'accuracy' else 'coverage_90'):.1%}",
-            f"{_mean(theirs, other):.1%}",
-            "{chains} x {epochs}; {epochs_in_all}".format(**ours[0]),
-            ", ".join(dict.fromkeys(f"{run['temperature']:g}" for run in ours)),
-            "{networks} x {epochs}, {optimizer}".format(**theirs[0]),
+            f"{rival[other]:.1%}",
+            ", ".join(f"{each:g}" for each in sorted({run["temperature"] for run in ours})),
+            "{networks} x {epochs}, {optimizer}".format(**rival),
             f"{_mean(ours, 'cpu_seconds'):.0f}",
-            f"{_mean(theirs, 'seconds_of_one'):.0f}",
-            len(ours),
+            f"{rival['seconds_of_one']:.0f}",
         ]
-        print("|", " | ".join(map(str, cells)), "|")
+        print("|", " | ".join(cells), "|")
     print()
     _print_header("row", "network's NLL", "`laplace`'s", "AUROC", "plain Gaussian's NLL", "AUROC")
     for name in problems.ROWS:
@@ -40,9 +41,9 @@ def draw(folder, path):
     from matplotlib import pyplot as plt
 
     pairs = [pair for pair in _pairs(folder) if "," not in pair[0]][::-1]
-    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
-    for title, ours, theirs in pairs:
-        gains = [rival["nll"] - run["nll"] for run, rival in zip(ours, theirs, strict=True)]
+    figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
+    for title, ours, rival in pairs:
+        gains = [rival["nll"] - run["nll"] for run in ours]
         label = title.replace("_", " ")
         axes.barh(label, np.mean(gains), color="C0" if np.mean(gains) > 0 else "C3")
         axes.plot(gains, [label] * len(gains), "k.", markersize=3)
@@ -57,15 +58,15 @@ def _print_header(*names):
 
 
 def _pairs(folder):
-    """Each row and budget's title, with our runs and the rival's for the seeds that both have."""
+    """Each row and budget's title, with our runs and the rival's one."""
     for name, row in problems.ROWS.items():
         found = (path.name.split("-")[1] for path in folder.glob(f"{name}-*"))
         for budget in sorted(set(found), key=lambda each: (each != "default", each)):
             ours, theirs = (_runs(folder, f"{name}-{budget}", m) for m in ("sample", "rival"))
             title = name + (" (untuned)" if row in problems.UNTUNED else "")
             title += "" if budget == "default" else f", {budget.replace('x', ' x ')}"
-            if seeds := sorted(ours.keys() & theirs.keys()):
-                yield title, [ours[seed] for seed in seeds], [theirs[seed] for seed in seeds]
+            if ours and theirs:
+                yield title, list(ours.values()), theirs[0]
 
 
 def _runs(folder, prefix, method):

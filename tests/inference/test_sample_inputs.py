@@ -8,7 +8,7 @@ from keras import layers
 import tfp_bdl as bdl
 from tests import graphs, posteriors, tasks
 from tfp_bdl._data import Rows
-from tfp_bdl._inference.recipe import choose_temperature
+from tfp_bdl._inference.pilots import _first_of_the_best
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain")
 CLASSES = bdl.likelihoods.Categorical()
@@ -80,7 +80,7 @@ def test_held_out_graphs_can_choose_a_temperature():
     posterior = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 2)
     held_out = Rows(iter(graphs.BATCHES * 3))
     worse = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 1, scale=30.0)
-    assert choose_temperature({1.0: worse, 0.3: posterior}, held_out) == 0.3
+    assert _first_of_the_best([worse, posterior], held_out) == 1
 
 
 def test_large_features_of_joined_graphs_are_not_sampled_as_they_are():

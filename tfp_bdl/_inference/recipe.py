@@ -38,8 +38,8 @@ _PER_STEP, _PER_WEIGHT, _PER_ACTIVATION, _PER_MULTIPLICATION = 3e-5, 1e-8, 5e-9,
 _SECONDS_OF_A_CHAIN, _SECONDS_OF_A_COOLED_CHAIN = 18.0, 2.0
 
 _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1700, 12_000, 40_000
-_LONGEST_COOLED_RUN = 6000
-_STEPS_PER_WEIGHT, _COOLED_STEPS_PER_WEIGHT = 40, 1  # A larger network has more to explore.
+_LONGEST_COOLED_RUN = 6000  # Below that, it takes a step for each weight.
+_STEPS_PER_WEIGHT = 40  # A larger network has more to explore.
 _FEWEST_EPOCHS, _FEWEST_AUGMENTED_EPOCHS = 20, 40
 _SMALLEST_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 128, 1024
 _FEWEST_ROWS_FOR_CONTROL_VARIATES = 5000
@@ -197,8 +197,7 @@ class Planner:
         longest = np.clip(_STEPS_PER_WEIGHT * self._weights, _LONG_RUN, _LONGEST_RUN)
         seconds = _SECONDS_OF_A_CHAIN
         if is_cooled:
-            steps = _COOLED_STEPS_PER_WEIGHT * self._weights
-            longest = np.clip(steps, _SHORT_RUN, _LONGEST_COOLED_RUN)
+            longest = np.clip(self._weights, _SHORT_RUN, _LONGEST_COOLED_RUN)
             seconds = _SECONDS_OF_A_COOLED_CHAIN
         steps = min(seconds / self.cost.of_a_step(batch_size), longest)
         per_epoch = self.data.steps_per_epoch(batch_size)
