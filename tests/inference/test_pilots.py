@@ -83,7 +83,14 @@ def test_several_chains_take_the_setting_between_two_pilots_that_do_best_togethe
     assert choose([2, -3], x, y, several=True) == (0.2, None)
     early = [ENSEMBLE_TEMPERATURE] * 2
     assert choose([2, -3], x, y, early, several=True) == (ENSEMBLE_TEMPERATURE, 32)
-    assert choose([3, -2], x, y, [1.0, early[0]], several=True) == (ENSEMBLE_TEMPERATURE, 16)
+    assert choose([3, -1], x, y, [1.0, early[0]], several=True) == (ENSEMBLE_TEMPERATURE, 16)
+
+
+def test_an_ensemble_must_win_more_clearly_than_a_colder_sampler():
+    x, y = np.ones((32, 1), "float32"), np.arange(32)[:, None] < 18
+    # The second gains 0.06 for each example, with a standard error of 0.08.
+    assert choose([1, 0.1], x, y) == (0.04, None)
+    assert choose([1, 0.1], x, y, [1.0, ENSEMBLE_TEMPERATURE]) == (1, None)
 
 
 @pytest.mark.filterwarnings("ignore:Each chain explores")

@@ -83,7 +83,7 @@ def test_only_a_linear_model_counts_each_target_however_the_labels_are_encoded()
 def test_a_recurrent_layer_is_random_only_if_it_drops_something(dropout, is_cold):
     cell = layers.LSTM(16, dropout=dropout)
     model = keras.Sequential([keras.Input((5, 2)), cell, layers.Dense(3)])
-    assert (choose(100, model, CATEGORICAL).temperature < 0.1) == is_cold
+    assert (choose(100, model, CATEGORICAL).temperature < 0.3) == is_cold
 
 
 def test_chains_from_different_trained_weights_have_their_own_centres():

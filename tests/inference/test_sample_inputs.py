@@ -80,7 +80,7 @@ def test_held_out_graphs_can_choose_a_temperature():
     posterior = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 2)
     held_out = Rows(iter(graphs.BATCHES * 3))
     worse = posteriors.perturbed(graphs.network(), bdl.likelihoods.Bernoulli(), 1, scale=30.0)
-    assert _first_of_the_best([worse, posterior], held_out) == 1
+    assert _first_of_the_best([worse, posterior], 2, held_out) == 1
 
 
 def test_large_features_of_joined_graphs_are_not_sampled_as_they_are():

@@ -31,7 +31,7 @@ _SCALE_OF_A_TRAINED_VECTOR, _NARROWEST = 0.01, 1e-4
 
 _AUGMENTATION = ("Rand", "AugMix", "CutMix", "MixUp")  # How the names of Keras's layers begin.
 _COLDEST, _COOLING_BY_AUGMENTATION = 0.01, 0.2
-_MILD_TEMPERATURE = 0.3
+_MILD_TEMPERATURE, _TEMPERATURE_WITH_DROPOUT = 0.3, 0.15
 
 
 def default_priors(
@@ -85,9 +85,9 @@ def default_temperature(
     if not may_be_cooled(model, likelihood, examples, targets_of_each):
         return 1.0
     weights = count_weights(model.trainable_weights)
-    # Dropout already keeps a network from fitting noise, and images have clean labels.
-    if not (reads_images(model) or is_random(model)):
-        return _MILD_TEMPERATURE if weights > examples * targets_of_each else 1.0
+    if not reads_images(model):  # Only images can be counted on to have clean labels.
+        mild = _TEMPERATURE_WITH_DROPOUT if is_random(model) else _MILD_TEMPERATURE
+        return mild if weights > examples * targets_of_each else 1.0
     # An augmented image counts as several (Kapoor et al. 2022).
     cooling = _COOLING_BY_AUGMENTATION if augments(model) else 1.0
     return _rounded(

@@ -126,7 +126,7 @@ def _describe_agreement(posterior: Posterior, heads: list[HeadDraws]) -> str:
     if has_stopped_early(draws_of(posterior).chains[0].settings):
         return (
             "Networks that stop early predicted best, so this posterior is an ensemble of them. "
-            "Give `temperature=1` for a Bayesian one, with a wider spread."
+            "Give `temperature=1` for a Bayesian one, which takes longer and has a wider spread."
         )
     if len(chains) < 2 or min(map(len, chains)) < FEWEST_DRAWS:
         return "There are too few chains or draws to tell whether the chains agree."

@@ -21,7 +21,9 @@ _TEMPERATURES = (1.0, 0.3, 0.1, 0.01)
 _SHARES_WHEN_STOPPED_EARLY = (1 / 4, 1 / 20, 1 / 100)  # Of a chain's length.
 _FEWEST_STEPS, _FEWEST_STEPS_WHEN_STOPPED_EARLY, _DRAWS = 200, 60, 8
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.2, 20, 5000
-_STANDARD_ERRORS = 0.25  # A warmer or a longer candidate may lose to the best by so many.
+# The standard errors by which a warmer or a longer candidate may lose to the best of its kind, and
+# by which any sampler may lose to an ensemble, which has less to say about unfamiliar inputs.
+_FOR_A_WARMER_ONE, _FOR_A_SAMPLER = 0.25, 1.0
 _BLOCKS, _ROWS_AT_A_TIME = 32, 2**15  # The standard error is estimated from blocks of examples.
 
 
@@ -98,13 +100,15 @@ def choose(
     if for_several_chains:
         pairs = itertools.pairwise(range(len(recipes)))
         groups = sorted(groups + [(i, j) for i, j in pairs if stops_early[i] == stops_early[j]])
-    best = groups[_first_of_the_best(list(map(posterior_of, groups)), held_out)]
+    samplers = sum(not stops_early[group[0]] for group in groups)
+    best = groups[_first_of_the_best(list(map(posterior_of, groups)), samplers, held_out)]
     temperature = statistics.geometric_mean(recipes[i].temperature for i in best)
     epochs = statistics.geometric_mean(recipes[i].epochs for i in best)
     return Choice(float(f"{temperature:.2g}"), round(epochs) if stops_early[best[0]] else None)
 
 
-def _first_of_the_best(candidates: Sequence[Posterior], held_out: Rows) -> int:
+def _first_of_the_best(candidates: Sequence[Posterior], samplers: int, held_out: Rows) -> int:
+    """After so many `samplers`, the candidates are ensembles."""
     totals, sizes = [], []
     for block in _blocks(held_out):
         counts = arrays.example_weights(block.sample_weight)
@@ -113,9 +117,20 @@ def _first_of_the_best(candidates: Sequence[Posterior], held_out: Rows) -> int:
             sizes.append(size)
     if not totals:
         return 0
-    losses = np.transpose(totals)
-    best = min(losses, key=np.sum)
-    return next((i for i, own in enumerate(losses) if _is_as_good(own, best, np.array(sizes))), 0)
+    losses, counts = np.transpose(totals), np.array(sizes)
+    best, first = min(losses, key=np.sum), 0
+    if samplers:
+        best_sampler = min(losses[:samplers], key=np.sum)
+        if _is_as_good(best_sampler, best, counts, _FOR_A_SAMPLER):
+            best = best_sampler
+        else:
+            first = samplers
+    are_good = (
+        i
+        for i in range(first, len(losses))
+        if _is_as_good(losses[i], best, counts, _FOR_A_WARMER_ONE)
+    )
+    return next(are_good, 0)
 
 
 def _nll(posterior: Posterior, block: Rows) -> float:
@@ -123,13 +138,13 @@ def _nll(posterior: Posterior, block: Rows) -> float:
     return posterior.evaluate(x, y, sample_weight=weights, verbose=0)["nll"]
 
 
-def _is_as_good(losses: np.ndarray, best: np.ndarray, sizes: np.ndarray) -> bool:
-    """Each argument has a total for each block of examples."""
+def _is_as_good(losses: np.ndarray, best: np.ndarray, sizes: np.ndarray, errors: float) -> bool:
+    """Each array has a total for each block of examples."""
     excess, count = losses - best, len(sizes)
     if count < _BLOCKS // 4:
         return True
     error = np.std(excess - excess.sum() * sizes / sizes.sum(), ddof=1) * np.sqrt(count)
-    return bool(excess.sum() <= _STANDARD_ERRORS * error)
+    return bool(excess.sum() <= errors * error)
 
 
 def _blocks(held_out: Rows) -> Iterator[Rows]:
