@@ -31,29 +31,19 @@ def one_call(make, x, y, args):
     return bdl.sample(make, x, y, likelihood=bdl.likelihoods.Normal(), **options)
 
 
-def through_fit(make, x, y, chains, batch_size, steps, **options):
+def through_fit(make, x, y, args):
     posteriors = []
-    for _ in range(chains):
+    for _ in range(args.chains):
         model, collector = make(), bdl.callbacks.SampleCollector(every=50)
-        sampler = bdl.optimizers.AutoSGHMC(num_data=len(x), **options)
+        sampler = bdl.optimizers.AutoSGHMC(num_data=len(x))
         model.compile(sampler, bdl.likelihoods.Normal(), jit_compile=True, steps_per_execution=50)
-        batches = bdl.batches(x, y, batch_size=batch_size, drop_remainder=True).repeat()
-        model.fit(batches, steps_per_epoch=steps, callbacks=[collector], shuffle=False, verbose=0)
+        batches = bdl.batches(x, y, batch_size=128, drop_remainder=True).repeat()
+        model.fit(batches, steps_per_epoch=30_000, callbacks=[collector], shuffle=False, verbose=0)
         posteriors.append(collector.posterior)
     return bdl.Posterior.merge(posteriors)
 
 
-def fit_at_defaults(make, x, y, args):
-    return through_fit(make, x, y, args.chains, 128, 30_000)
-
-
-def fit_like_sample(make, x, y, args):
-    """For data that is small enough to be one batch."""
-    options = {"cycles": 1, "exploration": 0.3, "prior": bdl.priors.Hierarchical()}
-    return through_fit(make, x, y, args.chains, len(x), 12_000, full_batch=True, **options)
-
-
-METHODS = {"sample": one_call, "fit": fit_at_defaults, "fit_like_sample": fit_like_sample}
+METHODS = {"sample": one_call, "fit": through_fit}
 
 
 def report(title, mean, stddev, y, seconds):

@@ -234,8 +234,10 @@ def _object_to(loss: Any, reason: str) -> Objection:
     replacement = next(
         (new for word, new in _REPLACEMENTS.items() if word in full_name.lower()), "Normal(scale)"
     )
+    hint = " To learn the scale, leave it out and end the model in `tfp_bdl.layers.LearnedScale()`."
     return Objection(
         f"The compiled `loss` must be a likelihood, but {full_name} {reason}, so the posterior "
-        f"would be wrong. Compile with `tfp_bdl.likelihoods.{replacement}`.",
+        f"would be wrong. Compile with `tfp_bdl.likelihoods.{replacement}`."
+        + (hint if "scale" in replacement else ""),
         f"loss={loss!r}",
     )
