@@ -107,7 +107,7 @@ def default_settings(
 
 def has_stopped_early(settings: Mapping[str, Any]) -> bool:
     """Whether a chain with these settings is one network of an ensemble that `sample` chose."""
-    return settings.get("is_cooled") is True and settings["temperature"] == ENSEMBLE_TEMPERATURE
+    return settings.get("is_cooled") is True and settings.get("temperature") == ENSEMBLE_TEMPERATURE
 
 
 def is_classifier(likelihood: Likelihoods) -> bool:
