@@ -11,7 +11,6 @@ import tfp_bdl as bdl
 from tests import problems
 from tests.backends import tf
 from tfp_bdl._backend import ops
-from tfp_bdl._chain import Dynamics
 from tfp_bdl._rules import Automatic, Step, descent
 from tfp_bdl.optimizers import SGHMC, AutoSGHMC
 
@@ -347,14 +346,22 @@ def test_a_cold_stage_shrinks_an_unused_kernel_by_the_temperature_and_still_fits
     np.testing.assert_allclose(weights[1], 0.5 * left, rtol=0.35)
 
 
-def test_a_cold_run_decays_neither_a_tempered_prior_nor_a_model_with_trained_weights():
-    def may_shrink(*each):
-        variables = [keras.Variable(np.ones((2, 2), "float32")) for _ in each]
-        return Dynamics(small_rule(4)[0], variables, each, 100).may_shrink
-
-    inferred, centred = bdl.priors.Hierarchical(), bdl.priors.Hierarchical(loc=np.ones((2, 2)))
-    assert may_shrink(inferred, bdl.priors.Normal(), None) == [True, False, False]
-    assert may_shrink(centred, inferred) == [False, False]
+@pytest.mark.parametrize(
+    ("own", "centre", "shrinks"),
+    [("Hierarchical", 0.0, True), ("Hierarchical", 1.0, False), ("Normal", 0.0, False)],
+)
+def test_a_cold_run_decays_neither_a_tempered_prior_nor_a_model_with_trained_weights(
+    own, centre, shrinks
+):
+    """The two kernels are updated apart, since their dtypes differ. Only the first is watched."""
+    kernels = [keras.Variable(np.ones((2, 2), f"float{n}"), name=f"k{n}") for n in (32, 64)]
+    prior = {"k32": getattr(bdl.priors, own)(1e3), "k64": bdl.priors.Hierarchical(loc=centre)}
+    sampler = bdl.optimizers.AutoSGHMC(
+        num_data=10**6, steps=100, prior=prior, temperature=1e-6, seed=0
+    )
+    for index in range(20):  # These gradients cancel, and drown the prior and the noise.
+        sampler.apply([keras.ops.ones_like(each) * (-1) ** index for each in kernels], kernels)
+    assert (kernels[0].numpy().mean() < 0.75) == shrinks
 
 
 def test_optimising_does_not_depend_on_the_scale_of_the_loss():

@@ -32,6 +32,7 @@ from tfp_bdl._chain.stepping import (
     KineticEnergy,
     check_can_sample,
     group_into_bundles,
+    has_centres,
     kinetic_energy,
     step,
 )

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfp_bdl._backend import autodiff, compiling, ops, positions_of, replicas
 from tfp_bdl._base import Nest, Tensor
-from tfp_bdl._chain.stepping import ChainState, Dynamics, step
+from tfp_bdl._chain.stepping import ChainState, Dynamics, has_centres, step
 from tfp_bdl._data import Rows, arrays, as_batch, batched
 from tfp_bdl._keras import fitting, keras_internals
 from tfp_bdl._model import has_preprocessor, scored_heads, training_pass
@@ -223,7 +223,8 @@ class Loop:
         variables = self._model.trainable_weights
         sizes = [math.prod(variable.shape) for variable in variables]
         rule = dataclasses.replace(self._settings.rule(sizes), **varying)
-        return Dynamics(rule, variables, self._priors, self._settings.num_data)
+        priors, size = self._priors, self._settings.num_data
+        return Dynamics(rule, variables, priors, size, is_fine_tuning=has_centres(priors))
 
 
 def can_compile_loop(model: keras.Model) -> bool:

@@ -58,6 +58,7 @@ class Dynamics:
         num_data: The number of training examples.
         cycles: Those of the learning rate's schedule, if it has any.
         noise_streams: The number that selects each variable's noise; by default its position.
+        is_fine_tuning: What `has_centres` says of the whole model, of which these may be a part.
     """
 
     def __init__(
@@ -69,13 +70,13 @@ class Dynamics:
         *,
         cycles: Cycles | None = None,
         noise_streams: Sequence[Any] | None = None,
+        is_fine_tuning: bool = False,
     ) -> None:
         self.rule, self.priors, self.num_data, self.cycles = rule, priors, num_data, cycles
         self.noise_streams = range(len(variables)) if noise_streams is None else noise_streams
         # A tempered prior decays its weights by itself. Trained weights must not be forgotten, and
         # cannot grow to make up for a new layer that has shrunk.
-        has_centres = any(np.any(each.loc) for each in priors if isinstance(each, Hierarchical))
-        self.may_shrink = [isinstance(each, Hierarchical) and not has_centres for each in priors]
+        self.may_shrink = [isinstance(each, Hierarchical) and not is_fine_tuning for each in priors]
         self.bundles = [_Bundle(each, variables) for each in group_into_bundles(variables)]
 
     def join(self, states: Sequence[Any]) -> list[Any]:
@@ -175,6 +176,11 @@ class _Bundle:
         """As `split`, for each field of a rule's state."""
         fields = [self.split(field) for field in joined]
         return {i: type(joined)(*(field[i] for field in fields)) for i in self.positions}
+
+
+def has_centres(priors: Sequence[Prior | None]) -> bool:
+    """Whether an inferred prior is centred on trained weights."""
+    return any(np.any(each.loc) for each in priors if isinstance(each, Hierarchical))
 
 
 def group_into_bundles(variables: Sequence[Any]) -> list[list[int]]:

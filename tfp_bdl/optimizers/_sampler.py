@@ -10,7 +10,7 @@ import numpy as np
 from tfp_bdl import priors, schedules
 from tfp_bdl._backend import compiling, ops, replicas, saved_variables
 from tfp_bdl._base import LearningRate, TensorLike, checks, configs
-from tfp_bdl._chain import ChainState, KineticEnergy, check_can_sample
+from tfp_bdl._chain import ChainState, KineticEnergy, check_can_sample, has_centres
 from tfp_bdl._keras import fitting, keras_internals, probes
 from tfp_bdl._rules import Stages
 from tfp_bdl.optimizers._rule_optimizer import (
@@ -258,6 +258,7 @@ class Sampler(RuleOptimizer):
             # Large variables of one shape share a trace, so their noise stream is an input.
             noise_streams=positions if len(positions) > 1 else None,
             priors=own_priors,
+            is_fine_tuning=has_centres(self._priors),
         )
         temperature, seed, stream = map(ops.convert, (self._temperature, self._seed, positions[0]))
         # At temperature 0 a sampler is Keras's optimizer, which takes whole steps.

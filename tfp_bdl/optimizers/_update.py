@@ -51,6 +51,7 @@ class Update:
     cycles: Cycles | None = None
     noise_streams: tuple[int, ...] | None = None
     priors: Sequence[Prior | None] = dataclasses.field(default=(), compare=False)
+    is_fine_tuning: bool = False
     keys: tuple[Hashable, ...] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -124,6 +125,7 @@ class Update:
             self.num_data,
             cycles=self.cycles,
             noise_streams=self.noise_streams or [scalars.noise_stream],
+            is_fine_tuning=self.is_fine_tuning,
         )
 
     def _assign_in_branches(self, variables: list[Any], gradient: Tensor, scalars: Scalars) -> None:
