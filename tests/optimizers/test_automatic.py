@@ -360,7 +360,7 @@ def test_a_cold_run_decays_neither_a_tempered_prior_nor_a_model_with_trained_wei
         num_data=10**6, steps=100, prior=prior, temperature=1e-6, seed=0
     )
     for index in range(20):  # These gradients cancel, and drown the prior and the noise.
-        sampler.apply([keras.ops.ones_like(each) * (-1) ** index for each in kernels], kernels)
+        sampler.apply([keras.ops.ones_like(k.value) * (-1) ** index for k in kernels], kernels)
     assert (kernels[0].numpy().mean() < 0.75) == shrinks
 
 
