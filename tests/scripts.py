@@ -118,18 +118,22 @@ def _another_run(strategy):
         return methods.compiled(bdl.optimizers.SGLD(0.01, num_data=SIZE))
 
 
-def train_without_samples(strategy):
+def train_other_methods(strategy):
     """The weights that each of the other kinds of method ends with."""
     with strategy.scope():
         models = {
             "VSGD": methods.compiled(methods.OPTIMIZERS["VSGD"](), steps_per_execution=3),
             "SGFS": methods.compiled(methods.OPTIMIZERS["SGFS"]()),
+            "AutoSGHMC": methods.compiled(bdl.optimizers.AutoSGHMC(num_data=len(X))),
         }
         models["random"] = methods.compiled("adam", [*methods.sde(), *methods.mean_field()])
+    extras = {
+        "AutoSGHMC": {"epochs": 5, "callbacks": [bdl.callbacks.SampleCollector()]},
+        "random": {"callbacks": [bdl.callbacks.IBLM(X, Y)]},
+    }
     for name, model in models.items():
-        callbacks = [bdl.callbacks.IBLM(X, Y)] if name == "random" else []
         data = bdl.batches(X, Y, batch_size=6)
-        problems.fit(bdl.distribute.prepare(model), data, epochs=2, callbacks=callbacks)
+        problems.fit(bdl.distribute.prepare(model), data, **{"epochs": 2} | extras.get(name, {}))
     return {
         name: np.concatenate([np.ravel(value) for value in model.get_weights()])
         for name, model in models.items()
@@ -139,4 +143,4 @@ def train_without_samples(strategy):
 def training_worker(folder, ports, index):
     strategy = join_cluster(ports, index)
     keras.utils.set_random_seed(index)
-    np.savez(folder / f"worker-{index}.npz", **train_without_samples(strategy))
+    np.savez(folder / f"worker-{index}.npz", **train_other_methods(strategy))

@@ -61,8 +61,8 @@ def test_the_other_methods_keep_the_workers_identical(tmp_path):
     assert [processes.finish(worker) for worker in workers] == [0, 0]
     first, second = results(tmp_path)
     np.testing.assert_equal(first, second)
-    alone = scripts.train_without_samples(tf.distribute.get_strategy())
-    for name in ("VSGD", "SGFS"):
+    alone = scripts.train_other_methods(tf.distribute.get_strategy())
+    for name in ("VSGD", "SGFS", "AutoSGHMC"):
         np.testing.assert_allclose(first[name], alone[name], atol=1e-5)
 
 
