@@ -1,4 +1,4 @@
-"""A run of `sample` leaves no compiled code behind, so a long search does not grow."""
+"""A run of `sample` leaves no compiled code and no warning behind, however many came before."""
 
 import gc
 import sys
@@ -10,6 +10,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests.backends import only_tensorflow
+from tfp_bdl._backend import compiling
 
 
 @only_tensorflow
@@ -26,3 +27,15 @@ def test_a_finished_run_keeps_no_machine_code_mapped():
 
     first, _, last = map(executable_maps_after_a_run, (2, 3, 4))
     assert last - first < 10
+
+
+@only_tensorflow
+def test_tracing_once_for_each_run_is_not_reported_as_retracing(caplog):
+    for _ in range(7):
+        compiling.jit(lambda: keras.ops.ones(1))()
+    assert "retracing" not in caplog.text
+
+    by_value = compiling.jit(keras.ops.ones)
+    for size in range(7):
+        by_value(size)
+    assert "retracing" in caplog.text

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
+from tfp_bdl._backend import compiling
 from tfp_bdl._base import Nest, TensorLike
 from tfp_bdl._keras import Contents, Order, Ordered, fitting
 
@@ -132,7 +133,7 @@ def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], tf.Tenso
     The result is `[epochs, used]`: each epoch uses the first `used` of the `size` rows.
     """
 
-    @tf.function(autograph=False)
+    @compiling.jit
     def rows_from(seed: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
         return tf.map_fn(
             lambda epoch: _shuffled_rows(size, seed, epoch)[:used],

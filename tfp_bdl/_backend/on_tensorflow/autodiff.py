@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow.compiling import call_for_any_batch
+from tfp_bdl._backend.on_tensorflow.compiling import call_for_any_batch, jit
 from tfp_bdl._base import Nest
 
 Mark: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
@@ -66,7 +66,7 @@ def minimizer(
 ) -> Callable[..., None]:
     """A compiled step of the optimizer on `loss(*batch)`, which calls the model."""
 
-    @tf.function(autograph=False)
+    @jit
     def step(*batch: Nest) -> None:
         with tf.GradientTape() as tape:
             value = loss(*batch)

@@ -51,9 +51,10 @@ def jit(
     function: Callable[..., Any], *, xla: bool = False, autograph: bool = False, loose: bool = False
 ) -> Callable[..., Any]:
     """Traces the function. With `loose`, arguments of varying shapes cause fewer new traces."""
-    return tf.function(
-        function, jit_compile=xla or None, autograph=autograph, reduce_retracing=loose
-    )
+    # TensorFlow counts traces by a function's code, and so would warn of retracing after five runs
+    # that each trace once. A partial has no code, and is counted alone.
+    own = functools.partial(function)
+    return tf.function(own, jit_compile=xla or None, autograph=autograph, reduce_retracing=loose)
 
 
 def jit_disposable(function: Callable[..., Any], *like: Nest, xla: bool) -> Callable[..., Any]:
