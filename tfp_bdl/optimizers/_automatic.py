@@ -349,7 +349,7 @@ class AutoSGHMC(Sampler):
         self._prior, self._chooses_prior = priors.DEFAULT if is_older else None, not is_older
         self._keep_priors(stored)
         if self.built:
-            self._priors = self._resolve_priors(self._trainable_variables)
+            self._resolve_priors(self._trainable_variables)
 
     def _set(self, settings: dict[str, Any]) -> None:
         """Takes those of the rule's settings that were left out."""

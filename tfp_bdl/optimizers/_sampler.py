@@ -120,7 +120,7 @@ class Sampler(RuleOptimizer):
             return
         for variable in variables:
             check_can_sample(variable)
-        self._priors = self._resolve_priors(variables)
+        self._resolve_priors(variables)
         self._shapes = [list(variable.shape) for variable in variables]
         super().build(variables)
 
@@ -258,7 +258,7 @@ class Sampler(RuleOptimizer):
             # Large variables of one shape share a trace, so their noise stream is an input.
             noise_streams=positions if len(positions) > 1 else None,
             priors=own_priors,
-            is_fine_tuning=has_centres(self._priors),
+            is_fine_tuning=self._is_fine_tuning,
         )
         temperature, seed, stream = map(ops.convert, (self._temperature, self._seed, positions[0]))
         # At temperature 0 a sampler is Keras's optimizer, which takes whole steps.
@@ -266,11 +266,13 @@ class Sampler(RuleOptimizer):
         scalars = scalars._replace(temperature=temperature, seed=seed)
         return update, scalars._replace(noise_stream=stream, share=share)
 
-    def _resolve_priors(self, variables: Sequence[keras.Variable]) -> list[priors.Prior | None]:
+    def _resolve_priors(self, variables: Sequence[keras.Variable]) -> None:
         saved = self._saved_priors
         if saved and [list(shape) for shape, _ in saved] == [list(v.shape) for v in variables]:
-            return [prior for _, prior in saved]
-        return self._new_priors(variables)
+            self._priors = [prior for _, prior in saved]
+        else:
+            self._priors = self._new_priors(variables)
+        self._is_fine_tuning = has_centres(self._priors)  # It reads weights, so not at each step.
 
     def _new_priors(self, variables: Sequence[keras.Variable]) -> list[priors.Prior | None]:
         return priors.resolve(self._prior, variables)
