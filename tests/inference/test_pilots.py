@@ -1,5 +1,6 @@
 """The pilot chains of `sample`: what they train on, and what is chosen from them."""
 
+import functools
 import types
 
 import keras
@@ -15,6 +16,8 @@ from tfp_bdl._inference import job, pilots
 from tfp_bdl._inference.data import read
 from tfp_bdl._inference.pilots import Pilots
 from tfp_bdl._inference.recipe import Planner, fewest_epochs
+
+pilots_of = functools.partial(Pilots.of, starts=(), may_stop_early=True)
 
 
 def choose(slopes, x, y, temperatures=(1.0, 0.04), *, several=False):
@@ -38,20 +41,20 @@ def choose(slopes, x, y, temperatures=(1.0, 0.04), *, several=False):
 
 def test_pilots_are_scored_on_rows_that_they_do_not_train_on():
     whole = planner(500, network(100), CATEGORICAL)
-    part, held_out = found = Pilots.of(whole, None)
+    part, held_out, *_ = found = pilots_of(whole, None)
     assert sorted([*part.data.rows.y, *held_out.y]) == list(range(500))
     recipe = whole.choose(epochs=None, batch_size=None, temperature=None)
-    trials = found.recipes(recipe, may_stop_early=True)
+    trials = found.recipes(recipe)
     assert {trial.num_data for trial in trials} == {500 - len(held_out.y)}
-    assert Pilots.of(whole, held_out).planner is whole
-    assert Pilots.of(planner(5000, network(4), CATEGORICAL), None) is None
+    assert pilots_of(whole, held_out).planner is whole
+    assert pilots_of(planner(5000, network(4), CATEGORICAL), None) is None
 
 
 @pytest.mark.parametrize("rows", [100, 130, 500, 5000])
 def test_the_shortest_run_that_a_budget_tries_has_pilots_that_can_run(rows):
     whole = planner(rows, network(100), CATEGORICAL)
     shortest = whole.choose(epochs=fewest_epochs(rows // 50), batch_size=50, temperature=None)
-    trials = Pilots.of(whole, None).recipes(shortest, may_stop_early=True)
+    trials = pilots_of(whole, None).recipes(shortest)
     assert min(trial.steps for trial in trials) >= 40
 
 
@@ -59,7 +62,7 @@ def test_pilots_read_a_small_dataset_as_arrays_unless_it_may_augment_images():
     for model, has_pilots in (network(100), True), (images(), False):
         x = np.zeros((200, *model.input_shape[1:]), "float32")
         data = read(bdl.batches(x, np.arange(200), batch_size=32), None, None, None)
-        found = Pilots.of(Planner([model], data, CATEGORICAL), None)
+        found = pilots_of(Planner([model], data, CATEGORICAL), None)
         assert bool(found) == has_pilots
         if found:
             assert sorted([*found.planner.data.rows.y, *found.held_out.y]) == list(range(200))
@@ -118,7 +121,7 @@ def test_chains_stop_early_if_longer_ones_overfit_and_later_pilots_start_unfitte
     def stop_at_the_pilots(run):
         assert {pilot.recipe.temperature for pilot in pilot_chains(run)} == {1, 0.3, 0.1, 0.01}
         assert np.any(run.starts[0].weights[1])
-        assert not np.any(run.pilot_starts[0].weights[1])  # A bias starts at 0.
+        assert not np.any(run.pilots.starts[0].weights[1])  # A bias starts at 0.
         raise SeenError
 
     pilot_chains = job.Job.pilot_chains

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -30,11 +29,7 @@ from tfp_bdl._inference.models import (
     start_chains,
 )
 from tfp_bdl._inference.origins import Asked, CarriedOn, FromScratch
-from tfp_bdl._model import (
-    BATCH_NORM_BATCH_FACTOR,
-    for_last_activations,
-    preprocessor_of,
-)
+from tfp_bdl._model import BATCH_NORM_BATCH_FACTOR, for_last_activations, preprocessor_of
 from tfp_bdl._posterior import BATCH_SIZE, Posterior
 from tfp_bdl._store import Chain
 from tfp_bdl._units import network_of, trained_weights, units_of, with_floors, wrap_in_units
@@ -55,9 +50,7 @@ class Job:
         is_users_model: Whether the model is the user's own, which must not be changed.
         is_resumed: Whether `recipe` is a directory's, and so cannot change.
         is_by_budget: Whether `max_seconds` set the length.
-        pilots: The planner of any chains that choose the temperature, and the rows that score them.
-        pilot_starts: The starts that they take in turn, which have not seen those rows.
-        may_stop_early: Whether they may also shorten the chains.
+        pilots: Any chains that choose the temperature.
         pilot_epochs: The epochs that those chains have taken, in all.
     """
 
@@ -76,8 +69,6 @@ class Job:
     is_users_model: bool
     is_resumed: bool
     pilots: piloting.Pilots | None
-    pilot_starts: list[ChainStart]
-    may_stop_early: bool
     has_noise_floor: bool
     is_by_budget: bool
     pilot_epochs: int
@@ -162,6 +153,10 @@ class Job:
 
         tunes = asked.temperature is None and not stored and bool(pilot_starts)
         tunes &= held_out is not None or asked.has_budget or recipe.steps >= _FEWEST_STEPS_TO_TUNE
+        pilots = None
+        if tunes:
+            is_free = isinstance(origin, FromScratch) and (asked.has_budget or not asked.epochs)
+            pilots = piloting.Pilots.of(planner, held_out, pilot_starts, may_stop_early=is_free)
         return cls(
             *(asked, data, held_out, callbacks, inputs, likelihood, found, starts, recipe, planner),
             seed=seed,
@@ -170,10 +165,7 @@ class Job:
             is_resumed=bool(stored),
             is_by_budget=bool(stored and stored.settings.get("is_by_budget")),
             pilot_epochs=pilot_epochs,
-            pilots=piloting.Pilots.of(planner, held_out) if tunes else None,
-            pilot_starts=pilot_starts,
-            may_stop_early=isinstance(origin, FromScratch)
-            and (asked.has_budget or not asked.epochs),
+            pilots=pilots,
             has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
         )
 
@@ -201,12 +193,9 @@ class Job:
         last = self.last_stage([Planned(start, recipe) for start in self.starts], verbose)
         if self.pilots is None:
             return [last]
-        trial, predicted = (
-            self._plan_pilots(self.recipe)[0].recipe,
-            self._count(self.pilots.held_out),
-        )
+        trial, predicted = self.pilots.recipes(self.recipe)[0], self._count(self.pilots.held_out)
         predicted *= piloting.MOST_SCORINGS if self.starts[1:] else 1
-        return [Stage(self.pilots_runner, self._plan_pilots(recipe), trial, predicted), last]
+        return [Stage(self.pilots_runner, self.pilots.plan(recipe), trial, predicted), last]
 
     def last_stage(self, chains: Sequence[Planned], verbose: Verbose) -> Stage:
         """With the predictions that the closing line makes."""
@@ -238,9 +227,10 @@ class Job:
         self.is_by_budget = epochs != self.asked.epochs
 
     def pilot_chains(self) -> list[RunningChain]:
+        assert self.pilots is not None
         return [
             RunningChain(start, recipe, Recorder(self._new_chain(start)), self.inputs)
-            for start, recipe, _ in self._plan_pilots(self.recipe)
+            for start, recipe, _ in self.pilots.plan(self.recipe)
         ]
 
     def follow_best_pilots(self, pilots: Sequence[RunningChain]) -> None:
@@ -274,11 +264,6 @@ class Job:
     def posterior_of(self, chains: Sequence[RunningChain]) -> Posterior:
         draws = [draw for chain in chains for draw in chain.recorder.in_order()]
         return Posterior(draws, self.likelihood)
-
-    def _plan_pilots(self, recipe: recipes.Recipe) -> list[Planned]:
-        assert self.pilots is not None
-        trials = self.pilots.recipes(recipe, may_stop_early=self.may_stop_early)
-        return list(map(Planned, itertools.cycle(self.pilot_starts), trials))
 
     def _new_runner(
         self, data: TrainingData, callbacks: Sequence[keras.callbacks.Callback]

@@ -11,7 +11,9 @@ import numpy as np
 
 from tfp_bdl._chain import ENSEMBLE_TEMPERATURE, augments, reads_images
 from tfp_bdl._data import Rows, arrays, streams
+from tfp_bdl._inference.budget import Planned
 from tfp_bdl._inference.data import InMemory
+from tfp_bdl._inference.models import ChainStart
 from tfp_bdl._inference.recipe import Planner, Recipe
 from tfp_bdl._posterior import Posterior
 
@@ -35,13 +37,27 @@ class Choice(NamedTuple):
 
 
 class Pilots(NamedTuple):
-    """The planner of the pilot chains, and the rows to score them on."""
+    """The planner of the pilot chains, and the rows to score them on.
+
+    Attributes:
+        starts: The starts that they take in turn, which have not seen those rows.
+        may_stop_early: Whether they may also shorten the chains.
+    """
 
     planner: Planner
     held_out: Rows
+    starts: Sequence[ChainStart]
+    may_stop_early: bool
 
     @classmethod
-    def of(cls, planner: Planner, held_out: Rows | None) -> Self | None:
+    def of(
+        cls,
+        planner: Planner,
+        held_out: Rows | None,
+        starts: Sequence[ChainStart],
+        *,
+        may_stop_early: bool,
+    ) -> Self | None:
         """The pilots for a planner's chains; None if none should run.
 
         Without `held_out`, they leave out some training rows. Images that are augmented, as a
@@ -50,7 +66,7 @@ class Pilots(NamedTuple):
         if not planner.is_cooled(None):
             return None
         if held_out is not None:
-            return cls(planner, held_out)
+            return cls(planner, held_out, starts, may_stop_early)
         data = planner.data
         count = min(int(_HELD_OUT_SHARE * data.size), _MOST_HELD_OUT)
         may_augment = augments if isinstance(data, InMemory) else reads_images
@@ -59,9 +75,12 @@ class Pilots(NamedTuple):
         if (whole := data.in_memory()) is None:
             return None
         rest, held_out = whole.split(count)
-        return cls(dataclasses.replace(planner, data=rest), held_out)
+        return cls(dataclasses.replace(planner, data=rest), held_out, starts, may_stop_early)
 
-    def recipes(self, recipe: Recipe, *, may_stop_early: bool) -> list[Recipe]:
+    def plan(self, recipe: Recipe) -> list[Planned]:
+        return list(map(Planned, itertools.cycle(self.starts), self.recipes(recipe)))
+
+    def recipes(self, recipe: Recipe) -> list[Recipe]:
         """The trials for `recipe`, from the most to the least preferred.
 
         One at each temperature has about half its length. The others are networks that stop early.
@@ -70,7 +89,7 @@ class Pilots(NamedTuple):
         per_epoch = self.planner.data.steps_per_epoch(batch_size)
         half = max(recipe.steps / 2, min(recipe.steps, _FEWEST_STEPS))
         trials = [(each, math.ceil(half / per_epoch)) for each in _TEMPERATURES]
-        for share in _SHARES_WHEN_STOPPED_EARLY if may_stop_early else ():
+        for share in _SHARES_WHEN_STOPPED_EARLY if self.may_stop_early else ():
             steps = max(share * recipe.steps, _FEWEST_STEPS_WHEN_STOPPED_EARLY)
             if (epochs := math.ceil(steps / per_epoch)) < recipe.epochs:
                 trials.append((ENSEMBLE_TEMPERATURE, epochs))
