@@ -28,13 +28,7 @@ from tfp_bdl._model import (
     scored_heads,
     training_pass,
 )
-from tfp_bdl._units import (
-    Floors,
-    Units,
-    choose_units,
-    floors_for,
-    real_heads,
-)
+from tfp_bdl._units import Floors, Units, choose_units, floors_for, real_heads
 from tfp_bdl.likelihoods import (
     Likelihoods,
     check_last_layer,

@@ -18,23 +18,11 @@ from tfp_bdl._inference.models import (
     hash_frozen_weights,
     read_priors,
 )
-from tfp_bdl._model import (
-    copy_weights,
-    derive_seed,
-    global_seeds,
-    preprocess_call,
-)
+from tfp_bdl._model import copy_weights, derive_seed, global_seeds, preprocess_call
 from tfp_bdl._posterior import Posterior, chain_labels, draws_of
 from tfp_bdl._store import Chain, Draw
-from tfp_bdl._units import (
-    floors_for,
-    network_of,
-    real_heads,
-    units_of,
-)
-from tfp_bdl.likelihoods import (
-    Likelihoods,
-)
+from tfp_bdl._units import floors_for, network_of, real_heads, units_of
+from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.priors import Prior, PriorSpec
 
 ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
