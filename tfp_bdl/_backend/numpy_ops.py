@@ -17,7 +17,7 @@ _OF_NUMPY = {
     *("repeat", "pad", "left_shift", "right_shift", "swapaxes", "argmax", "concatenate", "arange"),
     "equal",
 }
-_REDUCTIONS = {"all", "any", "mean", "prod", "sum"}
+_REDUCTIONS = {"all", "amax", "any", "mean", "prod", "sum"}
 _LONGEST_SHORT_AXIS = 16
 
 

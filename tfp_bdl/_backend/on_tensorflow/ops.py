@@ -21,7 +21,7 @@ all, any, mean, prod, sum = (
     tf.reduce_prod,
     tf.reduce_sum,
 )
-argmax, cumsum, size, add_n = tf.argmax, tf.cumsum, tf.size, tf.add_n
+amax, argmax, cumsum, size, add_n = tf.reduce_max, tf.argmax, tf.cumsum, tf.size, tf.add_n
 equal, not_equal = tf.equal, tf.not_equal
 zeros, ones, zeros_like, ones_like, full = tf.zeros, tf.ones, tf.zeros_like, tf.ones_like, tf.fill
 reshape, expand_dims, squeeze, broadcast_to = (
