@@ -176,7 +176,8 @@ class _OutputUnits:
             scaled = Scaling(shift, scale)
             self.scalings[str(head.position)] = _for_outputs(scaled, layout, head.width)
         if has_fixed_part.any():
-            self._check_residuals(head, layout.targets, fixed, has_fixed_part, last_layers)
+            targets = layout.by_location(layout.targets)
+            self._check_residuals(head, targets, fixed, has_fixed_part, last_layers)
 
         # An output with a gain of its own, as from a `Rescaling`, has been scaled by the user.
         sizes = np.hypot(found.shift, found.scale) / np.clip(np.maximum(up, down), 1e-6, None)

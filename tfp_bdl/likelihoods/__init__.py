@@ -31,6 +31,7 @@ from tfp_bdl.likelihoods._likelihood import takes_draws as takes_draws
 from tfp_bdl.likelihoods._mixture import Mixture as Mixture
 from tfp_bdl.likelihoods._mixture import interval_covers as interval_covers
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
+from tfp_bdl.likelihoods._normal_mixture import NormalMixture
 from tfp_bdl.likelihoods._ordinal import Ordinal
 from tfp_bdl.likelihoods._prediction import ModelPrediction as ModelPrediction
 from tfp_bdl.likelihoods._prediction import Prediction as Prediction
@@ -65,6 +66,7 @@ __all__ = [
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
+    "NormalMixture",
     "Ordinal",
     "Poisson",
     "StudentT",

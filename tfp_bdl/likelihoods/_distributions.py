@@ -19,7 +19,7 @@ from tfp_bdl.likelihoods import _special, _targets
 class Cdf(NamedTuple):
     """P(Y <= value) as `whole + rest`. Two terms keep the precision of an upper tail."""
 
-    whole: Tensor  # 0 or 1.
+    whole: Tensor  # 0 or 1; for a mixture, their average over its components.
     rest: Tensor
     density: Tensor | None = None  # None for a discrete distribution.
 

@@ -136,24 +136,34 @@ class Bernoulli(_Classifier):
         return ops.equal(y, 0) | ops.equal(y, 1)
 
 
-class _LocationScale(BuiltIn):
+class WithMinScale(BuiltIn):
+    """A likelihood whose learned scales may have a floor."""
+
     min_scale: Scales = 0.0  # Not an instance attribute when 0, so that stored reprs match.
 
+    def _set_min_scale(self, min_scale: Scales) -> None:
+        if np.any(floor := _one_or_each(checks.non_negative, "min_scale", min_scale)):
+            self.min_scale = floor
+
+    def _plus_min_scale(self, scale: Tensor) -> Tensor:
+        if not np.any(self.min_scale):
+            return scale
+        return scale + _as_tensor_like(self.min_scale, scale, "min_scale")
+
+
+class _LocationScale(WithMinScale):
     def __init__(
         self, scale: Scales | None = None, *, min_scale: Scales = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.scale = None if scale is None else _one_or_each(checks.positive, "scale", scale)
-        if np.any(floor := _one_or_each(checks.non_negative, "min_scale", min_scale)):
-            if scale is not None:
-                raise ValueError(checks.message("min_scale", "0 if `scale` is given", min_scale))
-            self.min_scale = floor
+        self._set_min_scale(min_scale)
+        if scale is not None and np.any(self.min_scale):
+            raise ValueError(checks.message("min_scale", "0 if `scale` is given", min_scale))
 
     def _location_and_scale(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         location, scale = _split_outputs(outputs, self.scale, "scale")
-        if not np.any(self.min_scale):
-            return location, scale
-        return location, scale + _as_tensor_like(self.min_scale, location, "min_scale")
+        return location, self._plus_min_scale(scale)
 
 
 @_register

@@ -56,6 +56,12 @@ def log1p_exp(x: Tensor) -> Tensor:
     return ops.where(is_positive, x, 0.0) + log1p(ops.exp(ops.where(is_positive, -x, x)))
 
 
+def log_sum_exp(terms: Tensor) -> Tensor:
+    """Along the first axis."""
+    largest = ops.stop_gradient(ops.maximum(ops.amax(terms, 0), -1 / tiny(terms)))
+    return largest + ops.log(ops.sum(ops.exp(terms - largest), 0))
+
+
 def log_complement(log_p: Tensor) -> Tensor:
     """log(1 - p), for a p that is not near 1."""
     return log1p(-ops.exp(log_p))

@@ -23,9 +23,9 @@ class Tempered(Wrapper):
     """A likelihood after temperature scaling, as `diagnostics.scale_temperature` fits it.
 
     Logits, and an ordinal's log-probabilities, are divided by the temperature. The temperature
-    multiplies the variance of a normal, a Student's t or a log-normal's logarithm, the scale of a
-    Laplace, and the dispersion of a negative binomial. Extra zeros keep their probability. This
-    temperature is unrelated to a sampler's.
+    multiplies the variance of a normal, a Student's t, a log-normal's logarithm or each component
+    of a mixture, the scale of a Laplace, and the dispersion of a negative binomial. Extra zeros
+    keep their probability. This temperature is unrelated to a sampler's.
 
     Args:
         likelihood: Any built-in likelihood except `Poisson`; or your own, if its distribution is

@@ -10,6 +10,7 @@ from tfp_bdl._data import Scaling, column_scaling
 from tfp_bdl.likelihoods import _families
 from tfp_bdl.likelihoods._likelihood import Likelihood
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
+from tfp_bdl.likelihoods._normal_mixture import NormalMixture
 from tfp_bdl.likelihoods._tempered import Tempered
 from tfp_bdl.likelihoods._wrappers import Censored, ZeroInflated
 
@@ -23,23 +24,29 @@ _FEWEST_TIES, _LEAST_SHARE_OF_TIES, _FLOOR = 5, 0.005, 0.003
 
 
 class HeadLayout(NamedTuple):
-    """Which of a head's outputs have units. The first are a location for each column of targets.
+    """Which of a head's outputs have units. The first are the locations of the targets' columns.
 
     Attributes:
         targets: `[rows, columns]`, on the scale of the locations, and NaN where there is none.
-        spreads: For each output after the locations that is in the targets' units, its column.
+        spreads: For each output after the locations that is in the targets' units, its location.
         num_softplus: How many of those, from the first, go through a softplus.
         is_log_count: Whether `targets` are the logarithms of mean counts, in a single row.
+        components: How many adjacent locations each column has.
     """
 
     targets: np.ndarray
     spreads: list[int]
     num_softplus: int
     is_log_count: bool = False
+    components: int = 1
+
+    def by_location(self, by_column: np.ndarray) -> np.ndarray:
+        return np.repeat(by_column, self.components, axis=-1)
 
     def scaling(self) -> Scaling:
+        """The shift and scale of each location."""
         if not self.is_log_count:
-            return column_scaling(self.targets)
+            return Scaling(*map(self.by_location, column_scaling(self.targets)))
         shift = np.where(np.abs(self.targets[0]) > _LARGEST_LOG_COUNT, self.targets[0], 0)
         return Scaling(shift, np.ones_like(shift))
 
@@ -59,6 +66,10 @@ def head_layout(likelihood: Any, y: np.ndarray, width: int) -> HeadLayout | None
             return HeadLayout(y.reshape(-1, size), [], 0)
         spreads = [*range(size), *np.tril_indices(size, -1)[0].tolist()]
         return HeadLayout(y.reshape(-1, size), spreads, size)
+    if kind is NormalMixture:
+        size, components = width // 3, likelihood.components
+        table = y.reshape(-1, size // components)
+        return HeadLayout(table, list(range(size)), size, components=components)
     if kind not in (*_OF_REALS, *_OF_COUNTS):
         return None
     is_learned = getattr(likelihood, "scale", getattr(likelihood, "dispersion", 1)) is None
@@ -77,13 +88,16 @@ def floor_for(likelihood: Any, heads: list[tuple[np.ndarray, int]]) -> list[floa
     """The `min_scale` that a learned scale needs, if a group of the targets may be constant.
 
     The likelihood of such a group grows without bound as its scale shrinks, and the step sizes
-    that suit it then freeze the rest of the network. `heads` has the `y` and the `width` of each
-    head that the likelihood serves; several share the least of their floors.
+    that suit it then freeze the rest of the network. For a component of a mixture, any one target
+    is such a group. `heads` has the `y` and the `width` of each head that the likelihood serves;
+    several share the least of their floors.
     """
     layouts = [head_layout(likelihood, *head) for head in heads]
     tables = [each.targets for each in layouts if each and each.num_softplus]
     columns = [column[~np.isnan(column)] for table in tables for column in table.T]
-    if not any(map(_has_ties, columns)) or np.any(_innermost(likelihood).min_scale):
+    inner = _innermost(likelihood)
+    may_collapse = type(inner) is NormalMixture or any(map(_has_ties, columns))
+    if not may_collapse or np.any(inner.min_scale):
         return None
     floors = [float(f"{_FLOOR * _spread_of(column):.1g}") for column in columns]
     return floors if len(heads) == 1 else [min(floors)]
