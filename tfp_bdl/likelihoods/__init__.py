@@ -54,6 +54,7 @@ from tfp_bdl.likelihoods._units import floor_for as floor_for
 from tfp_bdl.likelihoods._units import head_layout as head_layout
 from tfp_bdl.likelihoods._units import with_floor as with_floor
 from tfp_bdl.likelihoods._units import without_floor as without_floor
+from tfp_bdl.likelihoods._widths import num_outputs as num_outputs
 from tfp_bdl.likelihoods._wrappers import Censored, ZeroInflated
 
 __all__ = [

@@ -306,6 +306,11 @@ class NegativeBinomial(_Counts):
         return _count_distributions.NegativeBinomialDistribution(log_mean, log_dispersion)
 
 
+def learns_spread(likelihood: BuiltIn) -> bool:
+    """Whether half of its outputs are raw scales or dispersions."""
+    return getattr(likelihood, "scale", getattr(likelihood, "dispersion", 1)) is None
+
+
 def _split_outputs(outputs: Tensor, fixed: Scales | None, name: str) -> tuple[Tensor, Tensor]:
     """The locations, and the scales or dispersions."""
     if fixed is not None:

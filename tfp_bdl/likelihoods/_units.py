@@ -72,7 +72,7 @@ def head_layout(likelihood: Any, y: np.ndarray, width: int) -> HeadLayout | None
         return HeadLayout(table, list(range(size)), size, components=components)
     if kind not in (*_OF_REALS, *_OF_COUNTS):
         return None
-    is_learned = getattr(likelihood, "scale", getattr(likelihood, "dispersion", 1)) is None
+    is_learned = _families.learns_spread(likelihood)
     size = width // 2 if is_learned else width
     table = y.reshape(-1, size)
     if kind in _OF_COUNTS:
