@@ -69,7 +69,7 @@ def _found_by_trial(likelihood: Likelihood, y: np.ndarray, size: int) -> int:
         try:
             if _reads_every_output(likelihood, few, width):
                 fitting.append(width)
-        except Exception as error:  # noqa: BLE001  A user's code may refuse a width in any way.
+        except Exception as error:  # A user's code may refuse a width in any way.
             fault = error
     if fitting and fitting[-1] <= widest // 2:
         return fitting[-1]  # A smaller one fits only because one of its slices is broadcast.
