@@ -150,3 +150,11 @@ def test_batch_statistics_in_inference_are_the_users_choice():
     with pytest.warns(bdl.BayesWarning, match="depend on its batch"):
         [found] = bdl.Posterior.from_model(model, num_draws=1).predict_draws(X)
     np.testing.assert_allclose(found, model(X), atol=1e-5)
+
+
+def test_some_examples_keep_their_split_of_the_uncertainty_and_their_samples():
+    whole = with_slopes([0.5, 1.5]).predict(X)
+    expected, part = whole.epistemic(), whole[1:][[2, 0]]
+    np.testing.assert_allclose(part.epistemic(), expected[[3, 1]])
+    np.testing.assert_allclose(part[0].aleatoric(), whole.aleatoric()[[3]])
+    np.testing.assert_allclose(part.sample(20, seed=0).mean(axis=0), X[[3, 1]], atol=0.7)

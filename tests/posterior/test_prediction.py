@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -178,3 +179,45 @@ def test_examples_are_not_taken_for_the_last_axis(likelihood):
 def test_the_repr_gives_the_task_and_the_sizes():
     prediction = Prediction(OUTPUTS, likelihoods.Normal())
     assert repr(prediction) == "Prediction(task='regression', draws=3, examples=5)"
+
+
+@pytest.mark.parametrize(
+    "rows", [-1, np.int64(2), slice(3, 0, -2), [4, 0, 4], range(2), np.arange(5) % 2 == 0]
+)
+def test_some_examples_have_the_summaries_that_they_had_among_all(rows):
+    steps, mask = OUTPUTS.reshape(3, 5, 2, 2), (OUTPUTS[0, :, :2] > 0).tolist()
+    whole = Prediction(steps, likelihoods.Normal(), weights=WEIGHTS, mask=mask)
+    kept, y = np.atleast_1d(np.arange(5)[rows]), np.ones((5, 2))
+    assert (len(whole), len(whole[rows])) == (5, len(kept))
+    np.testing.assert_allclose(whole[rows].stddev(), whole.stddev()[kept])
+    np.testing.assert_allclose(whole[rows].log_prob(y[kept]), whole.log_prob(y)[kept])
+
+
+def test_a_pandas_mask_is_read_by_position():
+    series = pytest.importorskip("pandas").Series([3, 9, 1, 8, 2], index=[4, 3, 2, 1, 0])
+    prediction = Prediction(OUTPUTS, likelihoods.Categorical())
+    for mask in (series > 2, (series > 2).astype("boolean")):
+        np.testing.assert_array_equal(prediction[mask].outputs, OUTPUTS[:, [0, 1, 3]])
+
+
+@pytest.mark.parametrize(
+    ("rows", "error"),
+    [
+        *((rows, IndexError) for rows in (5, [0, -6], [True, False])),
+        *((rows, ValueError) for rows in ([], slice(2, 2), [False] * 5)),
+        *((rows, TypeError) for rows in ("mean", 1.0, True, None, (0, 1), [[0]])),
+    ],
+)
+def test_bad_rows(rows, error):
+    with pytest.raises(error):
+        Prediction(OUTPUTS, likelihoods.Normal())[rows]
+
+
+def test_a_prediction_is_not_taken_for_a_list():
+    prediction = Prediction(OUTPUTS[:, :2], likelihoods.Normal())
+    assert prediction and keras.tree.flatten([prediction]) == [prediction]
+    assert np.array([prediction, prediction]).tolist() == [prediction, prediction]
+    with pytest.raises(TypeError, match="not iterable"):
+        _, _ = prediction
+    with pytest.raises(TypeError, match="not an array"):
+        np.asarray(prediction, float)

@@ -6,7 +6,7 @@ epistemic: it is the disagreement of the draws' means, once each is averaged ove
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -79,6 +79,14 @@ class NoisyPrediction(ModelPrediction):
     def __init__(self, *args: Any, reruns: Reruns, head: int, **options: Any) -> None:
         super().__init__(*args, **options)
         self._reruns, self._head = reruns, head
+        self._rerun_rows = np.arange(len(self))  # Its examples' positions in the reruns.
+
+    def __getitem__(self, rows: int | slice | TensorLike) -> Self:
+        part = super().__getitem__(rows)
+        part._rerun_rows = np.atleast_1d(self._rerun_rows[rows])  # noqa: SLF001
+        for cached in ("_of_draws", "_parts"):
+            vars(part).pop(cached, None)
+        return part
 
     def epistemic(self) -> np.ndarray:
         return np.array(self._parts[0])
@@ -101,7 +109,7 @@ class NoisyPrediction(ModelPrediction):
         rng = np.random.default_rng(checks.seed(seed))
         outputs = self._reruns.joint_outputs(
             self._head, checks.integer("num_samples", num_samples), rng
-        )
+        )[:, self._rerun_rows]
         as_one_draw = Prediction(outputs.reshape(1, -1, *outputs.shape[2:]), self.likelihood)
         [flat] = as_one_draw.sample(1, seed=int(rng.integers(2**31)))
         return flat.reshape(*outputs.shape[:2], *flat.shape[1:])
@@ -116,7 +124,7 @@ class NoisyPrediction(ModelPrediction):
         if not self._reruns.is_seeded:
             raise NotImplementedError(_UNSEEDED)
         means, reader = self._reruns.means[self._head], likelihood_of_means(self.task)
-        return Prediction(means, reader, weights=self._reruns.weights)
+        return Prediction(means[:, self._rerun_rows], reader, weights=self._reruns.weights)
 
     @functools.cached_property
     def _parts(self) -> tuple[Tensor, Tensor]:

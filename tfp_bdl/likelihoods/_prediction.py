@@ -3,9 +3,10 @@
 # ruff: noqa: SLF001
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
@@ -38,6 +39,8 @@ class Prediction:
     >>> [round(end.item(), 2) for end in prediction.interval(0.9)]
     [0.36, 3.64]
 
+    `len(prediction)` counts the examples, and `prediction[rows]` is the prediction of some of them.
+
     Args:
         outputs: The model's raw outputs, `[draws, examples, ...]`.
         likelihood: The likelihood that turns the outputs into distributions.
@@ -68,6 +71,34 @@ class Prediction:
     def __repr__(self) -> str:
         draws, examples = self.outputs.shape[:2]
         return f"Prediction(task={self.task!r}, draws={draws}, examples={examples})"
+
+    def __len__(self) -> int:
+        return int(self.outputs.shape[1])
+
+    def __getitem__(self, rows: int | slice | TensorLike) -> Self:
+        """The prediction of some examples.
+
+        Args:
+            rows: A position, a slice, a list of positions, or a boolean mask with an entry for each
+                example. A pandas object is read by position. One example keeps its axis.
+
+        Returns:
+            A `Prediction` with the same draws.
+        """
+        index, part = _positions(rows, len(self)), copy.copy(self)
+        part.outputs = self.outputs[:, index]
+        part.mask = None if self.mask is None else np.asarray(self.mask)[index]
+        return part
+
+    # Unpacking must not take examples for heads, and NumPy must not take this for nested lists.
+    __iter__ = None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if dtype is not None and np.dtype(dtype).kind != "O":
+            raise TypeError("A `Prediction` is not an array. Use a summary, such as `mean()`.")
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder
 
     @functools.cached_property
     def task(self) -> str:
@@ -379,6 +410,21 @@ def _numpy_if_possible(likelihood: Likelihood) -> Iterator[None]:
     # NumPy would warn of the branch that a `where` discards.
     with ops.in_numpy() if is_built_in else contextlib.nullcontext(), np.errstate(all="ignore"):
         yield
+
+
+def _positions(rows: Any, count: int) -> slice | np.ndarray:
+    """An index that keeps the examples' axis, and at least one example."""
+    index = rows if isinstance(rows, slice) else np.asarray(rows)
+    if isinstance(index, np.ndarray):
+        is_mask = index.dtype == bool and index.ndim == 1
+        is_positions = index.ndim <= 1 and (index.dtype.kind in "iu" or not index.size)
+        if isinstance(rows, tuple) or not (is_mask or is_positions):
+            rule = "a position, a slice, a list of positions or a boolean mask of the examples"
+            raise TypeError(checks.message("rows", rule, rows))
+        index = np.atleast_1d(index if is_mask else index.astype(int))
+    if not np.arange(count)[index].size:
+        raise ValueError(checks.message("rows", "at least one example", rows))
+    return index
 
 
 def _join_draws(outputs: np.ndarray) -> np.ndarray:
