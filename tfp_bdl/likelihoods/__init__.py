@@ -29,7 +29,6 @@ from tfp_bdl.likelihoods._likelihood import look_like_probabilities as look_like
 from tfp_bdl.likelihoods._likelihood import read_targets as read_targets
 from tfp_bdl.likelihoods._likelihood import takes_draws as takes_draws
 from tfp_bdl.likelihoods._mixture import Mixture as Mixture
-from tfp_bdl.likelihoods._mixture import interval_covers as interval_covers
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
 from tfp_bdl.likelihoods._normal_mixture import NormalMixture
 from tfp_bdl.likelihoods._ordinal import Ordinal
@@ -37,6 +36,7 @@ from tfp_bdl.likelihoods._prediction import ModelPrediction as ModelPrediction
 from tfp_bdl.likelihoods._prediction import Prediction as Prediction
 from tfp_bdl.likelihoods._prediction import Scorer as Scorer
 from tfp_bdl.likelihoods._prediction import draw_means as draw_means
+from tfp_bdl.likelihoods._quantiles import interval_covers as interval_covers
 from tfp_bdl.likelihoods._special import expm1 as expm1
 from tfp_bdl.likelihoods._special import softplus as softplus
 from tfp_bdl.likelihoods._targets import are_compatible as are_compatible

@@ -173,6 +173,9 @@ class ZeroInflatedDistribution(Distribution):
             raise TypeError("A likelihood that has extra zeros already cannot be given more.")
         return True
 
+    def precision(self, dtype: str) -> str:
+        return self._rest.precision(dtype)
+
     def just_below(self, value: Tensor) -> Tensor:
         return self._rest.just_below(value)
 

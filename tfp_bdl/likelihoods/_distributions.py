@@ -96,6 +96,10 @@ class Distribution(abc.ABC):
         """Whether `log_prob` is the log of a probability, and not of a density."""
         return self.is_discrete
 
+    def precision(self, dtype: str) -> str:
+        """The dtype in which `cdf` computes, for values of this `dtype`."""
+        return dtype
+
     def just_below(self, value: Tensor) -> Tensor:
         """The point at which the CDF equals P(Y < value)."""
         return value - 1 if self.is_discrete else _special.just_below(value, value.dtype)

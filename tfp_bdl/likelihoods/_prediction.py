@@ -21,7 +21,7 @@ from tfp_bdl.likelihoods._likelihood import Likelihood, cast_outputs, distributi
 from tfp_bdl.likelihoods._mixture import Mixture
 
 BLOCK_BYTES = 2 * 2**20  # The outputs summarised at once. A summary takes many times that memory.
-_BLOCKS_PER_CDF = 16  # A CDF takes this many times more again.
+_BLOCKS_PER_CDF = 4  # A CDF takes this many times more again.
 _BLOCKS_PER_COUNT_CDF = 64  # A count's CDF is a quadrature, which is fastest within the cache.
 
 

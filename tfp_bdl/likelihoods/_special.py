@@ -145,7 +145,8 @@ def _student_factors(z: Tensor, df: float) -> tuple[Tensor, Tensor]:
     squeezed = 1 / (1 + _SQUEEZE * z)
     centred, (ratio, *coefficients) = squeezed - 0.5, _ratio_polynomial(df, _precision(z))
     for coefficient in coefficients:
-        ratio = ratio * centred + coefficient
+        ratio *= centred  # NumPy then works in place.
+        ratio += coefficient
     if math.isinf(df):
         return -0.5 * ops.square(z), squeezed * ratio
     return (1 - df) / 2 * log1p(ops.square(ops.minimum(z, 1e18)) / df), squeezed * ratio

@@ -85,7 +85,7 @@ class TfpAdapter(Distribution):
         """`value` is `[values, 1, targets]`, for marginals of shape `[draws, targets]`."""
         assert self._shape
         spread = tf.tile(value, [1, self._shape[0], 1])
-        own = tf.reshape(spread, tf.concat([[-1], self.target_shape()[1]], 0))
+        own = tf.reshape(spread, tf.concat([[-1], self._target_shape], 0))
         at_most, density = (
             tf.cast(tf.reshape(each, tf.shape(spread)), value.dtype)
             for each in self._marginal_cdf(tf.cast(own, self._precision))
@@ -115,6 +115,9 @@ class TfpAdapter(Distribution):
                 raise NotImplementedError
         return self._kinds == {DISCRETE}
 
+    def precision(self, dtype: str) -> str:
+        return dtype if self._precision == tf.float64 else "float32"
+
     def just_below(self, value: tf.Tensor) -> tf.Tensor:
         return _special.just_below(value, self._precision)
 
@@ -139,6 +142,11 @@ class TfpAdapter(Distribution):
     def _marginal_cdf(self) -> _tfp_cdf.CdfAndDensity:
         """The function holds tensors, so its first use must not be inside a traced loop."""
         return _tfp_cdf.marginal_cdf(self._joint)
+
+    @functools.cached_property
+    def _target_shape(self) -> tf.Tensor:
+        """TFP is slow to work it out. As for `_marginal_cdf`, its first use is outside any loop."""
+        return self.target_shape()[1]
 
     @property
     def _precision(self) -> tf.DType:
