@@ -52,6 +52,8 @@ class Passes:
         head_names: The names of those outputs.
         likelihoods: Each head's likelihood, or None where it is not scored.
         bytes_per_example: The size of one draw's outputs.
+        kept_per_example: The bytes that the caller keeps for each example of a chunk. They count
+            towards the chunk's size, if they are set before iterating.
         has_noise: Whether a model draws noise of its own in inference.
         noises: For `Chunk.run`, an entry for each time that the draws are in the mixture. There is
             one entry, None, unless the model has noise and `mixes_noise` is given.
@@ -76,6 +78,7 @@ class Passes:
         first = next(batches)
         example, self._is_joined = streams.first_examples(first, 1), streams.is_joined(first)
         self.bytes_per_example, self._feature_bytes = _measure(draws, example)
+        self.kept_per_example = 0
         function = draws.functions[0]
         self.structure = function.structure
         self.head_names = head_names(function.model, function.structure)
@@ -181,6 +184,7 @@ class Passes:
         # Where the lengths of sequences vary, the outputs may grow with the inputs.
         growth = max(_num_bytes(batch.x) / size / self._input_bytes, 1)
         made = _COPIES_TO_SCORE * self.bytes_per_example + self._feature_bytes
+        made += self.kept_per_example
         each = int(_num_bytes(batch) / size + made * growth)
         rows = size if self._is_joined else max(CHUNK_BYTES // max(each, 1), 1)
         for start in range(0, size, rows):
