@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.backends import tf, tfd
+from tests.backends import only_tensorflow, tf, tfd
 from tfp_bdl import likelihoods as lk
 from tfp_bdl.likelihoods import num_outputs
 
@@ -51,6 +51,7 @@ def mixture(logits, means, raw):
     return tfd.MixtureSameFamily(tfd.Categorical(logits), tfd.Normal(means, tf.exp(raw)))
 
 
+@only_tensorflow
 @pytest.mark.parametrize(
     ("likelihood", "y", "width"),
     [
@@ -65,6 +66,7 @@ def test_the_width_of_a_users_likelihood_is_found_by_trial(likelihood, y, width)
     assert num_outputs(likelihood, y) == width
 
 
+@only_tensorflow
 def test_a_width_that_cannot_be_told_is_refused():
     with pytest.raises(ValueError, match=r"any of \[6, 9, 12\]"):
         num_outputs(own(lambda o: mixture(*tf.split(o, 3, -1))), ONE)

@@ -86,7 +86,12 @@ def standardised_inside():
     return posterior, 2000 + 30 * posteriors.ROWS
 
 
-CONVERTIBLE = [*posteriors.CONVERTIBLE, gelu_and_celu, standardised_inside]
+def normal_mixture():
+    model, likelihood = posteriors.mlp(layers.Dense(12)), bdl.likelihoods.NormalMixture(2)
+    return posteriors.perturbed(model, likelihood), posteriors.ROWS
+
+
+CONVERTIBLE = [*posteriors.CONVERTIBLE, gelu_and_celu, standardised_inside, normal_mixture]
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +110,7 @@ def case_of():
 @pytest.mark.parametrize(
     ("export", "runtime", "sources", "absent"),
     [
-        (saved_model, TENSORFLOW, posteriors.ALL, ["tensorflow_probability"]),
+        (saved_model, TENSORFLOW, [*posteriors.ALL, normal_mixture], ["tensorflow_probability"]),
         (litert, LITERT, [*CONVERTIBLE, in_large_units], ["tensorflow"]),
         (onnx, ONNX, CONVERTIBLE, ["tensorflow"]),
     ],

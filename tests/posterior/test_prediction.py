@@ -74,6 +74,23 @@ def test_intervals_need_no_moments():
     np.testing.assert_allclose(found, stats.cauchy.interval(0.9, OUTPUTS[0, :, 0]), atol=1e-6)
 
 
+@pytest.mark.parametrize("centre", [0, 1000])
+def test_the_search_for_quantiles_stops_at_the_rounding_of_a_users_cdf(centre):
+    calls = []
+
+    class Counted(tfd.Normal):
+        def _cdf(self, x):
+            calls.append(x)
+            return super()._cdf(x)
+
+    likelihood = likelihoods.Likelihood()
+    likelihood.distribution = lambda outputs: Counted(outputs, 1.0)
+    outputs = np.float32(centre + OUTPUTS / 4)
+    high = Prediction(outputs, likelihood, weights=WEIGHTS).quantile(0.99)
+    np.testing.assert_allclose(average(stats.norm.sf(high, outputs)), 0.01, rtol=3e-4)
+    assert len(calls) < 16  # Bisection takes over 50.
+
+
 def test_a_confident_mistake_has_a_finite_log_probability():
     prediction = Prediction(np.float32([[[0, 500]], [[0, 600]]]), likelihoods.Categorical())
     np.testing.assert_allclose(prediction.log_prob([0]), [-500 - np.log(2)])

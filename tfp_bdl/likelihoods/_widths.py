@@ -69,6 +69,8 @@ def _found_by_trial(likelihood: Likelihood, y: np.ndarray, size: int) -> int:
         try:
             if _reads_every_output(likelihood, few, width):
                 fitting.append(width)
+        except ImportError:
+            raise
         except Exception as error:  # A user's code may refuse a width in any way.
             fault = error
     if fitting and fitting[-1] <= widest // 2:
