@@ -1,14 +1,17 @@
-"""What it costs to predict one example, and to predict through a frozen ResNet-18.
+"""What it costs to predict one example, to summarise many, and to run a frozen ResNet-18.
 
 `--only predict` uses nothing that the first release lacks, so it can be run on that too.
 """
 
 import argparse
 import tempfile
+import time
 
 import keras
 import numpy as np
 import tensorflow as tf
+from scipy import special
+from tensorflow_probability import distributions as tfd
 
 import tfp_bdl as bdl
 from benchmarks import common
@@ -104,6 +107,59 @@ def predict():
     report(functions, "predict().mean()", calls=5, rounds=9)
 
 
+def table():
+    """A large posterior of the kind that the regressor makes: 400 draws of 5 components."""
+    hidden = [keras.layers.Dense(50, "relu"), keras.layers.Dense(15)]
+    model = keras.Sequential([keras.Input((FEATURES,)), *hidden])
+    posterior = scattered(model, bdl.likelihoods.NormalMixture(), 400)
+    x = np.random.default_rng(0).normal(size=(10_000, FEATURES)).astype("float32")
+    served = exported(posterior.as_model(), tf.constant(x[:1]))
+    report({"as_model, NormalMixture: all six": served}, "as_model, NormalMixture: all six")
+    prediction = posterior.predict(x, verbose=0)
+    y = prediction.sample(1, seed=0)[0]
+    for name, function in {
+        "stddev()": prediction.stddev,
+        "interval()": prediction.interval,
+        "metrics.crps": lambda: bdl.metrics.crps(prediction, y),
+    }.items():
+        print(f"10,000 rows, {name:31}{cpu_seconds(function)[0]:10.2f} CPU s", flush=True)
+
+
+def cpu_seconds(function):
+    start, result = time.process_time(), function()
+    return time.process_time() - start, result
+
+
+class TwoPeaks(bdl.likelihoods.Likelihood):
+    def distribution(self, outputs):
+        means, raw, logits = tf.split(outputs, 3, -1)
+        normals = tfd.Normal(means, tf.nn.softplus(raw))
+        return tfd.MixtureSameFamily(tfd.Categorical(logits), normals)
+
+
+def bisected(outputs, level):
+    """A quantile of `TwoPeaks`, by 40 steps of bisection in NumPy."""
+    means, raw, logits = np.split(outputs, 3, -1)
+    shares, scales = special.softmax(logits, -1), np.logaddexp(0, raw)
+    low, high = np.outer([-5, 5], np.ones(outputs.shape[1]))
+    for _ in range(40):
+        middle = (low + high) / 2
+        cdf = np.sum(shares * special.ndtr((middle[:, None] - means) / scales), -1).mean(0)
+        low, high = np.where(cdf < level, [middle, high], [low, middle])
+    return low
+
+
+def own_likelihood():
+    centre = [-1, 1, -2.25, -2.25, 0, 0.85]
+    outputs = np.random.default_rng(0).normal(centre, 0.03, (200, 300, 6)).astype("float32")
+    prediction = bdl.Prediction(outputs, TwoPeaks())
+    prediction[:2].interval()  # TFP imports its modules on first use.
+    ours, found = cpu_seconds(prediction.interval)
+    plain, expected = cpu_seconds(lambda: [bisected(outputs, level) for level in (0.05, 0.95)])
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    print(f"interval: {ours:.2f} CPU s; bisection: {plain:.2f}; {ours / plain:.1f} x (target: 10)")
+
+
 def backbone():
     model = common.resnet18_with_head(224)
     posterior = scattered(model, bdl.likelihoods.Categorical(), 100)
@@ -120,7 +176,9 @@ def backbone():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (saved_model, predict, backbone)}
+    parts = {
+        part.__name__: part for part in (saved_model, predict, table, own_likelihood, backbone)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     for name in parser.parse_args().only:

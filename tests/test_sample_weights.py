@@ -60,6 +60,7 @@ def test_weights_are_repetitions_in_the_loss_its_gradient_and_every_score(case):
     assert posterior.evaluate(bdl.batches(X, missing, sample_weight=COUNTS, batch_size=5)) == scores
     prediction = posterior.predict(X)
     names = {"nll": metrics.nll, "rmse": metrics.rmse, "coverage_90": metrics.interval_coverage}
+    names["crps"] = metrics.crps
     names |= {"accuracy": metrics.accuracy, "top_5_accuracy": metrics.top_k_accuracy}
     names |= {"ece": metrics.calibration_error, "brier": metrics.brier_score}
     assert {

@@ -26,6 +26,7 @@ __all__ = [
     "accuracy",
     "brier_score",
     "calibration_error",
+    "crps",
     "entropy",
     "interval_coverage",
     "mutual_information",
@@ -159,6 +160,33 @@ def rmse(prediction: Prediction, y: TensorLike, *, sample_weight: TensorLike = N
     """
     scorer = Scorer(require_regression(prediction), y, sample_weight)
     return _average(np.square(prediction.mean() - scorer.real_targets()), scorer) ** 0.5
+
+
+def crps(prediction: Prediction, y: TensorLike, *, sample_weight: TensorLike = None) -> float:
+    """The mean continuous ranked probability score: an absolute error for whole distributions.
+
+    It is the integral of `(F(t) - [t >= y])^2` over `t`, where `F` is the predictive CDF. It
+    rewards accuracy and honest spread, and an outlier sways it less than it does `nll`. Up to 64
+    normals, over all draws and components, have a closed form. Any other mixture is integrated, or
+    summed for counts, to within about 0.1% for each target.
+
+    >>> import tfp_bdl as bdl
+    >>> prediction = bdl.Prediction([[[0.0]]], bdl.likelihoods.Normal(1.0))
+    >>> round(bdl.metrics.crps(prediction, [0.0]), 3), round(bdl.metrics.crps(prediction, [9.0]), 3)
+    (0.234, 8.436)
+
+    Args:
+        prediction: A regression model's `Prediction`, of real targets or of counts.
+        y: The targets, shaped as `prediction.mean()` up to a last axis of length 1. They may lie
+            outside the likelihood's support, but must not be censored.
+        sample_weight: How many times each example or target counts; 0 for one that is missing.
+
+    Returns:
+        The mean over all examples and outputs, in the targets' units. Lower is better. It is NaN if
+            the integral does not converge, as with tails that are far heavier than a Cauchy's.
+    """
+    scorer = Scorer(require_regression(prediction), y, sample_weight)
+    return _average(scorer.crps(), scorer)
 
 
 def interval_coverage(

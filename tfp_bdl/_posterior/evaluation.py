@@ -12,13 +12,14 @@ from scipy import optimize, special
 from tfp_bdl._base import Inputs, Targets, checks
 from tfp_bdl._data import arrays
 from tfp_bdl._model import head_targets, head_weights
-from tfp_bdl._posterior.predicting import Chunk, Passes, require_posterior_likelihood
+from tfp_bdl._posterior.predicting import CHUNK_BYTES, Chunk, Passes, require_posterior_likelihood
 from tfp_bdl._store import Draws
 from tfp_bdl.likelihoods import (
     Likelihoods,
     Prediction,
     Scorer,
     interval_covers,
+    is_of_reals,
     takes_draws,
 )
 from tfp_bdl.metrics import (
@@ -30,6 +31,8 @@ from tfp_bdl.metrics import (
 )
 
 GROUP_BYTES = 2**20  # The outputs of the draws that are scored together; at least one draw's.
+# The CRPS is not a sum over the draws, so it needs all their outputs for an example at once.
+_MOST_BYTES_FOR_CRPS = 2**19
 _COVERAGE_LEVEL = 0.9
 _TOP_K = 5
 _MOST_TRIALS, _MOST_OUTPUTS_TRIED = 200, 2**24  # Limits on the search for the best constant.
@@ -39,8 +42,11 @@ def evaluate(passes: Passes, weights: np.ndarray) -> dict[str, float]:
     """The scores of the mixture in which the draws have these shares."""
     totals: dict[str, _Totals] = collections.defaultdict(_Totals)
     joint_totals, weights = _Totals(), weights / len(passes.noises)
+    of_all_draws = len(passes.draws) * len(passes.noises) * passes.bytes_per_example
+    has_crps = of_all_draws <= _MOST_BYTES_FOR_CRPS and any(map(is_of_reals, passes.likelihoods))
+    passes.kept_per_example = 2 * of_all_draws if has_crps else 0  # Joining them makes a copy.
     for chunk in passes:
-        mixtures: dict[str, _HeadMixture] = collections.defaultdict(_HeadMixture)
+        mixtures: dict[str, _HeadMixture] = collections.defaultdict(lambda: _HeadMixture(has_crps))
         joint = _LogMixture()
         for group, heads in _groups(passes, chunk, weights):
             per_head = [mixtures[name].add(head, weights[group]) for name, head in heads.items()]
@@ -228,8 +234,10 @@ class _HeadMixture:
     the targets are not draws of the distribution, as censored targets are not.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_crps: bool) -> None:
         self._density = _LogMixture()
+        self._has_crps = has_crps
+        self._kept: list[tuple[np.ndarray, np.ndarray]] = []  # Each group's outputs and shares.
         self._parts: dict[str, Any] = {}
         self._head: Scorer
         self._is_comparable: bool | None = None
@@ -248,18 +256,28 @@ class _HeadMixture:
             with contextlib.suppress(NotImplementedError):
                 tails = share * np.stack(head.tail_probabilities())
                 self._parts["tails"] = tails + self._parts.get("tails", 0)
+        if self._has_crps:
+            self._keep(prediction, weights)
         return log_likelihoods
 
     def score(self, totals: _Totals) -> None:
         self._density.score(totals)
         if self._head.prediction.task == "regression":
             self._score_errors(totals)
+            self._score_crps(totals)
             self._score_coverage(totals)
             return
         # A user's `log_prob` may accept targets that are not labels, such as probabilities.
         is_plain = takes_draws(self._head.prediction.likelihood)
         with contextlib.nullcontext() if is_plain else contextlib.suppress(ValueError):
             self._score_labels(totals)
+
+    def _keep(self, prediction: Prediction, weights: np.ndarray) -> None:
+        self._kept.append((prediction.outputs, weights))
+        # A joined batch is never split, so it can exceed a chunk.
+        fits = sum(outputs.nbytes for outputs, _ in self._kept) <= CHUNK_BYTES
+        if not (fits and self._is_comparable and is_of_reals(prediction.likelihood)):
+            self._has_crps, self._kept = False, []
 
     def _score_labels(self, totals: _Totals) -> None:
         prediction, y, sample_weight = self._head.prediction, self._head.y, self._head.sample_weight
@@ -276,6 +294,17 @@ class _HeadMixture:
         if "mean" in self._parts:
             errors = self._parts["mean"] - self._head.real_targets()
             totals.add("rmse", np.square(errors), self._weights_of(errors))
+
+    def _score_crps(self, totals: _Totals) -> None:
+        if self._has_crps:
+            head, (outputs, weights) = (
+                self._head,
+                map(np.concatenate, zip(*self._kept, strict=True)),
+            )
+            likelihood, mask = head.prediction.likelihood, head.prediction.mask
+            whole = Prediction(outputs, likelihood, weights=weights, mask=mask)
+            scores = Scorer(whole, head.y, head.sample_weight).crps()
+            totals.add("crps", scores, self._weights_of(scores))
 
     def _score_coverage(self, totals: _Totals) -> None:
         if "tails" in self._parts:

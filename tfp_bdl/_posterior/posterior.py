@@ -276,8 +276,9 @@ class Posterior:
         Returns:
             The scores by name, as `metrics` defines them. Classifiers get `nll`, `accuracy`, `ece`,
                 `brier` and, past five classes, `top_5_accuracy`; regression gets `nll`, `rmse` and
-                `coverage_90`. With several heads `nll` is joint, and each head's scores have its
-                name in front. Censored targets get only `nll`.
+                `coverage_90`. A built-in likelihood of real numbers also gets `crps`, if all the
+                draws' outputs for one example fit in 512 KB. With several heads `nll` is joint, and
+                each head's scores have its name in front. Censored targets get only `nll`.
 
         Raises:
             ValueError: If the posterior has no likelihood; `with_likelihood` gives it one.

@@ -52,6 +52,7 @@ from tfp_bdl.likelihoods._tempered import untempered as untempered
 from tfp_bdl.likelihoods._units import HeadLayout as HeadLayout
 from tfp_bdl.likelihoods._units import floor_for as floor_for
 from tfp_bdl.likelihoods._units import head_layout as head_layout
+from tfp_bdl.likelihoods._units import is_of_reals as is_of_reals
 from tfp_bdl.likelihoods._units import with_floor as with_floor
 from tfp_bdl.likelihoods._units import without_floor as without_floor
 from tfp_bdl.likelihoods._widths import num_outputs as num_outputs

@@ -173,6 +173,9 @@ class ZeroInflatedDistribution(Distribution):
             raise TypeError("A likelihood that has extra zeros already cannot be given more.")
         return True
 
+    def has_integer_values(self) -> bool:
+        return self._rest.has_integer_values()
+
     def precision(self, dtype: str) -> str:
         return self._rest.precision(dtype)
 

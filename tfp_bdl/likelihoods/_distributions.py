@@ -96,6 +96,10 @@ class Distribution(abc.ABC):
         """Whether `log_prob` is the log of a probability, and not of a density."""
         return self.is_discrete
 
+    def has_integer_values(self) -> bool:
+        """Like `is_discrete`, but it may find out by sampling, and so cannot be traced."""
+        return self.is_discrete
+
     def precision(self, dtype: str) -> str:
         """The dtype in which `cdf` computes, for values of this `dtype`."""
         return dtype
@@ -107,6 +111,10 @@ class Distribution(abc.ABC):
     def as_transformed(self) -> tuple["Distribution", Callable[[Tensor], Tensor] | None]:
         """A base distribution with easier quantiles, and the increasing map from it, or None."""
         return self, None
+
+    def as_normals(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The shares, means and scales of its normal components, on a first axis; or None."""
+        return None
 
     def tempered(self, temperature: float) -> "Distribution | None":
         """The result of temperature scaling; None if there are no logits and no noise scale."""
@@ -272,6 +280,10 @@ class _SymmetricDistribution(ElementwiseDistribution):
 class NormalDistribution(_SymmetricDistribution):
     def to_tfp(self) -> TfpDistribution:
         return tfd.Normal(self.parameter, self.scale)
+
+    def as_normals(self) -> tuple[Tensor, Tensor, Tensor]:
+        means = self.parameter[None]
+        return ops.ones_like(means), means, self._broadcast(self.scale)[None]
 
     def _log_density(self, z: Tensor) -> Tensor:
         return -0.5 * ops.square(z) - _special.HALF_LOG_TWO_PI

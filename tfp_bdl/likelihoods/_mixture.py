@@ -1,18 +1,23 @@
 """The summaries of a mixture with a component per draw, for `Prediction` and `as_model`.
 
-Everything here, the search for quantiles included, can be exported and differentiated.
+Everything here but `crps`, the search for quantiles included, can be exported and differentiated.
 """
 
 import functools
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
+
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Tensor, TensorLike
+from tfp_bdl.likelihoods import _crps
 from tfp_bdl.likelihoods._distributions import Distribution
 from tfp_bdl.likelihoods._likelihood import Likelihood, distribution_at
 from tfp_bdl.likelihoods._quantiles import Levels, invert_cdf
 from tfp_bdl.likelihoods._special import tiny
+
+_MOST_PAIRED_NORMALS = 64  # Beyond this, integrating is cheaper than the closed form.
 
 
 class Mixture:
@@ -82,6 +87,16 @@ class Mixture:
         level = levels.whole + levels.rest
         return self._each_by_example(self._checked_by_sampling(found, found, level, level))
 
+    def crps(self, y: np.ndarray) -> np.ndarray:
+        """The continuous ranked probability score of each target. It cannot be traced."""
+        y = np.ravel(y)
+        normals = self._columns.as_normals()
+        if normals is None or np.size(normals[0]) > _MOST_PAIRED_NORMALS * len(y):
+            return self._by_example(self._integrated_crps(y))
+        shares, means, scales = (np.reshape(e, (-1, len(y))).astype(np.float64) for e in normals)
+        shares *= np.tile(self._weights, (len(normals[0]), 1))
+        return self._by_example(_crps.of_normals(shares, means, scales, y))
+
     # From here on every target has a column: tensors are `[draws, targets]` or `[targets]`.
 
     @functools.cached_property
@@ -123,6 +138,28 @@ class Mixture:
     def _stddev(self) -> Tensor:
         variance = self._variance_of_means + (self._expected_noise if self.is_regression else 0)
         return ops.sqrt(variance + tiny(variance))  # At zero the gradient would be NaN.
+
+    def _integrated_crps(self, y: np.ndarray) -> np.ndarray:
+        is_discrete = self._distribution.has_integer_values()
+        start = np.floor(y) if is_discrete else y
+        tails = np.asarray(self.tail_probabilities(start), np.float64)
+        at_most, below = tails.swapaxes(0, 1).reshape(2, -1)
+        try:
+            reach = np.hypot(np.asarray(self._mean) - y, np.asarray(self._stddev))
+        except NotImplementedError:
+            reach = np.zeros_like(y)
+        reach = np.where(np.isfinite(reach) & (reach > 0), reach, 1 + np.abs(y))
+
+        def tail(points: np.ndarray, is_upper: np.ndarray) -> tuple[Tensor, Tensor]:
+            at, top = (ops.cast(each[:, np.newaxis], self._dtype) for each in (points, is_upper))
+            whole, rest, density = self._columns.cdf(at)
+            mass = ops.abs(self._average(whole - top + rest))
+            return mass, None if is_discrete else self._average(density)
+
+        precision = self._distribution.precision(self._dtype)
+        integral = _crps.Integral(tail, start, reach, precision, is_discrete=is_discrete)
+        # Between two counts, the score is linear in the target.
+        return integral.of(below, np.maximum(1 - at_most, 0)) + (y - start) * (2 * at_most - 1)
 
     def _checked_by_sampling(
         self, result: Tensor, values: Tensor, at_most: Tensor, below: Tensor

@@ -112,6 +112,10 @@ class NormalMixtureDistribution(Distribution):
         logits = _targets.stop_unread_gradients(self.logits, is_read)
         return type(self)(self.normals.without_unread_gradients(is_read), logits)
 
+    def as_normals(self) -> tuple[Tensor, Tensor, Tensor]:
+        odds, total = self._odds
+        return odds / total, self.normals.parameter, self.normals.scale
+
     def tempered(self, temperature: float) -> Self:
         return type(self)(self.normals.tempered(temperature), self.logits)
 

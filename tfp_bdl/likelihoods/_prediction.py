@@ -23,6 +23,9 @@ from tfp_bdl.likelihoods._mixture import Mixture
 BLOCK_BYTES = 2 * 2**20  # The outputs summarised at once. A summary takes many times that memory.
 _BLOCKS_PER_CDF = 4  # A CDF takes this many times more again.
 _BLOCKS_PER_COUNT_CDF = 64  # A count's CDF is a quadrature, which is fastest within the cache.
+_CDFS_PER_CRPS = 2
+_PANEL_BYTES = 2048  # What the integral of a score holds for each target.
+_LEAST_CRPS_IN_FLOAT32 = 1e-3  # As a share of the target.
 
 
 class Prediction:
@@ -265,11 +268,13 @@ class Prediction:
     def _summary(self, method: Callable[..., Tensor]) -> np.ndarray:
         return self._by_block(lambda rows: self._of_rows(method, rows))
 
-    def _of_rows(self, method: Callable[..., Tensor], rows: slice, *args: Any) -> np.ndarray:
-        """A method of the `Mixture` of some examples, computed in float64."""
+    def _of_rows(
+        self, method: Callable[..., Tensor], rows: slice, *args: Any, dtype: str = "float64"
+    ) -> np.ndarray:
+        """A method of the `Mixture` of some examples, computed in `dtype`."""
         with _numpy_if_possible(self.likelihood):
             outputs = ops.convert(_join_draws(self.outputs[:, rows]))
-            mixture = Mixture.of(self.likelihood, outputs, ops.convert(self.weights))
+            mixture = Mixture.of(self.likelihood, outputs, ops.cast(self.weights, dtype))
             return np.array(method(mixture, *args))
 
     def _quantiles(self, probabilities: list[float]) -> np.ndarray:
@@ -287,6 +292,27 @@ class Prediction:
 
         summary = of_mixture if self.task == "regression" else over_draws
         return self._by_block(summary, self._blocks_per_cdf * len(probabilities)).swapaxes(0, 1)
+
+    def _crps(self, y: np.ndarray) -> np.ndarray:
+        """The score of each target. `y` is finite, and has the shape of the mean."""
+        is_built_in = _likelihood.has_built_in_formulas(self.likelihood)
+        if is_built_in and self.outputs.ndim > 3:  # One image could exceed a block.
+            outputs = self.outputs.reshape(len(self.outputs), -1, self.outputs.shape[-1])
+            flat = Prediction(outputs, self.likelihood, weights=self.weights)
+            return flat._crps(y.reshape(len(flat), -1)).reshape(y.shape)
+        may_round = is_built_in and self.outputs.dtype != np.float64
+        may_round &= not self._first_distribution().is_discrete
+
+        def of_rows(rows: slice) -> np.ndarray:
+            if may_round:  # It is three times as fast, and exact enough unless a score is tiny.
+                found = self._of_rows(Mixture.crps, rows, y[rows], dtype="float32")
+                if (found > _LEAST_CRPS_IN_FLOAT32 * np.maximum(np.abs(y[rows]), 1e-9)).all():
+                    return found
+            return self._of_rows(Mixture.crps, rows, y[rows])
+
+        size = self.outputs[:, 0].nbytes
+        panels = -(-_PANEL_BYTES * y[0].size // size)
+        return self._by_block(of_rows, max(_CDFS_PER_CRPS * self._blocks_per_cdf, panels))
 
     def _targets_as_arrays(self, y: TensorLike, sample_weight: TensorLike) -> tuple[Any, Any]:
         return arrays.as_targets(y, sample_weight)
@@ -379,6 +405,15 @@ class Scorer:
 
         tails = self.prediction._by_block(of_rows, self.prediction._blocks_per_cdf)
         return tails[:, 0], tails[:, 1]
+
+    def crps(self) -> np.ndarray:
+        """The continuous ranked probability score of each target; arbitrary for an unread one."""
+        y = self.real_targets()
+        with ops.in_numpy():
+            is_read = _targets.is_read(self._weights)
+            y = _targets.fill_unread(y, is_read)
+            _targets.require(y, np.isfinite(y), "finite")
+        return self.prediction._crps(y)
 
     def targets_are_draws(self) -> bool:
         """Whether the mean and the intervals describe these targets, judged on one draw.

@@ -115,6 +115,9 @@ class TfpAdapter(Distribution):
                 raise NotImplementedError
         return self._kinds == {DISCRETE}
 
+    def has_integer_values(self) -> bool:
+        return self._kinds == {DISCRETE} and bool(_tfp_cdf.has_integer_values(self._joint))
+
     def precision(self, dtype: str) -> str:
         return dtype if self._precision == tf.float64 else "float32"
 

@@ -159,7 +159,7 @@ def _transformed_cdf(distribution: tfd.TransformedDistribution) -> CdfAndDensity
 
 def _discrete_cdf(distribution: tfd.Distribution) -> CdfAndDensity:
     """Also serves a distribution that does not declare whether it is discrete."""
-    is_lattice = _has_integer_values(distribution)
+    is_lattice = has_integer_values(distribution)
     is_flat = is_lattice | (kinds_in(distribution) == {DISCRETE})
 
     def cdf(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -171,7 +171,7 @@ def _discrete_cdf(distribution: tfd.Distribution) -> CdfAndDensity:
     return cdf
 
 
-def _has_integer_values(distribution: tfd.Distribution) -> tf.Tensor:
+def has_integer_values(distribution: tfd.Distribution) -> tf.Tensor:
     count = _SAMPLES // tf.maximum(tf.reduce_prod(distribution.batch_shape_tensor()), 1) + 1
     try:
         samples = tf.cast(distribution.sample(count, seed=tf.constant([0, 0])), tf.float64)
@@ -191,7 +191,7 @@ def log_survival(distribution: tfd.Distribution, value: tf.Tensor) -> tf.Tensor:
             return _continuous_tail(distribution, value)
         if isinstance(distribution, _COMPOSITES):
             return tf.math.log1p(-marginal_cdf(distribution)(value)[0])
-        is_whole = _has_integer_values(distribution)
+        is_whole = has_integer_values(distribution)
         return distribution.log_survival_function(tf.where(is_whole, tf.floor(value), value))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tfp_bdl._data import Scaling, column_scaling
 from tfp_bdl.likelihoods import _families
-from tfp_bdl.likelihoods._likelihood import Likelihood
+from tfp_bdl.likelihoods._likelihood import Likelihood, has_built_in_formulas
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
 from tfp_bdl.likelihoods._normal_mixture import NormalMixture
 from tfp_bdl.likelihoods._tempered import Tempered
@@ -117,6 +117,12 @@ def with_floor(likelihood: Any, floor: Sequence[float]) -> Likelihood:
 
 def without_floor(likelihood: Likelihood | None) -> Likelihood | None:
     return None if likelihood is None else with_floor(likelihood, ())
+
+
+def is_of_reals(likelihood: Any) -> bool:
+    """Whether it describes real numbers, and not labels or counts, by the built-in formulas."""
+    is_real = isinstance(_innermost(likelihood), _families.WithMinScale | MultivariateNormal)
+    return is_real and has_built_in_formulas(likelihood)
 
 
 def _innermost(likelihood: Any) -> Any:
