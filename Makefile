@@ -46,7 +46,7 @@ ON_JAX := tests/model/test_apply.py \
 	$(addprefix tests/inference/test_,exact.py laplace.py) tests/optimizers/test_short_batches.py \
 	$(addprefix tests/posterior/test_,as_model.py prediction.py store.py) \
 	tests/backend/test_interrupts.py tests/callbacks/test_batch_norm.py tests/inference/test_units.py \
-	tests/inference/test_units_structure.py \
+	tests/inference/test_units_structure.py tests/test_normal_mixture.py \
 	$(addprefix tests/layers/test_,elbo_refusals.py slopes.py) tests/optimizers/test_num_data.py \
 	$(addprefix tests/posterior/test_,own_noise.py preprocessors.py) tests/test_same_run.py \
 	$(addprefix tests/test_,data.py families.py large_counts.py likelihoods.py noise.py priors.py)
