@@ -13,13 +13,14 @@ import numpy as np
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Inputs, Nest, checks
+from tfp_bdl._data.labels import are_default, labels_of
+from tfp_bdl._data.schema import Schema
 from tfp_bdl._keras import Ordered, datasets
 
 # Each frame's column labels, as text, by its place in the data: "x", "y" or "x['numbers']", say.
-Columns = dict[str, list[str]]
+# A model of a raw table has a `Schema` in place of the labels of "x".
+Columns = dict[str, Any]
 
-# How pandas and polars label the columns of a frame that was made from an array.
-_DEFAULT_LABELS = ("{}", "column_{}")
 _MISSING_TARGET_HINT = "Leave a missing target out, or give it a `sample_weight` of 0."
 
 
@@ -139,7 +140,7 @@ def columns_of(**nests: Nest) -> Columns:
     found: Columns = {}
 
     def note(place: str, frame: Any) -> None:
-        found[place] = _labels(frame)
+        found[place] = labels_of(frame)
 
     for name, nest in nests.items():
         if isinstance(nest, Ordered):
@@ -151,9 +152,11 @@ def columns_of(**nests: Nest) -> Columns:
 
 def match_columns(name: str, data: Nest, columns: Columns) -> Nest:
     """The data with each frame's columns in the order of `columns`. A moved one is an array."""
+    if isinstance(schema := columns.get(name), Schema):
+        return schema.read(data)
 
     def match(place: str, frame: Any) -> Any:
-        order = _order(place, _labels(frame), columns.get(place))
+        order = _order(place, labels_of(frame), columns.get(place))
         return frame if order is None else _as_array(place, frame)[:, order]
 
     return _map_frames(match, name, data) if columns else data
@@ -162,7 +165,9 @@ def match_columns(name: str, data: Nest, columns: Columns) -> Nest:
 def check_column_order(given: Columns, wanted: Columns) -> None:
     """Refuses another order, for frames that are arrays already and so cannot be reordered."""
     for place, labels in given.items():
-        if _order(place, labels, wanted.get(place)) is not None:
+        if isinstance(wanted.get(place), Schema):
+            wanted[place].require_order(labels)
+        elif _order(place, labels, wanted.get(place)) is not None:
             raise ValueError(
                 f"The columns of `{place}` must be in one order throughout: {wanted[place]}. "
                 f"Received: {labels}"
@@ -264,7 +269,7 @@ def _order(place: str, given: list[str], wanted: list[str] | None) -> list[int] 
         positions = {label: position for position, label in enumerate(given)}
         return [positions[label] for label in wanted]
     # A frame with default labels is read by position, unless a label of both is at two positions.
-    if len(given) == len(wanted) and (_are_default(given) or _are_default(wanted)):
+    if len(given) == len(wanted) and (are_default(given) or are_default(wanted)):
         in_place = {new for new, old in zip(given, wanted, strict=True) if new == old}
         if set(given) & set(wanted) == in_place:
             return None
@@ -274,12 +279,8 @@ def _order(place: str, given: list[str], wanted: list[str] | None) -> list[int] 
     )
 
 
-def _are_default(labels: list[str]) -> bool:
-    return any(labels == list(map(form.format, range(len(labels)))) for form in _DEFAULT_LABELS)
-
-
 def _map_frames(function: Callable[[str, Any], Any], place: str, data: Nest) -> Nest:
-    if _labels(data):
+    if labels_of(data):
         return function(place, data)
     if isinstance(data, Mapping):
         return {key: _map_frames(function, f"{place}[{key!r}]", data[key]) for key in data}
@@ -290,20 +291,6 @@ def _map_frames(function: Callable[[str, Any], Any], place: str, data: Nest) -> 
 
 def _may_hold_frames(data: Any) -> bool:
     return isinstance(data, Mapping) or hasattr(data, "columns")
-
-
-def _labels(data: Any) -> list[str]:
-    """A frame's column labels, or else none. An Arrow table has them as `column_names`."""
-    names = (name for name in ("column_names", "columns") if hasattr(type(data), name))
-    return list(map(_as_text, getattr(data, next(names, ""), ())))
-
-
-def _as_text(label: Any) -> str:
-    """Equal labels give equal text, whatever their types: 2020, `np.int64(2020)` and 2020.0."""
-    if isinstance(label, tuple):
-        return repr(tuple(map(_as_text, label)))
-    is_whole = isinstance(label, float | np.floating) and float(label).is_integer()
-    return str(int(label) if is_whole else label)
 
 
 def _head_with_weights(y: Nest, weights: Nest, columns: Columns | None, name: str) -> Nest:
@@ -361,7 +348,7 @@ def _checked_head(
 
 def _matched_together(name: str, y: Any, weights: Any, columns: Columns) -> tuple[Any, Any]:
     """Matches one head's targets to `columns`, and moves the weights' columns with theirs."""
-    if (labels := _labels(y)) and np.shape(weights) == y.shape:
+    if (labels := labels_of(y)) and np.shape(weights) == y.shape:
         weights = match_columns("sample_weight", weights, {"sample_weight": labels})
         if (order := _order(name, labels, columns.get(name))) is not None:
             weights = _as_array("sample_weight", weights)[:, order]

@@ -1,0 +1,224 @@
+"""A raw table, from any data frame, a dict of columns or an array, as columns of three kinds."""
+
+import datetime
+import decimal
+import numbers
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from tfp_bdl._data.labels import are_default, as_text, labels_of
+
+Kind: TypeAlias = Literal["number", "date", "level"]
+MISSING_LEVEL = ""
+
+_EPOCH = datetime.datetime(1970, 1, 1)
+_SECOND = np.timedelta64(1, "s")
+
+
+class Values(NamedTuple):
+    """One column's values.
+
+    Attributes:
+        array: Numbers, or a date's seconds since 1970, with NaN for a missing one; or positions in
+            `levels`, where a missing value is `MISSING_LEVEL`.
+        is_declared: Whether the column's dtype says that it holds categories.
+        has_zone: Whether the dates have a time zone. They are then in UTC.
+    """
+
+    kind: Kind
+    array: np.ndarray
+    levels: Sequence[str] = ()
+    is_declared: bool = False
+    has_zone: bool = False
+
+    @property
+    def is_missing(self) -> np.ndarray:
+        if self.kind != "level":
+            return np.isnan(self.array)
+        return np.array([level == MISSING_LEVEL for level in self.levels], bool)[self.array]
+
+    def example(self) -> Any:
+        first = self.array[~self.is_missing][0]
+        if self.kind == "date":
+            return str(np.datetime64(int(first), "s"))
+        return self.levels[first] if self.kind == "level" else float(first)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return self._replace(array=self.array[rows])
+
+    def as_levels(self) -> "Values":
+        if self.kind == "level":
+            return self
+        distinct, positions = np.unique(self.array, return_inverse=True)
+        return _levels([None if np.isnan(v) else v for v in distinct], positions, self.is_declared)
+
+
+def is_frame(data: Any) -> bool:
+    return nw.dependencies.is_into_dataframe(data)
+
+
+def has_names(data: Any) -> bool:
+    return isinstance(data, Mapping) or is_frame(data)
+
+
+def read_table(data: Any, wanted: Sequence[str] | None = None) -> dict[str, Values]:
+    """The columns by name. An array's are named `x0`, `x1` and so on.
+
+    With `wanted`, other columns are left unread, and a table without names is read by position.
+    """
+    columns = _named_columns(data, wanted)
+    if missing := [name for name in wanted or () if name not in columns]:
+        raise ValueError(
+            f"The table lacks the columns {missing}, which it had in training. Received: the "
+            f"columns {list(columns)}"
+        )
+    table = {name: _read_column(name, columns[name]) for name in wanted or columns}
+    lengths = {name: len(values.array) for name, values in table.items()}
+    if len(set(lengths.values())) != 1 or not all(lengths.values()):
+        raise ValueError(
+            f"The table must have columns of one length, and not be empty. Received: {lengths}"
+        )
+    return table
+
+
+def _named_columns(data: Any, wanted: Sequence[str] | None) -> dict[str, Any]:
+    if isinstance(data, Mapping):
+        return {as_text(name): column for name, column in data.items()}
+    if is_frame(data):
+        names = labels_of(data)
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"Each column must have its own name. Received: several of {repeated}")
+        columns = list(nw.from_native(data, eager_only=True).iter_columns())
+        if wanted is None or set(wanted) & set(names) or not _either_is_unnamed(names, wanted):
+            return dict(zip(names, columns, strict=True))
+    else:
+        array = np.array(data, object) if isinstance(data, list | tuple) else np.asanyarray(data)
+        if array.ndim != 2:
+            raise ValueError(
+                "A table must be a data frame, a dict of columns or an array `[rows, columns]`. "
+                f"Received: {type(data).__name__} of shape {array.shape}"
+            )
+        columns = list(array.T)
+    if wanted is not None and len(wanted) != len(columns):
+        raise ValueError(
+            f"A table without names must have the columns {list(wanted)}, in that order. Received: "
+            f"{len(columns)} columns"
+        )
+    return dict(zip(wanted or array_names(len(columns)), columns, strict=True))
+
+
+def array_names(count: int) -> list[str]:
+    return [f"x{position}" for position in range(count)]
+
+
+def _either_is_unnamed(given: list[str], wanted: Sequence[str]) -> bool:
+    return are_default(given) or are_default([*wanted]) or [*wanted] == array_names(len(wanted))
+
+
+def _read_column(name: str, column: Any) -> Values:
+    series = nw.from_native(column, series_only=True, pass_through=True)
+    if isinstance(series, nw.Series):
+        values = _of_series(name, series)
+    else:
+        array = np.array(column, object) if isinstance(column, list) else np.asanyarray(column)
+        if array.shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"The column {name!r} must have one value in each row. Received: shape {array.shape}"
+            )
+        values = _of_array(name, array.ravel())
+    if values.kind != "level" and (infinite := np.flatnonzero(np.isinf(values.array))).size:
+        raise ValueError(
+            f"The column {name!r} must be finite. Replace an infinite value by NaN, or by a large "
+            f"number. Received: {values.array[infinite[0]]} in the row at position {infinite[0]}"
+        )
+    return values
+
+
+def _of_series(name: str, series: Any) -> Values:
+    if has_zone := isinstance(series.dtype, nw.Datetime) and series.dtype.time_zone is not None:
+        series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    is_present = ~series.is_null().to_numpy().astype(bool)
+    # Without its missing values, a nullable column converts to an array of its own type.
+    present = series.filter(~series.is_null()).to_numpy()
+    is_declared = series.dtype in (nw.Categorical, nw.Enum)
+    values = _of_array(name, present.astype(object) if is_declared else present, is_declared)
+    filler = len(values.levels) if values.kind == "level" else np.nan
+    array = np.full(len(series), filler, values.array.dtype)
+    array[is_present] = values.array
+    if values.kind == "level":
+        return _levels([*values.levels, None], array, is_declared)
+    return values._replace(array=array, has_zone=has_zone or values.has_zone)
+
+
+def _of_array(name: str, array: np.ndarray, is_declared: bool = False) -> Values:
+    if np.ma.is_masked(array):
+        array = np.where(np.ma.getmaskarray(array), None, array.astype(object))  # type: ignore
+    array = np.asarray(array)
+    if array.ndim > 1 or array.dtype.kind in "cV":
+        raise _unreadable(name, array[0])
+    if array.dtype.kind == "M":
+        return Values("date", (array - np.datetime64(_EPOCH, "s")) / _SECOND)
+    if array.dtype.kind == "m":
+        return Values("number", array / _SECOND)
+    if array.dtype.kind in "biuf":
+        return Values("number", array.astype(np.float64))
+    return _of_objects(name, array.tolist(), is_declared)
+
+
+def _of_objects(name: str, objects: list[Any], is_declared: bool) -> Values:
+    seen: dict[Any, int] = {}
+    try:
+        positions = np.array([seen.setdefault(each, len(seen)) for each in objects], np.int64)
+    except TypeError:
+        nested = next(each for each in objects if not isinstance(each, Hashable))
+        raise _unreadable(name, nested) from None
+    distinct = [None if _is_missing(each) else each for each in seen]
+    present = [each for each in distinct if each is not None]
+    if _all_are(present, bool | np.bool_) or not is_declared:
+        if _all_are(present, numbers.Real | np.bool_ | decimal.Decimal):
+            return Values("number", np.array(distinct, np.float64)[positions])
+        for kind, types in (("date", datetime.date), ("number", datetime.time | datetime.timedelta)):
+            if _all_are(present, types):
+                seconds = np.array([np.nan if v is None else _seconds(v) for v in distinct])
+                has_zone = any(getattr(each, "tzinfo", None) for each in present)
+                return Values(kind, seconds[positions], has_zone=has_zone)  # type: ignore[arg-type]
+    return _levels(distinct, positions, is_declared)
+
+
+def _levels(distinct: Sequence[Any], positions: np.ndarray, is_declared: bool) -> Values:
+    """Values that have the same text, such as 1 and "1", become one level."""
+    texts = [MISSING_LEVEL if each is None else as_text(each) for each in distinct]
+    levels = sorted(set(texts))
+    place = {level: position for position, level in enumerate(levels)}
+    return Values("level", np.array([place[t] for t in texts])[positions], levels, is_declared)
+
+
+def _seconds(value: datetime.date | datetime.time | datetime.timedelta) -> float:
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(_EPOCH, value)
+    elif not isinstance(value, datetime.datetime):
+        value = datetime.datetime.combine(value, datetime.time())
+    return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).timestamp()
+
+
+def _is_missing(value: Any) -> bool:
+    """NaN and NaT differ from themselves, and pandas's NA will not say whether it does."""
+    differs = value != value
+    is_plain = isinstance(differs, bool | np.bool_) and not differs
+    return value is None or not is_plain or (isinstance(value, str | bytes) and not value)
+
+
+def _all_are(values: Collection[Any], types: Any) -> bool:
+    return all(isinstance(each, types) for each in values)
+
+
+def _unreadable(name: str, value: Any) -> TypeError:
+    return TypeError(
+        f"The column {name!r} must hold numbers, booleans, dates, durations or text, one in each "
+        f"row. Received: {value!r}"
+    )
