@@ -36,7 +36,7 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py tes
 		as_model.py::test_every_source_is_served_and_saved) \
 	$(addprefix tests/test_,data.py likelihoods.py padding.py sample_weights.py warning.py)
 
-WITHOUT_TENSORFLOW := 'keras<4' jax scipy filelock psutil fsspec
+WITHOUT_TENSORFLOW := 'keras<4' jax scipy filelock psutil narwhals fsspec
 # The exact answers, saving and resuming, on two CPU devices and with no TensorFlow installed.
 ON_JAX := tests/model/test_apply.py \
 	tests/backend/test_jax.py tests/examples/test_check_device.py \
@@ -110,6 +110,7 @@ $(BIN)/python:
 
 .venv-jax/ready: setup.cfg
 	$(PYTHON) -m venv .venv-jax
-	.venv-jax/bin/python -m pip install -q $(WITHOUT_TENSORFLOW) pytest pytest-xdist hypothesis pandas
+	.venv-jax/bin/python -m pip install -q $(WITHOUT_TENSORFLOW) pytest pytest-xdist hypothesis pandas \
+		scikit-learn
 	.venv-jax/bin/python -m pip install -q --no-deps -e .
 	touch $@

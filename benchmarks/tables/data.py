@@ -27,7 +27,9 @@ class Split(NamedTuple):
 
 def load(folder: Path, table: str, split: str) -> Split:
     """The split `VALIDATION` uses only the rows that none of `SPLITS` tests on."""
-    frame = pd.read_csv(folder / "tables" / f"{table}.csv.gz", keep_default_na=False, na_values=[""])
+    frame = pd.read_csv(
+        folder / "tables" / f"{table}.csv.gz", keep_default_na=False, na_values=[""]
+    )
     if split == VALIDATION:
         tested = [load(folder, table, each).x_test.index for each in SPLITS]
         frame, split = frame.drop(index=np.unique(np.concatenate(tested))), "0"

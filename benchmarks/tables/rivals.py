@@ -127,7 +127,9 @@ def normal_quantiles(mean: np.ndarray, stddev: np.ndarray) -> np.ndarray:
 
 def interpolated(quantiles: np.ndarray) -> np.ndarray:
     """Linear in the normal score, so that a few levels are not penalised for being few."""
-    line = interpolate.make_interp_spline(special.ndtri(FITTED_LEVELS), np.sort(quantiles), 1, axis=1)
+    line = interpolate.make_interp_spline(
+        special.ndtri(FITTED_LEVELS), np.sort(quantiles), 1, axis=1
+    )
     return line(special.ndtri(SCORED_LEVELS))
 
 
@@ -150,7 +152,9 @@ def score(rival: Callable[[Rows], np.ndarray], split: data.Split) -> dict[str, f
     else:
         centre, unit = split.y.mean(), split.y.std()
         y = (split.y.to_numpy() - centre) / unit
-    answer = rival(Rows(*train_test_split(split.x, y, test_size=0.15, random_state=0), split.x_test))
+    answer = rival(
+        Rows(*train_test_split(split.x, y, test_size=0.15, random_state=0), split.x_test)
+    )
     if split.has_classes:
         return {"loss": metrics.log_loss(split.y_test, answer, labels=classes)}
     errors = split.y_test.to_numpy()[:, None] - (centre + unit * answer)

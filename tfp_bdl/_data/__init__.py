@@ -20,5 +20,9 @@ from tfp_bdl._data.fingerprint import (
     fingerprint_differences,
     fingerprint_without_inputs,
 )
-from tfp_bdl._data.scaling import Scaling, column_scaling, is_binary
+from tfp_bdl._data.labels import labels_of
+from tfp_bdl._data.misreadings import check_column
+from tfp_bdl._data.scaling import Scaling, column_scaling
+from tfp_bdl._data.schema import ENCODED, Schema
 from tfp_bdl._data.streams import Rows
+from tfp_bdl._data.tables import Values, has_names, read_table

@@ -162,6 +162,11 @@ def match_columns(name: str, data: Nest, columns: Columns) -> Nest:
     return _map_frames(match, name, data) if columns else data
 
 
+def only_labels(columns: Columns) -> Columns:
+    """Without any `Schema`, which is stored with its model."""
+    return {place: each for place, each in columns.items() if not isinstance(each, Schema)}
+
+
 def check_column_order(given: Columns, wanted: Columns) -> None:
     """Refuses another order, for frames that are arrays already and so cannot be reordered."""
     for place, labels in given.items():

@@ -60,7 +60,9 @@ def _refuse_other_kinds(name: str, texts: list[str]) -> None:
             f"does. {_IF_CATEGORIES} Received: {dates[:3]}"
         )
     is_plain = [bool(_PLAIN_NUMBER.fullmatch(text)) for text in texts]
-    are_numbers = all(p or _WITH_SEPARATORS.fullmatch(t) for p, t in zip(is_plain, texts, strict=True))
+    are_numbers = all(
+        p or _WITH_SEPARATORS.fullmatch(t) for p, t in zip(is_plain, texts, strict=True)
+    )
     units = [found[2].strip() for found in map(_QUANTITY.fullmatch, texts) if found]
     are_quantities = len(units) >= _MOST * len(texts) and len(set(units)) <= _MOST_UNITS
     if are_numbers or (len(texts) > _FEW_LEVELS and (are_quantities or np.mean(is_plain) >= _MOST)):

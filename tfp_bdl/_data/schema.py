@@ -15,11 +15,12 @@ import numpy as np
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Tensor
 from tfp_bdl._data.scaling import is_binary
-from tfp_bdl._data.tables import MISSING_LEVEL, Kind, Values, read_table
+from tfp_bdl._data.tables import MISSING_LEVEL, Kind, Values, array_names, read_table
 
 ENCODED = "tfp_bdl_table"  # The one key of a model's input. It keeps a table from being read twice.
 MOST_LEVELS = 10_000
 
+_ROWS_AT_A_TIME = 2**14
 _DAY = 86_400.0
 # A date also gives its place in the day, the week and the year: each cycle's seconds, and its start.
 _CYCLES = {"day": (_DAY, 0.0), "week": (7 * _DAY, 4 * _DAY), "year": (365.2425 * _DAY, 0.0)}
@@ -41,7 +42,7 @@ class Column(NamedTuple):
     name: str
     kind: Kind
     dtype: str
-    levels: Sequence[str] = ()
+    levels: tuple[str, ...] = ()
     has_zone: bool = False
 
 
@@ -97,8 +98,18 @@ class Schema:
         return cls(columns, numbers, categories, is_array)
 
     @classmethod
+    def of_scaled_numbers(cls, names: Any, centres: np.ndarray, scales: np.ndarray) -> Self:
+        """For a table whose scaling is known. `names` is None for an array."""
+        labels = array_names(len(centres)) if names is None else list(names)
+        triples = zip(labels, centres.tolist(), scales.tolist(), strict=True)
+        numbers = [Number(name, None, centre, scale, False) for name, centre, scale in triples]
+        return cls(
+            [Column(each, "number", "float64") for each in labels], numbers, [], names is None
+        )
+
+    @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        columns = [Column(**each) for each in stored["columns"]]
+        columns = [Column(**{**e, "levels": tuple(e["levels"])}) for e in stored["columns"]]
         numbers = [Number(**each) for each in stored["numbers"]]
         return cls(columns, numbers, list(stored["categories"]), stored["is_array"])
 
@@ -137,8 +148,12 @@ class Schema:
                     f"The column {number.column!r} must have no missing value, since it had none in "
                     "training, and so `model` has no input for one. Received: NaN"
                 )
-        with ops.in_numpy():
-            return self.encode(values)
+        matrix = np.empty((len(values[used[0].name]), self.width), keras.config.floatx())
+        for start in range(0, len(matrix), _ROWS_AT_A_TIME):
+            rows = slice(start, start + _ROWS_AT_A_TIME)
+            with ops.in_numpy(), np.errstate(over="ignore"):
+                matrix[rows] = self.encode({k: v[rows] for k, v in values.items()})[ENCODED]
+        return {ENCODED: matrix}
 
     def used_columns(self) -> list[Column]:
         """All but those that were empty in training."""
@@ -147,16 +162,19 @@ class Schema:
 
     def encode(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A model's input, from each column's numbers, seconds or positions of levels."""
-        dtype, scaled, flags = keras.config.floatx(), [], []
-        for number in self.numbers:
-            value = _in_cycle(values[number.column], number.cycle)
-            is_missing = ops.isnan(value)
-            value = ops.where(is_missing, number.centre, value)
-            value = ops.clip((value - number.centre) / number.scale, -_LARGEST, _LARGEST)
-            scaled.append(ops.cast(value, dtype))
-            flags.append(ops.cast(is_missing, dtype))
-        positions = [ops.cast(values[name], dtype) for name in self.categories]
-        return {ENCODED: ops.stack([*scaled, *flags, *positions], 1)}
+        blocks = []
+        if self.numbers:
+            found = [_in_cycle(values[each.column], each.cycle) for each in self.numbers]
+            widest = max(map(ops.dtype_of, found))
+            numbers = ops.stack([ops.cast(each, widest) for each in found], 1)
+            centres = ops.cast(np.array([each.centre for each in self.numbers]), widest)
+            scales = ops.cast(np.array([each.scale for each in self.numbers]), widest)
+            is_missing = ops.isnan(numbers)
+            scaled = (ops.where(is_missing, centres, numbers) - centres) / scales
+            blocks += [ops.clip(scaled, -_LARGEST, _LARGEST), is_missing]
+        if self.categories:
+            blocks.append(ops.stack([values[name] for name in self.categories], 1))
+        return {ENCODED: ops.concatenate([ops.cast(e, keras.config.floatx()) for e in blocks], 1)}
 
     def split(self, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The three blocks of a model's input."""
@@ -173,7 +191,9 @@ def _column(name: str, values: Values) -> Column:
     if values.kind == "level":
         counts = np.bincount(values.array, minlength=len(values.levels))
         commonest = np.sort(np.argsort(-counts, kind="stable")[:MOST_LEVELS])
-        return Column(name, "level", "string", [values.levels[i] for i in commonest if counts[i]])
+        return Column(
+            name, "level", "string", tuple(values.levels[i] for i in commonest if counts[i])
+        )
     present = np.sort(values.array[~values.is_missing])
     fits = values.kind == "number" and keras.config.floatx() != "float64" and _fits_float32(present)
     return Column(name, values.kind, "float32" if fits else "float64", has_zone=values.has_zone)
@@ -234,7 +254,9 @@ def _as_read(column: Column, values: Values) -> np.ndarray:
         return np.full(len(values.array), np.nan)
     if column.kind == "date" and values.kind == "date" and values.has_zone != column.has_zone:
         had = "a time zone" if column.has_zone else "no time zone"
-        raise ValueError(f"The dates of the column {column.name!r} must have {had}, as in training.")
+        raise ValueError(
+            f"The dates of the column {column.name!r} must have {had}, as in training."
+        )
     are_seconds = values.kind == "number" and np.nanmax(np.abs(values.array)) < _LATEST_SECONDS
     if values.kind != column.kind and not (column.kind == "date" and are_seconds):
         raise _kind_error(column, values)

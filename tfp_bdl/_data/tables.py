@@ -180,7 +180,10 @@ def _of_objects(name: str, objects: list[Any], is_declared: bool) -> Values:
     if _all_are(present, bool | np.bool_) or not is_declared:
         if _all_are(present, numbers.Real | np.bool_ | decimal.Decimal):
             return Values("number", np.array(distinct, np.float64)[positions])
-        for kind, types in (("date", datetime.date), ("number", datetime.time | datetime.timedelta)):
+        for kind, types in (
+            ("date", datetime.date),
+            ("number", datetime.time | datetime.timedelta),
+        ):
             if _all_are(present, types):
                 seconds = np.array([np.nan if v is None else _seconds(v) for v in distinct])
                 has_zone = any(getattr(each, "tzinfo", None) for each in present)

@@ -176,7 +176,7 @@ def identify_call(
         "likelihood's settings": outline_of(likelihood),
         "data": data.fingerprint(epochs),
         "validation_data": fingerprint_of(held_out) if held_out and may_tune else None,
-        "columns": data.columns,
+        "columns": arrays.only_labels(data.columns),
         "num_data": data.size,
         "epochs": asked.epochs or _AUTO,
         "batch_size": data.batch_size or min(asked.batch_size or 0, data.size) or _AUTO,

@@ -29,9 +29,11 @@ from tfp_bdl._inference.models import (
     start_chains,
 )
 from tfp_bdl._inference.origins import Asked, CarriedOn, FromScratch
+from tfp_bdl._inference.table_recipe import TablePlanner
 from tfp_bdl._model import BATCH_NORM_BATCH_FACTOR, for_last_activations, preprocessor_of
 from tfp_bdl._posterior import BATCH_SIZE, Posterior
 from tfp_bdl._store import Chain
+from tfp_bdl._tables import TableNetwork
 from tfp_bdl._units import network_of, trained_weights, units_of, with_floors, wrap_in_units
 from tfp_bdl.likelihoods import Likelihoods
 
@@ -91,7 +93,8 @@ class Job:
         stored = directory if directory and directory.has_run else None
         pilot_epochs = stored.settings.get("pilot_epochs", 0) if stored else 0
         networks = list(map(network_of, models))
-        planner = recipes.Planner(models, data, as_given, bool(callbacks))
+        plan = TablePlanner if isinstance(networks[0], TableNetwork) else recipes.Planner
+        planner = plan(models, data, as_given, bool(callbacks))
         kind = {
             "is_cooled": planner.is_cooled(asked.temperature),
             "classifies": is_classifier(as_given),
@@ -291,7 +294,7 @@ class Job:
         units = units_of(start.model)
         scalings = {"x": units.inputs, "y": units.outputs}
         optional = {
-            "columns": self.data.columns,
+            "columns": arrays.only_labels(self.data.columns),
             "standardized": [name for name, scaling in scalings.items() if scaling],
             "is_cooled": not self.asked.is_users_temperature and self.recipe.temperature < 1,
             "has_noise_floor": self.has_noise_floor,

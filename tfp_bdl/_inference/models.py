@@ -28,7 +28,7 @@ from tfp_bdl._model import (
     scored_heads,
     training_pass,
 )
-from tfp_bdl._units import Floors, Units, choose_units, floors_for, real_heads
+from tfp_bdl._units import Floors, Units, choose_units, floors_for, real_heads, units_of
 from tfp_bdl.likelihoods import (
     Likelihoods,
     check_last_layer,
@@ -92,6 +92,9 @@ class Standardization(NamedTuple):
         """Refuses data that does not suit the automatic prior and cannot be standardised."""
         heads, units = real_heads(models[0], likelihood, as_called(models[0], batches)), {}
         for model in dict.fromkeys(models):
+            if own := units_of(model):  # An estimator has chosen them.
+                units[model] = own
+                continue
             inputs = as_called(model, batches)
             may_scale = not has_own_prior and has_stock_step(model)
             units[model], found = choose_units(model, heads, inputs, may_scale=may_scale)

@@ -149,11 +149,9 @@ class Planner:
                 "or raise it"
             )
             raise ValueError(checks.message("epochs", rule, epochs))
-        temperature = temperature or default_temperature(model, self.likelihood, *self._amount)
+        temperature = temperature or self._temperature()
         full_batch = self._is_exact and batch_size == data.size
-        sampler = default_settings(
-            data.size, epochs * per_epoch, epochs, temperature, full_batch=full_batch
-        )
+        sampler = self._settings(epochs * per_epoch, epochs, temperature, full_batch)
         # An anchor stays near the weights only if the posterior has one mode, and is narrow.
         is_tall = data.size >= max(_FEWEST_ROWS_FOR_CONTROL_VARIATES, 10 * self._weights)
         is_simple = self._is_exact and is_linear(model) and not batch_norm_layers(model)
@@ -193,6 +191,12 @@ class Planner:
     def _is_exact(self) -> bool:
         return isinstance(self.data, InMemory) and all(map(has_exact_gradient, self.models))
 
+    def _temperature(self) -> float:
+        return default_temperature(self.models[0], self.likelihood, *self._amount)
+
+    def _settings(self, steps: int, epochs: int, temperature: float, full_batch: bool) -> Automatic:
+        return default_settings(self.data.size, steps, epochs, temperature, full_batch=full_batch)
+
     def _epochs(self, batch_size: int, *, is_cooled: bool) -> int:
         longest = np.clip(_STEPS_PER_WEIGHT * self._weights, _LONG_RUN, _LONGEST_RUN)
         seconds = _SECONDS_OF_A_CHAIN
@@ -213,12 +217,7 @@ class Planner:
             return data.batch_size
         if given is not None:
             return min(given, data.size)
-        size = np.clip(data.size / 512, _USUAL_BATCH, _LARGEST_BATCH)
-        if not is_cooled:  # Sampling gains from exact gradients, and optimising from more steps.
-            efficient = 4 * cost.fixed / cost.per_example  # A fifth of such a step's time is fixed.
-            size = np.clip(efficient, size, _LARGEST_BATCH)
-            if self._is_exact and _LONG_RUN * cost.of_a_step(data.size) <= _SECONDS_OF_A_CHAIN:
-                size = data.size
+        size = self._usual_batch_size(is_cooled=is_cooled)
         epochs = epochs or self._epochs(int(min(size, data.size)), is_cooled=is_cooled)
         if epochs * data.size < _SHORT_RUN * size:  # Smaller batches give more steps.
             # A batch of a few examples would spend its time on updating the weights.
@@ -226,6 +225,16 @@ class Planner:
             least = np.clip(updating, _SMALLEST_BATCH, _USUAL_BATCH)
             size = max(min(epochs * data.size / _SHORT_RUN, _USUAL_BATCH), least)
         return data.size // math.ceil(data.size / size)  # So that an epoch leaves few examples out.
+
+    def _usual_batch_size(self, *, is_cooled: bool) -> float:
+        data, cost = self.data, self.cost
+        size = np.clip(data.size / 512, _USUAL_BATCH, _LARGEST_BATCH)
+        if is_cooled:  # Optimising gains from more steps, and sampling from exact gradients.
+            return size
+        if self._is_exact and _LONG_RUN * cost.of_a_step(data.size) <= _SECONDS_OF_A_CHAIN:
+            return data.size
+        efficient = 4 * cost.fixed / cost.per_example  # A fifth of such a step's time is fixed.
+        return np.clip(efficient, size, _LARGEST_BATCH)
 
 
 def fewest_epochs(steps_per_epoch: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfp_bdl._backend import autodiff, compiling, ops
 from tfp_bdl._base import Nest, Tensor, checks, silenced
-from tfp_bdl._data import Columns, arrays
+from tfp_bdl._data import ENCODED, Columns, arrays
 from tfp_bdl._graph import graphs
 from tfp_bdl._keras import keras_internals, positions_read
 from tfp_bdl._model import (
@@ -26,7 +26,9 @@ from tfp_bdl._model import (
 )
 from tfp_bdl._posterior.noise import likelihood_of_means, split_uncertainty
 from tfp_bdl._posterior.running import CutFunction, run_draws
+from tfp_bdl._posterior.served_table import served_table
 from tfp_bdl._store import DrawGroup, Draws, Stack
+from tfp_bdl._tables import schema_of
 from tfp_bdl._units import network_of
 from tfp_bdl.likelihoods import (
     Likelihood,
@@ -54,7 +56,10 @@ def served_model(
     _refuse_beyond_memory(sum(group.num_bytes() for group in groups))
     networks = [ServedDraws.of(group, f"draws_{number}") for number, group in enumerate(groups)]
     weights = [float(shares[position]) for group in groups for position in group.draws]
-    served = ServedPosterior(networks, weights, likelihood, level, draws.columns, name="mixture")
+    labels = arrays.only_labels(draws.columns)
+    served = ServedPosterior(networks, weights, likelihood, level, labels, name="mixture")
+    if schema := schema_of(draws.functions[0].model):
+        return served_table(schema, served)
     if declared is not None:
         kind = Labelled if draws.columns else keras.Model
         served = kind(inputs, served(inputs), name="posterior")
@@ -410,6 +415,8 @@ def _require_graph(function: ModelFunction, specs: Nest) -> None:
 
 def _raw_inputs(model: keras.Layer) -> Nest:
     """The inputs that `model.predict` takes, if they are known."""
+    if schema := schema_of(model):
+        return {ENCODED: keras.Input((schema.width,), dtype=keras.config.floatx(), name=ENCODED)}
     declared = _declared_inputs(network_of(model))
     if not has_preprocessor(model):
         return declared

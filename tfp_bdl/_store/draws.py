@@ -22,6 +22,7 @@ from tfp_bdl._model import (
     preprocessor_layers,
     preprocessor_of,
 )
+from tfp_bdl._tables import schema_of
 
 STACK_BYTES = 16 * 2**20  # A stack ends with the draw that takes it to this size.
 _MOST_GROWTH = 1.2  # Of the memory that two groups take, if they are to be joined.
@@ -252,7 +253,14 @@ class Draws(tuple[Draw, ...]):
             comparable = {p: own[p] for p in own if set(own[p]) == set(found.get(p, ()))}
             check_column_order(comparable, found)
             found = own | found
-        return found
+        schema, *others = (schema_of(function.model) for function in self.functions)
+        if any(other != schema for other in others):
+            raise ValueError(
+                "Posteriors of raw tables can be merged only if they encode a table alike, which "
+                "needs the same training rows. Take `predict_draws` of each, and give the joined "
+                "outputs to `Prediction`."
+            )
+        return found if schema is None else found | {"x": schema}
 
     def preprocessed(self, batch: Rows) -> Rows:
         """The batch as the models take it, after any keras-hub preprocessor."""

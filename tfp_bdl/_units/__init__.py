@@ -6,6 +6,7 @@ from tfp_bdl._units.outputs import (
     choose_units,
     floors_for,
     real_heads,
+    standard_targets,
     with_floors,
 )
 from tfp_bdl._units.probing import Work, trained_weights, work_of_an_example

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from tfp_bdl._base import Nest
-from tfp_bdl._data import Rows, Scaling, column_scaling, keeps_float64, streams
+from tfp_bdl._data import ENCODED, Rows, Scaling, column_scaling, keeps_float64, streams
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._units import probing, wrapper
 
@@ -130,7 +130,7 @@ class InputUnits:
         is_joined = any(map(streams.is_joined, batches))
         for leaf, key in enumerate(wrapper.input_keys(model, batches[0].x)):
             table, padding = _table_of(model, [keras.tree.flatten(e.x)[leaf] for e in batches])
-            if table.size:
+            if table.size and key != ENCODED:  # A raw table's schema has scaled it.
                 found = column_scaling(table)
                 has_large_columns |= bool(np.hypot(*found).max() > LARGEST)
                 # Integers may be indices, and one joined batch's are out of range in another.

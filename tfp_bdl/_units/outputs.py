@@ -89,6 +89,22 @@ def choose_units(
     return Units(inputs.scalings, outputs.scalings), inputs.problems + outputs.problems
 
 
+def standard_targets(likelihood: Any, y: np.ndarray, width: int) -> dict[str, dict[str, Any]]:
+    """The `Units.outputs` that standardise the targets of one linear head, whatever their size."""
+    with np.errstate(divide="ignore", invalid="ignore"):  # The likelihood will refuse such targets.
+        layout = head_layout(likelihood, y, width)
+    if layout is None:
+        return {}
+    targets = np.ma.masked_invalid(layout.targets)
+    shift, scale = targets.mean(0).filled(0), targets.std(0).filled(0)
+    is_constant = targets.ptp(0).filled(0) == 0
+    scale[is_constant] = 1 if layout.is_log_count else np.where(shift, abs(shift), 1)[is_constant]
+    if is_too_fine(shift, scale).any():
+        problem = too_fine("The targets")
+        raise ValueError(f"{problem.text} {problem.cure}")
+    return {"0": _for_outputs(Scaling(*map(layout.by_location, (shift, scale))), layout, width)}
+
+
 def floors_for(likelihood: Likelihoods, heads: Sequence[RealHead]) -> Floors:
     """Lower bounds for learned noise scales, which tied targets would drive to zero."""
     found = []

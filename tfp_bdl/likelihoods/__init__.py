@@ -32,6 +32,7 @@ from tfp_bdl.likelihoods._mixture import Mixture as Mixture
 from tfp_bdl.likelihoods._multivariate import MultivariateNormal
 from tfp_bdl.likelihoods._normal_mixture import NormalMixture
 from tfp_bdl.likelihoods._ordinal import Ordinal
+from tfp_bdl.likelihoods._ordinal import RankedOrdinal as RankedOrdinal
 from tfp_bdl.likelihoods._prediction import ModelPrediction as ModelPrediction
 from tfp_bdl.likelihoods._prediction import Prediction as Prediction
 from tfp_bdl.likelihoods._prediction import Scorer as Scorer

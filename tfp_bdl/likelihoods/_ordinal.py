@@ -37,14 +37,15 @@ class Ordinal(OneOfClasses):
         self.cutpoints = None if cutpoints is None else _checked(cutpoints)
 
     def _built_in_distribution(self, outputs: Tensor) -> Distribution:
+        return CategoricalDistribution(self._log_probabilities(outputs))
+
+    def _log_probabilities(self, outputs: Tensor) -> Tensor:
         score, (cutpoints, log_gaps) = outputs[..., :1], self._cutpoints(outputs)
         # sigmoid(b) - sigmoid(a) is sigmoid(b) sigmoid(-a) (1 - exp(a - b)), where nothing cancels.
         below = -_special.log1p_exp(score - cutpoints)
         above = -_special.log1p_exp(cutpoints - score)
         between = [] if log_gaps is None else [below[..., 1:] + above[..., :-1] + log_gaps]
-        return CategoricalDistribution(
-            ops.concatenate([below[..., :1], *between, above[..., -1:]], -1)
-        )
+        return ops.concatenate([below[..., :1], *between, above[..., -1:]], -1)
 
     def _cutpoints(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """The cutpoints, and log(1 - exp(-gap)) for each gap between them, or None."""
@@ -73,6 +74,21 @@ class Ordinal(OneOfClasses):
             "`likelihoods.Ordinal` takes a score and cutpoints, but the model ends in a "
             "softmax or sigmoid. Remove that activation."
         )
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.likelihoods")
+class RankedOrdinal(Ordinal):
+    """For labels that are not numbered in their order: the label `i` has the place `ranks[i]`."""
+
+    def __init__(
+        self, ranks: Sequence[int], cutpoints: Sequence[float] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(cutpoints, **kwargs)
+        self.ranks = list(ranks)
+
+    def _built_in_distribution(self, outputs: Tensor) -> Distribution:
+        by_rank = ops.unstack(self._log_probabilities(outputs), len(self.ranks), -1)
+        return CategoricalDistribution(ops.stack([by_rank[rank] for rank in self.ranks], -1))
 
 
 def _checked(cutpoints: Any) -> list[float]:

@@ -1,0 +1,106 @@
+"""The served model of a raw table, whose inputs are the table's own columns."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import keras
+
+from tfp_bdl._backend import late, ops
+from tfp_bdl._base import Nest, Tensor
+from tfp_bdl._data import ENCODED, Schema, arrays
+
+_NO_LEVEL = "\x1f unseen level"  # The lookup's own token, which must not be one of the levels.
+
+
+def served_table(schema: Schema, mixture: keras.Model) -> keras.Model:
+    """`mixture` takes what `schema` encodes."""
+    if schema.is_array:
+        inputs = keras.Input((len(schema.columns),), dtype=schema.columns[0].dtype, name="x")
+    else:
+        inputs = {
+            each.name: keras.Input((), dtype=each.dtype, name=_input_name(schema, each.name))
+            for each in schema.columns
+        }
+    outputs = mixture(EncodeColumns(schema, name="encode_columns")(inputs))
+    served = ServedTable(inputs, outputs, name="posterior")
+    served(inputs)  # Keras converts to ONNX only a model that has been called.
+    return served
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.posterior")
+class ServedTable(keras.Model):
+    """A functional model of an `EncodeColumns` and a mixture.
+
+    Tensors go through both. Any other table is read on the host, as `Posterior` reads it, which
+    matches its columns by name, checks them, and works on JAX too.
+    """
+
+    def __call__(self, inputs: Nest, *arguments: Any, **options: Any) -> Nest:
+        if _holds_tensors(inputs):
+            return super().__call__(inputs, *arguments, **options)
+        return self.layers[-1](self._read(inputs), *arguments, **options)
+
+    def predict(self, x: Nest, *arguments: Any, **options: Any) -> Nest:
+        if arrays.is_stream(x):
+            return super().predict(x, *arguments, **options)
+        return self.layers[-1].predict(self._read(x), *arguments, **options)
+
+    def predict_on_batch(self, x: Nest) -> Nest:
+        return self.layers[-1].predict_on_batch(self._read(x))
+
+    def _read(self, table: Any) -> Nest:
+        return self.layers[-2].schema.read(table)
+
+
+@keras.saving.register_keras_serializable("tfp_bdl.posterior")
+class EncodeColumns(keras.Layer):
+    """Does in a graph what `Schema.read` does on the host."""
+
+    def __init__(self, schema: Schema, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False, "trainable": False})
+        self.schema = schema
+        self._levels = lambda: [each for each in schema.columns if each.kind == "level"]
+        self.lookups = [
+            keras.layers.StringLookup(vocabulary=list(each.levels), oov_token=_NO_LEVEL)
+            for each in (self._levels() if late.ON_TENSORFLOW else ())
+        ]
+        self.supports_jit, self.built = not schema.categories, True
+
+    def call(self, inputs: Nest) -> dict[str, Tensor]:
+        columns = self.schema.columns
+        beyond_jax = [e.name for e in columns if e.dtype not in ("float32", keras.config.floatx())]
+        if beyond_jax and not late.ON_TENSORFLOW:
+            raise NotImplementedError(
+                f"JAX cannot trace the text or the float64 of the columns {beyond_jax}. Pass a "
+                "data frame or NumPy arrays. To export the model, pickle the estimator, and load "
+                "it with KERAS_BACKEND=tensorflow."
+            )
+        if self.schema.is_array:
+            inputs = dict(zip(self.schema.names, ops.unstack(inputs, len(columns), 1), strict=True))
+        values = dict(inputs)
+        for column, lookup in zip(self._levels(), self.lookups, strict=True):
+            # The lookup gives 0 for an unseen level, where the schema has the last position.
+            values[column.name] = (lookup(values[column.name]) - 1) % (len(column.levels) + 1)
+        return self.schema.encode(values)
+
+    def compute_output_spec(self, inputs: Nest) -> dict[str, keras.KerasTensor]:
+        return {ENCODED: keras.KerasTensor((None, self.schema.width), keras.config.floatx())}
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "schema": self.schema.as_json()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(Schema.from_json(config["schema"]), name=config["name"])
+
+
+def _input_name(schema: Schema, name: str) -> str:
+    """The column's own name, if TensorFlow allows it and no other layer has it."""
+    is_plain = name.isascii() and name.replace(".", "_").isidentifier() and name[0] != "_"
+    is_free = name not in ("encode_columns", "mixture") and not name.startswith("column_")
+    return name if is_plain and is_free else f"column_{schema.names.index(name)}"
+
+
+def _holds_tensors(inputs: Any) -> bool:
+    parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
+    return any(isinstance(each, keras.KerasTensor) or ops.is_tensor(each) for each in parts)

@@ -1,0 +1,83 @@
+"""An estimator's targets, checked, and the likelihood that suits them."""
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from tfp_bdl import likelihoods
+from tfp_bdl._base import TensorLike
+from tfp_bdl._data import read_table
+from tfp_bdl.likelihoods import RankedOrdinal
+
+# The least scale of a component, as a share of the target's deviation.
+_FLOOR, _HIGHEST_FLOOR = 0.003, 0.12
+_SHARE_OF_A_GAP = 0.4
+_IF_MISSING = "Leave those rows out, or give them a `sample_weight` of 0."
+
+
+def as_numbers(y: TensorLike, rows: np.ndarray) -> np.ndarray:
+    """`[rows, targets]`."""
+    if len(rows) < 2:
+        raise ValueError("`fit` needs two rows or more. Received: 1 sample")
+    try:
+        y = check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The targets `y` must be numbers. {error}") from None
+    _require_known(np.isfinite(y).reshape(len(y), -1).all(1), rows)
+    return y[rows].reshape(len(rows), -1)
+
+
+def as_classes(y: TensorLike, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted labels, and the position of each row's among them."""
+    y = column_or_1d(y, warn=True)
+    _require_known(~read_table({"y": y})["y"].is_missing, rows)
+    y = y[rows]
+    if y.dtype == object and not isinstance(y[0], str):  # As from a nullable column.
+        y = np.array(y.tolist())
+    check_classification_targets(y)
+    classes, positions = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"`y` must have two classes or more. Received: one class, {y[0]!r}")
+    return classes, positions
+
+
+def in_order_of(
+    y: TensorLike, classes: np.ndarray, likelihood: likelihoods.Ordinal
+) -> likelihoods.Ordinal:
+    """The likelihood for labels that are positions in `classes`, which scikit-learn needs sorted."""
+    if likelihood.cutpoints is not None and len(likelihood.cutpoints) != len(classes) - 1:
+        raise ValueError(
+            f"`Ordinal` must have {len(classes) - 1} cutpoints for the classes {classes.tolist()}. "
+            f"Received: {likelihood.cutpoints}"
+        )
+    series = nw.from_native(y, series_only=True, pass_through=True)
+    if isinstance(series, nw.Series) and nw.is_ordered_categorical(series):
+        order = series.cat.get_categories().to_list()
+        ranks = np.argsort(np.argsort([order.index(label) for label in classes.tolist()]))
+        return RankedOrdinal(ranks.tolist(), likelihood.cutpoints, dtype=likelihood.dtype)
+    if classes.dtype.kind not in "biuf":
+        raise ValueError(
+            "With `Ordinal`, `y` must be numbers, or a series with an ordered categorical dtype. "
+            f"Received: the labels {classes.tolist()}, in no order"
+        )
+    return likelihood
+
+
+def default_mixture(y: np.ndarray) -> likelihoods.NormalMixture:
+    """Its components cannot collapse onto the values of a rounded target."""
+    floors = []
+    for column in y.T:
+        spread = column.std() if np.ptp(column) else abs(column[0]) or 1.0
+        gaps = np.diff(np.unique(column))
+        rounding = _SHARE_OF_A_GAP * np.median(gaps) if len(gaps) else 0
+        floors.append(float(f"{np.clip(rounding, _FLOOR * spread, _HIGHEST_FLOOR * spread):.2g}"))
+    return likelihoods.NormalMixture(min_scale=floors if len(floors) > 1 else floors[0])
+
+
+def _require_known(is_known: np.ndarray, rows: np.ndarray) -> None:
+    if len(unknown := np.unique(rows[~is_known[rows]])):
+        raise ValueError(
+            f"The targets `y` must not be missing, NaN or inf. {_IF_MISSING} Received: "
+            f"{len(unknown)} such rows, the first at position {unknown[0]}"
+        )
