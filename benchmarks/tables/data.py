@@ -1,5 +1,6 @@
 """The ten tables, their splits, and the file of results. Both environments import this."""
 
+import argparse
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,15 @@ def load(folder: Path, table: str, split: str) -> Split:
         frame, split = frame.drop(index=np.unique(np.concatenate(tested))), "0"
     x, y = frame.iloc[:, :-1], frame.iloc[:, -1]
     return Split(*train_test_split(x, y, test_size=0.2, random_state=int(split)))
+
+
+def parse_arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--results", type=Path, default=Path("build/tables.jsonl"))
+    parser.add_argument("--splits", nargs="+", default=SPLITS, choices=[*SPLITS, VALIDATION])
+    parser.add_argument("--tables", nargs="+", default=TUNED + UNTUNED, choices=TUNED + UNTUNED)
+    return parser.parse_args()
 
 
 def read_results(path: Path) -> list[dict[str, Any]]:

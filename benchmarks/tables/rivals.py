@@ -5,12 +5,10 @@
 Every rival stops early on the same 15% of the training rows.
 """
 
-import argparse
 import functools
 import itertools
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import catboost
@@ -33,6 +31,7 @@ CATBOOST = {
     "early_stopping_rounds": PATIENCE,
     "iterations": MOST_TREES,
     "allow_writing_files": False,
+    "thread_count": 1,
     "verbose": 0,
 }
 
@@ -164,12 +163,7 @@ def score(rival: Callable[[Rows], np.ndarray], split: data.Split) -> dict[str, f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--results", type=Path, default=Path("build/tables.jsonl"))
-    parser.add_argument("--splits", nargs="+", default=data.SPLITS)
-    parser.add_argument("--tables", nargs="+", default=data.TUNED + data.UNTUNED)
-    args = parser.parse_args()
+    args = data.parse_arguments(__doc__)
     for number, table in itertools.product(args.splits, args.tables):
         split = data.load(args.folder, table, number)
         for method, rival in (FOR_CLASSES if split.has_classes else FOR_NUMBERS).items():

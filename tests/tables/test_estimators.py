@@ -10,9 +10,18 @@ from scipy import stats
 from sklearn.model_selection import GridSearchCV
 
 import tfp_bdl as bdl
-from tests import backends, processes
+from tests import backends, problems
 from tfp_bdl._posterior import draws_of
 
+SERVE = """
+import os, pickle, sys
+import numpy as np, tensorflow as tf
+
+os.chdir(sys.argv[1])
+columns = {name: np.array(each) for name, each in pickle.load(open("rows.pickle", "rb")).items()}
+np.savez("answer.npz", **tf.saved_model.load("rents").serve(columns))
+assert "tfp_bdl" not in sys.modules
+"""
 RATES = {"centre": 20.0, "harbour": 15.0, "hills": 10.0}
 
 
@@ -85,7 +94,7 @@ def test_the_posterior_takes_raw_tables_everywhere(regressor, tmp_path):
     assert bdl.Posterior.load(tmp_path).evaluate(NEW, NEW_RENTS, verbose=0) == pytest.approx(scores)
     low, high = bdl.conformalize(posterior, NEW, NEW_RENTS).interval(shuffled, level=0.8)
     assert np.mean((low[:, 0] < NEW_RENTS) & (high[:, 0] > NEW_RENTS)) == pytest.approx(0.8, 0.02)
-    assert "scale" not in str(bdl.diagnostics.summary(posterior, NEW, NEW_RENTS).findings)
+    assert "worse" not in str(bdl.diagnostics.summary(posterior, NEW, NEW_RENTS).findings)
 
 
 def test_a_pickle_predicts_the_same_and_a_row_is_the_same_alone(regressor):
@@ -126,15 +135,8 @@ def test_the_export_answers_raw_columns_without_this_package(regressor, tmp_path
     seconds = (rows["let"] - pd.Timestamp(0)).dt.total_seconds()
     columns = rows.assign(let=seconds).fillna({"district": ""}).to_dict("list")
     (tmp_path / "rows.pickle").write_bytes(pickle.dumps(columns))
-    processes.run_python(
-        f"""
-import pickle, sys, numpy as np, tensorflow as tf
-columns = pickle.load(open({str(tmp_path / "rows.pickle")!r}, "rb"))
-answer = tf.saved_model.load({str(tmp_path / "rents")!r}).serve({{k: np.array(v) for k, v in columns.items()}})
-assert "tfp_bdl" not in sys.modules
-np.savez({str(tmp_path / "answer.npz")!r}, **answer)
-"""
-    )
+    result = problems.run_python(SERVE, tmp_path)
+    assert result.returncode == 0, result.stderr
     with np.load(tmp_path / "answer.npz") as answer:
         for name, wanted in summaries(regressor, rows).items():
             np.testing.assert_allclose(answer[name], wanted, 1e-3)

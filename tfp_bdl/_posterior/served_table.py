@@ -6,7 +6,7 @@ from typing import Any, Self
 import keras
 
 from tfp_bdl._backend import late, ops
-from tfp_bdl._base import Nest, Tensor
+from tfp_bdl._base import Nest, Tensor, silenced
 from tfp_bdl._data import ENCODED, Schema, arrays
 
 _NO_LEVEL = "\x1f unseen level"  # The lookup's own token, which must not be one of the levels.
@@ -22,7 +22,8 @@ def served_table(schema: Schema, mixture: keras.Model) -> keras.Model:
             for each in schema.columns
         }
     outputs = mixture(EncodeColumns(schema, name="encode_columns")(inputs))
-    served = ServedTable(inputs, outputs, name="posterior")
+    with silenced():  # Keras warns of a key that is not its input's name.
+        served = ServedTable(inputs, outputs, name="posterior")
     served(inputs)  # Keras converts to ONNX only a model that has been called.
     return served
 
@@ -47,6 +48,11 @@ class ServedTable(keras.Model):
 
     def predict_on_batch(self, x: Nest) -> Nest:
         return self.layers[-1].predict_on_batch(self._read(x))
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        with silenced():
+            return super().from_config(config, custom_objects)
 
     def _read(self, table: Any) -> Nest:
         return self.layers[-2].schema.read(table)

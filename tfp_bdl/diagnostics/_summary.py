@@ -34,6 +34,7 @@ from tfp_bdl._posterior import (
     split_r_hat,
 )
 from tfp_bdl._store import Draw
+from tfp_bdl._tables import schema_of
 from tfp_bdl._units import choose_units, real_heads
 from tfp_bdl.diagnostics import _mixing, _report, _temperatures
 from tfp_bdl.diagnostics._report import Finding, Summary
@@ -163,12 +164,15 @@ class _Checkup:
                     self._add(chain, _report.check_num_data, num_data, *examples, source)
 
     def check_units(self, x: Inputs, batches: Batches | None) -> None:
-        """A generator `x` can be read only once, and is left for the predictions."""
-        if batches is None and isinstance(x, Iterator):
+        """A generator `x` can be read only once, and is left for the predictions.
+
+        An estimator's model scales its table and its targets by itself.
+        """
+        model = self._draws[0][0].chain.function.model
+        if schema_of(model) or (batches is None and isinstance(x, Iterator)):
             return
         with datasets.keeping_position(x):
             some = next(batches() if batches else streams.weighted(x, None, None, BATCH_SIZE))
-        model = self._draws[0][0].chain.function.model
         [some] = preprocess_call(model, [some])
         heads = real_heads(model, self._posterior.likelihood, [some])
         for problem in choose_units(model, heads, [some], may_scale=False)[1]:
