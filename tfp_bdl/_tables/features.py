@@ -9,6 +9,7 @@ are nearly equal, so a sampler with a step size for each weight would mix slowly
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +20,6 @@ from tfp_bdl._base import Tensor
 from tfp_bdl._data import Schema
 
 _MOST_ONE_HOT = 32  # A column with more levels has an embedding.
-_HEIGHT, _HEIGHT_POWER = 2.0, 0.5
 _LINEAR_RANGE = 2.0  # Further from the median, a scaled number grows as its logarithm.
 _ROWS_FOR_MEANS = 4096
 _ROUNDS_OF_CAPPING = 20
@@ -120,7 +120,7 @@ def _knots(values: np.ndarray, bins: int) -> np.ndarray:
 def _tents(number: int, knots: list[float], first: int, last: int) -> Iterator[Tent]:
     if last - first >= 2:
         middle = (first + last) // 2
-        height = _HEIGHT * ((last - first) / (len(knots) - 1)) ** _HEIGHT_POWER
+        height = math.sqrt((last - first) / (len(knots) - 1))
         yield Tent(number, knots[first], knots[middle], knots[last], round(height, 3))
         yield from _tents(number, knots, first, middle)
         yield from _tents(number, knots, middle, last)

@@ -17,6 +17,7 @@ from tfp_bdl._tables.model import TableModel
 
 _EMBEDDING_SIZE = 8
 _MOST_TENTS = 1024  # Of all the numbers together.
+_HIDDEN_LAYERS = ((5000, [32] * 3), (200_000, [48] * 4), (math.inf, [64] * 4))  # By the most rows.
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.tables")
@@ -66,7 +67,11 @@ class TableNetwork(TableModel):
 
     @staticmethod
     def default_prior() -> priors.PriorSpec:
-        return {"bias|log_scales": priors.Normal(1.0), "": priors.Hierarchical()}
+        return {
+            "bias": priors.Normal(1.0),
+            "log_scales": priors.Normal(2.0),
+            "": priors.Hierarchical(),
+        }
 
     def call(self, inputs: dict[str, Tensor]) -> Tensor:
         matrix, count = inputs[ENCODED], len(self.features.means)
@@ -101,6 +106,5 @@ class TableNetwork(TableModel):
 
 def _size_for(rows: int) -> tuple[int, list[int]]:
     """The bins of a number, and the widths of the hidden layers."""
-    if rows < 5000:
-        return 16, [32] * 3
-    return 32, [64] * 3
+    bins = int(np.clip(2 ** round(math.log2(rows / 128)), 16, 128))
+    return bins, next(hidden for most, hidden in _HIDDEN_LAYERS if rows <= most)
