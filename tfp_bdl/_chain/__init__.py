@@ -17,7 +17,7 @@ from tfp_bdl._chain.defaults import (
     reads_images,
 )
 from tfp_bdl._chain.loop import Anchor, Loop, RunState, can_compile_loop, has_stock_step
-from tfp_bdl._chain.plan import Executions, Plan, Selection, count_draws
+from tfp_bdl._chain.plan import Executions, Plan, Selection, count_draws, thin_evenly
 from tfp_bdl._chain.recorder import (
     BatchNormPass,
     Recorder,

@@ -45,8 +45,8 @@ def check_column(name: str, values: Values, *, has_name: bool) -> None:
             raise _id_error(name, len(present), len(present))
         if np.ptp(present) < 2 * len(present):
             warn(
-                f"The column {name!r} counts the rows, as an id does. It is read as a number, which "
-                "suits a time step. If it is an id, drop it."
+                f"The column {name!r} counts the rows, as an id does. It is read as a number, "
+                "which suits a time step. If it is an id, drop it."
             )
 
 

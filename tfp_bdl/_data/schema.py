@@ -22,7 +22,7 @@ MOST_LEVELS = 10_000
 
 _ROWS_AT_A_TIME = 2**14
 _DAY = 86_400.0
-# A date also gives its place in the day, the week and the year: each cycle's seconds, and its start.
+# A date also gives its place in the day, the week and the year: each one's seconds, and its start.
 _CYCLES = {"day": (_DAY, 0.0), "week": (7 * _DAY, 4 * _DAY), "year": (365.2425 * _DAY, 0.0)}
 _LATEST_SECONDS = 1e11  # A larger number is in smaller units.
 _FINEST_IN_FLOAT32 = 1e-3  # The least spread, as a share of the centre.
@@ -34,7 +34,7 @@ class Column(NamedTuple):
     """A column of the raw table.
 
     Attributes:
-        dtype: That of its input in a served model. Numbers are rounded to it wherever they are read.
+        dtype: That of its input in a served model. Numbers are rounded to it when they are read.
         levels: Those seen in training. Any other has the position after the last.
         has_zone: Whether its dates had a time zone.
     """
@@ -85,7 +85,8 @@ class Schema:
         seen = {each.name: np.sort(_as_read(each, table[each.name])) for each in columns}
         ordered = columns
         if for_default_network:
-            ordered = sorted(columns, key=lambda c: (hashlib.sha256(seen[c.name]).digest(), c.name))
+            digests = {name: hashlib.sha256(each.data).digest() for name, each in seen.items()}
+            ordered = sorted(columns, key=lambda each: (digests[each.name], each.name))
         numbers = [
             number
             for each in ordered
@@ -145,8 +146,8 @@ class Schema:
         for number in self.numbers:
             if not number.may_be_missing and np.isnan(values[number.column]).any():
                 raise ValueError(
-                    f"The column {number.column!r} must have no missing value, since it had none in "
-                    "training, and so `model` has no input for one. Received: NaN"
+                    f"The column {number.column!r} must have no missing value, since it had none "
+                    "in training, and so `model` has no input for one. Received: NaN"
                 )
         matrix = np.empty((len(values[used[0].name]), self.width), keras.config.floatx())
         for start in range(0, len(matrix), _ROWS_AT_A_TIME):

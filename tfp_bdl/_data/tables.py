@@ -126,7 +126,7 @@ def _read_column(name: str, column: Any) -> Values:
         array = np.array(column, object) if isinstance(column, list) else np.asanyarray(column)
         if array.shape[1:] not in ((), (1,)):
             raise ValueError(
-                f"The column {name!r} must have one value in each row. Received: shape {array.shape}"
+                f"The column {name!r} must have one value a row. Received: shape {array.shape}"
             )
         values = _of_array(name, array.ravel())
     if values.kind != "level" and (infinite := np.flatnonzero(np.isinf(values.array))).size:

@@ -265,7 +265,7 @@ def _trace_key(start: ChainStart, recipe: Recipe) -> Hashable:
 
 
 def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
-    state, settings = chain.first_state(), chain.recipe.sampler
+    state = chain.first_state()
     steps_per_call, end_of_order, anchor = 1, 0, None
     while not (chain.has_ended or stop.is_set()):
         if chain.step >= end_of_order:
@@ -275,7 +275,10 @@ def _run_chain(loop: Loop, chain: RunningChain, stop: threading.Event) -> None:
         needs_anchor = chain.recipe.has_control_variates and anchor is None
         if needs_anchor and (optimized := chain.optimized_state(state)):
             anchor = loop.anchor_at(optimized)
-        count = min(steps_per_call, chain.next_stop - chain.step, end_of_order - chain.step)
+        settings, end_of_settings = chain.recipe.sampler_at(chain.step)
+        count = min(
+            steps_per_call, min(chain.next_stop, end_of_order, end_of_settings) - chain.step
+        )
         clock = time.monotonic()
         state, loss = loop.advance(state, order, count, settings, anchor)
         loss = float(loss)  # This waits for the device.

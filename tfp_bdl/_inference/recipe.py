@@ -54,6 +54,8 @@ class Recipe:
         draw_steps: After how many steps each draw is taken.
         is_weighted: Whether the data has sample weights.
         has_control_variates: Whether the compiled loop removes most of the gradient's noise.
+        fast_steps: For how many steps the compiled loop has `fast_tolerance` in place of the
+            sampler's. No draw is taken in them.
     """
 
     batch_size: int
@@ -64,6 +66,14 @@ class Recipe:
     draw_steps: tuple[int, ...]
     is_weighted: bool
     has_control_variates: bool = False
+    fast_steps: int = 0
+    fast_tolerance: float = 0.0
+
+    def sampler_at(self, step: int) -> tuple[Automatic, int]:
+        """The settings for the steps after `step`, and the last step that they are for."""
+        if step < self.fast_steps:
+            return self.sampler._replace(tolerance=self.fast_tolerance), self.fast_steps
+        return self.sampler, self.steps
 
     @property
     def steps(self) -> int:
@@ -155,8 +165,7 @@ class Planner:
         # An anchor stays near the weights only if the posterior has one mode, and is narrow.
         is_tall = data.size >= max(_FEWEST_ROWS_FOR_CONTROL_VARIATES, 10 * self._weights)
         is_simple = self._is_exact and is_linear(model) and not batch_norm_layers(model)
-        is_compiled = can_compile_loop(model) and not self.has_callbacks
-        if has_control_variates := is_tall and is_simple and is_compiled and not full_batch:
+        if has_control_variates := is_tall and is_simple and self._is_compiled and not full_batch:
             sampler = sampler._replace(exploration=0.3, tolerance=_TOLERANCE_OF_CONTROL_VARIATES)
         relaxing = 1 if has_control_variates else per_epoch
         return Recipe(
@@ -190,6 +199,11 @@ class Planner:
     @property
     def _is_exact(self) -> bool:
         return isinstance(self.data, InMemory) and all(map(has_exact_gradient, self.models))
+
+    @property
+    def _is_compiled(self) -> bool:
+        in_memory = isinstance(self.data, InMemory)
+        return in_memory and can_compile_loop(self.models[0]) and not self.has_callbacks
 
     def _temperature(self) -> float:
         return default_temperature(self.models[0], self.likelihood, *self._amount)

@@ -1,12 +1,14 @@
 """What `sample` chooses for the default network of tables. docs/reference/tables.md states it."""
 
+import dataclasses
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
-from tfp_bdl._chain import count_weights
-from tfp_bdl._inference.recipe import Cost, Planner, fewest_epochs
+from tfp_bdl._chain import Plan, count_weights
+from tfp_bdl._inference.recipe import Cost, Planner, Recipe, fewest_epochs
 from tfp_bdl._rules import Automatic
 
 # The seconds that one core takes for a step and each of its weights, and for a row and each of the
@@ -16,8 +18,11 @@ _PER_STEP, _PER_WEIGHT, _PER_ROW, _PER_MULTIPLICATION = 5e-5, 2e-8, 5e-7, 6e-11
 _ROWS, _SECONDS = (1000, 5000, 50_000, 1_000_000), (6.0, 9.0, 50.0, 100.0)
 _FEWEST_EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 20, 1700, 4000
 _BATCH_SIZE = 1024
-# A chain travels in proportion to its tolerance, and mixing limits this network more than bias does.
-_TOLERANCE = 0.2
+# With minibatches, a chain travels in proportion to its tolerance, but is too warm by as much. So
+# it travels fast for a share of its sampling stage, cools, and takes its draws in the last share.
+_FAST_TOLERANCE, _TOLERANCE = 0.3, 0.04
+_FAST_SHARE, _SHARE_FOR_DRAWS = 0.45, 0.35
+_EXPLORATION, _USUAL_TOLERANCE = 0.3, 0.1
 # Most of the weights are held by their prior alone, so they do not raise the loss when they move.
 _EXCESS_LOSS = 5.0
 
@@ -34,6 +39,25 @@ class TablePlanner(Planner):
     def is_cooled(self, temperature: float | None) -> bool:
         return temperature is not None and super().is_cooled(temperature)
 
+    def choose(self, **given: Any) -> Recipe:
+        recipe = super().choose(**given)
+        # A single chain has no other to differ from, so it must travel while it takes its draws.
+        is_long = recipe.steps >= _FEWEST_STEPS and len(self.models) > 1
+        if recipe.sampler.full_batch or not (is_long and self._is_compiled):
+            return recipe
+        sampler = recipe.sampler._replace(tolerance=_TOLERANCE, exploration=_EXPLORATION)
+        rule = sampler.rule([])
+        sampling = recipe.steps - rule.lengths.exploring
+        stages = rule.stages(None)._replace(settling=round((1 - _SHARE_FOR_DRAWS) * sampling))
+        plan = Plan(stages, per_cycle=len(recipe.draw_steps))
+        return dataclasses.replace(
+            recipe,
+            sampler=sampler,
+            draw_steps=tuple(plan.between(0, recipe.steps).tolist()),
+            fast_steps=rule.lengths.exploring + round(_FAST_SHARE * sampling),
+            fast_tolerance=_FAST_TOLERANCE,
+        )
+
     @property
     def _seconds(self) -> float:
         return math.exp(np.interp(math.log(self.data.size), np.log(_ROWS), np.log(_SECONDS)))
@@ -43,8 +67,9 @@ class TablePlanner(Planner):
 
     def _settings(self, steps: int, epochs: int, temperature: float, full_batch: bool) -> Automatic:
         usual = super()._settings(steps, epochs, temperature, full_batch)
-        tolerance = usual.tolerance if full_batch else _TOLERANCE
-        return usual._replace(tolerance=tolerance, excess_loss=_EXCESS_LOSS)
+        return usual._replace(
+            tolerance=max(usual.tolerance, _USUAL_TOLERANCE), excess_loss=_EXCESS_LOSS
+        )
 
     def _epochs(self, batch_size: int, *, is_cooled: bool) -> int:
         steps = max(self._seconds / self.cost.of_a_step(batch_size), _FEWEST_STEPS)

@@ -3,8 +3,8 @@
 A number gives itself, a flag for being missing, and a piecewise-linear basis. That basis is Faber
 and Schauder's: a tent over the number's whole range, then one over each half of the rows, and so
 on. If a tent's height is the root of its share of the rows, normal weights make the sum a Brownian
-bridge in nearly the number's rank. One ramp for each bin would give the same prior, but neighbouring ramps
-are nearly equal, so a sampler with a step size for each weight would mix slowly.
+bridge in nearly the number's rank. One ramp for each bin would give much the same prior, but
+neighbouring ramps are nearly equal, so a sampler with a step size for each weight would mix slowly.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ class Features:
     def of(cls, schema: Schema, matrix: np.ndarray, bins: int) -> Self:
         """`matrix` is the training table, as `schema` encodes it."""
         numbers, flags, _ = schema.split(matrix)
-        tents = []
+        tents: list[Tent] = []
         for i in range(numbers.shape[1]):
             knots = _knots(_compressed(numbers[flags[:, i] == 0, i], np), bins).tolist()
             tents += _tents(i, knots, 0, len(knots) - 1)

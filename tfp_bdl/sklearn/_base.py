@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from tfp_bdl import priors
 from tfp_bdl._base import TensorLike, Verbose, checks
-from tfp_bdl._chain import count_weights
+from tfp_bdl._chain import count_weights, thin_evenly
 from tfp_bdl._data import ENCODED, arrays, has_names
 from tfp_bdl._inference import sample
 from tfp_bdl._posterior import Posterior, chain_labels, draws_of
@@ -69,7 +69,7 @@ class Estimator(BaseEstimator):
 
         Returns:
             A `Prediction`. A regressor's is in the targets' units, with a column for each target. A
-                classifier's has a column for each of `classes_`, and its labels are positions there.
+                classifier's has a column for each of `classes_`, and takes positions as labels.
         """
         return self.posterior_.predict(self._encoded(X), verbose=0)
 
@@ -101,12 +101,11 @@ class Estimator(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"max_seconds": None} | state)  # Version 0.2 lacked that option.
         if "posterior_" in state:
-            self.posterior_ = _pickling.unpack(vars(self), self._users_network)
+            self.posterior_ = _pickling.unpack(self.__dict__, self._users_network)
 
     def _read(self, X: Any, y: TensorLike, sample_weight: TensorLike) -> Table:
-        self._began = time.monotonic()
         for name in ("posterior_", "feature_names_in_"):  # A failed `fit` leaves nothing stale.
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         is_function = callable(self.model) and not isinstance(self.model, keras.Layer)
         if self.model is not None and not is_function:
             rule = "None, or a function of `(num_features, num_outputs)` that makes a Keras model"
@@ -131,11 +130,7 @@ class Estimator(BaseEstimator):
         prior = self.prior
         if is_default:
             make_network = TableNetwork.maker(schema, matrix, self._num_outputs)
-            prior = (
-                TableNetwork.default_prior()
-                if isinstance(prior, str) and prior == "auto"
-                else prior
-            )
+            prior = TableNetwork.default_prior() if prior == "auto" else prior
 
         def make_model() -> keras.Model:
             if is_default:
@@ -152,7 +147,7 @@ class Estimator(BaseEstimator):
             prior=prior,
             chains=self.chains,
             epochs=self.epochs,
-            max_seconds=self._seconds_left(),
+            max_seconds=self._seconds_left(table),
             batch_size=self.batch_size,
             temperature=self.temperature,
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
@@ -162,8 +157,8 @@ class Estimator(BaseEstimator):
             chain.settings["columns"] = {"y": labels}
         self.posterior_ = _thinned(posterior) if is_default else posterior[:]
 
-    def _seconds_left(self) -> float | None:
-        spent = time.monotonic() - vars(self).pop("_began")
+    def _seconds_left(self, table: Table) -> float | None:
+        spent = time.monotonic() - table.given_at
         if self.max_seconds is None:
             return None
         if (left := checks.positive("max_seconds", self.max_seconds) - spent) <= 0:
@@ -213,5 +208,6 @@ class Estimator(BaseEstimator):
 def _thinned(posterior: Posterior) -> Posterior:
     """Evenly spaced draws of each chain, which end at its last."""
     weights = count_weights(draws_of(posterior).functions[0].variables)
-    step = math.ceil(len(posterior) / np.clip(_MOST_WEIGHTS / weights, _FEWEST_DRAWS, _MOST_DRAWS))
-    return posterior[np.sort(np.concatenate([own[::-step] for own in chain_labels(posterior)]))]
+    chains = chain_labels(posterior)
+    each = math.ceil(np.clip(_MOST_WEIGHTS / weights, _FEWEST_DRAWS, _MOST_DRAWS) / len(chains))
+    return posterior[np.concatenate([thin_evenly(np.array(own), each) for own in chains])]

@@ -45,7 +45,7 @@ def as_classes(y: TensorLike, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 def in_order_of(
     y: TensorLike, classes: np.ndarray, likelihood: likelihoods.Ordinal
 ) -> likelihoods.Ordinal:
-    """The likelihood for labels that are positions in `classes`, which scikit-learn needs sorted."""
+    """The likelihood for positions in `classes`, which scikit-learn needs to be sorted."""
     if likelihood.cutpoints is not None and len(likelihood.cutpoints) != len(classes) - 1:
         raise ValueError(
             f"`Ordinal` must have {len(classes) - 1} cutpoints for the classes {classes.tolist()}. "

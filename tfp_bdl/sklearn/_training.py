@@ -1,5 +1,6 @@
 """The training rows of an estimator: checked, weighted, encoded, and in an order of their own."""
 
+import time
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,21 +20,24 @@ class Table(NamedTuple):
         rows: They leave out a row of weight 0, and may repeat one whose weight is a whole number,
             which makes the gradients less noisy.
         weights: For `rows`.
+        given_at: When `fit` began to read it, by `time.monotonic`.
     """
 
     columns: dict[str, Values]
     is_array: bool
     rows: np.ndarray
     weights: np.ndarray | None
+    given_at: float
 
     @classmethod
     def read(cls, X: Any, y: TensorLike, sample_weight: TensorLike) -> Self:
+        given_at = time.monotonic()
         columns = read_table(checked_if_array(X))
         for name, values in columns.items():
             check_column(name, values, has_name=has_names(X))
         first = next(iter(columns.values())).array
         check_consistent_length(first, y)
-        return cls(columns, not has_names(X), *_weighted_rows(len(first), sample_weight))
+        return cls(columns, not has_names(X), *_weighted_rows(len(first), sample_weight), given_at)
 
 
 class Encoded(NamedTuple):
