@@ -38,7 +38,7 @@ ON_OLDEST := tests/backend tests/callbacks tests/distribute/test_mirrored.py tes
 
 WITHOUT_TENSORFLOW := 'keras<4' jax scipy filelock psutil narwhals fsspec
 # The exact answers, saving and resuming, on two CPU devices and with no TensorFlow installed.
-ON_JAX := tests/model/test_apply.py \
+ON_JAX := tests/model/test_apply.py tests/tables/test_estimators.py \
 	tests/backend/test_jax.py tests/examples/test_check_device.py \
 	tests/releases/test_files.py tests/initializers/test_exact.py tests/layers/test_mean_field.py \
 	$(addprefix tests/optimizers/test_,exact_posteriors.py automatic.py sampler.py vsgd.py) \

@@ -43,14 +43,14 @@ plugins:
 nav:
   - Start: index.md
   - Sampling: sample.md
-  - scikit-learn: sklearn.md
+  - Tables, with scikit-learn: sklearn.md
   - Concepts: concepts.md
   - Choosing a method: choosing.md
   - From a trained model: pretrained.md
   - Conventions: conventions.md
   - Targets and likelihoods: targets.md
   - Tutorials:
-      - From a table to a served model: tutorials/table.md
+      - From a CSV file to a served model: tutorials/table.md
       - Bayesian optimisation: tutorials/optimization.md
       - Active learning: tutorials/active_learning.md
       - A forecast of counts: tutorials/forecast.md
@@ -74,6 +74,7 @@ nav:
   - Recipes: recipes.md
   - Reference:
       - sample: reference/sample.md
+      - Tables: reference/tables.md
       - Posteriors: reference/posterior.md
       - Likelihoods: reference/likelihoods.md
       - Store format: reference/store.md
@@ -87,6 +88,7 @@ nav:
   - Measurements:
       - Benchmarks: benchmarks.md
       - The methods compared: comparison.md
+      - Tables: measurements/tables.md
       - The samplers: measurements/samplers.md
       - Mean-field layers: measurements/mean_field.md
       - SDEs: measurements/sde.md

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from scipy import sparse
 
 from tfp_bdl._data.labels import are_default, as_text, labels_of
 
@@ -56,12 +57,12 @@ class Values(NamedTuple):
         return _levels([None if np.isnan(v) else v for v in distinct], positions, self.is_declared)
 
 
-def is_frame(data: Any) -> bool:
+def _is_frame(data: Any) -> bool:
     return nw.dependencies.is_into_dataframe(data)
 
 
 def has_names(data: Any) -> bool:
-    return isinstance(data, Mapping) or is_frame(data)
+    return _is_dict(data) or _is_frame(data)
 
 
 def read_table(data: Any, wanted: Sequence[str] | None = None) -> dict[str, Values]:
@@ -85,9 +86,9 @@ def read_table(data: Any, wanted: Sequence[str] | None = None) -> dict[str, Valu
 
 
 def _named_columns(data: Any, wanted: Sequence[str] | None) -> dict[str, Any]:
-    if isinstance(data, Mapping):
+    if _is_dict(data):
         return {as_text(name): column for name, column in data.items()}
-    if is_frame(data):
+    if _is_frame(data):
         names = labels_of(data)
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise ValueError(f"Each column must have its own name. Received: several of {repeated}")
@@ -108,6 +109,10 @@ def _named_columns(data: Any, wanted: Sequence[str] | None) -> dict[str, Any]:
             f"{len(columns)} columns"
         )
     return dict(zip(wanted or array_names(len(columns)), columns, strict=True))
+
+
+def _is_dict(data: Any) -> bool:
+    return isinstance(data, Mapping) and not sparse.issparse(data)
 
 
 def array_names(count: int) -> list[str]:
