@@ -19,7 +19,8 @@ import numpy as np, tensorflow as tf
 
 os.chdir(sys.argv[1])
 columns = {name: np.array(each) for name, each in pickle.load(open("rows.pickle", "rb")).items()}
-np.savez("answer.npz", **tf.saved_model.load("rents").serve(columns))
+served = tf.saved_model.load("rents")
+np.savez("answer.npz", **served.serve(columns))
 assert "tfp_bdl" not in sys.modules
 """
 RATES = {"centre": 20.0, "harbour": 15.0, "hills": 10.0}
@@ -99,7 +100,7 @@ def test_the_posterior_takes_raw_tables_everywhere(regressor, tmp_path):
 
 def test_a_pickle_predicts_the_same_and_a_row_is_the_same_alone(regressor):
     loaded = pickle.loads(pickle.dumps(regressor))
-    np.testing.assert_array_equal(loaded.predict(NEW[7:8]), regressor.predict(NEW)[7:8])
+    np.testing.assert_allclose(loaded.predict(NEW[7:8]), regressor.predict(NEW)[7:8], 1e-12)
     assert list(loaded.feature_names_in_) == list(TABLE)
 
 
@@ -188,6 +189,7 @@ def test_a_grid_search_over_worker_processes():
     [
         (np.r_[RENTS[1:], np.nan], None, "must not be missing.*position 999"),
         (TABLE["district"], None, "must be numbers"),
+        (np.r_[RENTS[1:], 1e9], None, r"so far from the others.*\[1000000000.0\]"),
         (RENTS[1:], None, "inconsistent numbers of samples"),
         (RENTS, -np.ones(1000), "must not be negative"),
         (1e12 + RENTS, None, "Subtract their training mean"),

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import tfp_bdl as bdl
 from tfp_bdl._data import ENCODED, Schema, schema
+from tfp_bdl.sklearn import _targets
 from tfp_bdl.sklearn._training import Encoded, Table
 
 RNG, SIZE = np.random.default_rng(0), 60
@@ -60,6 +61,8 @@ FORMS = {
     ),
     "empty text": lambda f: f.fillna({"town": ""}),
     "dates": lambda f: f.assign(sold=f["sold"].dt.date),
+    "periods": lambda f: f.assign(sold=f["sold"].dt.to_period("D")),
+    "numpy's scalars": lambda f: {name: list(f[name].to_numpy()) for name in f},
     "decimals": lambda f: f.assign(rooms=f["rooms"].map(decimal.Decimal, na_action="ignore")),
     "another index": lambda f: f.set_axis([3] * SIZE),
     "dict": lambda f: {name: f[name].to_numpy() for name in f},
@@ -151,6 +154,12 @@ NUMBERS = RNG.uniform(1, 5000, SIZE).round(1).repeat(2)[:SIZE]
         ([f"{v} kg" for v in NUMBERS], "numbers as text"),
         ([f"${v:,}" for v in NUMBERS], "numbers as text"),
         ([f"{v}%" for v in NUMBERS], "numbers as text"),
+        (["7 kg", "12 kg", "15 kg"] * (SIZE // 3), "numbers as text"),
+        ([f"Rs. {v}" for v in NUMBERS], "numbers as text"),
+        ([1.5, 200, "?"] * (SIZE // 3), r"numbers as text.*'\?'"),
+        (CLEAN["sold"].dt.strftime("%b-%y"), "dates or times as text"),
+        (CLEAN["sold"].dt.strftime("%a, %d %b %Y"), "dates or times as text"),
+        (CLEAN["sold"].dt.strftime("%Y%m%dT000000"), "dates or times as text"),
         (NUMBERS.astype(str), "numbers as text"),
         ([*NUMBERS[1:], "?"], r"numbers as text.*'\?'"),
         (CLEAN["sold"].dt.strftime("%Y-%m-%d"), "dates or times as text"),
@@ -198,6 +207,7 @@ def test_codes_and_grades_are_levels(values):
         (lambda f: f.assign(rooms="3 rooms"), "'rooms' must hold numbers.*'3 rooms'"),
         (lambda f: f.assign(town=2134), "'town' must hold text"),
         (lambda f: f.assign(sold=1.6e18), "'sold' must hold dates"),
+        (lambda f: f.assign(sold=20200301), "'sold' must hold dates"),
         (lambda f: f.assign(price=-np.inf), "'price' must be finite"),
         (lambda f: pd.concat([f, f["lift"]], axis=1), r"several of \['lift'\]"),
         (lambda f: f.to_numpy()[:, 1:], "without names must have the columns"),
@@ -207,6 +217,37 @@ def test_codes_and_grades_are_levels(values):
 def test_a_later_table_that_differs_is_refused_by_name(change, message):
     with pytest.raises(ValueError, match=message):
         encoded(CLEAN).schema.read(change(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("values", "later"),
+    [
+        ([True, False, "unknown"], np.array([True, False])),
+        (pd.Categorical([0.1, 0.2, 3]), np.float32([0.1, 0.2])),
+        (pd.Categorical([2**60, 2**60 + 1, 3]), np.array([2**60, 2**60 + 1])),
+        (pd.Categorical(CLEAN["sold"].dropna()[:3]), CLEAN["sold"].dropna()[:2]),
+        ([1, 2, 3], pd.Categorical([1, 2])),
+    ],
+)
+def test_a_later_column_is_read_as_in_training_whatever_its_dtype(values, later):
+    table = pd.DataFrame({"x": values})
+    read = encoded(table, Y[:3]).schema
+    found = read.read(pd.DataFrame({"x": later}))[ENCODED]
+    np.testing.assert_array_equal(found, read.read(table)[ENCODED][:2])
+
+
+def test_targets_are_read_as_columns_are():
+    days, rows = np.timedelta64(1, "D") * np.arange(3), np.arange(3)
+    for y in (days, pd.Series(days.astype("m8[us]")), pd.DataFrame({"wait": days}), days[:, None]):
+        assert _targets.as_numbers(y, rows).ravel().tolist() == [0, 86_400, 172_800]
+    with pytest.raises(ValueError, match="position 1"):
+        _targets.as_numbers(np.ma.masked_equal([1.0, -99, 2], -99), rows)
+
+
+@pytest.mark.parametrize("weight", [1 / SIZE, 1500])
+def test_weights_that_may_not_be_counts_get_a_warning(weight):
+    with pytest.warns(bdl.BayesWarning, match="divide them by their mean"):
+        encoded(CLEAN, Y, np.full(SIZE, weight))
 
 
 def test_one_row_of_a_file_is_read_as_in_the_whole_table_whatever_its_inferred_dtypes():

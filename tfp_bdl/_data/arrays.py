@@ -152,8 +152,8 @@ def columns_of(**nests: Nest) -> Columns:
 
 def match_columns(name: str, data: Nest, columns: Columns) -> Nest:
     """The data with each frame's columns in the order of `columns`. A moved one is an array."""
-    if isinstance(schema := columns.get(name), Schema):
-        return schema.read(data)
+    if isinstance(columns.get(name), Schema):
+        return columns[name].read(data)
 
     def match(place: str, frame: Any) -> Any:
         order = _order(place, labels_of(frame), columns.get(place))

@@ -9,18 +9,26 @@ from tfp_bdl._data.tables import MISSING_LEVEL, Values
 
 _PLAIN_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 _WITH_SEPARATORS = re.compile(r"\s*[-+]?\d+([.,'\s]\d{3})*([.,]\d+)?\s*")
+_CURRENCY = r"[A-Z]{1,3}\$|(?i:usd|eur|gbp|chf|inr|jpy|cny|cad|aud|rs|kr|fr)\.?\s?"
 # A number with a currency or a sign before it, or a unit after it: "$1,200", "(3.5)", "12 kg".
-_QUANTITY = re.compile(r"([^\w]{0,4}|[A-Z]{1,3}\$|[A-Z]{3}\s)\d[\d.,'\s]*(\D{0,8}[23]?)")
+_QUANTITY = re.compile(rf"(?:[^\w<>]{{0,4}}|{_CURRENCY})\d[\d.,'\s]*(\D{{0,20}}[23]?)")
+_STANDS_FOR_MISSING = re.compile(r"\W*(n/?a|nan|null|none|missing)?\W*", re.IGNORECASE)
 _CODE = re.compile(r"\s*0\d+\s*")  # A leading zero marks a code, such as a postcode.
-_TIME = r"\d{1,2}:\d\d"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAYS = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?",  # 2020-04-01
+    r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?",  # 1/4/20
+    r"\d{4}-[01]\d",  # 2020-04
+    rf"(\d\d?[-\s]?)?{_MONTH}[-\s]?(\d\d?,?\s)?\d{{2,4}}",  # 01Apr2020, Apr-20, April 1, 2020
+)
+_TIMES = (r"\d{8}T\d{4,}Z?", r"\d\d?:\d\d[\d:.\s]*([ap]m)?", r"\d+\s?h\w*\s?\d+\s?m\w*")
 _DATE = re.compile(
-    rf"\s*(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d\d?[-\s][a-z]{{3,9}}[-\s]\d{{2,4}}"
-    rf"|[a-z]{{3,9}}\.?\s\d\d?,?\s\d{{4}}|\d{{4}}-[01]\d)([\sT,]+{_TIME}.*)?\s*|\s*{_TIME}[\d:.\s]*([ap]m)?",
+    rf"\s*(([a-z]+,?\s)?({'|'.join(_DAYS)})([\sT,]+\d\d?:\d\d.*)?|{'|'.join(_TIMES)})\s*",
     re.IGNORECASE,
 )
 _NAME_OF_AN_ID = re.compile(r"(?i:(.*[\W_])?(id|key|uuid)|index|unnamed: \d+|)|.*[a-z](Id|ID)")
 
-# So few levels, such as grades or "36 months" and "60 months", lose nothing as categories.
+# So few levels, such as "<5", "6" and "10+", are refused only if all are numbers of one unit.
 _FEW_LEVELS = 12
 _MOST_UNITS = 4
 _MOST = 0.8  # Of the distinct values. The rest may stand for missing ones, as "?" does.
@@ -59,18 +67,22 @@ def _refuse_other_kinds(name: str, texts: list[str]) -> None:
             f"The column {name!r} holds dates or times as text. Convert them, as `pd.to_datetime` "
             f"does. {_IF_CATEGORIES} Received: {dates[:3]}"
         )
-    is_plain = [bool(_PLAIN_NUMBER.fullmatch(text)) for text in texts]
-    are_numbers = all(
-        p or _WITH_SEPARATORS.fullmatch(t) for p, t in zip(is_plain, texts, strict=True)
-    )
-    units = [found[2].strip() for found in map(_QUANTITY.fullmatch, texts) if found]
-    are_quantities = len(units) >= _MOST * len(texts) and len(set(units)) <= _MOST_UNITS
-    if are_numbers or (len(texts) > _FEW_LEVELS and (are_quantities or np.mean(is_plain) >= _MOST)):
-        odd_first = [texts[i] for i in np.argsort(is_plain, kind="stable")]
+    if _are_numbers([text for text in texts if not _STANDS_FOR_MISSING.fullmatch(text)]):
+        odd_first = sorted(texts, key=lambda text: bool(_PLAIN_NUMBER.fullmatch(text)))
         raise ValueError(
             f"The column {name!r} holds numbers as text. Convert them to numbers, with NaN for a "
             f"missing one. {_IF_CATEGORIES} Received: {odd_first[:3]}"
         )
+
+
+def _are_numbers(texts: list[str]) -> bool:
+    plain = [t for t in texts if _PLAIN_NUMBER.fullmatch(t) or _WITH_SEPARATORS.fullmatch(t)]
+    units = [found[1].strip() for found in map(_QUANTITY.fullmatch, texts) if found]
+    if len(texts) <= _FEW_LEVELS:
+        share_a_unit = len(units) == len(texts) > 2 and len(set(units)) == 1
+        return share_a_unit or 0 < len(plain) == len(texts)
+    are_quantities = len(units) >= _MOST * len(texts) and len(set(units)) <= _MOST_UNITS
+    return are_quantities or len(plain) >= _MOST * len(texts)
 
 
 def _are_distinct_integers(numbers: np.ndarray) -> bool:

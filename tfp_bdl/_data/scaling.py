@@ -7,6 +7,7 @@ import numpy as np
 # A column whose mean and deviation are within these bounds is near enough, and is left as it is.
 _LARGEST, _SMALLEST = 3.0, 0.2
 _FEWEST_PIXELS, _FEWEST_FEATURES = 32, 64
+_ROWS_PER_WILD_VALUE, _FEWEST_TO_CALL_WILD, _WILD = 200, 20, 20.0
 _ROUNDING = 1e-14  # Values this close, for their size, differ only by the rounding of float64.
 
 
@@ -46,6 +47,25 @@ def column_scaling(table: np.ndarray) -> Scaling:
     for index in np.flatnonzero(others & ~alike):
         shift[index], scale[index] = _of_column(table[:, index])
     return Scaling(shift, scale)
+
+
+def wild_values(column: np.ndarray) -> np.ndarray:
+    """Marks the few furthest values, if they make the deviation many times that of the others."""
+    count = -(-len(column) // _ROWS_PER_WILD_VALUE)
+    if len(column) >= _FEWEST_TO_CALL_WILD:
+        distances = np.abs(column - np.median(column))
+        others = np.sort(column[distances <= np.sort(distances)[-count - 1]])
+        if np.ptp(others) and column.std() > _WILD * others.std():
+            return distances > _WILD * others.std()
+    return np.zeros(len(column), bool)
+
+
+def centre_and_spread(column: np.ndarray) -> tuple[float, float]:
+    """The mean and the deviation of the finite values that are not wild. A constant is its own unit."""
+    column = column[np.isfinite(column)]
+    if not len(column := column[~wild_values(column)]):
+        return 0.0, 1.0
+    return column.mean(), column.std() if np.ptp(column) else abs(column[0]) or 1.0
 
 
 def is_binary(table: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ _ROWS_AT_A_TIME = 2**14
 _DAY = 86_400.0
 # A date also gives its place in the day, the week and the year: each one's seconds, and its start.
 _CYCLES = {"day": (_DAY, 0.0), "week": (7 * _DAY, 4 * _DAY), "year": (365.2425 * _DAY, 0.0)}
-_LATEST_SECONDS = 1e11  # A larger number is in smaller units.
+_LEAST_SECONDS, _MOST_SECONDS = 1e8, 1e11  # Any other number for a date is not in seconds.
 _FINEST_IN_FLOAT32 = 1e-3  # The least spread, as a share of the centre.
 _QUARTILES_OF_A_NORMAL = 1.349
 _LARGEST = 1e15  # A scaled number's square is still finite in float32.
@@ -138,7 +138,7 @@ class Schema:
         """A model's input, from a raw table."""
         if isinstance(data, Mapping) and ENCODED in data:
             return dict(data)
-        return self.read_values(read_table(data, self.names))
+        return self.read_values(read_table(data, {each.name: each.kind for each in self.columns}))
 
     def read_values(self, table: Mapping[str, Values]) -> dict[str, np.ndarray]:
         used = self.used_columns()
@@ -258,19 +258,21 @@ def _as_read(column: Column, values: Values) -> np.ndarray:
         raise ValueError(
             f"The dates of the column {column.name!r} must have {had}, as in training."
         )
-    are_seconds = values.kind == "number" and np.nanmax(np.abs(values.array)) < _LATEST_SECONDS
+    are_seconds = (
+        values.kind == "number" and _LEAST_SECONDS < np.nanmax(np.abs(values.array)) < _MOST_SECONDS
+    )
     if values.kind != column.kind and not (column.kind == "date" and are_seconds):
         raise _kind_error(column, values)
     largest = np.finfo(column.dtype).max
     return np.clip(values.array, -largest, largest).astype(column.dtype).astype(np.float64)
 
 
-def _positions(column: Column, given: Values) -> np.ndarray:
-    values, known = given.as_levels(), {level: i for i, level in enumerate(column.levels)}
+def _positions(column: Column, values: Values) -> np.ndarray:
+    known = {level: i for i, level in enumerate(column.levels)}
     # Codes that were text may have lost a leading zero on their way to being numbers.
     is_new = any(level not in known and level != MISSING_LEVEL for level in values.levels)
-    if given.kind != "level" and is_new and not all(map(_is_a_numbers_label, column.levels)):
-        raise _kind_error(column, given)
+    if values.were_numbers and is_new and not all(map(_is_a_numbers_label, column.levels)):
+        raise _kind_error(column, values)
     return np.array([known.get(level, len(known)) for level in values.levels])[values.array]
 
 

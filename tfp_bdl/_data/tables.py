@@ -3,7 +3,7 @@
 import datetime
 import decimal
 import numbers
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import narwhals.stable.v2 as nw
@@ -17,6 +17,11 @@ MISSING_LEVEL = ""
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 _SECOND = np.timedelta64(1, "s")
+_NUMBERS = numbers.Real | np.bool_ | decimal.Decimal
+_IN_SECONDS: list[tuple[Kind, Any]] = [
+    ("date", datetime.date),
+    ("number", datetime.time | datetime.timedelta),
+]
 
 
 class Values(NamedTuple):
@@ -26,6 +31,7 @@ class Values(NamedTuple):
         array: Numbers, or a date's seconds since 1970, with NaN for a missing one; or positions in
             `levels`, where a missing value is `MISSING_LEVEL`.
         is_declared: Whether the column's dtype says that it holds categories.
+        were_numbers: Whether the levels were given as numbers.
         has_zone: Whether the dates have a time zone. They are then in UTC.
     """
 
@@ -33,6 +39,7 @@ class Values(NamedTuple):
     array: np.ndarray
     levels: Sequence[str] = ()
     is_declared: bool = False
+    were_numbers: bool = False
     has_zone: bool = False
 
     @property
@@ -50,12 +57,6 @@ class Values(NamedTuple):
     def take(self, rows: np.ndarray) -> Self:
         return self._replace(array=self.array[rows])
 
-    def as_levels(self) -> "Values":
-        if self.kind == "level":
-            return self
-        distinct, positions = np.unique(self.array, return_inverse=True)
-        return _levels([None if np.isnan(v) else v for v in distinct], positions, self.is_declared)
-
 
 def _is_frame(data: Any) -> bool:
     return nw.dependencies.is_into_dataframe(data)
@@ -65,18 +66,20 @@ def has_names(data: Any) -> bool:
     return _is_dict(data) or _is_frame(data)
 
 
-def read_table(data: Any, wanted: Sequence[str] | None = None) -> dict[str, Values]:
+def read_table(data: Any, wanted: Mapping[str, Kind] | None = None) -> dict[str, Values]:
     """The columns by name. An array's are named `x0`, `x1` and so on.
 
-    With `wanted`, other columns are left unread, and a table without names is read by position.
+    `wanted` has the columns of training. Other columns are then left unread, and a table without
+    names is read by position.
     """
-    columns = _named_columns(data, wanted)
+    columns = _named_columns(data, None if wanted is None else list(wanted))
     if missing := [name for name in wanted or () if name not in columns]:
         raise ValueError(
             f"The table lacks the columns {missing}, which it had in training. Received: the "
             f"columns {list(columns)}"
         )
-    table = {name: _read_column(name, columns[name]) for name in wanted or columns}
+    kinds: Mapping[str, Kind | None] = wanted or dict.fromkeys(columns)
+    table = {name: _read_column(name, columns[name], kind) for name, kind in kinds.items()}
     lengths = {name: len(values.array) for name, values in table.items()}
     if len(set(lengths.values())) != 1 or not all(lengths.values()):
         raise ValueError(
@@ -123,17 +126,19 @@ def _either_is_unnamed(given: list[str], wanted: Sequence[str]) -> bool:
     return are_default(given) or are_default([*wanted]) or [*wanted] == array_names(len(wanted))
 
 
-def _read_column(name: str, column: Any) -> Values:
+def _read_column(name: str, column: Any, kind: Kind | None) -> Values:
+    """`kind` is the column's in training, which outweighs its dtype. A mismatch is not refused."""
     series = nw.from_native(column, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
-        values = _of_series(name, series)
+        values = _of_series(name, series, kind)
     else:
         array = np.array(column, object) if isinstance(column, list) else np.asanyarray(column)
         if array.shape[1:] not in ((), (1,)):
             raise ValueError(
                 f"The column {name!r} must have one value a row. Received: shape {array.shape}"
             )
-        values = _of_array(name, array.ravel())
+        is_present, array = ~np.ma.getmaskarray(array).ravel(), np.asarray(array).ravel()
+        values = _with_gaps(_of_array(name, array[is_present], kind == "level"), is_present)
     if values.kind != "level" and (infinite := np.flatnonzero(np.isinf(values.array))).size:
         raise ValueError(
             f"The column {name!r} must be finite. Replace an infinite value by NaN, or by a large "
@@ -142,66 +147,77 @@ def _read_column(name: str, column: Any) -> Values:
     return values
 
 
-def _of_series(name: str, series: Any) -> Values:
+def _of_series(name: str, series: Any, kind: Kind | None) -> Values:
     if has_zone := isinstance(series.dtype, nw.Datetime) and series.dtype.time_zone is not None:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    is_present = ~series.is_null().to_numpy().astype(bool)
     # Without its missing values, a nullable column converts to an array of its own type.
-    present = series.filter(~series.is_null()).to_numpy()
-    is_declared = series.dtype in (nw.Categorical, nw.Enum)
-    values = _of_array(name, present.astype(object) if is_declared else present, is_declared)
-    filler = len(values.levels) if values.kind == "level" else np.nan
-    array = np.full(len(series), filler, values.array.dtype)
+    is_present = ~series.is_null()
+    present = series.filter(is_present).to_numpy()
+    is_declared = kind is None and series.dtype in (nw.Categorical, nw.Enum)
+    is_declared = is_declared and not _all_are(present, bool | np.bool_)
+    values = _of_array(name, present, is_declared or kind == "level")
+    values = values._replace(is_declared=is_declared, has_zone=has_zone or values.has_zone)
+    return _with_gaps(values, is_present.to_numpy().astype(bool))
+
+
+def _with_gaps(values: Values, is_present: np.ndarray) -> Values:
+    """`values` are those of the rows `is_present`."""
+    filler = values.levels.index(MISSING_LEVEL) if values.kind == "level" else np.nan
+    array = np.full(len(is_present), filler)
     array[is_present] = values.array
-    if values.kind == "level":
-        return _levels([*values.levels, None], array, is_declared)
-    return values._replace(array=array, has_zone=has_zone or values.has_zone)
+    return values._replace(array=array)
 
 
-def _of_array(name: str, array: np.ndarray, is_declared: bool = False) -> Values:
-    if np.ma.is_masked(array):
-        array = np.where(np.ma.getmaskarray(array), None, array.astype(object))  # type: ignore
-    array = np.asarray(array)
+def _of_array(name: str, array: np.ndarray, as_levels: bool) -> Values:
     if array.ndim > 1 or array.dtype.kind in "cV":
-        raise _unreadable(name, array[0])
+        raise _unreadable(name, array[:1])
+    if as_levels or array.dtype.kind not in "biufmM":
+        objects = list(array) if array.dtype.kind in "mM" else array.tolist()
+        return _of_objects(name, objects, as_levels)
     if array.dtype.kind == "M":
         return Values("date", (array - np.datetime64(_EPOCH, "s")) / _SECOND)
-    if array.dtype.kind == "m":
-        return Values("number", array / _SECOND)
-    if array.dtype.kind in "biuf":
-        return Values("number", array.astype(np.float64))
-    return _of_objects(name, array.tolist(), is_declared)
+    return Values("number", array / _SECOND if array.dtype.kind == "m" else array.astype(float))
 
 
-def _of_objects(name: str, objects: list[Any], is_declared: bool) -> Values:
+def _of_objects(name: str, objects: list[Any], as_levels: bool) -> Values:
     seen: dict[Any, int] = {}
     try:
         positions = np.array([seen.setdefault(each, len(seen)) for each in objects], np.int64)
     except TypeError:
         nested = next(each for each in objects if not isinstance(each, Hashable))
         raise _unreadable(name, nested) from None
-    distinct = [None if _is_missing(each) else each for each in seen]
+    distinct = list(map(_plain, seen))
     present = [each for each in distinct if each is not None]
-    if _all_are(present, bool | np.bool_) or not is_declared:
-        if _all_are(present, numbers.Real | np.bool_ | decimal.Decimal):
-            return Values("number", np.array(distinct, np.float64)[positions])
-        for kind, types in (
-            ("date", datetime.date),
-            ("number", datetime.time | datetime.timedelta),
-        ):
-            if _all_are(present, types):
-                seconds = np.array([np.nan if v is None else _seconds(v) for v in distinct])
-                has_zone = any(getattr(each, "tzinfo", None) for each in present)
-                return Values(kind, seconds[positions], has_zone=has_zone)  # type: ignore[arg-type]
-    return _levels(distinct, positions, is_declared)
-
-
-def _levels(distinct: Sequence[Any], positions: np.ndarray, is_declared: bool) -> Values:
-    """Values that have the same text, such as 1 and "1", become one level."""
-    texts = [MISSING_LEVEL if each is None else as_text(each) for each in distinct]
-    levels = sorted(set(texts))
+    if not as_levels and _all_are(present, _NUMBERS):
+        return Values("number", np.array(distinct, np.float64)[positions])
+    for kind, types in () if as_levels else _IN_SECONDS:
+        if _all_are(present, types):
+            seconds = np.array([np.nan if each is None else _seconds(each) for each in distinct])
+            has_zone = any(getattr(each, "tzinfo", None) for each in present)
+            return Values(kind, seconds[positions], has_zone=has_zone)
+    texts = list(map(_level_of, distinct))  # 1 and "1" are one level.
+    levels = sorted({MISSING_LEVEL, *texts})
     place = {level: position for position, level in enumerate(levels)}
-    return Values("level", np.array([place[t] for t in texts])[positions], levels, is_declared)
+    array = np.array([place[text] for text in texts], np.int64)[positions]
+    return Values("level", array, levels, were_numbers=_all_are(present, _NUMBERS))
+
+
+def _plain(value: Any) -> Any:
+    """None for a missing value, and Python's own type for a time of NumPy's or a pandas period."""
+    differs = value != value  # As NaN and NaT do. pandas's NA will not say whether it does.
+    if not isinstance(differs, bool | np.bool_) or differs:
+        return None
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return value.astype(f"{value.dtype.kind}8[us]").item()
+    if isinstance(value, str | bytes):
+        return value or None
+    return getattr(value, "start_time", value)
+
+
+def _level_of(value: Any) -> str:
+    if isinstance(value, float | np.floating) and not float(value).is_integer():
+        return str(np.float32(value))  # The same in either precision.
+    return MISSING_LEVEL if value is None else as_text(value)
 
 
 def _seconds(value: datetime.date | datetime.time | datetime.timedelta) -> float:
@@ -214,14 +230,7 @@ def _seconds(value: datetime.date | datetime.time | datetime.timedelta) -> float
     return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).timestamp()
 
 
-def _is_missing(value: Any) -> bool:
-    """NaN and NaT differ from themselves, and pandas's NA will not say whether it does."""
-    differs = value != value
-    is_plain = isinstance(differs, bool | np.bool_) and not differs
-    return value is None or not is_plain or (isinstance(value, str | bytes) and not value)
-
-
-def _all_are(values: Collection[Any], types: Any) -> bool:
+def _all_are(values: Iterable[Any], types: Any) -> bool:
     return all(isinstance(each, types) for each in values)
 
 

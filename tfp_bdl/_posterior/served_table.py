@@ -1,5 +1,6 @@
 """The served model of a raw table, whose inputs are the table's own columns."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,10 +18,8 @@ def served_table(schema: Schema, mixture: keras.Model) -> keras.Model:
     if schema.is_array:
         inputs = keras.Input((len(schema.columns),), dtype=schema.columns[0].dtype, name="x")
     else:
-        inputs = {
-            each.name: keras.Input((), dtype=each.dtype, name=_input_name(schema, each.name))
-            for each in schema.columns
-        }
+        pairs = zip(schema.columns, _input_names(schema.names), strict=True)
+        inputs = {each.name: keras.Input((), dtype=each.dtype, name=name) for each, name in pairs}
     outputs = mixture(EncodeColumns(schema, name="encode_columns")(inputs))
     with silenced():  # Keras warns of a key that is not its input's name.
         served = ServedTable(inputs, outputs, name="posterior")
@@ -100,11 +99,16 @@ class EncodeColumns(keras.Layer):
         return cls(Schema.from_json(config["schema"]), name=config["name"])
 
 
-def _input_name(schema: Schema, name: str) -> str:
-    """The column's own name, if TensorFlow allows it and no other layer has it."""
-    is_plain = name.isascii() and name.replace(".", "_").isidentifier() and name[0] != "_"
-    is_free = name not in ("encode_columns", "mixture") and not name.startswith("column_")
-    return name if is_plain and is_free else f"column_{schema.names.index(name)}"
+def _input_names(labels: list[str]) -> list[str]:
+    """Distinct names of the kind that a SavedModel's signature allows."""
+    taken = ["encode_columns", "mixture"]
+    for label in labels:
+        name = re.sub("[^a-z0-9]+", "_", label.lower()).strip("_")
+        name = name if name[:1].isalpha() else f"column_{name}"
+        while name in taken:
+            name += "_"
+        taken.append(name)
+    return taken[2:]
 
 
 def _holds_tensors(inputs: Any) -> bool:

@@ -13,7 +13,9 @@ from tfp_bdl import priors
 from tfp_bdl._base import Tensor
 from tfp_bdl._data import ENCODED, Schema
 from tfp_bdl._tables.features import Features
+from tfp_bdl._tables.mixture_head import MixtureHead
 from tfp_bdl._tables.model import TableModel
+from tfp_bdl.likelihoods import HeadLayout
 
 _EMBEDDING_SIZE = 8
 _MOST_TENTS = 1024  # Of all the numbers together.
@@ -29,9 +31,12 @@ class TableNetwork(TableModel):
     number that is never missing. So they follow the prior, and widen a prediction that needs them.
     """
 
-    def __init__(self, features: Features, widths: list[int], **kwargs: Any) -> None:
-        """`widths` are those of the hidden layers, and then the number of outputs."""
+    def __init__(
+        self, features: Features, widths: list[int], head: MixtureHead | None, **kwargs: Any
+    ) -> None:
+        """`widths` are those of the hidden layers, and then of the last one."""
         super().__init__(features.schema, **kwargs)
+        self._head = lambda: head
         self.features, counts = features, features.schema.level_counts
         embedded = [i for i in range(len(counts)) if i not in features.one_hot]
         groups = features.groups() + [
@@ -58,12 +63,18 @@ class TableNetwork(TableModel):
             layer.build((None, fan_in))
 
     @classmethod
-    def maker(cls, schema: Schema, matrix: np.ndarray, outputs: int) -> Callable[[], Self]:
+    def maker(
+        cls, schema: Schema, matrix: np.ndarray, outputs: int, layout: HeadLayout | None
+    ) -> Callable[[], Self]:
         """A function that makes networks of a size that suits the training table, `matrix`."""
         bins, hidden = _size_for(len(matrix))
         bins = min(bins, _MOST_TENTS // max(len(schema.numbers), 1))
         features = Features.of(schema, matrix, max(bins, 1))
-        return functools.partial(cls, features, [*hidden, outputs], name="table_network")
+        head = None
+        if layout is not None and layout.components > 1:
+            head = MixtureHead(layout.targets.shape[1], layout.components)
+            outputs += head.added_inputs
+        return functools.partial(cls, features, [*hidden, outputs], head, name="table_network")
 
     @staticmethod
     def default_prior() -> priors.PriorSpec:
@@ -83,16 +94,19 @@ class TableNetwork(TableModel):
             hidden += ops.matmul(self._embed(matrix), kernel[count:])
         for layer in self.dense:
             hidden = layer(ops.relu(hidden))
-        return hidden
+        head = self._head()
+        return hidden if head is None else head(hidden)
 
     def get_config(self) -> dict[str, Any]:
+        head = self._head()
         own = {"features": self.features.as_json(), "widths": self._widths.tolist()}
-        return super().get_config() | own
+        return super().get_config() | own | {"head": head and head._asdict()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         features = Features.from_json(Schema.from_json(config["schema"]), config["features"])
-        return cls(features, list(config["widths"]), name=config["name"])
+        head = config["head"] and MixtureHead(**config["head"])
+        return cls(features, list(config["widths"]), head, name=config["name"])
 
     def _embed(self, matrix: Tensor) -> Tensor:
         positions = ops.take(self.schema.split(matrix)[2], self._embedded, axis=1)

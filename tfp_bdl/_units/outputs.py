@@ -12,7 +12,7 @@ import numpy as np
 
 from tfp_bdl import likelihoods
 from tfp_bdl._base import Nest
-from tfp_bdl._data import Rows, Scaling, arrays, streams
+from tfp_bdl._data import Rows, Scaling, arrays, centre_and_spread, streams
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import head_names, head_targets, head_weights, per_head
 from tfp_bdl._units import probing
@@ -89,16 +89,13 @@ def choose_units(
     return Units(inputs.scalings, outputs.scalings), inputs.problems + outputs.problems
 
 
-def standard_targets(likelihood: Any, y: np.ndarray, width: int) -> dict[str, dict[str, Any]]:
+def standard_targets(layout: HeadLayout | None, width: int) -> dict[str, dict[str, Any]]:
     """The `Units.outputs` that standardise the targets of one linear head, whatever their size."""
-    with np.errstate(divide="ignore", invalid="ignore"):  # The likelihood will refuse such targets.
-        layout = head_layout(likelihood, y, width)
     if layout is None:
         return {}
-    targets = np.ma.masked_invalid(layout.targets)
-    shift, scale = targets.mean(0).filled(0), targets.std(0).filled(0)
-    is_constant = targets.ptp(0).filled(0) == 0
-    scale[is_constant] = 1 if layout.is_log_count else np.where(shift, abs(shift), 1)[is_constant]
+    shift, scale = np.transpose([centre_and_spread(column) for column in layout.targets.T])
+    if layout.is_log_count:
+        scale = np.ones_like(scale)
     if is_too_fine(shift, scale).any():
         problem = too_fine("The targets")
         raise ValueError(f"{problem.text} {problem.cure}")

@@ -15,7 +15,7 @@ from tfp_bdl._base import Nest, Tensor
 from tfp_bdl._data import arrays
 from tfp_bdl._keras import apply, keras_internals
 from tfp_bdl._model import forward_pass, mark_preprocessed
-from tfp_bdl.likelihoods import expm1, softplus
+from tfp_bdl.likelihoods import inverse_softplus, softplus
 
 _NO_SUCH_WEIGHTS = (
     "This posterior standardises the data around the model, and no weights of the model alone "
@@ -152,7 +152,7 @@ def _in_units(
     if not is_softplus.any():
         return shift + scale * head
     spread = scale * softplus(ops.maximum(head, -40.0))
-    return ops.where(is_softplus, spread + ops.log(-expm1(-spread)), shift + scale * head)
+    return ops.where(is_softplus, inverse_softplus(spread), shift + scale * head)
 
 
 def _as_float(values: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ from tfp_bdl.likelihoods._prediction import Prediction as Prediction
 from tfp_bdl.likelihoods._prediction import Scorer as Scorer
 from tfp_bdl.likelihoods._prediction import draw_means as draw_means
 from tfp_bdl.likelihoods._quantiles import interval_covers as interval_covers
-from tfp_bdl.likelihoods._special import expm1 as expm1
+from tfp_bdl.likelihoods._special import inverse_softplus as inverse_softplus
 from tfp_bdl.likelihoods._special import softplus as softplus
 from tfp_bdl.likelihoods._targets import are_compatible as are_compatible
 from tfp_bdl.likelihoods._targets import broadcast_weights as broadcast_weights

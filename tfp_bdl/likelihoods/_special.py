@@ -41,6 +41,10 @@ def softplus(raw: Tensor) -> Tensor:
     return ops.maximum(ops.softplus(ops.minimum(raw, 40.0)), ops.maximum(raw, tiny(raw)))
 
 
+def inverse_softplus(positive: Tensor) -> Tensor:
+    return positive + ops.log(-expm1(-positive))
+
+
 def log1p(x: Tensor) -> Tensor:
     rounded = ops.maximum(1 + x, tiny(x))  # A compiler would also cancel (1 + x) - 1.
     return ops.log(rounded) + (x - (rounded - 1)) / rounded

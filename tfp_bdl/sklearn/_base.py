@@ -19,7 +19,7 @@ from tfp_bdl._inference import sample
 from tfp_bdl._posterior import Posterior, chain_labels, draws_of
 from tfp_bdl._tables import OneHotModel, TableNetwork
 from tfp_bdl._units import Units, standard_targets, wrap_in_units
-from tfp_bdl.likelihoods import Likelihood, Prediction, num_outputs
+from tfp_bdl.likelihoods import Likelihood, Prediction, head_layout, num_outputs
 from tfp_bdl.sklearn import _pickling
 from tfp_bdl.sklearn._training import Encoded, Table, checked_if_array
 
@@ -126,10 +126,12 @@ class Estimator(BaseEstimator):
         is_default = self.model is None
         schema, matrix, y, weights = Encoded.of(table, y, for_default_network=is_default)
         self._num_outputs = num_outputs(likelihood, y)
-        units = Units(outputs=standard_targets(likelihood, y, self._num_outputs))
+        with np.errstate(divide="ignore", invalid="ignore"):  # `sample` refuses such targets.
+            layout = head_layout(likelihood, y, self._num_outputs)
+        units = Units(outputs=standard_targets(layout, self._num_outputs))
         prior = self.prior
         if is_default:
-            make_network = TableNetwork.maker(schema, matrix, self._num_outputs)
+            make_network = TableNetwork.maker(schema, matrix, self._num_outputs, layout)
             prior = TableNetwork.default_prior() if prior == "auto" else prior
 
         def make_model() -> keras.Model:

@@ -2,12 +2,12 @@
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from tfp_bdl import likelihoods
 from tfp_bdl._base import TensorLike
-from tfp_bdl._data import read_table
+from tfp_bdl._data import centre_and_spread, has_names, read_table, wild_values
 from tfp_bdl.likelihoods import RankedOrdinal
 
 # The least scale of a component, as a share of the target's deviation.
@@ -17,15 +17,18 @@ _IF_MISSING = "Leave those rows out, or give them a `sample_weight` of 0."
 
 
 def as_numbers(y: TensorLike, rows: np.ndarray) -> np.ndarray:
-    """`[rows, targets]`."""
+    """`[rows, targets]`, with a duration in seconds."""
     if len(rows) < 2:
         raise ValueError("`fit` needs two rows or more. Received: 1 sample")
-    try:
-        y = check_array(y, dtype=np.float64, ensure_2d=False, ensure_all_finite=False)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The targets `y` must be numbers. {error}") from None
-    _require_known(np.isfinite(y).reshape(len(y), -1).all(1), rows)
-    return y[rows].reshape(len(rows), -1)
+    if not has_names(y) and not nw.dependencies.is_into_series(y):
+        y = np.asanyarray(y)
+    columns = read_table(y if has_names(y) or len(y.shape) > 1 else {"y": y}).values()
+    for each in columns:
+        if each.kind != "number":
+            rule = "The targets `y` must be numbers or durations"
+            raise ValueError(f"{rule}. Received: {each.example()!r}")
+        _require_known(~each.is_missing, rows)
+    return np.column_stack([each.array[rows] for each in columns])
 
 
 def as_classes(y: TensorLike, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -68,9 +71,16 @@ def default_mixture(y: np.ndarray) -> likelihoods.NormalMixture:
     """Its components cannot collapse onto the values of a rounded target."""
     floors = []
     for column in y.T:
-        spread = column.std() if np.ptp(column) else abs(column[0]) or 1.0
-        gaps = np.diff(np.unique(column))
-        rounding = _SHARE_OF_A_GAP * np.median(gaps) if len(gaps) else 0
+        if len(wild := column[wild_values(column)]):
+            raise ValueError(
+                "A few targets are so far from the others that they would decide every prediction. "
+                "Correct them or drop them. If they are right, give a `likelihood` with heavy "
+                f"tails, such as `LogNormal()` or `StudentT()`. Received: {wild[:3].tolist()}, "
+                f"where the median is {np.median(column):.3g}"
+            )
+        spread, gaps = centre_and_spread(column)[1], np.diff(np.unique(column))
+        is_rounded = 0 < len(gaps) < len(column) / 2
+        rounding = _SHARE_OF_A_GAP * np.median(gaps) if is_rounded else 0
         floors.append(float(f"{np.clip(rounding, _FLOOR * spread, _HIGHEST_FLOOR * spread):.2g}"))
     return likelihoods.NormalMixture(min_scale=floors if len(floors) > 1 else floors[0])
 
@@ -78,6 +88,6 @@ def default_mixture(y: np.ndarray) -> likelihoods.NormalMixture:
 def _require_known(is_known: np.ndarray, rows: np.ndarray) -> None:
     if len(unknown := np.unique(rows[~is_known[rows]])):
         raise ValueError(
-            f"The targets `y` must not be missing, NaN or inf. {_IF_MISSING} Received: "
+            f"The targets `y` must not be missing or NaN. {_IF_MISSING} Received: "
             f"{len(unknown)} such rows, the first at position {unknown[0]}"
         )

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from sklearn.utils import check_array, check_consistent_length
 
-from tfp_bdl._base import TensorLike
+from tfp_bdl._base import TensorLike, warn
 from tfp_bdl._data import ENCODED, Schema, Values, arrays, check_column, has_names, read_table
 
 # Whole weights become repeated rows, up to this many in all, or twice the table's rows.
 _MOST_REPEATED_ROWS = 50_000
+_FAR_FROM_1 = 4.0
 
 
 class Table(NamedTuple):
@@ -80,6 +81,12 @@ def _weighted_rows(count: int, sample_weight: TensorLike) -> tuple[np.ndarray, n
         raise ValueError(
             "`sample_weight` must not be negative, and not all its weights may be zero. Received: "
             f"weights from {weights.min()} to {weights.max()}"
+        )
+    if not 1 / _FAR_FROM_1 <= (mean := weights[weights > 0].mean()) <= _FAR_FROM_1:
+        warn(
+            f"`sample_weight` makes a row count as {mean:.3g} observations on average, which sets "
+            "the posterior's width. If the weights are not counts, as a survey's are not, divide "
+            "them by their mean."
         )
     if not np.any(weights % 1) and weights.sum() <= max(_MOST_REPEATED_ROWS, 2 * count):
         return np.repeat(np.arange(count), weights.astype(int)), None

@@ -1,0 +1,39 @@
+"""The last step of the default network under a mixture of normals."""
+
+from typing import NamedTuple
+
+from keras import ops
+
+from tfp_bdl._base import Tensor
+from tfp_bdl.likelihoods import inverse_softplus, softplus
+
+_LEAST_RAW_SCALE = -20.0  # The product of two scales is still above 0 in float32.
+
+
+class MixtureHead(NamedTuple):
+    """Places a target's components around one location, in units of one scale.
+
+    The data says little about a component of small weight. If it were free, it would range as
+    widely as the targets do, and would swamp the variance wherever the noise is small.
+    """
+
+    targets: int
+    components: int
+
+    @property
+    def added_inputs(self) -> int:
+        return 2 * self.targets
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """The locations and the raw scales come first. What follows is laid out as the result is."""
+        count, size = self.targets, self.targets * self.components
+        ends = [count, 2 * count, 2 * count + size, 2 * count + 2 * size]
+        location, raw_scale, offsets, raw_ratios, rest = ops.split(inputs, ends, 1)
+        location = ops.repeat(location, self.components, 1)
+        scale = ops.repeat(_positive(raw_scale), self.components, 1)
+        raw_scales = inverse_softplus(scale * _positive(raw_ratios))
+        return ops.concatenate([location + scale * offsets, raw_scales, rest], 1)
+
+
+def _positive(raw: Tensor) -> Tensor:
+    return softplus(ops.maximum(raw, _LEAST_RAW_SCALE))
