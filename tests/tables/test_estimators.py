@@ -190,6 +190,7 @@ def test_a_grid_search_over_worker_processes():
         (np.r_[RENTS[1:], np.nan], None, "must not be missing.*position 999"),
         (TABLE["district"], None, "must be numbers"),
         (np.r_[RENTS[1:], 1e9], None, r"so far from the others.*\[1000000000.0\]"),
+        (RENTS, np.full(1000, 0.001), "Divide the weights by their mean"),
         (RENTS[1:], None, "inconsistent numbers of samples"),
         (RENTS, -np.ones(1000), "must not be negative"),
         (1e12 + RENTS, None, "Subtract their training mean"),

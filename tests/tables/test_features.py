@@ -15,7 +15,7 @@ def features_of(values, bins):
 
 def test_normal_weights_on_the_tents_give_a_brownian_bridge_of_evenly_spaced_values():
     rank = np.linspace(0, 1, 17)
-    even = features_of(rank, bins=16)[1][:, 2:]
+    even = features_of(rank, bins=16)[1][:, 3:]
     bridge = 4 * (np.minimum.outer(rank, rank) - np.outer(rank, rank))
     np.testing.assert_allclose(even @ even.T, bridge, atol=0.04)
 

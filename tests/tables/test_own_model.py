@@ -120,7 +120,8 @@ def test_censored_positive_targets_are_predicted_uncensored():
     days = RNG.lognormal(np.log(np.repeat([300, 900], 150)), 0.5)
     likelihood = bdl.likelihoods.Censored(bdl.likelihoods.LogNormal())
     fitted = bdl.sklearn.BayesianRegressor(linear, likelihood=likelihood, **FLAT)
-    fitted.fit(GROUPS, np.c_[np.minimum(days, 1000), days < 1000])
+    y = np.c_[np.minimum(days, 1000), days < 1000]
+    assert fitted.fit(GROUPS, y).score(GROUPS, y) > fitted.score(GROUPS[::-1], y) + 1
     ends = fitted.predict_interval({"shop": ["a", "b"]}, level=0.68)
     np.testing.assert_allclose(ends, np.outer(np.exp([-0.5, 0.5]), [300, 900]), rtol=0.15)
 

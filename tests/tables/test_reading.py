@@ -244,7 +244,7 @@ def test_targets_are_read_as_columns_are():
         _targets.as_numbers(np.ma.masked_equal([1.0, -99, 2], -99), rows)
 
 
-@pytest.mark.parametrize("weight", [1 / SIZE, 1500])
+@pytest.mark.parametrize("weight", [0.1, 1500])
 def test_weights_that_may_not_be_counts_get_a_warning(weight):
     with pytest.warns(bdl.BayesWarning, match="divide them by their mean"):
         encoded(CLEAN, Y, np.full(SIZE, weight))

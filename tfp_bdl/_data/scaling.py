@@ -61,7 +61,7 @@ def wild_values(column: np.ndarray) -> np.ndarray:
 
 
 def centre_and_spread(column: np.ndarray) -> tuple[float, float]:
-    """The mean and the deviation of the finite values that are not wild. A constant is its own unit."""
+    """The mean and the deviation of the finite values that are not wild, or a constant's size."""
     column = column[np.isfinite(column)]
     if not len(column := column[~wild_values(column)]):
         return 0.0, 1.0

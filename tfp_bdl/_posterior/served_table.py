@@ -1,5 +1,6 @@
 """The served model of a raw table, whose inputs are the table's own columns."""
 
+import keyword
 import re
 from collections.abc import Mapping
 from typing import Any, Self
@@ -105,7 +106,7 @@ def _input_names(labels: list[str]) -> list[str]:
     for label in labels:
         name = re.sub("[^a-z0-9]+", "_", label.lower()).strip("_")
         name = name if name[:1].isalpha() else f"column_{name}"
-        while name in taken:
+        while name in taken or keyword.iskeyword(name):
             name += "_"
         taken.append(name)
     return taken[2:]

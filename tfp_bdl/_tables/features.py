@@ -1,10 +1,11 @@
 """The fixed features that the default network computes from a table's numbers and levels.
 
-A number gives itself, a flag for being missing, and a piecewise-linear basis. That basis is Faber
-and Schauder's: a tent over the number's whole range, then one over each half of the rows, and so
-on. If a tent's height is the root of its share of the rows, normal weights make the sum a Brownian
-bridge in nearly the number's rank. One ramp for each bin would give much the same prior, but
-neighbouring ramps are nearly equal, so a sampler with a step size for each weight would mix slowly.
+A number gives itself, a flag for being missing, its distance beyond the training range, and a
+piecewise-linear basis. That basis is Faber and Schauder's: a tent over the number's whole range,
+then one over each half of the rows, and so on. If a tent's height is the root of its share of the
+rows, normal weights make the sum a Brownian bridge in nearly the number's rank. One ramp for each
+bin would give much the same prior, but neighbouring ramps are nearly equal, so a sampler with a
+step size for each weight would mix slowly.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from tfp_bdl._data import Schema
 
 _MOST_ONE_HOT = 32  # A column with more levels has an embedding.
 _LINEAR_RANGE = 2.0  # Further from the median, a scaled number grows as its logarithm.
+_SLOPE_BEYOND = 3.0
 _ROWS_FOR_MEANS = 4096
 _ROUNDS_OF_CAPPING = 20
 
@@ -37,14 +39,16 @@ class Tent(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """The features in order are the numbers, their flags, the tents and the one-hot levels.
+    """The features in order are the numbers, their flags and distances, the tents and the levels.
 
     Attributes:
+        ranges: The least and the greatest of each number in training.
         one_hot: The columns of levels that are one-hot, by their position in `schema.categories`.
         means: Each feature's mean in training, which is subtracted from it.
     """
 
     schema: Schema
+    ranges: list[list[float]]
     tents: list[Tent]
     one_hot: list[int]
     means: list[float]
@@ -54,30 +58,33 @@ class Features:
         """`matrix` is the training table, as `schema` encodes it."""
         numbers, flags, _ = schema.split(matrix)
         tents: list[Tent] = []
+        ranges = []
         for i in range(numbers.shape[1]):
             knots = _knots(_compressed(numbers[flags[:, i] == 0, i], np), bins).tolist()
+            ranges.append([knots[0], knots[-1]])
             tents += _tents(i, knots, 0, len(knots) - 1)
         one_hot = [i for i, count in enumerate(schema.level_counts) if count <= _MOST_ONE_HOT]
         some = matrix[np.random.default_rng(0).permutation(len(matrix))[:_ROWS_FOR_MEANS]]
-        uncentred = cls(schema, tents, one_hot, [0.0])(ops.convert_to_tensor(some))
+        uncentred = cls(schema, ranges, tents, one_hot, [0.0])(ops.convert_to_tensor(some))
         means = ops.convert_to_numpy(uncentred).mean(0, np.float64).round(3)
-        return cls(schema, tents, one_hot, means.tolist())
+        return cls(schema, ranges, tents, one_hot, means.tolist())
 
     @classmethod
     def from_json(cls, schema: Schema, stored: Mapping[str, Any]) -> Self:
         tents = [Tent(*each) for each in stored["tents"]]
-        return cls(schema, tents, list(stored["one_hot"]), list(stored["means"]))
+        return cls(schema, stored["ranges"], tents, stored["one_hot"], stored["means"])
 
     def as_json(self) -> dict[str, Any]:
-        return {"tents": list(map(list, self.tents)), "one_hot": self.one_hot, "means": self.means}
+        plain = {"ranges": self.ranges, "one_hot": self.one_hot, "means": self.means}
+        return plain | {"tents": list(map(list, self.tents))}
 
     def __call__(self, matrix: Tensor) -> Tensor:
         numbers, flags, positions = self.schema.split(matrix)
-        numbers, constant = (
-            _compressed(numbers, ops),
-            functools.partial(ops.array, dtype=matrix.dtype),
-        )
-        parts = [numbers, flags]
+        numbers = _compressed(numbers, ops)
+        constant = functools.partial(ops.array, dtype=matrix.dtype)
+        least, greatest = map(constant, np.reshape(self.ranges, (-1, 2)).T)
+        beyond = ops.relu(ops.maximum(least - numbers, numbers - greatest))
+        parts = [numbers, flags, _SLOPE_BEYOND * beyond]
         if self.tents:
             column, start, peak, end, height = map(np.array, zip(*self.tents, strict=True))
             values = ops.take(numbers, column, axis=1)
@@ -94,7 +101,7 @@ class Features:
         """For each feature, the group whose scale it shares."""
         linear = [("number", i) for i in range(len(self.schema.numbers))]
         tents = [("tents", each.number) for each in self.tents]
-        return [*linear, *linear, *tents, *(("levels", i) for i, _ in self._levels())]
+        return [*linear * 3, *tents, *(("levels", i) for i, _ in self._levels())]
 
     def _levels(self) -> list[tuple[int, int]]:
         counts = self.schema.level_counts

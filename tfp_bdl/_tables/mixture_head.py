@@ -7,7 +7,8 @@ from keras import ops
 from tfp_bdl._base import Tensor
 from tfp_bdl.likelihoods import inverse_softplus, softplus
 
-_LEAST_RAW_SCALE = -20.0  # The product of two scales is still above 0 in float32.
+_LEAST_RAW_SCALE = -20.0  # A scale is still above 0 in float32.
+_LEAST_RATIO = 0.04  # Or the common scale could grow while the heavy components shrink to match.
 
 
 class MixtureHead(NamedTuple):
@@ -25,13 +26,13 @@ class MixtureHead(NamedTuple):
         return 2 * self.targets
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """The locations and the raw scales come first. What follows is laid out as the result is."""
+        """The locations and the raw scales come first. The rest is laid out as the result is."""
         count, size = self.targets, self.targets * self.components
         ends = [count, 2 * count, 2 * count + size, 2 * count + 2 * size]
         location, raw_scale, offsets, raw_ratios, rest = ops.split(inputs, ends, 1)
         location = ops.repeat(location, self.components, 1)
         scale = ops.repeat(_positive(raw_scale), self.components, 1)
-        raw_scales = inverse_softplus(scale * _positive(raw_ratios))
+        raw_scales = inverse_softplus(scale * (_LEAST_RATIO + _positive(raw_ratios)))
         return ops.concatenate([location + scale * offsets, raw_scales, rest], 1)
 
 

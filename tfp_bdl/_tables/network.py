@@ -27,8 +27,9 @@ class TableNetwork(TableModel):
     """ReLU layers over a table's `Features` and embeddings.
 
     Each group of features has a scale of its own, which is sampled, so that a useless group is
-    switched off. Training never touches the weights of an unseen level, or those of the flag of a
-    number that is never missing. So they follow the prior, and widen a prediction that needs them.
+    switched off. Training never touches the weights of an unseen level, of the distance beyond a
+    number's range, or of the flag of one that is never missing. So they follow the prior, and widen
+    a prediction that needs them.
     """
 
     def __init__(

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
-from tfp_bdl import likelihoods
+from tfp_bdl import likelihoods, metrics
 from tfp_bdl._base import TensorLike, checks
 from tfp_bdl._data import labels_of
 from tfp_bdl._units import CLASSIFIERS
@@ -31,7 +32,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
             network for tables, whose size suits the data.
         likelihood: How the targets are distributed, in their own units: `LogNormal` for positive
             ones, `NegativeBinomial` for counts or `Censored` for durations, say. The default is
-            `NormalMixture`, or `Normal` with a `model` of your own.
+            `NormalMixture`, zero-inflated if many targets are 0, or `Normal` with your own `model`.
         prior: The prior on the weights. `"auto"` infers each kernel's scale, and keeps any
             regularizer. This and the next five options go to `tfp_bdl.sample`.
         chains: The number of chains.
@@ -59,9 +60,11 @@ class BayesianRegressor(RegressorMixin, Estimator):
         if isinstance(untempered(self.likelihood), CLASSIFIERS):
             rule = "one of real targets; `BayesianClassifier` takes classes, also ordered ones"
             raise TypeError(checks.message("likelihood", rule, self.likelihood))
+        if len(table.rows) < 2:
+            raise ValueError("`fit` needs two rows or more. Received: 1 sample")
         targets = _targets.as_numbers(y, table.rows)
         likelihood = self.likelihood or (
-            likelihoods.Normal() if self.model else _targets.default_mixture(targets)
+            likelihoods.Normal() if self.model else _targets.default_likelihood(targets)
         )
         self._sample(table, targets, likelihood, labels_of(y))
         return self
@@ -93,6 +96,23 @@ class BayesianRegressor(RegressorMixin, Estimator):
         """
         low, high = self._summarise(X, lambda each: each.interval(level))
         return _squeezed(low), _squeezed(high)
+
+    def score(self, X: Any, y: TensorLike, sample_weight: TensorLike = None) -> float:
+        """R² of the predictive mean. Censored targets have none, and get the mean log-likelihood.
+
+        Args:
+            X: A table with the columns that `fit` had.
+            y: Its targets, as `fit` takes them.
+            sample_weight: How many times each row counts.
+
+        Returns:
+            The score. Higher is better.
+        """
+        check_is_fitted(self)
+        targets = _targets.as_numbers(y)
+        if isinstance(self.posterior_.likelihood, likelihoods.Censored):
+            return -metrics.nll(self.predict_distribution(X), targets, sample_weight=sample_weight)
+        return super().score(X, targets, sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -13,13 +13,12 @@ from tfp_bdl.likelihoods import RankedOrdinal
 # The least scale of a component, as a share of the target's deviation.
 _FLOOR, _HIGHEST_FLOOR = 0.003, 0.12
 _SHARE_OF_A_GAP = 0.4
+_SHARE_OF_ZEROS, _FEWEST_OTHERS, _FINE_ROUNDING = 0.05, 20, 0.1
 _IF_MISSING = "Leave those rows out, or give them a `sample_weight` of 0."
 
 
-def as_numbers(y: TensorLike, rows: np.ndarray) -> np.ndarray:
+def as_numbers(y: TensorLike, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
     """`[rows, targets]`, with a duration in seconds."""
-    if len(rows) < 2:
-        raise ValueError("`fit` needs two rows or more. Received: 1 sample")
     if not has_names(y) and not nw.dependencies.is_into_series(y):
         y = np.asanyarray(y)
     columns = read_table(y if has_names(y) or len(y.shape) > 1 else {"y": y}).values()
@@ -67,26 +66,38 @@ def in_order_of(
     return likelihood
 
 
-def default_mixture(y: np.ndarray) -> likelihoods.NormalMixture:
-    """Its components cannot collapse onto the values of a rounded target."""
-    floors = []
-    for column in y.T:
-        if len(wild := column[wild_values(column)]):
-            raise ValueError(
-                "A few targets are so far from the others that they would decide every prediction. "
-                "Correct them or drop them. If they are right, give a `likelihood` with heavy "
-                f"tails, such as `LogNormal()` or `StudentT()`. Received: {wild[:3].tolist()}, "
-                f"where the median is {np.median(column):.3g}"
-            )
-        spread, gaps = centre_and_spread(column)[1], np.diff(np.unique(column))
-        is_rounded = 0 < len(gaps) < len(column) / 2
-        rounding = _SHARE_OF_A_GAP * np.median(gaps) if is_rounded else 0
-        floors.append(float(f"{np.clip(rounding, _FLOOR * spread, _HIGHEST_FLOOR * spread):.2g}"))
+def default_likelihood(y: np.ndarray) -> likelihoods.Likelihood:
+    """A mixture of normals. Many exact zeros get their own part, as a spike would stall a chain."""
+    others = y[y != 0]
+    has_zeros = y.shape[1] == 1 and _FEWEST_OTHERS <= len(others) <= (1 - _SHARE_OF_ZEROS) * len(y)
+    if has_zeros and _rounding(others) < _FINE_ROUNDING * centre_and_spread(others)[1]:
+        return likelihoods.ZeroInflated(default_likelihood(others[:, np.newaxis]))
+    floors = list(map(_floor, y.T))
     return likelihoods.NormalMixture(min_scale=floors if len(floors) > 1 else floors[0])
 
 
-def _require_known(is_known: np.ndarray, rows: np.ndarray) -> None:
-    if len(unknown := np.unique(rows[~is_known[rows]])):
+def _floor(column: np.ndarray) -> float:
+    """A least scale, so that components cannot collapse onto the values of a rounded target."""
+    if len(wild := column[wild_values(column)]):
+        raise ValueError(
+            "A few targets are so far from the others that they would decide every prediction. "
+            "Correct them or drop them. If they are right, give a `likelihood` with heavy tails, "
+            f"such as `LogNormal()` or `StudentT()`. Received: {wild[:3].tolist()}, where the "
+            f"median is {np.median(column):.3g}"
+        )
+    spread = centre_and_spread(column)[1]
+    floor = np.clip(_SHARE_OF_A_GAP * _rounding(column), _FLOOR * spread, _HIGHEST_FLOOR * spread)
+    return float(f"{floor:.2g}")
+
+
+def _rounding(column: np.ndarray) -> float:
+    """The usual gap between values, if most of them repeat; otherwise 0."""
+    gaps = np.diff(np.unique(column))
+    return float(np.median(gaps)) if 0 < len(gaps) < len(column) / 2 else 0.0
+
+
+def _require_known(is_known: np.ndarray, rows: np.ndarray | slice) -> None:
+    if len(unknown := np.unique(np.arange(len(is_known))[rows][~is_known[rows]])):
         raise ValueError(
             f"The targets `y` must not be missing or NaN. {_IF_MISSING} Received: "
             f"{len(unknown)} such rows, the first at position {unknown[0]}"

@@ -82,6 +82,11 @@ def _weighted_rows(count: int, sample_weight: TensorLike) -> tuple[np.ndarray, n
             "`sample_weight` must not be negative, and not all its weights may be zero. Received: "
             f"weights from {weights.min()} to {weights.max()}"
         )
+    if weights.sum() < 2:
+        raise ValueError(
+            "`sample_weight` says how many observations a row counts as, and must come to two or "
+            f"more. Divide the weights by their mean. Received: a sum of {weights.sum():.3g}"
+        )
     if not 1 / _FAR_FROM_1 <= (mean := weights[weights > 0].mean()) <= _FAR_FROM_1:
         warn(
             f"`sample_weight` makes a row count as {mean:.3g} observations on average, which sets "
