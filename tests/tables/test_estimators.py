@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 
 import tfp_bdl as bdl
@@ -29,9 +30,7 @@ RATES = {"centre": 20.0, "harbour": 15.0, "hills": 10.0}
 def flats(size, seed):
     """A table, its rents, and their exact distribution."""
     rng = np.random.default_rng(seed)
-    table = pd.DataFrame(
-        {"area (m²)": rng.uniform(20, 140, size), "useless": rng.normal(size=size)}
-    )
+    table = pd.DataFrame({"area (m²)": rng.uniform(20, 140, size), "class": rng.normal(size=size)})
     table["district"] = rng.choice(list(RATES), size)
     table["street"] = [f"street {i}" for i in rng.integers(40, size=size)]
     table["floor"] = pd.Series(rng.integers(5, size=size), dtype="Int64").mask(
@@ -63,8 +62,13 @@ def test_the_prediction_is_near_the_exact_distribution(regressor):
     assert regressor.posterior_.settings["temperature"] == 1
 
 
+def test_unfitted():
+    with pytest.raises(NotFittedError):
+        bdl.sklearn.BayesianRegressor().predict_distribution(NEW)
+
+
 def test_a_useless_column_is_switched_off(regressor):
-    changes = regressor.predict(NEW.assign(useless=-NEW["useless"])) - regressor.predict(NEW)
+    changes = regressor.predict(NEW.assign(**{"class": -NEW["class"]})) - regressor.predict(NEW)
     assert np.std(changes / EXACT.std()) < 0.08
 
 
@@ -165,6 +169,21 @@ def test_ordered_classes_keep_sorted_labels_and_an_array_is_served_as_one():
     np.testing.assert_allclose(served["mean"], classifier.predict_proba(new), atol=1e-5)
     with pytest.raises(ValueError, match="in no order"):
         classifier.fit(x, np.asarray(grades))
+
+
+def test_minibatch_chains_on_levels_alone_know_a_small_noise_and_exact_zeros():
+    rng = np.random.default_rng(0)
+    table = {"shop": rng.choice([*"ab"], 600)}
+    sales = rng.normal(np.where(table["shop"] == "a", 100, 5000), 50)
+    sales[(table["shop"] == "a") & (rng.random(600) < 0.5)] = 0
+    options = {"chains": 2, "epochs": 600, "batch_size": 200, "random_state": 0}
+    regressor = bdl.sklearn.BayesianRegressor(**options).fit(table, sales)
+    assert min(regressor.posterior_.steps) > 0.75 * 1800
+    prediction = regressor.predict_distribution({"shop": ["a", "b"]})
+    assert np.mean(prediction.sample(2000, seed=0)[:, 0] == 0) == pytest.approx(0.5, abs=0.07)
+    np.testing.assert_allclose(prediction.mean()[:, 0], [50, 5000], atol=20)
+    np.testing.assert_allclose(np.diff(prediction[1].interval(0.68), axis=0), 100, rtol=0.15)
+    assert prediction[0].stddev() == pytest.approx(61, rel=0.25)
 
 
 @pytest.mark.slow

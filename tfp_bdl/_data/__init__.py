@@ -23,6 +23,6 @@ from tfp_bdl._data.fingerprint import (
 from tfp_bdl._data.labels import labels_of
 from tfp_bdl._data.misreadings import check_column
 from tfp_bdl._data.scaling import Scaling, centre_and_spread, column_scaling, wild_values
-from tfp_bdl._data.schema import ENCODED, Schema
+from tfp_bdl._data.schema import ENCODED, Column, Schema
 from tfp_bdl._data.streams import Rows
 from tfp_bdl._data.tables import Values, has_names, read_table

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from tfp_bdl._backend import late, ops
 from tfp_bdl._base import Nest, Tensor, silenced
-from tfp_bdl._data import ENCODED, Schema, arrays
+from tfp_bdl._data import ENCODED, Column, Schema, arrays
 
 _NO_LEVEL = "\x1f unseen level"  # The lookup's own token, which must not be one of the levels.
 
@@ -39,23 +40,35 @@ class ServedTable(keras.Model):
     def __call__(self, inputs: Nest, *arguments: Any, **options: Any) -> Nest:
         if _holds_tensors(inputs):
             return super().__call__(inputs, *arguments, **options)
-        return self.layers[-1](self._read(inputs), *arguments, **options)
+        return self.layers[-1](self._schema.read(inputs), *arguments, **options)
+
+    def call(self, inputs: Nest, training: bool | None = None) -> Nest:
+        traced = ("float32", keras.config.floatx())
+        others = [each.name for each in self._schema.columns if each.dtype not in traced]
+        if others and not late.ON_TENSORFLOW:
+            raise NotImplementedError(
+                f"JAX cannot trace the text or the float64 of the columns {others}. Pass a data "
+                "frame or NumPy arrays. To export the model, pickle the estimator, and load it "
+                "with KERAS_BACKEND=tensorflow."
+            )
+        return super().call(inputs, training)
 
     def predict(self, x: Nest, *arguments: Any, **options: Any) -> Nest:
         if arrays.is_stream(x):
             return super().predict(x, *arguments, **options)
-        return self.layers[-1].predict(self._read(x), *arguments, **options)
+        return self.layers[-1].predict(self._schema.read(x), *arguments, **options)
 
     def predict_on_batch(self, x: Nest) -> Nest:
-        return self.layers[-1].predict_on_batch(self._read(x))
+        return self.layers[-1].predict_on_batch(self._schema.read(x))
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         with silenced():
             return super().from_config(config, custom_objects)
 
-    def _read(self, table: Any) -> Nest:
-        return self.layers[-2].schema.read(table)
+    @property
+    def _schema(self) -> Schema:
+        return self.layers[-2].schema
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.posterior")
@@ -65,7 +78,6 @@ class EncodeColumns(keras.Layer):
     def __init__(self, schema: Schema, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.schema = schema
-        self._levels = lambda: [each for each in schema.columns if each.kind == "level"]
         self.lookups = [
             keras.layers.StringLookup(vocabulary=list(each.levels), oov_token=_NO_LEVEL)
             for each in (self._levels() if late.ON_TENSORFLOW else ())
@@ -73,21 +85,17 @@ class EncodeColumns(keras.Layer):
         self.supports_jit, self.built = not schema.categories, True
 
     def call(self, inputs: Nest) -> dict[str, Tensor]:
-        columns = self.schema.columns
-        beyond_jax = [e.name for e in columns if e.dtype not in ("float32", keras.config.floatx())]
-        if beyond_jax and not late.ON_TENSORFLOW:
-            raise NotImplementedError(
-                f"JAX cannot trace the text or the float64 of the columns {beyond_jax}. Pass a "
-                "data frame or NumPy arrays. To export the model, pickle the estimator, and load "
-                "it with KERAS_BACKEND=tensorflow."
-            )
         if self.schema.is_array:
-            inputs = dict(zip(self.schema.names, ops.unstack(inputs, len(columns), 1), strict=True))
+            names = self.schema.names
+            inputs = dict(zip(names, ops.unstack(inputs, len(names), 1), strict=True))
         values = dict(inputs)
         for column, lookup in zip(self._levels(), self.lookups, strict=True):
             # The lookup gives 0 for an unseen level, where the schema has the last position.
             values[column.name] = (lookup(values[column.name]) - 1) % (len(column.levels) + 1)
         return self.schema.encode(values)
+
+    def _levels(self) -> list[Column]:
+        return [each for each in self.schema.columns if each.kind == "level"]
 
     def compute_output_spec(self, inputs: Nest) -> dict[str, keras.KerasTensor]:
         return {ENCODED: keras.KerasTensor((None, self.schema.width), keras.config.floatx())}
@@ -114,4 +122,5 @@ def _input_names(labels: list[str]) -> list[str]:
 
 def _holds_tensors(inputs: Any) -> bool:
     parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
-    return any(isinstance(each, keras.KerasTensor) or ops.is_tensor(each) for each in parts)
+    others = (each for each in parts if not isinstance(each, np.ndarray))
+    return any(isinstance(each, keras.KerasTensor) or ops.is_tensor(each) for each in others)

@@ -1,6 +1,6 @@
 """The last step of the default network under a mixture of normals."""
 
-from typing import NamedTuple
+import dataclasses
 
 from keras import ops
 
@@ -11,7 +11,8 @@ _LEAST_RAW_SCALE = -20.0  # A scale is still above 0 in float32.
 _LEAST_RATIO = 0.04  # Or the common scale could grow while the heavy components shrink to match.
 
 
-class MixtureHead(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class MixtureHead:
     """Places a target's components around one location, in units of one scale.
 
     The data says little about a component of small weight. If it were free, it would range as

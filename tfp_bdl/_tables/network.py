@@ -37,12 +37,11 @@ class TableNetwork(TableModel):
     ) -> None:
         """`widths` are those of the hidden layers, and then of the last one."""
         super().__init__(features.schema, **kwargs)
-        self._head = lambda: head
+        self._head = head
         self.features, counts = features, features.schema.level_counts
         embedded = [i for i in range(len(counts)) if i not in features.one_hot]
-        groups = features.groups() + [
-            ("levels", i) for i in embedded for _ in range(_EMBEDDING_SIZE)
-        ]
+        groups = features.groups()
+        groups += [("levels", i) for i in embedded for _ in range(_EMBEDDING_SIZE)]
         numbering = {group: number for number, group in enumerate(dict.fromkeys(groups))}
         # Arrays, because Keras would track and wrap a list.
         self._widths, self._embedded = np.array(widths), np.array(embedded, int)
@@ -95,13 +94,11 @@ class TableNetwork(TableModel):
             hidden += ops.matmul(self._embed(matrix), kernel[count:])
         for layer in self.dense:
             hidden = layer(ops.relu(hidden))
-        head = self._head()
-        return hidden if head is None else head(hidden)
+        return hidden if self._head is None else self._head(hidden)
 
     def get_config(self) -> dict[str, Any]:
-        head = self._head()
         own = {"features": self.features.as_json(), "widths": self._widths.tolist()}
-        return super().get_config() | own | {"head": head and head._asdict()}
+        return super().get_config() | own | {"head": self._head and vars(self._head)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

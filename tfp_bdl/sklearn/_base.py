@@ -71,7 +71,8 @@ class Estimator(BaseEstimator):
             A `Prediction`. A regressor's is in the targets' units, with a column for each target. A
                 classifier's has a column for each of `classes_`, and takes positions as labels.
         """
-        return self.posterior_.predict(self._encoded(X), verbose=0)
+        encoded = self._encoded(X)
+        return self.posterior_.predict(encoded, verbose=0)
 
     def as_model(self, *, level: float = 0.9) -> keras.Model:
         """The fitted estimator as one Keras model, with the encoding inside, to save or export.
@@ -83,7 +84,7 @@ class Estimator(BaseEstimator):
             A model from a dict of the raw columns by name, or from one array if `X` was an array of
                 numbers, to the summaries that `Posterior.as_model` lists.
         """
-        check_is_fitted(self, "posterior_")
+        check_is_fitted(self)
         return self.posterior_.as_model(level=level)
 
     def __sklearn_tags__(self) -> Tags:
@@ -121,7 +122,9 @@ class Estimator(BaseEstimator):
             self.feature_names_in_ = np.array(list(table.columns), object)
         return table
 
-    def _sample(self, table: Table, y: np.ndarray, likelihood: Likelihood, labels: Any) -> None:
+    def _sample(
+        self, table: Table, y: np.ndarray, likelihood: Likelihood, labels: list[str]
+    ) -> None:
         """`y` has the targets of `table.rows`, and `labels` those of its columns, if any."""
         is_default = self.model is None
         schema, matrix, y, weights = Encoded.of(table, y, for_default_network=is_default)
@@ -155,9 +158,8 @@ class Estimator(BaseEstimator):
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
             verbose=self.verbose,
         )
-        for chain in draws_of(posterior).chains if labels else ():
-            chain.settings["columns"] = {"y": labels}
-        self.posterior_ = _thinned(posterior) if is_default else posterior[:]
+        posterior = _thinned(posterior) if is_default else posterior
+        self.posterior_ = _with_labels(posterior, labels) if labels else posterior
 
     def _seconds_left(self, table: Table) -> float | None:
         spent = time.monotonic() - table.given_at
@@ -205,6 +207,13 @@ class Estimator(BaseEstimator):
             outputs = self.posterior_.predict_draws(padded, batch_size=_BATCH_SIZE, verbose=0)
             parts.append(summary(Prediction(outputs[:, : len(rows)], likelihood)))
         return keras.tree.map_structure(arrays.join, *parts)
+
+
+def _with_labels(posterior: Posterior, labels: list[str]) -> Posterior:
+    """It matches a frame of targets by name, as if `sample` had been given one."""
+    for chain in draws_of(posterior).chains:
+        chain.settings["columns"] = {"y": labels}
+    return posterior[:]  # A new posterior reads the settings anew.
 
 
 def _thinned(posterior: Posterior) -> Posterior:

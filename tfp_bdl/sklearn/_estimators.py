@@ -163,7 +163,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         classes, positions = _targets.as_classes(y, table.rows)
         if isinstance(likelihood, likelihoods.Ordinal):
             likelihood = _targets.in_order_of(y, classes, likelihood)
-        self._sample(table, positions, likelihood, None)
+        self._sample(table, positions, likelihood, [])
         self.classes_ = classes
         return self
 
