@@ -26,9 +26,16 @@ served = tf.saved_model.load(sys.argv[1])
 row, wanted = pickle.load(sys.stdin.buffer)
 answer = served.serve(row)
 difference = max(np.abs(answer[name] / wanted[name] - 1).max() for name in wanted)
-seconds = np.median(timeit.repeat(lambda: served.serve(row)["mean"].numpy(), number=1, repeat=200))
+print(f"The export's relative difference from `predict_distribution`: {difference:.0e}")
+
+signature = served.signatures["serving_default"]
+specs = signature.structured_input_signature[1]
+tensors = {name: tf.constant(row[name], spec.dtype) for name, spec in specs.items()}
+calls = {"`serve`, on arrays": lambda: served.serve(row), "signature": lambda: signature(**tensors)}
+for name, call in calls.items():
+    seconds = np.median(timeit.repeat(lambda: call()["mean"].numpy(), number=1, repeat=200))
+    print(f"One row through its {name}: {1e3 * seconds:.1f} ms")
 assert "tfp_bdl" not in sys.modules
-print(f"One served row: {1e3 * seconds:.1f} ms, and a relative difference of {difference:.0e}")
 """
 
 

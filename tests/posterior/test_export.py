@@ -4,12 +4,17 @@ import functools
 import pickle
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
 import tfp_bdl as bdl
 from tests import posteriors, problems
+from tfp_bdl._data import ENCODED, Schema, read_table
+from tfp_bdl._tables.features import Features
+from tfp_bdl._tables.mixture_head import MixtureHead
+from tfp_bdl._tables.network import TableNetwork
 from tfp_bdl._units.wrapper import InUnits, Units
 
 pytestmark = pytest.mark.slow
@@ -91,7 +96,16 @@ def normal_mixture():
     return posteriors.perturbed(model, likelihood), posteriors.ROWS
 
 
-CONVERTIBLE = [*posteriors.CONVERTIBLE, gelu_and_celu, standardised_inside, normal_mixture]
+def table():
+    x = np.where(posteriors.ROWS > 1, np.nan, posteriors.ROWS)
+    schema = Schema.of(read_table(x), is_array=True, for_default_network=True)
+    network = TableNetwork(
+        Features.of(schema, schema.read(x)[ENCODED], 4), [8, 8], MixtureHead(1, 2)
+    )
+    return posteriors.perturbed(network, bdl.likelihoods.NormalMixture(2)), 2 * x
+
+
+CONVERTIBLE = [*posteriors.CONVERTIBLE, gelu_and_celu, standardised_inside, normal_mixture, table]
 
 
 @pytest.fixture(scope="module")

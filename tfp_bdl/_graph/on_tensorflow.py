@@ -448,5 +448,14 @@ def _expm1(x: tf.Tensor) -> tf.Tensor:
     return tf.tanh(x / 2) * (tf.exp(x) + 1)
 
 
-# For `Program.replay`: the operations of GELU and CELU that ONNX or LiteRT lacks.
-EXPORT_SUBSTITUTES: dict[str, Callable[..., tf.Tensor]] = {"Erfc": _erfc, "Expm1": _expm1}
+def _asinh(x: tf.Tensor) -> tf.Tensor:
+    sign = 1 - 2 * tf.cast(x < 0, x.dtype)
+    return sign * tf.math.log(sign * x + tf.sqrt(1 + x * x))
+
+
+# For `Program.replay`: the operations of GELU, CELU and tables that ONNX or LiteRT lacks.
+EXPORT_SUBSTITUTES: dict[str, Callable[..., tf.Tensor]] = {
+    "Asinh": _asinh,
+    "Erfc": _erfc,
+    "Expm1": _expm1,
+}

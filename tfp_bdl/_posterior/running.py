@@ -23,7 +23,8 @@ _ELEMENTWISE = {
     *("Maximum", "Minimum", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Erf"),
     *("Softplus", "SelectV2", "Identity", "Cast", "BiasAdd", "Placeholder"),
 }
-_OF_DENSE_NETWORKS = {*_ELEMENTWISE, "MatMul", "Softmax", "ConcatV2", "BroadcastTo"}
+_REARRANGING = {"ConcatV2", "BroadcastTo", "GatherV2", "SplitV", "Reshape"}
+_OF_DENSE_NETWORKS = {*_ELEMENTWISE, *_REARRANGING, "MatMul", "Softmax"}
 
 
 def run_draws(
@@ -108,7 +109,7 @@ class CutFunction:
             self.rest = compiling.jit(self._rest, xla=True)
             self._width = None
 
-    def suits_vectorizing(self, draws: int, examples: int) -> bool:
+    def suits_vectorizing(self, draws: int, examples: float) -> bool:
         """Vectorising pays only for a small dense network, where a loop's overhead dominates."""
         return self._width is not None and self._width * draws * examples <= _MOST_TO_VECTORIZE
 

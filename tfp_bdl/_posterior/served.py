@@ -42,6 +42,8 @@ from tfp_bdl.likelihoods import (
 
 # A served model has one graph for all batch sizes, and is tuned for the small ones of a service.
 _TYPICAL_BATCH_SIZE = 2
+# A table's network is wide only in its features, and a loop would copy its kernel for each draw.
+_MORE_FOR_TABLES = 5
 
 
 def served_model(
@@ -351,7 +353,8 @@ class ServedDraws(keras.Layer):
             return CutFunction(self.function, program, self._own, for_export=True)
 
     def _should_vectorize(self, function: CutFunction) -> bool:
-        return function.suits_vectorizing(self._num_draws, _TYPICAL_BATCH_SIZE)
+        examples = _TYPICAL_BATCH_SIZE / (_MORE_FOR_TABLES if schema_of(self.function.model) else 1)
+        return function.suits_vectorizing(self._num_draws, examples)
 
     def _fixed_noise(self, function: CutFunction) -> list[Any]:
         """Mean-field weights and dropout masks. They follow from the keys, so are not saved."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 from keras import ops
 
 from tfp_bdl._base import Tensor
@@ -31,8 +32,9 @@ class MixtureHead:
         count, size = self.targets, self.targets * self.components
         ends = [count, 2 * count, 2 * count + size, 2 * count + 2 * size]
         location, raw_scale, offsets, raw_ratios, rest = ops.split(inputs, ends, 1)
-        location = ops.repeat(location, self.components, 1)
-        scale = ops.repeat(_positive(raw_scale), self.components, 1)
+        target_of_component = np.arange(size) // self.components
+        location = ops.take(location, target_of_component, axis=1)
+        scale = ops.take(_positive(raw_scale), target_of_component, axis=1)
         raw_scales = inverse_softplus(scale * (_LEAST_RATIO + _positive(raw_ratios)))
         return ops.concatenate([location + scale * offsets, raw_scales, rest], 1)
 

@@ -84,14 +84,16 @@ class TableNetwork(TableModel):
             "": priors.Hierarchical(),
         }
 
-    def call(self, inputs: dict[str, Tensor]) -> Tensor:
-        matrix, count = inputs[ENCODED], len(self.features.means)
-        # Scaling the kernel, and not the features, spares the features' gradient.
-        scales = ops.take(ops.exp(self.log_scales), self._group_of_feature)
-        kernel = self.kernel * scales[:, None]
-        hidden = ops.matmul(self.features(matrix), kernel[:count]) + self.bias
-        if len(self._embedded):
-            hidden += ops.matmul(self._embed(matrix), kernel[count:])
+    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+        matrix = inputs[ENCODED]
+        parts = [self.features(matrix), *([self._embed(matrix)] if len(self._embedded) else [])]
+        scales = ops.take(ops.exp(self.log_scales), self._group_of_feature, axis=0)
+        if training:  # Scaling the kernel spares the gradient of the fixed features.
+            kernel, count = self.kernel * scales[:, None], len(self.features.means)
+            hidden = ops.matmul(parts[0], kernel[:count]) + self.bias
+            hidden = sum((ops.matmul(part, kernel[count:]) for part in parts[1:]), hidden)
+        else:  # A served row is far smaller than the kernel.
+            hidden = ops.matmul(ops.concatenate(parts, 1) * scales, self.kernel) + self.bias
         for layer in self.dense:
             hidden = layer(ops.relu(hidden))
         return hidden if self._head is None else self._head(hidden)
@@ -109,7 +111,7 @@ class TableNetwork(TableModel):
     def _embed(self, matrix: Tensor) -> Tensor:
         positions = ops.take(self.schema.split(matrix)[2], self._embedded, axis=1)
         rows = ops.cast(positions, "int32") + self._first_rows[:-1]
-        found = ops.take(self.embeddings, rows, axis=0)
+        found = ops.take(self.embeddings, ops.reshape(rows, (-1,)), axis=0)
         return ops.reshape(found, (-1, len(self._embedded) * _EMBEDDING_SIZE))
 
     def _add_normal(self, name: str, shape: tuple[int, int], stddev: float) -> keras.Variable:
