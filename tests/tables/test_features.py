@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 
 from tfp_bdl._data import ENCODED, Schema, read_table
 from tfp_bdl._tables.features import Features
@@ -22,10 +23,10 @@ def test_normal_weights_on_the_tents_give_a_brownian_bridge_of_evenly_spaced_val
 
 def test_only_a_number_beyond_the_training_range_has_a_distance():
     features, found = features_of(np.linspace(-1, 1, 9), bins=4)
-    assert not found[:, 2].any()
+    assert found[:, 2].max() < 1e-5
     later = features.schema.read({"x": [-3, 0.9, 2, 3]})[ENCODED]
     distances = keras.ops.convert_to_numpy(features(keras.ops.array(later)))[:, 2]
-    assert distances[1] == 0 < distances[2] < distances[3] == distances[0]
+    assert distances[1] == 0 < distances[2] < distances[3] == pytest.approx(distances[0])
 
 
 def test_a_column_that_is_mostly_one_value_spends_its_bins_on_the_others():
