@@ -180,6 +180,11 @@ def test_a_numbered_id_is_refused(name):
         encoded(CLEAN.assign(**{name: RNG.permutation(10 * SIZE)[:SIZE]}))
 
 
+def test_a_repeated_id_may_be_a_category():
+    with pytest.warns(bdl.BayesWarning, match="'shop_id' is named like an id"):
+        encoded(CLEAN.assign(shop_id=np.arange(SIZE) % 30))
+
+
 def test_a_count_of_the_rows_may_be_a_time_step():
     with pytest.warns(bdl.BayesWarning, match="'step' counts the rows"):
         encoded(CLEAN.assign(step=range(SIZE)))

@@ -48,14 +48,25 @@ def check_column(name: str, values: Values, *, has_name: bool) -> None:
         is_distinct = len(distinct) >= _SHARE_DISTINCT_IN_AN_ID * len(present)
         if is_distinct and len(present) >= max(_FEWEST_ROWS_FOR_AN_ID, len(values.array) / 2):
             raise _id_error(name, len(distinct), len(present))
-    elif values.kind == "number" and has_name and _are_distinct_integers(present):
-        if _NAME_OF_AN_ID.fullmatch(name):
-            raise _id_error(name, len(present), len(present))
-        if np.ptp(present) < 2 * len(present):
-            warn(
-                f"The column {name!r} counts the rows, as an id does. It is read as a number, "
-                "which suits a time step. If it is an id, drop it."
-            )
+    elif values.kind == "number" and has_name and not np.any(present % 1):
+        _check_whole_numbers(name, present)
+
+
+def _check_whole_numbers(name: str, numbers: np.ndarray) -> None:
+    distinct, is_named_an_id = len(np.unique(numbers)), _NAME_OF_AN_ID.fullmatch(name)
+    are_distinct = distinct == len(numbers) >= _FEWEST_ROWS_FOR_AN_ID
+    if is_named_an_id and are_distinct:
+        raise _id_error(name, distinct, len(numbers))
+    if is_named_an_id and distinct > _FEW_LEVELS:
+        warn(
+            f"The column {name!r} is named like an id, but its values are read as numbers, whose "
+            f"order matters. {_IF_CATEGORIES}"
+        )
+    elif are_distinct and np.ptp(numbers) < 2 * distinct:
+        warn(
+            f"The column {name!r} counts the rows, as an id does. It is read as a number, which "
+            "suits a time step. If it is an id, drop it."
+        )
 
 
 def _refuse_other_kinds(name: str, texts: list[str]) -> None:
@@ -83,11 +94,6 @@ def _are_numbers(texts: list[str]) -> bool:
         return share_a_unit or 0 < len(plain) == len(texts)
     are_quantities = len(units) >= _MOST * len(texts) and len(set(units)) <= _MOST_UNITS
     return are_quantities or len(plain) >= _MOST * len(texts)
-
-
-def _are_distinct_integers(numbers: np.ndarray) -> bool:
-    is_whole = len(numbers) >= _FEWEST_ROWS_FOR_AN_ID and not np.any(numbers % 1)
-    return is_whole and len(np.unique(numbers)) == len(numbers)
 
 
 def _id_error(name: str, distinct: int, rows: int) -> ValueError:
