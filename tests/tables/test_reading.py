@@ -180,8 +180,8 @@ def test_a_numbered_id_is_refused(name):
         encoded(CLEAN.assign(**{name: RNG.permutation(10 * SIZE)[:SIZE]}))
 
 
-def test_a_repeated_id_may_be_a_category():
-    with pytest.warns(bdl.BayesWarning, match="'shop_id' is named like an id"):
+def test_a_repeated_id_is_not_read_as_a_number():
+    with pytest.raises(ValueError, match="'shop_id' is named like an id"):
         encoded(CLEAN.assign(shop_id=np.arange(SIZE) % 30))
 
 
@@ -250,8 +250,8 @@ def test_targets_are_read_as_columns_are():
 
 
 @pytest.mark.parametrize("weight", [0.1, 1500])
-def test_weights_that_may_not_be_counts_get_a_warning(weight):
-    with pytest.warns(bdl.BayesWarning, match="divide them by their mean"):
+def test_weights_that_may_not_be_counts_are_refused(weight):
+    with pytest.raises(ValueError, match="Divide the weights by their mean"):
         encoded(CLEAN, Y, np.full(SIZE, weight))
 
 

@@ -58,11 +58,11 @@ def _check_whole_numbers(name: str, numbers: np.ndarray) -> None:
     if is_named_an_id and are_distinct:
         raise _id_error(name, distinct, len(numbers))
     if is_named_an_id and distinct > _FEW_LEVELS:
-        warn(
-            f"The column {name!r} is named like an id, but its values are read as numbers, whose "
-            f"order matters. {_IF_CATEGORIES}"
+        raise ValueError(
+            f"The column {name!r} is named like an id, but its values would be read as numbers, "
+            f"whose order matters. {_IF_CATEGORIES} If they are quantities, rename it."
         )
-    elif are_distinct and np.ptp(numbers) < 2 * distinct:
+    if are_distinct and np.ptp(numbers) < 2 * distinct:
         warn(
             f"The column {name!r} counts the rows, as an id does. It is read as a number, which "
             "suits a time step. If it is an id, drop it."

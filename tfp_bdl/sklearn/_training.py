@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from sklearn.utils import check_array, check_consistent_length
 
-from tfp_bdl._base import TensorLike, warn
+from tfp_bdl._base import TensorLike
 from tfp_bdl._data import ENCODED, Schema, Values, arrays, check_column, has_names, read_table
 
 # Whole weights become repeated rows, up to this many in all, or twice the table's rows.
@@ -88,10 +88,11 @@ def _weighted_rows(count: int, sample_weight: TensorLike) -> tuple[np.ndarray, n
             f"more. Divide the weights by their mean. Received: a sum of {weights.sum():.3g}"
         )
     if not 1 / _FAR_FROM_1 <= (mean := weights[weights > 0].mean()) <= _FAR_FROM_1:
-        warn(
-            f"`sample_weight` makes a row count as {mean:.3g} observations on average, which sets "
-            "the posterior's width. If the weights are not counts, as a survey's are not, divide "
-            "them by their mean."
+        raise ValueError(
+            "`sample_weight` says how many observations a row counts as, which sets the "
+            f"posterior's width, and its mean must be within a factor of {_FAR_FROM_1:g} of 1. "
+            "Divide the weights by their mean or, if they are counts, repeat the rows. Received: a "
+            f"mean of {mean:.3g}"
         )
     if not np.any(weights % 1) and weights.sum() <= max(_MOST_REPEATED_ROWS, 2 * count):
         return np.repeat(np.arange(count), weights.astype(int)), None
