@@ -20,9 +20,9 @@ from tfp_bdl._backend.ops import (
 )
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
-    from tfp_bdl._backend.on_tensorflow import autodiff, compiling, randomness, replicas
+    from tfp_bdl._backend.on_tensorflow import autodiff, compiling, devices, randomness, replicas
 elif keras.backend.backend() == "jax":
-    from tfp_bdl._backend.on_jax import autodiff, compiling, randomness, replicas
+    from tfp_bdl._backend.on_jax import autodiff, compiling, devices, randomness, replicas
 else:
     raise ImportError(
         "tfp_bdl runs on Keras's TensorFlow and JAX backends: set KERAS_BACKEND=tensorflow or "

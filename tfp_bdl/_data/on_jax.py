@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend.on_jax.ops import require_in_range
-from tfp_bdl._base import Nest, Tensor, checks
+from tfp_bdl._base import Nest, checks
 from tfp_bdl._keras import Contents, Order, Ordered, probes
 
 
@@ -104,17 +104,22 @@ def of_varied(batches: Iterator[Nest], examples: Sequence[Nest]) -> Any:
     return batches
 
 
-def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], Tensor]:
-    def rows_from(seed: int, first: int) -> Tensor:
-        rows = [_shuffled_rows(size, seed, first + ahead)[:used] for ahead in range(epochs)]
-        return jax.numpy.asarray(np.stack(rows), "int32")
+def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], np.ndarray]:
+    def rows_from(seed: int, first: int) -> np.ndarray:
+        generator = np.random.RandomState(0)  # Making one takes longer than a small shuffle.
+        rows = [_shuffled_rows(size, seed, first + i, generator)[:used] for i in range(epochs)]
+        return np.stack(rows, dtype=np.int32)
 
     return rows_from
 
 
-def _shuffled_rows(size: int, seed: int, epoch: int) -> np.ndarray:
+def _shuffled_rows(
+    size: int, seed: int, epoch: int, generator: np.random.RandomState | None = None
+) -> np.ndarray:
     # NumPy promises that this generator's stream stays as it is, which resuming needs.
-    return np.random.RandomState([seed, epoch]).permutation(size)
+    generator = generator or np.random.RandomState(0)
+    generator.seed([seed, epoch])
+    return generator.permutation(size)
 
 
 def _count_shares(distribution: Any) -> int:
