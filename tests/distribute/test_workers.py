@@ -1,8 +1,5 @@
 """Two real workers on loopback. Each is seeded differently, as unseeded scripts would be."""
 
-import contextlib
-import socket
-
 import keras
 import numpy as np
 import pytest
@@ -13,26 +10,20 @@ from tests import methods, problems, processes, scripts
 from tests.methods import X, Y
 
 
-def free_ports():
-    with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
-        return [server.getsockname()[1] for server in servers]
-
-
 def results(folder):
     return [dict(np.load(folder / f"worker-{index}.npz")) for index in range(2)]
 
 
 @pytest.mark.slow
 def test_a_chain_survives_the_death_of_a_worker_and_is_that_of_one_device(tmp_path):
-    ports = free_ports()
+    ports = processes.free_ports(2)
     chief = processes.start(scripts.sampling_worker, tmp_path, ports, 0, 0, None)
     assert processes.run(scripts.sampling_worker, tmp_path, ports, 1, 1, 8) == processes.KILLED
     chief.kill()  # As a scheduler does, which restarts the whole job.
     chief.join()
     assert bdl.Posterior.load(tmp_path / "samples").steps == [3, 4, 7, 8]
 
-    ports = free_ports()
+    ports = processes.free_ports(2)
     workers = [
         processes.start(scripts.sampling_worker, tmp_path, ports, index, 2 + index, None)
         for index in range(2)
@@ -56,7 +47,7 @@ def test_a_chain_survives_the_death_of_a_worker_and_is_that_of_one_device(tmp_pa
 
 @pytest.mark.slow
 def test_the_other_methods_keep_the_workers_identical(tmp_path):
-    ports = free_ports()
+    ports = processes.free_ports(2)
     workers = [processes.start(scripts.training_worker, tmp_path, ports, i) for i in range(2)]
     assert [processes.finish(worker) for worker in workers] == [0, 0]
     first, second = results(tmp_path)

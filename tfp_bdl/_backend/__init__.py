@@ -18,6 +18,7 @@ from tfp_bdl._backend.ops import (
     saved_variables,
     steps_taken,
 )
+from tfp_bdl._backend.team import Team
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
     from tfp_bdl._backend.on_tensorflow import autodiff, compiling, devices, randomness, replicas

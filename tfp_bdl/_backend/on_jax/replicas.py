@@ -1,15 +1,25 @@
-"""Several devices. Under `keras.distribution` a batch is one array, so a step has no replicas."""
+"""Devices and processes. Under `keras.distribution` a batch is one array, with no replicas."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+import functools
+import itertools
+import json
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 import keras
 
+from tfp_bdl._backend.team import Team
 from tfp_bdl._base import Tensor
 
-_Result = TypeVar("_Result")
+_PIECE_BYTES = 2**25  # The service cannot carry a value of 2 GiB.
+_MOST_SECONDS_BETWEEN_POLLS = 0.2
+# Counters, for each set of processes.
+_rounds_of_workers: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+_calls: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 def count() -> int:
@@ -47,7 +57,8 @@ def shard_batch(strategy: Any, batch: Any) -> Any:
 
 
 def strategy_for(model: keras.Layer) -> Any:
-    return keras.distribution.distribution()
+    distribution = keras.distribution.distribution()
+    return _local_part(distribution) if _processes_of(distribution)[1:] else distribution
 
 
 def copy_beside(local: Any, variable: Any) -> Any:
@@ -70,19 +81,108 @@ def map_rows(strategy: Any, function: Callable[..., Any], x: Any, *others: Seque
     return function(shard_batch(strategy, x), *others)
 
 
-class Workers:
-    """On JAX only one process may train a model."""
+class _Connected(Team):
+    """Processes that talk through the key-value store of JAX's coordination service.
 
+    A collective would hold the devices, has a time limit, and cannot be interrupted.
+
+    Args:
+        members: The processes, by JAX's numbers.
+        name: What keeps these messages apart from others among the same members.
+        rounds: Numbers the exchanges under that name.
+    """
+
+    def __init__(self, members: Sequence[int], name: str, rounds: Iterator[int]) -> None:
+        self.count, self.index = len(members), members.index(jax.process_index())
+        self._root = f"tfp_bdl/{members[0]}/{len(members)}/{name}"
+        self._rounds, self._round = rounds, -1
+        if self.are_several and not jax.distributed.is_initialized():
+            raise RuntimeError("On several processes, first call `jax.distributed.initialize`.")
+
+    def exchange(self, content: bytes) -> list[bytes]:
+        if not self.are_several:
+            return [content]
+        self._round = next(self._rounds)
+        starts = range(0, max(len(content), 1), _PIECE_BYTES)
+        for number, start in enumerate(starts):
+            piece = bytes([start == starts[-1]]) + content[start : start + _PIECE_BYTES]
+            self._put(f"{self._round}/{self.index}/{number}", piece)
+        found = [content if i == self.index else self._receive(i) for i in range(self.count)]
+        # Every process has written in this round, so it has read all of the one before.
+        _client().key_value_delete(f"{self._root}/{self._round - 1}/{self.index}")
+        return found
+
+    def ask_to_stop(self) -> None:
+        self._put("stop", b"")
+
+    def is_asked_to_stop(self) -> bool:
+        return self._get("stop") is not None or self._get("error") is not None
+
+    def leave(self, error: BaseException) -> None:
+        if self.are_several and not self.has_parted:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # The service may be what failed.
+                self._put("error", json.dumps(self.describe(error)).encode())
+        super().leave(error)
+
+    def _receive(self, sender: int) -> bytes:
+        pieces: list[bytes] = []
+        began = time.monotonic()
+        while not pieces or not pieces[-1][0]:
+            error = self._get("error")  # Read first: what was sent before an error still counts.
+            if (piece := self._get(f"{self._round}/{sender}/{len(pieces)}")) is not None:
+                pieces.append(piece)
+            elif error is not None:
+                self.has_parted = True
+                raise self.rebuild(json.loads(error))
+            else:
+                time.sleep(min((time.monotonic() - began) / 10, _MOST_SECONDS_BETWEEN_POLLS))
+        return b"".join(piece[1:] for piece in pieces)
+
+    def _put(self, key: str, value: bytes) -> None:
+        _client().key_value_set_bytes(f"{self._root}/{key}", value, allow_overwrite=True)
+
+    def _get(self, key: str) -> bytes | None:
+        try:
+            return _client().key_value_try_get_bytes(f"{self._root}/{key}")
+        except jax.errors.JaxRuntimeError as error:
+            if not str(error).startswith("NOT_FOUND"):
+                raise
+        return None
+
+
+class Workers(_Connected):
     def __init__(self, model: keras.Layer | None) -> None:
-        if jax.process_count() > 1:
-            raise NotImplementedError(
-                "On JAX this runs in one process, on any number of its devices. For several hosts, "
-                "run a chain on each and `Posterior.merge` them, or use the TensorFlow backend."
-            )
-        self.are_several, self.is_chief = False, True
+        members = _processes_of(keras.distribution.distribution())
+        super().__init__(members, "workers", _rounds_of_workers[members])
+        self.are_in_step = self.are_several
 
-    def on_chief(self, function: Callable[[], _Result]) -> _Result:
-        return function()
 
-    def copy_from_chief(self, variables: Iterable[keras.Variable]) -> None:
-        """Nothing to copy: there is one process."""
+def new_team(model: keras.Layer | None) -> Team:
+    """Each has its own name, so a call that failed leaves no message for the next one."""
+    if jax.process_count() == 1:
+        return Team()
+    workers = _processes_of(keras.distribution.distribution())
+    members = workers if workers[1:] else tuple(range(jax.process_count()))
+    team = _Connected(members, f"call-{next(_calls[members])}", itertools.count())
+    team.are_in_step = len(workers) > 1
+    return team
+
+
+def _processes_of(distribution: Any) -> tuple[int, ...]:
+    if distribution is None or jax.process_count() == 1:
+        return (jax.process_index(),)
+    devices = distribution.device_mesh.backend_mesh.devices.flat
+    return tuple(sorted({device.process_index for device in devices}))
+
+
+@functools.lru_cache(maxsize=1)
+def _local_part(distribution: Any) -> Any:
+    devices = distribution.device_mesh.backend_mesh.local_devices
+    names = [f"{device.platform}:{device.id}" for device in devices]
+    return keras.distribution.DataParallel(devices=names) if names[1:] else None
+
+
+def _client() -> Any:
+    from jax._src import distributed
+
+    return distributed.global_state.client

@@ -1,23 +1,21 @@
 """The replicas and workers of a `tf.distribute` strategy. On one device nothing here adds work."""
 
-import builtins
 import contextlib
 import itertools
-import json
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow.compiling import is_in_control_flow_of
+from tfp_bdl._backend.team import Team
 from tfp_bdl._base import Nest
 
 # Every replica gets the same number of rows, so a TPU can compile for that number.
 _STATIC_SHAPES = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
-_Result = TypeVar("_Result")
 
 
 def count() -> int:
@@ -147,57 +145,33 @@ def map_rows(
     return tf.nest.map_structure(join, *strategy.experimental_local_results(results))
 
 
-class Workers:
-    """The processes that train a model together. The chief is the one with the first replica.
-
-    Every worker must make the same calls, in the same order.
-    """
+class Workers(Team):
+    """The processes that train a model together. The chief is the one with the first replica."""
 
     def __init__(self, model: keras.Layer | None) -> None:
         self._strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
-        extended = self._strategy.extended
-        self.are_several = (
-            isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
-            and len(extended.worker_devices) < self._strategy.num_replicas_in_sync
-        )
-        self.is_chief = not self.are_several or bool(extended.should_checkpoint)
+        if isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            extended = self._strategy.extended
+            self.count = self._strategy.num_replicas_in_sync // len(extended.worker_devices)
+            self.index, self.are_in_step = extended._id_in_cluster, self.are_several
 
-    def on_chief(self, function: Callable[[], _Result]) -> _Result:
-        """Runs `function` on the chief. Every worker gets its result, as JSON, or its error."""
+    def exchange(self, content: bytes) -> list[bytes]:
         if not self.are_several:
-            return function()
-        try:
-            result = function() if self.is_chief else None
-        except Exception as error:
-            self._share_json({"error": type(error).__name__, "message": str(error)})
-            raise
-        outcome = self._share_json({"result": result})
-        if "error" in outcome:
-            kind = getattr(builtins, outcome["error"], RuntimeError)
-            raise kind(f"On the chief: {outcome['message']}")
-        return outcome["result"]
+            return [content]
+        lengths = self._join(len(content).to_bytes(8), [8] * self.count)
+        return self._join(content, list(map(int.from_bytes, lengths)))
 
-    def copy_from_chief(self, variables: Iterable[keras.Variable]) -> None:
-        """Gives every worker the chief's values. Outside a step, `assign` changes only its own."""
-        if not self.are_several:
-            return
-        for variable in variables:
-            value = np.asarray(variable.numpy())
-            shared = self._share_bytes(value.tobytes(), value.nbytes)
-            variable.assign(np.frombuffer(shared, value.dtype).reshape(value.shape))
+    def _join(self, content: bytes, sizes: Sequence[int]) -> list[bytes]:
+        """A sum over the replicas, to which each worker adds its `content` in its own place."""
+        starts = [0, *itertools.accumulate(sizes)]
+        own = (bytes(starts[self.index]) + content).ljust(8 * (starts[-1] // 8 + 1), b"\0")
+        term = tf.constant(np.frombuffer(own, np.int64))
+        local = itertools.chain([term], itertools.repeat(tf.zeros_like(term)))
+        terms = self._strategy.experimental_distribute_values_from_function(lambda _: next(local))
+        total = self._strategy.reduce("SUM", terms, axis=None).numpy().tobytes()
+        return [total[start:end] for start, end in itertools.pairwise(starts)]
 
-    def _share_json(self, content: Any) -> Any:
-        text = json.dumps(content).encode()
-        size = int.from_bytes(self._share_bytes(len(text).to_bytes(8), 8))
-        return json.loads(self._share_bytes(text, size))
 
-    def _share_bytes(self, content: bytes, size: int) -> bytes:
-        """The chief's `content`, as a sum over replicas to which the others add zeros."""
-        words = size // 8 + 1
-
-        def term(context: Any) -> tf.Tensor:
-            own = content if context.replica_id_in_sync_group == 0 else b""
-            return tf.constant(np.frombuffer(own.ljust(8 * words, b"\0"), np.int64))
-
-        terms = self._strategy.experimental_distribute_values_from_function(term)
-        return self._strategy.reduce("SUM", terms, axis=None).numpy().tobytes()[:size]
+def new_team(model: keras.Layer | None) -> Team:
+    """The processes that all make one call, such as `sample`. On JAX they need not be in step."""
+    return Workers(model)
