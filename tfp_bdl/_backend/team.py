@@ -66,6 +66,15 @@ class Team:
         if not self.has_parted:
             self.exchange(b"")
 
+    def wait_or_stop(self) -> bool:
+        """A long wait. A first Ctrl-C in it asks the others to stop, and makes the result True."""
+        self.wait()
+        return False
+
+    def from_chief(self, value: _Result) -> _Result:
+        """The chief's `value`, as JSON if there are several processes."""
+        return self.on_chief(lambda: value)
+
     def on_each(self, function: Callable[[], _Result]) -> list[_Result]:
         """Runs `function`. Every process gets all the results, as JSON, or else an error."""
         if not self.are_several:

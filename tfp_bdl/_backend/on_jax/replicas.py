@@ -81,6 +81,21 @@ def map_rows(strategy: Any, function: Callable[..., Any], x: Any, *others: Seque
     return function(shard_batch(strategy, x), *others)
 
 
+@contextlib.contextmanager
+def locally() -> Iterator[None]:
+    """Under a distribution that spans processes, even making a variable waits for the others."""
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None if _processes_of(distribution)[1:] else distribution)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(distribution)
+
+
+def is_first_process() -> bool:
+    return jax.process_index() == 0
+
+
 class _Connected(Team):
     """Processes that talk through the key-value store of JAX's coordination service.
 
@@ -102,15 +117,24 @@ class _Connected(Team):
     def exchange(self, content: bytes) -> list[bytes]:
         if not self.are_several:
             return [content]
-        self._round = next(self._rounds)
-        starts = range(0, max(len(content), 1), _PIECE_BYTES)
-        for number, start in enumerate(starts):
-            piece = bytes([start == starts[-1]]) + content[start : start + _PIECE_BYTES]
-            self._put(f"{self._round}/{self.index}/{number}", piece)
-        found = [content if i == self.index else self._receive(i) for i in range(self.count)]
-        # Every process has written in this round, so it has read all of the one before.
-        _client().key_value_delete(f"{self._root}/{self._round - 1}/{self.index}")
-        return found
+        self._send(content)
+        return self._receive_all(content)
+
+    def on_chief(self, function: Callable[[], Any]) -> Any:
+        with locally():
+            return super().on_chief(function)
+
+    def wait_or_stop(self) -> bool:
+        self._send(b"")
+        try:
+            self._receive_all(b"")
+        except KeyboardInterrupt:
+            if self.has_parted:
+                raise
+            self.ask_to_stop()
+            self._receive_all(b"")
+            return True
+        return False
 
     def ask_to_stop(self) -> None:
         self._put("stop", b"")
@@ -123,6 +147,20 @@ class _Connected(Team):
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # The service may be what failed.
                 self._put("error", json.dumps(self.describe(error)).encode())
         super().leave(error)
+
+    def _send(self, content: bytes) -> None:
+        self._round = next(self._rounds)
+        starts = range(0, max(len(content), 1), _PIECE_BYTES)
+        for number, start in enumerate(starts):
+            is_last = bytes([start == starts[-1]])
+            piece = is_last + content[start : start + _PIECE_BYTES]
+            self._put(f"{self._round}/{self.index}/{number}", piece)
+
+    def _receive_all(self, own: bytes) -> list[bytes]:
+        found = [own if i == self.index else self._receive(i) for i in range(self.count)]
+        # Every process has written in this round, so it has read all of the one before.
+        _client().key_value_delete(f"{self._root}/{self._round - 1}/{self.index}")
+        return found
 
     def _receive(self, sender: int) -> bytes:
         pieces: list[bytes] = []

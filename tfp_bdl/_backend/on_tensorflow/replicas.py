@@ -145,6 +145,16 @@ def map_rows(
     return tf.nest.map_structure(join, *strategy.experimental_local_results(results))
 
 
+def locally() -> contextlib.AbstractContextManager[None]:
+    """A scope for work that no other process shares. Only JAX needs one."""
+    return contextlib.nullcontext()
+
+
+def is_first_process() -> bool:
+    """False on JAX's other processes. TensorFlow knows of processes only as `Workers`."""
+    return True
+
+
 class Workers(Team):
     """The processes that train a model together. The chief is the one with the first replica."""
 
