@@ -10,6 +10,7 @@ PACKAGE = problems.ROOT / "tfp_bdl"
 # The name under which a room exports each pair of twins, and the pair's files.
 TWINS = {
     **{n: f"_backend/{{}}/{n}.py" for n in ("autodiff", "compiling", "randomness", "replicas")},
+    **{n: f"_backend/{{}}/{n}.py" for n in ("chain_axis", "devices")},
     "batched": "_data/{}.py",
     "fitting": "_keras/{}.py",
     "graphs": "_graph/{}.py",

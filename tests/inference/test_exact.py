@@ -52,19 +52,19 @@ def test_a_regularizer_is_its_variables_prior():
 def test_tall_data_with_highly_correlated_features_also_after_a_kill(tmp_path, monkeypatch):
     """Without control variates, the batches' noise allows only steps too small to mix."""
 
-    def advance_and_die(chain, *arguments):
-        advance(chain, *arguments)
-        if len(chain.recorder.draws) == 3:
-            chain.save(arguments[1])
+    def save_and_die(chain, state):
+        save(chain, state)
+        if len(chain.recorder.draws) >= 3:
             raise MemoryError
 
-    rng, advance = np.random.default_rng(0), RunningChain.advance
+    rng, save = np.random.default_rng(0), RunningChain.save
     x = (rng.normal(size=(20_000, 1)) + 0.1 * rng.normal(size=(20_000, 4))).astype("float32")
     y = x @ [1, -0.5, 2, 0] + rng.normal(size=len(x))
     layer, prior = keras.layers.Dense(COPIES, use_bias=False), bdl.priors.Normal()
     options = {"prior": prior, "chains": 1, "batch_size": 500, "epochs": 200, "directory": tmp_path}
     with monkeypatch.context() as patch:
-        patch.setattr(RunningChain, "advance", advance_and_die)
+        patch.setattr(RunningChain, "save", save_and_die)
+        patch.setattr("tfp_bdl._inference.chain._SECONDS_BETWEEN_CHECKPOINTS", 0)
         with pytest.raises(MemoryError):
             sample(layer, x, y, **options)
     errors = whitened(sample(layer, x, y, **options), np.float64(x), y, prior.scale)

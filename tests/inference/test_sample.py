@@ -108,7 +108,7 @@ def test_a_killed_run_resumes_in_the_other_loop_and_refuses_another_call(
 
     assert_same(sample(directory=tmp_path, callbacks=[killer]), plain)
     assert len(steps) == 60 + 57  # A finished run takes no step, in either loop.
-    monkeypatch.setattr("tfp_bdl._inference.chain.Loop", None)
+    monkeypatch.setattr("tfp_bdl._inference.grouped.Loop", None)
     assert_same(sample(directory=tmp_path), plain)
     with pytest.raises(FileExistsError, match="`data` differs in the pairing"):
         sample(x=X[::-1], directory=tmp_path)
@@ -123,9 +123,9 @@ def test_ctrl_c_returns_the_draws_taken_so_far(plain, monkeypatch):
             time.sleep(0.5)  # So that the chain does not finish before the signal is handled.
         return add(recorder, *arguments)
 
-    add, threads = Recorder.add, threading.active_count()
-    monkeypatch.setattr(Recorder, "add", add_slowly)
-    monkeypatch.setattr("tfp_bdl._inference.chain._count_threads", lambda starts: 1)
+    add, threads = Recorder.keep, threading.active_count()
+    monkeypatch.setattr(Recorder, "keep", add_slowly)
+    monkeypatch.setattr("tfp_bdl._inference.grouped._count_cores", lambda: 1)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.warns(bdl.BayesWarning, match="Chain 0 was stopped.*Chain 1 was stopped at step 0"):
         posterior = sample()

@@ -8,7 +8,7 @@ import tfp_bdl as bdl
 from tests import methods, problems
 from tests.inference.test_exact import COPIES, whitened
 from tfp_bdl._chain import Loop
-from tfp_bdl._inference import budget, chain, job, recipe
+from tfp_bdl._inference import budget, grouped, job, recipe
 from tfp_bdl._inference.data import read
 from tfp_bdl._inference.origins import Asked, FromScratch
 
@@ -35,9 +35,9 @@ class Clock:
         self.now, self.compilations = 0.0, 0
         advance, make = Loop.advance, Loop.__init__
 
-        def timed_advance(loop, state, order, count, *rest):
-            self.now += 0.01 * count
-            return advance(loop, state, order, count, *rest)
+        def timed_advance(loop, state, chunk, steps, *rest, **options):
+            self.now += 0.01 * len(steps)
+            return advance(loop, state, chunk, steps, *rest, **options)
 
         def timed_make(*arguments, **options):
             self.now, self.compilations = self.now + 1, self.compilations + 1
@@ -46,7 +46,7 @@ class Clock:
         monkeypatch.setattr(Loop, "advance", timed_advance)
         monkeypatch.setattr(Loop, "__init__", timed_make)
         monkeypatch.setattr(budget, "clock", lambda: self.now)
-        monkeypatch.setattr(chain, "_count_threads", lambda starts: 1)
+        monkeypatch.setattr(grouped, "_count_cores", lambda: 1)
 
 
 def test_a_budget_is_used_and_kept_and_its_plan_is_that_of_any_added_chain(monkeypatch, tmp_path):

@@ -21,9 +21,23 @@ from tfp_bdl._backend.ops import (
 from tfp_bdl._backend.team import Team
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
-    from tfp_bdl._backend.on_tensorflow import autodiff, compiling, devices, randomness, replicas
+    from tfp_bdl._backend.on_tensorflow import (
+        autodiff,
+        chain_axis,
+        compiling,
+        devices,
+        randomness,
+        replicas,
+    )
 elif keras.backend.backend() == "jax":
-    from tfp_bdl._backend.on_jax import autodiff, compiling, devices, randomness, replicas
+    from tfp_bdl._backend.on_jax import (
+        autodiff,
+        chain_axis,
+        compiling,
+        devices,
+        randomness,
+        replicas,
+    )
 else:
     raise ImportError(
         "tfp_bdl runs on Keras's TensorFlow and JAX backends: set KERAS_BACKEND=tensorflow or "

@@ -16,7 +16,17 @@ from tfp_bdl._chain.defaults import (
     may_be_cooled,
     reads_images,
 )
-from tfp_bdl._chain.loop import Anchor, Loop, RunState, can_compile_loop, has_stock_step
+from tfp_bdl._chain.loop import (
+    Advanced,
+    Anchor,
+    Batches,
+    Chunk,
+    GroupShape,
+    Loop,
+    can_compile_loop,
+    has_stock_step,
+    suits_xla,
+)
 from tfp_bdl._chain.plan import Executions, Plan, Selection, count_draws, thin_evenly
 from tfp_bdl._chain.recorder import (
     BatchNormPass,
@@ -26,6 +36,7 @@ from tfp_bdl._chain.recorder import (
     make_record,
     new_chain,
 )
+from tfp_bdl._chain.run_state import RunState, Snapshot
 from tfp_bdl._chain.stepping import (
     ChainState,
     Dynamics,

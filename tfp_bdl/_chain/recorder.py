@@ -45,11 +45,18 @@ class Recorder:
 
         Returns False, and keeps nothing, if the weights are not finite.
         """
-        values = changed_weights(self.chain, weights)
-        if not are_finite(values.values()):
-            return False
+        is_finite = are_finite(changed_weights(self.chain, weights).values())
+        if is_finite:
+            self.keep(step, weights, record, batch_norm)
+        return is_finite
+
+    def keep(
+        self, step: int, weights: Weights, record: Record, batch_norm: "BatchNormPass | None" = None
+    ) -> None:
+        """As `add`, for weights that are known to be finite."""
         if step in self.draws:
-            return True
+            return
+        values = changed_weights(self.chain, weights)
         if batch_norm is not None:
             values |= batch_norm.statistics(weights, step)
         if self._folder is None:
@@ -57,15 +64,12 @@ class Recorder:
             self.draws[step] = Draw(self.chain, record, copies)
         else:  # The store copies one weight at a time.
             self.draws[step] = self._folder.add(step, Draw(self.chain, record, values))
-        return True
 
     def keep_optimized(
         self, step: int, weights: Weights, batch_norm: "BatchNormPass | None" = None
     ) -> None:
-        """Keeps the weights at the end of the optimising stage, if they are finite."""
+        """Keeps the weights at the end of the optimising stage, which must be finite."""
         values = changed_weights(self.chain, weights)
-        if not are_finite(values.values()):
-            return
         if batch_norm is not None:
             values |= batch_norm.statistics(weights, step)
         if self._folder is None:
@@ -129,7 +133,7 @@ def changed_weights(chain: Chain, weights: Weights) -> dict[int, Any]:
     return {
         i: value
         for i, value in enumerate(weights)
-        if i not in chain.shared or not np.array_equal(_copy(value), chain.shared[i])
+        if i not in chain.shared or not _is_equal(value, chain.shared[i])
     }
 
 
@@ -149,6 +153,10 @@ def _prior_configs(
             return None
         entries.append([position_of[id(variable)], config])
     return entries
+
+
+def _is_equal(value: Any, shared: np.ndarray) -> bool:
+    return value is shared or np.array_equal(_copy(value), shared)
 
 
 def _copy(value: Any) -> np.ndarray:

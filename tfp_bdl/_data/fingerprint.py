@@ -57,7 +57,7 @@ def fingerprint_dataset(
         return fingerprint_arrays(sources[0])
     found = {}
     if sources:
-        behind = np.concatenate([_joined(_hash_parts(rows).values()) for rows in sources])
+        behind = np.concatenate([hash_examples(rows) for rows in sources])
         found[_SOURCE] = _entry(behind, 0)
         examples = len(behind) if datasets.repeats(data) else examples
     if not arrays.is_stream(data):
@@ -98,6 +98,11 @@ def are_comparable(old: Fingerprint, new: Fingerprint) -> bool:
 
 def fingerprint_without_inputs(fingerprint: Fingerprint) -> Fingerprint:
     return {k: v for k, v in fingerprint.items() if k not in (_INPUTS, _PAIRING, _MOMENTS)}
+
+
+def hash_examples(rows: Rows) -> np.ndarray:
+    """A hash of each example, with its target and its weight."""
+    return _joined(_hash_parts(rows).values())
 
 
 def _entry(hashes: np.ndarray, slack: float) -> dict[str, Any]:

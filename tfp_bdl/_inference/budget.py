@@ -11,22 +11,23 @@ import itertools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tfp_bdl._base import checks
-from tfp_bdl._chain import BatchNormPass, Checkpoint, Recorder, RunState, new_chain
+from tfp_bdl._chain import BatchNormPass, Checkpoint, Recorder, Snapshot, new_chain
 from tfp_bdl._data import Rows
-from tfp_bdl._inference.chain import RunningChain, SideBySide
+from tfp_bdl._inference.chain import Planned, RunningChain
 from tfp_bdl._inference.fitted import ThroughFit
+from tfp_bdl._inference.grouped import InGroups
 from tfp_bdl._inference.models import ChainStart
 from tfp_bdl._inference.recipe import Recipe
 from tfp_bdl._model import batch_norm_inputs
 
-Runner: TypeAlias = SideBySide | ThroughFit
+Runner: TypeAlias = InGroups | ThroughFit
 
 clock = time.monotonic
 
@@ -34,16 +35,8 @@ _PLANNED_SHARE = 0.9  # Of the time that is left. The rest is for a machine's ch
 _TRIAL_SHARE, _TRIAL_SECONDS = 0.03, (0.2, 3.0)  # Of the budget; and the least and the most.
 _WARM_UP_STEPS = 2  # These may compile.
 _TRIAL_EPOCH = 3  # Steps. A trial's epochs are short, so that it can time their ends.
-_SECONDS_TO_START_A_CHAIN = 0.05
+_SECONDS_TO_START_A_GROUP = 0.05
 _FORWARD_SHARE = 0.4  # Of a step's time.
-
-
-class Planned(NamedTuple):
-    """A chain that is yet to run, from `step` on."""
-
-    start: ChainStart
-    recipe: Recipe
-    step: int = 0
 
 
 class Stage(NamedTuple):
@@ -59,10 +52,11 @@ class Stage(NamedTuple):
 
 
 class _Pace(NamedTuple):
-    """The seconds that a chain takes for each kind of work."""
+    """The seconds that a group takes for a step, an epoch and a call, and a chain for the rest."""
 
     step: float
     epoch: float  # Beyond its steps.
+    call: float  # Beyond its steps.
     draw: float
     batch_norm: float  # For each batch of a draw's pass.
 
@@ -120,25 +114,30 @@ class Forecast:
     def __init__(self, inputs: list[Rows], directory: Path | None, seconds: float) -> None:
         self._inputs = inputs
         self._directory, self._trial_seconds = directory, seconds
-        self._paces: dict[tuple[Runner, int, int], _Pace] = {}  # By chains at once, and batch size.
+        self._paces: dict[Hashable, _Pace] = {}
         self._compiling: dict[Runner, float] = collections.defaultdict(float)
 
     def seconds(self, stages: Sequence[Stage]) -> float:
         total = sum(self._seconds_of(stage) for stage in stages if stage.chains)
-        for runner, each in self._compiling.items():
-            chains = [chain for stage in stages if stage.runner is runner for chain in stage.chains]
-            total += each * runner.count_compilations((c.start, c.recipe) for c in chains)
-        return total
+        uncompiled = {
+            (stage.runner, group.program)
+            for stage in stages
+            for group in stage.runner.groups_of(stage.chains)
+            if not stage.runner.is_compiled(group.program)
+        }
+        return total + sum(self._compiling[runner] for runner, _ in uncompiled)
 
     def _seconds_of(self, stage: Stage) -> float:
-        runner, starts = stage.runner, [chain.start for chain in stage.chains]
-        at_once = runner.count_at_once(starts)
-        if (key := (runner, at_once, stage.trial.batch_size)) not in self._paces:
-            self._paces[key] = self._measure(runner, starts[:at_once], stage.trial)
+        runner = stage.runner
+        groups = [[stage.chains[i] for i in g.positions] for g in runner.groups_of(stage.chains)]
+        at_once = min(runner.count_at_once(stage.chains), len(groups))
+        if (key := (runner, at_once, len(groups[0]), stage.trial.batch_size)) not in self._paces:
+            self._paces[key] = self._measure(stage, [group[0].start for group in groups[:at_once]])
+            return self._seconds_of(stage)  # The trial may have shown that the groups do not fit.
         pace, ends = self._paces[key], [0.0] * at_once
-        for chain in stage.chains:  # Each takes the thread that is free first.
-            ends[ends.index(min(ends))] += self._seconds_of_chain(
-                chain, pace, runner.seconds_to_read
+        for group in groups:  # Each takes the thread that is free first.
+            ends[ends.index(min(ends))] += self._seconds_of_group(
+                group, pace, runner.seconds_to_read
             )
         if not stage.predicted:
             return max(ends)
@@ -146,24 +145,32 @@ class Forecast:
             len(recipe.draw_steps) * stage.predicted / recipe.batch_size
             for _, recipe, _ in stage.chains
         )
-        return max(ends) + _FORWARD_SHARE * (self._compiling[runner] + batches * pace.step)
+        predicting = batches * pace.step / len(groups[0])
+        return max(ends) + _FORWARD_SHARE * (self._compiling[runner] + predicting)
 
-    def _seconds_of_chain(self, chain: Planned, pace: _Pace, reading: float) -> float:
-        recipe = chain.recipe
-        steps, draws = recipe.steps - chain.step, sum(s > chain.step for s in recipe.draw_steps)
-        draws += 1  # The optimised weights are kept as a draw is.
-        step = pace.step + reading + pace.epoch / recipe.steps_per_epoch
-        draw = pace.draw + pace.batch_norm * _count_batches(self._inputs, recipe.examples_per_draw)
-        return _SECONDS_TO_START_A_CHAIN + steps * step + draws * draw
+    def _seconds_of_group(self, chains: Sequence[Planned], pace: _Pace, reading: float) -> float:
+        """The group steps for as long as its longest chain, but each chain keeps its own draws."""
+        stepping, keeping = 0.0, 0.0
+        for _, recipe, first in chains:
+            draws = len(recipe.draw_steps) - bisect.bisect(recipe.draw_steps, first)
+            draws += 1  # The optimised weights are kept as a draw is.
+            step = pace.step + len(chains) * reading + pace.epoch / recipe.steps_per_epoch
+            stepping = max(stepping, (recipe.steps - first) * step + draws * pace.call)
+            batches = _count_batches(self._inputs, recipe.examples_per_draw)
+            keeping += draws * (pace.draw + pace.batch_norm * batches)
+        return _SECONDS_TO_START_A_GROUP + stepping + keeping
 
-    def _measure(self, runner: Runner, starts: Sequence[ChainStart], recipe: Recipe) -> _Pace:
-        count = runner.count_compilations([(start, recipe) for start in starts])
+    def _measure(self, stage: Stage, starts: Sequence[ChainStart]) -> _Pace:
+        """Runs a trial from each start, in place of its whole group."""
+        runner, recipe = stage.runner, stage.trial
+        before = {group.program for group in runner.groups_of(stage.chains)[: len(starts)]}
+        count = sum(not runner.is_compiled(program) for program in before)
         if runner.has_epochs:
             recipe = dataclasses.replace(recipe, steps_per_epoch=_TRIAL_EPOCH)
         options = self._inputs, self._directory, self._trial_seconds
         trials = [_Trial(start, recipe, *options, has_epochs=runner.has_epochs) for start in starts]
         began = clock()
-        runner.run_unseen(trials)
+        runner.run_unseen(trials, stage.chains)
         if count:
             self._compiling[runner] = (max(trial.warm_at for trial in trials) - began) / count
         return _Pace(*np.max([trial.pace for trial in trials], axis=0).tolist())
@@ -191,13 +198,12 @@ class _Trial(RunningChain):
         self._has_epochs = has_epochs
         self._times: list[tuple[int, float]] = []  # The step and the time after each call.
 
-    @property
-    def next_stop(self) -> int:
+    def stop_after(self, step: int) -> int:
         """One call after the warm-up takes a single step, which shows what a call costs."""
-        wanted = self.step + 1 if self.step <= _WARM_UP_STEPS else 2 * self.step
+        wanted = step + 1 if step <= _WARM_UP_STEPS else 2 * step
         return min(wanted, self._last_step)
 
-    def advance(self, steps: int, state: RunState, loss: float) -> None:
+    def note(self, steps: int, loss: float, snapshot: Callable[[], Snapshot]) -> None:
         self.step += steps
         if self.step == _WARM_UP_STEPS:
             self.warm_at = clock()
@@ -206,9 +212,8 @@ class _Trial(RunningChain):
         if self.step <= (2 if self._has_epochs else 1) * _TRIAL_EPOCH:
             return
         if clock() - self.warm_at >= self._seconds or self.step >= self._last_step:
-            step, epoch, call = self._time_steps()
-            draw = call + _time_warm(lambda: self._draw_and_forget(state))
-            self.pace = _Pace(step, epoch, draw, self._time_batch_norm())
+            draw = _time_warm(lambda: self._draw_and_forget(snapshot()))
+            self.pace = _Pace(*self._time_steps(), draw, self._time_batch_norm())
             self.fault = "it was a trial"
 
     @property
@@ -224,13 +229,13 @@ class _Trial(RunningChain):
         epochs = seconds[follows_epoch][1:]  # The first one's validation compiles.
         return step, max(np.mean(epochs) - step, 0) if epochs.size else 0, max(seconds[0] - step, 0)
 
-    def _draw_and_forget(self, state: RunState) -> None:
+    def _draw_and_forget(self, snapshot: Snapshot) -> None:
         self._steps_in_total = 1
-        self._draw(state)
+        self._keep(snapshot)
         self.recorder.remove(self.step)
         if self._directory is not None:
             with tempfile.TemporaryDirectory(prefix=".trial-", dir=self._directory) as folder:
-                Checkpoint(Path(folder)).write({}, state.chain.weights)
+                Checkpoint(Path(folder)).write({}, list(snapshot.weights.values()))
 
     def _time_batch_norm(self) -> float:
         if self.start.refresher is None:

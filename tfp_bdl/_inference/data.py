@@ -1,6 +1,7 @@
 """The training data of `sample`: arrays in memory, or a stream of batches."""
 
 import abc
+import functools
 import itertools
 import threading
 import time
@@ -20,6 +21,7 @@ from tfp_bdl._data import (
     check_column_order,
     fingerprint_arrays,
     fingerprint_dataset,
+    reshuffled_rows,
     streams,
 )
 from tfp_bdl._keras import datasets
@@ -39,6 +41,9 @@ class TrainingData(abc.ABC):
         batch_size: The size of a stream's batches; None for arrays.
         columns: The labels of any data frames.
         seconds_to_read: How much longer a batch takes to come from `endless` than `for_trial`.
+        is_regular: Whether the batches differ in nothing but their number of rows.
+        is_used_up: Whether a batch that has been read is gone, as a generator's is.
+        has_one_position: Whether all that read the batches share one position in their order.
     """
 
     size: int
@@ -47,6 +52,12 @@ class TrainingData(abc.ABC):
     columns: arrays.Columns
     batch_size: int | None = None
     seconds_to_read = 0.0
+    is_regular, is_used_up, has_one_position = True, False, False
+
+    @property
+    @abc.abstractmethod
+    def rows(self) -> Rows | None:
+        """All the examples, if an epoch is nothing but a shuffle of them and they fit in memory."""
 
     @abc.abstractmethod
     def steps_per_epoch(self, batch_size: int) -> int: ...
@@ -62,6 +73,15 @@ class TrainingData(abc.ABC):
     def for_trial(self, batch_size: int, seed: int, first_step: int) -> Inputs:
         """Batches like those of `endless`, whose reading changes no later batch."""
         return self.endless(batch_size, seed, first_step)
+
+    def read(
+        self, batch_size: int, seed: int, first_step: int, *, is_trial: bool
+    ) -> Iterator[Rows]:
+        """The batches of `endless` or of `for_trial`, as arrays."""
+        source = (self.for_trial if is_trial else self.endless)(batch_size, seed, first_step)
+        if source is None:
+            return iter(())
+        return streams.weighted(streams.elements(source), None, None, 1, self.columns)
 
     @abc.abstractmethod
     def fingerprint(self, epochs: int) -> Fingerprint:
@@ -82,13 +102,17 @@ class InMemory(TrainingData):
     def __init__(
         self, x: Nest, y: Nest, sample_weight: Nest, num_data: int | None, columns: arrays.Columns
     ) -> None:
-        self.rows = streams.as_rows(x, y, sample_weight, columns)
+        self._rows = streams.as_rows(x, y, sample_weight, columns)
         self.columns = arrays.columns_of(x=x, y=y) | columns
         self.size = arrays.count_examples(x=self.rows.x)
         self.mean_weight = _require_some(_total_weight(self.rows)) / self.size
         _check_num_data(num_data, self.size)
         chosen = np.random.default_rng(0).permutation(self.size)[:_EXAMPLES_TO_LOOK_AT]
         self.some = arrays.take(self.rows, chosen)
+
+    @property
+    def rows(self) -> Rows:
+        return self._rows
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self.size // batch_size
@@ -102,6 +126,17 @@ class InMemory(TrainingData):
             x, y, sample_weight=weights, batch_size=batch_size, drop_remainder=True, seed=seed
         )
         return _repeated(dataset, seed, first_step)
+
+    def read(
+        self, batch_size: int, seed: int, first_step: int, *, is_trial: bool
+    ) -> Iterator[Rows]:
+        """Unlike `endless`, this makes no copy of all the rows."""
+        per_epoch = self.steps_per_epoch(batch_size)
+        shuffle = batched.shuffler(self.size, 1, per_epoch * batch_size)
+        first_epoch, skipped = divmod(first_step, per_epoch)
+        epochs = (np.asarray(shuffle(seed, each)) for each in itertools.count(first_epoch))
+        order = itertools.chain.from_iterable(each.reshape(per_epoch, -1) for each in epochs)
+        return (arrays.take(self.rows, each) for each in itertools.islice(order, skipped, None))
 
     def fingerprint(self, epochs: int) -> Fingerprint:
         return fingerprint_arrays(self.rows)
@@ -139,7 +174,8 @@ class Stream(TrainingData):
             self._to_replay = self._first_elements()
             self.some = _first_batch(iter(self._to_replay))
             self._varied = {frozenset[int](): self.some}
-            self.batch_size = streams.count_examples(self.some)
+            self.batch_size = self._batch_size = streams.count_examples(self.some)
+            self._is_evenly_batched = False
             if self._num_batches is not None:
                 each = map(self._noting_shapes, streams.weighted(source, None, None, 1))
                 sizes = [(streams.count_examples(rows), _total_weight(rows)) for rows in each]
@@ -147,9 +183,41 @@ class Stream(TrainingData):
                 self.mean_weight = _require_some(weight) / counted
                 _check_num_data(num_data, counted, self.batch_size - 1)
                 num_data = num_data or counted
+                lengths = {length for length, _ in sizes[:-1]} | {
+                    max(sizes[-1][0], self.batch_size)
+                }
+                self._is_evenly_batched = lengths == {self.batch_size} and counted == num_data
             self.size = checks.integer("num_data", num_data)
             if self.batch_size < self.size:
                 self._refuse_a_fixed_order()
+        self.is_used_up = isinstance(source, Iterator)
+        self.has_one_position = bool(datasets.orders_of(source))
+
+    @functools.cached_property
+    def is_regular(self) -> bool:  # type: ignore[override]
+        first = list(streams.weighted(iter(self._to_replay), None, None, 1))
+        if self._num_batches is None and datasets.is_tf_dataset(self._source):
+            specs = arrays.leaves(self._source.element_spec)
+            if any(spec.shape.rank is None or None in spec.shape[1:] for spec in specs):
+                return False
+        return len(self._varied) == 1 and all(
+            _inner_lengths(batch) == _inner_lengths(self.some) and not streams.is_joined(batch)
+            for batch in first
+        )
+
+    @functools.cached_property
+    def rows(self) -> Rows | None:
+        source = self._source
+        if isinstance(source, datasets.Ordered) and not source.contents.is_mapped:
+            per_epoch = source.order.batches_per_epoch
+            is_whole = source.contents.examples == self.size
+            if is_whole and per_epoch == self.steps_per_epoch(self._batch_size):
+                return Rows(*keras.tree.map_structure(np.asarray, source.order.arrays))
+        # A `PyDataset` is the user's code, which may change its examples in any later epoch.
+        is_pipeline = datasets.is_tf_dataset(source) and not self.has_one_position
+        if is_pipeline and self._is_evenly_batched and self.is_regular:
+            return reshuffled_rows(source)
+        return None
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._num_batches or -(-self.size // batch_size)

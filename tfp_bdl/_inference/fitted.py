@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -14,10 +14,8 @@ from tfp_bdl._backend import replicas
 from tfp_bdl._base import Inputs, Logs, Nest, warn
 from tfp_bdl._chain import RunState
 from tfp_bdl._data import Rows, streams
-from tfp_bdl._inference.chain import RunningChain
+from tfp_bdl._inference.chain import Group, Planned, RunningChain
 from tfp_bdl._inference.data import TrainingData
-from tfp_bdl._inference.models import ChainStart
-from tfp_bdl._inference.recipe import Recipe
 from tfp_bdl._keras import datasets, fitting
 from tfp_bdl._model import (
     ADDED_LOSS,
@@ -58,28 +56,27 @@ class ThroughFit:
         self._validation_data = validation_data if callbacks else None  # Only callbacks read it.
         self._compiled: dict[_Key, tuple[keras.Model, keras.Optimizer]] = {}
 
-    def count_at_once(self, starts: Sequence[ChainStart]) -> int:
+    def groups_of(self, chains: Sequence[Planned]) -> list[Group]:
+        return [Group([i], (c.start.function, c.recipe.sampler)) for i, c in enumerate(chains)]
+
+    def count_at_once(self, chains: Sequence[Planned]) -> int:
         return 1
 
-    def count_compilations(self, chains: Iterable[tuple[ChainStart, Recipe]]) -> int:
-        keys = {(start.function, recipe.sampler) for start, recipe in chains}
-        return sum(not self._is_compiled(key) for key in keys)
-
-    def run_unseen(self, chains: Sequence[RunningChain]) -> None:
+    def run_unseen(self, trials: Sequence[RunningChain], like: Sequence[Planned]) -> None:
         twin = copy.copy(self)  # It shares the compiled models.
         vars(twin).update(_callbacks=[], _batches=self._data.for_trial)
-        twin.run(chains, lambda: None)
+        twin.run(trials, lambda: None)
 
     def run(self, chains: Sequence[RunningChain], report: Callable[[], None]) -> None:
         """Calls `report` after each step."""
         for chain in chains:
             key = chain.start.function, chain.recipe.sampler
-            if not self._is_compiled(key):
+            if not self.is_compiled(key):
                 model = self._compile(chain)
                 self._compiled[key] = model, model.optimizer
             self._fit(self._compiled[key][0], chain, report)
 
-    def _is_compiled(self, key: _Key) -> bool:
+    def is_compiled(self, key: _Key) -> bool:
         """A model that is not copied may since have been compiled for another recipe."""
         if key not in self._compiled:
             return False

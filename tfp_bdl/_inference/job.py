@@ -14,12 +14,13 @@ from tfp_bdl._chain import Recorder, can_compile_loop, default_priors, is_classi
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference import pilots as piloting
 from tfp_bdl._inference import recipe as recipes
-from tfp_bdl._inference.budget import Budget, Planned, Runner, Stage
-from tfp_bdl._inference.chain import RunningChain, SideBySide
+from tfp_bdl._inference.budget import Budget, Runner, Stage
+from tfp_bdl._inference.chain import Planned, RunningChain
 from tfp_bdl._inference.closing import MOST_ROWS_IN_CLOSING
-from tfp_bdl._inference.data import InMemory, TrainingData
+from tfp_bdl._inference.data import TrainingData
 from tfp_bdl._inference.directory import SampleDirectory, identify_call
 from tfp_bdl._inference.fitted import ThroughFit
+from tfp_bdl._inference.grouped import InGroups
 from tfp_bdl._inference.models import (
     ChainStart,
     Standardization,
@@ -273,8 +274,8 @@ class Job:
     ) -> Runner:
         """The compiled loop, unless the callbacks, the data or a model need `fit`."""
         can_compile = not callbacks and all(can_compile_loop(each.model) for each in self.starts)
-        if can_compile and isinstance(data, InMemory):
-            return SideBySide(data.rows, self.likelihood)
+        if can_compile and data.is_regular:
+            return InGroups(data, self.likelihood)
         held_out = self.held_out and keras.utils.pack_x_y_sample_weight(*self.held_out)
         return ThroughFit(data, self.likelihood, callbacks, held_out, copies=self.is_users_model)
 
@@ -317,7 +318,7 @@ def run_chains(runner: Runner, chains: Sequence[RunningChain], verbose: Verbose)
     progress = Progress(verbose, sum(chain.recipe.steps for chain in chains), unit="step")
 
     def report() -> None:
-        progress.move_to(sum(c.recipe.steps if c.has_ended else c.step for c in chains))
+        progress.move_to(sum(c.steps_done for c in chains))
 
     try:
         runner.run([chain for chain in chains if not chain.has_ended], report)

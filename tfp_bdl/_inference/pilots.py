@@ -11,7 +11,7 @@ import numpy as np
 
 from tfp_bdl._chain import ENSEMBLE_TEMPERATURE, augments, reads_images
 from tfp_bdl._data import Rows, arrays, streams
-from tfp_bdl._inference.budget import Planned
+from tfp_bdl._inference.chain import Planned
 from tfp_bdl._inference.data import InMemory
 from tfp_bdl._inference.models import ChainStart
 from tfp_bdl._inference.recipe import Planner, Recipe

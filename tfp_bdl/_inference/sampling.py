@@ -20,7 +20,7 @@ from tfp_bdl._base import (
     checks,
     warn,
 )
-from tfp_bdl._inference.budget import Budget, Forecast, Planned, describe_duration
+from tfp_bdl._inference.budget import Budget, Forecast, describe_duration
 from tfp_bdl._inference.chain import RunningChain
 from tfp_bdl._inference.closing import closing_line
 from tfp_bdl._inference.data import TrainingData, held_out_data, read
@@ -203,9 +203,7 @@ def _run(
     if not job.is_resumed:
         _warn_if_short(job)
     running = job.make_chains(directory)
-    left = [
-        Planned(chain.start, chain.recipe, chain.step) for chain in running if not chain.has_ended
-    ]
+    left = [chain.planned for chain in running if not chain.has_ended]
     seconds = forecast.seconds([job.last_stage(left, verbose)]) if forecast else 0.0
     if verbose:
         duration = f" That will take {describe_duration(seconds)}." if seconds else ""

@@ -1,0 +1,257 @@
+"""Running one group of chains, which take each step together.
+
+The group's arrays stay on its devices. While they step, one thread prepares the next batches and
+another takes finished draws to the host. A chain that has ended keeps its place, and its results
+are ignored.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Generator, Iterator, Sequence
+from concurrent import futures
+from typing import NamedTuple
+
+import numpy as np
+
+from tfp_bdl._backend import compiling, devices
+from tfp_bdl._base import Tensor
+from tfp_bdl._chain import Advanced, Anchor, Chunk, Loop, RunState
+from tfp_bdl._data import arrays
+from tfp_bdl._inference.chain import RunningChain
+from tfp_bdl._inference.feeds import Feed
+
+_SECONDS_PER_CALL = 0.5  # Between calls of the loop, a group can be stopped and checkpointed.
+_SECONDS_BETWEEN_READINGS = 10.0  # At most, so that a chain that has diverged is noticed.
+# Draws that wait on the devices for the writer take at most so much, and this share of the memory.
+_MOST_WAITING_BYTES, _SHARE_OF_DEVICE = 2**28, 0.05
+
+
+def warm_up(loop: Loop, feed: Feed, chain: RunningChain) -> None:
+    """Compiles the loop for chains like this one, by a call that takes no step."""
+    recipe, state = chain.recipe, chain.first_state()
+    chunks = feed.chunks(loop, recipe.batch_size, [0], range(recipe.steps), is_trial=True)
+    anchor = loop.stack([_no_anchor(state)]) if recipe.has_control_variates else None
+    loop.advance(loop.stack([state]), next(chunks), range(0), [recipe.sampler], anchor=anchor)
+
+
+def run_group(
+    loop: Loop,
+    feed: Feed,
+    chains: Sequence[RunningChain],
+    stop: threading.Event,
+    *,
+    is_trial: bool = False,
+) -> None:
+    """Runs the chains until they end or `stop` is set.
+
+    A kill may have left their checkpoints at different steps. Those behind then catch up first.
+    """
+    while not stop.is_set() and (running := [chain for chain in chains if not chain.has_ended]):
+        first, *later = sorted({chain.step for chain in running})
+        behind = [chain for chain in running if chain.step == first]
+        steps = range(first, min([max(chain.recipe.steps for chain in behind), *later]))
+        if not _Lockstep(loop, feed, behind, is_trial=is_trial).run(steps, stop):
+            return
+
+
+class _Lockstep:
+    """Chains that are at the same step."""
+
+    def __init__(
+        self, loop: Loop, feed: Feed, chains: Sequence[RunningChain], *, is_trial: bool
+    ) -> None:
+        self._loop, self._feed, self._chains, self._is_trial = loop, feed, chains, is_trial
+        self._recipe, self._step = chains[0].recipe, chains[0].step
+        self._state = loop.stack([chain.first_state() for chain in chains])
+        self._anchors: dict[RunningChain, Anchor] = {}
+        self._anchor: Anchor | None = None
+        self._steps_per_call = 1
+
+    def run(self, steps: range, stop: threading.Event) -> bool:
+        """Whether the data lasted. A chain that has not ended is left at a checkpoint."""
+        loop, seeds = self._loop, [chain.start.seed for chain in self._chains]
+        chunks = self._feed.chunks(
+            loop, self._recipe.batch_size, seeds, steps, is_trial=self._is_trial
+        )
+        # On one CPU device, writing would only take a core from the steps.
+        is_beside = not self._is_trial and (compiling.has_accelerator() or loop.shape.devices > 1)
+        with (
+            contextlib.closing(_Writer(loop, self._chains, is_beside=is_beside)) as writer,
+            contextlib.closing(_prefetched(chunks)) as ready,
+        ):
+            for chunk in ready:
+                while self._step < min(chunk.end, steps.stop) and self._running(stop):
+                    self._advance(chunk, min(chunk.end, steps.stop), writer)
+                if not self._running(stop):
+                    break
+            writer.finish(self._state)
+        return self._step == steps.stop or all(chain.has_ended for chain in self._chains)
+
+    def _running(self, stop: threading.Event | None = None) -> list[RunningChain]:
+        if stop is not None and stop.is_set():
+            return []
+        return [c for c in self._chains if not c.fault and self._step < c.recipe.steps]
+
+    def _advance(self, chunk: Chunk, end: int, writer: "_Writer") -> None:
+        """One call of the loop, which ends wherever a chain needs its weights or new settings."""
+        step = self._step
+        if self._recipe.has_control_variates:
+            self._set_anchors(writer)
+        stops = [chain.stop_after(step) for chain in self._running()]
+        settings, ends = zip(*(c.recipe.sampler_at(step) for c in self._chains), strict=True)
+        end = min(end, step + self._steps_per_call, *stops, *(e for e in ends if e > step))
+        began = time.monotonic()
+        result = self._loop.advance(
+            self._state, chunk, range(step, end), settings, writer.total_loss, self._anchor
+        )
+        devices.wait_for(result.total_loss)
+        seconds = time.monotonic() - began + 1e-6
+        self._steps_per_call = int(_SECONDS_PER_CALL * (end - step) / seconds) + 1
+        self._state, self._step = result.state, end
+        writer.add(end, result, is_stop=end in stops)
+
+    def _set_anchors(self, writer: "_Writer") -> None:
+        """Each chain gets its control variate once it has optimised."""
+        due = [
+            chain
+            for chain in self._running()
+            if chain not in self._anchors and self._step >= chain.optimized_at
+        ]
+        if self._anchor is not None and not due:
+            return
+        writer.flush(self._state)
+        states = _by_chain(self._state, len(self._chains))
+        for chain, state in zip(self._chains, states, strict=True):
+            if chain in due:
+                optimized, data = chain.optimized_state(state), self._feed.data.rows
+                self._anchors[chain] = _no_anchor(state)
+                if optimized is not None and data is not None:
+                    batch_size = self._recipe.batch_size
+                    self._anchors[chain] = self._loop.anchor_at(optimized, data, batch_size)
+        unused = _no_anchor(states[0])
+        self._anchor = self._loop.stack([self._anchors.get(c, unused) for c in self._chains])
+
+
+class _Reading(NamedTuple):
+    """A group's `Advanced.packed` at `step`, whose losses are those of the last `steps` steps."""
+
+    step: int
+    steps: int
+    packed: dict[str, Tensor]
+
+
+class _Writer:
+    """Takes a group's draws and checkpoints to the host, and gives them to its chains.
+
+    With `is_beside` it works on a thread of its own, and reads the devices only for draws, and
+    every few seconds. Otherwise it reads them after each call of the loop.
+
+    Attributes:
+        total_loss: The losses that no reading holds yet; None if there are none.
+    """
+
+    def __init__(self, loop: Loop, chains: Sequence[RunningChain], *, is_beside: bool) -> None:
+        self._loop, self._chains = loop, chains
+        self._pool = futures.ThreadPoolExecutor(1) if is_beside else None
+        self._job: futures.Future[None] | None = None
+        self._waiting: list[_Reading] = []
+        self._latest = _Reading(chains[0].step, 0, {})
+        self._read_at = time.monotonic()
+        self._draw_steps = {step for chain in chains for step in chain.recipe.draw_steps}
+        free = devices.free_bytes() or np.inf
+        self._most_bytes = min(_MOST_WAITING_BYTES, _SHARE_OF_DEVICE * free)
+        self.total_loss: Tensor | None = None
+
+    def add(self, step: int, result: Advanced, *, is_stop: bool) -> None:
+        steps = self._latest.steps + step - self._latest.step
+        self._latest, self.total_loss = _Reading(step, steps, result.packed), result.total_loss
+        for chain in self._chains:
+            chain.steps_taken = min(step, chain.recipe.steps)
+        if is_stop:
+            self._keep_latest()
+        is_idle = self._job is None or self._job.done()
+        is_due = time.monotonic() > self._read_at + _SECONDS_BETWEEN_READINGS
+        is_wanted = is_idle and (is_due or step in self._draw_steps)
+        if self._pool is None or is_wanted or self._waiting_bytes > self._most_bytes:
+            self._hand_over(result.state)
+
+    def flush(self, state: RunState) -> None:
+        """Brings the chains up to the latest step."""
+        self._hand_over(state)
+        self._wait()
+
+    def finish(self, state: RunState) -> None:
+        self.flush(state)
+        self._save([chain for chain in self._chains if not chain.has_ended], state)
+
+    def close(self) -> None:
+        """After an error in the steps, this still writes the draws that are waiting."""
+        if self._pool is not None:
+            self._pool.shutdown()
+            if self._job is None or self._job.exception() is None:
+                self._write(self._waiting, None)
+
+    @property
+    def _waiting_bytes(self) -> int:
+        parts = arrays.leaves([reading.packed for reading in self._waiting])
+        return sum(int(np.prod(each.shape)) * 4 for each in parts)
+
+    def _keep_latest(self) -> None:
+        if self._latest.steps:
+            self._waiting.append(self._latest)
+            self._latest, self.total_loss = _Reading(self._latest.step, 0, {}), None
+
+    def _hand_over(self, state: RunState) -> None:
+        self._keep_latest()
+        self._wait()
+        readings, self._waiting, self._read_at = self._waiting, [], time.monotonic()
+        if self._pool is None:
+            self._write(readings, state)
+        elif readings:
+            self._job = self._pool.submit(self._write, readings, state)
+
+    def _wait(self) -> None:
+        if self._job is not None:
+            self._job.result()
+
+    def _write(self, readings: Sequence[_Reading], state: RunState | None) -> None:
+        """`state` is that of the last reading."""
+        if not readings:
+            return
+        for reading in devices.to_host(readings):
+            packing, steps = self._loop.packing, int(reading.steps)
+            for place, chain in enumerate(self._chains):
+                if not chain.has_ended:
+                    own = {dtype: stacked[place] for dtype, stacked in reading.packed.items()}
+                    snapshot = functools.partial(packing.snapshot, own)
+                    chain.note(steps, packing.loss(own) / steps, snapshot)
+        if state is not None and any(chain.is_due_to_save for chain in self._chains):
+            self._save([chain for chain in self._chains if not chain.has_ended], state)
+
+    def _save(self, chains: Sequence[RunningChain], state: RunState) -> None:
+        if any(chain.has_checkpoint for chain in chains):
+            states = dict(zip(self._chains, _by_chain(state, len(self._chains)), strict=True))
+            for chain in chains:
+                chain.save(states[chain])
+
+
+def _prefetched(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
+    """Prepares each chunk on another thread, while the one before it is used."""
+    with futures.ThreadPoolExecutor(1) as pool:
+        chunk = next(chunks, None)
+        while chunk is not None:
+            coming = pool.submit(next, chunks, None)
+            yield chunk
+            chunk = coming.result()
+
+
+def _by_chain(stacked: RunState, count: int) -> list[RunState]:
+    on_host = devices.to_host(stacked)
+    return [arrays.take(on_host, place) for place in range(count)]
+
+
+def _no_anchor(state: RunState) -> Anchor:
+    weights = list(state.chain.weights)
+    return Anchor(weights, weights, np.int32(0))
