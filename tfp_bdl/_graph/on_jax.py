@@ -147,6 +147,12 @@ class Program(Graph):
         return node
 
 
+def vectorizes(operation: Node) -> bool:
+    """The text of an equation includes the functions and loops that it calls."""
+    text = "".join(map(str, operation.equations))
+    return not any(each in text for each in ("conv_general", "callback", "ffi_call", "call_tf"))
+
+
 def tables_in(values: Iterable[Any]) -> list[Any]:
     return []
 

@@ -25,6 +25,31 @@ _DETERMINISTIC = (
     *("StatefulPartitionedCall", "While", "If", "Case"),
 )
 _RANDOM = ("Random", "Rng", "Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal")
+_VECTORIZING = {
+    *programs.OF_DENSE_NETWORKS,
+    *(
+        "Mean",
+        "Sum",
+        "Max",
+        "SquaredDifference",
+        "StopGradient",
+        "Erfc",
+        "Erfinv",
+        "Log1p",
+        "Expm1",
+    ),
+    *("Abs", "Sign", "Pow", "Sin", "Cos", "Less", "LessEqual", "Greater", "GreaterEqual", "Equal"),
+    *("ExpandDims", "Squeeze", "StridedSlice", "Pack", "Unpack", "Transpose", "IdentityN", "AddN"),
+    *(
+        "Einsum",
+        "BatchMatMulV2",
+        "BitwiseAnd",
+        "BitwiseOr",
+        "BitwiseXor",
+        "LeftShift",
+        "RightShift",
+    ),
+}
 
 # Abramowitz & Stegun 1964, 7.1.26 for erfc, highest power first. The error is below 1.5e-7.
 _ERFC_RATE = 0.3275911
@@ -198,6 +223,12 @@ class Program(Graph):
         for name in _functions_named_in(node.attr.values()):
             for inner in self._library[name].node_def:
                 yield from self._nodes_within(inner)
+
+
+def vectorizes(operation: tf.Operation) -> bool:
+    """Whether it runs well on many draws at once. A convolution would become a grouped one."""
+    shapes = [tensor.shape for tensor in operation.outputs]
+    return operation.type in _VECTORIZING and all(each[1:].is_fully_defined() for each in shapes)
 
 
 def tables_in(values: Iterable[Any]) -> list[Any]:

@@ -15,6 +15,13 @@ Value: TypeAlias = Any
 _TRANSPARENT = {
     *("Cast", "Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Pack"),
 }
+ELEMENTWISE = {
+    *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Square", "Sqrt", "Rsqrt", "Exp", "Log"),
+    *("Maximum", "Minimum", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Erf"),
+    *("Softplus", "SelectV2", "Identity", "Cast", "BiasAdd", "Placeholder"),
+}
+_REARRANGING = {"ConcatV2", "BroadcastTo", "GatherV2", "SplitV", "Reshape"}
+OF_DENSE_NETWORKS = {*ELEMENTWISE, *_REARRANGING, "MatMul", "Softmax"}
 _SQUASHING = ("Softmax", "Sigmoid")
 _LINKS = (*_SQUASHING, "Exp", "Softplus")
 

@@ -138,7 +138,8 @@ def laplace(
             plain Gaussian, and the `log_evidence`, which is its log marginal likelihood.
 
     Raises:
-        MemoryError: At once, if the curvature would take over half of the machine's memory.
+        MemoryError: At once, if the curvature would take over half of the machine's memory, or
+            of an accelerator's free memory.
         ValueError: If the model has variational layers, its loss gives no likelihood, or that is
             censored or has a `log_prob` of its own; if a chosen weight has a constraint; or if the
             prior or the noise is to be chosen, and the data does not determine it.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import keras
 from keras import layers
 
-from tfp_bdl._backend import autodiff, compiling, ops, positions_of
+from tfp_bdl._backend import autodiff, compiling, devices, ops, positions_of
 from tfp_bdl._base import Nest, Tensor, checks
 from tfp_bdl._graph import graphs, programs
 from tfp_bdl._keras import captured_weights_error, keras_internals, positions_read
@@ -28,6 +28,7 @@ _EXAMPLES = 7919  # A prime, so that the trace shows where the examples' axis ha
 # For "auto". An eigendecomposition takes the cube of the size; of 2,048, a few seconds.
 _LARGEST_MATRIX = {"full": 2048, "kronecker": 8192}
 _BYTES_PER_ENTRY = 5 * 8  # The sum, a batch's term, the eigenvectors and LAPACK's room.
+_DEVICE_BYTES_PER_ENTRY = 2 * 8  # A batch's sum over the probes, and one probe's term.
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _COPYING = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"}
 _AFFINE = {"Mul", "AddV2", "Sub", "ConcatV2"}  # With a constant, as for `LearnedScale`.
@@ -197,19 +198,30 @@ class CurvaturePlan:
         if self.kind == "diagonal":
             return True
         sides = self._sides()
-        return 0 < max(sides, default=0) <= _LARGEST_MATRIX[self.kind] and self._fits()
+        return 0 < max(sides, default=0) <= _LARGEST_MATRIX[self.kind] and not self._excess()
 
     def refuse_beyond_memory(self) -> None:
-        if not self._fits():
+        if excess := self._excess():
             cheaper = " or ".join(f'"{kind}"' for kind in KINDS[KINDS.index(self.kind) + 1 :])
             advice = f"Choose fewer `layers`, or {cheaper}" if cheaper else "Choose fewer `layers`"
-            raise MemoryError(
-                f"The {self.kind} curvature of these weights needs {self._bytes() / 1e9:,.1f} GB, "
-                f"more than half of the memory. {advice}."
-            )
+            raise MemoryError(f"The {self.kind} curvature of these weights {excess}. {advice}.")
 
-    def _fits(self) -> bool:
-        return self._bytes() <= checks.total_memory() / 2
+    def _excess(self) -> str | None:
+        """Says which memory is too small, if any is."""
+        needs = [(self._bytes(), checks.total_memory(), "memory")]
+        if (free := devices.free_bytes()) is not None:
+            needs.append((self._device_bytes(), free, "device's free memory"))
+        for needed, available, name in needs:
+            if needed > available / 2:
+                return f"needs {needed / 1e9:,.1f} GB, more than half of the {name}"
+        return None
+
+    def _device_bytes(self) -> int:
+        """A full curvature, and any of the last layers alone, is summed on the host."""
+        if self.heads is not None or self.kind == "full":
+            return 0
+        entries = [side**2 for side in self._sides()] or self._sizes()
+        return _DEVICE_BYTES_PER_ENTRY * sum(entries)
 
     def _sides(self) -> list[int]:
         """The sizes of the square matrices that this plan decomposes."""

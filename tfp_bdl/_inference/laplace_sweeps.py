@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._backend import autodiff, compiling, ops, randomness
-from tfp_bdl._base import Nest, Tensor
+from tfp_bdl._backend import autodiff, compiling, devices, ops, randomness
+from tfp_bdl._base import Nest, Tensor, sizes
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.laplace_gaussian import Block, Scales
 from tfp_bdl._inference.laplace_plan import CurvaturePlan, LinearMap, Tap, by_place, run_model
@@ -31,7 +31,7 @@ from tfp_bdl.likelihoods import (
 
 MOST_EXACT = 128  # Outputs of an example. Each takes a backward pass.
 _RANDOM_PROBES = 32
-_MOST_GRADIENTS = 2**25  # The most numbers to hold at once, of the examples' own gradients.
+_GRADIENT_BYTES = 2**27  # The most to hold at once, of the examples' own gradients.
 _PENDING_BYTES = 32 * 2**20
 _KEPT_EXAMPLES, _KEPT_TARGETS, _KEPT_BYTES = 1024, 2**17, 2**27
 _FEWEST_KEPT = 32
@@ -60,12 +60,12 @@ class Fisher:
 
     def exact_count(self, outputs: Outputs) -> int | None:
         """How many probes give the matrix exactly; None if they are to be random."""
-        sizes: list[Any] = []
+        counts: list[Any] = []
         for _, likelihood, values in self._scored(outputs):
             if not (pairs := distribution_at(likelihood, values).fisher_information()):
                 return None
-            sizes += [count_elements(parameter.shape[1:]) for parameter, _ in pairs]
-        return sum(sizes) if None not in sizes and sum(sizes) <= MOST_EXACT else None
+            counts += [count_elements(parameter.shape[1:]) for parameter, _ in pairs]
+        return sum(counts) if None not in counts and sum(counts) <= MOST_EXACT else None
 
     def probe(
         self, outputs: Outputs, sample_weight: Nest, index: Tensor, seed: Tensor
@@ -209,9 +209,10 @@ class ByBackpropagation(Sweep):
         self._num_gradients = 0
         self._run = compiling.jit(self._factors)
         self._run_others = compiling.jit(self._gradients)
-        sizes = [sum(math.prod(weights[i].shape) for i in plan.others), 1]
-        sizes += [each.fan_in * each.width for each in plan.maps if plan.kind == "diagonal"]
-        self._rows = max(_MOST_GRADIENTS // max(sizes), 1)
+        counts = [sum(math.prod(weights[i].shape) for i in plan.others), 1]
+        counts += [each.fan_in * each.width for each in plan.maps if plan.kind == "diagonal"]
+        room = sizes.within(_GRADIENT_BYTES, devices.free_bytes())
+        self._rows = max(room // (4 * max(counts)), 1)
 
     def add(self, batch: Rows) -> None:
         if streams.is_joined(batch):

@@ -26,6 +26,7 @@ from tfp_bdl._model import preprocessing, random_layers
 from tfp_bdl._model.blueprint import Blueprint
 from tfp_bdl._model.heads import head_names, per_head
 from tfp_bdl._model.random_layers import DropoutScope, HeldDropout
+from tfp_bdl._model.rows import treats_rows_alone
 from tfp_bdl.likelihoods import Likelihoods, of_probabilities
 
 ADDED_LOSS = (
@@ -180,6 +181,21 @@ class ModelFunction:
     def strategy(self) -> Any:
         """The distribution strategy that spreads batches over devices, if there is one."""
         return replicas.strategy_for(self.model)
+
+    @property
+    def compiles_each_size(self) -> bool:
+        """Whether a batch of a new size is compiled anew, as on JAX and under XLA."""
+        return not self.is_eager and (self.uses_xla or compiling.is_in_xla())
+
+    @property
+    def takes_padding(self) -> bool:
+        """Whether rows added to a batch change no other's outputs; known after the first call."""
+        is_plain = not (self.is_eager or self.has_noise or self._reads_its_batch)
+        return is_plain and self._treats_rows_alone
+
+    @functools.cached_property
+    def _treats_rows_alone(self) -> bool:
+        return treats_rows_alone(self.model)
 
     @functools.cached_property
     def tables(self) -> list[Any]:

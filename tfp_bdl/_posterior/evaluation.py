@@ -108,9 +108,10 @@ def cycle_weights(
     for chunk in passes:
         for group, heads in _groups(passes, chunk, np.ones(len(draws))):
             totals[group] += np.sum([head.log_likelihoods() for head in heads.values()], (0, 2))
-    labels, cycle_of = np.unique(cycles, return_inverse=True)
+    _, cycle_of, counts = np.unique(cycles, return_inverse=True, return_counts=True)
+    by_cycle = np.split(totals[np.argsort(cycle_of)], np.cumsum(counts)[:-1])
     # The cycle's weight K / sum(1 / likelihood), shared among its K draws.
-    log_shares = [-special.logsumexp(-totals[cycle_of == c]) for c in range(len(labels))]
+    log_shares = [-special.logsumexp(-each) for each in by_cycle]
     return special.softmax(np.take(log_shares, cycle_of))
 
 
@@ -126,7 +127,7 @@ def _groups(
     passes: Passes, chunk: Chunk, weights: np.ndarray
 ) -> Iterator[tuple[slice, dict[str, Scorer]]]:
     """Runs a few draws at a time, and yields their positions and each scored head by name."""
-    size = max(GROUP_BYTES // max(passes.bytes_per_example * chunk.size, 1), 1)
+    size = chunk.draws_within(GROUP_BYTES)
     names = passes.head_names
     for noise, start in itertools.product(passes.noises, range(0, len(passes.draws), size)):
         group = slice(start, start + size)

@@ -318,7 +318,8 @@ class Posterior:
 
         Raises:
             ValueError: If the posterior has no likelihood; `with_likelihood` gives it one.
-            MemoryError: At once, if the weights would take over a quarter of the machine's memory.
+            MemoryError: At once, if the weights would take over a quarter of the machine's memory,
+                or of an accelerator's free memory.
         """
         level = checks.fraction("level", level, zero=False, one=False)
         require_posterior_likelihood(self._likelihood)

@@ -1,17 +1,19 @@
 """Predicting with every draw, in bounded memory and in one pass over the inputs.
 
 Inputs are gathered into chunks. Each draw is read once per chunk, and run on all its batches.
-What the draws have in common, such as a frozen backbone, runs once per batch.
+What the draws have in common, such as a frozen backbone, runs once per batch. An accelerator is
+given each stack's work before the outputs of the last are fetched, so that it never waits.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from tfp_bdl._base import Inputs, Nest, Progress, Targets, Tensor, Verbose, checks
+from tfp_bdl._backend import compiling, devices, replicas
+from tfp_bdl._base import Inputs, Nest, Progress, Targets, Tensor, Verbose, checks, sizes
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._model import Outputs, head_names, keys_of_mixture, per_head
 from tfp_bdl._posterior.running import Runner
@@ -26,6 +28,9 @@ from tfp_bdl.likelihoods import (
 
 BATCH_SIZE = 256
 CHUNK_BYTES = 128 * 2**20  # The inputs, and the memory that scoring one draw's outputs takes.
+_DEVICE_OUTPUT_BYTES = 2**28  # The outputs of one stack on an accelerator; at least one draw's.
+# The activations of a batch's padding that take a small part of a compilation's time.
+_CHEAP_WORK, _CHEAP_WORK_ON_ACCELERATOR = 2**22, 2**29
 _COPIES_TO_SCORE = 28  # Scoring makes this many copies of the outputs, mostly in float64.
 _COPIES_TO_SUMMARISE = 2  # A summary has the shape of one draw's outputs, in float64.
 _CANNOT_SPLIT = (
@@ -42,6 +47,21 @@ class _Piece(NamedTuple):
     layout: list[Any]
     ends_batch: bool
     is_joined: bool
+
+
+class _Measures(NamedTuple):
+    """For one example, the bytes of a draw's outputs and of the features, and a draw's work."""
+
+    outputs: int
+    features: int
+    work: float
+
+
+class _Running(NamedTuple):
+    """The outputs of a stack for each piece, which a device may still be computing."""
+
+    positions: list[int]
+    results: list[Outputs]
 
 
 class Passes:
@@ -77,7 +97,12 @@ class Passes:
         batches = map(draws.preprocessed, raw)
         first = next(batches)
         example, self._is_joined = streams.first_examples(first, 1), streams.is_joined(first)
-        self.bytes_per_example, self._feature_bytes = _measure(draws, example)
+        with replicas.locally():
+            self.bytes_per_example, self._feature_bytes, self._work = _measure(draws, example)
+        self._batch_size, self._chunk_bytes = (
+            batch_size,
+            sizes.within(CHUNK_BYTES, devices.free_bytes()),
+        )
         self.kept_per_example = 0
         function = draws.functions[0]
         self.structure = function.structure
@@ -97,14 +122,16 @@ class Passes:
 
     def __iter__(self) -> Iterator["Chunk"]:
         pending: list[_Piece] = []
-        size = 0
+        size, usual = 0, None
         for piece in itertools.chain.from_iterable(map(self._pieces, self._batches)):
-            if pending and (size + piece.cost > CHUNK_BYTES or piece.layout != pending[0].layout):
-                yield Chunk(self.draws, pending, self._progress)
-                pending, size = [], 0
+            if pending:
+                usual = usual or _size(pending[0].rows)
+                if size + piece.cost > self._chunk_bytes or piece.layout != pending[0].layout:
+                    yield self._chunk(pending, usual)
+                    pending, size = [], 0
             pending.append(piece)
             size += piece.cost
-        yield Chunk(self.draws, pending, self._progress)
+        yield self._chunk(pending, usual)
         self._progress.finish()
 
     def run_all(self) -> Outputs:
@@ -161,6 +188,23 @@ class Passes:
                 if likelihood is not None:
                     check_last_layer(likelihood, is_probability=is_probability)
 
+    def _chunk(self, pieces: list[_Piece], usual: int | None) -> "Chunk":
+        """`usual` is the size of the data's first piece, if there are several."""
+        functions, lengths = self.draws.functions, [_size(piece.rows) for piece in pieces]
+        may_pad = not pieces[0].is_joined and any(each.compiles_each_size for each in functions)
+        if may_pad and all(each.takes_padding for each in functions):
+            lengths = [self._padded(length, usual) for length in lengths]
+        with replicas.locally():
+            return Chunk(self.draws, pieces, lengths, self.bytes_per_example, self._progress)
+
+    def _padded(self, length: int, usual: int | None) -> int:
+        """The commonest size that takes little more work, or else at most an eighth more."""
+        cheap = _CHEAP_WORK_ON_ACCELERATOR if compiling.has_accelerator() else _CHEAP_WORK
+        most = max(length + cheap / max(self._work * len(self.draws), 1), sizes.rounded_up(length))
+        limit = next((n for n in (usual, self._batch_size) if n and n >= length), most)
+        rounded = (min(sizes.rounded_up(length, n), limit) for n in (1, 2, 4, sizes.FINEST_STEPS))
+        return int(next(n for n in (usual or 0, *rounded) if length <= n <= most))
+
     def _run_mixture(self, chunk: "Chunk") -> Outputs:
         each = [chunk.run(range(len(self.draws)), noise) for noise in self.noises]
         if len(each) == 1:
@@ -186,7 +230,7 @@ class Passes:
         made = _COPIES_TO_SCORE * self.bytes_per_example + self._feature_bytes
         made += self.kept_per_example
         each = int(_num_bytes(batch) / size + made * growth)
-        rows = size if self._is_joined else max(CHUNK_BYTES // max(each, 1), 1)
+        rows = size if self._is_joined else max(self._chunk_bytes // max(each, 1), 1)
         for start in range(0, size, rows):
             part = batch if self._is_joined else arrays.take(batch, slice(start, start + rows))
             layout = [self._is_joined, *_layout(part)]
@@ -194,14 +238,30 @@ class Passes:
 
 
 class Chunk:
-    """Consecutive batches whose examples have one shape."""
+    """Consecutive batches whose examples have one shape.
 
-    def __init__(self, draws: Draws, pieces: list[_Piece], progress: Progress) -> None:
-        self.pieces, self._inputs = pieces, [arrays.as_tensors(piece.rows.x) for piece in pieces]
-        self._draws, self._progress = draws, progress
+    Each runs padded to its entry in `lengths`, with repeats of its last row.
+    """
+
+    def __init__(
+        self,
+        draws: Draws,
+        pieces: list[_Piece],
+        lengths: Sequence[int],
+        bytes_per_example: int,
+        progress: Progress,
+    ) -> None:
+        self.pieces, self._draws, self._progress = pieces, draws, progress
+        self._inputs = list(map(_padded_inputs, pieces, lengths))
+        self._lengths = list(map(_lengths, self._inputs))
+        # For each piece, the rows of its outputs that are not padding.
+        pairs = zip((_size(piece.rows) for piece in pieces), lengths, strict=True)
+        self._rows = [slice(own if own < padded else None) for own, padded in pairs]
+        self._groups = draws.groups(self._inputs[0])
         self._features_of: Any = None  # The group and the runners that computed `_features`.
         self._features: list[list[Tensor]] = []
         self.size = sum(streams.count_examples(piece.rows) for piece in pieces)
+        self._output_bytes = max(bytes_per_example * sum(lengths), 1)
         targets = ((piece.rows.y, piece.rows.sample_weight) for piece in pieces)
         self.y, self.sample_weight = keras.tree.map_structure(arrays.join, *targets)
 
@@ -213,11 +273,73 @@ class Chunk:
         `noise` may give every draw of the posterior a key for the model's own noise. Without
         `shares_noise`, each example gets different noise from that key.
         """
+        with replicas.locally():
+            try:
+                return self._gathered(chosen, self._started(chosen, noise, shares_noise))
+            except Exception as error:
+                if not (devices.is_out_of_memory(error) and self._draws.cache.give_way()):
+                    raise
+            return self._gathered(chosen, self._started(chosen, noise, shares_noise))
+
+    def draws_within(self, num_bytes: int) -> int:
+        """About how many draws have outputs of this size: all, or one of a few numbers."""
+        count = max(num_bytes // self._output_bytes, 1)
+        if count >= len(self._draws) or not any(
+            g.function.compiles_each_size for g in self._groups
+        ):
+            return count
+        return sizes.rounded_down(count)
+
+    def _started(
+        self, chosen: range, noise: np.ndarray | None, shares_noise: bool
+    ) -> Iterator[_Running]:
+        """Starts each stack in turn. On an accelerator it stays one stack ahead of its caller."""
+        most, ahead, started = len(chosen), int(compiling.has_accelerator()), []
+        if ahead:
+            most = self.draws_within(sizes.within(_DEVICE_OUTPUT_BYTES, devices.free_bytes()))
+        for first in range(0, len(chosen), most):
+            for group, positions, stack in Draws.stacks(self._groups, chosen[first : first + most]):
+                started.append(self._start(group, positions, stack, noise, shares_noise))
+                del stack  # Frees it before the next one is read.
+                if len(started) > ahead:
+                    yield started.pop(0)
+        yield from started
+
+    def _start(
+        self,
+        group: DrawGroup,
+        positions: list[int],
+        stack: Stack,
+        noise: np.ndarray | None,
+        shares_noise: bool,
+    ) -> _Running:
+        padded = positions + positions[-1:] * (stack.keys.shape[0] - len(positions))
+        first = stack if noise is None else stack.with_noise(noise[padded])
+        options = {"is_joined": self.pieces[0].is_joined, "shares_noise": shares_noise}
+        # On JAX each batch size has its own runner.
+        distinct = dict(zip(self._lengths, self._inputs, strict=True))
+        runners = {n: Runner.of(group.function, first, x, **options) for n, x in distinct.items()}
+        if self._features_of != (group, runners):
+            self._features_of, self._features = (group, runners), []
+        results = []
+        for index, (x, piece) in enumerate(zip(self._inputs, self.pieces, strict=True)):
+            runner, keyed = runners[self._lengths[index]], first
+            if noise is not None and not shares_noise:
+                keyed = stack.with_noise(noise[padded] + index)
+            if index == len(self._features):
+                self._features.append(runner.features(stack, x))
+            results.append(runner(keyed, x, self._features[index]))
+            if piece.ends_batch:
+                self._progress.advance(len(positions))
+            elif any(each.shape[1] != self._lengths[index][0] for each in results[-1].values):
+                raise ValueError(_CANNOT_SPLIT)
+        return _Running(positions, results)
+
+    def _gathered(self, chosen: range, stacks: Iterator[_Running]) -> Outputs:
         stacked: list[np.ndarray] = []
-        for group, positions, stack in self._draws.stacks(self._inputs[0], chosen):
-            keys = None if noise is None else noise[positions]
-            values, masks = self._run_stack(group, stack, keys, shares_noise)
-            del stack  # Frees it before the next one is read.
+        for running in stacks:
+            positions, (values, masks) = running.positions, self._fetched(running)
+            del running  # Frees the device's copy.
             if len(positions) == len(chosen):
                 return Outputs(values, masks)
             stacked = stacked or [np.empty((len(chosen), *v.shape[1:]), v.dtype) for v in values]
@@ -230,34 +352,15 @@ class Chunk:
                 target[np.subtract(positions, chosen.start)] = value
         return Outputs(stacked, masks)
 
-    def _run_stack(
-        self, group: DrawGroup, stack: Stack, noise: np.ndarray | None, shares_noise: bool
-    ) -> Outputs:
-        def stack_for(index: int) -> Stack:
-            if noise is None:
-                return stack
-            return stack.with_noise(noise if shares_noise else noise + index)
-
-        options = {"is_joined": self.pieces[0].is_joined, "shares_noise": shares_noise}
-        runners: dict[Any, Any] = {}  # On JAX each batch size has its own runner.
-        for x in self._inputs:
-            if (lengths := _lengths(x)) not in runners:
-                runners[lengths] = Runner.of(group.function, stack_for(0), x, **options)
-        if self._features_of != (group, runners):
-            self._features_of, self._features = (group, runners), []
-        results = []
-        for index, (x, piece) in enumerate(zip(self._inputs, self.pieces, strict=True)):
-            runner = runners[_lengths(x)]
-            if index == len(self._features):
-                self._features.append(runner.features(stack, x))
-            results.append(runner(stack_for(index), x, self._features[index]))
-            if piece.ends_batch:
-                self._progress.advance(len(stack.keys))
-            elif any(each.shape[1] != _lengths(x)[0] for each in results[-1].values):
-                raise ValueError(_CANNOT_SPLIT)
-        values, masks = (zip(*parts, strict=True) for parts in zip(*results, strict=True))
+    def _fetched(self, running: _Running) -> Outputs:
+        """Waits for a stack's outputs, and joins them without the padding."""
+        count, values, masks = len(running.positions), [], []
+        for outputs, rows in zip(devices.to_host(running.results), self._rows, strict=True):
+            values.append([each[:count, rows] for each in outputs.values])
+            masks.append([each if each is None else each[rows] for each in outputs.masks])
         return Outputs(
-            [np.concatenate(v, axis=1) for v in values], [arrays.join(*m) for m in masks]
+            [np.concatenate(parts, axis=1) for parts in zip(*values, strict=True)],
+            [arrays.join(*parts) for parts in zip(*masks, strict=True)],
         )
 
 
@@ -270,20 +373,27 @@ def require_posterior_likelihood(likelihood: Likelihoods) -> None:
         )
 
 
-def _measure(draws: Draws, example: Rows) -> tuple[int, int]:
-    """The bytes of one draw's outputs for an example, and of the features that the draws share."""
+def _measure(draws: Draws, example: Rows) -> _Measures:
     is_joined = streams.is_joined(example)
     key = is_joined, repr(_layout(example.x))
     if key not in draws.measured_sizes:
         x = arrays.as_tensors(example.x)
-        group, _, stack = next(draws.stacks(x, range(1)))
+        group = draws.groups(x)[0]
+        stack = group.read([0])
         runner = Runner.of(group.function, stack, x, is_joined=is_joined)
-        if is_joined or (sizes := runner.bytes_per_example()) is None:
+        if is_joined or (found := runner.bytes_per_example()) is None:
             features, size = runner.features(stack, x), _size(example)
             outputs = runner(stack, x, features).values
-            sizes = _num_bytes(outputs) // size, _num_bytes(features) // size
-        draws.measured_sizes[key] = sizes
+            found = _num_bytes(outputs) // size, _num_bytes(features) // size
+        draws.measured_sizes[key] = _Measures(*found, runner.work_per_example())
     return draws.measured_sizes[key]
+
+
+def _padded_inputs(piece: _Piece, length: int) -> Nest:
+    x, size = piece.rows.x, _size(piece.rows)
+    return arrays.as_tensors(
+        arrays.take(x, np.arange(length).clip(0, size - 1)) if length > size else x
+    )
 
 
 def _concatenated(chunks: list[Outputs]) -> list[np.ndarray]:

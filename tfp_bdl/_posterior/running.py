@@ -5,26 +5,26 @@ the graph and not the layers, so it finds a frozen backbone in any kind of model
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tfp_bdl._backend import compiling, ops, replicas
-from tfp_bdl._base import Nest, Shape, Tensor
+import keras
+
+from tfp_bdl._backend import compiling, devices, ops, replicas
+from tfp_bdl._base import Nest, Shape, Tensor, sizes
 from tfp_bdl._data import arrays
 from tfp_bdl._graph import graphs, programs
 from tfp_bdl._model import ModelFunction, Outputs
 from tfp_bdl._store import Stack
 
-# The size of a layer's output, over all draws and examples, past which a loop is as fast.
+# On a CPU, the size of a layer's output, over all draws and examples, past which a loop is as fast.
 _MOST_TO_VECTORIZE = 2**16
-
-_ELEMENTWISE = {
-    *("Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Square", "Sqrt", "Rsqrt", "Exp", "Log"),
-    *("Maximum", "Minimum", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "Erf"),
-    *("Softplus", "SelectV2", "Identity", "Cast", "BiasAdd", "Placeholder"),
-}
-_REARRANGING = {"ConcatV2", "BroadcastTo", "GatherV2", "SplitV", "Reshape"}
-_OF_DENSE_NETWORKS = {*_ELEMENTWISE, *_REARRANGING, "MatMul", "Softmax"}
+# On an accelerator, the bytes of all the activations: of a draw that keeps the device busy alone,
+# and of the draws that run at once.
+_BYTES_OF_A_LARGE_PASS, _MOST_BYTES_AT_ONCE = 2**25, 2**29
+_MOST_PLANS = 256
+_WEIGHTS_PER_ACTIVATION = 32  # So many multiplications take about as long as one activation.
 
 
 def run_draws(
@@ -35,6 +35,7 @@ def run_draws(
     noise: Sequence[Tensor] = (),
     *,
     vectorize: bool,
+    block: int | None = None,
 ) -> Outputs:
     """Each head's outputs, `[draws, examples, ...]`, and its mask. The caller traces this.
 
@@ -46,17 +47,28 @@ def run_draws(
         noise: `function.noise` of each draw, stacked, if the function has `noise_tensors`.
         vectorize: Whether to run all draws at once, as `function.suits_vectorizing` advises.
             Otherwise they run in a loop, which holds one draw's activations at a time.
+        block: How many draws to vectorise, in a loop over such blocks. It divides their number.
     """
     given = function.features(draws.shared, x) if features is None else features
 
     @compiling.without_autograph
     def run_one(draw: Nest) -> list[Tensor]:
         own, key, own_noise = draw
-        return function.rest(draws.shared | own, x, key, given, own_noise)
+        rest = function.uncompiled_rest if vectorize else function.rest
+        return rest(draws.shared | own, x, key, given, own_noise)
+
+    @compiling.without_autograph
+    def run_at_once(some: Nest) -> list[Tensor]:
+        return compiling.vectorize_draws(run_one, some)
 
     stacked, like = (draws.own, draws.keys, list(noise)), function.outputs
-    if vectorize:
-        found = compiling.vectorize_draws(run_one, stacked)
+    at_once = compiling.jit(run_at_once, xla=True) if function.xla else run_at_once
+    if block:
+        found = _in_blocks(
+            compiling.without_autograph(at_once), stacked, block, arrays.leaves(like)
+        )
+    elif vectorize:
+        found = at_once(stacked)
     else:
         found = compiling.loop_over_draws(
             run_one, stacked, arrays.leaves(like), for_export=function.for_export
@@ -94,14 +106,18 @@ class CutFunction:
         self.feature_tensors: list[programs.Value] = []
         self.noise_tensors: list[programs.Value] = []
         self._early_effects: list[programs.Operation] = []
+        self.xla = xla
         self._width: int | None = None
+        self._of_inputs: set[programs.Operation] = set()
+        self._of_each_draw: list[programs.Operation] = []
         substitutes = graphs.EXPORT_SUBSTITUTES if for_export else None
         self._replay = functools.partial(program.replay, substitutes=substitutes)
         if for_export:
             self.outputs = Outputs(program.outputs.values, [None] * len(program.outputs.values))
-        self.features, self.rest = self._features, self._rest
+        self.features = self._features
+        self.rest = self.uncompiled_rest = self._rest
         if for_export and program.has_custom_gradient:  # A copy of the graph would lose it.
-            self.rest = functools.partial(_run_uncut, function)
+            self.rest = self.uncompiled_rest = functools.partial(_run_uncut, function)
             return
         self._cut(own)
         if xla:
@@ -110,8 +126,29 @@ class CutFunction:
             self._width = None
 
     def suits_vectorizing(self, draws: int, examples: float) -> bool:
-        """Vectorising pays only for a small dense network, where a loop's overhead dominates."""
+        """On a CPU that pays only for a small dense network, where a loop's overhead dominates."""
         return self._width is not None and self._width * draws * examples <= _MOST_TO_VECTORIZE
+
+    def draws_at_once(self, draws: int, examples: int) -> int:
+        """How many draws an accelerator should vectorise. It divides `draws`."""
+        per_example, fixed = self._activations
+        each = max(4 * (per_example * examples + fixed), 1)
+        if each > _BYTES_OF_A_LARGE_PASS or not all(map(graphs.vectorizes, self._of_each_draw)):
+            return 1
+        most = int(sizes.within(_MOST_BYTES_AT_ONCE, devices.free_bytes()) / each)
+        return next((n for n in range(min(draws, most), 1, -1) if draws % n == 0), 1)
+
+    def work_per_example(self) -> float:
+        """A rough count of one draw's work, in activations."""
+        weights = sum(math.prod(each.shape) for each in self.program.specs[0])
+        return self._activations[0] + weights / _WEIGHTS_PER_ACTIVATION
+
+    @functools.cached_property
+    def _activations(self) -> tuple[float, float]:
+        """The numbers that one draw computes for each example, and those it computes only once."""
+        of_inputs = [each for each in self._of_each_draw if each in self._of_inputs]
+        total, examples = _count_numbers(of_inputs), max(_traced_lengths(self.program))
+        return total / examples, _count_numbers(self._of_each_draw) - total
 
     def noise(self, weights: Mapping[int, Tensor], key: Tensor) -> list[Tensor]:
         return self._replay(self._feeds(weights, None, key), self.noise_tensors)
@@ -142,7 +179,7 @@ class CutFunction:
         of_draw = program.downstream(sources)
         # Shapes are computed again in each part, so that converters see which of them are fixed.
         early = program.downstream(inputs, through=programs.reads_values) - of_draw
-        if all(each.type in _ELEMENTWISE for each in early):  # Too little work to be worth sharing.
+        if all(each.type in programs.ELEMENTWISE for each in early):  # Too little work to share.
             early = set()
         # A longer key also seeds the model's own noise, which changes from one run to the next.
         fixes_noise = self.for_export and compiling.HAS_UNTRACKED_VARIABLES and key.shape[0] == 2
@@ -159,7 +196,8 @@ class CutFunction:
         self.noise_tensors = [tensor for tensor in read if tensor.op in noisy]
         # All draws have the same shapes, so arithmetic on shapes needs no vectorising.
         varying = program.downstream(sources, through=programs.reads_values)
-        self._width = _dense_width([each for each in late if each in varying])
+        self._of_each_draw, self._of_inputs = [op for op in late if op in varying], of_inputs
+        self._width = _dense_width(self._of_each_draw)
 
     def _feeds(
         self, weights: Mapping[int, Tensor], x: Nest, key: Tensor | None = None
@@ -177,7 +215,9 @@ class Runner:
     is spread over this worker's replicas.
     """
 
-    def __init__(self, function: CutFunction, stack: Stack, strategy: Any) -> None:
+    def __init__(
+        self, function: CutFunction, stack: Stack, strategy: Any, *, is_mirrored: bool
+    ) -> None:
         self._function, self._strategy = function, strategy
         self._shared, self._own = list(stack.shared), list(stack.own)
         weights, x, key = function.program.specs
@@ -191,10 +231,12 @@ class Runner:
             compiling.trace_for_specs(self._features_of, shared, x) if features else None
         )
         self._traced = functools.cache(
-            lambda vectorize: compiling.trace_for_specs(
-                functools.partial(self._run, vectorize), shared, own, keys, x, features
+            lambda *how: compiling.trace_for_specs(
+                functools.partial(self._run, *how), shared, own, keys, x, features
             )
         )
+        self._is_mirrored = is_mirrored
+        self._plan = functools.lru_cache(_MOST_PLANS)(self._choose_plan)
 
     @classmethod
     def of(
@@ -218,10 +260,13 @@ class Runner:
         strategy = None if is_joined else function.strategy()
         if program.variables:
             function.refuse_live(program.variables, stack.shared | stack.own)
-        return function.kept(
-            (program, tuple(stack.own), strategy),
-            lambda: cls(CutFunction(function, program, stack.own, xla=xla), stack, strategy),
-        )
+
+        def make() -> Runner:
+            is_mirrored = bool(strategy) and replicas.is_mirrored(function.model)
+            cut = CutFunction(function, program, stack.own, xla=xla)
+            return cls(cut, stack, strategy, is_mirrored=is_mirrored)
+
+        return function.kept((program, tuple(stack.own), strategy), make)
 
     def bytes_per_example(self) -> tuple[int, int] | None:
         """The sizes of one draw's outputs and of the features; None if only a run shows them."""
@@ -229,20 +274,37 @@ class Runner:
         outputs, features = map(self._function.program.bytes_per_example, parts)
         return None if outputs is None or features is None else (outputs, features)
 
+    def work_per_example(self) -> float:
+        return self._function.work_per_example()
+
     def features(self, stack: Stack, x: Nest) -> list[Tensor]:
         """The work that is the same for all stacks with these shared weights."""
         return self._features(list(stack.shared.values()), x) if self._features else []
 
     def __call__(self, stack: Stack, x: Nest, features: list[Tensor]) -> Outputs:
-        sizes = len(stack.keys), len(arrays.leaves(x)[0])
-        run = self._traced(not self._strategy and self._function.suits_vectorizing(*sizes))
+        lengths = [each.shape[0] for each in arrays.leaves(x)]
+        run = self._traced(*self._plan(stack.keys.shape[0], max(lengths)))
         return run(list(stack.shared.values()), list(stack.own.values()), stack.keys, x, features)
+
+    def _choose_plan(self, draws: int, examples: int) -> tuple[bool, int | None]:
+        """The arguments `vectorize` and `block` of `run_draws`."""
+        if not compiling.has_accelerator():
+            return not self._strategy and self._function.suits_vectorizing(draws, examples), None
+        at_once = 1 if self._is_mirrored else self._function.draws_at_once(draws, examples)
+        return at_once > 1, at_once if 1 < at_once < draws else None
 
     def _features_of(self, shared: list[Tensor], x: Nest) -> list[Tensor]:
         return self._function.features(dict(zip(self._shared, shared, strict=True)), x)
 
     def _run(
-        self, vectorize: bool, shared: Nest, own: Nest, keys: Tensor, x: Nest, features: Nest
+        self,
+        vectorize: bool,
+        block: int | None,
+        shared: Nest,
+        own: Nest,
+        keys: Tensor,
+        x: Nest,
+        features: Nest,
     ) -> Outputs:
         def run(x: Nest, shared: Nest, own: Nest, keys: Tensor, features: Nest = None) -> Outputs:
             stack = Stack(
@@ -250,7 +312,7 @@ class Runner:
                 dict(zip(self._own, own, strict=True)),
                 keys,
             )
-            return run_draws(self._function, stack, x, features, vectorize=vectorize)
+            return run_draws(self._function, stack, x, features, vectorize=vectorize, block=block)
 
         if not self._strategy:
             return run(x, shared, own, keys, features)
@@ -267,6 +329,9 @@ class EagerRunner(NamedTuple):
 
     def bytes_per_example(self) -> None:
         return None
+
+    def work_per_example(self) -> float:
+        return math.inf
 
     def features(self, stack: Stack, x: Nest) -> list[Tensor]:
         return []
@@ -285,10 +350,34 @@ def _run_uncut(
     return whole([weights[i] for i in sorted(weights)], x, key).values
 
 
+def _in_blocks(
+    run: Callable[[Nest], list[Tensor]], draws: Nest, size: int, like: Sequence[Any]
+) -> list[Tensor]:
+    """As `run(draws)`, but on `size` draws at a time."""
+    count = ops.shape(arrays.leaves(draws)[-1])[0]
+    blocks = keras.tree.map_structure(
+        lambda each: ops.reshape(each, [count // size, size, *each.shape[1:]]), draws
+    )
+    found = compiling.loop_over_draws(run, blocks, like)
+    return [ops.reshape(each, [count, *ops.shape(each)[2:]]) for each in found]
+
+
+def _count_numbers(operations: Sequence[programs.Operation]) -> int:
+    """The size of all their outputs, with 1 for a length that is unknown."""
+    shapes = (tensor.shape for each in operations for tensor in each.outputs)
+    known = (shape for shape in shapes if getattr(shape, "rank", 0) is not None)
+    return sum(math.prod(length or 1 for length in shape) for shape in known)
+
+
+def _traced_lengths(program: graphs.Program) -> list[int]:
+    return [each.shape[0] or 1 for each in arrays.leaves(program.specs[1])]
+
+
 def _dense_width(operations: Sequence[programs.Operation]) -> int | None:
     """The widest output for one example, if these are the operations of a dense network."""
     shapes = [tensor.shape for each in operations for tensor in each.outputs]
-    if all(each.type in _OF_DENSE_NETWORKS for each in operations) and all(map(_is_flat, shapes)):
+    is_dense = all(each.type in programs.OF_DENSE_NETWORKS for each in operations)
+    if is_dense and all(map(_is_flat, shapes)):
         return max((shape[-1] or 1 for shape in shapes if len(shape)), default=1)
     return None
 

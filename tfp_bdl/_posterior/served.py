@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
-from tfp_bdl._backend import autodiff, compiling, ops
+from tfp_bdl._backend import autodiff, compiling, devices, ops
 from tfp_bdl._base import Nest, Tensor, checks, silenced
 from tfp_bdl._data import ENCODED, Columns, arrays
 from tfp_bdl._graph import graphs
@@ -381,11 +381,13 @@ class _NoiseCache:
 
 
 def _refuse_beyond_memory(needed: int) -> None:
-    """Building the model holds its weights three times over."""
-    if needed > (most := checks.total_memory() / 4):
+    """Building the model holds its weights three times over, on the host and on the device."""
+    host, free = checks.total_memory(), devices.free_bytes()
+    name = "memory" if free is None or host <= free else "device's free memory"
+    if needed > (most := max(host if free is None else min(host, free), 1) / 4):
         raise MemoryError(
             f"As one model, these draws take {needed / 1e9:.1f} GB, more than a quarter of the "
-            f"memory. Thin them: `posterior[::{math.ceil(needed / most)}].as_model()`."
+            f"{name}. Thin them: `posterior[::{math.ceil(needed / most)}].as_model()`."
         )
 
 

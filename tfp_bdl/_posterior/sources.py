@@ -1,5 +1,6 @@
 """Making the draws of a posterior: from a Gaussian, `tfp.mcmc`, random layers, or a merge."""
 
+import collections
 import dataclasses
 import math
 import sys
@@ -194,9 +195,11 @@ def is_from_sample(chain: Chain) -> bool:
 
 def optimized_starts(draws: Draws) -> list[Draw]:
     """Each chain's optimised weights as a draw with the chain's share; empty if one lacks them."""
-    starts = []
-    for chain in draws.chains:
-        own, values = [draw for draw in draws if draw.chain is chain], chain.optimized
+    starts, by_chain = [], collections.defaultdict(list)
+    for draw in draws:
+        by_chain[draw.chain].append(draw)
+    for chain, own in by_chain.items():
+        values = chain.optimized
         if chain.settings.get("method") == "laplace":  # It is centred on the trained weights.
             values = {position: chain.shared[position] for position in own[0].read()}
         if values is None:

@@ -1,5 +1,6 @@
 """What a posterior is made of: draws, grouped by their function and read as stacked arrays."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, ops
-from tfp_bdl._base import Nest, Tensor
+from tfp_bdl._backend import compiling, devices, ops
+from tfp_bdl._base import Nest, Tensor, sizes
 from tfp_bdl._data import Columns, Rows, check_column_order, streams
 from tfp_bdl._model import (
     ModelFunction,
@@ -22,10 +23,13 @@ from tfp_bdl._model import (
     preprocessor_layers,
     preprocessor_of,
 )
+from tfp_bdl._store.device_cache import DeviceCache
 from tfp_bdl._tables import schema_of
 
 STACK_BYTES = 16 * 2**20  # A stack ends with the draw that takes it to this size.
+_DEVICE_STACK_BYTES = 64 * 2**20  # On an accelerator, where each call must have work enough.
 _MOST_GROWTH = 1.2  # Of the memory that two groups take, if they are to be joined.
+_MOST_TRIED = 8  # A chain is compared with the latest groups only, or the time would be quadratic.
 
 # Weights by their position in `model.weights`.
 Values = dict[int, np.ndarray]
@@ -117,7 +121,10 @@ class Draw:
 
 
 class Stack(NamedTuple):
-    """The tensors of some draws of one function. Weights are keyed by their positions."""
+    """The tensors of some draws of one function. Weights are keyed by their positions.
+
+    On an accelerator the last draw may be repeated, so that stacks have few sizes to compile for.
+    """
 
     shared: dict[int, Tensor]
     own: dict[int, Tensor]  # Each has a leading axis of draws.
@@ -138,71 +145,134 @@ class DrawGroup:
         shared: The weights that all the group's chains share.
     """
 
-    def __init__(self, function: ModelFunction, draws: dict[int, Draw], shared: Values) -> None:
-        self.function, self.draws, self.shared = function, draws, shared
-        self._whole: Stack | None = None
+    def __init__(
+        self, function: ModelFunction, draws: dict[int, Draw], shared: Values, cache: DeviceCache
+    ) -> None:
+        self.function, self.draws, self.shared, self._cache = function, draws, shared, cache
+        self._id = object()  # A key that held the group would keep the cache alive in a cycle.
 
     def read(self, positions: Sequence[int]) -> Stack:
         """The draws at these positions, in one stack."""
-        return self._stacked({position: self._own_values(position) for position in positions})
+        values = [self._own_values(position) for position in positions]
+        return self._stacked(positions, values, len(positions))
 
     def stacks(self, chosen: range, cache_bytes: int) -> Iterator[tuple[list[int], Stack]]:
-        """The positions and tensors of the chosen draws, about `STACK_BYTES` at a time.
+        """The positions and tensors of the chosen draws, a stack at a time.
 
-        If one stack of under `cache_bytes` holds the whole group, it is kept for the next call.
+        An accelerator keeps as many stacks for the next call as its budget allows. A CPU, where
+        they would double the draws' memory, keeps a whole group of under `cache_bytes`.
         """
-        positions = [position for position in self.draws if position in chosen]
-        if self._whole is not None and len(positions) == len(self.draws):
-            yield positions, self._whole
+        start, stop = (bisect.bisect_left(self._positions, n) for n in (chosen.start, chosen.stop))
+        if start == stop:
             return
-        size, pending = 0, {}
-        for position in positions:
-            pending[position] = self._own_values(position)
-            size += sum(np.asarray(value).nbytes for value in pending[position].values())
-            if size >= STACK_BYTES or position == positions[-1]:
-                stack = self._stacked(pending)
-                if len(pending) == len(self.draws) and size < cache_bytes:
-                    self._whole = stack
-                yield list(pending), stack
-                del stack  # Frees it before the next one is read.
-                size, pending = 0, {}
+        if devices.free_bytes() is None:
+            yield from self._stacks_on_host(self._positions[start:stop], cache_bytes)
+            return
+        size = self._draws_in_a_stack
+        for first in range(start - start % size, stop, size):
+            rows = range(max(start, first), min(stop, first + size))
+            yield self._positions[rows.start : rows.stop], self._stack_on_device(first, rows)
 
     def num_bytes(self) -> int:
         """The size of all the draws' weights, with the shared ones counted once."""
-        sizes = [math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in self.function.slots]
-        return sum(n * (1 if i in self.shared else len(self.draws)) for i, n in enumerate(sizes))
+        return self._num_bytes(self.shared, len(self.draws))
 
-    def joined(self, other: "DrawGroup") -> "DrawGroup | None":
-        """Both groups as one; None if that would repeat many weights, as with two backbones."""
+    def absorb(self, other: "DrawGroup") -> bool:
+        """Takes the other's draws, unless that would repeat many weights, as with two backbones."""
         shared = {
             i: value
             for i, value in self.shared.items()
             if i in other.shared
             and (value is other.shared[i] or np.array_equal(value, other.shared[i]))
         }
-        both = DrawGroup(self.function, dict(sorted((self.draws | other.draws).items())), shared)
-        is_compact = both.num_bytes() <= _MOST_GROWTH * (self.num_bytes() + other.num_bytes())
-        return both if is_compact else None
+        joined = self._num_bytes(shared, len(self.draws) + len(other.draws))
+        if is_compact := joined <= _MOST_GROWTH * (self.num_bytes() + other.num_bytes()):
+            self.draws.update(other.draws)
+            self.shared = shared
+        return is_compact
+
+    def _num_bytes(self, shared: Values, count: int) -> int:
+        each = (math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in self.function.slots)
+        return sum(size * (1 if i in shared else count) for i, size in enumerate(each))
+
+    def _stacks_on_host(
+        self, positions: list[int], cache_bytes: int
+    ) -> Iterator[tuple[list[int], Stack]]:
+        if len(positions) == len(self.draws) and (whole := self._cache.get((self._id, "whole"))):
+            yield positions, whole
+            return
+        size, pending = 0, {}
+        for position in positions:
+            pending[position] = self._own_values(position)
+            size += _num_bytes_of(pending[position])
+            if size >= STACK_BYTES or position == positions[-1]:
+                stack = self._stacked(list(pending), list(pending.values()), len(pending))
+                if len(pending) == len(self.draws) and size < cache_bytes:
+                    self._cache.keep((self._id, "whole"), stack, size)
+                yield list(pending), stack
+                del stack  # Frees it before the next one is read.
+                size, pending = 0, {}
+
+    def _stack_on_device(self, first: int, rows: range) -> Stack:
+        """Some rows of `_positions`, which lie in the stack that starts at the row `first`."""
+        positions = self._positions[first : first + self._draws_in_a_stack]
+        if (stack := self._cache.get((self._id, first))) is None:
+            self._shared_tensors()  # They come first in the budget.
+            size = self._padded(len(positions)) * self._bytes_of_a_draw
+            if not self._cache.make_room(size):
+                return self._read_padded(self._positions[rows.start : rows.stop])
+            self._cache.keep((self._id, first), stack := self._read_padded(positions), size)
+        if len(rows) == len(positions):
+            return stack
+        taken = np.minimum(rows.start + np.arange(self._padded(len(rows))), rows[-1]) - first
+        indices = ops.on_device(taken.astype(np.int32))
+        own = {i: ops.take(each, indices) for i, each in stack.own.items()}
+        return Stack(stack.shared, own, ops.take(stack.keys, indices))
+
+    def _read_padded(self, positions: Sequence[int]) -> Stack:
+        values = [self._own_values(position) for position in positions]
+        return self._stacked(positions, values, self._padded(len(positions)))
+
+    def _padded(self, count: int) -> int:
+        return sizes.rounded_up(count) if self.function.compiles_each_size else count
+
+    @functools.cached_property
+    def _positions(self) -> list[int]:
+        return sorted(self.draws)
+
+    @functools.cached_property
+    def _bytes_of_a_draw(self) -> int:
+        return _num_bytes_of(self._own_values(self._positions[0])) + 8  # With its key.
+
+    @functools.cached_property
+    def _draws_in_a_stack(self) -> int:
+        fit = sizes.within(_DEVICE_STACK_BYTES, devices.free_bytes()) / self._bytes_of_a_draw
+        return len(self.draws) if fit >= len(self.draws) else sizes.rounded_down(fit)
 
     def _own_values(self, position: int) -> Values:
         draw = self.draws[position]
         of_chain = {i: value for i, value in draw.chain.shared.items() if i not in self.shared}
         return of_chain | self.function.as_arguments(draw.read(), draw.chain.shared)
 
-    def _stacked(self, values: dict[int, Values]) -> Stack:
+    def _stacked(self, positions: Sequence[int], values: list[Values], count: int) -> Stack:
         """Empties each draw's `values` on the way, so that no weight is held twice."""
-        own = {}
-        for i in sorted(set().union(*values.values())):
-            rows = [each.pop(i) if i in each else self.shared[i] for each in values.values()]
+        own, repeats = {}, count - len(positions)
+        for i in sorted(set().union(*values)):
+            rows = [each.pop(i) if i in each else self.shared[i] for each in values]
+            rows += rows[-1:] * repeats
             # A large draw is alone in its stack, and a view of it saves a copy.
             own[i] = self._tensor(i, np.stack(rows) if rows[1:] else np.expand_dims(rows[0], 0))
-        shared = {i: tensor for i, tensor in self._shared_tensors.items() if i not in own}
-        keys = [self.draws[position].key() for position in values]
-        return Stack(shared, own, ops.namespace().cast(keys, "uint32"))
+        shared = {i: tensor for i, tensor in self._shared_tensors().items() if i not in own}
+        keys = [self.draws[position].key() for position in positions]
+        return Stack(shared, own, ops.namespace().cast(keys + keys[-1:] * repeats, "uint32"))
 
-    @functools.cached_property
     def _shared_tensors(self) -> dict[int, Tensor]:
-        return {i: self._tensor(i, self.shared[i]) for i in sorted(self.shared)}
+        """Every stack needs them, so they are kept even beyond the budget."""
+        if (tensors := self._cache.get(self._id)) is None:
+            self._cache.make_room(size := _num_bytes_of(self.shared), is_needed=True)
+            tensors = {i: self._tensor(i, self.shared[i]) for i in sorted(self.shared)}
+            self._cache.keep(self._id, tensors, size)
+        return tensors
 
     def _tensor(self, position: int, value: np.ndarray) -> Tensor:
         return ops.namespace().cast(value, self.function.slots[position].dtype)
@@ -214,7 +284,8 @@ class Draws(tuple[Draw, ...]):
     def __init__(self, _: Sequence[Draw]) -> None:
         self.chains = list(dict.fromkeys(draw.chain for draw in self))
         self.functions = list(dict.fromkeys(chain.function for chain in self.chains))
-        self.measured_sizes: dict[Hashable, tuple[int, int]] = {}  # By the layout of an example.
+        self.measured_sizes: dict[Hashable, Any] = {}  # By the layout of an example.
+        self.cache = DeviceCache()
         self._groups: dict[Hashable, list[DrawGroup]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -235,9 +306,11 @@ class Draws(tuple[Draw, ...]):
             self._groups.setdefault(key, self._grouped_by(kinds))
         return self._groups[key]
 
-    def stacks(self, x: Nest, chosen: range) -> Iterator[tuple[DrawGroup, list[int], Stack]]:
+    @staticmethod
+    def stacks(
+        groups: Sequence[DrawGroup], chosen: range
+    ) -> Iterator[tuple[DrawGroup, list[int], Stack]]:
         """The draws at the chosen positions, a few at a time: their group, positions and stack."""
-        groups = self.groups(x)
         for group in groups:
             for positions, stack in group.stacks(chosen, STACK_BYTES // len(groups)):
                 yield group, positions, stack
@@ -279,17 +352,18 @@ class Draws(tuple[Draw, ...]):
         return [preprocessor_of(chain.function.model, chain.shared) for chain in chains]
 
     def _grouped_by(self, kinds: dict[ModelFunction, Hashable]) -> list[DrawGroup]:
-        by_chain = {chain: DrawGroup(chain.function, {}, chain.shared) for chain in self.chains}
+        by_chain = {c: DrawGroup(c.function, {}, c.shared, self.cache) for c in self.chains}
         for position, draw in enumerate(self):
             by_chain[draw.chain].draws[position] = draw
         groups: list[DrawGroup] = []
+        by_kind: dict[Hashable, list[DrawGroup]] = {}
         for new in by_chain.values():
-            for index, old in enumerate(groups):
-                if kinds[old.function] == kinds[new.function] and (both := old.joined(new)):
-                    groups[index] = both
-                    break
-            else:
+            alike = by_kind.setdefault(kinds[new.function], [])
+            if not any(old.absorb(new) for old in alike[-_MOST_TRIED:]):
+                alike.append(new)
                 groups.append(new)
+        for group in groups:
+            group.draws = dict(sorted(group.draws.items()))
         return groups
 
 
@@ -300,6 +374,10 @@ def serialize_for_store(value: Any) -> Any:
     except (NotImplementedError, TypeError, ValueError):
         return None
     return None if holds_code(config) else config
+
+
+def _num_bytes_of(values: Values) -> int:
+    return sum(np.asarray(value).nbytes for value in values.values())
 
 
 def _overlaid(draw: Draw, values: Values) -> Values:

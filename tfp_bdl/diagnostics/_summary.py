@@ -261,6 +261,7 @@ class _Checkup:
             values[rows].var(axis=0).sum() / (record.temperature or 1)
             for rows, record in zip(self._chains, records, strict=True)
         ]
+        largest = max(variances)
         for chain, (rows, record) in enumerate(zip(self._chains, records, strict=True)):
             parameters = share = np.nan
             if record.temperature and record.num_data and not _is_cooled(self._draws[chain]):
@@ -269,7 +270,7 @@ class _Checkup:
             if np.ptp(values[rows], axis=0).max() <= rounding * np.abs(values[rows]).max():
                 share = 0.0
             elif _most_independent(self._draws[chain]) >= _report.FEWEST_TO_JUDGE:
-                share = variances[chain] / max(variances)
+                share = variances[chain] / largest
             self._add(chain, _report.check_spread, parameters, share)
 
     def _check_mixing(self, values: np.ndarray) -> None:
