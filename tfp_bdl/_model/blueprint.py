@@ -18,7 +18,7 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, is_variable, ops
+from tfp_bdl._backend import compiling, is_variable, ops, replicas
 from tfp_bdl._base import configs, silenced
 from tfp_bdl._keras import is_users_layer, keras_internals, refresh_normalization
 from tfp_bdl._model import identity, preprocessing
@@ -78,9 +78,10 @@ class Blueprint:
 
     def build(self, *, safe_mode: bool) -> keras.Model:
         """A new model, with freshly initialised weights. `safe_mode` refuses code in the config."""
-        model = model_from_config(self.config, self.custom_objects, safe_mode=safe_mode)
-        with keras_internals.in_safe_mode(safe_mode):
-            restore_state(model, self.state)
+        with replicas.locally():
+            model = model_from_config(self.config, self.custom_objects, safe_mode=safe_mode)
+            with keras_internals.in_safe_mode(safe_mode):
+                restore_state(model, self.state)
         if self.execution.get("jit_compile") is False:  # Left unset, it is True on a GPU.
             model.jit_compile = False
         if _layout(_describe_variables(model)) != _layout(self.variables):

@@ -341,9 +341,10 @@ class ModelFunction:
         def trace(specs: Nest) -> graphs.Program:
             arguments = weights, specs, compiling.spec([how.key_size], "uint32")
             forward = self._forward_by_example if how.by_example else self.forward
-            program = graphs.Program(
-                forward, arguments, xla=how.xla, autograph=True, tables=self.tables
-            )
+            with replicas.locally():  # A layout over several processes would make them all wait.
+                program = graphs.Program(
+                    forward, arguments, xla=how.xla, autograph=True, tables=self.tables
+                )
             self._note_squashed(map(programs.is_probability, program.outputs.values))
             if program.has_unseeded_noise:
                 self.has_noise = self.has_unseeded_noise = True

@@ -7,6 +7,7 @@ from typing import Any, Self
 import keras
 import numpy as np
 
+from tfp_bdl._backend import replicas
 from tfp_bdl._base import Inputs, Nest, PathLike, Targets, TensorLike, Verbose, checks, configs
 from tfp_bdl._model import PerHead, check_likelihood, read_compiled_loss
 from tfp_bdl._posterior import evaluation, sources
@@ -323,7 +324,8 @@ class Posterior:
         """
         level = checks.fraction("level", level, zero=False, one=False)
         require_posterior_likelihood(self._likelihood)
-        return served_model(*self._with_a_share(), self._likelihood, level)
+        with replicas.locally():
+            return served_model(*self._with_a_share(), self._likelihood, level)
 
     def reweight(
         self,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._backend import compiling, devices, replicas
+from tfp_bdl._backend import compiling, devices
 from tfp_bdl._base import Inputs, Nest, Progress, Targets, Tensor, Verbose, checks, sizes
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._model import Outputs, head_names, keys_of_mixture, per_head
@@ -97,8 +97,7 @@ class Passes:
         batches = map(draws.preprocessed, raw)
         first = next(batches)
         example, self._is_joined = streams.first_examples(first, 1), streams.is_joined(first)
-        with replicas.locally():
-            self.bytes_per_example, self._feature_bytes, self._work = _measure(draws, example)
+        self.bytes_per_example, self._feature_bytes, self._work = _measure(draws, example)
         self._batch_size, self._chunk_bytes = (
             batch_size,
             sizes.within(CHUNK_BYTES, devices.free_bytes()),
@@ -194,8 +193,7 @@ class Passes:
         may_pad = not pieces[0].is_joined and any(each.compiles_each_size for each in functions)
         if may_pad and all(each.takes_padding for each in functions):
             lengths = [self._padded(length, usual) for length in lengths]
-        with replicas.locally():
-            return Chunk(self.draws, pieces, lengths, self.bytes_per_example, self._progress)
+        return Chunk(self.draws, pieces, lengths, self.bytes_per_example, self._progress)
 
     def _padded(self, length: int, usual: int | None) -> int:
         """The commonest size that takes little more work, or else at most an eighth more."""
@@ -273,13 +271,12 @@ class Chunk:
         `noise` may give every draw of the posterior a key for the model's own noise. Without
         `shares_noise`, each example gets different noise from that key.
         """
-        with replicas.locally():
-            try:
-                return self._gathered(chosen, self._started(chosen, noise, shares_noise))
-            except Exception as error:
-                if not (devices.is_out_of_memory(error) and self._draws.cache.give_way()):
-                    raise
+        try:
             return self._gathered(chosen, self._started(chosen, noise, shares_noise))
+        except Exception as error:
+            if not (devices.is_out_of_memory(error) and self._draws.cache.give_way()):
+                raise
+        return self._gathered(chosen, self._started(chosen, noise, shares_noise))
 
     def draws_within(self, num_bytes: int) -> int:
         """About how many draws have outputs of this size: all, or one of a few numbers."""
