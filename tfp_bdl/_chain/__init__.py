@@ -25,7 +25,7 @@ from tfp_bdl._chain.loop import (
     Loop,
     can_compile_loop,
     has_stock_step,
-    suits_xla,
+    suits_vectorizing,
 )
 from tfp_bdl._chain.plan import Executions, Plan, Selection, count_draws, thin_evenly
 from tfp_bdl._chain.recorder import (

@@ -122,7 +122,7 @@ class Loop:
         self._model, self._likelihood, self._priors = model, likelihood, priors
         self._settings, self.shape = settings, shape
         self.axis = chain_axis.ChainAxis(shape.devices, shape.per_device)
-        self._strategy, self._uses_xla = replicas.strategy_for(model), suits_xla(model)
+        self._strategy, self._uses_xla = replicas.strategy_for(model), _suits_xla(model)
         # The update gains from XLA even where the model's pass does not.
         self._fused_step = compiling.jit(self._step, xla=compiling.has_xla())
         self._compiled: dict[Hashable, Callable[[Nest, Nest], Advanced]] = {}  # By batches' shapes.
@@ -282,7 +282,8 @@ class Loop:
     def _dynamics(self, varying: Nest) -> Dynamics:
         variables = self._model.trainable_weights
         sizes = [math.prod(variable.shape) for variable in variables]
-        rule = dataclasses.replace(self._settings.rule(sizes), **varying)
+        may_branch = self.shape.is_in_phase or self.shape.per_device == 1
+        rule = dataclasses.replace(self._settings.rule(sizes), may_branch=may_branch, **varying)
         priors, size = self._priors, self._settings.num_data
         return Dynamics(rule, variables, priors, size, is_fine_tuning=has_centres(priors))
 
@@ -308,7 +309,14 @@ def has_stock_step(model: keras.Model) -> bool:
     )
 
 
-def suits_xla(model: keras.Model) -> bool:
+def suits_vectorizing(model: keras.Model) -> bool:
+    """Whether chains gain from being vectorised. On a CPU they do not."""
+    layers = keras_internals.all_layers(model)
+    is_possible = _suits_xla(model) and all(map(chain_axis.can_vectorize, layers))
+    return compiling.has_accelerator() and is_possible and not replicas.strategy_for(model)
+
+
+def _suits_xla(model: keras.Model) -> bool:
     """On a CPU, XLA's convolutions are several times slower than TensorFlow's own."""
     layers = keras_internals.all_layers(model)
     convolves = any(hasattr(layer, "kernel_size") for layer in layers)

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from tfp_bdl._backend import chain_axis, compiling, devices, replicas
-from tfp_bdl._chain import GroupShape, Loop, suits_xla
+from tfp_bdl._chain import GroupShape, Loop, suits_vectorizing
 from tfp_bdl._data import streams
 from tfp_bdl._inference.chain import Group, Planned, RunningChain
 from tfp_bdl._inference.data import TrainingData
@@ -169,8 +169,8 @@ class InGroups:
         model, is_streamed = chain.start.model, self._feed.is_streamed
         if replicas.strategy_for(model) or (is_streamed and self._data.is_used_up):
             return GroupShape()
-        # Vectorising gains nothing on a CPU, or where each chain has its own rows to be read.
-        if is_streamed or not (compiling.has_accelerator() and suits_xla(model)):
+        # Where each chain has its own rows to be read, more chains would only wait for them.
+        if is_streamed or not suits_vectorizing(model):
             return GroupShape(chain_axis.count_devices())
         needed = self._bytes_of_a_chain(model, chain.recipe.batch_size)
         fitting = _SHARE_OF_DEVICE * (devices.free_bytes() or _BYTES_IF_UNKNOWN) // needed

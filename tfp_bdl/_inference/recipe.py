@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
+from tfp_bdl._backend import chain_axis, compiling, replicas
 from tfp_bdl._base import checks
 from tfp_bdl._chain import (
     Plan,
@@ -23,6 +24,7 @@ from tfp_bdl._chain import (
     is_classifier,
     is_linear,
     may_be_cooled,
+    suits_vectorizing,
 )
 from tfp_bdl._data import Rows, arrays, streams
 from tfp_bdl._inference.data import InMemory, TrainingData
@@ -36,6 +38,10 @@ from tfp_bdl.likelihoods import Likelihoods
 _PER_STEP, _PER_WEIGHT, _PER_ACTIVATION, _PER_MULTIPLICATION = 3e-5, 1e-8, 5e-9, 5e-11
 # A cooled chain mostly optimises, so it gains little from length, and pilots may come before it.
 _SECONDS_OF_A_CHAIN, _SECONDS_OF_A_COOLED_CHAIN = 18.0, 2.0
+
+USUAL_CHAINS, _MOST_FREE_CHAINS, _MOST_CHAINS = 4, 16, 32  # More would slow every prediction.
+# One core's seconds for the work that an accelerator does while it launches a step's kernels.
+_FREE_SECONDS = 0.02
 
 _FEWEST_STEPS, _SHORT_RUN, _LONG_RUN, _LONGEST_RUN = 40, 1700, 12_000, 40_000
 _LONGEST_COOLED_RUN = 6000  # Below that, it takes a step for each weight.
@@ -176,6 +182,21 @@ class Planner:
             is_weighted=data.some.sample_weight is not None,
             has_control_variates=has_control_variates,
         )
+
+    def count_chains(self, recipe: Recipe, processes: int) -> int:
+        """How many chains to run by default, if so many processes share them.
+
+        No accelerator is left without a chain, and one that is far from busy gets several.
+        """
+        model, places, free = self.models[0], processes, 0.0
+        is_compiled = can_compile_loop(model) and self.data.is_regular and not self.has_callbacks
+        is_dealt = is_compiled and not (replicas.strategy_for(model) or self.data.is_used_up)
+        if is_dealt and compiling.has_accelerator():
+            places *= chain_axis.count_devices()
+        if is_dealt and suits_vectorizing(model) and self.data.rows is not None:
+            free = _FREE_SECONDS // self.cost.of_a_step(recipe.batch_size)
+        wanted = np.clip(free * places, USUAL_CHAINS, _MOST_FREE_CHAINS)
+        return min(places * math.ceil(wanted / places), _MOST_CHAINS)
 
     @property
     def _weights(self) -> int:

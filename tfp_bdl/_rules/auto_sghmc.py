@@ -12,12 +12,15 @@ called the roughness, and the bound is called the allowance.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
+import keras
+
 from tfp_bdl._backend import ops
-from tfp_bdl._base import Tensor, checks, warn
+from tfp_bdl._base import Nest, Tensor, checks, warn
 from tfp_bdl._rules import descent
 from tfp_bdl._rules.rule import Cycles, Rule, Stages, Step
 
@@ -169,6 +172,8 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
         largest_step_size: A cap, for a weight whose gradient never changes, so that d is 0.
         unit_temperature: A step's temperature when the user's is 1.
         sizes: The number of weights in each variable of the model.
+        may_branch: False computes every stage's update and selects one, as vectorised chains must
+            if they differ in their `lengths`.
     """
 
     cycles: Cycles
@@ -181,6 +186,7 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
     unit_temperature: float
     sizes: tuple[int, ...] = ()
     full_batch: bool = False
+    may_branch: bool = True
 
     def init(self, weights: Tensor) -> AdaptiveState:
         return AdaptiveState(*[ops.zeros_like(weights)] * 4)
@@ -194,13 +200,13 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
             squared_change - state.roughness
         )
         roughness = ops.maximum(roughness, squared_change / _LARGEST_JUMP + _TINY)
-        roughness = ops.cond(
+        roughness = self._either(
             self._has_just_optimised(step),
             lambda: _catch_up(roughness, squared_change, step),
             lambda: roughness,
         )
         state = AdaptiveState(state.momenta, gradient, origin, roughness)
-        displacement, momenta, roughness = ops.cond(
+        displacement, momenta, roughness = self._either(
             self.is_optimising(step),
             lambda: self._optimise(state, weights, noise, step),
             lambda: self._sample(state, noise, step),
@@ -282,6 +288,14 @@ class AdaptiveHamiltonian(Rule[AdaptiveState]):
             momentum=self._momentum(step),
         )
         return displacement, momenta, state.roughness
+
+    def _either(
+        self, condition: Tensor, if_true: Callable[[], Nest], if_false: Callable[[], Nest]
+    ) -> Nest:
+        if self.may_branch:
+            return ops.cond(condition, if_true, if_false)
+        select = functools.partial(ops.where, condition)
+        return keras.tree.map_structure(select, if_true(), if_false())
 
     def _age(self, step: Step) -> Tensor:
         """How many steps of the cycle came before."""

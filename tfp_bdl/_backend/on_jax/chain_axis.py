@@ -18,6 +18,10 @@ def count_devices() -> int:
     return len(_devices())
 
 
+def can_vectorize(layer: keras.Layer) -> bool:
+    return True
+
+
 class ChainAxis:
     def __init__(self, devices: int, per_device: int) -> None:
         self._per_device = per_device

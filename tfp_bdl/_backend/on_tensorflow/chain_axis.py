@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfp_bdl._backend.on_tensorflow import compiling
@@ -13,6 +14,12 @@ from tfp_bdl._base import Nest
 def count_devices() -> int:
     """Over how many devices this process can spread chains. TensorFlow uses its default one."""
     return 1
+
+
+def can_vectorize(layer: keras.Layer) -> bool:
+    """TensorFlow would convolve for one chain after another, and fails on a loop's gradient."""
+    loops = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
+    return not (loops or hasattr(layer, "kernel_size"))
 
 
 class ChainAxis:
@@ -34,8 +41,8 @@ class ChainAxis:
     ) -> Callable[[Nest, Nest], Nest]:
         """Maps `function(own, shared)` over the chains, for arguments like these.
 
-        `own` and the result are stacked. An operation that TensorFlow cannot vectorise, such as a
-        convolution or a random draw, runs for one chain after another inside the same program.
+        `own` and the result are stacked. An operation that TensorFlow cannot vectorise, such as
+        Dropout's draw, runs for one chain after another inside the same program.
         """
 
         @compiling.without_autograph

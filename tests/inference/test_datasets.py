@@ -1,0 +1,66 @@
+"""`sample` on a dataset, through the compiled loop."""
+
+import itertools
+
+import keras
+import numpy as np
+import pytest
+
+import tfp_bdl as bdl
+from tests import methods
+from tests.backends import tf
+from tests.inference.test_groups import X, Y, assert_same, sample
+from tfp_bdl._inference.data import read
+from tfp_bdl._inference.fitted import ThroughFit
+
+pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
+
+WEIGHTS = np.random.default_rng(0).uniform(0, 2, len(Y)).astype("float32")
+
+
+def test_held_and_streamed_batches_give_the_draws_of_fit_with_a_short_last_batch(monkeypatch):
+    data = bdl.batches(X, Y, sample_weight=WEIGHTS, batch_size=16)
+    mapped, options = data.map(lambda *batch: batch), {"y": None, "chains": 2}
+    assert [read(each, None, None, None).rows is None for each in (data, mapped)] == [False, True]
+    expected = sample(x=data, callbacks=[keras.callbacks.Callback()], **options)
+    monkeypatch.setattr(ThroughFit, "run", None)
+    for each in data, mapped:
+        assert_same(sample(x=each, **options), expected)
+
+
+def test_only_a_pipeline_that_just_shuffles_is_held_in_memory():
+    rows = tf.data.Dataset.from_tensor_slices((X, Y))
+
+    def held(dataset, num_data=None):
+        return read(dataset, None, None, num_data).rows
+
+    first, second = (held(rows.shuffle(50, seed).batch(16)) for seed in range(2))
+    np.testing.assert_equal(first, second)
+    np.testing.assert_equal(np.unique(np.c_[first[:2]], axis=0), np.unique(np.c_[X, Y], axis=0))
+
+    def augment(x, y):
+        return x + tf.cast(tf.random.uniform([]) < 0.1, x.dtype), y
+
+    assert held(rows.map(augment).shuffle(50).batch(16)) is None
+    assert held(rows.batch(16).shuffle(4), 50) is None  # Its batches are the user's own.
+    assert held(rows.shuffle(50).batch(16, drop_remainder=True), 50) is None
+
+
+def test_a_generator_loses_no_batch_and_may_change_its_batches_shape(monkeypatch):
+    def batches():
+        for step in itertools.count():
+            given.append(step)
+            rows = np.random.default_rng(step).permutation(50)[:16]
+            yield np.repeat(X[rows, None], 1 + (changes and step % 50 > 40), 1), Y[rows]
+
+    def make():
+        pooling, dense = keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(3)
+        return keras.Sequential([keras.Input((None, 4)), pooling, dense])
+
+    monkeypatch.setattr(ThroughFit, "run", None)
+    found = []
+    for changes in False, True:  # noqa: B007
+        given = []
+        found.append(sample(make, batches(), None, num_data=48, chains=2))
+        assert len(given) == 1 + 2 * 60  # The first batch shows what the data is like.
+    np.testing.assert_allclose(*map(methods.all_weights, found), atol=2e-4)
