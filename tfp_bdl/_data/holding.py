@@ -1,9 +1,11 @@
 """Reading a dataset into memory, if each of its epochs is only a new shuffle of the same rows."""
 
+import itertools
+from collections.abc import Iterator
+
 import keras
 import numpy as np
 
-from tfp_bdl._base import Inputs
 from tfp_bdl._data import arrays, streams
 from tfp_bdl._data.fingerprint import hash_examples
 from tfp_bdl._data.streams import Rows
@@ -11,26 +13,31 @@ from tfp_bdl._data.streams import Rows
 _MOST_BYTES = 2**28
 
 
-def reshuffled_rows(dataset: Inputs) -> Rows | None:
-    """The dataset's examples, in an order that does not depend on its shuffling.
+def reshuffled_rows(epochs: Iterator[Rows], count: int) -> Rows | None:
+    """A dataset's examples, in an order that its shuffling does not change.
 
-    It is None if they are too many, or if two passes show that the dataset does more than shuffle
+    It is None if they are too many, or if two epochs show that the dataset does more than shuffle
     them: it changes them, as augmentation does, or it keeps the same ones together in a batch.
+
+    Args:
+        epochs: The batches of successive epochs, from one iterator. Under a global seed, each new
+            iterator of `tf.data` would repeat the first one's random augmentation.
+        count: The number of batches in an epoch.
     """
-    if (first := _sorted_pass(dataset)) is None or (second := _sorted_pass(dataset)) is None:
+    first = _sorted_epoch(epochs, count)
+    if first is None or (second := _sorted_epoch(epochs, count)) is None:
         return None
     (rows, batches), (again, other_batches) = first, second
     if arrays.digest(rows) != arrays.digest(again):
         return None
     pairings = set(zip(batches.tolist(), other_batches.tolist(), strict=True))
-    count = batches.max() + 1
     return rows if count == 1 or len(pairings) > count else None
 
 
-def _sorted_pass(dataset: Inputs) -> tuple[Rows, np.ndarray] | None:
+def _sorted_epoch(batches: Iterator[Rows], count: int) -> tuple[Rows, np.ndarray] | None:
     """The examples in the order of their hashes, and the number of each one's batch."""
-    count, parts = arrays.count_batches(dataset, 1) or 1, []
-    for batch in streams.weighted(dataset, None, None, 1):
+    parts = []
+    for batch in itertools.islice(batches, count):
         if arrays.count_bytes(batch) * count > _MOST_BYTES:
             return None
         parts.append(batch)

@@ -213,11 +213,11 @@ class Stream(TrainingData):
             is_whole = source.contents.examples == self.size
             if is_whole and per_epoch == self.steps_per_epoch(self._batch_size):
                 return Rows(*keras.tree.map_structure(np.asarray, source.order.arrays))
-        # A `PyDataset` is the user's code, which may change its examples in any later epoch.
-        is_pipeline = datasets.is_tf_dataset(source) and not self.has_one_position
-        if is_pipeline and self._is_evenly_batched and self.is_regular:
-            return reshuffled_rows(source)
-        return None
+        # Whatever is built on `tfp_bdl.batches` must keep its order, for a run to resume exactly.
+        if self.has_one_position or not (self._is_evenly_batched and self.is_regular):
+            return None
+        epochs = self.read(self._batch_size, 0, 0, is_trial=False)
+        return reshuffled_rows(epochs, self.steps_per_epoch(self._batch_size))
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._num_batches or -(-self.size // batch_size)
