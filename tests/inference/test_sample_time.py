@@ -7,6 +7,7 @@ import pytest
 import tfp_bdl as bdl
 from tests import methods, problems
 from tests.inference.test_exact import COPIES, whitened
+from tfp_bdl._backend import Team
 from tfp_bdl._chain import Loop
 from tfp_bdl._inference import budget, grouped, job, recipe
 from tfp_bdl._inference.data import read
@@ -77,7 +78,8 @@ def test_a_small_budget_takes_smaller_batches_and_no_pilots(seconds, has_pilots,
     x, y = problems.classification(400)
     model = keras.Sequential([problems.dense(20), problems.dense(inputs=20)])
     asked = Asked(bdl.likelihoods.Categorical(), "auto", 1, None, None, None, True, False)
-    run = job.Job.prepare(FromScratch(model), asked, read(x, y, None, None), None, [], None, 0)
+    data = read(x, y, None, None)
+    run = job.Job.prepare(FromScratch(model), asked, data, None, [], None, 0, Team())
     usual = run.recipe.batch_size
 
     def seconds_for(epochs):

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -34,6 +34,10 @@ class Team:
     @property
     def is_chief(self) -> bool:
         return self.index == 0
+
+    def own_share(self, items: Sequence[_Result]) -> Sequence[_Result]:
+        """The independent jobs that fall to this process. Processes in step all do each."""
+        return items if self.are_in_step else items[self.index :: self.count]
 
     def exchange(self, content: bytes) -> list[bytes]:
         """Waits for every process's `content`."""

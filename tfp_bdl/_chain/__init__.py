@@ -1,6 +1,6 @@
 """A Markov chain: its state, its step, and the recording of its draws."""
 
-from tfp_bdl._chain.checkpoint import Checkpoint, RunDirectory
+from tfp_bdl._chain.checkpoint import Checkpoint, RunDirectory, RunStore
 from tfp_bdl._chain.defaults import (
     ENSEMBLE_TEMPERATURE,
     augments,

@@ -12,7 +12,15 @@ import numpy as np
 
 from tfp_bdl._base import checks
 from tfp_bdl._model import Identity, change_between
-from tfp_bdl._store import Chain, ChainFolder, Store, read_arrays, read_header, write_arrays
+from tfp_bdl._store import (
+    CHECKPOINT,
+    Chain,
+    ChainFolder,
+    Store,
+    read_arrays,
+    read_header,
+    write_arrays,
+)
 from tfp_bdl.likelihoods import Likelihoods
 
 _VERSION = 1
@@ -21,8 +29,8 @@ _VERSION = 1
 class Checkpoint:
     """A directory's `backup.npz`: a JSON header and a list of arrays, replaced as a whole."""
 
-    def __init__(self, directory: Path) -> None:
-        self.path = directory / "backup.npz"
+    def __init__(self, directory: Path, *, after_write: Callable[[], None] = lambda: None) -> None:
+        self.path, self._after_write = directory / CHECKPOINT, after_write
 
     def read_header(self) -> dict[str, Any] | None:
         """None if there is no checkpoint yet."""
@@ -40,25 +48,18 @@ class Checkpoint:
     def write(self, header: dict[str, Any], values: Sequence[Any]) -> None:
         """`values` may be variables or tensors, which are copied one at a time."""
         write_arrays(self.path, dict(enumerate(values)), header | {"version": _VERSION})
+        self._after_write()
 
 
-class RunDirectory:
-    """The store that a run streams its draws to. It is locked until it is closed.
+class RunStore:
+    """The store that a run streams its draws to.
 
     A run first notes its identity in `start.json`, with `begin`. The directory becomes a store only
     with `create`, so a run that is killed between the two leaves nothing to load.
-
-    Args:
-        path: The directory.
-        has_ended: Tells whether the run is over, if it can end without a call of `close`.
     """
 
-    def __init__(self, path: Path, *, has_ended: Callable[[], bool] | None = None) -> None:
-        self.store = Store(path)
-        self._lock = self.store.lock(is_abandoned=has_ended)
-
-    def close(self) -> None:
-        self._lock.release()
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     def begin(self, start: dict[str, Any]) -> None:
         self.store.remove_empty_folders()
@@ -86,3 +87,19 @@ class RunDirectory:
 
     def refusal(self, rule: str) -> FileExistsError:
         return FileExistsError(checks.message("directory", rule, str(self.store.path)))
+
+
+class RunDirectory(RunStore):
+    """A run's store with one writer. It is locked until it is closed.
+
+    Args:
+        path: The directory.
+        has_ended: Tells whether the run is over, if it can end without a call of `close`.
+    """
+
+    def __init__(self, path: Path, *, has_ended: Callable[[], bool] | None = None) -> None:
+        super().__init__(Store(path))
+        self._lock = self.store.lock(is_abandoned=has_ended)
+
+    def close(self) -> None:
+        self._lock.release()

@@ -4,16 +4,19 @@ Its `start.json` holds the `call`, which is what the user gave, and what `sample
 A later call must match the first and takes over the second, so that no default can change a run.
 """
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import keras
 
 from tfp_bdl import priors
-from tfp_bdl._chain import Checkpoint, Recorder, RunDirectory
+from tfp_bdl._backend import Team
+from tfp_bdl._base import PathLike, checks
+from tfp_bdl._chain import Checkpoint, Recorder, RunStore
 from tfp_bdl._data import Rows, arrays
 from tfp_bdl._inference.data import InMemory, TrainingData, fingerprint_of
 from tfp_bdl._inference.models import Standardization, read_priors
@@ -26,7 +29,7 @@ from tfp_bdl._model import (
     outline_of,
     warn_of_unknown_data,
 )
-from tfp_bdl._store import Chain, ChainFolder, migrations
+from tfp_bdl._store import Chain, ChainFolder, Place, migrations, place_of
 from tfp_bdl._units import Units
 from tfp_bdl.likelihoods import Likelihoods
 
@@ -35,12 +38,33 @@ _BY_CHAIN = ("model", "given weights", "prior")
 _AUTO = "auto"
 
 
-class SampleDirectory(RunDirectory):
-    """A store of the draws so far, with a checkpoint in each chain's folder."""
+class SampleDirectory(RunStore):
+    """A store of the draws so far, with a checkpoint in each chain's folder.
 
-    def __init__(self, path: Path, data: TrainingData) -> None:
-        super().__init__(path)
-        self._data = data
+    The chief writes what the chains share, and each process the folders of its own chains. Every
+    process must make the same calls.
+    """
+
+    def __init__(self, place: Place, data: TrainingData, team: Team) -> None:
+        super().__init__(place.store)
+        self._place, self._data, self._team = place, data, team
+        self._own: Sequence[ChainFolder] = []  # Those that this process writes.
+
+    @classmethod
+    @contextlib.contextmanager
+    def opened(cls, directory: PathLike, data: TrainingData, team: Team) -> Iterator[Self]:
+        """It is locked in the block."""
+        with place_of(directory) as place, contextlib.ExitStack() as stack:
+
+            def lock() -> None:
+                stack.callback(place.store.lock(team.index).release)
+
+            team.on_chief(lock)
+            if team.are_several:
+                _require_shared(place, team)
+                team.on_each(lambda: None if team.is_chief else lock())
+            team.on_each(place.fetch_outline)
+            yield cls(place, data, team)
 
     @property
     def has_run(self) -> bool:
@@ -67,9 +91,13 @@ class SampleDirectory(RunDirectory):
 
     def claim(self, call: dict[str, Any]) -> None:
         """Refuses the directory of another call. `call` is this one's identity."""
-        self._call = call = json.loads(json.dumps(call))
-        if not self.has_run:
-            return
+        self._call = json.loads(json.dumps(call))
+        if self.has_run:
+            self._require_stored(self._call)
+        name = self._team.from_chief(uuid.uuid4().hex)
+        self._team.on_each(lambda: self._place.take_over(name, is_chief=self._team.is_chief))
+
+    def _require_stored(self, call: dict[str, Any]) -> None:
         stored, recipe, data = self._start["call"], self.recipe, self._data
         stored = stored | {"chains": max(len(self._folders), len(call["model"]))}
         current = call | {"chains": len(call["model"])}
@@ -88,7 +116,7 @@ class SampleDirectory(RunDirectory):
         self.require_same(stored, current, _RULE)
         name, steps = "steps in an epoch", data.steps_per_epoch(recipe.batch_size)
         self.require_same({name: recipe.steps_per_epoch}, {name: steps}, _RULE)
-        warn_of_unknown_data(stored, current, self.store.path)
+        warn_of_unknown_data(stored, current, self._place.name)
 
     def priors(self, index: int, model: keras.Model) -> list[priors.Prior | None] | None:
         """Those that were chosen for this chain, or for one like it. `claim` comes first."""
@@ -110,22 +138,62 @@ class SampleDirectory(RunDirectory):
 
     def open_chains(
         self, chains: Sequence[Chain], likelihood: Likelihoods, chosen: dict[str, Any]
-    ) -> list[tuple[Recorder, Checkpoint]]:
-        """Each chain's recorder and checkpoint. The first call stores `chosen` for later ones."""
+    ) -> list[tuple[Recorder, Checkpoint | None]]:
+        """Each chain's recorder and, if this process runs it, its checkpoint.
+
+        The first call stores `chosen` for later ones.
+        """
+        team, place = self._team, self._place
+        team.on_chief(lambda: self._add_chains(chains, likelihood, chosen))
+        if not team.is_chief:
+            place.fetch_outline()
+        for stale in ("_start", "_folders"):
+            vars(self).pop(stale, None)
+        folders = self._folders
+        place.fetch_chains(own := team.own_share(folders))
+        if team.are_in_step and not team.is_chief:  # It takes the chief's steps, in a copy.
+            own = folders = self.store.copy().folders()
+        else:
+            self._own = own
+        if team.are_in_step:
+            team.wait()  # The chief is about to change what the others copy.
+        return [
+            (
+                Recorder(folder.read_chain(chain.function), folder),
+                self._checkpoint(folder) if folder in own else None,
+            )
+            for folder, chain in zip(folders, chains, strict=True)
+        ]
+
+    def flush(self) -> None:
+        """Returns once what this process has written would survive its end."""
+        self._place.flush(self._own)
+
+    def load_draws(self, recorders: dict[int, Recorder]) -> None:
+        """Reads what other processes have written, for the chains at these positions."""
+        self._place.fetch_chains([self._folders[index] for index in recorders])
+        for index, recorder in recorders.items():
+            recorder.chain.optimized = self._folders[index].read_optimized()
+            recorder.load()
+
+    def _checkpoint(self, folder: ChainFolder) -> Checkpoint:
+        if folder not in self._own:
+            return Checkpoint(folder.path)
+        return Checkpoint(folder.path, after_write=lambda: self._place.publish_soon(folder))
+
+    def _add_chains(
+        self, chains: Sequence[Chain], likelihood: Likelihoods, chosen: dict[str, Any]
+    ) -> None:
         if not self.has_run:
             self.begin({"call": self._call, "chosen": chosen})
-            self.create(chains, likelihood)
+            self._place.publish_outline(self.create(chains, likelihood))
         elif added := chains[len(self._folders) :]:
             call = self._start["call"] | {
                 key: self._call[key] for key in _BY_CHAIN if self._call[key] != _AUTO
             }
             self._start["chosen"]["earlier_chains"] = len(self._folders)
             self.store.write_start({"call": call, "chosen": self._start["chosen"]})
-            self.create(added, likelihood, after=self._folders)
-        return [
-            (Recorder(folder.read_chain(chain.function), folder), Checkpoint(folder.path))
-            for folder, chain in zip(self.store.folders(), chains, strict=True)
-        ]
+            self._place.publish_outline(self.create(added, likelihood, after=self._folders))
 
     @functools.cached_property
     def _folders(self) -> list[ChainFolder]:
@@ -149,6 +217,19 @@ class SampleDirectory(RunDirectory):
         models = [{"model": each} for each in self._call["model"].values()]
         pairs = zip(self._folders, models, strict=False)
         return next((f for f, model in pairs if not change_between(model, models[index])), None)
+
+
+def _require_shared(place: Place, team: Team) -> None:
+    mark = team.from_chief(f".shared-{uuid.uuid4().hex[:12]}")
+    team.on_chief(lambda: place.add_mark(mark))
+    sees = team.on_each(lambda: place.has_mark(mark))
+    team.on_chief(lambda: place.remove_mark(mark))
+    if not all(sees):
+        rule = (
+            "on a disk that all the processes share, or a bucket's address, but process "
+            f"{sees.index(False)} does not see what process 0 writes there"
+        )
+        raise ValueError(checks.message("directory", rule, place.name))
 
 
 def identify_call(

@@ -13,7 +13,8 @@ from tfp_bdl import distribute, priors
 from tfp_bdl._backend import replicas
 from tfp_bdl._base import Inputs, Logs, Nest, warn
 from tfp_bdl._chain import RunState
-from tfp_bdl._data import Rows, streams
+from tfp_bdl._data import Rows, arrays, streams
+from tfp_bdl._data import batches as make_batches
 from tfp_bdl._inference.chain import Group, Planned, RunningChain
 from tfp_bdl._inference.data import TrainingData
 from tfp_bdl._keras import datasets, fitting
@@ -21,6 +22,7 @@ from tfp_bdl._model import (
     ADDED_LOSS,
     ModelFunction,
     copy_model,
+    global_seeds,
     has_preprocessor,
     head_names,
     head_targets,
@@ -85,7 +87,8 @@ class ThroughFit:
 
     def _compile(self, chain: RunningChain) -> keras.Model:
         original = chain.start.model
-        with replicas.scope_of(original):
+        # Workers must make equal variables, and a copy draws new seeds.
+        with replicas.scope_of(original), global_seeds(chain.start.seed):
             model = original
             if self._copies:
                 model = wrap_in_units(copy_model(network_of(original)), units_of(original))
@@ -115,6 +118,7 @@ class ThroughFit:
             fit = functools.partial(
                 _fit_with_preprocessor, model, seeds=seeds, validation_batch_size=recipe.batch_size
             )
+        held_out = _for_workers(self._validation_data, recipe.batch_size)
         with contextlib.suppress(_DivergedError):
             fit(
                 _with_weights_in_order(data, chain.start.function),
@@ -122,10 +126,20 @@ class ThroughFit:
                 epochs=recipe.steps // per_epoch,
                 steps_per_epoch=per_epoch,
                 callbacks=[_Follower(chain, variables, report), *self._callbacks],
-                validation_data=_with_weights_in_order(self._validation_data, chain.start.function),
+                validation_data=_with_weights_in_order(held_out, chain.start.function),
                 shuffle=False,
                 verbose=0,
             )
+
+
+def _for_workers(held_out: Inputs, batch_size: int) -> Inputs:
+    """JAX's processes can split only even batches, so arrays lose the few rows that are over."""
+    if not isinstance(held_out, tuple) or replicas.even_size(1) == 1:
+        return held_out
+    rows = Rows(*held_out)
+    size = arrays.count_examples(x=rows.x)
+    x, y, weights = arrays.take(rows, np.arange(replicas.even_size(size)) % size)
+    return make_batches(x, y, sample_weight=weights, batch_size=batch_size, seed=0)
 
 
 def _with_weights_in_order(data: Inputs, function: ModelFunction) -> Inputs:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import keras
 
 from tfp_bdl import priors
+from tfp_bdl._backend import Team
 from tfp_bdl._base import Progress, Verbose
 from tfp_bdl._chain import Recorder, can_compile_loop, default_priors, is_classifier, new_chain
 from tfp_bdl._data import Rows, arrays, streams
@@ -30,12 +31,13 @@ from tfp_bdl._inference.models import (
     start_chains,
 )
 from tfp_bdl._inference.origins import Asked, CarriedOn, FromScratch
+from tfp_bdl._inference.shares import are_alike, require_same_call
 from tfp_bdl._inference.table_recipe import TablePlanner
 from tfp_bdl._model import BATCH_NORM_BATCH_FACTOR, for_last_activations, preprocessor_of
 from tfp_bdl._posterior import BATCH_SIZE, Posterior
 from tfp_bdl._store import Chain
 from tfp_bdl._tables import TableNetwork
-from tfp_bdl._units import network_of, trained_weights, units_of, with_floors, wrap_in_units
+from tfp_bdl._units import Units, network_of, trained_weights, units_of, with_floors, wrap_in_units
 from tfp_bdl.likelihoods import Likelihoods
 
 _BATCHES_TO_CHECK, _MOST_ROWS_AT_A_TIME = 256, 4096  # For the first pass over the data.
@@ -54,6 +56,8 @@ class Job:
         is_resumed: Whether `recipe` is a directory's, and so cannot change.
         is_by_budget: Whether `max_seconds` set the length.
         pilots: Any chains that choose the temperature.
+        are_pilots_chiefs: Whether the chief runs all of them.
+        team: The processes that make the call.
         pilot_epochs: The epochs that those chains have taken, in all.
     """
 
@@ -72,9 +76,11 @@ class Job:
     is_users_model: bool
     is_resumed: bool
     pilots: piloting.Pilots | None
+    are_pilots_chiefs: bool
     has_noise_floor: bool
     is_by_budget: bool
     pilot_epochs: int
+    team: Team
 
     @classmethod
     def prepare(
@@ -86,6 +92,7 @@ class Job:
         callbacks: Sequence[keras.callbacks.Callback],
         directory: SampleDirectory | None,
         seed: int,
+        team: Team,
     ) -> Self:
         """Bad input raises here, before any step. What `directory` chose earlier is kept."""
         seeds = origin.seeds(seed, asked.chains)
@@ -102,9 +109,12 @@ class Job:
         }
 
         def claim(epochs: int) -> None:
+            if directory is None and not team.are_several:
+                return
+            given = origin.hash_given_weights(models)
+            call = identify_call(models, given, as_given, asked, data, held_out, epochs)
+            require_same_call(team, call | {"chains": len(models)})
             if directory is not None:
-                given = origin.hash_given_weights(models)
-                call = identify_call(models, given, as_given, asked, data, held_out, epochs)
                 directory.claim(call | {"seed": seed})
 
         def priors_of(model: keras.Model) -> list[priors.Prior | None]:
@@ -132,6 +142,7 @@ class Job:
         recipe = stored.recipe if stored else planner.choose(**asked.for_recipe())
         if not stored:
             claim(recipe.epochs)
+        recipe = recipes.Recipe.from_json(team.from_chief(recipe.as_json()))
         batches = data.excerpt(BATCH_NORM_BATCH_FACTOR * recipe.batch_size)
         standardize = functools.partial(
             origin.standardization,
@@ -140,6 +151,9 @@ class Job:
             has_own_prior=not isinstance(asked.prior, str),
         )
         found = stored.standardization(models, standardize) if stored else standardize(models)
+        # They are measured on an excerpt, which a dataset may shuffle otherwise on each process.
+        chiefs, floors = team.from_chief((list(map(dataclasses.asdict, found.units)), found.floors))
+        found = Standardization([Units(**each) for each in chiefs], floors)
         units = dict(zip(models, found.units, strict=True))
         wrapped = {model: wrap_in_units(model, each) for model, each in units.items()}
         likelihood = with_floors(likelihood, found.floors)
@@ -148,6 +162,10 @@ class Job:
             loss = score(first, likelihood, data.to_check())
 
         starts = start_chains(first, [wrapped[m] for m in models], seeds, priors_of, data.some)
+        if team.are_several and isinstance(asked.prior, str):
+            distinct = {id(prior): prior for start in starts for prior in start.priors}
+            centres = [getattr(prior, "loc", 0) for prior in distinct.values()]
+            require_same_call(team, {"hash of the trained weights": arrays.digest(centres)})
         unfitted, starts = origin.unfitted(starts), origin.moved(starts)
         pilot_starts = unfitted if held_out is None else starts
         inputs = batches if any(start.refresher for start in starts) else []
@@ -161,15 +179,19 @@ class Job:
         if tunes:
             is_free = isinstance(origin, FromScratch) and (asked.has_budget or not asked.epochs)
             pilots = piloting.Pilots.of(planner, held_out, pilot_starts, may_stop_early=is_free)
+        # Pilots would train on the rows that score them, if the processes held out different ones.
+        has_one_split = held_out is not None or are_alike(team, pilots.held_out if pilots else [])
         return cls(
             *(asked, data, held_out, callbacks, inputs, likelihood, found, starts, recipe, planner),
             seed=seed,
-            first_loss=loss,
+            first_loss=team.from_chief(loss),
+            team=team,
+            are_pilots_chiefs=not has_one_split,
             is_users_model=origin.is_users(models),
             is_resumed=bool(stored),
             is_by_budget=bool(stored and stored.settings.get("is_by_budget")),
             pilot_epochs=pilot_epochs,
-            pilots=pilots,
+            pilots=pilots if has_one_split or not team.are_in_step else None,
             has_noise_floor=any(found.floors) or origin.has_floor(asked.likelihood),
         )
 
@@ -192,19 +214,24 @@ class Job:
         return self.planner.choose(**self.asked.for_recipe() | kept | changes)
 
     def stages(self, epochs: int, verbose: Verbose) -> list[Stage]:
-        """Any pilot chains, and then the chains, if all have this length."""
+        """The chief's share of any pilot chains, and then of the chains, of this length."""
         recipe = self.recipe_with(epochs=epochs)
-        last = self.last_stage([Planned(start, recipe) for start in self.starts], verbose)
+        own = self.team.own_share(self.starts)
+        last = self.last_stage([Planned(start, recipe) for start in own], verbose)
         if self.pilots is None:
             return [last]
         trial, predicted = self.pilots.recipes(self.recipe)[0], self._count(self.pilots.held_out)
         predicted *= piloting.MOST_SCORINGS if self.starts[1:] else 1
-        return [Stage(self.pilots_runner, self.pilots.plan(recipe), trial, predicted), last]
+        planned = self.pilots.plan(recipe)
+        pilots = planned if self.are_pilots_chiefs else self.team.own_share(planned)
+        predicted = predicted * len(planned) // len(pilots)  # It predicts with every share.
+        return [Stage(self.pilots_runner, pilots, trial, predicted), last]
 
     def last_stage(self, chains: Sequence[Planned], verbose: Verbose) -> Stage:
         """With the predictions that the closing line makes."""
         rows = self._count(self.held_out) or streams.count_examples(self.data.some)
         predicted = min(rows, MOST_ROWS_IN_CLOSING) if verbose else 0
+        predicted = predicted * len(self.starts) // len(self.team.own_share(self.starts))
         return Stage(self.runner, chains, self.recipe, predicted)
 
     def fit_into(self, budget: Budget, seconds_for: Callable[[int], float]) -> None:
@@ -230,6 +257,13 @@ class Job:
         self.recipe = self.recipe_with(epochs=epochs)
         self.is_by_budget = epochs != self.asked.epochs
 
+    def follow_chiefs_plan(self) -> None:
+        """After the chief alone has called `fit_into`."""
+        own = self.recipe.as_json(), self.pilots is not None, self.is_by_budget
+        plan, has_pilots, self.is_by_budget = self.team.from_chief(own)
+        self.recipe = recipes.Recipe.from_json(plan)
+        self.pilots = self.pilots if has_pilots else None
+
     def pilot_chains(self) -> list[RunningChain]:
         assert self.pilots is not None
         return [
@@ -239,12 +273,14 @@ class Job:
 
     def follow_best_pilots(self, pilots: Sequence[RunningChain]) -> None:
         assert self.pilots is not None
-        temperature, epochs = piloting.choose(
+        choose = functools.partial(
+            piloting.choose,
             [pilot.recipe for pilot in pilots],
             lambda group: self.posterior_of([pilots[i] for i in group]),
             self.pilots.held_out,
             for_several_chains=len(self.starts) > 1,
         )
+        temperature, epochs = self.team.from_chief(choose())
         self.recipe = self.recipe_with(temperature=temperature, epochs=epochs or self.recipe.epochs)
         self.is_by_budget &= epochs is None
         self.pilot_epochs = sum(pilot.recipe.epochs for pilot in pilots)
@@ -262,7 +298,8 @@ class Job:
         running, stored = [], directory.open_chains(chains, self.likelihood, chosen)
         for start, (recorder, checkpoint) in zip(self.starts, stored, strict=True):
             running.append(RunningChain(start, self.recipe, recorder, self.inputs))
-            running[-1].resume_from(checkpoint)
+            if checkpoint is not None:
+                running[-1].resume_from(checkpoint)
         return running
 
     def posterior_of(self, chains: Sequence[RunningChain]) -> Posterior:
@@ -313,12 +350,19 @@ class Job:
         } | {name: value for name, value in optional.items() if value}
 
 
-def run_chains(runner: Runner, chains: Sequence[RunningChain], verbose: Verbose) -> None:
+def run_chains(
+    runner: Runner,
+    chains: Sequence[RunningChain],
+    now_and_then: Callable[[], None] = lambda: None,
+    *,
+    verbose: Verbose,
+) -> None:
     """Runs the chains that have not ended, with a progress bar."""
     progress = Progress(verbose, sum(chain.recipe.steps for chain in chains), unit="step")
 
     def report() -> None:
         progress.move_to(sum(c.steps_done for c in chains))
+        now_and_then()
 
     try:
         runner.run([chain for chain in chains if not chain.has_ended], report)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._backend import Workers
+from tfp_bdl._backend import replicas
 from tfp_bdl._base import (
     Inputs,
     Nest,
@@ -23,15 +23,15 @@ from tfp_bdl._base import (
 from tfp_bdl._inference.budget import Budget, Forecast, describe_duration
 from tfp_bdl._inference.chain import RunningChain
 from tfp_bdl._inference.closing import closing_line
-from tfp_bdl._inference.data import TrainingData, held_out_data, read
+from tfp_bdl._inference.data import held_out_data, read
 from tfp_bdl._inference.directory import SampleDirectory
 from tfp_bdl._inference.job import Job, run_chains
 from tfp_bdl._inference.origins import Asked, CarriedOn, FromScratch, ModelSource
+from tfp_bdl._inference.shares import require_same_call, run_shares, with_chiefs_weights
 from tfp_bdl._keras import datasets
 from tfp_bdl._posterior import (
     Posterior,
 )
-from tfp_bdl._store import local_path
 from tfp_bdl.callbacks import SampleCollector
 from tfp_bdl.likelihoods import Likelihoods
 
@@ -71,6 +71,9 @@ def sample(
     A chain that diverges is left out, with a warning. After Ctrl-C, `sample` returns the draws
     taken so far, if there are any. Without a `directory`, it does the same after an error, with a
     warning, once a chain has finished.
+
+    After `jax.distributed.initialize`, every process must make the same call, with all the data.
+    Each runs its share of the chains, and returns the whole posterior. Only the first one prints.
 
     >>> import keras, numpy as np, tfp_bdl as bdl
     >>> x, noise = np.random.default_rng(7).normal(size=(2, 100, 1))
@@ -121,7 +124,8 @@ def sample(
             are scored on it, instead of on training rows. Callbacks see the loss on this data.
         directory: Where to keep the draws, instead of in memory, with a backup of each chain. The
             same call then resumes after a kill, with the length and settings that it chose, and
-            the same call with more `chains` adds them. `Posterior.load` opens the directory.
+            the same call with more `chains` adds them. `Posterior.load` opens the directory. It may
+            be a bucket's address, such as `"gs://bucket/run"`. Several processes must share it.
         callbacks: Keras callbacks. The chains then run through `fit`, one after another, which on
             small data is many times slower.
         seed: Sets the initial weights, the batches and the noise. With None, a seed is drawn, which
@@ -137,38 +141,52 @@ def sample(
         ValueError: Before any step, if the data is empty or not finite, the model is unbuilt or
             does not suit the data, there is no likelihood, `epochs` or `max_seconds` is too small
             to sample, the data is far from unit scale and cannot be standardised, a posterior has
-            no chains to carry on, or the model has weight constraints or variational layers.
+            no chains to carry on, or the model has weight constraints or variational layers. Also
+            if processes make different calls, or do not share `directory`.
         FileExistsError: If `directory` belongs to another run. The message says what differs.
         FloatingPointError: If every chain diverges.
     """
-    budget = Budget(max_seconds)
-    origin = CarriedOn(model) if isinstance(model, Posterior) else FromScratch(model)
-    asked = Asked(
-        likelihood,
-        prior if _is_auto(prior) else priors.check_spec(prior),
-        checks.optional_integer("chains", chains) or origin.chains,
-        checks.optional_integer("epochs", epochs),
-        checks.optional_integer("batch_size", batch_size),
-        None if _is_auto(temperature) else _checked_temperature(temperature),
-        has_budget=max_seconds is not None,
-        is_users_temperature=not _is_auto(temperature),
-    )
-    callbacks, verbose = _checked_callbacks(callbacks), check_verbose(verbose)
-    data = read(x, y, sample_weight, num_data, origin.columns)
-    held_out = held_out_data(validation_data, data.columns)
-    workers = Workers(model if isinstance(model, keras.Model) else None)
-    if workers.are_several and asked.has_budget:
-        rule = "None on several workers, which must all take the same steps; give `epochs`"
-        raise ValueError(checks.message("max_seconds", rule, max_seconds))
-    with datasets.keeping_position(x), _opened(directory, data, workers) as opened:
+    team = replicas.new_team(model if isinstance(model, keras.Model) else None)
+    with team.leaving_on_error(), contextlib.ExitStack() as stack:
+        budget = Budget(max_seconds)
+        origin = CarriedOn(model) if isinstance(model, Posterior) else FromScratch(model)
+        asked = Asked(
+            likelihood,
+            prior if _is_auto(prior) else priors.check_spec(prior),
+            checks.optional_integer("chains", chains) or origin.chains,
+            checks.optional_integer("epochs", epochs),
+            checks.optional_integer("batch_size", batch_size),
+            None if _is_auto(temperature) else _checked_temperature(temperature),
+            has_budget=max_seconds is not None,
+            is_users_temperature=not _is_auto(temperature),
+        )
+        callbacks, verbose = _checked_callbacks(callbacks), check_verbose(verbose)
+        verbose = verbose if team.is_chief else 0
+        data = read(x, y, sample_weight, num_data, origin.columns)
+        held_out = held_out_data(validation_data, data.columns)
+        if team.are_in_step:
+            _check_for_workers(data.batch_size or asked.batch_size, max_seconds)
+        seed = None if seed is None else checks.seed(seed)
+        given = {"has a directory": directory is not None, "has validation_data": bool(held_out)}
+        require_same_call(team, given | {"max_seconds": budget.max_seconds, "seed": seed})
+
+        stack.enter_context(datasets.keeping_position(x))
+        stack.enter_context(with_chiefs_weights(team, model))
+        opened = None
+        if directory is not None:
+            opened = stack.enter_context(SampleDirectory.opened(directory, data, team))
         if seed is None and opened is not None and opened.has_run:
             seed = opened.seed
-        seed = workers.on_chief(functools.partial(checks.seed, seed))
+        seed = team.from_chief(checks.seed(seed))  # All draw, so that their generators keep step.
         asked = origin.complete(asked, data)
-        job = Job.prepare(origin, asked, data, held_out, callbacks, opened, seed)
-        is_timed = (bool(verbose) or asked.has_budget) and not workers.are_several
+        job = Job.prepare(origin, asked, data, held_out, callbacks, opened, seed, team)
+        is_timed = (verbose or asked.has_budget) and team.is_chief and not team.are_in_step
         running = _run(job, budget if is_timed else None, opened, verbose)
-        _drop_high_loss_chains(running, job.first_loss, opened.earlier_chains if opened else 0)
+        _drop_high_loss_chains(running, job, opened.earlier_chains if opened else 0)
+        if opened is not None:
+            with _keeping_draws(running, after_errors=False), team.leaving_on_error():
+                opened.flush()
+                team.wait()  # So that any process can load the whole directory.
     posterior = job.posterior_of(_chains_with_draws(running))
     if verbose:
         with _keeping_draws(running, after_errors=True):
@@ -187,6 +205,8 @@ def _run(
     forecast = budget and Forecast(job.inputs, path, budget.trial_seconds)
     if budget and forecast and budget.max_seconds and not job.is_resumed:
         job.fit_into(budget, lambda n: forecast.seconds(job.stages(n, verbose)))
+    if job.asked.has_budget:
+        job.follow_chiefs_plan()
 
     if job.pilots:
         pilots = job.pilot_chains()
@@ -197,13 +217,14 @@ def _run(
                 seconds = forecast.seconds(job.stages(job.recipe.epochs, verbose))
                 text += f" With the chains, that will take {describe_duration(seconds)}."
             print(text)
-        run_chains(job.pilots_runner, pilots, verbose)
+        run = functools.partial(run_chains, job.pilots_runner, verbose=verbose)
+        run_shares(job.team, pilots, run, only_on_chief=job.are_pilots_chiefs)
         job.follow_best_pilots([p for p in pilots if p.is_finished] or _chains_with_draws(pilots))
 
     if not job.is_resumed:
         _warn_if_short(job)
     running = job.make_chains(directory)
-    left = [chain.planned for chain in running if not chain.has_ended]
+    left = [chain.planned for chain in job.team.own_share(running) if not chain.has_ended]
     seconds = forecast.seconds([job.last_stage(left, verbose)]) if forecast else 0.0
     if verbose:
         duration = f" That will take {describe_duration(seconds)}." if seconds else ""
@@ -215,7 +236,8 @@ def _run(
         )
     # A directory loses nothing to an error, which the user can then mend before resuming.
     with _keeping_draws(running, after_errors=directory is None):
-        run_chains(job.runner, running, verbose)
+        run = functools.partial(run_chains, job.runner, verbose=verbose)
+        run_shares(job.team, running, run, directory)
     return running
 
 
@@ -248,11 +270,12 @@ def _keeping_draws(chains: Sequence[RunningChain], *, after_errors: bool) -> Ite
             raise
 
 
-def _drop_high_loss_chains(chains: Sequence[RunningChain], first_loss: float, earlier: int) -> None:
+def _drop_high_loss_chains(chains: Sequence[RunningChain], job: Job, earlier: int) -> None:
     """A chain can blow up and yet stay finite. Its draws would then spoil the posterior.
 
     The first `earlier` chains keep their files, which an earlier call's posterior may still read.
     """
+    first_loss, own = job.first_loss, job.team.own_share(chains)
     losses = {chain: float(np.median(chain.losses)) for chain in chains if chain.has_draws}
     best = min(losses.values(), default=first_loss)
     for chain, loss in losses.items():
@@ -260,7 +283,7 @@ def _drop_high_loss_chains(chains: Sequence[RunningChain], first_loss: float, ea
         by_chance = 20 / chain.recipe.num_data
         if loss > best + max(_HARMLESS_EXCESS_LOSS + by_chance, (first_loss - best) / 2):
             chain.fault = f"its loss stayed at {loss:.3g}, where another's was {best:.3g}"
-            if chain not in chains[:earlier]:
+            if chain in own and chain not in chains[:earlier]:
                 chain.drop(chain.fault)
 
 
@@ -301,15 +324,13 @@ def _describe_plan(chains: Sequence[RunningChain]) -> str:
     return text
 
 
-def _opened(
-    directory: PathLike | None, data: TrainingData, workers: Workers
-) -> contextlib.AbstractContextManager[SampleDirectory | None]:
-    if directory is None:
-        return contextlib.nullcontext()
-    if workers.are_several:
-        rule = "None on several workers; use `fit` with a collector and `BackupAndRestore` there"
-        raise ValueError(checks.message("directory", rule, directory))
-    return contextlib.closing(SampleDirectory(local_path("directory", directory), data))
+def _check_for_workers(batch_size: int | None, max_seconds: float | None) -> None:
+    if max_seconds is not None:
+        rule = "None on several workers, which must all take the same steps; give `epochs`"
+        raise ValueError(checks.message("max_seconds", rule, max_seconds))
+    if batch_size and replicas.even_size(batch_size) != batch_size:
+        rule = f"a multiple of the {replicas.even_size(1)} devices that split each batch"
+        raise ValueError(checks.message("batch_size", rule, batch_size))
 
 
 def _checked_temperature(temperature: Any) -> float:

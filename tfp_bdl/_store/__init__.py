@@ -1,7 +1,7 @@
 """Draws in memory and on disk, and the file format of a store."""
 
 from tfp_bdl._store import migrations
-from tfp_bdl._store.chain_folder import ChainFolder
+from tfp_bdl._store.chain_folder import CHECKPOINT, ChainFolder
 from tfp_bdl._store.directory import Store, open_store, write_store
 from tfp_bdl._store.draws import (
     Chain,
@@ -21,3 +21,4 @@ from tfp_bdl._store.files import (
     read_header,
     write_arrays,
 )
+from tfp_bdl._store.places import Place, place_of

@@ -33,6 +33,8 @@ _CHAIN_FIELDS = (
     *("dropout", "linearized", "priors", "settings", "markov"),
 )
 _RECORD_FIELDS = {field.name for field in dataclasses.fields(Record)}
+DESCRIPTION = ("chain.json", "shared.npz")  # The files that never change.
+CHECKPOINT = "backup.npz"
 _DRAW_FILE = re.compile(r"draw-[0-9]{12}\.npz")
 _OPTIMIZED = "optimized.npz"
 _MOST_WEIGHTS_TO_REBUILD = 2**24  # A trial rebuild allocates all the weights again.
@@ -134,7 +136,7 @@ class ChainFolder:
     def is_unused(self) -> bool:
         """Whether the folder holds nothing but what `describe` writes."""
         names = {path.name.removesuffix(".partial").lstrip(".") for path in self.path.iterdir()}
-        return names <= {"shared.npz", "chain.json", _OPTIMIZED}
+        return names <= {*DESCRIPTION, _OPTIMIZED}
 
     def read_function(
         self,
@@ -163,9 +165,12 @@ class ChainFolder:
     def read_chain(self, function: ModelFunction) -> Chain:
         content, shared = self.description, files.read_arrays(self.path / "shared.npz")
         chain = Chain(function, shared, content["id"], content["priors"], content["settings"])
-        if (self.path / _OPTIMIZED).exists():
-            chain.optimized = StoredValues(self.path / _OPTIMIZED, self._staging)
+        chain.optimized = self.read_optimized()
         return chain
+
+    def read_optimized(self) -> StoredValues | None:
+        path = self.path / _OPTIMIZED
+        return StoredValues(path, self._staging) if path.exists() else None
 
     def read_draws(self, chain: Chain, *, skip_damaged: bool = False) -> list[Draw]:
         """The draws in the order of their numbers, with their weights left on disk."""
@@ -207,7 +212,7 @@ class ChainFolder:
 
 def is_needed_to_load(name: str) -> bool:
     """Whether `Posterior.load` reads a file of this name in a chain's folder."""
-    return name in ("chain.json", "shared.npz", _OPTIMIZED) or bool(_DRAW_FILE.fullmatch(name))
+    return name in (*DESCRIPTION, _OPTIMIZED) or bool(_DRAW_FILE.fullmatch(name))
 
 
 def check_fields(path: Path, content: Mapping[str, Any], fields: Collection[str]) -> None:

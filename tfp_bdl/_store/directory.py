@@ -17,16 +17,17 @@ import keras
 from tfp_bdl._base import warn
 from tfp_bdl._model import ModelFunction, model_from_config
 from tfp_bdl._store import chain_folder, files, migrations
+from tfp_bdl._store.bucket import Bucket
 from tfp_bdl._store.chain_folder import ChainFolder, StoredValues
 from tfp_bdl._store.draws import Draw, serialize_for_store
-from tfp_bdl._store.files import Bucket, Lock, Staging, is_address
+from tfp_bdl._store.files import Lock, Staging, is_address
 from tfp_bdl.likelihoods import Likelihoods
 
 _FORMAT = "tfp_bdl.posterior"
 _VERSION = 2
-_MANIFEST = "posterior.json"
+MANIFEST = "posterior.json"
 _FIELDS = ("format", "version", "chains", "has_likelihood", "likelihood")
-_START = "start.json"
+START = "start.json"
 
 
 class Store:
@@ -41,16 +42,33 @@ class Store:
         self.path, self._staging = path, staging
 
     def exists(self) -> bool:
-        return (self.path / _MANIFEST).exists()
+        return (self.path / MANIFEST).exists()
 
-    def lock(self, *, is_abandoned: Callable[[], bool] | None = None) -> Lock:
-        return Lock(self.path / ".lock", is_abandoned=is_abandoned)
+    def lock(self, writer: int = 0, *, is_abandoned: Callable[[], bool] | None = None) -> Lock:
+        """A run's further writers lock after its first, and may outlive it if that is killed."""
+        if writer:
+            return Lock(self.path / f".lock-{writer}")
+        lock = Lock(self.path / ".lock", is_abandoned=is_abandoned)
+        with contextlib.ExitStack() as stack:
+            stack.callback(lock.release)
+            for name in {path.name.removesuffix(".owner") for path in self.path.glob(".lock-*")}:
+                Lock(self.path / name).release()
+            stack.pop_all()
+        return lock
+
+    def copy(self) -> "Store":
+        """A temporary copy, which lasts as long as the draws that are read from it."""
+        staging = Staging()
+        shutil.copy(self.path / MANIFEST, staging.path)
+        for folder in self.folders():
+            shutil.copytree(folder.path, staging.path / folder.path.name)
+        return Store(staging.path, staging=staging)
 
     def write_start(self, note: dict[str, Any]) -> None:
-        files.write_json(self.path / _START, note)
+        files.write_json(self.path / START, note)
 
     def read_start(self) -> dict[str, Any]:
-        return files.read_json(self.path / _START) if (self.path / _START).exists() else {}
+        return files.read_json(self.path / START) if (self.path / START).exists() else {}
 
     def remove_empty_folders(self) -> None:
         """Removes the folders that a collector leaves if it is killed while creating the store."""
@@ -76,7 +94,7 @@ class Store:
             "has_likelihood": likelihood is not None,
             "likelihood": config,
         }
-        files.write_json(self.path / _MANIFEST, manifest)
+        files.write_json(self.path / MANIFEST, manifest)
 
     def folders(self) -> list[ChainFolder]:
         manifest = self._manifest()
@@ -145,8 +163,8 @@ class Store:
 
     def _manifest(self) -> dict[str, Any]:
         if not self.exists():
-            raise FileNotFoundError(f"{self.path} holds no samples: it has no {_MANIFEST}.")
-        path = self.path / _MANIFEST
+            raise FileNotFoundError(f"{self.path} holds no samples: it has no {MANIFEST}.")
+        path = self.path / MANIFEST
         manifest = files.read_json(path)
         if manifest.get("format") != _FORMAT or not isinstance(manifest.get("version"), int):
             raise ValueError(f"{path} lacks the `format` and `version` that tfp_bdl writes.")
@@ -189,8 +207,8 @@ def open_store(path: Any) -> Iterator[Store]:
         return
     bucket, staging = Bucket(path), Staging()
     with staging.standing_for(bucket.address):
-        for folder in _chains(bucket, staging):
-            bucket.download_folder(folder, staging.path, chain_folder.is_needed_to_load)
+        found = bucket.list_folders(_chains(bucket, staging), chain_folder.is_needed_to_load)
+        bucket.download(found, staging.path)
         yield Store(staging.path, staging=staging)
 
 
@@ -218,27 +236,26 @@ def _delete(folders: Sequence[ChainFolder]) -> None:
 
 
 def _local(path: Any) -> Store:
-    return Store(files.local_path("path", path, or_else=", or a bucket's address as a string"))
+    return Store(files.local_path("path", path, or_else=files.OR_A_BUCKET))
 
 
 def _upload(store: Store, bucket: Bucket, overwrite: bool) -> None:
     folders = [folder.path for folder in store.folders()]
     try:
-        for folder in folders:
-            bucket.upload_folder(folder)
+        bucket.upload_folders(folders)
         replaced = _to_replace(bucket, overwrite)  # A bucket has no lock, so look again.
     except Exception:
         for folder in folders:
             bucket.discard(folder.name)
         raise
     # The folders stay if this fails: a request can fail after the manifest has arrived.
-    bucket.upload_whole(store.path / _MANIFEST)
+    bucket.upload_whole(store.path / MANIFEST, MANIFEST)
     for name in replaced:
         bucket.discard(name)
 
 
 def _to_replace(bucket: Bucket, overwrite: bool) -> list[str]:
-    if not bucket.has(_MANIFEST):
+    if not bucket.has(MANIFEST):
         return []
     if not overwrite:
         raise _occupied_error(bucket.address)
@@ -248,7 +265,7 @@ def _to_replace(bucket: Bucket, overwrite: bool) -> list[str]:
 
 def _chains(bucket: Bucket, staging: Staging) -> list[str]:
     """Downloads the manifest, and returns the names of the chains' folders."""
-    if not bucket.has(_MANIFEST):
-        raise FileNotFoundError(f"{bucket.address} holds no samples: it has no {_MANIFEST}.")
-    bucket.download(_MANIFEST, staging.path)
+    if not bucket.has(MANIFEST):
+        raise FileNotFoundError(f"{bucket.address} holds no samples: it has no {MANIFEST}.")
+    bucket.download([MANIFEST], staging.path)
     return [folder.path.name for folder in Store(staging.path).folders()]

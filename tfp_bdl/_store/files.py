@@ -1,4 +1,4 @@
-"""The file system under a store: whole files, the writer's lock, and copies in a bucket.
+"""The file system under a store: whole files, the writer's lock, and temporary copies.
 
 A JSON or array file is written whole or not at all, has a checksum, and is never unpickled.
 """
@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import tempfile
-import uuid
 import weakref
 import zipfile
 import zlib
@@ -22,8 +21,9 @@ from urllib.request import url2pathname
 import filelock
 import numpy as np
 
-from tfp_bdl._backend import late
 from tfp_bdl._base import checks
+
+OR_A_BUCKET = ", or a bucket's address as a string"
 
 _CHECKSUM = "crc32"
 # A `Path` drops one of the slashes of "gs://". A single letter is a drive.
@@ -31,7 +31,6 @@ _REMOTE = re.compile(r"://|^[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 # Without `flock`, a first try may only clear away the lock file of a process that has ended.
 _SECONDS_TO_TRY = 0.2
 _held: weakref.WeakValueDictionary[Path, "Lock"] = weakref.WeakValueDictionary()
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss")
 
 
 class DamagedFileError(ValueError):
@@ -121,81 +120,6 @@ class Lock:
     def release_if_abandoned(self) -> None:
         if self._is_abandoned is not None and self._is_abandoned():
             self.release()
-
-
-class Bucket:
-    """A directory at an address that fsspec knows. Names are relative to it, with forward slashes.
-
-    Files are copied one at a time. fsspec's recursive `get` and `put` would read an address with
-    brackets as a pattern, and would buffer over a hundred files at once.
-    """
-
-    def __init__(self, address: str) -> None:
-        fsspec = late.require_extra("fsspec", "remote")
-        try:
-            self._system, root = fsspec.core.url_to_fs(address)
-        except ValueError as error:
-            rule = f"a local directory, or an address that fsspec knows ({error})"
-            raise ValueError(checks.message("path", rule, address)) from error
-        if not address.partition("://")[2].strip("/"):
-            raise ValueError(checks.message("path", "an address with a name after `://`", address))
-        self.address, self._root = address.rstrip("/"), root.rstrip("/")
-        self._has_folders = address.partition("://")[0] not in _OBJECT_STORES
-        self._system.invalidate_cache()
-        if self._system.isfile(self._root):
-            raise NotADirectoryError(f"A store is a directory, but {address} is a file.")
-
-    def has(self, name: str) -> bool:
-        self._system.invalidate_cache()  # Another process may have written it since.
-        return self._system.exists(self._at(name))
-
-    def download(self, name: str, directory: Path) -> None:
-        """Skips a missing file, which the store's reader then reports."""
-        target = directory / name
-        target.parent.mkdir(exist_ok=True)
-        try:
-            self._system.get_file(self._at(name), str(target))
-        except FileNotFoundError:
-            target.unlink(missing_ok=True)
-
-    def download_folder(self, name: str, directory: Path, is_wanted: Callable[[str], bool]) -> None:
-        """Copies into `directory` the folder's files whose names are wanted, if it exists."""
-        try:  # `find` would take a folder that cannot be listed for an empty one.
-            entries = self._system.ls(self._at(name), detail=True)
-        except FileNotFoundError:
-            return
-        files = [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
-        for file in filter(is_wanted, files):
-            self.download(f"{name}/{file}", directory)
-
-    def upload_folder(self, folder: Path) -> None:
-        if self._has_folders:  # In an object store, `makedirs` would create a misspelt bucket.
-            self._system.makedirs(self._at(folder.name), exist_ok=True)
-        for file in sorted(folder.iterdir()):
-            self._system.put_file(str(file), self._at(f"{folder.name}/{file.name}"))
-
-    def upload_whole(self, file: Path) -> None:
-        """Uploads under a hidden name first, since some file systems show a half-written file."""
-        partial = f".{file.name}.{uuid.uuid4().hex[:12]}.partial"
-        try:
-            self._system.put_file(str(file), self._at(partial))
-            try:  # fsspec's own `mv`, like its `rm`, reads a name with brackets as a pattern.
-                self._system.cp_file(self._at(partial), self._at(file.name))
-            except NotImplementedError:  # A system that cannot copy, as SFTP, has a true rename.
-                self._system.mv(self._at(partial), self._at(file.name))
-        finally:
-            self.discard(partial)
-
-    def discard(self, name: str) -> None:
-        """Removes a file or folder that the manifest does not name. A failure is harmless."""
-        with contextlib.suppress(Exception):  # Each system has errors of its own.
-            for path in self._system.find(self._at(name)):
-                self._system.rm_file(path)
-            if self._has_folders:
-                self._system.rmdir(self._at(name))
-
-    def _at(self, name: str) -> str:
-        return f"{self._root}/{name}"
 
 
 class Staging:

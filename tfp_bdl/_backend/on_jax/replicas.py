@@ -92,6 +92,14 @@ def locally() -> Iterator[None]:
         keras.distribution.set_distribution(distribution)
 
 
+def even_size(rows: int) -> int:
+    distribution = keras.distribution.distribution()
+    if not _processes_of(distribution)[1:]:
+        return rows
+    shares = distribution.device_mesh.backend_mesh.shape[distribution.batch_dim_name]
+    return max(rows - rows % shares, shares)
+
+
 def is_first_process() -> bool:
     return jax.process_index() == 0
 

@@ -150,6 +150,11 @@ def locally() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def even_size(rows: int) -> int:
+    """The nearest size of batch, downwards, that `Workers` can split. Only JAX's must be even."""
+    return rows
+
+
 def is_first_process() -> bool:
     """False on JAX's other processes. TensorFlow knows of processes only as `Workers`."""
     return True
