@@ -127,6 +127,7 @@ def run_shares(
             _send_draws(team, chains, owners)
         else:
             _load_draws(team, chains, owners, directory)
+        team.wait()  # This frees the last message. And an owner may next remove a chain's files.
     # All must raise alike, to agree on whether the draws are returned. So an error beats Ctrl-C.
     if raised := ([error] if error else []) + [team.rebuild(each) for each in errors if each]:
         raise min(raised, key=lambda each: isinstance(each, KeyboardInterrupt))
@@ -172,7 +173,6 @@ def _load_draws(
                 "to `directory`. Run the same call again."
             )
         _set_progress(chain, reports[index])
-    team.wait()  # An owner may next drop a chain, and remove the files that others are reading.
 
 
 def _send_draws(team: Team, chains: Sequence[RunningChain], owners: Sequence[int]) -> None:
