@@ -11,10 +11,12 @@ from keras import layers
 import tfp_bdl as bdl
 from tests import methods, problems
 from tests.backends import only_jax
-from tfp_bdl._backend import chain_axis, compiling, devices
+from tfp_bdl._backend import Team, chain_axis, compiling, devices
 from tfp_bdl._chain import GroupShape, Loop
 from tfp_bdl._inference import grouped
 from tfp_bdl._inference.chain import RunningChain
+from tfp_bdl._inference.data import read
+from tfp_bdl._inference.recipe import Planner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
 
@@ -208,3 +210,28 @@ def test_the_program_over_devices_stays_on_them_and_does_not_grow(in_turn, machi
         assert " conditional(" in text  # The rule's stages are still branches.
     few, many = (len(re.findall(r" = ", text)) for text in programs)
     assert many <= 1.05 * few
+
+
+@pytest.mark.parametrize(
+    ("accelerators", "processes", "width", "expected"),
+    [(0, 1, 8, 4), (0, 3, 8, 6), (1, 1, 8, 16), (1, 1, 2000, 4), (8, 1, 2000, 8), (8, 8, 8, 32)],
+)
+def test_the_default_number_of_chains_fills_the_machine(
+    accelerators, processes, width, expected, machine
+):
+    machine.have(max(accelerators, 1), accelerators=bool(accelerators))
+    hidden = [layers.Dense(width, kernel_initializer="ones") for _ in range(2)]
+    model, team = keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(3)]), Team()
+    team.count = processes
+    planner = Planner([model], read(X, Y, None, None), OPTIONS["likelihood"])
+    recipe = planner.choose(epochs=None, batch_size=None, temperature=1)
+    assert planner.count_chains(recipe, team) == expected
+
+
+def test_a_directory_keeps_its_number_of_chains_on_another_machine(in_turn, machine, tmp_path):
+    machine.have()
+    found = sample(chains=None, directory=tmp_path)
+    assert (len(set(found.chains)), machine.steps) == (16, 60)
+    assert_same(found[: len(in_turn)], in_turn)
+    machine.have(accelerators=False)
+    assert sample(chains=None, directory=tmp_path).chains == found.chains

@@ -11,7 +11,7 @@ from tests.backends import tf
 from tfp_bdl._chain import default_priors
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.data import read
-from tfp_bdl._inference.models import ChainStart, start_chains
+from tfp_bdl._inference.models import ChainStart, Likeness, start_chains
 from tfp_bdl._inference.recipe import Planner
 from tfp_bdl._units import trained_weights, work_of_an_example
 
@@ -96,7 +96,9 @@ def test_chains_from_different_trained_weights_have_their_own_centres():
         return default_priors(model.trainable_weights, 100, trained_weights(model), **kind)
 
     models, batch = [trained(1.0), trained(2.0)], Rows(np.zeros((2, 4), "float32"))
-    starts = start_chains(ChainStart.of(models[0], priors_of, 0), models, [0, 1], priors_of, batch)
+    starts = start_chains(
+        ChainStart.of(models[0], priors_of, 0), models, [0, 1], priors_of, Likeness(models, batch)
+    )
     assert [start.priors[0].loc.mean() for start in starts] == [1, 2]
 
 

@@ -16,7 +16,7 @@ from tfp_bdl._chain import Recorder
 from tfp_bdl._data import Rows
 from tfp_bdl._inference.fitted import ThroughFit
 from tfp_bdl._inference.job import Job
-from tfp_bdl._inference.models import ChainStart, start_chains
+from tfp_bdl._inference.models import ChainStart, Likeness, start_chains
 from tfp_bdl._model import ModelFunction, for_last_activations
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each chain explores")
@@ -200,7 +200,7 @@ def test_only_models_that_train_alike_share_a_trace(layer, usual, other):
         keras.Sequential([keras.Input((4,)), layer(each), make()]) for each in (usual, usual, other)
     ]
     first = ChainStart.of(models[0], lambda _: [None], seed=0)
-    starts = start_chains(first, models, [0, 1, 2], lambda _: [None], Rows(X, Y))
+    starts = start_chains(first, models, [0, 1, 2], lambda _: [None], Likeness(models, Rows(X, Y)))
     assert [start.function is first.function for start in starts] == [True, True, False]
 
 

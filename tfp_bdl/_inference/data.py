@@ -62,6 +62,10 @@ class TrainingData(abc.ABC):
     @abc.abstractmethod
     def steps_per_epoch(self, batch_size: int) -> int: ...
 
+    def steps_per_shuffle(self, batch_size: int) -> int:
+        """How many batches each shuffle of `rows` gives."""
+        return self.steps_per_epoch(batch_size)
+
     @abc.abstractmethod
     def to_check(self) -> Rows:
         """As much of the data as can be read before the run."""
@@ -177,16 +181,7 @@ class Stream(TrainingData):
             self.batch_size = self._batch_size = streams.count_examples(self.some)
             self._is_evenly_batched = False
             if self._num_batches is not None:
-                each = map(self._noting_shapes, streams.weighted(source, None, None, 1))
-                sizes = [(streams.count_examples(rows), _total_weight(rows)) for rows in each]
-                counted, weight = map(sum, zip(*sizes, strict=True))
-                self.mean_weight = _require_some(weight) / counted
-                _check_num_data(num_data, counted, self.batch_size - 1)
-                num_data = num_data or counted
-                lengths = {length for length, _ in sizes[:-1]} | {
-                    max(sizes[-1][0], self.batch_size)
-                }
-                self._is_evenly_batched = lengths == {self.batch_size} and counted == num_data
+                num_data = self._count_an_epoch(num_data)
             self.size = checks.integer("num_data", num_data)
             if self.batch_size < self.size:
                 self._refuse_a_fixed_order()
@@ -209,10 +204,7 @@ class Stream(TrainingData):
     def rows(self) -> Rows | None:
         source = self._source
         if isinstance(source, datasets.Ordered) and not source.contents.is_mapped:
-            per_epoch = source.order.batches_per_epoch
-            is_whole = source.contents.examples == self.size
-            if is_whole and per_epoch == self.steps_per_epoch(self._batch_size):
-                return Rows(*keras.tree.map_structure(np.asarray, source.order.arrays))
+            return Rows(*keras.tree.map_structure(np.asarray, source.order.arrays))
         # Whatever is built on `tfp_bdl.batches` must keep its order, for a run to resume exactly.
         if self.has_one_position or not (self._is_evenly_batched and self.is_regular):
             return None
@@ -221,6 +213,11 @@ class Stream(TrainingData):
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._num_batches or -(-self.size // batch_size)
+
+    def steps_per_shuffle(self, batch_size: int) -> int:
+        if isinstance(self._source, datasets.Ordered):  # It may repeat, and drop a remainder.
+            return self._source.order.batches_per_epoch
+        return self.steps_per_epoch(batch_size)
 
     def to_check(self) -> Rows:
         return self.some if self._num_batches is None else Rows(self._source)
@@ -272,6 +269,18 @@ class Stream(TrainingData):
             return None
         x, y, weights = keras.tree.map_structure(arrays.join, *parts)
         return InMemory(x, y, weights, None, {})
+
+    def _count_an_epoch(self, num_data: int | None) -> int:
+        """The number of examples. The pass also shows their weights and the batches' shapes."""
+        each = map(self._noting_shapes, streams.weighted(self._source, None, None, 1))
+        found = ((streams.count_examples(rows), _total_weight(rows)) for rows in each)
+        sizes, weights = zip(*found, strict=True)
+        counted, usual = sum(sizes), self._batch_size
+        self.mean_weight = _require_some(sum(weights)) / counted
+        _check_num_data(num_data, counted, usual - 1)
+        is_even = set(sizes[:-1]) <= {usual} and sizes[-1] <= usual
+        self._is_evenly_batched = is_even and num_data in (None, counted)
+        return num_data or counted
 
     def _noting_shapes(self, batch: Rows) -> Rows:
         """Keeps one example batch for each set of inner axes whose lengths differ from `some`'s."""

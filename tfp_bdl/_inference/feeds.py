@@ -24,8 +24,8 @@ class Resident:
 
     is_streamed, seconds_to_read = False, 0.0
 
-    def __init__(self, data: TrainingData) -> None:
-        self.data = data
+    def __init__(self, data: TrainingData, rows: Rows) -> None:
+        self.data, self._rows, self._size = data, rows, streams.count_examples(rows)
         self._copies: dict[int, Rows] = {}  # By the number of devices.
         self._orders: dict[tuple[int, int], _Order] = {}
 
@@ -34,13 +34,14 @@ class Resident:
     ) -> Iterator[Chunk]:
         """The batches of chains with these seeds, for these steps. A trial changes no later one."""
         if (count := loop.shape.devices) not in self._copies:
-            self._copies[count] = loop.axis.share(_as_fed(self.data.rows))
+            self._copies[count] = loop.axis.share(_as_fed(self._rows))
         shared = self._copies[count]
-        if batch_size >= self.data.size:
+        if batch_size >= self._size:
             yield Chunk(steps.start, steps.stop, Batches(), shared)
             return
         if (key := (batch_size, loop.shape.size)) not in self._orders:
-            self._orders[key] = _Order(self.data, *key, steps.stop)
+            per_epoch = self.data.steps_per_shuffle(batch_size)
+            self._orders[key] = _Order(self._size, per_epoch, *key, most_steps=steps.stop)
         order = self._orders[key]
         for first in range(steps.start - steps.start % order.steps, steps.stop, order.steps):
             batches = loop.stack([order.batches(seed, first) for seed in seeds])
@@ -93,7 +94,7 @@ def feed_for(data: TrainingData) -> Feed:
     free = devices.free_bytes()
     if data.rows is None or (free and arrays.count_bytes(data.rows) > _SHARE_OF_DEVICE * free):
         return Streamed(data)
-    return Resident(data)
+    return Resident(data, data.rows)
 
 
 class _Order:
@@ -103,12 +104,14 @@ class _Order:
         steps: How many steps those epochs have.
     """
 
-    def __init__(self, data: TrainingData, batch_size: int, chains: int, most_steps: int) -> None:
-        self._per_epoch = data.steps_per_epoch(batch_size)
-        affordable = min(_ROWS_OF_A_CHAIN, _ROWS_OF_A_GROUP // chains) // data.size
+    def __init__(
+        self, size: int, per_epoch: int, batch_size: int, chains: int, *, most_steps: int
+    ) -> None:
+        self._per_epoch = per_epoch
+        affordable = min(_ROWS_OF_A_CHAIN, _ROWS_OF_A_GROUP // chains) // size
         epochs = max(min(affordable, most_steps // self._per_epoch), 1)
-        self.steps, used = epochs * self._per_epoch, min(self._per_epoch * batch_size, data.size)
-        self._shuffle = batched.shuffler(data.size, epochs, used)
+        self.steps, used = epochs * self._per_epoch, min(self._per_epoch * batch_size, size)
+        self._shuffle = batched.shuffler(size, epochs, used)
         starts = batch_size * np.arange(self._per_epoch)
         sizes = np.minimum(used - starts, batch_size).astype(np.int32)
         self._batch_size, self._sizes = batch_size, None
@@ -155,5 +158,5 @@ def _filled(starts: np.ndarray, sizes: np.ndarray, batch_size: int) -> np.ndarra
     return (starts[:, None] + np.arange(batch_size) % sizes[:, None]).astype(np.int32)
 
 
-def _as_fed(rows: Rows | None) -> Rows:
+def _as_fed(rows: Rows) -> Rows:
     return keras.tree.map_structure(arrays.as_fed, rows)

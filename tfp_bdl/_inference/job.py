@@ -24,6 +24,7 @@ from tfp_bdl._inference.fitted import ThroughFit
 from tfp_bdl._inference.grouped import InGroups
 from tfp_bdl._inference.models import (
     ChainStart,
+    Likeness,
     Standardization,
     initial_loss,
     likelihood_of,
@@ -95,13 +96,13 @@ class Job:
         team: Team,
     ) -> Self:
         """Bad input raises here, before any step. What `directory` chose earlier is kept."""
-        seeds = origin.seeds(seed, asked.chains)
+        stored = directory if directory and directory.has_run else None
+        count = asked.chains or (stored and len(stored.store.folders()))
+        seeds = origin.seeds(seed, count or origin.chains)
         models = origin.models(seeds, data.some)
         as_given = likelihood_of(models[0], asked.likelihood)
-        stored = directory if directory and directory.has_run else None
         pilot_epochs = stored.settings.get("pilot_epochs", 0) if stored else 0
-        networks = list(map(network_of, models))
-        plan = TablePlanner if isinstance(networks[0], TableNetwork) else recipes.Planner
+        plan = TablePlanner if isinstance(network_of(models[0]), TableNetwork) else recipes.Planner
         planner = plan(models, data, as_given, bool(callbacks))
         kind = {
             "is_cooled": planner.is_cooled(asked.temperature),
@@ -120,7 +121,7 @@ class Job:
         def priors_of(model: keras.Model) -> list[priors.Prior | None]:
             if not isinstance(asked.prior, str):
                 return priors.resolve(asked.prior, model.trainable_weights)
-            index = networks.index(network_of(model))
+            index = list(map(network_of, models)).index(network_of(model))
             known = origin.priors(index, model) or (stored and stored.priors(index, model))
             return known or default_priors(
                 model.trainable_weights, data.size, trained_weights(model), **kind
@@ -139,16 +140,22 @@ class Job:
         if held_out is not None:
             score(first, likelihood, held_out)
 
+        if not count and isinstance(origin, FromScratch):
+            suited = planner.count_chains(planner.choose(**asked.for_recipe()), team)
+            seeds = origin.seeds(seed, team.from_chief(suited))
+            models += origin.models(seeds[len(models) :], data.some)  # The planner's list too.
         recipe = stored.recipe if stored else planner.choose(**asked.for_recipe())
         if not stored:
             claim(recipe.epochs)
         recipe = recipes.Recipe.from_json(team.from_chief(recipe.as_json()))
         batches = data.excerpt(BATCH_NORM_BATCH_FACTOR * recipe.batch_size)
+        likeness = Likeness(models, data.some)
         standardize = functools.partial(
             origin.standardization,
             likelihood=likelihood,
             batches=batches,
             has_own_prior=not isinstance(asked.prior, str),
+            likeness=likeness,
         )
         found = stored.standardization(models, standardize) if stored else standardize(models)
         # They are measured on an excerpt, which a dataset may shuffle otherwise on each process.
@@ -161,7 +168,7 @@ class Job:
             first = ChainStart.of(wrapped[first.model], priors_of, seeds[0])
             loss = score(first, likelihood, data.to_check())
 
-        starts = start_chains(first, [wrapped[m] for m in models], seeds, priors_of, data.some)
+        starts = start_chains(first, [wrapped[m] for m in models], seeds, priors_of, likeness)
         if team.are_several and isinstance(asked.prior, str):
             distinct = {id(prior): prior for start in starts for prior in start.priors}
             centres = [getattr(prior, "loc", 0) for prior in distinct.values()]
@@ -169,7 +176,7 @@ class Job:
         unfitted, starts = origin.unfitted(starts), origin.moved(starts)
         pilot_starts = unfitted if held_out is None else starts
         inputs = batches if any(start.refresher for start in starts) else []
-        for start in starts:
+        for start in {start.refresher: start for start in starts}.values():
             if start.refresher:  # This traces the pass on the main thread, and fails early.
                 start.refresher.statistics(start.model.get_weights(), inputs[:1])
 

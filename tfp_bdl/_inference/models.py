@@ -1,7 +1,8 @@
 """The start of each chain of `sample`: its values, priors and units, and its checks."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import keras
@@ -28,7 +29,16 @@ from tfp_bdl._model import (
     scored_heads,
     training_pass,
 )
-from tfp_bdl._units import Floors, Units, choose_units, floors_for, real_heads, units_of
+from tfp_bdl._units import (
+    Floors,
+    Units,
+    choose_units,
+    floors_for,
+    network_of,
+    real_heads,
+    trained_weights,
+    units_of,
+)
 from tfp_bdl.likelihoods import (
     Likelihoods,
     check_last_layer,
@@ -88,10 +98,12 @@ class Standardization(NamedTuple):
         batches: Sequence[Rows],
         *,
         has_own_prior: bool,
+        likeness: "Likeness",
     ) -> Self:
         """Refuses data that does not suit the automatic prior and cannot be standardised."""
         heads, units = real_heads(models[0], likelihood, as_called(models[0], batches)), {}
-        for model in dict.fromkeys(models):
+        first_alike = {model: likeness.first_like(model) for model in models}
+        for model in dict.fromkeys(first_alike.values()):
             if own := units_of(model):  # An estimator has chosen them.
                 units[model] = own
                 continue
@@ -105,7 +117,23 @@ class Standardization(NamedTuple):
                     raise ValueError(f"{text} {cure}")
                 if model is models[0]:
                     warn(f"{text} The prior and the weights are used as they are.")
-        return cls([units[model] for model in models], floors_for(likelihood, heads))
+        return cls([units[first_alike[model]] for model in models], floors_for(likelihood, heads))
+
+
+class Likeness:
+    """Tells which of some models train alike, given the same weights. It traces each at most once.
+
+    Any units that they are later wrapped in count too.
+    """
+
+    def __init__(self, models: Sequence[keras.Model], batch: Rows) -> None:
+        self._is_one_model, self._firsts = len(set(models)) == 1, dict[Hashable, keras.Model]()
+        self._kind_of = functools.cache(lambda network: _kind_of(network, batch))
+
+    def first_like(self, model: keras.Model) -> keras.Model:
+        """The first model of its kind that was asked about."""
+        network = None if self._is_one_model else self._kind_of(network_of(model))
+        return self._firsts.setdefault((network, repr(units_of(model))), model)
 
 
 def read_priors(stored: list[Any] | None, model: keras.Model) -> list[Prior | None] | None:
@@ -134,18 +162,17 @@ def start_chains(
     models: Sequence[keras.Model],
     seeds: Sequence[int],
     priors_of: PriorsOf,
-    batch: Rows,
+    likeness: Likeness,
 ) -> list[ChainStart]:
     """The start of every chain. A model that computes what the first does shares its traces."""
-    is_one_model = all(model is first.model for model in models)
-    wanted = None if is_one_model else _training_hash(first.model, first.function, batch)
+    wanted = likeness.first_like(first.model)
     starts, described = [], list(map(repr, first.priors))
     for model, seed in zip(models, seeds, strict=True):
         if model is first.model:
             starts.append(first._replace(seed=seed))
         elif (
             list(map(repr, priors_of(model))) == described  # Trained weights are their centre.
-            and _training_hash(model, ModelFunction(model), batch) == wanted
+            and likeness.first_like(model) is wanted
         ):
             starts.append(first._replace(values=_copy_values(model), seed=seed))
         else:
@@ -226,8 +253,9 @@ def _log_likelihood(
     return total
 
 
-def _training_hash(model: keras.Model, function: ModelFunction, batch: Rows) -> object:
-    """Equal for two models only if they train alike, given the same weights."""
+def _kind_of(model: keras.Model, batch: Rows) -> object:
+    """Equal for two models only if they train alike, and the same weights are already trained."""
+    function = ModelFunction(model)
     if function.is_eager:
         return model  # It has no graph to compare, and no trace to share.
     if has_preprocessor(model):
@@ -245,10 +273,14 @@ def _training_hash(model: keras.Model, function: ModelFunction, batch: Rows) -> 
         keras.tree.map_structure(spec_of, as_batch(batch.x)),
     )
     graph = graphs.Program(run, specs, autograph=True, tables=function.tables)
-    trained = positions_of(model.trainable_weights, model.variables)
+    sampled, trained = (
+        positions_of(model.trainable_weights, model.variables),
+        trained_weights(model),
+    )
+    are_trained = tuple(id(variable) in trained for variable in model.trainable_weights)
     # Through `fit`, layers such as `Normalization` make their frozen weights constants of the step.
     frozen = hash_frozen_weights(model)
-    return type(model), graph.fingerprint, tuple(trained), frozen, arrays.digest(batch)
+    return type(model), graph.fingerprint, tuple(sampled), are_trained, frozen, arrays.digest(batch)
 
 
 def _copy_values(model: keras.Model) -> list[Tensor]:

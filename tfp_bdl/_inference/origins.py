@@ -18,6 +18,7 @@ from tfp_bdl._inference.models import (
     hash_frozen_weights,
     read_priors,
 )
+from tfp_bdl._inference.recipe import USUAL_CHAINS
 from tfp_bdl._model import copy_weights, derive_seed, global_seeds, preprocess_call
 from tfp_bdl._posterior import Posterior, chain_labels, draws_of
 from tfp_bdl._store import Chain, Draw
@@ -28,7 +29,6 @@ from tfp_bdl.priors import Prior, PriorSpec
 ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
 
 _RULE = "a Keras model, or a function without arguments that returns one, or a `Posterior`"
-_CHAINS = 4
 
 
 class Asked(NamedTuple):
@@ -36,7 +36,7 @@ class Asked(NamedTuple):
 
     likelihood: Likelihoods
     prior: PriorSpec | str
-    chains: int
+    chains: int | None
     epochs: int | None
     batch_size: int | None
     temperature: float | None
@@ -52,11 +52,11 @@ class FromScratch:
 
     Attributes:
         columns: The labels to match data frames to.
-        chains: How many chains to run by default.
+        chains: The fewest chains to run by default.
     """
 
     def __init__(self, source: ModelSource) -> None:
-        self._source, self.chains = source, _CHAINS
+        self._source, self.chains = source, USUAL_CHAINS
         self.columns: arrays.Columns = {}
 
     def complete(self, asked: Asked, data: TrainingData) -> Asked:

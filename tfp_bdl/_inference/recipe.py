@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
-from tfp_bdl._backend import chain_axis, compiling, replicas
+from tfp_bdl._backend import Team, chain_axis, compiling, replicas
 from tfp_bdl._base import checks
 from tfp_bdl._chain import (
     Plan,
@@ -155,7 +155,7 @@ class Planner:
         """
         data, model = self.data, self.models[0]
         is_cooled = self.is_cooled(temperature)
-        batch_size = self._batch_size(batch_size, epochs, is_cooled=is_cooled)
+        batch_size = replicas.even_size(self._batch_size(batch_size, epochs, is_cooled=is_cooled))
         per_epoch = data.steps_per_epoch(batch_size)
         epochs = epochs or self._epochs(batch_size, is_cooled=is_cooled)
         if epochs < fewest_epochs(per_epoch):
@@ -183,12 +183,12 @@ class Planner:
             has_control_variates=has_control_variates,
         )
 
-    def count_chains(self, recipe: Recipe, processes: int) -> int:
-        """How many chains to run by default, if so many processes share them.
+    def count_chains(self, recipe: Recipe, team: Team) -> int:
+        """How many chains to run by default.
 
-        No accelerator is left without a chain, and one that is far from busy gets several.
+        No process or accelerator is left without one, and an idle accelerator gets several.
         """
-        model, places, free = self.models[0], processes, 0.0
+        model, places, free = self.models[0], 1 if team.are_in_step else team.count, 0.0
         is_compiled = can_compile_loop(model) and self.data.is_regular and not self.has_callbacks
         is_dealt = is_compiled and not (replicas.strategy_for(model) or self.data.is_used_up)
         if is_dealt and compiling.has_accelerator():

@@ -105,8 +105,10 @@ def sample(
             variables' paths to priors, or None to use the model's regularizers as the prior.
             With `"auto"`, a variable's regularizer is its prior, the scale of any other kernel is
             inferred, and weights that are already trained are their prior's centre.
-        chains: The number of chains: by default 4, or as many as a posterior has. More chains help
-            more than longer ones.
+        chains: The number of chains. More chains help more than longer ones. By default there are
+            4, or as many as a posterior or a `directory` has. There are up to 32 if that keeps
+            every accelerator and process busy, and up to 16 if one accelerator runs them at
+            almost no further cost.
         epochs: The length of each chain. By default it suits the work of a step and the data's
             size. With `max_seconds`, it is the most that a chain may have.
         max_seconds: A budget of wall time for the whole call. `sample` times a few steps, and then
@@ -153,7 +155,7 @@ def sample(
         asked = Asked(
             likelihood,
             prior if _is_auto(prior) else priors.check_spec(prior),
-            checks.optional_integer("chains", chains) or origin.chains,
+            checks.optional_integer("chains", chains),
             checks.optional_integer("epochs", epochs),
             checks.optional_integer("batch_size", batch_size),
             None if _is_auto(temperature) else _checked_temperature(temperature),

@@ -42,7 +42,7 @@ class Estimator(BaseEstimator):
         *,
         likelihood: Likelihood | None = None,
         prior: priors.PriorSpec | Literal["auto"] = "auto",
-        chains: int = 4,
+        chains: int | None = None,
         epochs: int | None = None,
         max_seconds: float | None = None,
         batch_size: int | None = None,

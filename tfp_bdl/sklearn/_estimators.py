@@ -35,7 +35,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
             `NormalMixture`, zero-inflated if many targets are 0, or `Normal` with your own `model`.
         prior: The prior on the weights. `"auto"` infers each kernel's scale, and keeps any
             regularizer. This and the next five options go to `tfp_bdl.sample`.
-        chains: The number of chains.
+        chains: The number of chains. None leaves it to `sample`, which runs 4 on one CPU.
         epochs: The length of each chain. None suits it to the model and the data's size.
         max_seconds: A budget of wall time for `fit`, which then sets the length.
         batch_size: Examples per step.
@@ -135,7 +135,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
             with an order. Their labels must then be numbers, or have an ordered categorical dtype.
         prior: The prior on the weights. `"auto"` infers each kernel's scale, and keeps any
             regularizer. This and the next five options go to `tfp_bdl.sample`.
-        chains: The number of chains.
+        chains: The number of chains. None leaves it to `sample`, which runs 4 on one CPU.
         epochs: The length of each chain. None suits it to the model and the data's size.
         max_seconds: A budget of wall time for `fit`, which then sets the length.
         batch_size: Examples per step.
