@@ -1,4 +1,4 @@
-"""Training on several hosts, on TensorFlow. On one host, a strategy's scope is all you need."""
+"""Training on several hosts. On one host, a strategy's scope is all you need."""
 
 import contextlib
 import functools
@@ -26,7 +26,8 @@ def prepare(model: keras.Model) -> keras.Model:
     every worker the chief's order of `tfp_bdl.batches`.
 
     Under `MirroredStrategy`, `prepare` allows a first batch that splits unevenly and a
-    `steps_per_execution` above 1. It is harmless under any other strategy, or none.
+    `steps_per_execution` above 1. It is harmless under any other strategy, or none. On JAX it
+    does nothing, since `keras.distribution` needs none of this.
 
     Call it on every worker, before or after `compile`, and again after loading.
 
@@ -36,9 +37,10 @@ def prepare(model: keras.Model) -> keras.Model:
     Returns:
         The same model.
     """
-    late.require_tensorflow("`distribute.prepare`, which `keras.distribution` does not need,")
     if not isinstance(model, keras.Model):
         raise TypeError(checks.message("model", "a Keras model", model))
+    if not late.ON_TENSORFLOW:
+        return model
     workers = Workers(model)
 
     def build(dataset: Any) -> None:
@@ -61,10 +63,9 @@ def is_chief(model: keras.Model) -> bool:
         model: A Keras model, whose strategy says which worker this is.
 
     Returns:
-        True on the chief of several workers, and always on one host.
+        True on the chief of several workers, and always on one host. On JAX, True on process 0.
     """
-    late.require_tensorflow("`distribute.is_chief`")
-    return Workers(model).is_chief
+    return Workers(model).is_chief and replicas.is_first_process()
 
 
 def _make_function(model: keras.Model, kind: str, has_workers: bool, force: bool = False) -> Any:

@@ -265,7 +265,6 @@ def test_the_largest_seed_and_no_larger_input():
         lambda: bdl.layers.SDEBNN(keras.layers.Dense(1), num_data=1),
         lambda: bdl.layers.sde_classifier((4,), 3, num_data=1),
         lambda: bdl.optimizers.SGFS(num_data=1, alpha=1.0),
-        lambda: bdl.distribute.prepare(problems.dense()),
         lambda: bdl.Posterior.load(problems.ROOT / "tests/releases/0.1/draws/sde"),
         lambda: keras.saving.load_model(problems.ROOT / "tests/releases/0.1/models/SGFS.keras"),
     ],

@@ -95,7 +95,7 @@ def test_what_may_be_a_part_of_the_data_or_several_passes_is_not_refused(monkeyp
     ):
         with pytest.warns(bdl.BayesWarning, match="Unless that is a part"):
             problems.fit(model, data)
-    monkeypatch.setattr(fitting, "has_other_workers", lambda model: True)
+    monkeypatch.setattr(fitting, "may_have_shards", lambda model: True)
     problems.fit(model, bdl.batches(X[:12], Y[:12], batch_size=6))
 
 

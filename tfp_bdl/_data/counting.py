@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._backend import ops
+from tfp_bdl._backend import Workers, ops
 from tfp_bdl._base import warn
 from tfp_bdl._data import arrays, streams
+from tfp_bdl._data.batching import batched
 from tfp_bdl._keras import FitCall, Ordered, datasets, fitting
 
 _TOLERANCE = 1.04  # An error of this ratio changes the posterior's width by 2%.
@@ -29,6 +30,10 @@ class _Count(NamedTuple):
     def admits(self, num_data: int, tolerance: float = _TOLERANCE) -> bool:
         return self.fewest / tolerance <= num_data <= self.most * tolerance
 
+    def of_all_parts(self, fit: FitCall) -> "_Count":
+        """The count over all processes, given that of this one's data."""
+        return _Count(*(number * batched.count_parts(fit) for number in self))
+
 
 def fits_on_arrays(x: Any) -> bool:
     return all(hasattr(leaf, "__array__") and ops.is_dense(leaf) for leaf in keras.tree.flatten(x))
@@ -37,10 +42,11 @@ def fits_on_arrays(x: Any) -> bool:
 def count_fit_examples(fit: FitCall) -> int | None:
     """The exact number of examples, without those of `validation_split`; None if unknown."""
     if isinstance(fit.x, Ordered):
-        return fit.x.contents.examples
+        return fit.x.contents.examples * batched.count_parts(fit)
     if not fit.has_arrays:
         return None
-    return next(leaf for leaf in keras.tree.flatten(fit.x) if leaf is not None).shape[0]
+    first = next(leaf for leaf in keras.tree.flatten(fit.x) if leaf is not None)
+    return first.shape[0] * batched.count_parts(fit)
 
 
 def batches_in_one_pass(fit: FitCall) -> int | None:
@@ -49,7 +55,9 @@ def batches_in_one_pass(fit: FitCall) -> int | None:
 
 
 def fit_batch_size(fit: FitCall) -> int | None:
-    return fit.x.contents.batch_size if isinstance(fit.x, Ordered) else None
+    if not isinstance(fit.x, Ordered):
+        return None
+    return fit.x.contents.batch_size * batched.count_parts(fit)
 
 
 def fit_columns(fit: FitCall) -> arrays.Columns:
@@ -63,6 +71,7 @@ def check_num_data_before_fit(fit: FitCall, num_data: int, *, may_index: bool) -
 
     `may_index` allows reading batches of a `PyDataset`.
     """
+    batched.check_sharing(fit)
     x = fit.x
     if isinstance(x, datasets.Ordered):
         examples, size = x.contents.examples, x.contents.batch_size
@@ -77,7 +86,7 @@ def check_num_data_before_fit(fit: FitCall, num_data: int, *, may_index: bool) -
         return True
     else:
         return False
-    if count.admits(num_data):
+    if (count := count.of_all_parts(fit)).admits(num_data):
         return True
     if _rows(_first_batch(x)) not in (min(size, examples), size, examples % size):
         return False
@@ -107,7 +116,7 @@ def _check_py_dataset(fit: FitCall, num_data: int) -> bool:
     if not size or not last:
         return False
     examples = (batches - 1) * size + last
-    count = _Count(examples, examples, examples + (size - 1) * (last == size))
+    count = _Count(examples, examples, examples + (size - 1) * (last == size)).of_all_parts(fit)
     if count.admits(num_data):
         return True
     others = np.unique(np.linspace(0, max(batches - 2, 0), _BATCHES_TO_COMPARE).astype(int))
@@ -120,7 +129,7 @@ def _check_py_dataset(fit: FitCall, num_data: int) -> bool:
 def _refuse_if_wrong(fit: FitCall, num_data: int, count: _Count) -> None:
     if count.admits(num_data):
         return
-    if num_data > count.most and fitting.has_other_workers(fit.model):
+    if num_data > count.most and fitting.may_have_shards(fit.model):
         return
     if num_data > count.most and datasets.may_leave_out(fit.x):
         _warn_if_far(num_data, count)
@@ -129,7 +138,20 @@ def _refuse_if_wrong(fit: FitCall, num_data: int, count: _Count) -> None:
         f"`num_data` must be the number of training examples, which is {count.examples} in this "
         f"`fit`, or the posterior is too {'wide' if num_data < count.fewest else 'narrow'}. Count "
         "each example once, and leave out those of `validation_split`. To change the width on "
-        f"purpose, use `temperature` or `kl_weight`. Received: num_data={num_data}"
+        f"purpose, use `temperature` or `kl_weight`. {_on_processes(fit)}"
+        f"Received: num_data={num_data}"
+    )
+
+
+def _on_processes(fit: FitCall) -> str:
+    """The count rests on what the distribution says of the data, which may be the mistake."""
+    distribution = keras.distribution.distribution()
+    if distribution is None or isinstance(fit.x, Ordered) or not Workers(fit.model).are_several:
+        return ""
+    is_whole = distribution.auto_shard_dataset
+    return (
+        f"With `auto_shard_dataset={is_whole}`, each process's data is taken to be "
+        f"{'all' if is_whole else 'its own part'} of the examples. "
     )
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfp_bdl._backend import compiling
 from tfp_bdl._base import Nest, TensorLike
-from tfp_bdl._keras import Contents, Order, Ordered, fitting
+from tfp_bdl._keras import Contents, FitCall, Order, Ordered, fitting
 
 _SEED, _POSITION = 0, 1
 
@@ -125,6 +125,15 @@ def of_varied(batches: Iterator[Nest], examples: Sequence[Nest]) -> Any:
 
     specs = tf.nest.map_structure(spec, *examples)
     return tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
+
+
+def count_parts(fit: FitCall) -> int:
+    """How many processes are known to bring their own, equal part of the examples; or else 1."""
+    return 1
+
+
+def check_sharing(fit: FitCall) -> None:
+    """On JAX, refuses data that several processes would not train on evenly, each example once."""
 
 
 def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], tf.Tensor]:

@@ -1,17 +1,19 @@
 """What can be seen and done of a running `fit` on JAX. `on_tensorflow` documents each name."""
 
+import contextlib
 import functools
 import signal
 import threading
 import weakref
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import jax
 import keras
 
-from tfp_bdl._backend.on_jax import autodiff, compiling
+from tfp_bdl._backend.on_jax import autodiff, compiling, replicas
 from tfp_bdl._base import Nest, Tensor, warn
 from tfp_bdl._graph import graphs, programs
 from tfp_bdl._keras import datasets, keras_internals, probes
@@ -53,8 +55,62 @@ def fit_of_step() -> FitCall | None:
     return probes.running_fit()
 
 
-def has_other_workers(model: keras.Model) -> bool:
-    return jax.process_count() > 1
+def may_have_shards(model: keras.Model) -> bool:
+    """The distribution says whether it has, and `batched.count_parts` counts them."""
+    return False
+
+
+def start_alike(variables: Sequence[keras.Variable]) -> None:
+    """JAX compares the processes' initial values, except those that Keras makes on the devices.
+
+    It makes large variables there, and each process then draws from its own seed.
+    """
+    spread = [variable for variable in variables if _spans_processes(variable)]
+    workers = replicas.Workers(None)
+    if spread and not workers.are_several:
+        raise ValueError(
+            "The model was made under a distribution over several processes, so it must be "
+            "trained under that too. Call `keras.distribution.set_distribution`, or `fit` inside "
+            "the distribution's `scope`."
+        )
+    whole = list(filter(_is_whole_here, spread))
+    sums = workers.gather([zlib.crc32(variable.numpy().tobytes()) for variable in whole])
+    workers.copy_from_chief(v for v, *each in zip(whole, *sums, strict=True) if len(set(each)) > 1)
+
+
+def require_whole(variables: Sequence[keras.Variable]) -> None:
+    if split := [v.path for v in variables if _spans_processes(v) and not _is_whole_here(v)]:
+        raise NotImplementedError(
+            "Each process must hold a whole copy of the weights, to check and store them, but "
+            f"{split[0]!r} is split among processes. Use `keras.distribution.DataParallel`, or "
+            "keep the model axis of `ModelParallel` within a process."
+        )
+
+
+@contextlib.contextmanager
+def assigning_alone(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """To a variable that spans processes, all must otherwise assign one value, at one time."""
+    require_whole(variables)
+    spread = [(v, v._layout, v._value.sharding) for v in variables if _spans_processes(v)]
+    for variable, _, _ in spread:
+        variable._layout, variable._value = None, jax.numpy.asarray(variable.numpy())
+    try:
+        with replicas.locally():
+            yield
+    finally:
+        for variable, layout, sharding in spread:
+            value = variable.numpy()
+            variable._value = jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+            variable._layout = layout
+
+
+def cut_batches(adapter: Any, cut: Callable[[Nest], Nest]) -> None:
+    """Makes a `PyDataset`'s adapter give `cut(batch)` of every batch, and not every nth batch."""
+    if not hasattr(adapter, "_standardize_batch"):
+        raise LostProbeError("where `fit` reads a `PyDataset`")
+    standardize = adapter._standardize_batch
+    adapter._num_data_shards, adapter._data_shard_id = 1, 0
+    adapter._standardize_batch = lambda batch: cut(standardize(batch))
 
 
 def protect_weights(model: keras.Model) -> None:
@@ -220,6 +276,18 @@ class _PendingActions:
         for action in self.actions if found is not None and found[0] is self.x else ():
             action()
         return getattr(self._model, _HOOK)(loss)
+
+
+def _spans_processes(variable: keras.Variable) -> bool:
+    value = variable._value
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and not value.is_fully_addressable
+
+
+def _is_whole_here(variable: keras.Variable) -> bool:
+    sharding, shape = variable._value.sharding, variable._value.shape
+    own = sharding.addressable_devices_indices_map(shape).values()
+    return set(map(str, own)) == set(map(str, sharding.devices_indices_map(shape).values()))
 
 
 def _call(model: keras.Model, x: Nest, *, training: bool = False) -> Applied:

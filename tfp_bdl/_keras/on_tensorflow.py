@@ -1,8 +1,9 @@
 """Reading and steering a running `fit` on TensorFlow, from its step and from its callbacks."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import keras
@@ -58,9 +59,22 @@ def fit_of_step() -> FitCall | None:
     return probes.running_fit(threading.main_thread()) if fit is None and is_replica else fit
 
 
-def has_other_workers(model: keras.Model) -> bool:
+def may_have_shards(model: keras.Model) -> bool:
     """Whether other processes train the model too, perhaps each on its own shard of the data."""
     return replicas.Workers(model).are_several
+
+
+def start_alike(variables: Sequence[keras.Variable]) -> None:
+    """Gives every worker the chief's initial values, as a strategy does by itself."""
+
+
+def require_whole(variables: Sequence[keras.Variable]) -> None:
+    """Refuses variables of which a worker holds only a shard, which happens only on JAX."""
+
+
+def assigning_alone(variables: Sequence[keras.Variable]) -> contextlib.AbstractContextManager[None]:
+    """A scope in which a worker assigns to its own copies. `copy_from_chief` must follow it."""
+    return contextlib.nullcontext()
 
 
 def protect_weights(model: keras.Model) -> None:

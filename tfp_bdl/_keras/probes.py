@@ -80,7 +80,7 @@ class FitCall:
     @functools.cached_property
     def is_weighted(self) -> bool:
         """Whether the examples have weights: in the arguments, or in the data's first batch."""
-        batch = self._first_batch()
+        batch = self.first_batch()
         has_third_part = (
             isinstance(batch, tuple | list) and len(batch) == 3 and batch[2] is not None
         )
@@ -133,7 +133,7 @@ class FitCall:
         except AttributeError as error:
             raise LostProbeError("the data adapter of `fit`") from error
 
-    def _first_batch(self) -> Nest:
+    def first_batch(self) -> Nest:
         """The batch or its specs, read without taking it from `fit`. None for arrays."""
         if hasattr(self.x, "element_spec"):
             return self.x.element_spec
@@ -189,6 +189,14 @@ def stop_shuffling() -> None:
         if frame.f_code.co_name == "on_epoch_begin" and _is_of_keras(frame):
             _read(frame, "self").shuffle = False
             return
+
+
+def adapter_of(dataset: Any) -> Any:
+    """Called from a `PyDataset`'s property, the data adapter that asks; None if another does."""
+    for frame in filter(_is_of_keras, _frames(inspect.currentframe())):
+        if getattr(adapter := frame.f_locals.get("self"), "py_dataset", None) is dataset:
+            return adapter
+    return None
 
 
 def locals_of(method: str, *names: str, thread: threading.Thread | None = None) -> list[Any] | None:

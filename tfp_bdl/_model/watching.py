@@ -40,6 +40,7 @@ class Watcher(keras.callbacks.Callback):
         new = cls(fit)
         callbacks[:] = [*(each for each in callbacks if not isinstance(each, cls)), new]
         new.set_model(fit.model)
+        fitting.start_alike(fit.model.variables)
         fitting.compile_steps(fit.model)
         fitting.protect_weights(fit.model)
         return new

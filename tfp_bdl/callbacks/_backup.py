@@ -93,6 +93,7 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         run = Run.of(self)
         if (fit := run.fit) is None:
             raise ValueError("`BackupAndRestore` works only in `fit`, which it moves to its epoch.")
+        run.share_weights()
         self._workers, self._data = Workers(self.model), DataFollower(run)
         self._others = run.callbacks_of_type(BackedUp)
         self._callbacks_arrays: dict[int, np.ndarray] | None = None
@@ -102,7 +103,8 @@ class BackupAndRestore(Paced, keras.callbacks.BackupAndRestore):
         fitting.build(self.model, fit)  # The variables must exist before they can be restored.
         # Each worker reads its data, so that their shuffles stay in step.
         self._identity, self._has_data_in_memory = run.identity(), run.has_data_in_memory
-        header = self._workers.on_chief(lambda: self._restore(fit))
+        with fitting.assigning_alone(self._variables()):
+            header = self._workers.on_chief(lambda: self._restore(fit))
         self._restored_epoch = header and header["epoch"]
         if header is None:
             self._workers.on_chief(lambda: self._save(fit.initial_epoch))

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+from tfp_bdl._backend import Workers
 from tfp_bdl._base import Inputs, Logs, PathLike, checks, configs, warn
 from tfp_bdl._chain import BatchNormPass, Executions, Selection, make_record
 from tfp_bdl._data import Rows, streams
@@ -137,6 +138,7 @@ class SampleCollector(Paced):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run, self._collecting = (run := Run.of(self)), None
+        run.share_weights()
         _conflicts.check_run(run, self.directory, trusts_loss=self.likelihood is not None)
         run.sampling.expect_batches_of(run.batch_size)
         self._inputs = run.batch_norm_batches(self.x)
@@ -235,6 +237,7 @@ class Collecting:
         self.step = self._epoch_start = self._pace.read()
         self._examples: tuple[int, int] | None = None  # Bounds on the size of the data.
         self._has_seen_a_batch = self._has_warned_of_delay = self._has_diverged = False
+        self._has_workers = Workers(run.model).are_several
 
     def look_ahead(self, epoch: int, epochs_left: float, *, has_samples: bool) -> None:
         """Refuses a run that could not take its samples."""
@@ -259,7 +262,8 @@ class Collecting:
         self._epoch_start = self.step
 
     def begin_batch(self) -> None:
-        is_urgent = self._has_diverged or not self._has_seen_a_batch
+        # Another thread sees the loss, at no fixed time, and workers must stop at the same step.
+        is_urgent = (self._has_diverged and not self._has_workers) or not self._has_seen_a_batch
         self._pace.begin_call(0 if is_urgent else self._selection.next_step)
 
     def end_batch(self, loss: float) -> None:

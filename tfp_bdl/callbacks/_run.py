@@ -17,6 +17,7 @@ from tfp_bdl._data import (
     Fingerprint,
     Rows,
     arrays,
+    batched,
     batches_in_one_pass,
     count_fit_examples,
     fingerprint_arrays,
@@ -39,7 +40,7 @@ from tfp_bdl.optimizers import Sampling, Training, sampling_of
 
 NEEDS_INPUTS = (
     "some training inputs, on which to measure BatchNorm's statistics for each draw, since those "
-    "of a generator or a hand-written loop cannot be read"
+    "of a generator, a hand-written loop or other processes' parts of the data cannot be read"
 )
 _KERAS_BATCH_SIZE = 32
 _BATCH_SIZE_OF_GIVEN_INPUTS = 128
@@ -114,6 +115,11 @@ class Run:
             return model.outputs[0] if isinstance(model, keras.Sequential) else model.output
         return None if self.fit is None else fitting.output_specs(model, self.fit)
 
+    def share_weights(self) -> None:
+        """For a callback that stores the weights: each worker must hold all, and the same."""
+        fitting.require_whole(self.model.variables)
+        fitting.start_alike(self.model.variables)
+
     def sync(self) -> None:
         """During an epoch on JAX, the variables are empty until a callback reads its `model`."""
         _ = self.owner.model
@@ -184,7 +190,11 @@ class Run:
         return seen / min(self.batches_per_call, self.fit.num_batches or math.inf) or None
 
     def _some_batches(self) -> list[Rows]:
-        if self.fit is None or isinstance(self.fit.x, Iterator):
+        if (
+            self.fit is None
+            or isinstance(self.fit.x, Iterator)
+            or batched.count_parts(self.fit) > 1
+        ):
             return []
         if (rows := self._arrays()) is not None:
             size = BATCH_NORM_BATCH_FACTOR * (self.fit.local("batch_size") or _KERAS_BATCH_SIZE)

@@ -143,6 +143,7 @@ class SWAG(Paced, BackedUp):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run = Run.of(self)
+        self._run.share_weights()
         self._pace, self._next_step = Pacer(self._run), 0
         self._step: int | None = None
         self._plan = self._run.plan(None, self.every, self.burn_in)

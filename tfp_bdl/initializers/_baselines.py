@@ -161,8 +161,8 @@ def map_estimate(
         return
     examples = _flow.read(x, y, limit=None, num_data=layers[0].num_data, rng=rng, model=model)
     layers = _flow.Flow(model, examples).in_order(layers)
-    step = _map_step(model, layers, likelihood or read_compiled_loss(model), optimizer)
     with _layers.all_or_nothing(model):
+        step = _map_step(model, layers, likelihood or read_compiled_loss(model), optimizer)
         taken, deadline = 0, math.inf
         while taken < most_steps and time.monotonic() < deadline:
             rows = (taken * batch_size + np.arange(batch_size)) % len(examples)

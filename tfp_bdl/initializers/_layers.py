@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tfp_bdl import priors
 from tfp_bdl._backend import Workers, ops
 from tfp_bdl._base import warn
+from tfp_bdl._keras import fitting
 from tfp_bdl._model import batch_norm_layers
 from tfp_bdl.layers import MeanFieldLinear, gaussians_of, mean_field_layers, raw_scale_of
 
@@ -118,13 +119,14 @@ def assign(layer: MeanFieldLinear, name: str, mean: Any, variance: Any) -> None:
 @contextlib.contextmanager
 def all_or_nothing(model: keras.Model) -> Iterator[None]:
     """Restores the weights after an error or interrupt. Otherwise workers copy the chief's."""
-    before = [(variable, ops.convert(variable.value)) for variable in model.weights]
-    try:
-        yield
-    except BaseException:
-        for variable, value in before:
-            variable.assign(value)
-        raise
+    with fitting.assigning_alone(model.weights):
+        before = [(variable, ops.convert(variable.value)) for variable in model.weights]
+        try:
+            yield
+        except BaseException:
+            for variable, value in before:
+                variable.assign(value)
+            raise
     Workers(model).copy_from_chief(model.weights)
 
 

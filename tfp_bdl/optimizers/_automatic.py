@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._backend import Workers, compiling, ops, path_of, replicas, saved_variables
+from tfp_bdl._backend import Workers, compiling, ops, path_of, saved_variables
 from tfp_bdl._base import LearningRate, Tensor, TensorLike, checks, configs
 from tfp_bdl._chain import (
     KineticEnergy,
@@ -442,7 +442,7 @@ def _trained_in(layer: keras.Layer) -> set[int]:
 
 def _of_chief(model: keras.Model, values: list[Any]) -> list[Any]:
     """Workers have their own initializers and data, but must choose alike."""
-    return Workers(model).on_chief(lambda: values) if replicas.is_mirrored(model) else values
+    return Workers(model).from_chief(values)
 
 
 def _set_by_the_rule() -> float:

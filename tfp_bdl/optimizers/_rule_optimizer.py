@@ -39,6 +39,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
+        fitting.start_alike(variables)
         super().build(variables)
         self._compile = functools.cache(Update.compile)
         with compiling.outside_trace():  # `apply` may call `build` inside a traced step.

@@ -120,6 +120,8 @@ class Sampler(RuleOptimizer):
             return
         for variable in variables:
             check_can_sample(variable)
+        fitting.require_whole(variables)
+        fitting.start_alike(variables)  # A prior may depend on the initial values.
         self._resolve_priors(variables)
         self._shapes = [list(variable.shape) for variable in variables]
         super().build(variables)
