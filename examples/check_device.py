@@ -139,10 +139,8 @@ def check(name):
     return passed
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("methods", nargs="*", help=f"by default all of {list(METHODS)}")
-    names = parser.parse_args(arguments).methods or list(METHODS)
+def begin():
+    """Takes all the devices, and prints them and the heading of `check`'s lines."""
     if ON_JAX:
         devices = keras.distribution.list_devices()
         if len(devices) > 1:
@@ -152,6 +150,13 @@ def main(arguments=None):
     print(f"Keras {keras.__version__} on {keras.backend.backend()}: {', '.join(devices)}")
     print(f"{'':14}{'error / sd':>12}{'sd / exact':>12}{'seconds':>10}")
     keras.utils.set_random_seed(0)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("methods", nargs="*", help=f"by default all of {list(METHODS)}")
+    names = parser.parse_args(arguments).methods or list(METHODS)
+    begin()
     return sum(not check(name) for name in names)
 
 
