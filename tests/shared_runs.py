@@ -143,6 +143,8 @@ def jax_worker(folder):
     np.save(folder / f"{index}.npy", sample_in_step(folder / "run", is_chief=index == 0))
     with pytest.raises(ValueError, match="`batch_size` must be a multiple of the 4 devices"):
         sample(batch_size=6)
+    with pytest.raises(ValueError, match="not those of a generator"):
+        sample(x=itertools.repeat((X, Y)), y=None, num_data=len(X), batch_size=None, epochs=60)
     # Neither the rows nor the held-out rows divide. The chief alone makes the closing line.
     keras.utils.set_random_seed(0)
     layers = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.1), keras.layers.Dense(3)]

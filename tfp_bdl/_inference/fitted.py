@@ -111,6 +111,12 @@ class ThroughFit:
             variable.assign(np.array(value))  # Copy: on JAX, Keras donates the buffers to the step.
         if (data := self._batches(recipe.batch_size, chain.start.seed, chain.step)) is None:
             return
+        if replicas.even_size(1) > 1 and (isinstance(data, Iterator) or has_preprocessor(model)):
+            raise ValueError(
+                "JAX's processes can split the batches of arrays or of `tfp_bdl.batches`, but not "
+                "those of a generator, a `PyDataset` or a model's preprocessor. Without a "
+                "distribution over them, they share out the chains instead, on any data."
+            )
         per_epoch = recipe.steps_per_epoch if self.has_epochs else recipe.steps
         fit = model.fit
         if has_preprocessor(model):
