@@ -16,7 +16,7 @@ from tfp_bdl._inference.data import TrainingData
 _SHARE_OF_DEVICE = 0.25  # The most of an accelerator's free memory that the data may take.
 # Several epochs are shuffled at a time, up to so many rows for a chain and for a group.
 _ROWS_OF_A_CHAIN, _ROWS_OF_A_GROUP = 2**18, 2**23
-_MOST_STREAMED_STEPS, _MOST_STREAMED_BYTES = 64, 2**25  # In one chain's chunk.
+_MOST_STREAMED_STEPS, _MOST_STREAMED_BYTES = 256, 2**25  # In one chain's chunk.
 
 
 class Resident:

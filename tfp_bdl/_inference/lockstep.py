@@ -31,7 +31,8 @@ _MOST_WAITING_BYTES, _SHARE_OF_DEVICE = 2**28, 0.05
 def warm_up(loop: Loop, feed: Feed, chain: RunningChain) -> None:
     """Compiles the loop for chains like this one, by a call that takes no step."""
     recipe, state = chain.recipe, chain.first_state()
-    chunks = feed.chunks(loop, recipe.batch_size, [0], range(recipe.steps), is_trial=True)
+    steps = range(1 if feed.is_streamed else recipe.steps)  # Either gives a chunk's full shape.
+    chunks = feed.chunks(loop, recipe.batch_size, [0], steps, is_trial=True)
     anchor = loop.stack([_no_anchor(state)]) if recipe.has_control_variates else None
     loop.advance(loop.stack([state]), next(chunks), range(0), [recipe.sampler], anchor=anchor)
 

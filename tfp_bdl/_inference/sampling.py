@@ -170,6 +170,7 @@ def sample(
             _check_for_workers(data.batch_size or asked.batch_size, max_seconds)
         seed = None if seed is None else checks.seed(seed)
         given = {"has a directory": directory is not None, "has validation_data": bool(held_out)}
+        given |= {"chains": asked.chains, "carries on a posterior": isinstance(model, Posterior)}
         require_same_call(team, given | {"max_seconds": budget.max_seconds, "seed": seed})
 
         stack.enter_context(datasets.keeping_position(x))
