@@ -7,6 +7,7 @@ are ignored.
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -161,7 +162,7 @@ class _Writer:
         self._latest = _Reading(chains[0].step, 0, {})
         self._read_at = time.monotonic()
         self._draw_steps = {step for chain in chains for step in chain.recipe.draw_steps}
-        free = devices.free_bytes() or np.inf
+        free = devices.free_bytes() or math.inf
         self._most_bytes = min(_MOST_WAITING_BYTES, _SHARE_OF_DEVICE * free)
         self.total_loss: Tensor | None = None
 
@@ -196,8 +197,8 @@ class _Writer:
 
     @property
     def _waiting_bytes(self) -> int:
-        parts = arrays.leaves([reading.packed for reading in self._waiting])
-        return sum(int(np.prod(each.shape)) * 4 for each in parts)
+        parts = (part for reading in self._waiting for part in reading.packed.items())
+        return sum(math.prod(each.shape) * np.dtype(dtype).itemsize for dtype, each in parts)
 
     def _keep_latest(self) -> None:
         if self._latest.steps:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tfp_bdl._backend.on_jax.ops import OPS, require_in_range
+from tfp_bdl._backend.on_jax.ops import OPS
 from tfp_bdl._base import Nest
 
 _OWN, _SHARED = PartitionSpec("chains"), PartitionSpec()
@@ -52,7 +52,8 @@ class ChainAxis:
     def _put(self, arrays: Nest, spec: PartitionSpec) -> Nest:
         if not self._is_placed:
             return jax.tree.map(OPS.convert, arrays)
-        jax.tree.map(require_in_range, arrays)
+        # Only `convert` knows which 64-bit arrays to keep, to narrow and to refuse.
+        arrays = jax.tree.map(lambda a: OPS.convert(a) if a.itemsize == 8 else a, arrays)
         place = NamedSharding(self._mesh, spec) if self._mesh.size > 1 else self._mesh.devices[0]
         return jax.device_put(arrays, place)
 
