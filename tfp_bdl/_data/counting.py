@@ -146,7 +146,8 @@ def _refuse_if_wrong(fit: FitCall, num_data: int, count: _Count) -> None:
 def _on_processes(fit: FitCall) -> str:
     """The count rests on what the distribution says of the data, which may be the mistake."""
     distribution = keras.distribution.distribution()
-    if distribution is None or isinstance(fit.x, Ordered) or not Workers(fit.model).are_several:
+    is_cut = isinstance(fit.x, Ordered) and batched.count_parts(fit) == 1
+    if distribution is None or is_cut or not Workers(fit.model).are_several:
         return ""
     is_whole = distribution.auto_shard_dataset
     return (

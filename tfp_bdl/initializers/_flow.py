@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfp_bdl._backend import ops, replicas
-from tfp_bdl._base import Inputs, Nest, Targets, Tensor
+from tfp_bdl._backend import devices, ops, replicas
+from tfp_bdl._base import Inputs, Nest, Targets, Tensor, sizes
 from tfp_bdl._data import arrays, as_tensors, streams
 from tfp_bdl._keras import Substitution, datasets, keras_internals
 from tfp_bdl._model import has_preprocessor, preprocessed_pairs, unmark_preprocessed
@@ -74,7 +74,7 @@ class Flow:
         self.model, self.examples, self._rng = model, examples, rng
         self._probe = examples.take(np.arange(self.probe_size) % len(examples))[0]
         self._cache: dict[Any, Tensor] = {}
-        self._cache_space = _MOST_ACTIVATIONS
+        self._cache_space = most = sizes.within(4 * _MOST_ACTIVATIONS, devices.free_bytes()) // 4
         self.shapes: dict[MeanFieldLinear, list[tuple[int, ...]]] = {}
         with replicas.scope_of(model), intercepting(self._measure):
             # This also builds the model.
@@ -82,7 +82,7 @@ class Flow:
         counted = sum(math.prod(shape) for calls in self.shapes.values() for shape in calls)
         inputs = sum(np.size(leaf) for leaf in keras.tree.flatten(self._probe)) // self.probe_size
         size = max(3 * counted, _ACTIVATIONS_PER_INPUT * inputs)
-        self.batch_size = 2 ** int(np.log2(np.clip(_MOST_ACTIVATIONS // size, 1, _LARGEST_BATCH)))
+        self.batch_size = 2 ** int(np.log2(np.clip(most // size, 1, _LARGEST_BATCH)))
 
     def in_order(self, layers: list[MeanFieldLinear]) -> list[MeanFieldLinear]:
         if missed := [layer.name for layer in layers if layer not in self.shapes]:
