@@ -24,6 +24,9 @@ def process_index():
 
 
 def join(seed=0):
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
     keras.utils.set_random_seed(seed)
     keras.distribution.set_distribution(keras.distribution.DataParallel())
     return process_index()
@@ -124,6 +127,11 @@ def train_in_other_ways(folder):
     ]:
         with pytest.raises(ValueError, match=message):
             sgld_draws(data, num_data=num_data)
+
+    diverging = methods.compiled(bdl.optimizers.SGLD(1e6, num_data=SIZE))
+    options = {"steps_per_epoch": 99, "callbacks": [bdl.callbacks.SampleCollector(every=90)]}
+    with pytest.raises(FloatingPointError, match="at step 90"):  # Or the two could part ways.
+        problems.fit(diverging, batches().repeat(), **options)
 
     distribution.auto_shard_dataset = False
     found["parts of arrays"] = sgld_draws(*part, batch_size=SIZE // 2)

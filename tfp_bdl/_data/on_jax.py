@@ -162,13 +162,14 @@ def check_sharing(fit: FitCall) -> None:
         return
     if not distribution.auto_shard_dataset:
         _require_parts(workers.gather(_describe_part(fit)), distribution)
-    elif isinstance(fit.x, keras.utils.PyDataset) and (count := fit.x.num_batches):
-        first, last = _count_rows(fit.x[0]), _count_rows(fit.x[count - 1])
-        if count % readers or first != last:
+    elif isinstance(fit.x, keras.utils.PyDataset):
+        _require_even_deal(fit.x, readers)
+    elif datasets.keeps_remainder(fit.x) and not datasets.repeats(fit.x):
+        if (batching := datasets.batching_of(fit.x)) and batching.examples % batching.batch_size:
             raise ValueError(
-                f"Keras deals out the batches of a `PyDataset`, so their number must be a multiple "
-                f"of the {readers} processes, and none may be short. `tfp_bdl.batches` splits each "
-                f"batch instead. Received: {count} batches of {first} rows, the last of {last}"
+                "Keras cannot split a short last batch among the processes, so batch the dataset "
+                f"with `drop_remainder=True`. Received: {batching.examples} examples in batches "
+                f"of {batching.batch_size}"
             )
 
 
@@ -218,6 +219,18 @@ def _own_rows(distribution: Any, batch: Nest) -> Nest:
     return jax.tree.map(
         lambda rows: np.concatenate([np.split(np.asarray(rows), count)[i] for i in own]), batch
     )
+
+
+def _require_even_deal(data: keras.utils.PyDataset, readers: int) -> None:
+    if not (count := data.num_batches):
+        return
+    first, last = _count_rows(data[0]), _count_rows(data[count - 1])
+    if count % readers or first != last:
+        raise ValueError(
+            "Keras deals out the batches of a `PyDataset`, so their number must be a multiple of "
+            f"the {readers} processes, and none may be short. `tfp_bdl.batches` splits each batch "
+            f"instead. Received: {count} batches of {first} rows, the last of {last}"
+        )
 
 
 def _describe_part(fit: FitCall) -> list[Any]:
