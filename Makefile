@@ -41,7 +41,8 @@ WITHOUT_TENSORFLOW := 'keras<4' jax scipy filelock psutil narwhals fsspec
 ON_JAX := tests/model/test_apply.py tests/tables/test_estimators.py \
 	tests/backend/test_jax.py tests/examples/test_check_device.py \
 	$(addprefix tests/distribute/test_,jax_fit.py processes.py) \
-	$(addprefix tests/inference/test_,datasets.py groups.py) tests/posterior/test_on_a_device.py \
+	$(addprefix tests/inference/test_,datasets.py groups.py) \
+	tests/posterior/test_on_a_device.py \
 	tests/releases/test_files.py tests/initializers/test_exact.py tests/layers/test_mean_field.py \
 	$(addprefix tests/optimizers/test_,exact_posteriors.py automatic.py sampler.py vsgd.py) \
 	$(addprefix tests/callbacks/test_,collector.py conflicts.py resume.py swag.py) \

@@ -21,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 import tfp_bdl as bdl
 from tests import methods, problems, processes, scripts
 from tfp_bdl._backend import replicas
-from tfp_bdl._chain import Checkpoint
+from tfp_bdl._chain import Checkpoint, Loop
 from tfp_bdl._inference.chain import RunningChain
 
 X, Y = problems.classification(48)
@@ -94,6 +94,18 @@ def with_pilots(script_seed):
         "steps": list(steps.values()),
         "printed": printed.getvalue(),
     }
+
+
+def on_four_devices(folder):
+    def note(loop, *arguments, **options):
+        result = advance(loop, *arguments, **options)
+        used.update(result.total_loss.devices())
+        return result
+
+    used, advance = set(), Loop.advance
+    with mock.patch.object(Loop, "advance", note):
+        np.save(folder / "weights.npy", methods.all_weights(sample(chains=4)))
+    assert len(used) == 4
 
 
 def first_job(folder):

@@ -33,6 +33,12 @@ def two_chains(weights):
 
 
 @only_jax
+def test_four_devices_each_run_a_chain_and_give_the_same_draws(tmp_path, alone):
+    assert processes.run_on_jax(shared_runs.on_four_devices, tmp_path, count=1, devices=4) == [0]
+    assert_close(np.load(tmp_path / "weights.npy")[: len(alone)], alone)
+
+
+@only_jax
 def test_each_process_runs_its_share_and_gets_the_posterior_of_one(folder):
     expected = shared_runs.with_pilots(0)
     first, second = (np.load(folder / f"pilots-{index}.npz") for index in range(2))

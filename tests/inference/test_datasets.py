@@ -1,6 +1,7 @@
 """`sample` on a dataset, through the compiled loop."""
 
 import itertools
+import threading
 
 import keras
 import numpy as np
@@ -38,6 +39,9 @@ def test_only_a_pipeline_that_just_shuffles_is_held_in_memory():
     np.testing.assert_equal(first, second)
     np.testing.assert_equal(np.unique(np.c_[first[:2]], axis=0), np.unique(np.c_[X, Y], axis=0))
 
+    texts = tf.data.Dataset.from_tensor_slices((["café", "thé", "eau", "lait"] * 5, Y[:20]))
+    assert "café".encode() in held(texts.shuffle(20).batch(4)).x
+
     def augment(x, y):
         return x + tf.cast(tf.random.uniform([]) < 0.1, x.dtype), y
 
@@ -46,21 +50,24 @@ def test_only_a_pipeline_that_just_shuffles_is_held_in_memory():
     assert held(rows.shuffle(50).batch(16, drop_remainder=True), 50) is None
 
 
-def test_a_generator_loses_no_batch_and_may_change_its_batches_shape(monkeypatch):
+def test_a_generator_loses_no_batch_and_may_refill_an_array_or_change_a_shape(monkeypatch):
     def batches():
         for step in itertools.count():
-            given.append(step)
+            given.append(threading.current_thread())
             rows = np.random.default_rng(step).permutation(50)[:16]
-            yield np.repeat(X[rows, None], 1 + (changes and step % 50 > 40), 1), Y[rows]
+            labels[:] = Y[rows]
+            x = np.repeat(X[rows, None], 1 + (changes and step % 50 > 40), 1)
+            yield x, labels if changes else labels.copy()
 
     def make():
         pooling, dense = keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(3)
         return keras.Sequential([keras.Input((None, 4)), pooling, dense])
 
     monkeypatch.setattr(ThroughFit, "run", None)
-    found = []
+    found, labels = [], Y[:16].copy()
     for changes in False, True:  # noqa: B007
         given = []
         found.append(sample(make, batches(), None, num_data=48, chains=2))
-        assert len(given) == 1 + 2 * 60  # The first batch shows what the data is like.
+        # The first batch shows what the data is like.
+        assert given == [threading.current_thread()] * (1 + 2 * 60)
     np.testing.assert_allclose(*map(methods.all_weights, found), atol=2e-4)

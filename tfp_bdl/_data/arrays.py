@@ -5,6 +5,7 @@ sample weight is 0 counts as missing, and may hold any value.
 """
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -75,7 +76,9 @@ def count_batches(x: Inputs, batch_size: int) -> int | None:
 
 
 def count_bytes(nest: Nest) -> int:
-    return sum(array.nbytes for array in leaves(nest))
+    texts = (array.flat for array in leaves(nest) if array.dtype == object)
+    of_texts = sum(sum(map(sys.getsizeof, each)) for each in texts)
+    return of_texts + sum(array.nbytes for array in leaves(nest))
 
 
 def leaves(nest: Nest) -> list[Any]:
@@ -87,7 +90,13 @@ def digest(nest: Nest) -> str:
     """A hash of the arrays' values."""
     total = hashlib.sha256()
     for array in map(np.asarray, leaves(nest)):
-        total.update((array.astype(str) if array.dtype == object else array).tobytes())
+        if array.dtype == object:  # NumPy would decode only ASCII.
+            texts = [
+                each.decode("latin-1") if isinstance(each, bytes) else each for each in array.flat
+            ]
+            total.update(np.array(texts, object).astype(str).tobytes())
+        else:
+            total.update(array.tobytes())
     return total.hexdigest()
 
 

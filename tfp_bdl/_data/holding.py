@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -11,6 +12,14 @@ from tfp_bdl._data.fingerprint import hash_examples
 from tfp_bdl._data.streams import Rows
 
 _MOST_BYTES = 2**28
+
+
+class _Epoch(NamedTuple):
+    """The examples in the order of their hashes, and the number of each one's batch."""
+
+    rows: Rows
+    hashes: np.ndarray
+    batches: np.ndarray
 
 
 def reshuffled_rows(epochs: Iterator[Rows], count: int) -> Rows | None:
@@ -27,21 +36,21 @@ def reshuffled_rows(epochs: Iterator[Rows], count: int) -> Rows | None:
     first = _sorted_epoch(epochs, count)
     if first is None or (second := _sorted_epoch(epochs, count)) is None:
         return None
-    (rows, batches), (again, other_batches) = first, second
-    if arrays.digest(rows) != arrays.digest(again):
+    if not np.array_equal(first.hashes, second.hashes):
         return None
-    pairings = set(zip(batches.tolist(), other_batches.tolist(), strict=True))
-    return rows if count == 1 or len(pairings) > count else None
+    pairings = set(zip(first.batches.tolist(), second.batches.tolist(), strict=True))
+    return first.rows if count == 1 or len(pairings) > count else None
 
 
-def _sorted_epoch(batches: Iterator[Rows], count: int) -> tuple[Rows, np.ndarray] | None:
-    """The examples in the order of their hashes, and the number of each one's batch."""
-    parts = []
+def _sorted_epoch(batches: Iterator[Rows], count: int) -> _Epoch | None:
+    parts, size = [], 0
     for batch in itertools.islice(batches, count):
-        if arrays.count_bytes(batch) * count > _MOST_BYTES:
-            return None
         parts.append(batch)
+        size += arrays.count_bytes(batch)
+        if size * count / len(parts) > _MOST_BYTES:
+            return None
     rows = keras.tree.map_structure(arrays.join, *parts)
     numbers = np.repeat(np.arange(len(parts)), list(map(streams.count_examples, parts)))
-    order = np.argsort(hash_examples(rows), kind="stable")
-    return arrays.take(rows, order), numbers[order]
+    hashes = hash_examples(rows)
+    order = np.argsort(hashes, kind="stable")
+    return _Epoch(arrays.take(rows, order), hashes[order], numbers[order])

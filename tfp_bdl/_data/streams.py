@@ -89,10 +89,14 @@ def replayable(
 
 
 def elements(data: Any) -> Iterator[Any]:
-    """The batches of a dataset or a generator, as it gives them."""
+    """The batches of a dataset or a generator, which later ones do not overwrite."""
     if isinstance(data, keras.utils.PyDataset):
-        return (data[index] for index in itertools.islice(itertools.count(), data.num_batches))
-    return iter(data)
+        return elements_at(data, itertools.islice(itertools.count(), data.num_batches))
+    return iter(data) if datasets.is_tf_dataset(data) else map(_frozen, data)
+
+
+def elements_at(data: keras.utils.PyDataset, indices: Iterable[int]) -> Iterator[Any]:
+    return (_frozen(data[index]) for index in indices)
 
 
 def require_alone(y: Targets, sample_weight: Nest) -> None:
@@ -143,6 +147,18 @@ def excerpt_length(rows: Rows) -> int:
     return len(arrays.leaves(rows.x if rows.y is None else rows.y)[0])
 
 
+def _frozen(element: Nest) -> Nest:
+    """With read-only copies of its arrays, since a source may refill one array for every batch."""
+
+    def freeze(part: Any) -> Any:
+        if isinstance(part, np.ndarray) and (part.flags.writeable or not part.flags.owndata):
+            part = part.copy()
+            part.flags.writeable = False
+        return part
+
+    return keras.tree.map_structure(freeze, element)
+
+
 def _unweighted(rows: Rows) -> tuple[Nest, Nest]:
     if rows.sample_weight is not None:
         raise ValueError(
@@ -184,4 +200,4 @@ def _shuffled_elements(data: Any) -> Iterator[Any]:
     may_be_sorted = isinstance(data, keras.utils.PyDataset) and not isinstance(data, Ordered)
     if not may_be_sorted or data.num_batches is None:
         return elements(data)
-    return (data[int(index)] for index in np.random.default_rng(0).permutation(data.num_batches))
+    return elements_at(data, np.random.default_rng(0).permutation(data.num_batches).tolist())

@@ -167,6 +167,8 @@ class Stream(TrainingData):
         own = source.contents.columns if isinstance(source, datasets.Ordered) else {}
         check_column_order(own, columns)
         self.columns = own | columns
+        self.is_used_up = isinstance(source, Iterator)
+        source = streams.elements(source) if self.is_used_up else source
         self._source, self._lock, self._given_size = source, threading.Lock(), num_data
         self._num_batches = arrays.count_batches(source, 1) if is_one_pass else None
         if self._num_batches is None and num_data is None:
@@ -185,7 +187,6 @@ class Stream(TrainingData):
             self.size = checks.integer("num_data", num_data)
             if self.batch_size < self.size:
                 self._refuse_a_fixed_order()
-        self.is_used_up = isinstance(source, Iterator)
         self.has_one_position = bool(datasets.orders_of(source))
 
     @functools.cached_property
@@ -305,7 +306,7 @@ class Stream(TrainingData):
             self._source.on_epoch_begin()
             count = self._num_batches
             order = itertools.count() if count is None else rng.permutation(count).tolist()
-            yield from (self._source[index] for index in order)
+            yield from streams.elements_at(self._source, order)
             self._source.on_epoch_end()
 
     def _of_any_shape(self, elements: Iterator[Any]) -> Inputs:
@@ -328,7 +329,7 @@ class Stream(TrainingData):
         first = list(itertools.islice(elements, 1))
         if not self._is_replayed:
             return first
-        began, rest = time.monotonic(), self._ahead() if elements is self._source else elements
+        began, rest = time.monotonic(), self._ahead() if self.is_used_up else elements
         more = list(itertools.islice(rest, _BATCHES_TO_REPLAY - 1))
         self.seconds_to_read = (time.monotonic() - began) / max(len(more), 1)
         return first + more

@@ -19,6 +19,7 @@ from tfp_bdl._inference.chain import Group, Planned, RunningChain
 from tfp_bdl._inference.data import TrainingData
 from tfp_bdl._inference.feeds import Feed, feed_for
 from tfp_bdl._inference.lockstep import run_group, warm_up
+from tfp_bdl._inference.prefetching import CallersThread
 from tfp_bdl._units import work_of_an_example
 from tfp_bdl.likelihoods import Likelihoods
 
@@ -119,18 +120,22 @@ class InGroups:
         *,
         is_trial: bool,
     ) -> None:
-        stop = threading.Event()
-        run = functools.partial(run_group, feed=self._feed, stop=stop, is_trial=is_trial)
-        with futures.ThreadPoolExecutor(threads) as pool:
+        stop, caller = threading.Event(), CallersThread()
+        with (
+            futures.ThreadPoolExecutor(threads) as shufflers,
+            futures.ThreadPoolExecutor(threads) as pool,
+        ):
+            # A stream is the user's code, which may hold something that is bound to their thread.
+            reader = caller if self._feed.is_streamed else shufflers
+            run = functools.partial(
+                run_group, feed=self._feed, stop=stop, reader=reader, is_trial=is_trial
+            )
             try:
                 pending = {pool.submit(run, self._loops[key], chains=own) for key, own in jobs}
-                while pending:
-                    done, pending = futures.wait(pending, 0.2, futures.FIRST_EXCEPTION)
-                    for job in done:
-                        job.result()
-                    report()
+                caller.work_until(pending, report)
             finally:
                 stop.set()
+                caller.shutdown()
                 pool.shutdown(cancel_futures=True)
 
     def _compile(self, program: _Program, chain: RunningChain) -> bool:

@@ -10,7 +10,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent import futures
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from tfp_bdl._chain import Advanced, Anchor, Chunk, Loop, RunState
 from tfp_bdl._data import arrays
 from tfp_bdl._inference.chain import RunningChain
 from tfp_bdl._inference.feeds import Feed
+from tfp_bdl._inference.prefetching import prefetched
 
 _SECONDS_PER_CALL = 0.5  # Between calls of the loop, a group can be stopped and checkpointed.
 _SECONDS_BETWEEN_READINGS = 10.0  # At most, so that a chain that has diverged is noticed.
@@ -44,17 +45,19 @@ def run_group(
     chains: Sequence[RunningChain],
     stop: threading.Event,
     *,
-    is_trial: bool = False,
+    reader: futures.Executor,
+    is_trial: bool,
 ) -> None:
     """Runs the chains until they end or `stop` is set.
 
     A kill may have left their checkpoints at different steps. Those behind then catch up first.
+    `reader` prepares the batches.
     """
     while not stop.is_set() and (running := [chain for chain in chains if not chain.has_ended]):
         first, *later = sorted({chain.step for chain in running})
         behind = [chain for chain in running if chain.step == first]
         steps = range(first, min([max(chain.recipe.steps for chain in behind), *later]))
-        if not _Lockstep(loop, feed, behind, is_trial=is_trial).run(steps, stop):
+        if not _Lockstep(loop, feed, behind, is_trial=is_trial).run(steps, stop, reader):
             return
 
 
@@ -71,7 +74,7 @@ class _Lockstep:
         self._anchor: Anchor | None = None
         self._steps_per_call = 1
 
-    def run(self, steps: range, stop: threading.Event) -> bool:
+    def run(self, steps: range, stop: threading.Event, reader: futures.Executor) -> bool:
         """Whether the data lasted. A chain that has not ended is left at a checkpoint."""
         loop, seeds = self._loop, [chain.start.seed for chain in self._chains]
         chunks = self._feed.chunks(
@@ -79,11 +82,8 @@ class _Lockstep:
         )
         # On one CPU device, writing would only take a core from the steps.
         is_beside = not self._is_trial and (compiling.has_accelerator() or loop.shape.devices > 1)
-        with (
-            contextlib.closing(_Writer(loop, self._chains, is_beside=is_beside)) as writer,
-            contextlib.closing(_prefetched(chunks)) as ready,
-        ):
-            for chunk in ready:
+        with contextlib.closing(_Writer(loop, self._chains, is_beside=is_beside)) as writer:
+            for chunk in prefetched(chunks, reader):
                 while self._step < min(chunk.end, steps.stop) and self._running(stop):
                     self._advance(chunk, min(chunk.end, steps.stop), writer)
                 if not self._running(stop):
@@ -237,16 +237,6 @@ class _Writer:
             states = dict(zip(self._chains, _by_chain(state, len(self._chains)), strict=True))
             for chain in chains:
                 chain.save(states[chain])
-
-
-def _prefetched(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
-    """Prepares each chunk on another thread, while the one before it is used."""
-    with futures.ThreadPoolExecutor(1) as pool:
-        chunk = next(chunks, None)
-        while chunk is not None:
-            coming = pool.submit(next, chunks, None)
-            yield chunk
-            chunk = coming.result()
 
 
 def _by_chain(stacked: RunState, count: int) -> list[RunState]:

@@ -170,8 +170,9 @@ def sample(
             _check_for_workers(data.batch_size or asked.batch_size, max_seconds)
         seed = None if seed is None else checks.seed(seed)
         given = {"has a directory": directory is not None, "has validation_data": bool(held_out)}
-        given |= {"chains": asked.chains, "carries on a posterior": isinstance(model, Posterior)}
-        require_same_call(team, given | {"max_seconds": budget.max_seconds, "seed": seed})
+        given |= {"carries on a posterior": isinstance(model, Posterior)}
+        numbers = {"chains": asked.chains, "max_seconds": budget.max_seconds, "seed": seed}
+        require_same_call(team, given | numbers)
 
         stack.enter_context(datasets.keeping_position(x))
         stack.enter_context(with_chiefs_weights(team, model))
