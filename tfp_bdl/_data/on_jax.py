@@ -17,7 +17,7 @@ from tfp_bdl._backend.on_jax.replicas import Workers
 from tfp_bdl._base import Nest, checks
 from tfp_bdl._data.fingerprint import fingerprint_arrays
 from tfp_bdl._data.streams import Rows
-from tfp_bdl._keras import Contents, FitCall, Order, Ordered, datasets, fitting, probes
+from tfp_bdl._keras import Contents, FitCall, Order, Ordered, datasets, probes
 
 # For each adapter of a `tfp_bdl.batches`, whether each process has its own part of the examples.
 _has_parts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -103,7 +103,7 @@ class OrderedDataset(keras.utils.PyDataset, Ordered):
         found = workers.gather([_digest(self.order.arrays) if workers.are_several else "", sizes])
         if all(each == found[0] for each in found):
             self._require_even(_count_shares(distribution))
-            fitting.cut_batches(adapter, functools.partial(_own_rows, distribution))
+            probes.cut_batches(adapter, functools.partial(_own_rows, distribution))
             return False
         if distribution.auto_shard_dataset:
             raise ValueError(
@@ -165,12 +165,7 @@ def check_sharing(fit: FitCall) -> None:
     elif isinstance(fit.x, keras.utils.PyDataset):
         _require_even_deal(fit.x, readers)
     elif datasets.keeps_remainder(fit.x) and not datasets.repeats(fit.x):
-        if (batching := datasets.batching_of(fit.x)) and batching.examples % batching.batch_size:
-            raise ValueError(
-                "Keras cannot split a short last batch among the processes, so batch the dataset "
-                f"with `drop_remainder=True`. Received: {batching.examples} examples in batches "
-                f"of {batching.batch_size}"
-            )
+        _require_whole_batches(datasets.batching_of(fit.x))
 
 
 def shuffler(size: int, epochs: int, used: int) -> Callable[[int, int], np.ndarray]:
@@ -230,6 +225,15 @@ def _require_even_deal(data: keras.utils.PyDataset, readers: int) -> None:
             "Keras deals out the batches of a `PyDataset`, so their number must be a multiple of "
             f"the {readers} processes, and none may be short. `tfp_bdl.batches` splits each batch "
             f"instead. Received: {count} batches of {first} rows, the last of {last}"
+        )
+
+
+def _require_whole_batches(batching: datasets.Batching | None) -> None:
+    if batching and batching.examples % batching.batch_size:
+        raise ValueError(
+            "Keras cannot split a short last batch among the processes, so batch the dataset with "
+            f"`drop_remainder=True`. Received: {batching.examples} examples in batches of "
+            f"{batching.batch_size}"
         )
 
 

@@ -104,15 +104,6 @@ def assigning_alone(variables: Sequence[keras.Variable]) -> Iterator[None]:
             variable._layout = layout
 
 
-def cut_batches(adapter: Any, cut: Callable[[Nest], Nest]) -> None:
-    """Makes a `PyDataset`'s adapter give `cut(batch)` of every batch, and not every nth batch."""
-    if not hasattr(adapter, "_standardize_batch"):
-        raise LostProbeError("where `fit` reads a `PyDataset`")
-    standardize = adapter._standardize_batch
-    adapter._num_data_shards, adapter._data_shard_id = 1, 0
-    adapter._standardize_batch = lambda batch: cut(standardize(batch))
-
-
 def protect_weights(model: keras.Model) -> None:
     """Keeps the weights through an error or Ctrl-C in `fit`.
 

@@ -199,6 +199,15 @@ def adapter_of(dataset: Any) -> Any:
     return None
 
 
+def cut_batches(adapter: Any, cut: Callable[[Nest], Nest]) -> None:
+    """Makes a `PyDataset`'s adapter give `cut(batch)` of every batch, and not every nth batch."""
+    if not hasattr(adapter, "_standardize_batch"):
+        raise LostProbeError("where `fit` reads a `PyDataset`")
+    standardize = adapter._standardize_batch
+    adapter._num_data_shards, adapter._data_shard_id = 1, 0
+    adapter._standardize_batch = lambda batch: cut(standardize(batch))
+
+
 def locals_of(method: str, *names: str, thread: threading.Thread | None = None) -> list[Any] | None:
     """Local variables of the innermost call of a `Model` method, on this or a paused thread."""
     frame = _innermost(method, thread=thread)
