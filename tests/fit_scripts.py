@@ -69,6 +69,7 @@ def sample_until_killed(folder, seed, victim=None, fatal_step=None):
     if is_chief := bdl.distribute.is_chief(model):  # Nothing here may wait for the other.
         found["loaded"] = bdl.Posterior.load(folder / "samples").predict_draws(X)
         collector.posterior.evaluate(X[:7], Y[:7])
+    problems.dense()  # JAX refuses it if loading has moved the chief's seeds.
     files = sum(path.startswith(str(folder)) for path in written)
     np.savez(folder / f"process-{index}.npz", is_chief=is_chief, files_written=files, **found)
 

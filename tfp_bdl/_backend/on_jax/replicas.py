@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import json
+import random
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -83,13 +84,21 @@ def map_rows(strategy: Any, function: Callable[..., Any], x: Any, *others: Seque
 
 @contextlib.contextmanager
 def locally() -> Iterator[None]:
-    """Under a distribution that spans processes, even making a variable waits for the others."""
+    """Under a distribution that spans processes, even making a variable waits for the others.
+
+    Initializers draw their seeds from Python's generator, which must stay in step with the others'.
+    """
     distribution = keras.distribution.distribution()
-    keras.distribution.set_distribution(None if _processes_of(distribution)[1:] else distribution)
+    if not _processes_of(distribution)[1:]:
+        yield
+        return
+    state = random.getstate()
+    keras.distribution.set_distribution(None)
     try:
         yield
     finally:
         keras.distribution.set_distribution(distribution)
+        random.setstate(state)
 
 
 def even_size(rows: int) -> int:
