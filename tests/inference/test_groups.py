@@ -162,7 +162,7 @@ def test_a_kill_between_a_groups_checkpoints_resumes_to_the_same_draws(
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(RunningChain, "save", save_and_die)
         patch.setattr("tfp_bdl._inference.chain._SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr("tfp_bdl._inference.lockstep._SHARE_OF_DEVICE", 0)  # No draw may wait.
+        patch.setattr("tfp_bdl._inference.writing._SHARE_OF_DEVICE", 0)  # No draw may wait.
         sample(directory=tmp_path)
     machine.calls.clear()
     assert_same(sample(directory=tmp_path), in_turn)

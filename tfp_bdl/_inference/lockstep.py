@@ -6,28 +6,21 @@ are ignored.
 """
 
 import contextlib
-import functools
-import math
 import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
-from typing import NamedTuple
 
 import numpy as np
 
 from tfp_bdl._backend import compiling, devices
-from tfp_bdl._base import Tensor
-from tfp_bdl._chain import Advanced, Anchor, Chunk, Loop, RunState
-from tfp_bdl._data import arrays
+from tfp_bdl._chain import Anchor, Chunk, Loop, RunState
 from tfp_bdl._inference.chain import RunningChain
 from tfp_bdl._inference.feeds import Feed
 from tfp_bdl._inference.prefetching import prefetched
+from tfp_bdl._inference.writing import Writer, by_chain
 
 _SECONDS_PER_CALL = 0.5  # Between calls of the loop, a group can be stopped and checkpointed.
-_SECONDS_BETWEEN_READINGS = 10.0  # At most, so that a chain that has diverged is noticed.
-# Draws that wait on the devices for the writer take at most so much, and this share of the memory.
-_MOST_WAITING_BYTES, _SHARE_OF_DEVICE = 2**28, 0.05
 
 
 def warm_up(loop: Loop, feed: Feed, chain: RunningChain) -> None:
@@ -82,7 +75,7 @@ class _Lockstep:
         )
         # On one CPU device, writing would only take a core from the steps.
         is_beside = not self._is_trial and (compiling.has_accelerator() or loop.shape.devices > 1)
-        with contextlib.closing(_Writer(loop, self._chains, is_beside=is_beside)) as writer:
+        with contextlib.closing(Writer(loop, self._chains, is_beside=is_beside)) as writer:
             for chunk in prefetched(chunks, reader):
                 while self._step < min(chunk.end, steps.stop) and self._running(stop):
                     self._advance(chunk, min(chunk.end, steps.stop), writer)
@@ -96,7 +89,7 @@ class _Lockstep:
             return []
         return [c for c in self._chains if not c.fault and self._step < c.recipe.steps]
 
-    def _advance(self, chunk: Chunk, end: int, writer: "_Writer") -> None:
+    def _advance(self, chunk: Chunk, end: int, writer: Writer) -> None:
         """One call of the loop, which ends wherever a chain needs its weights or new settings."""
         step = self._step
         if self._recipe.has_control_variates:
@@ -114,7 +107,7 @@ class _Lockstep:
         self._state, self._step = result.state, end
         writer.add(end, result, is_stop=end in stops)
 
-    def _set_anchors(self, writer: "_Writer") -> None:
+    def _set_anchors(self, writer: Writer) -> None:
         """Each chain gets its control variate once it has optimised."""
         due = [
             chain
@@ -124,7 +117,7 @@ class _Lockstep:
         if self._anchor is not None and not due:
             return
         writer.flush(self._state)
-        states = _by_chain(self._state, len(self._chains))
+        states = by_chain(self._state, len(self._chains))
         for chain, state in zip(self._chains, states, strict=True):
             if chain in due:
                 optimized, data = chain.optimized_state(state), self._feed.data.rows
@@ -134,114 +127,6 @@ class _Lockstep:
                     self._anchors[chain] = self._loop.anchor_at(optimized, data, batch_size)
         unused = _no_anchor(states[0])
         self._anchor = self._loop.stack([self._anchors.get(c, unused) for c in self._chains])
-
-
-class _Reading(NamedTuple):
-    """A group's `Advanced.packed` at `step`, whose losses are those of the last `steps` steps."""
-
-    step: int
-    steps: int
-    packed: dict[str, Tensor]
-
-
-class _Writer:
-    """Takes a group's draws and checkpoints to the host, and gives them to its chains.
-
-    With `is_beside` it works on a thread of its own, and reads the devices only for draws, and
-    every few seconds. Otherwise it reads them after each call of the loop.
-
-    Attributes:
-        total_loss: The losses that no reading holds yet; None if there are none.
-    """
-
-    def __init__(self, loop: Loop, chains: Sequence[RunningChain], *, is_beside: bool) -> None:
-        self._loop, self._chains = loop, chains
-        self._pool = futures.ThreadPoolExecutor(1) if is_beside else None
-        self._job: futures.Future[None] | None = None
-        self._waiting: list[_Reading] = []
-        self._latest = _Reading(chains[0].step, 0, {})
-        self._read_at = time.monotonic()
-        self._draw_steps = {step for chain in chains for step in chain.recipe.draw_steps}
-        free = devices.free_bytes() or math.inf
-        self._most_bytes = min(_MOST_WAITING_BYTES, _SHARE_OF_DEVICE * free)
-        self.total_loss: Tensor | None = None
-
-    def add(self, step: int, result: Advanced, *, is_stop: bool) -> None:
-        steps = self._latest.steps + step - self._latest.step
-        self._latest, self.total_loss = _Reading(step, steps, result.packed), result.total_loss
-        for chain in self._chains:
-            chain.steps_taken = min(step, chain.recipe.steps)
-        if is_stop:
-            self._keep_latest()
-        is_idle = self._job is None or self._job.done()
-        is_due = time.monotonic() > self._read_at + _SECONDS_BETWEEN_READINGS
-        is_wanted = is_idle and (is_due or step in self._draw_steps)
-        if self._pool is None or is_wanted or self._waiting_bytes > self._most_bytes:
-            self._hand_over(result.state)
-
-    def flush(self, state: RunState) -> None:
-        """Brings the chains up to the latest step."""
-        self._hand_over(state)
-        self._wait()
-
-    def finish(self, state: RunState) -> None:
-        self.flush(state)
-        self._save([chain for chain in self._chains if not chain.has_ended], state)
-
-    def close(self) -> None:
-        """After an error in the steps, this still writes the draws that are waiting."""
-        if self._pool is not None:
-            self._pool.shutdown()
-            if self._job is None or self._job.exception() is None:
-                self._write(self._waiting, None)
-
-    @property
-    def _waiting_bytes(self) -> int:
-        parts = (part for reading in self._waiting for part in reading.packed.items())
-        return sum(math.prod(each.shape) * np.dtype(dtype).itemsize for dtype, each in parts)
-
-    def _keep_latest(self) -> None:
-        if self._latest.steps:
-            self._waiting.append(self._latest)
-            self._latest, self.total_loss = _Reading(self._latest.step, 0, {}), None
-
-    def _hand_over(self, state: RunState) -> None:
-        self._keep_latest()
-        self._wait()
-        readings, self._waiting, self._read_at = self._waiting, [], time.monotonic()
-        if self._pool is None:
-            self._write(readings, state)
-        elif readings:
-            self._job = self._pool.submit(self._write, readings, state)
-
-    def _wait(self) -> None:
-        if self._job is not None:
-            self._job.result()
-
-    def _write(self, readings: Sequence[_Reading], state: RunState | None) -> None:
-        """`state` is that of the last reading."""
-        if not readings:
-            return
-        for reading in devices.to_host(readings):
-            packing, steps = self._loop.packing, int(reading.steps)
-            for place, chain in enumerate(self._chains):
-                if not chain.has_ended:
-                    own = {dtype: stacked[place] for dtype, stacked in reading.packed.items()}
-                    snapshot = functools.partial(packing.snapshot, own)
-                    chain.note(steps, packing.loss(own) / steps, snapshot)
-        if state is not None and any(chain.is_due_to_save for chain in self._chains):
-            self._save([chain for chain in self._chains if not chain.has_ended], state)
-
-    def _save(self, chains: Sequence[RunningChain], state: RunState) -> None:
-        if any(chain.has_checkpoint for chain in chains):
-            states = dict(zip(self._chains, _by_chain(state, len(self._chains)), strict=True))
-            for chain in chains:
-                chain.save(states[chain])
-
-
-def _by_chain(stacked: RunState, count: int) -> list[RunState]:
-    on_host = devices.to_host(stacked)
-    return [arrays.take(on_host, place) for place in range(count)]
 
 
 def _no_anchor(state: RunState) -> Anchor:
