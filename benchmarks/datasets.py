@@ -1,9 +1,12 @@
 """`sample` on each kind of dataset, against the same run on arrays: wall time for the whole call.
 
-It uses the small regression network, whose cheap steps make reading weigh the most.
+It uses the small regression network, whose cheap steps make reading weigh the most. It also times
+reading as many batches with no training, which is the least that a streamed dataset can take.
 """
 
 import argparse
+import collections
+import itertools
 import time
 
 import keras
@@ -20,16 +23,17 @@ Y = (np.sin(X.sum(axis=1)) + 0.1 * RNG.normal(size=SIZE)).astype("float32")
 
 
 class Indexed(keras.utils.PyDataset):
-    def __init__(self, *, shuffles):
+    def __init__(self, *, shuffles, noise=0.0):
         super().__init__()
-        self.order, self.shuffles = RNG.permutation(SIZE), shuffles
+        self.order, self.shuffles, self.noise = RNG.permutation(SIZE), shuffles, noise
 
     def __len__(self):
         return PER_EPOCH
 
     def __getitem__(self, index):
         rows = self.order[index * BATCH_SIZE : (index + 1) * BATCH_SIZE]
-        return X[rows], Y[rows]
+        noise = self.noise and self.noise * RNG.standard_normal((len(rows), FEATURES), "float32")
+        return X[rows] + noise, Y[rows]
 
     def on_epoch_end(self):
         if self.shuffles:
@@ -41,6 +45,7 @@ def sources():
         "bdl.batches": bdl.batches(X, Y, batch_size=BATCH_SIZE),
         "PyDataset, shuffled": Indexed(shuffles=True),
         "PyDataset, fixed": Indexed(shuffles=False),
+        "PyDataset, augmented": Indexed(shuffles=True, noise=0.01),
     }
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
@@ -57,6 +62,17 @@ def seconds(*data, **options):
     return time.perf_counter() - began
 
 
+def seconds_to_read(source, epochs):
+    """It is estimated from a twentieth of the epochs."""
+    count, began = epochs * PER_EPOCH // 20, time.perf_counter()
+    if isinstance(source, Indexed):
+        elements = (source[step % PER_EPOCH] for step in range(count))
+    else:
+        elements = itertools.islice(source.repeat(), count)
+    collections.deque(elements, 0)
+    return 20 * (time.perf_counter() - began)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=4000)
@@ -70,7 +86,10 @@ def main():
         print(f"{chains} chains on arrays: {on_arrays:.1f} s", flush=True)
         for name, source in sources().items():
             taken = seconds(source, **options)
-            print(f"  {name:20} {taken:5.1f} s, {taken / on_arrays:.2f} x arrays", flush=True)
+            text = f"  {name:20} {taken:5.1f} s, {taken / on_arrays:.2f} x arrays"
+            if "augmented" in name:
+                text += f"; only reading {seconds_to_read(source, chains * arguments.epochs):.1f} s"
+            print(text, flush=True)
 
 
 if __name__ == "__main__":

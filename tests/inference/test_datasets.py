@@ -11,6 +11,7 @@ import tfp_bdl as bdl
 from tests import methods
 from tests.backends import tf
 from tests.inference.test_groups import X, Y, assert_same, sample
+from tfp_bdl._chain import Loop
 from tfp_bdl._inference.data import read
 from tfp_bdl._inference.fitted import ThroughFit
 
@@ -46,8 +47,38 @@ def test_only_a_pipeline_that_just_shuffles_is_held_in_memory():
         return x + tf.cast(tf.random.uniform([]) < 0.1, x.dtype), y
 
     assert held(rows.map(augment).shuffle(50).batch(16)) is None
-    assert held(rows.batch(16).shuffle(4), 50) is None  # Its batches are the user's own.
+
+    def shuffle_within(x, y):
+        order = tf.random.shuffle(tf.range(tf.shape(x)[0]))
+        return tf.gather(x, order), tf.gather(y, order)
+
+    assert held(rows.batch(10).shuffle(5).map(shuffle_within)) is None
     assert held(rows.shuffle(50).batch(16, drop_remainder=True), 50) is None
+
+
+def test_a_held_dataset_keeps_its_own_batches_and_gives_each_once_in_an_epoch(monkeypatch):
+    class Fixed(keras.utils.PyDataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            read_so_far.append(index)
+            return X[16 * index : 16 * (index + 1)], Y[16 * index : 16 * (index + 1)]
+
+    def noted(loop, state, chunk, steps, *rest, **options):
+        order, sizes = np.asarray(chunk.batches.order)[0], np.asarray(chunk.batches.sizes)[0]
+        for i in np.array(steps, int) - chunk.first:
+            x = np.asarray(chunk.shared.x)[order[i, : sizes[i]]]
+            taken.extend(j for j in range(4) if np.array_equal(x, X[16 * j : 16 * (j + 1)]))
+        return advance(loop, state, chunk, steps, *rest, **options)
+
+    read_so_far, taken, advance = [], [], Loop.advance
+    monkeypatch.setattr(Loop, "advance", noted)
+    sample(x=Fixed(), y=None, chains=1, epochs=100)
+    epochs = np.reshape(taken, (100, 4))
+    assert (np.sort(epochs) == np.arange(4)).all()
+    assert len(np.unique(epochs, axis=0)) > 20  # Of the 24 orders.
+    assert len(read_so_far) < 100
 
 
 def test_a_generator_loses_no_batch_and_may_refill_an_array_or_change_a_shape(monkeypatch):

@@ -20,7 +20,7 @@ from tfp_bdl._data.fingerprint import (
     fingerprint_differences,
     fingerprint_without_inputs,
 )
-from tfp_bdl._data.holding import reshuffled_rows
+from tfp_bdl._data.holding import Held, hold
 from tfp_bdl._data.labels import labels_of
 from tfp_bdl._data.misreadings import check_column
 from tfp_bdl._data.scaling import Scaling, centre_and_spread, column_scaling, wild_values

@@ -14,6 +14,7 @@ import numpy as np
 from tfp_bdl._base import Inputs, Nest, Targets, checks, warn
 from tfp_bdl._data import (
     Fingerprint,
+    Held,
     Rows,
     arrays,
     batched,
@@ -21,7 +22,7 @@ from tfp_bdl._data import (
     check_column_order,
     fingerprint_arrays,
     fingerprint_dataset,
-    reshuffled_rows,
+    hold,
     streams,
 )
 from tfp_bdl._keras import datasets
@@ -58,6 +59,11 @@ class TrainingData(abc.ABC):
     @abc.abstractmethod
     def rows(self) -> Rows | None:
         """All the examples, if an epoch is nothing but a shuffle of them and they fit in memory."""
+
+    @property
+    def keeps_batches(self) -> bool:
+        """Whether that shuffle moves only whole batches, which are successive `rows`."""
+        return False
 
     @abc.abstractmethod
     def steps_per_epoch(self, batch_size: int) -> int: ...
@@ -201,16 +207,13 @@ class Stream(TrainingData):
             for batch in first
         )
 
-    @functools.cached_property
+    @property
     def rows(self) -> Rows | None:
-        source = self._source
-        if isinstance(source, datasets.Ordered) and not source.contents.is_mapped:
-            return Rows(*keras.tree.map_structure(np.asarray, source.order.arrays))
-        # Whatever is built on `tfp_bdl.batches` must keep its order, for a run to resume exactly.
-        if self.has_one_position or not (self._is_evenly_batched and self.is_regular):
-            return None
-        epochs = self.read(self._batch_size, 0, 0, is_trial=False)
-        return reshuffled_rows(epochs, self.steps_per_epoch(self._batch_size))
+        return self._held.rows if self._held else None
+
+    @property
+    def keeps_batches(self) -> bool:
+        return self._held is not None and self._held.keeps_batches
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return self._num_batches or -(-self.size // batch_size)
@@ -270,6 +273,17 @@ class Stream(TrainingData):
             return None
         x, y, weights = keras.tree.map_structure(arrays.join, *parts)
         return InMemory(x, y, weights, None, {})
+
+    @functools.cached_property
+    def _held(self) -> Held | None:
+        source = self._source
+        if isinstance(source, datasets.Ordered) and not source.contents.is_mapped:
+            return Held(Rows(*keras.tree.map_structure(np.asarray, source.order.arrays)))
+        # Whatever is built on `tfp_bdl.batches` must keep its order, for a run to resume exactly.
+        if self.has_one_position or not (self._is_evenly_batched and self.is_regular):
+            return None
+        epochs = self.read(self._batch_size, 0, 0, is_trial=False)
+        return hold(epochs, self.steps_per_epoch(self._batch_size))
 
     def _count_an_epoch(self, num_data: int | None) -> int:
         """The number of examples. The pass also shows their weights and the batches' shapes."""

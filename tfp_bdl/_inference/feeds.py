@@ -40,8 +40,7 @@ class Resident:
             yield Chunk(steps.start, steps.stop, Batches(), shared)
             return
         if (key := (batch_size, loop.shape.size)) not in self._orders:
-            per_epoch = self.data.steps_per_shuffle(batch_size)
-            self._orders[key] = _Order(self._size, per_epoch, *key, most_steps=steps.stop)
+            self._orders[key] = _Order(self.data, self._size, *key, most_steps=steps.stop)
         order = self._orders[key]
         for first in range(steps.start - steps.start % order.steps, steps.stop, order.steps):
             batches = loop.stack([order.batches(seed, first) for seed in seeds])
@@ -98,31 +97,38 @@ def feed_for(data: TrainingData) -> Feed:
 
 
 class _Order:
-    """The order of `tfp_bdl.batches`, for several epochs at a time.
+    """The rows of each batch, for several epochs at a time.
+
+    They are shuffled as by `tfp_bdl.batches`, unless the data keeps its own batches.
 
     Attributes:
         steps: How many steps those epochs have.
     """
 
     def __init__(
-        self, size: int, per_epoch: int, batch_size: int, chains: int, *, most_steps: int
+        self, data: TrainingData, size: int, batch_size: int, chains: int, *, most_steps: int
     ) -> None:
-        self._per_epoch = per_epoch
+        self._per_epoch = data.steps_per_shuffle(batch_size)
         affordable = min(_ROWS_OF_A_CHAIN, _ROWS_OF_A_GROUP // chains) // size
         epochs = max(min(affordable, most_steps // self._per_epoch), 1)
         self.steps, used = epochs * self._per_epoch, min(self._per_epoch * batch_size, size)
-        self._shuffle = batched.shuffler(size, epochs, used)
+        self._keeps_batches = data.keeps_batches
+        count, taken = (self._per_epoch, self._per_epoch) if data.keeps_batches else (size, used)
+        self._shuffle = batched.shuffler(count, epochs, taken)
         starts = batch_size * np.arange(self._per_epoch)
         sizes = np.minimum(used - starts, batch_size).astype(np.int32)
-        self._batch_size, self._sizes = batch_size, None
-        self._positions: np.ndarray | slice = slice(None)
-        if sizes[-1] < batch_size:
-            self._positions = _filled(starts, sizes, batch_size).ravel()
-            self._sizes = np.tile(sizes, epochs)
+        self._positions = _filled(starts, sizes, batch_size)
+        self._sizes = sizes if sizes[-1] < batch_size else None
 
     def batches(self, seed: int, first_step: int) -> Batches:
-        rows = np.asarray(self._shuffle(seed, first_step // self._per_epoch))[:, self._positions]
-        return Batches(None, rows.reshape(-1, self._batch_size), self._sizes)
+        shuffled = np.asarray(self._shuffle(seed, first_step // self._per_epoch))
+        positions, sizes = self._positions, self._sizes
+        if self._keeps_batches:
+            numbers = shuffled.ravel()
+            return Batches(None, positions[numbers], None if sizes is None else sizes[numbers])
+        if sizes is not None:
+            shuffled, sizes = shuffled[:, positions], np.tile(sizes, len(shuffled))
+        return Batches(None, shuffled.reshape(self.steps, -1), sizes)
 
 
 def _runs(batches: Iterable[Rows], batch_size: int, length: int) -> Iterator[list[Rows]]:
