@@ -64,7 +64,8 @@ class Snapshot(NamedTuple):
         sums = [ops.sum(ops.square(ops.convert(own.momenta))) for own in state.chain.rule_states]
         return cls(
             weights,
-            ops.all(ops.stack([ops.all(ops.isfinite(each)) for each in floats])),
+            # One reduction compiles sooner than one for each weight.
+            ops.all(ops.concatenate([ops.reshape(ops.isfinite(each), [-1]) for each in floats], 0)),
             ops.stack([ops.cast(each, sums[0].dtype) for each in sums]),
         )
 
