@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
-from tests import methods
+from tests import methods, problems
 from tests.backends import tf
 from tests.inference.test_groups import X, Y, assert_same, sample
 from tfp_bdl._chain import Loop
@@ -56,7 +56,49 @@ def test_only_a_pipeline_that_just_shuffles_is_held_in_memory():
     assert held(rows.shuffle(50).batch(16, drop_remainder=True), 50) is None
 
 
-def test_a_held_dataset_keeps_its_own_batches_and_gives_each_once_in_an_epoch(monkeypatch):
+class Listed(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
+def test_the_place_of_a_short_batch_changes_nothing():
+    *full, short = [(X[i : i + 16], Y[i : i + 16]) for i in range(0, 50, 16)]
+    first, last = (sample(x=Listed(each), y=None) for each in ([short, *full], [*full, short]))
+    assert first.settings["batch_size"] == 16
+    assert_same(first, last)
+    assert read(itertools.cycle([short, *full]), None, None, 50).batch_size == 16
+    assert read(Listed([short] * 9 + full), None, None, None).batch_size == 16
+
+
+def test_fixed_batches_of_which_one_has_the_outliers_give_the_exact_posterior():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(203, 3)).astype("float32")
+    y = (x @ [[1], [-1], [0.5]] + rng.normal(size=(203, 1))).astype("float32")
+    weights = rng.integers(0, 4, 203).astype("float32")
+    y[-3:], weights[-3:] = y[-3:] + 6, 5
+    posterior = bdl.sample(
+        lambda: keras.Sequential([keras.layers.Dense(1, use_bias=False)]),
+        Listed([tuple(each[i : i + 50] for each in (x, y, weights)) for i in range(0, 203, 50)]),
+        likelihood=bdl.likelihoods.Normal(1.0),
+        prior=bdl.priors.Normal(1.0),
+        seed=0,
+        verbose=0,
+    )
+    covariance = np.linalg.inv(x.T * weights @ x + np.eye(3))
+    mean, stddev = covariance @ x.T @ (weights * y[:, 0]), np.sqrt(np.diag(covariance))
+    scores = (problems.weight_draws(posterior)[..., 0] - mean) / stddev
+    np.testing.assert_allclose(scores.mean(0), 0, atol=0.45)
+    np.testing.assert_allclose(scores.std(0), 1, atol=0.25)
+
+
+def test_a_model_that_may_mix_rows_gets_each_of_the_datasets_batches_once_in_an_epoch(monkeypatch):
     class Fixed(keras.utils.PyDataset):
         def __len__(self):
             return 4
@@ -72,9 +114,13 @@ def test_a_held_dataset_keeps_its_own_batches_and_gives_each_once_in_an_epoch(mo
             taken.extend(j for j in range(4) if np.array_equal(x, X[16 * j : 16 * (j + 1)]))
         return advance(loop, state, chunk, steps, *rest, **options)
 
+    def make():
+        centring = keras.layers.Lambda(lambda x: x - keras.ops.mean(x, axis=0))
+        return keras.Sequential([keras.Input((4,)), centring, keras.layers.Dense(3)])
+
     read_so_far, taken, advance = [], [], Loop.advance
     monkeypatch.setattr(Loop, "advance", noted)
-    sample(x=Fixed(), y=None, chains=1, epochs=100)
+    sample(make, Fixed(), None, chains=1, epochs=100)
     epochs = np.reshape(taken, (100, 4))
     assert (np.sort(epochs) == np.arange(4)).all()
     assert len(np.unique(epochs, axis=0)) > 20  # Of the 24 orders.

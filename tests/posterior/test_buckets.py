@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
-from tests import methods
+from tests import methods, processes
 from tfp_bdl import Posterior
 
 ADDRESS = "memory://bucket/run"
@@ -44,6 +45,25 @@ def pair():
 def assert_same(found, expected):
     assert found.chains == expected.chains
     np.testing.assert_array_equal(methods.all_weights(found), methods.all_weights(expected))
+
+
+def test_the_copy_of_a_killed_process_is_removed_and_that_of_a_running_one_is_not(pair, staged):
+    code = """
+import sys, tempfile
+from tests import processes
+from tfp_bdl._store.files import Staging
+tempfile.tempdir = sys.argv[1]
+copy = Staging()
+processes.die()
+"""
+    pair[0].save(ADDRESS)
+    loaded = Posterior.load(ADDRESS)
+    in_use = staged()
+    assert processes.run_python(code, tempfile.tempdir).returncode == -signal.SIGKILL
+    assert len(staged()) == 2
+    pair[1].save(ADDRESS + "-other")
+    assert staged() == in_use
+    assert_same(loaded, pair[0])
 
 
 def test_it_comes_back_and_its_copy_lasts_as_long_as_its_draws(pair, staged):

@@ -20,7 +20,7 @@ from tfp_bdl._chain.run_state import Packing, RunState, Snapshot, unsampled
 from tfp_bdl._chain.stepping import ChainState, Dynamics, has_centres, step
 from tfp_bdl._data import Rows, arrays, as_batch
 from tfp_bdl._keras import fitting, keras_internals
-from tfp_bdl._model import has_preprocessor, scored_heads, training_pass
+from tfp_bdl._model import has_preprocessor, scored_heads, training_pass, treats_rows_alone
 from tfp_bdl._rules import Automatic, Lengths
 from tfp_bdl.likelihoods import Likelihoods
 from tfp_bdl.priors import Prior
@@ -128,6 +128,11 @@ class Loop:
         self._compiled: dict[Hashable, Callable[[Nest, Nest], Advanced]] = {}  # By batches' shapes.
         self._varying = functools.cache(self._varying_of)
         self._no_loss = self.stack([np.zeros([], ops.dtype_of(ops.cast(0, "float64")))])
+
+    @functools.cached_property
+    def treats_rows_alone(self) -> bool:
+        """Whether the model is known not to care which rows share a batch."""
+        return treats_rows_alone(self._model)
 
     def stack(self, nests: Sequence[Nest]) -> Nest:
         """The chains' arrays, stacked on the devices. The first's fill any places that are left."""

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -39,7 +39,7 @@ class TrainingData(abc.ABC):
         size: The number of examples.
         some: A few of the examples.
         mean_weight: How many times an example counts, on average.
-        batch_size: The size of a stream's batches; None for arrays.
+        batch_size: The size of a stream's largest batch; None for arrays.
         columns: The labels of any data frames.
         seconds_to_read: How much longer a batch takes to come from `endless` than `for_trial`.
         is_regular: Whether the batches differ in nothing but their number of rows.
@@ -184,7 +184,7 @@ class Stream(TrainingData):
             raise ValueError(checks.message("num_data", rule, num_data))
         with datasets.keeping_position(source):
             self._to_replay = self._first_elements()
-            self.some = _first_batch(iter(self._to_replay))
+            self.some = max(_as_batches(self._to_replay), key=streams.count_examples)
             self._varied = {frozenset[int](): self.some}
             self.batch_size = self._batch_size = streams.count_examples(self.some)
             self._is_evenly_batched = False
@@ -197,14 +197,13 @@ class Stream(TrainingData):
 
     @functools.cached_property
     def is_regular(self) -> bool:  # type: ignore[override]
-        first = list(streams.weighted(iter(self._to_replay), None, None, 1))
         if self._num_batches is None and datasets.is_tf_dataset(self._source):
             specs = arrays.leaves(self._source.element_spec)
             if any(spec.shape.rank is None or None in spec.shape[1:] for spec in specs):
                 return False
         return len(self._varied) == 1 and all(
             _inner_lengths(batch) == _inner_lengths(self.some) and not streams.is_joined(batch)
-            for batch in first
+            for batch in _as_batches(self._to_replay)
         )
 
     @property
@@ -290,10 +289,11 @@ class Stream(TrainingData):
         each = map(self._noting_shapes, streams.weighted(self._source, None, None, 1))
         found = ((streams.count_examples(rows), _total_weight(rows)) for rows in each)
         sizes, weights = zip(*found, strict=True)
-        counted, usual = sum(sizes), self._batch_size
+        counted, full = sum(sizes), max(sizes)
+        self.batch_size = self._batch_size = full
         self.mean_weight = _require_some(sum(weights)) / counted
-        _check_num_data(num_data, counted, usual - 1)
-        is_even = set(sizes[:-1]) <= {usual} and sizes[-1] <= usual
+        _check_num_data(num_data, counted, full - 1)
+        is_even = sizes.count(full) >= len(sizes) - 1
         self._is_evenly_batched = is_even and num_data in (None, counted)
         return num_data or counted
 
@@ -353,9 +353,8 @@ class Stream(TrainingData):
         if not datasets.is_tf_dataset(self._source) or datasets.orders_of(self._source):
             return
         # A small shuffled dataset can begin alike a few times by chance.
-        first = arrays.digest(self.some)
-        again = (_first_batch(iter(self._source)) for _ in range(_PASSES_TO_COMPARE))
-        if all(arrays.digest(batch) == first for batch in again):
+        first = _digest_of_first(self._to_replay)
+        if all(_digest_of_first(self._source) == first for _ in range(_PASSES_TO_COMPARE)):
             raise ValueError(
                 "The dataset `x` gives its batches in one order in every epoch, but a sampler "
                 "needs fresh ones. Call `.shuffle(...)` before `.batch(...)`, or pass arrays."
@@ -397,11 +396,15 @@ def fingerprint_of(held_out: Rows) -> Fingerprint:
     return fingerprint_arrays(held_out)
 
 
-def _first_batch(elements: Iterator[Any]) -> Rows:
+def _as_batches(elements: Iterable[Any]) -> Iterator[Rows]:
     try:
-        return next(streams.weighted(elements, None, None, 1))
+        yield from streams.weighted(iter(elements), None, None, 1)
     except ValueError as error:
         raise ValueError(f"{error}. A dataset `x` must give batches, as `.batch` makes.") from None
+
+
+def _digest_of_first(elements: Iterable[Any]) -> str:
+    return arrays.digest(next(_as_batches(elements)))
 
 
 def _inner_lengths(batch: Rows) -> list[int]:

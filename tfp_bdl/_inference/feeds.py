@@ -27,7 +27,7 @@ class Resident:
     def __init__(self, data: TrainingData, rows: Rows) -> None:
         self.data, self._rows, self._size = data, rows, streams.count_examples(rows)
         self._copies: dict[int, Rows] = {}  # By the number of devices.
-        self._orders: dict[tuple[int, int], _Order] = {}
+        self._orders: dict[tuple[int, int, bool], _Order] = {}
 
     def chunks(
         self, loop: Loop, batch_size: int, seeds: Sequence[int], steps: range, *, is_trial: bool
@@ -39,7 +39,9 @@ class Resident:
         if batch_size >= self._size:
             yield Chunk(steps.start, steps.stop, Batches(), shared)
             return
-        if (key := (batch_size, loop.shape.size)) not in self._orders:
+        # Fixed batches can differ far more than random ones, and then the chains hardly move.
+        keeps_batches = self.data.keeps_batches and not loop.treats_rows_alone
+        if (key := (batch_size, loop.shape.size, keeps_batches)) not in self._orders:
             self._orders[key] = _Order(self.data, self._size, *key, most_steps=steps.stop)
         order = self._orders[key]
         for first in range(steps.start - steps.start % order.steps, steps.stop, order.steps):
@@ -99,21 +101,28 @@ def feed_for(data: TrainingData) -> Feed:
 class _Order:
     """The rows of each batch, for several epochs at a time.
 
-    They are shuffled as by `tfp_bdl.batches`, unless the data keeps its own batches.
+    They are shuffled as by `tfp_bdl.batches`, unless the data's own batches are to be kept.
 
     Attributes:
         steps: How many steps those epochs have.
     """
 
     def __init__(
-        self, data: TrainingData, size: int, batch_size: int, chains: int, *, most_steps: int
+        self,
+        data: TrainingData,
+        size: int,
+        batch_size: int,
+        chains: int,
+        keeps_batches: bool,
+        *,
+        most_steps: int,
     ) -> None:
         self._per_epoch = data.steps_per_shuffle(batch_size)
         affordable = min(_ROWS_OF_A_CHAIN, _ROWS_OF_A_GROUP // chains) // size
         epochs = max(min(affordable, most_steps // self._per_epoch), 1)
         self.steps, used = epochs * self._per_epoch, min(self._per_epoch * batch_size, size)
-        self._keeps_batches = data.keeps_batches
-        count, taken = (self._per_epoch, self._per_epoch) if data.keeps_batches else (size, used)
+        self._keeps_batches = keeps_batches
+        count, taken = (self._per_epoch, self._per_epoch) if keeps_batches else (size, used)
         self._shuffle = batched.shuffler(count, epochs, taken)
         starts = batch_size * np.arange(self._per_epoch)
         sizes = np.minimum(used - starts, batch_size).astype(np.int32)

@@ -75,4 +75,5 @@ from tfp_bdl._model.random_layers import (
     is_random,
     keys_of_mixture,
 )
+from tfp_bdl._model.rows import treats_rows_alone
 from tfp_bdl._model.watching import Watcher

@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import os
+import platform
 import re
 import shutil
 import tempfile
@@ -26,6 +27,7 @@ from tfp_bdl._base import checks
 OR_A_BUCKET = ", or a bucket's address as a string"
 
 _CHECKSUM = "crc32"
+_COPY, _IN_USE = "copy", "in-use.lock"
 # A `Path` drops one of the slashes of "gs://". A single letter is a drive.
 _REMOTE = re.compile(r"://|^[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 # Without `flock`, a first try may only clear away the lock file of a process that has ended.
@@ -123,11 +125,19 @@ class Lock:
 
 
 class Staging:
-    """A temporary directory, which is removed with this object or as the process ends."""
+    """A temporary directory, which is removed with this object or as the process ends.
+
+    That of a killed process is removed when this host next makes one.
+    """
 
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="tfp_bdl-"))
-        self.close = weakref.finalize(self, _remove, self.path, os.getpid())
+        # On a shared disk, one host need not see another's locks.
+        prefix = f"tfp_bdl-{zlib.crc32(platform.node().encode()):08x}-"
+        _remove_abandoned(prefix)
+        self.path = Path(tempfile.mkdtemp(prefix=prefix), _COPY)
+        lock = Lock(self.path.with_name(_IN_USE))
+        self.path.mkdir()  # Only now can another process find it.
+        self.close = weakref.finalize(self, _remove, self.path.parent, lock, os.getpid())
 
     @contextlib.contextmanager
     def standing_for(self, address: str) -> Iterator[None]:
@@ -233,6 +243,14 @@ def _acquired(kind: type[filelock.BaseFileLock], path: Path) -> filelock.BaseFil
     return lock
 
 
-def _remove(path: Path, owner: int) -> None:
+def _remove(path: Path, lock: Lock, owner: int) -> None:
     if os.getpid() == owner:  # A forked child must leave it to its parent.
+        lock.release()
         shutil.rmtree(path, ignore_errors=True)
+
+
+def _remove_abandoned(prefix: str) -> None:
+    for copy in Path(tempfile.gettempdir()).resolve().glob(f"{prefix}*/{_COPY}"):
+        if (lock := copy.with_name(_IN_USE)) not in _held:  # On NFS, a process can lock twice.
+            with contextlib.suppress(OSError), filelock.FileLock(lock, timeout=0):
+                shutil.rmtree(copy.parent)
