@@ -88,14 +88,15 @@ def test_fixed_batches_of_which_one_has_the_outliers_give_the_exact_posterior():
         Listed([tuple(each[i : i + 50] for each in (x, y, weights)) for i in range(0, 203, 50)]),
         likelihood=bdl.likelihoods.Normal(1.0),
         prior=bdl.priors.Normal(1.0),
+        chains=16,
         seed=0,
         verbose=0,
     )
     covariance = np.linalg.inv(x.T * weights @ x + np.eye(3))
     mean, stddev = covariance @ x.T @ (weights * y[:, 0]), np.sqrt(np.diag(covariance))
     scores = (problems.weight_draws(posterior)[..., 0] - mean) / stddev
-    np.testing.assert_allclose(scores.mean(0), 0, atol=0.45)
-    np.testing.assert_allclose(scores.std(0), 1, atol=0.25)
+    np.testing.assert_allclose(scores.mean(0), 0, atol=0.35)
+    np.testing.assert_allclose(scores.std(0), 1, atol=0.2)
 
 
 def test_a_model_that_may_mix_rows_gets_each_of_the_datasets_batches_once_in_an_epoch(monkeypatch):
