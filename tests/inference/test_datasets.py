@@ -77,23 +77,21 @@ def test_the_place_of_a_short_batch_changes_nothing():
     assert read(Listed([short] * 9 + full), None, None, None).batch_size == 16
 
 
-def test_fixed_batches_of_which_one_has_the_outliers_give_the_exact_posterior():
+def test_fixed_batches_that_pull_against_each_other_give_the_exact_posterior():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(203, 3)).astype("float32")
-    y = (x @ [[1], [-1], [0.5]] + rng.normal(size=(203, 1))).astype("float32")
-    weights = rng.integers(0, 4, 203).astype("float32")
-    y[-3:], weights[-3:] = y[-3:] + 6, 5
+    x = rng.normal(size=(200, 2)).astype("float32")
+    y = (np.repeat([6, -4], 100) * x[:, 0] - x[:, 1] + rng.normal(size=200)).astype("float32")
     posterior = bdl.sample(
         lambda: keras.Sequential([keras.layers.Dense(1, use_bias=False)]),
-        Listed([tuple(each[i : i + 50] for each in (x, y, weights)) for i in range(0, 203, 50)]),
+        Listed([(x[:100], y[:100]), (x[100:], y[100:])]),
         likelihood=bdl.likelihoods.Normal(1.0),
         prior=bdl.priors.Normal(1.0),
         chains=16,
         seed=0,
         verbose=0,
     )
-    covariance = np.linalg.inv(x.T * weights @ x + np.eye(3))
-    mean, stddev = covariance @ x.T @ (weights * y[:, 0]), np.sqrt(np.diag(covariance))
+    covariance = np.linalg.inv(x.T @ x + np.eye(2))
+    mean, stddev = covariance @ x.T @ y, np.sqrt(np.diag(covariance))
     scores = (problems.weight_draws(posterior)[..., 0] - mean) / stddev
     np.testing.assert_allclose(scores.mean(0), 0, atol=0.35)
     np.testing.assert_allclose(scores.std(0), 1, atol=0.2)
