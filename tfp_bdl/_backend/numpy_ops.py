@@ -15,7 +15,7 @@ _OF_NUMPY = {
     *("isnan", "clip", "cumsum", "not_equal", "size", "maximum", "minimum", "where", "zeros_like"),
     *("ones_like", "full", "reshape", "expand_dims", "squeeze", "broadcast_to", "stack", "tile"),
     *("repeat", "pad", "left_shift", "right_shift", "swapaxes", "argmax", "concatenate", "arange"),
-    "equal",
+    *("equal", "matmul"),
 }
 _REDUCTIONS = {"all", "amax", "any", "mean", "prod", "sum"}
 _LONGEST_SHORT_AXIS = 16
@@ -143,6 +143,12 @@ class ArrayOps:
 
     def triangular_factor(self, matrix: Tensor) -> Tensor:
         return self._numpy.linalg.qr(matrix)[1]
+
+    def cholesky(self, matrices: Tensor) -> Tensor:
+        return self._numpy.linalg.cholesky(matrices)
+
+    def cholesky_solve(self, factor: Tensor, right: Tensor) -> Tensor:
+        return np.linalg.solve(np.swapaxes(factor, -1, -2), self.solve_lower(factor, right))
 
     def solve_lower(self, matrix: Tensor, right: Tensor) -> Tensor:
         return np.linalg.solve(matrix, right)  # SciPy's takes no leading axes before version 1.16.

@@ -157,8 +157,11 @@ take = _operation("take")
 # Linear algebra.
 diag = _operation("diag")
 diagonal = _operation("diagonal")
+matmul = _operation("matmul")
 inner_products = _operation("inner_products")
 triangular_factor = _operation("triangular_factor")
+cholesky = _operation("cholesky")
+cholesky_solve = _operation("cholesky_solve")
 solve_lower = _operation("solve_lower")
 solve_positive = _operation("solve_positive")
 

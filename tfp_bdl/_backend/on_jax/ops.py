@@ -59,6 +59,10 @@ class JaxOps(ArrayOps):
     def bitcast(self, tensor: Tensor, dtype: DType) -> Tensor:
         return jax.lax.bitcast_convert_type(tensor, np.dtype(dtype))
 
+    def cholesky_solve(self, factor: Tensor, right: Tensor) -> Tensor:
+        factor = jnp.broadcast_to(factor, (*right.shape[:-2], *factor.shape[-2:]))
+        return linalg.cho_solve((factor, True), right)
+
     def solve_lower(self, matrix: Tensor, right: Tensor) -> Tensor:
         matrix = jnp.broadcast_to(matrix, (*right.shape[:-2], *matrix.shape[-2:]))
         return linalg.solve_triangular(matrix, right, lower=True)

@@ -140,6 +140,11 @@ def swapaxes(tensor: tf.Tensor, first: int, second: int) -> tf.Tensor:
     return tf.transpose(tensor, order)
 
 
+def matmul(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """The product of matrices, for any leading axes. Neither may be a vector."""
+    return tf.matmul(first, second)
+
+
 def inner_products(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     """The product of each column of one matrix with each of the other, for any leading axes."""
     return tf.matmul(first, second, transpose_a=True)
@@ -148,6 +153,16 @@ def inner_products(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 def triangular_factor(matrix: tf.Tensor) -> tf.Tensor:
     """The R of the matrix's QR decomposition."""
     return tf.linalg.qr(matrix).r
+
+
+def cholesky(matrices: tf.Tensor) -> tf.Tensor:
+    """The lower factors. If a matrix is not positive definite they have NaN, and NumPy raises."""
+    return tf.linalg.cholesky(matrices)
+
+
+def cholesky_solve(factor: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """Solves `matrix @ result = right`, given `cholesky(matrix)`, for any leading axes."""
+    return tf.linalg.cholesky_solve(factor, right)
 
 
 def solve_positive(matrices: np.ndarray, right: np.ndarray) -> np.ndarray:
