@@ -117,6 +117,7 @@ METHODS = {
     "SGLD": lambda: sampled(bdl.optimizers.SGLD(0.03, num_data=SIZE)),
     "SGHMC": lambda: sampled(bdl.optimizers.SGHMC(0.003, num_data=SIZE)),
     "PSGLD": lambda: sampled(bdl.optimizers.PSGLD(0.005, num_data=SIZE)),
+    "SGFS": fisher_scoring,
     "VSGD": lambda: optimised(lambda rate: bdl.optimizers.VSGD(rate, max_variance_ratio=30)),
     "ConstantVSGD": lambda: optimised(bdl.optimizers.ConstantVSGD),
     "mean-field": mean_field,
@@ -124,7 +125,7 @@ METHODS = {
     "SWAG": swag,
 }
 if not ON_JAX:
-    METHODS |= {"SGFS": fisher_scoring, "austerity": austerity, "sde": langevin_sde}
+    METHODS |= {"austerity": austerity, "sde": langevin_sde}
 
 
 def check(name):

@@ -82,11 +82,13 @@ def train_other_methods():
     stock, mean_field = methods.compiled("sgd"), methods.compiled("sgd", methods.mean_field())
     collector, swag = bdl.callbacks.SampleCollector(), bdl.callbacks.SWAG(every=1)
     runs = {automatic: [collector], vsgd: [], stock: [swag], mean_field: [bdl.callbacks.IBLM(X, Y)]}
+    runs[fisher := methods.compiled(methods.OPTIMIZERS["SGFS-full"]())] = []
     for model, callbacks in runs.items():
         problems.fit(with_own_start(model), batches(), epochs=7, callbacks=callbacks)
     return {
         "AutoSGHMC": methods.all_weights(collector.posterior),
         "SWAG": methods.all_weights(swag.posterior(2, seed=0)),
+        "SGFS": fisher.get_weights()[0],
         "VSGD": vsgd.get_weights()[0],
         "mean field": np.concatenate([np.ravel(v) for v in mean_field.trainable_weights]),
     }

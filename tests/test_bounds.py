@@ -46,7 +46,6 @@ def fit(kind, model, **options):
 
 
 def fisher_scoring(model, **options):
-    backends.require_tensorflow()
     fit(bdl.optimizers.SGFS, bdl.optimizers.SGFS.prepare(model), alpha=2.0, **options)
 
 

@@ -38,7 +38,7 @@ def collected(name, devices, **options):
 
 
 @pytest.mark.filterwarnings("ignore::tfp_bdl.BayesWarning")
-@pytest.mark.parametrize("name", [*SAMPLERS, "VSGD", "ConstantVSGD"])
+@pytest.mark.parametrize("name", [*SAMPLERS, "SGFS", "SGFS-full", "VSGD", "ConstantVSGD"])
 def test_two_devices_take_the_steps_of_one(name):
     np.testing.assert_allclose(collected(name, 2), collected(name, 1), rtol=1e-3, atol=1e-4)
 
@@ -264,9 +264,7 @@ def test_the_largest_seed_and_no_larger_input():
     [
         lambda: bdl.layers.SDEBNN(keras.layers.Dense(1), num_data=1),
         lambda: bdl.layers.sde_classifier((4,), 3, num_data=1),
-        lambda: bdl.optimizers.SGFS(num_data=1, alpha=1.0),
         lambda: bdl.Posterior.load(problems.ROOT / "tests/releases/0.1/draws/sde"),
-        lambda: keras.saving.load_model(problems.ROOT / "tests/releases/0.1/models/SGFS.keras"),
     ],
 )
 def test_what_stays_on_tensorflow_says_so(use):

@@ -69,7 +69,7 @@ def test_marks_on_tensors():
     assert keras_internals.is_probability(keras.activations.softmax(tf.ones((1, 2))))
     embedded = keras.layers.Embedding(2, 1, mask_zero=True)(np.array([[1, 0]]))
     assert keras_internals.mask_of(embedded).numpy().tolist() == [[True, False]]
-    copy = keras_internals.masked_copy(embedded)
+    keras_internals.set_mask(copy := tf.identity(embedded), keras_internals.mask_of(embedded))
     assert keras.layers.Identity()(copy)._keras_mask is keras_internals.mask_of(embedded)
 
 

@@ -16,7 +16,7 @@ TWINS = {
     "graphs": "_graph/{}.py",
 }
 FOR_ONE_BACKEND = ("_backend/on_", "_data/on_", "_graph/on_", "_keras/on_", "mcmc/", "sde/")
-FOR_ONE_BACKEND += ("layers/_sde", "optimizers/_sgfs", "_rules/fisher", "likelihoods/_tfp")
+FOR_ONE_BACKEND += ("layers/_sde", "likelihoods/_tfp")
 FOR_ONE_BACKEND += ("likelihoods/_tfp",)
 SHARED = {
     name: ast.parse(path.read_text())

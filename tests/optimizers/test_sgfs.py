@@ -1,27 +1,51 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
-from tests import chains, problems
+from tests import chains, methods, problems
+from tests.releases import cases
+from tfp_bdl._backend import autodiff, compiling, ops
+from tfp_bdl._keras import Substitution, apply
 from tfp_bdl.optimizers import SGFS
-from tfp_bdl.optimizers._sgfs import example_gradients
+from tfp_bdl.optimizers._example_gradients import example_gradients
 
 
-@pytest.mark.filterwarnings("ignore:`num_data` should be")  # The dataset holds all the epochs.
-def test_fit_finds_the_posterior_from_far_away_on_shuffled_epochs():
-    """Without the noise that is held for an epoch, the variances would be about half."""
-    problem = chains.Regression(500, dtype="float32")
+def traced_example_gradients(model, data):
+    def run():
+        with Substitution():  # On JAX a trace must not assign the loss's own metrics.
+            return example_gradients(model, data)
+
+    return compiling.jit(run)()
+
+
+def batch_gradient(model, x, y, sample_weight=None):
+    def loss(copy):
+        return copy.compute_loss(x, y, copy(x), sample_weight)
+
+    values = [ops.identity(variable.value) for variable in model.weights]
+    return autodiff.gradient(lambda at: apply(model, model.weights, at, loss).outputs, values)
+
+
+# The arrays hold all the epochs.
+@pytest.mark.filterwarnings("ignore:`num_data` should be", "ignore:With `shuffle=False`")
+@pytest.mark.parametrize(
+    ("correlation", "options"),
+    [(0.8, {"alpha": 0.0, "diagonal": False}), (0.0, {"alpha": 1.0, "diagonal": True})],
+    ids=["full", "diagonal"],
+)
+def test_fit_finds_the_posterior_from_far_away_on_shuffled_epochs(correlation, options):
+    """Without the noise that is held for an epoch, the variances at alpha 0 would be about half."""
+    problem = chains.Regression(500, correlation=correlation, dtype="float32")
     start = keras.initializers.Constant(100.0)
     model = keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer=start)])
-    optimizer = SGFS(num_data=500, prior=bdl.priors.Normal(3.0), alpha=0.0, diagonal=False, seed=0)
+    optimizer = SGFS(num_data=500, prior=bdl.priors.Normal(3.0), seed=0, **options)
     model.compile(optimizer, bdl.likelihoods.Normal(1.0), jit_compile=True, steps_per_execution=7)
     collector = bdl.callbacks.SampleCollector(every=7)
-    # The order of `bdl.batches`, without its cost for each of 1,400 short epochs.
-    rows = np.random.default_rng(0).permuted(np.tile(np.arange(500), (1400, 1)), axis=1)
-    data = tf.data.Dataset.from_tensor_slices(tuple(a[rows.reshape(-1, 100)] for a in problem.data))
-    problems.fit(SGFS.prepare(model), data, callbacks=[collector])
+    # The order of `bdl.batches`, without its cost for each of 2,100 short epochs.
+    rows = np.random.default_rng(0).permuted(np.tile(np.arange(500), (2100, 1)), axis=1).ravel()
+    x, y = (column[rows] for column in problem.data)
+    problems.fit(SGFS.prepare(model), x, y=y, batch_size=100, callbacks=[collector])
     assert collector.posterior.steps[0] == 1001
     problem.assert_matches(problems.weight_draws(collector.posterior), variance=0.15)
 
@@ -34,15 +58,14 @@ def test_examples_gradients_equal_those_taken_one_at_a_time():
     label = keras.layers.Dense(2, "softmax")(keras.layers.GlobalAveragePooling1D()(tags))
     model = keras.Model(tokens, [tags, label])
     model.compile(loss=[bdl.likelihoods.Normal(1.0), "sparse_categorical_crossentropy"])
-    x, weights = tf.constant([[1, 1, 0], [2, 3, 1], [3, 0, 0]]), tf.constant([1.0, 2.0, 0.5])
-    data = (x, (tf.ones((3, 3, 1)), tf.constant([0, 1, 1])), weights)
-    together = tf.function(lambda: example_gradients(model, data), autograph=False)()
+    x, weights = np.int32([[1, 1, 0], [2, 3, 1], [3, 0, 0]]), np.float32([1, 2, 0.5])
+    data = (x, (np.ones((3, 3, 1), "float32"), np.int32([0, 1, 1])), weights)
+    data = keras.tree.map_structure(ops.on_device, data)
+    together = traced_example_gradients(model, data)
     for row in range(3):
-        x, y, weight = tf.nest.map_structure(lambda t, row=row: t[row : row + 1], data)
-        with tf.GradientTape() as tape:
-            loss = model.compute_loss(x, y, model(x), weight)
-        for stack, alone in zip(together, tape.gradient(loss, model.weights), strict=True):
-            np.testing.assert_allclose(stack[row], tf.convert_to_tensor(alone), atol=1e-5)
+        example = keras.tree.map_structure(lambda t, row=row: t[row : row + 1], data)
+        for stack, alone in zip(together, batch_gradient(model, *example), strict=True):
+            np.testing.assert_allclose(stack[row], alone, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "convolutional"])
@@ -50,12 +73,21 @@ def test_examples_gradients_add_up_to_the_batchs(kind):
     layer = keras.layers.LSTM(2) if kind == "recurrent" else keras.layers.Conv1D(2, 3)
     model = keras.Sequential([keras.Input((3, 2)), layer, keras.layers.Flatten()])
     model.compile(loss=bdl.likelihoods.Categorical())
-    x, y = keras.random.normal((4, 3, 2)), tf.constant([0, 1, 1, 0])
-    stacks = tf.function(lambda: example_gradients(model, (x, y)), autograph=False)()
-    with tf.GradientTape() as tape:
-        loss = model.compute_loss(x, y, model(x))
-    for stack, mean in zip(stacks, tape.gradient(loss, model.trainable_weights), strict=True):
+    x, y = keras.random.normal((4, 3, 2)), ops.on_device(np.int32([0, 1, 1, 0]))
+    stacks = traced_example_gradients(model, (x, y))
+    for stack, mean in zip(stacks, batch_gradient(model, x, y), strict=True):
         np.testing.assert_allclose(np.mean(stack, 0), mean, atol=1e-5)
+
+
+def test_an_output_of_labels_is_passed_over():
+    inputs = keras.Input((4,))
+    logits = keras.layers.Dense(3)(inputs)
+    model = keras.Model(inputs, {"label": keras.ops.argmax(logits, -1), "logits": logits})
+    model.compile(loss={"logits": bdl.likelihoods.Categorical()})
+    x, y = map(ops.on_device, problems.classification(5))
+    stacks = traced_example_gradients(model, (x, {"logits": y}))
+    expected = keras.ops.softmax(model(x)["logits"]) - np.eye(3, dtype="float32")[np.asarray(y)]
+    np.testing.assert_allclose(stacks[1], expected, atol=1e-5)
 
 
 def test_fit_warns_of_steps_that_overshoot():
@@ -63,12 +95,14 @@ def test_fit_warns_of_steps_that_overshoot():
     model = SGFS.prepare(problems.Constant(1))
     model.compile(SGFS(num_data=20, alpha=1.0, adaptation_steps=0), bdl.likelihoods.Normal(1.0))
     with pytest.warns(UserWarning, match="overshoot"):
-        problems.fit(model, tf.data.Dataset.from_tensors((y, y)).repeat(30))
+        problems.fit(model, problems.one_batch(y, y).repeat(30))
 
 
 def test_five_and_five_steps_across_a_file_equal_ten(tmp_path):
     x, y = problems.classification(41)
-    batches = list(bdl.batches(x, y, batch_size=20, seed=0).repeat().take(10))  # Some of one row.
+    batches = [
+        (x[i : i + 20], y[i : i + 20]) for i in np.resize([0, 20, 40], 10)
+    ]  # Some of one row.
     model = SGFS.prepare(problems.dense())
     model.compile(SGFS(num_data=41, alpha=2.0, adaptation_steps=3), bdl.likelihoods.Categorical())
     for step, batch in enumerate(batches):
@@ -86,20 +120,56 @@ def test_five_and_five_steps_across_a_file_equal_ten(tmp_path):
     np.testing.assert_allclose(loaded(x), model(x), atol=1e-5)
 
 
-def test_a_regularizer_is_the_same_prior_and_a_tape_loop_the_same_step():
+@pytest.mark.filterwarnings("ignore::tfp_bdl.BayesWarning")  # The chain is far too short.
+def test_an_interrupted_fit_on_arrays_carries_on_from_its_backup(tmp_path):
+    def die(epoch, _):
+        if epoch == 2:
+            raise cases.Killed
+
+    def run(folder, *extra):
+        keras.utils.set_random_seed(0)
+        model = methods.compiled(methods.OPTIMIZERS["SGFS-full"]())
+        collector = bdl.callbacks.SampleCollector(every=1, directory=folder / "samples")
+        callbacks = [bdl.callbacks.BackupAndRestore(str(folder / "backup")), *extra, collector]
+        model.fit(methods.X, methods.Y, batch_size=8, epochs=4, callbacks=callbacks, verbose=0)
+        return methods.all_weights(collector.posterior)
+
+    with pytest.raises(cases.Killed):
+        run(tmp_path / "killed", keras.callbacks.LambdaCallback(on_epoch_begin=die))
+    resumed = run(tmp_path / "killed")
+    assert len(resumed) == 10
+    np.testing.assert_array_equal(resumed, run(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(problems.IS_OLD_KERAS, reason="written by Keras 3.16")
+@pytest.mark.parametrize(
+    "path", sorted(cases.HERE.glob("*/models/SGFS*.keras")), ids=lambda p: f"{p.parts[-3]}-{p.stem}"
+)
+def test_a_released_model_trains_on_to_its_recorded_weights_on_either_backend(path):
+    """JAX shuffles differently, so these bits are the rows of each recorded epoch's first batch."""
+    model = SGFS.prepare(keras.saving.load_model(path))
+    for bits in (0xE0ECD1, 0x165F23, 0xC2F645, 0x181D5F, 0xCBE087, 0xB89734):
+        is_first = (bits >> np.arange(cases.SIZE)) % 2 == 1
+        for rows in (is_first, ~is_first):
+            model.train_on_batch(cases.X[rows], cases.Y[rows])
+    with np.load(path.with_suffix(".npz")) as recorded:
+        np.testing.assert_allclose(cases.flat(model.get_weights()), recorded["weights"], 2e-4, 2e-5)
+
+
+def test_a_regularizer_is_the_same_prior_and_a_loop_of_ones_own_the_same_step():
     x, y = problems.classification(20)
     likelihood, options = bdl.likelihoods.Categorical(), {"num_data": 20, "alpha": 1.0, "seed": 0}
     layer = keras.layers.Dense(3, use_bias=False, kernel_regularizer=keras.regularizers.L2(0.1))
     model = SGFS.prepare(keras.Sequential([keras.Input((4,)), layer]))
-    weights = tf.Variable(model.get_weights()[0])
+    weights = keras.Variable(model.get_weights()[0])
     model.compile(SGFS(prior=None, **options), likelihood, run_eagerly=True)
     model.train_on_batch(x, y)
     optimizer = SGFS(prior=bdl.priors.Normal(0.5), **options)
-    with tf.GradientTape() as tape:
-        losses = likelihood.call(y, x @ weights)
-    gradients = tape.jacobian(losses, weights)
+    errors = np.asarray(keras.ops.softmax(x @ weights.numpy())) - np.eye(3, dtype="float32")[y]
+    gradients = ops.on_device(x[:, :, np.newaxis] * errors[:, np.newaxis])
     optimizer.observe([gradients])
-    optimizer.apply([tf.reduce_mean(gradients, 0)], [weights])
+    optimizer.apply([ops.mean(gradients, 0)], [weights])
     np.testing.assert_allclose(weights, model.get_weights()[0], atol=1e-5)
 
 
@@ -126,7 +196,7 @@ def test_coupled_or_random_examples_are_refused_but_not_under_another_optimizer(
     model = SGFS.prepare(keras.Sequential([keras.Input((4,)), layer(), keras.layers.Dense(3)]))
     model.compile(SGFS(num_data=48, alpha=1.0), bdl.likelihoods.Categorical())
     with pytest.raises(ValueError, match="fixed function of the weights"):
-        model.train_on_batch(*problems.classification())
+        model.fit(*problems.classification(), verbose=0)
     model.compile("sgd", bdl.likelihoods.Categorical())
     assert model.train_on_batch(*problems.classification()) > 0
 

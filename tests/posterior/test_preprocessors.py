@@ -175,7 +175,6 @@ def test_a_kernels_target_scores_the_preprocessed_batch():
     np.testing.assert_allclose(-np.mean(found), LIKELIHOOD(y[:, ::2, ::2], task.predict(x)), 1e-5)
 
 
-@only_tensorflow
 def test_sgfs_does_not_preprocess_twice():
     def trained(*, is_task):
         keras.utils.set_random_seed(0)

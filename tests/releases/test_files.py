@@ -77,7 +77,7 @@ def test_every_optimizer_and_layer_has_a_case_for_the_next_release():
 @reads_configs
 @stored("models/*.keras")
 def test_a_saved_model_predicts_and_trains_on(path):
-    if path.stem.startswith(("SGFS", "SDE")):
+    if path.stem.startswith("SDE"):
         backends.require_tensorflow()
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)  # Keras only warns of an optimizer's misfit.

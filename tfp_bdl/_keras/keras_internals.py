@@ -61,13 +61,6 @@ def carry_mask(tensor: Tensor, mask: Tensor) -> None:
     leave_note(tensor, _CARRIED_MASK, mask)
 
 
-def masked_copy(outputs: Tensor) -> Tensor:
-    """A new tensor with the same values and mask, but without Keras's cached logits."""
-    copy = ops.identity(outputs)
-    set_mask(copy, mask_of(outputs))
-    return copy
-
-
 def leave_note(tensor: Tensor, name: str, value: Any) -> None:
     """Attaches a value to a tensor as Keras attaches a mask: some tensors refuse attributes."""
     from keras.src.backend.common.tensor_attributes import set_tensor_attr

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import signal
 import threading
 import weakref
@@ -18,7 +19,7 @@ from tfp_bdl._base import Nest, Tensor, warn
 from tfp_bdl._graph import graphs, programs
 from tfp_bdl._keras import datasets, keras_internals, probes
 from tfp_bdl._keras.probes import FitCall, LostProbeError
-from tfp_bdl._keras.stateless import Applied, apply, has_users_layer
+from tfp_bdl._keras.stateless import Applied, Substitution, apply, has_users_layer
 
 _PURGE = "_purge_model_variables"
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
@@ -53,6 +54,16 @@ def is_in_trace_of_step(tensor: Tensor) -> bool:
 
 def fit_of_step() -> FitCall | None:
     return probes.running_fit()
+
+
+def variables_of_step(
+    model: keras.Model, arguments: Sequence[Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """The step is given their values as its state. What the scope assigns is dropped."""
+    state, _ = arguments
+    groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
+    variables = list(itertools.chain(*groups, model.metrics_variables))
+    return Substitution(variables, list(itertools.chain(*state)))
 
 
 def may_have_shards(model: keras.Model) -> bool:

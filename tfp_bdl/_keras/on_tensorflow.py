@@ -59,6 +59,13 @@ def fit_of_step() -> FitCall | None:
     return probes.running_fit(threading.main_thread()) if fit is None and is_replica else fit
 
 
+def variables_of_step(
+    model: keras.Model, arguments: Sequence[Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which the model's variables have the values of `train_step(*arguments)`."""
+    return contextlib.nullcontext()
+
+
 def may_have_shards(model: keras.Model) -> bool:
     """Whether other processes train the model too, perhaps each on its own shard of the data."""
     return replicas.Workers(model).are_several

@@ -1,9 +1,6 @@
-"""The update rules of the samplers and of VSGD, as pure functions of tensors.
+"""The update rules of the samplers and of VSGD, as pure functions of tensors."""
 
-The module `fisher_scoring` is exported too, but is not imported here, since it needs TensorFlow.
-"""
-
-from tfp_bdl._rules import vsgd
+from tfp_bdl._rules import fisher_scoring, vsgd
 from tfp_bdl._rules.auto_sghmc import (
     AdaptiveHamiltonian,
     AdaptiveState,

@@ -21,9 +21,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base import DType
+from tfp_bdl._backend import ops
+from tfp_bdl._base import DType, Tensor
 
 _MOST_DIMENSIONS = 2000
 
@@ -38,21 +38,21 @@ _FIRST_DAMPING, _DAMPING_DECAY = 10.0, 40.0
 
 
 class FisherState(NamedTuple):
-    information: tf.Tensor  # I
-    prior_curvature: tf.Tensor  # L, always diagonal.
-    age: tf.Tensor  # How many batches I rests on.
-    gain: tf.Tensor  # Multiplies the drift during the warm-up.
-    direction: tf.Tensor  # The previous F^-1 S.
-    overshoot: tf.Tensor  # Estimates the share by which the variances are too large.
+    information: Tensor  # I
+    prior_curvature: Tensor  # L, always diagonal.
+    age: Tensor  # How many batches I rests on.
+    gain: Tensor  # Multiplies the drift during the warm-up.
+    direction: Tensor  # The previous F^-1 S.
+    overshoot: Tensor  # Estimates the share by which the variances are too large.
 
 
 class Observation(NamedTuple):
     """What a batch shows at the current position."""
 
-    score: tf.Tensor  # S
-    covariance: tf.Tensor  # Of its examples' log-likelihood gradients.
-    prior_curvature: tf.Tensor
-    batch_size: tf.Tensor
+    score: Tensor  # S
+    covariance: Tensor  # Of its examples' log-likelihood gradients.
+    prior_curvature: Tensor
+    batch_size: Tensor
 
 
 def check_dimension(size: int, *, diagonal: bool) -> None:
@@ -74,50 +74,56 @@ def describe_overshoot(overshoot: np.ndarray) -> str | None:
     )
 
 
-def initial_state(position: tf.Tensor, *, diagonal: bool) -> FisherState:
-    vector, scalar = tf.zeros_like(position), tf.zeros(position.shape[:-1], position.dtype)
-    matrix = vector if diagonal else tf.linalg.diag(vector)
+def initial_state(position: Tensor, *, diagonal: bool) -> FisherState:
+    vector, scalar = ops.zeros_like(position), ops.zeros_like(position[..., 0])
+    matrix = vector if diagonal else ops.diag(vector)
     return FisherState(matrix, vector, scalar, scalar, vector, scalar)
 
 
-def covariance(gradients: tf.Tensor, *, diagonal: bool) -> tf.Tensor:
+def scatter(centred: Tensor, *, diagonal: bool) -> Tensor:
+    """The sum of the outer products of the rows of `[..., examples, size]`."""
+    return ops.sum(ops.square(centred), -2) if diagonal else ops.inner_products(centred, centred)
+
+
+def covariance(gradients: Tensor, *, diagonal: bool) -> Tensor:
     """The sample covariance of `[..., examples, size]`; zero for a single example."""
-    centred = gradients - tf.reduce_mean(gradients, -2, keepdims=True)
-    degrees = tf.cast(tf.maximum(tf.shape(gradients)[-2] - 1, 1), gradients.dtype)
-    if diagonal:
-        return tf.reduce_sum(tf.square(centred), -2) / degrees
-    return tf.matmul(centred, centred, transpose_a=True) / degrees
+    centred = gradients - ops.mean(gradients, -2, keepdims=True)
+    degrees = ops.maximum(ops.dynamic_shape(gradients)[-2] - 1, 1)
+    return scatter(centred, diagonal=diagonal) / ops.cast(degrees, ops.dtype_of(gradients))
 
 
 def prior_terms(
-    score_fn: Callable[[tf.Tensor], tf.Tensor], position: tf.Tensor, noise: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
+    score_fn: Callable[[Tensor], Tensor],
+    position: Tensor,
+    noise: Tensor,
+    gradient_with_aux: Callable[..., tuple[Tensor, Tensor]],
+) -> tuple[Tensor, Tensor]:
     """A log prior's gradient, and its curvature along each axis.
 
     The curvature is |H p / p|, for the Hessian H and a random probe p made from `noise`. That is
     exact if the elements are independent. If not, the probe's random signs keep the terms of a row
     of H from cancelling, and the mean over steps is at least the diagonal.
+
+    `gradient_with_aux` is that of the tensors' library, which for a kernel need not be Keras's.
     """
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(position)
-        score = score_fn(position)
-    probe = tf.where(noise < 0, noise - 1, noise + 1)
-    curvature = tf.abs(tape.gradient(score, position, probe, unconnected_gradients="zero") / probe)
+    probe = ops.where(noise < 0, noise - 1, noise + 1)
+    product, score = gradient_with_aux(lambda at: (score_fn(at),) * 2, position, probe)
+    curvature = ops.abs(product / probe)
     # A Laplace prior has no curvature away from zero. Its Fisher information, the squared score,
     # stands in.
-    return score, tf.where(curvature > 0, curvature, tf.square(score))
+    return score, ops.where(curvature > 0, curvature, ops.square(score))
 
 
 def step(
     state: FisherState,
     seen: Observation,
-    noise: tuple[tf.Tensor, tf.Tensor],
+    noise: tuple[Tensor, Tensor],
     *,
     num_data: int,
-    alpha: tf.Tensor,
-    progress: tf.Tensor,
-    epoch_noise: tf.Tensor | None = None,
-) -> tuple[tf.Tensor, FisherState]:
+    alpha: Tensor,
+    progress: Tensor,
+    epoch_noise: Tensor | None = None,
+) -> tuple[Tensor, FisherState]:
     """The displacement and the next state. `progress` through the warm-up is 1 or more after it.
 
     `noise` is two standard normal draws. `epoch_noise` is a third, held for a whole epoch, for
@@ -125,15 +131,19 @@ def step(
     more than halves the variance; this draw puts back the missing mean, of covariance N I.
     """
     gamma = (num_data + seen.batch_size) / seen.batch_size
-    rate = tf.minimum(_FORGETTING / (state.age + 1), 1)
-    information = _blend(state.information, seen.covariance, tf.where(seen.batch_size > 1, rate, 0))
+    rate = ops.minimum(_FORGETTING / (state.age + 1), 1)
+    information = _blend(
+        state.information, seen.covariance, ops.where(seen.batch_size > 1, rate, 0)
+    )
     prior_curvature = _blend(state.prior_curvature, seen.prior_curvature, rate)
 
-    is_diagonal = information.shape.rank == seen.score.shape.rank
+    is_diagonal = len(information.shape) == len(seen.score.shape)
     precision = num_data * information
     damping = _damping(precision, prior_curvature, seen.batch_size / rate, progress, is_diagonal)
     root = _Root(precision, damping, is_diagonal)
-    kick = alpha * tf.sqrt(gamma) * root.times(noise[0]) + tf.sqrt((gamma - 1) * damping) * noise[1]
+    kick = (
+        alpha * ops.sqrt(gamma) * root.times(noise[0]) + ops.sqrt((gamma - 1) * damping) * noise[1]
+    )
     if epoch_noise is not None:
         kick += _Root(precision, _jitter(precision, is_diagonal), is_diagonal).times(epoch_noise)
     direction, diffusion = root.solve(seen.score / gamma, kick / gamma)
@@ -141,41 +151,45 @@ def step(
     gain, is_travelling = _next_gain(
         state.gain, seen.score, direction, state.direction, gamma=gamma, num_data=num_data
     )
-    gain = tf.where(progress < 1, gain, 1)
-    age = tf.where(is_travelling & (progress < 1), tf.minimum(state.age, _AGE_WHILE_FAR), state.age)
-    factor = gain[..., tf.newaxis]
-    move = factor * direction + tf.sqrt(tf.minimum(factor, 1)) * diffusion
+    gain = ops.where(progress < 1, gain, 1)
+    age = ops.where(
+        is_travelling & (progress < 1), ops.minimum(state.age, _AGE_WHILE_FAR), state.age
+    )
+    factor = gain[..., None]
+    move = factor * direction + ops.sqrt(ops.minimum(factor, 1)) * diffusion
     # S . F^-1 S averages 1 per dimension unless the curvature is more than F allows for.
-    excess = (tf.reduce_mean(seen.score * direction, -1) - 1) / (1 + tf.square(alpha))
-    overshoot = _blend(state.overshoot, excess, tf.where(progress >= 1, tf.minimum(rate, 0.01), 0))
+    excess = (ops.mean(seen.score * direction, -1) - 1) / (1 + ops.square(alpha))
+    overshoot = _blend(
+        state.overshoot, excess, ops.where(progress >= 1, ops.minimum(rate, 0.01), 0)
+    )
     state = FisherState(information, prior_curvature, age + 1, gain, direction, overshoot)
-    return 2 / (1 + tf.square(alpha)) * move, state
+    return 2 / (1 + ops.square(alpha)) * move, state
 
 
-def warm_up_progress(step: tf.Tensor, length: int, dtype: DType) -> tf.Tensor:
+def warm_up_progress(step: Tensor, length: int, dtype: DType) -> Tensor:
     """The share of the warm-up that lies before `step`."""
-    return tf.where(step < length, tf.cast(step, dtype) / max(length, 1), 1)
+    return ops.where(step < length, ops.cast(step, dtype) / max(length, 1), 1)
 
 
-def _warm_up_damping(progress: tf.Tensor) -> tf.Tensor:
+def _warm_up_damping(progress: Tensor) -> Tensor:
     """The multiple of its own diagonal to add to the matrix.
 
     Far from the mode the off-diagonal terms mislead: steps along them can shrink a learned noise
     scale until a few rows are outliers whose gradients swamp the rest. A large diagonal that decays
     phases those terms in.
     """
-    return tf.where(progress < 1, _FIRST_DAMPING * tf.exp(-_DAMPING_DECAY * progress), 0)
+    return ops.where(progress < 1, _FIRST_DAMPING * ops.exp(-_DAMPING_DECAY * progress), 0)
 
 
 def _next_gain(
-    gain: tf.Tensor,
-    score: tf.Tensor,
-    direction: tf.Tensor,
-    previous_direction: tf.Tensor,
+    gain: Tensor,
+    score: Tensor,
+    direction: Tensor,
+    previous_direction: Tensor,
     *,
-    gamma: tf.Tensor,
+    gamma: Tensor,
     num_data: int,
-) -> tuple[tf.Tensor, tf.Tensor]:
+) -> tuple[Tensor, Tensor]:
     """The gain that multiplies the drift, and whether it is well above its floor.
 
     The gain rises while successive scores agree by more than they would in equilibrium, which
@@ -184,61 +198,61 @@ def _next_gain(
     second moment would give in place of their covariance.
     """
     size = score.shape[-1]
-    signal = tf.maximum(tf.reduce_sum(score * direction, -1) - size, 0)
+    signal = ops.maximum(ops.sum(score * direction, -1) - size, 0)
     floor = 1 / (1 + signal * gamma / num_data)
-    agrees = tf.reduce_sum(score * previous_direction, -1) > 2 * (size**0.5 + size / gamma)
-    gain = tf.where(agrees, gain * _GAIN_RISE, gain * _GAIN_FALL)
-    return tf.clip_by_value(gain, floor, _LARGEST_GAIN), gain > 2 * floor
+    agrees = ops.sum(score * previous_direction, -1) > 2 * (size**0.5 + size / gamma)
+    gain = ops.where(agrees, gain * _GAIN_RISE, gain * _GAIN_FALL)
+    return ops.clip(gain, floor, _LARGEST_GAIN), gain > 2 * floor
 
 
 class _Root:
     """The Cholesky factor of `matrix + diag(extra)`."""
 
-    def __init__(self, matrix: tf.Tensor, extra: tf.Tensor, is_diagonal: bool) -> None:
+    def __init__(self, matrix: Tensor, extra: Tensor, is_diagonal: bool) -> None:
         self._is_diagonal = is_diagonal
         if is_diagonal:
-            self._factor = tf.sqrt(matrix + extra)
+            self._factor = ops.sqrt(matrix + extra)
         else:
-            self._factor = tf.linalg.cholesky(matrix + tf.linalg.diag(extra))
+            self._factor = ops.cholesky(matrix + ops.diag(extra))
 
-    def times(self, vector: tf.Tensor) -> tf.Tensor:
+    def times(self, vector: Tensor) -> Tensor:
         if self._is_diagonal:
             return self._factor * vector
-        return tf.linalg.matvec(self._factor, vector)
+        return ops.matmul(self._factor, vector[..., None])[..., 0]
 
-    def solve(self, *vectors: tf.Tensor) -> list[tf.Tensor]:
+    def solve(self, *vectors: Tensor) -> list[Tensor]:
         """The whole matrix's inverse times each vector."""
         if self._is_diagonal:
-            return [vector / tf.square(self._factor) for vector in vectors]
-        return tf.unstack(tf.linalg.cholesky_solve(self._factor, tf.stack(vectors, -1)), axis=-1)
+            return [vector / ops.square(self._factor) for vector in vectors]
+        return ops.unstack(ops.cholesky_solve(self._factor, ops.stack(vectors, -1)), axis=-1)
 
 
-def _blend(old: tf.Tensor, new: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    rate = tf.reshape(rate, [*rate.shape, *[1] * (old.shape.rank - rate.shape.rank)])
+def _blend(old: Tensor, new: Tensor, rate: Tensor) -> Tensor:
+    rate = ops.reshape(rate, [*rate.shape, *[1] * (len(old.shape) - len(rate.shape))])
     return (1 - rate) * old + rate * new
 
 
 def _damping(
-    precision: tf.Tensor,
-    prior_curvature: tf.Tensor,
-    examples: tf.Tensor,
-    progress: tf.Tensor,
+    precision: Tensor,
+    prior_curvature: Tensor,
+    examples: Tensor,
+    progress: Tensor,
     is_diagonal: bool,
-) -> tf.Tensor:
+) -> Tensor:
     """What is added to the diagonal: L, and enough more that F can be inverted."""
-    diagonal = precision if is_diagonal else tf.linalg.diag_part(precision)
+    diagonal = precision if is_diagonal else ops.diagonal(precision)
     damping = prior_curvature + _jitter(precision, is_diagonal)
     if not is_diagonal:
         # I is singular while it rests on fewer examples than it has dimensions.
-        singularity = tf.exp(-examples / diagonal.shape[-1])
-        damping += (singularity + _warm_up_damping(progress))[..., tf.newaxis] * diagonal
-    return tf.where(diagonal + prior_curvature > 0, damping, 1)
+        singularity = ops.exp(-examples / diagonal.shape[-1])
+        damping += (singularity + _warm_up_damping(progress))[..., None] * diagonal
+    return ops.where(diagonal + prior_curvature > 0, damping, 1)
 
 
-def _jitter(precision: tf.Tensor, is_diagonal: bool) -> tf.Tensor:
+def _jitter(precision: Tensor, is_diagonal: bool) -> Tensor:
     """What keeps rounding from breaking a Cholesky factorisation."""
-    limits = np.finfo(precision.dtype.as_numpy_dtype)
+    limits = np.finfo(ops.dtype_of(precision))
     if is_diagonal:
-        return tf.zeros_like(precision)
-    diagonal = tf.linalg.diag_part(precision)
+        return ops.zeros_like(precision)
+    diagonal = ops.diagonal(precision)
     return float(4 * limits.eps * diagonal.shape[-1] ** 0.5) * diagonal + float(limits.tiny**0.5)

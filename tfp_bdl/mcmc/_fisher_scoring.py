@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfp_bdl._backend import Layout
-from tfp_bdl._backend.on_tensorflow import compiling, ops
+from tfp_bdl._backend.on_tensorflow import autodiff, compiling, ops
 from tfp_bdl._base import Nest, checks, configs
 from tfp_bdl._rules import fisher_scoring
 from tfp_bdl.mcmc import _parts
@@ -165,7 +165,9 @@ class StochasticGradientFisherScoring(Kernel):
         def prior_score(vector: tf.Tensor) -> tf.Tensor:
             return _parts.gradient(log_prior, [vector])[0]
 
-        score, curvature = fisher_scoring.prior_terms(prior_score, layout.flatten(position), probe)
+        score, curvature = fisher_scoring.prior_terms(
+            prior_score, layout.flatten(position), probe, autodiff.gradient_with_aux
+        )
         differentiate = (
             self._traced_gradients if tf.executing_eagerly() else self._example_gradients
         )

@@ -4,20 +4,15 @@ A `Sampler` needs a loss from `tfp_bdl.likelihoods`, and `callbacks.SampleCollec
 samples. Start with `AutoSGHMC`. `VSGD` and `ConstantVSGD` find one set of weights, as Adam does.
 """
 
-from tfp_bdl._backend import late
 from tfp_bdl.optimizers._automatic import AutoSGHMC
 from tfp_bdl.optimizers._rule_optimizer import join_fit as join_fit
 from tfp_bdl.optimizers._sampler import Sampler
 from tfp_bdl.optimizers._sampler import sampling_of as sampling_of
 from tfp_bdl.optimizers._sampling import Sampling as Sampling
 from tfp_bdl.optimizers._sampling import Training as Training
+from tfp_bdl.optimizers._sgfs import SGFS
 from tfp_bdl.optimizers._sgmcmc import PSGLD, SGHMC, SGLD
 from tfp_bdl.optimizers._vsgd import VSGD, ConstantVSGD, GradientEstimate
-
-if late.ON_TENSORFLOW:
-    from tfp_bdl.optimizers._sgfs import SGFS
-else:
-    globals()["SGFS"] = late.stand_in(__name__, "SGFS")
 
 __all__ = [
     "PSGLD",

@@ -1,4 +1,4 @@
-"""Stochastic gradient Fisher scoring as a Keras optimizer, with the derivatives that it needs."""
+"""Stochastic gradient Fisher scoring as a Keras optimizer."""
 
 import dataclasses
 import functools
@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 
 from tfp_bdl import priors
-from tfp_bdl._backend import Layout, compiling, noise, replicas
-from tfp_bdl._base import checks, warn
-from tfp_bdl._keras import apply, keras_internals
-from tfp_bdl._model import VariablePrior, forward_pass, mark_preprocessed
+from tfp_bdl._backend import Layout, autodiff, compiling, noise, ops, replicas
+from tfp_bdl._base import Tensor, checks, warn
+from tfp_bdl._keras import fitting
+from tfp_bdl._model import VariablePrior
 from tfp_bdl._rules import Stages, fisher_scoring
+from tfp_bdl.optimizers._example_gradients import example_gradients
 from tfp_bdl.optimizers._rule_optimizer import Gradients, Variables, unwrapped
 from tfp_bdl.optimizers._sampler import Sampler
 from tfp_bdl.optimizers._sampling import Sampling
@@ -32,7 +33,7 @@ class SGFS(Sampler):
     gives an optimizer only their mean, so call `SGFS.prepare(model)` before `fit`. A step holds
     `batch_size` copies of the gradient in memory. Dropout and unfrozen BatchNormalization are
     refused. `learning_rate` reads `1 / (1 + alpha**2)`, and the temperature is 1. On a GPU or a TPU
-    SGFS turns off TensorFloat-32 for the process, with a warning.
+    its products have full precision. TensorFlow sets that for the whole process, with a warning.
 
     The gradients' covariance must be about as large as the curvature. If the likelihood's fixed
     noise is much larger than the real noise, the posterior is too wide, and `fit` ends with a
@@ -122,7 +123,7 @@ class SGFS(Sampler):
     @property
     def alpha(self) -> float:
         """The noise that each step adds, as a multiple of the batch's."""
-        return math.sqrt(max(1 / float(self.learning_rate.numpy()) - 1, 0))
+        return math.sqrt(max(1 / float(np.asarray(self.learning_rate)) - 1, 0))
 
     @property
     def temperature(self) -> float:
@@ -134,7 +135,7 @@ class SGFS(Sampler):
         if value != 1:
             raise ValueError(checks.message("temperature", "1 for SGFS", value))
 
-    def observe(self, example_gradients: Sequence[tf.Tensor]) -> None:
+    def observe(self, example_gradients: Sequence[Tensor]) -> None:
         """In a loop of your own, call this before each `apply`, instead of `prepare`.
 
         Args:
@@ -148,27 +149,24 @@ class SGFS(Sampler):
             return
         self._layout = Layout(variables)
         fisher_scoring.check_dimension(self._layout.size, diagonal=self._diagonal)
-        dtypes = {tf.as_dtype(variable.dtype).name for variable in variables}
+        dtypes = {ops.dtype_of(variable) for variable in variables}
         if len(dtypes) > 1:
             raise ValueError(f"SGFS needs variables of one dtype. Received: {sorted(dtypes)}")
         super().build(variables)
-        with tf.init_scope():
-            vector = tf.zeros(self._layout.size, dtypes.pop())
+        with ops.in_numpy():
+            vector = ops.zeros([self._layout.size], dtypes.pop())
             start = fisher_scoring.initial_state(vector, diagonal=self._diagonal)
         # Replicas can round a sum differently, so all of them use the first replica's state.
         self._fisher = [
             self.add_variable(
-                value.shape,
-                lambda *_, v=value, **__: v,
-                value.dtype.name,
-                aggregation="only_first_replica",
-                name=name,
+                zeros.shape, "zeros", zeros.dtype.name, "only_first_replica", name=name
             )
-            for name, value in start._asdict().items()
+            for name, zeros in start._asdict().items()
         ]
-        self._examples_seen = self._add_setting("examples_seen", 0, "int64")
+        # On JAX it wraps around at 2**32, which only cuts one epoch's noise short.
+        self._examples_seen = self._add_setting("examples_seen", 0, compiling.KEY_DTYPE)
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.without_autograph
     def apply(self, grads: Gradients, trainable_variables: Variables = None) -> None:
         examples = self._inbox.take()
         if examples is None:
@@ -192,10 +190,8 @@ class SGFS(Sampler):
             displacement = self._advance(self._observation(grads, examples, variables))
         super().apply(self._layout.split(displacement), variables)
 
-    @tf.autograph.experimental.do_not_convert
-    def update_step(
-        self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor
-    ) -> None:
+    @compiling.without_autograph
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         """`apply` has already turned the gradient into a displacement."""
         self.assign_add(variable, gradient)
 
@@ -228,12 +224,12 @@ class SGFS(Sampler):
         return [replicas.only_on_first(displacement) for displacement in grads]
 
     def _observation(
-        self, grads: Gradients, examples: list[tf.Tensor], variables: list[keras.Variable]
+        self, grads: Gradients, examples: list[Tensor], variables: list[keras.Variable]
     ) -> fisher_scoring.Observation:
         gradient, covariance, size = _over_replicas(
             self._layout.flatten(
                 [
-                    tf.zeros(v.shape, v.dtype) if g is None else tf.convert_to_tensor(g)
+                    ops.zeros(v.shape, v.dtype) if g is None else ops.convert(g)
                     for g, v in zip(grads, variables, strict=True)
                 ]
             ),
@@ -242,43 +238,44 @@ class SGFS(Sampler):
         )
         scores, curvatures = [], []
         for variable, prior in zip(variables, self._priors, strict=True):
-            value = tf.identity(tf.convert_to_tensor(variable))
-            scores.append(tf.zeros_like(value) if prior is None else prior.score(value))
+            value = ops.identity(ops.convert(variable))
+            scores.append(ops.zeros_like(value) if prior is None else prior.score(value))
             curvatures.append(_prior_curvature(value, prior, variable, self.num_data))
         score = self._layout.flatten(scores) - self.num_data * gradient
         return fisher_scoring.Observation(score, covariance, self._layout.flatten(curvatures), size)
 
-    def _advance(self, seen: fisher_scoring.Observation) -> tf.Tensor:
-        shape, dtype = seen.score.shape, seen.score.dtype
-        seed, step, count = map(
-            tf.convert_to_tensor, (self._seed, self.iterations, self._examples_seen)
-        )
+    def _advance(self, seen: fisher_scoring.Observation) -> Tensor:
+        shape, dtype = seen.score.shape, ops.dtype_of(seen.score)
+        seed, step, count = map(ops.convert, (self._seed, self.iterations, self._examples_seen))
 
-        def draw(stream: int, index: tf.Tensor) -> tf.Tensor:
+        def draw(stream: int, index: Tensor) -> Tensor:
             return noise.normal(shape, noise.make_key(seed, "sgfs", stream), index, dtype)
 
         displacement, state = fisher_scoring.step(
-            fisher_scoring.FisherState(*map(tf.convert_to_tensor, self._fisher)),
+            fisher_scoring.FisherState(*map(ops.convert, self._fisher)),
             seen,
             (draw(0, step), draw(1, step)),
             num_data=self.num_data,
-            alpha=tf.sqrt(tf.maximum(1 / tf.cast(self.learning_rate, dtype) - 1, 0)),
+            alpha=ops.sqrt(ops.maximum(1 / ops.cast(self.learning_rate, dtype) - 1, 0)),
             progress=fisher_scoring.warm_up_progress(step, self._adaptation_steps, dtype),
             epoch_noise=draw(2, count // self.num_data) if self._shuffled_epochs else None,
         )
         for variable, value in zip(self._fisher, state, strict=True):
             variable.assign(value)
-        self._examples_seen.assign_add(tf.cast(seen.batch_size, tf.int64))
+        self._examples_seen.assign_add(ops.cast(seen.batch_size, compiling.KEY_DTYPE))
         return displacement
 
 
-@tf.autograph.experimental.do_not_convert
-def _observed_step(model: keras.Model, data: Any) -> Any:
+@compiling.without_autograph
+def _observed_step(model: keras.Model, *arguments: Any) -> Any:
+    """The last of the arguments of `train_step` is the batch, on either backend."""
     optimizer = unwrapped(model.optimizer)
-    if isinstance(optimizer, SGFS):
-        with compiling.full_precision("SGFS"):
-            optimizer.observe(example_gradients(model, data))
-    return type(model).train_step(model, data)
+    if not isinstance(optimizer, SGFS):
+        return type(model).train_step(model, *arguments)
+    with compiling.full_precision("SGFS"):
+        with fitting.variables_of_step(model, arguments):
+            optimizer.observe(example_gradients(model, arguments[-1]))
+        return type(model).train_step(model, *arguments)
 
 
 class _Inbox:
@@ -288,88 +285,38 @@ class _Inbox:
     """
 
     def __init__(self) -> None:
-        self._by_thread: weakref.WeakKeyDictionary[threading.Thread, list[tf.Tensor]]
+        self._by_thread: weakref.WeakKeyDictionary[threading.Thread, list[Tensor]]
         self._by_thread = weakref.WeakKeyDictionary()
 
-    def put(self, gradients: Sequence[tf.Tensor]) -> None:
+    def put(self, gradients: Sequence[Tensor]) -> None:
         self._by_thread[replicas.thread_of_step()] = list(gradients)
 
-    def take(self) -> list[tf.Tensor] | None:
+    def take(self) -> list[Tensor] | None:
         return self._by_thread.pop(replicas.thread_of_step(), None)
 
 
-def example_gradients(model: keras.Model, data: Any) -> list[tf.Tensor]:
-    """Each example's gradient of the data loss: `[examples, ...]` for each trainable variable.
-
-    Only the model is vectorised. The loss runs once on the whole batch, as Keras runs it, and row
-    i of its gradient with respect to the outputs belongs to example i alone.
-    """
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    outputs = model(x, training=True)
-    # Copies, so that a head that feeds another head is not credited with that one's loss too.
-    heads = [keras_internals.masked_copy(head) for head in keras.tree.flatten(outputs)]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(heads)
-        loss = model.compute_loss(x, y, keras.tree.pack_sequence_as(outputs, heads), sample_weight)
-        total = loss * tf.cast(tf.shape(heads[0])[0] * replicas.count(), loss.dtype)
-    slopes = tape.gradient(total, heads, unconnected_gradients="zero")
-    inputs = keras.tree.flatten(x)
-
-    def of_one(example: Any) -> list[tf.Tensor]:
-        rows, row_slopes = example
-        given = iter(rows)
-        single = [None if leaf is None else next(given) for leaf in inputs]
-        return _pull_back(model, keras.tree.pack_sequence_as(x, single), row_slopes)
-
-    present = [tf.convert_to_tensor(leaf) for leaf in inputs if leaf is not None]
-    return compiling.map_examples(of_one, (present, [tf.convert_to_tensor(s) for s in slopes]))
-
-
 def _over_replicas(
-    gradient: tf.Tensor, examples: tf.Tensor, *, diagonal: bool
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    gradient: Tensor, examples: Tensor, *, diagonal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """The whole batch's gradient, the covariance of its examples' gradients, and its size.
 
     `gradient` is this replica's as Keras gives it, divided by the number of replicas.
     """
-    size = tf.cast(tf.shape(examples)[0], examples.dtype)
+    size = ops.cast(ops.dynamic_shape(examples)[0], ops.dtype_of(examples))
     if replicas.count() == 1:
         return gradient, fisher_scoring.covariance(examples, diagonal=diagonal), size
     gradient, summed, size = replicas.all_sum(
-        [gradient * (size * replicas.count()), tf.reduce_sum(examples, 0), size]
+        [gradient * (size * replicas.count()), ops.sum(examples, 0), size]
     )
-    centred = examples - summed / size
-    scatter = (
-        tf.reduce_sum(tf.square(centred), 0)
-        if diagonal
-        else tf.matmul(centred, centred, transpose_a=True)
-    )
-    return gradient / size, replicas.all_sum(scatter) / tf.maximum(size - 1, 1), size
+    scatter = fisher_scoring.scatter(examples - summed / size, diagonal=diagonal)
+    return gradient / size, replicas.all_sum(scatter) / ops.maximum(size - 1, 1), size
 
 
 def _prior_curvature(
-    value: tf.Tensor, prior: priors.Prior | None, variable: Any, num_data: int
-) -> tf.Tensor:
+    value: Tensor, prior: priors.Prior | None, variable: Any, num_data: int
+) -> Tensor:
     """The curvature, by element, of the prior and the variable's regularizer together."""
     score = VariablePrior(prior, getattr(variable, "regularizer", None), num_data).score
-    return fisher_scoring.prior_terms(score, value, tf.zeros_like(value))[1]
-
-
-def _pull_back(model: keras.Model, x: Any, slopes: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The vector-Jacobian product: `slopes` on the model's outputs, carried to its weights."""
-    variables = model.trainable_weights
-    values = [tf.identity(variable.value) for variable in variables]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(values)
-        # cuDNN's operations cannot be vectorised.
-        forward = forward_pass(mark_preprocessed(x), training=True, use_cudnn=False)
-        call = apply(model, variables, values, forward)
-    if changed := call.changed(model.non_trainable_variables):
-        raise ValueError(
-            "SGFS needs each example's loss to be a fixed function of the weights. Freeze or "
-            "remove BatchNormalization, and remove random layers such as Dropout; or use SGHMC. "
-            f"Received: a model whose training step changes {changed}"
-        )
-    heads = keras.tree.flatten(call.outputs)
-    gradients = tape.gradient(heads, values, slopes, unconnected_gradients="zero")
-    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+    return fisher_scoring.prior_terms(
+        score, value, ops.zeros_like(value), autodiff.gradient_with_aux
+    )[1]

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import random
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -68,6 +69,10 @@ def copy_beside(local: Any, variable: Any) -> Any:
 
 def device_of(variable: Any) -> Hashable:
     return None
+
+
+def thread_of_step() -> threading.Thread:
+    return threading.current_thread()
 
 
 def all_sum(values: Any) -> Any:
