@@ -19,16 +19,18 @@ def traced_example_gradients(model, data):
     return compiling.jit(run)()
 
 
-def batch_gradient(model, x, y, sample_weight=None):
-    def loss(copy):
-        return copy.compute_loss(x, y, copy(x), sample_weight)
+def batch_gradient_fn(model):
+    def gradient(x, y, sample_weight=None):
+        def loss(copy):
+            return copy.compute_loss(x, y, copy(x), sample_weight)
 
-    values = [ops.identity(variable.value) for variable in model.weights]
-    return autodiff.gradient(lambda at: apply(model, model.weights, at, loss).outputs, values)
+        values = [ops.identity(variable.value) for variable in model.weights]
+        return autodiff.gradient(lambda at: apply(model, model.weights, at, loss).outputs, values)
+
+    return compiling.jit(gradient)
 
 
-# The arrays hold all the epochs.
-@pytest.mark.filterwarnings("ignore:`num_data` should be", "ignore:With `shuffle=False`")
+@pytest.mark.filterwarnings("ignore:`num_data` should be")  # The dataset holds all the epochs.
 @pytest.mark.parametrize(
     ("correlation", "options"),
     [(0.8, {"alpha": 0.0, "diagonal": False}), (0.0, {"alpha": 1.0, "diagonal": True})],
@@ -43,9 +45,10 @@ def test_fit_finds_the_posterior_from_far_away_on_shuffled_epochs(correlation, o
     model.compile(optimizer, bdl.likelihoods.Normal(1.0), jit_compile=True, steps_per_execution=7)
     collector = bdl.callbacks.SampleCollector(every=7)
     # The order of `bdl.batches`, without its cost for each of 2,100 short epochs.
-    rows = np.random.default_rng(0).permuted(np.tile(np.arange(500), (2100, 1)), axis=1).ravel()
-    x, y = (column[rows] for column in problem.data)
-    problems.fit(SGFS.prepare(model), x, y=y, batch_size=100, callbacks=[collector])
+    rows = np.random.default_rng(0).permuted(np.tile(np.arange(500), (2100, 1)), axis=1)
+    data = zip(*(column[rows.reshape(-1, 100)] for column in problem.data), strict=True)
+    batches = (batch for batch in data)
+    problems.fit(SGFS.prepare(model), batches, steps_per_epoch=10_500, callbacks=[collector])
     assert collector.posterior.steps[0] == 1001
     problem.assert_matches(problems.weight_draws(collector.posterior), variance=0.15)
 
@@ -61,10 +64,12 @@ def test_examples_gradients_equal_those_taken_one_at_a_time():
     x, weights = np.int32([[1, 1, 0], [2, 3, 1], [3, 0, 0]]), np.float32([1, 2, 0.5])
     data = (x, (np.ones((3, 3, 1), "float32"), np.int32([0, 1, 1])), weights)
     data = keras.tree.map_structure(ops.on_device, data)
+    model.test_on_batch(*data)  # It builds the loss, as `fit` does before its first step.
     together = traced_example_gradients(model, data)
+    batch_gradient = batch_gradient_fn(model)
     for row in range(3):
         example = keras.tree.map_structure(lambda t, row=row: t[row : row + 1], data)
-        for stack, alone in zip(together, batch_gradient(model, *example), strict=True):
+        for stack, alone in zip(together, batch_gradient(*example), strict=True):
             np.testing.assert_allclose(stack[row], alone, atol=1e-5)
 
 
@@ -75,7 +80,7 @@ def test_examples_gradients_add_up_to_the_batchs(kind):
     model.compile(loss=bdl.likelihoods.Categorical())
     x, y = keras.random.normal((4, 3, 2)), ops.on_device(np.int32([0, 1, 1, 0]))
     stacks = traced_example_gradients(model, (x, y))
-    for stack, mean in zip(stacks, batch_gradient(model, x, y), strict=True):
+    for stack, mean in zip(stacks, batch_gradient_fn(model)(x, y), strict=True):
         np.testing.assert_allclose(np.mean(stack, 0), mean, atol=1e-5)
 
 
