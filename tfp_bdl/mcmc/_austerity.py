@@ -107,6 +107,11 @@ class _Proposed(NamedTuple):
     is_finite: tf.Tensor
 
 
+class _Batch(NamedTuple):
+    rows: tf.Tensor
+    is_real: tf.Tensor
+
+
 class _Differences(NamedTuple):
     """A batch's log-likelihoods at the proposal less those at the state, `[*chains, examples]`."""
 
@@ -243,14 +248,14 @@ class AusterityMetropolisHastings(Kernel):
     ) -> Move:
         proposed = self._propose(position, chains, previous.step, randomness)
 
-        def read(start: tf.Tensor) -> _Differences:
+        def choose(start: tf.Tensor) -> _Batch:
             positions, is_real = self._table.window(start, self._batch_size)
-            rows = randomness.test_rows(self._table.size, positions)
-            return self._differences(position, proposed.position, chains, rows, is_real)
+            return _Batch(randomness.test_rows(self._table.size, positions), is_real)
 
         tolerance = self._tolerance_at(previous.step)
         decision = _decide(
-            read,
+            choose,
+            lambda batch: self._differences(position, proposed.position, chains, *batch),
             (randomness.log_uniform(chains) - proposed.known_log_ratio) / self._table.size,
             is_finite=proposed.is_finite,
             num_data=self._table.size,
@@ -311,7 +316,8 @@ def check_tolerance(tolerance: Any) -> float:
 
 
 def _decide(
-    read: Callable[[tf.Tensor], _Differences],
+    choose: Callable[[tf.Tensor], _Batch],
+    read: Callable[[_Batch], _Differences],
     threshold: tf.Tensor,
     *,
     is_finite: tf.Tensor,
@@ -322,13 +328,13 @@ def _decide(
     """Tests whether the mean difference over all the rows exceeds `threshold`, for each chain.
 
     It reads batches until every chain has decided, and each chain keeps its first decision.
-    `read(start)` gives the batch that follows the first `start` rows. Chains for which `is_finite`
-    is already false read nothing.
+    `choose(start)` gives the batch that follows the first `start` rows. Chains for which
+    `is_finite` is already false read nothing.
     """
     critical = -tf.math.ndtri(tolerance)
 
-    def look(start: tf.Tensor, sums: _Sums, old: _Decision) -> tuple[tf.Tensor, _Sums, _Decision]:
-        differences = read(start)
+    def look(start: tf.Tensor, batch: _Batch, sums: _Sums, old: _Decision) -> tuple[Any, ...]:
+        differences = read(batch)
         values = tf.where(differences.is_real, differences.values, 0)
         sums = _Sums(
             sums.values + tf.reduce_sum(values, -1),
@@ -350,16 +356,17 @@ def _decide(
             num_data_used=tf.fill(threshold.shape, seen),
         )
         kept = (tf.where(old.is_made, a, b) for a, b in zip(old, new, strict=True))
-        return seen, sums, _Decision(*kept)
+        # Chosen a look ahead, or XLA would fuse the shuffle into the gather, and not vectorise it.
+        return seen, choose(seen), sums, _Decision(*kept)
 
     zeros, no = tf.zeros_like(threshold), tf.zeros_like(is_finite)
     undecided = _Decision(~is_finite, no, is_finite, tf.zeros(threshold.shape, tf.int32))
     return tf.while_loop(
-        lambda _, __, decision: ~tf.reduce_all(decision.is_made),
+        lambda *state: ~tf.reduce_all(state[-1].is_made),
         look,
-        (tf.constant(0), _Sums(zeros, zeros, no), undecided),
+        (tf.constant(0), choose(tf.constant(0)), _Sums(zeros, zeros, no), undecided),
         parallel_iterations=1,
-    )[2]
+    )[-1]
 
 
 def _normal_score(squared_t: tf.Tensor, degrees: tf.Tensor) -> tf.Tensor:
