@@ -1,19 +1,22 @@
 """What the MCMC examples share: their options, a compiled chain, and a logistic regression."""
 
 import argparse
+import io
 import warnings
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from PIL import Image
 from scipy import special
 
 import tfp_bdl as bdl
 
 
-def parse(description, name, arguments):
+def parse(description, name, arguments, add_options=lambda parser: None):
     parser = argparse.ArgumentParser(description=description)
+    add_options(parser)
     parser.add_argument("--quick", action="store_true", help="a short, rough run")
     parser.add_argument("--figure", type=Path, default=Path(f"figures/{name}.png"))
     tf.get_logger().setLevel("ERROR")  # TFP's effective sample size logs a harmless cast.
@@ -22,7 +25,8 @@ def parse(description, name, arguments):
 
 def save(figure, path):
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    figure.savefig(drawn := io.BytesIO(), dpi=110)
+    Image.open(drawn).convert("RGB").quantize(64).save(path, optimize=True)  # A third of the size.
     print(f"Saved {path}")
 
 

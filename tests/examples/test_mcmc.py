@@ -1,5 +1,7 @@
 """Each MCMC example, at its quick setting, draws its figure and shows what it is meant to."""
 
+from pathlib import Path
+
 import pytest
 
 from examples.mcmc import (
@@ -29,12 +31,13 @@ def test_cycles_find_more_modes(run):
     assert coverage["cSGLD", 1] > 3 * coverage["SGLD", 1]
 
 
+@pytest.mark.skipif(
+    not Path("/usr/share/datasets/fashion-mnist").exists(),
+    reason="needs Debian's dataset-fashion-mnist",
+)
 def test_control_variates_read_less_and_err_less(run):
     table = run(error_against_compute)
-    (plain_read, plain_width), (read, width) = (
-        table["tolerance 0.2"],
-        table["0.05, control variates"],
-    )
+    (plain_read, plain_width), (read, width) = table[0.2], table[error_against_compute.VARIATES]
     assert read < plain_read / 2
     assert abs(width - 1) < 0.15 < plain_width - 1
 

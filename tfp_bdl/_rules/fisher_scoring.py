@@ -141,9 +141,8 @@ def step(
     precision = num_data * information
     damping = _damping(precision, prior_curvature, seen.batch_size / rate, progress, is_diagonal)
     root = _Root(precision, damping, is_diagonal)
-    kick = (
-        alpha * ops.sqrt(gamma) * root.times(noise[0]) + ops.sqrt((gamma - 1) * damping) * noise[1]
-    )
+    kick = alpha * ops.sqrt(gamma) * root.times(noise[0])
+    kick += ops.sqrt((gamma - 1) * damping) * noise[1]
     if epoch_noise is not None:
         kick += _Root(precision, _jitter(precision, is_diagonal), is_diagonal).times(epoch_noise)
     direction, diffusion = root.solve(seen.score / gamma, kick / gamma)
