@@ -75,6 +75,15 @@ def _fresh_keras():
     keras.config.set_dtype_policy("float32")
 
 
+@pytest.fixture
+def has_64_bits():
+    """JAX has float64 off by default."""
+    from tests import tensors
+
+    with tensors.with_64_bits():
+        yield
+
+
 # What a test may ask for itself that JAX lacks, if TensorFlow is not installed or not the backend.
 _OF_TENSORFLOW = {"__getattr__", "refuse", "distribution", "posteriors", "priors"}
 _OF_TENSORFLOW |= {f"{a}_{b}" for a in ("kernel", "bias") for b in ("posterior", "prior")}

@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tfp_bdl as bdl
 
@@ -23,7 +22,7 @@ class Field(keras.Layer):
         return state_shape
 
     def call(self, state, time):
-        return self.function(tf.convert_to_tensor(self.weight), state, time) + 0 * state
+        return self.function(self.weight + 0, state, time) + 0 * state
 
 
 def constant(value):

@@ -23,6 +23,7 @@ from tfp_bdl import (
     plots,
     priors,
     schedules,
+    sde,
     sklearn,
 )
 from tfp_bdl._backend import late as _late
@@ -34,7 +35,7 @@ from tfp_bdl.layers import to_mean_field
 from tfp_bdl.likelihoods import Prediction
 
 if TYPE_CHECKING:
-    from tfp_bdl import mcmc, sde
+    from tfp_bdl import mcmc
 
 __version__ = "0.2.0"
 
@@ -66,8 +67,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`mcmc` and `sde` run on TensorFlow under either backend, so they are imported on demand."""
-    if name not in ("mcmc", "sde"):
+    """`mcmc` runs on TensorFlow under either backend, so it is imported on demand."""
+    if name != "mcmc":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _late.imported(f"{__name__}.{name}", f"`{__name__}.{name}`")
 

@@ -3,10 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import stats
 
 from tests import sde_blocks
+from tests import tensors as xp
+from tests.backends import tf
 from tests.sde_blocks import Field, block, constant
 
 ESTIMATORS = ("standard", "full", "stl")
@@ -31,7 +32,7 @@ def test_a_constant_drift_has_the_closed_form_kl_and_moments(options):
     size, start, push, sigma = 20_000, 2.0, 0.3, 0.5
     dynamics, drift = constant(np.full(size, start)), constant(np.full(size, push))
     layer = block(dynamics, size, drift=drift, sigma=sigma, kl_estimator="standard", **options)
-    run = tf.function(lambda x: (layer.kl(), layer.paths(x, times=[1], seed=0)), autograph=False)
+    run = xp.graph(lambda x: (layer.kl(), layer.paths(x, times=[1], seed=0)))
     kl, paths = run(np.ones((1, size)))
     np.testing.assert_allclose(kl, size * push**2 / (2 * sigma**2), rtol=1e-4)
     decay, weights, activations = np.exp(-1), paths.weights[0][-1], paths.activations[-1]
@@ -58,11 +59,11 @@ def test_without_noise_there_is_no_kl():
 
 def loss_on_one_path(layer, x):
     layer._noise_state.assign([0, 0])
-    return tf.reduce_sum(tf.sin(layer(x))) + sum(layer.losses)
+    return xp.total(xp.sin(layer(x))) + sum(layer.losses)
 
 
 def flat_gradient(layer):
-    x = tf.constant([[0.3, -0.5]], tf.float64)
+    x = xp.tensor([[0.3, -0.5]], "float64")
     with tf.GradientTape() as tape:
         tape.watch(x)
         loss = loss_on_one_path(layer, x)
@@ -94,7 +95,7 @@ def test_gradients_equal_finite_differences(float64, mode, estimator):
 
 def test_sticking_the_landing_freezes_only_phi_and_only_in_the_ito_term(float64):
     phi, start, sigma, steps = 0.7, 0.4, 0.5, 4
-    drift = Field(lambda phi, w, t: tf.sin(phi * w), [phi])
+    drift = Field(lambda phi, w, t: xp.sin(phi * w), [phi])
     layer = block(constant([start]), drift=drift, sigma=sigma, num_steps=steps)
     path = layer.paths([[0.0]], seed=(1, 2)).weights[0].numpy()[:, 0]
     noise = (np.diff(path) - (np.sin(phi * path[:-1]) - path[:-1]) / steps) / sigma
@@ -137,7 +138,7 @@ SIGMA, NOISE, Y, START, COPIES = 0.5, 0.5, 1.0, 0.2, 5000
 
 
 def true_drift(w, t):
-    decay = tf.exp(t - 1)
+    decay = xp.exp(t - 1)
     return SIGMA**2 * decay * (Y - decay * w) / (NOISE**2 + SIGMA**2 * (1 - decay**2) / 2)
 
 
@@ -151,13 +152,13 @@ def elbo_per_copy(estimator, num_steps, drift=true_drift, **options):
 
     def run():
         with tf.GradientTape() as tape:
-            (weights,) = layer.paths(tf.zeros([1, COPIES]), times=[1], seed=0).weights
+            (weights,) = layer.paths(xp.zeros([1, COPIES]), times=[1], seed=0).weights
             nll = (Y - weights) ** 2 / (2 * NOISE**2) + np.log(2 * np.pi * NOISE**2) / 2
-            loss = tf.reduce_sum(nll) + layer.kl(seed=0)
+            loss = xp.total(nll) + layer.kl(seed=0)
         return loss / COPIES, tape.gradient(loss, network.weight)
 
     is_worth_tracing = num_steps > 8
-    return list(map(np.array, (tf.function(run, autograph=False) if is_worth_tracing else run)()))
+    return list(map(np.array, (xp.graph(run) if is_worth_tracing else run)()))
 
 
 @pytest.mark.parametrize("mode", ["backprop", "adjoint"])
@@ -175,7 +176,7 @@ def test_the_other_estimators_keep_their_variance(estimator, spread):
 
 @pytest.mark.parametrize("options", [{"method": "shark"}, {"gradient": "reversible"}])
 def test_the_estimators_agree_in_expectation_away_from_the_posterior(options):
-    runs = [elbo_per_copy(name, 8, lambda w, t: tf.sin(3 * w), **options) for name in ESTIMATORS]
+    runs = [elbo_per_copy(name, 8, lambda w, t: xp.sin(3 * w), **options) for name in ESTIMATORS]
     for loss, gradient in runs[1:]:
         difference = gradient - runs[0][1]
         assert loss == pytest.approx(runs[0][0], abs=0.08)  # Four standard errors.

@@ -3,9 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
+from tests import tensors as xp
+from tests.backends import tf
 from tests.sde_blocks import Field, block, constant, regression, small_block
 
 X, Y = regression()
@@ -153,12 +154,12 @@ def test_a_failed_solve_is_never_silent(jit_compile):
     if jit_compile:
         assert all(np.isnan(part).all() for part in run(X))
     else:
-        with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
+        with pytest.raises(xp.SolveError, match="not finite"):
             run(X)
 
 
 def test_running_out_of_steps_is_an_error():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="ran out of steps"):
+    with pytest.raises(xp.SolveError, match="ran out of steps"):
         small_block(rtol=1e-6, max_steps=3)(X)
 
 
@@ -218,7 +219,7 @@ def test_the_classifier_folds_patches_into_channels_between_scales():
         (lambda: bdl.layers.MeanFieldDense(2, num_data=1), {}, "a random layer"),
         (lambda: keras.layers.Dense(2, activity_regularizer="l2"), {}, "activity regularizer"),
         (lambda: keras.Sequential([keras.layers.BatchNormalization()]), {}, "LayerNormalization"),
-        (lambda: tf.tanh, {}, "a Keras model"),
+        (lambda: xp.tanh, {}, "a Keras model"),
         *(
             (lambda: keras.layers.Dense(2), {name: value}, name)
             for name, value in {

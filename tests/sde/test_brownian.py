@@ -2,20 +2,21 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from tests import tensors as xp
 from tfp_bdl import sde
 
 PATHS = 20_000
-LIKE = tf.zeros([PATHS], tf.float64)
+LIKE = np.zeros(PATHS)
+pytestmark = xp.needs_64_bits
 
 
 def standardised(tree, start, end, like=LIKE):
     change, area = tree.increment(start, end, like=like)
-    return [change.numpy() / (end - start) ** 0.5, area.numpy() / ((end - start) / 12) ** 0.5]
+    return [np.array(change) / (end - start) ** 0.5, np.array(area) / ((end - start) / 12) ** 0.5]
 
 
 def assert_independent_standard_normals(rows):
@@ -30,7 +31,7 @@ def test_increments_and_areas_are_independent_and_normal(cuts):
 
 
 def test_a_short_steps_area_survives_float32():
-    rows = standardised(sde.BrownianTree(seed=0), 0.75, 0.75 + 3 * 2**-22, tf.zeros([PATHS]))
+    rows = standardised(sde.BrownianTree(seed=0), 0.75, 0.75 + 3 * 2**-22, xp.zeros([PATHS]))
     assert_independent_standard_normals(rows)
 
 

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
-import tensorflow as tf
 
+from tests import tensors as xp
+from tests.tensors import graph, xla
 from tfp_bdl import sde
 
-# The initial state's two elements, a factor that the drift captures, a variable, and the diffusion.
+# The initial state's two elements, two factors that the drift captures, and the diffusion.
 POINT = np.array([0.3, -0.5, 0.8, 1.2, 0.7])
-RATE = tf.Variable(0.0, dtype=tf.float64)
+pytestmark = xp.needs_64_bits
 
 
 def loss(point, **options):
@@ -14,41 +15,25 @@ def loss(point, **options):
 
     def drift(t, state):
         y, _ = state
-        return tf.sin(factor * y[::-1]) - RATE * y + tf.cos(3 * t), tf.reduce_sum(y**2)
+        return xp.sin(factor * y[::-1]) - point[3] * y + xp.cos(3 * t), xp.total(y**2)
 
     options = {"brownian": sde.BrownianTree(seed=0), "solution_times": [0, 0.375, 1]} | options
     results = sde.solve(drift, (point[4], None), (point[:2], 0), **options)
     y, total = results.states
-    return tf.reduce_sum(tf.sin(y) * (1 + results.times[:, None])) + total[-1]
+    return xp.total(xp.sin(y) * (1 + results.times[:, None])) + total[-1]
 
 
 def differentiate(point, function=loss, **options):
-    with tf.GradientTape() as tape:
-        tape.watch(point)
-        value = function(point, **options)
-    of_point, of_rate = tape.gradient(value, [point, RATE])
-    return of_point + of_rate * np.eye(5)[3]
+    return xp.gradient(lambda point: function(point, **options), point)
 
 
 def gradients(wrap=lambda function: function, **options):
-    RATE.assign(POINT[3])
-    return wrap(lambda point: differentiate(point, **options))(tf.constant(POINT)).numpy()
+    return np.array(wrap(lambda at: differentiate(at, **options))(xp.tensor(POINT, "float64")))
 
 
 def finite_differences(**options):
-    def at(point):
-        RATE.assign(point[3])
-        return loss(tf.constant(point), **options)
-
+    at = graph(lambda point: loss(point, **options))
     return np.array([(at(POINT + step) - at(POINT - step)) / 2e-6 for step in 1e-6 * np.eye(5)])
-
-
-def graph(function):
-    return tf.function(function, autograph=False)
-
-
-def xla(function):
-    return tf.function(function, jit_compile=True, autograph=False)
 
 
 @pytest.mark.parametrize(
@@ -69,17 +54,18 @@ def test_exact_gradients_equal_finite_differences(options):
 @pytest.mark.parametrize(("method", "limit"), [("euler", 0.03), ("shark", 1e-3)])
 def test_the_adjoint_converges(method, limit):
     options = {"method": method, "brownian": None, "seed": 0}
-    RATE.assign(POINT[3])
 
     @graph
     def error(step_size):
         exact, adjoint = (
-            differentiate(tf.constant(POINT), gradient=mode, step_size=step_size, **options)
+            differentiate(
+                xp.tensor(POINT, "float64"), gradient=mode, step_size=step_size, **options
+            )
             for mode in ("backprop", "adjoint")
         )
-        return tf.norm(adjoint - exact) / tf.norm(exact)
+        return xp.sqrt(xp.total((adjoint - exact) ** 2) / xp.total(exact**2))
 
-    coarse, fine = map(error, tf.constant([2**-3, 2**-6]))
+    coarse, fine = map(error, xp.tensor([2**-3, 2**-6]))
     assert 0 < fine < min(coarse / 4, limit)
 
 
@@ -109,38 +95,36 @@ def test_traced_gradients_equal_eager_ones(wrap, options):
     np.testing.assert_allclose(gradients(wrap, **options), gradients(**options), rtol=1e-5)
 
 
-def test_a_tape_outside_the_traced_function():
+def test_a_gradient_outside_the_traced_function():
     options = {"step_size": 0.25, "gradient": "adjoint"}
-    traced = tf.function(lambda point: loss(point, **options))
+    traced = graph(lambda point: loss(point, **options))
     np.testing.assert_allclose(gradients(function=traced), gradients(**options), rtol=1e-6)
 
 
 def test_a_captured_matrix_and_a_diffusion_of_time_get_their_gradients():
     def gradients(mode):
-        matrix, slope = tf.eye(20, dtype=tf.float64), tf.constant(0.5, tf.float64)
-        with tf.GradientTape() as tape:
-            tape.watch([matrix, slope])
+        def end(at):
+            (matrix, slope), start = at, np.ones((1, 20))
             options = {"method": "reversible_heun", "gradient": mode, "step_size": 0.25, "seed": 0}
-            start = np.ones((1, 20))
-            y = sde.solve(lambda t, y: tf.tanh(y @ matrix), lambda t: slope * t, start, **options)
-        return np.append(*tape.gradient(y.states, [matrix, slope]))
+            return sde.solve(
+                lambda t, y: xp.tanh(y @ matrix), lambda t: slope * t, start, **options
+            ).states
+
+        return np.append(*xp.gradient(end, [xp.tensor(x, "float64") for x in (np.eye(20), 0.5)]))
 
     np.testing.assert_allclose(gradients("reversible"), gradients("backprop"), rtol=1e-9)
 
 
 def stiff_gradient(y, **options):
-    with tf.GradientTape() as tape:
-        tape.watch(y)
-        states = sde.solve(lambda t, y: -30 * y, 1, y, seed=0, **options).states
-    return tape.gradient(states, y)
+    return xp.gradient(lambda y: sde.solve(lambda t, y: -30 * y, 1, y, seed=0, **options).states, y)
 
 
 def test_a_way_back_that_gets_lost_is_never_silent():
     options = {"gradient": "adjoint", "step_size": 0.02}
-    with pytest.raises(tf.errors.InvalidArgumentError, match="too long or too stiff"):
-        stiff_gradient(tf.ones([3]), **options)
-    assert np.isnan(xla(lambda y: stiff_gradient(y, **options))(tf.ones([3]))).all()
+    with pytest.raises(xp.SolveError, match="too long or too stiff"):
+        stiff_gradient(xp.ones([3]), **options)
+    assert np.isnan(xla(lambda y: stiff_gradient(y, **options))(xp.ones([3]))).all()
 
 
 def test_a_solve_that_ran_out_of_steps_has_no_gradient():
-    assert np.isnan(stiff_gradient(tf.ones([3]), max_steps=3, raise_on_failure=False)).all()
+    assert np.isnan(stiff_gradient(xp.ones([3]), max_steps=3, raise_on_failure=False)).all()

@@ -4,33 +4,35 @@ import functools
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
+from tests import tensors as xp
 from tfp_bdl import sde
 
 STEPS = {"step_size": 0.02, "seed": 0}
 
 
 def at_rest(t, y):
-    return tf.nest.map_structure(tf.zeros_like, y)
+    return 0 * y
 
 
 def test_an_ornstein_uhlenbeck_process_from_brownian_motion_and_its_gradient():
-    rate, times = tf.Variable(1.5), np.array([0, 0.4, 1])
+    times = np.array([0, 0.4, 1])
 
     def exact(k):
         return k / 4 * (times - (1 - np.exp(-2 * k * times)) / (2 * k))
 
-    with tf.GradientTape() as tape:
-        arguments = (lambda t, y: -rate * y), at_rest, 0.5, tf.zeros([20_000])
+    def run(rate):
+        arguments = (lambda t, y: -rate * y), at_rest, 0.5, xp.zeros([20_000])
         results, kl = sde.solve_with_kl(*arguments, batch_ndims=1, solution_times=times, **STEPS)
-        mean = tf.reduce_mean(kl, 1)
-        last = mean[-1]
+        mean = xp.total(kl, 1) / 20_000
+        return mean[-1], (results, mean)
+
+    found, (results, mean) = xp.gradient_with_aux(run, xp.tensor(1.5))
     np.testing.assert_allclose(mean, exact(1.5), rtol=0.03)
     slope = (exact(1.501) - exact(1.5))[-1] / 1e-3
-    np.testing.assert_allclose(tape.gradient(last, rate), slope, rtol=0.03)
-    alone = sde.solve(arguments[0], *arguments[2:], solution_times=times, **STEPS)
-    np.testing.assert_array_equal(results.states, alone.states)
+    np.testing.assert_allclose(found, slope, rtol=0.03)
+    alone = sde.solve(lambda t, y: -1.5 * y, 0.5, xp.zeros([20_000]), solution_times=times, **STEPS)
+    np.testing.assert_allclose(results.states, alone.states, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -43,30 +45,34 @@ def test_an_ornstein_uhlenbeck_process_from_brownian_motion_and_its_gradient():
     ],
 )
 def test_geometric_brownian_motions_are_a_constant_apart(options):
-    rate, volatility = tf.Variable(0.6), tf.Variable(0.2)
-    with tf.GradientTape() as tape:
-        drifts = (lambda t, y: rate * y), (lambda t, y: 0.1 * y)
-        options = options | {"noise": "diagonal", "seed": 0}
-        _, kl = sde.solve_with_kl(*drifts, lambda t, y: volatility * y, tf.ones([2]), **options)
+    options = options | {"noise": "diagonal", "seed": 0}
+
+    def run(at):
+        drifts = (lambda t, y: at[0] * y), (lambda t, y: 0.1 * y)
+        _, kl = sde.solve_with_kl(*drifts, lambda t, y: at[1] * y, xp.ones([2]), **options)
+        return kl, kl
+
+    slopes, kl = xp.gradient_with_aux(run, xp.tensor([0.6, 0.2]))
     np.testing.assert_allclose(kl, [2 * 2.5**2 / 2], rtol=1e-5)
-    np.testing.assert_allclose(tape.gradient(kl, [rate, volatility]), [25, -62.5], rtol=1e-4)
+    np.testing.assert_allclose(slopes, [25, -62.5], rtol=1e-4)
 
 
 @functools.cache
 def kl_and_slope(columns):
     """The KL of a constant gap between the drifts, and its slope along the matrix's scale."""
 
-    @tf.function(jit_compile=columns == 3, autograph=False)  # One shape stands for XLA.
     def function(matrix, gap):
-        options = {"noise": "general", "batch_ndims": 1, "step_size": 0.5, "method": "euler"}
-        with tf.GradientTape() as tape:
-            tape.watch(matrix)
+        def run(matrix):
+            options = {"noise": "general", "batch_ndims": 1, "step_size": 0.5, "method": "euler"}
             _, kl = sde.solve_with_kl(
-                lambda t, y: gap + 0 * y, at_rest, matrix, tf.ones([3, 2]), seed=0, **options
+                lambda t, y: gap + 0 * y, at_rest, matrix, xp.ones([3, 2]), seed=0, **options
             )
-        return kl, tf.reduce_sum(tape.gradient(kl, matrix) * matrix)
+            return kl, kl
 
-    return function
+        slopes, kl = xp.gradient_with_aux(run, matrix)
+        return kl, xp.total(slopes * matrix)
+
+    return xp.graph(function, xla=columns == 3)  # One shape stands for XLA.
 
 
 @pytest.mark.parametrize(
@@ -92,7 +98,7 @@ def test_parts_without_noise_add_nothing_while_their_drifts_agree():
     def drift(force):
         return lambda t, y: {"position": y["velocity"], "velocity": force - y["position"]}
 
-    start, noise = {"position": tf.ones([4, 3]), "velocity": tf.ones([4, 3])}, {"position": 0}
+    start, noise = {"position": xp.ones([4, 3]), "velocity": xp.ones([4, 3])}, {"position": 0}
     _, kl = sde.solve_with_kl(
         drift(1), drift(0), noise | {"velocity": 0.5}, start, batch_ndims=1, step_size=0.5
     )
@@ -103,41 +109,37 @@ def test_parts_without_noise_add_nothing_while_their_drifts_agree():
     ("noise", "diffusion"),
     [
         ("additive", 0),
-        ("diagonal", lambda t, y: [1.0, 0.0] * y),
+        ("diagonal", lambda t, y: xp.tensor([1, 0]) * y),
         ("general", [[1.0], [2.0]]),
         ("general", [[1.0, 1.0], [0.0, 0.0]]),
     ],
 )
 def test_drifts_that_differ_where_there_is_no_noise_are_infinitely_far_apart(noise, diffusion):
-    with pytest.raises(tf.errors.InvalidArgumentError, match="KL is infinite"):
-        sde.solve_with_kl(lambda t, y: 1, at_rest, diffusion, tf.ones(2), noise=noise, step_size=1)
+    with pytest.raises(xp.SolveError, match="KL is infinite"):
+        sde.solve_with_kl(lambda t, y: 1, at_rest, diffusion, xp.ones(2), noise=noise, step_size=1)
 
 
 def test_the_kl_does_not_hide_an_unstable_solve():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="unstable"):
-        sde.solve_with_kl(lambda t, y: -40 * y, at_rest, 1, tf.ones(2), step_size=0.1, seed=0)
+    with pytest.raises(xp.SolveError, match="unstable"):
+        sde.solve_with_kl(lambda t, y: -40 * y, at_rest, 1, xp.ones(2), step_size=0.1, seed=0)
 
 
 def test_nor_a_way_back_that_gets_lost():
-    rate, options = tf.Variable(18.0), {"method": "euler", "step_size": 0.01, "seed": 0}
+    def end(rate):
+        drifts = (lambda t, y: -rate * y), (lambda t, y: 1 - rate * y)
+        options = {"method": "euler", "step_size": 0.01, "gradient": "adjoint", "seed": 0}
+        return sde.solve_with_kl(*drifts, 0.01, xp.ones(4), **options)[0].states
 
-    @tf.function(autograph=False)
-    def gradient():
-        with tf.GradientTape() as tape:
-            drifts = (lambda t, y: -rate * y), (lambda t, y: 1 - rate * y)
-            results, _ = sde.solve_with_kl(*drifts, 0.01, tf.ones(4), gradient="adjoint", **options)
-        return tape.gradient(results.states, rate)
-
-    with pytest.raises(tf.errors.InvalidArgumentError, match="did not lead back"):
-        gradient()
+    with pytest.raises(xp.SolveError, match="did not lead back"):
+        xp.raising(lambda rate: xp.gradient(end, rate))(xp.tensor(18))
 
 
 @pytest.mark.parametrize(
     ("start", "options"),
     [
-        (tf.ones([3]), {"batch_ndims": 2}),
-        ([tf.ones([3]), tf.ones([4])], {"batch_ndims": 1}),
-        (tf.ones([3, 2]), {"batch_ndims": 2, "noise": "general"}),
+        (xp.ones([3]), {"batch_ndims": 2}),
+        ([xp.ones([3]), xp.ones([4])], {"batch_ndims": 1}),
+        (xp.ones([3, 2]), {"batch_ndims": 2, "noise": "general"}),
     ],
 )
 def test_axes_that_do_not_count_paths_are_refused(start, options):

@@ -3,46 +3,47 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfp_bdl as bdl
+from tests import tensors as xp
+from tests.backends import only_tensorflow, tf
 from tests.sde_blocks import block, constant
 from tfp_bdl import sde
 
 
-def test_each_solve_keeps_what_its_functions_closed_over():
-    rates, state = [tf.Variable(0.5), tf.Variable(1.0)], tf.ones([1])
-    options = {"step_size": 0.125, "gradient": "adjoint"}
-    with tf.GradientTape() as tape:
+def test_each_solve_keeps_the_variables_that_its_functions_closed_over():
+    rates = [keras.Variable(0.5), keras.Variable(1.0)]
+
+    def run():
+        state, options = xp.ones([1]), {"step_size": 0.125, "gradient": "adjoint", "seed": 0}
         for rate in rates:
             drift, diffusion = (lambda t, y: -rate * y), (lambda t: 0 * rate)  # noqa: B023
             state = sde.solve(drift, diffusion, state, **options).states[-1]
-    np.testing.assert_allclose(tape.gradient(state, rates), -np.exp(-1.5), rtol=0.02)
+        return state, None
+
+    np.testing.assert_allclose(xp.gradient_in_variables(run, rates)[0], -np.exp(-1.5), rtol=0.02)
 
 
 def test_a_way_back_that_is_lost_between_solution_times_fails():
-    rate, options = tf.Variable(30.0), {"step_size": 0.02, "gradient": "adjoint", "seed": 0}
+    def states(rate):
+        options = {"step_size": 0.02, "gradient": "adjoint", "solution_times": [0.02, 1], "seed": 0}
+        return sde.solve(lambda t, y: -rate * y, 1, xp.ones([3]), **options).states
 
-    @tf.function(autograph=False)
-    def gradient():
-        with tf.GradientTape() as tape:
-            results = sde.solve(
-                lambda t, y: -rate * y, 1, tf.ones([3]), solution_times=[0.02, 1], **options
-            )
-        return tape.gradient(results.states, rate)
-
-    with pytest.raises(tf.errors.InvalidArgumentError, match="did not lead back"):
-        gradient()
+    with pytest.raises(xp.SolveError, match="did not lead back"):
+        xp.raising(lambda rate: xp.gradient(states, rate))(xp.tensor(30))
 
 
-def test_a_second_derivative_that_would_be_wrong_is_refused():
-    rate, options = tf.Variable(1.0), {"step_size": 0.5, "gradient": "reversible"}
-    with tf.GradientTape() as outer:
-        with tf.GradientTape() as inner:
-            states = sde.solve(lambda t, y: -rate * y, 0, tf.ones([1]), **options).states
-        slope = inner.gradient(states, rate)
-    with pytest.raises(LookupError, match="Second derivatives"):
-        outer.gradient(slope, rate)
+def second_derivative(**options):
+    def end(rate):
+        return sde.solve(lambda t, y: -rate * y, 0, xp.ones([1]), seed=0, **options).states
+
+    return xp.gradient(lambda rate: xp.gradient(end, rate), xp.tensor(1))
+
+
+def test_a_second_derivative_is_right_or_refused():
+    assert float(second_derivative(step_size=0.5, method="euler")) == pytest.approx(0.5)
+    with pytest.raises(xp.SecondDerivativeError, match="Second derivatives"):
+        second_derivative(step_size=0.5, gradient="reversible")
 
 
 def with_known_kl():
@@ -50,20 +51,22 @@ def with_known_kl():
     return block(constant([0, 0]), 2, drift=constant([0.3, 0.3]), **options)
 
 
+@only_tensorflow
 def test_the_kl_is_of_the_latest_call_though_that_was_traced():
-    layer, x = with_known_kl(), tf.ones([1, 2])
-    traced = tf.function(layer, autograph=False)
+    layer, x = with_known_kl(), xp.ones([1, 2])
+    traced = xp.graph(layer)
     traced(x), layer(x)
     layer.drift.weight.assign([1.0, 1.0])
     traced(x)
     assert float(sum(layer.losses)) == pytest.approx(4)
 
 
+@only_tensorflow
 def test_a_loop_inside_an_inner_function_is_refused():
     layer = with_known_kl()
-    inner = tf.function(lambda: tf.map_fn(layer, tf.zeros([2, 1, 2])), autograph=False)
+    inner = xp.graph(lambda: tf.map_fn(layer, xp.zeros([2, 1, 2])))
     with pytest.raises(ValueError, match="must not be trained inside"):
-        tf.function(lambda: (inner(), layer.losses), autograph=False)()
+        xp.graph(lambda: (inner(), layer.losses))()
 
 
 def test_rematerialisation_and_inputs_without_an_order_are_refused():

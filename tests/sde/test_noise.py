@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import linalg
 
+from tests import tensors as xp
 from tfp_bdl import sde
 
 RATE, VOLATILITY = 0.3, 0.7
@@ -19,7 +19,7 @@ SOUND = [
 
 
 def traced(*arguments, **options):
-    return tf.function(lambda: sde.solve(*arguments, **options), autograph=False)()
+    return xp.graph(lambda: sde.solve(*arguments, **options))()
 
 
 def geometric_errors(calculus, step_sizes=(None,), **options):
@@ -28,7 +28,7 @@ def geometric_errors(calculus, step_sizes=(None,), **options):
     drift, diffusion = (lambda t, y: RATE * y), (lambda t, y: VOLATILITY * y)
     options |= {"noise": "diagonal", "calculus": calculus, "brownian": tree}
 
-    @tf.function(autograph=False)
+    @xp.graph
     def end(step_size):
         return sde.solve(drift, diffusion, start, step_size=step_size, **options).states[-1]
 
@@ -37,12 +37,14 @@ def geometric_errors(calculus, step_sizes=(None,), **options):
     return [np.mean(np.abs(end(size) - exact)) for size in step_sizes]
 
 
+@xp.needs_64_bits
 @pytest.mark.parametrize(("method", "calculus"), SOUND)
 def test_strong_orders_on_geometric_brownian_motion(method, calculus):
-    coarse, fine = geometric_errors(calculus, tf.constant([2**-4, 2**-8]), method=method)
+    coarse, fine = geometric_errors(calculus, xp.tensor([2**-4, 2**-8]), method=method)
     assert np.log2(coarse / fine) / 4 == pytest.approx(0.5 if method == "euler" else 1, abs=0.1)
 
 
+@xp.needs_64_bits
 @pytest.mark.parametrize(("method", "calculus"), [SOUND[1], SOUND[2], SOUND[4], SOUND[5]])
 def test_adaptive_steps_err_by_about_their_tolerance(method, calculus):
     assert 1e-4 < geometric_errors(calculus, method=method, rtol=2e-3)[0] < 5e-3
@@ -63,7 +65,7 @@ COUPLED = np.array([[[0.3, 0.4], [0, 0]], [[0, 0], [-0.5, 0.2]]], "float32")
 MIXED = np.array([[[0.3, 0.3], [0, -0.2]], [[0, 0.2], [-0.5, 0.3]]], "float32")
 LINEAR = {
     "diagonal": (COUPLED, lambda t, y: y @ COUPLED.sum(0).T),
-    "general": (MIXED, lambda t, y: tf.einsum("kij,...j->...ik", MIXED, y)),
+    "general": (MIXED, lambda t, y: xp.einsum("kij,...j->...ik", MIXED, y)),
 }
 
 
@@ -81,17 +83,17 @@ def test_moments_where_the_noise_does_not_commute(noise, method, calculus, steps
     ends = traced(lambda t, y: 0, diffusion, np.tile(start, (40_000, 1)), **options).states[-1]
     mean, covariance = linear_moments(matrices, calculus, start)
     np.testing.assert_allclose(np.mean(ends, 0), mean, atol=0.02)
-    np.testing.assert_allclose(np.cov(ends.numpy().T), covariance, atol=0.04 * covariance.max())
+    np.testing.assert_allclose(np.cov(np.transpose(ends)), covariance, atol=0.04 * covariance.max())
 
 
 def test_an_adaptive_step_is_chosen_before_its_increment_is_seen():
-    @tf.function(jit_compile=True, autograph=False)
+    @xp.xla
     def steps_and_end(seed):
         options = {"noise": "diagonal", "rtol": 0, "atol": 1e-2, "seed": seed}
-        area = sde.solve(lambda t, y: 0, lambda t, y: tf.stack([1, y[0]]), tf.zeros(2), **options)
+        area = sde.solve(lambda t, y: 0, lambda t, y: xp.stack([1.0, y[0]]), xp.zeros(2), **options)
         return area.num_steps, area.states[-1]
 
-    counts, ends = zip(*map(steps_and_end, tf.range(5)), strict=True)
+    counts, ends = zip(*map(steps_and_end, xp.tensor(range(5), "int32")), strict=True)
     assert len(set(np.array(counts))) == 1  # The error of dx = dB, dy = x dB' is the same anywhere.
     assert len(np.unique(ends)) == 10
 
@@ -104,20 +106,20 @@ ROOT = np.array([[1, 0, 0.5], [0.8, 0.6, 0]], "float32")
     [
         (ROOT, (1 - np.exp(-2)) / 2, {"step_size": 0.1}),
         (np.tile(ROOT, (20_000, 1, 1)), (1 - np.exp(-2)) / 2, {"step_size": 0.1}),
-        (lambda t: tf.exp(-t) * ROOT, np.exp(-2), {"rtol": 0.03}),
-        (lambda t, y: tf.exp(-t) * ROOT, np.exp(-2), {"step_size": 0.02}),
+        (lambda t: xp.exp(-t) * ROOT, np.exp(-2), {"rtol": 0.03}),
+        (lambda t, y: xp.exp(-t) * ROOT, np.exp(-2), {"step_size": 0.02}),
     ],
 )
 def test_a_matrix_correlates_the_noise(diffusion, factor, options):
-    start = tf.zeros([20_000, 2])
+    start = xp.zeros([20_000, 2])
     ends = traced(lambda t, y: -y, diffusion, start, noise="general", seed=0, **options).states[-1]
-    np.testing.assert_allclose(np.cov(ends.numpy().T), factor * ROOT @ ROOT.T, rtol=0.04)
+    np.testing.assert_allclose(np.cov(np.transpose(ends)), factor * ROOT @ ROOT.T, rtol=0.04)
 
 
 def test_the_parts_of_a_nest_share_general_noise():
     options = {"noise": "general", "step_size": 0.25, "seed": 0}
-    whole = sde.solve(lambda t, y: 0, ROOT, tf.zeros([5, 2]), **options).states
-    start = {"first": tf.zeros([5, 1]), "second": tf.zeros([5, 1]), "clock": 0.0}
+    whole = sde.solve(lambda t, y: 0, ROOT, xp.zeros([5, 2]), **options).states
+    start = {"first": xp.zeros([5, 1]), "second": xp.zeros([5, 1]), "clock": 0.0}
     rows = {"first": ROOT[:1], "second": ROOT[1:], "clock": None}
     rates = {"first": 0, "second": 0, "clock": 1}
     parts = sde.solve(lambda t, y: rates, rows, start, **options).states
@@ -125,7 +127,7 @@ def test_the_parts_of_a_nest_share_general_noise():
 
 
 def test_a_diffusion_that_is_free_of_the_state_keeps_its_path_under_any_name():
-    arguments, options = (lambda t, y: -y, 0.5, tf.ones([4, 2])), {"step_size": 0.25, "seed": 0}
+    arguments, options = (lambda t, y: -y, 0.5, xp.ones([4, 2])), {"step_size": 0.25, "seed": 0}
     additive = sde.solve(*arguments, **options).states
     named = sde.solve(*arguments, noise="diagonal", calculus="stratonovich", **options).states
     matrix = sde.solve(arguments[0], 0.5 * np.eye(2), arguments[2], noise="general", **options)
@@ -140,8 +142,8 @@ def test_general_noise_takes_one_path_in_eager_execution_and_under_xla(options):
             lambda t, y: -y, LINEAR["general"][1], y, noise="general", **options
         ).states
 
-    options, y = options | {"seed": 3}, tf.ones([3, 2])
-    compiled = tf.function(run, [tf.TensorSpec([None, 2])], jit_compile=True, autograph=False)
+    options, y = options | {"seed": 3}, xp.ones([3, 2])
+    compiled = xp.xla(run, [None, 2])
     np.testing.assert_allclose(compiled(y), run(y), atol=1e-5)
 
 
@@ -165,7 +167,7 @@ def test_general_noise_takes_one_path_in_eager_execution_and_under_xla(options):
             {
                 "drift_fn": lambda t, y: y,
                 "diffusion": [ROOT, ROOT[:, :2]],
-                "initial_state": [tf.ones([3, 2])] * 2,
+                "initial_state": [xp.ones([3, 2])] * 2,
                 "noise": "general",
             },
             "share their noise",
@@ -175,7 +177,7 @@ def test_general_noise_takes_one_path_in_eager_execution_and_under_xla(options):
 def test_an_unsound_pairing_or_a_wrong_shape_is_refused(options, culprit):
     arguments = {"drift_fn": lambda t, y: -y, "diffusion": lambda t, y: y, "noise": "diagonal"}
     with pytest.raises((TypeError, ValueError), match=culprit):
-        sde.solve(**arguments | {"initial_state": tf.ones([3, 2]), "step_size": 0.5} | options)
+        sde.solve(**arguments | {"initial_state": xp.ones([3, 2]), "step_size": 0.5} | options)
 
 
 def test_a_diagonal_diffusion_of_one_argument_is_refused():

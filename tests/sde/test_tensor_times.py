@@ -1,34 +1,41 @@
 """Times that a trace does not know give what the same times give as numbers."""
 
+import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from tests import sde_blocks
+from tests import tensors as xp
+from tests.backends import ON_JAX
 from tfp_bdl import sde
 
-RATE = tf.Variable(0.8)
 TIMES = [[0.13, 0.13, 0.5, 0.7], [0.0, 0.2, 0.21, 1.0], [0.3, 0.3, 0.3, 0.3]]
 
 
 def states_and_slope(times, start=0.0, end=1.0, **options):
-    with tf.GradientTape() as tape:
+    def run(rate):
         results = sde.solve(
-            lambda t, y: tf.cos(3 * t) - RATE * y,
+            lambda t, y: xp.cos(3 * t) - rate * y,
             0.5,
-            tf.ones([3]),
+            xp.ones([3]),
             initial_time=start,
             final_time=end,
             solution_times=times,
             **{"seed": 0} | options,
         )
-        loss = tf.reduce_sum(results.states**2 * results.times[:, None])
-    return results.states, tape.gradient(loss, RATE), results.num_steps, results.status
+        return results.states**2 * results.times[:, None], results
+
+    slope, results = xp.gradient_with_aux(run, xp.tensor(0.8))
+    return results.states, slope, results.num_steps, results.status
 
 
-def traced(function, *shapes, jit_compile=False):
-    specs = [tf.TensorSpec(shape) for shape in shapes]
-    return tf.function(function, specs, jit_compile=jit_compile, autograph=False)
+def assert_bad_times(run, *arguments, advice):
+    """A graph of TensorFlow's raises. JAX's traces cannot."""
+    if ON_JAX:
+        assert np.isnan(keras.tree.flatten(run(*arguments))[0]).all()
+    else:
+        with pytest.raises(xp.SolveError, match=advice):
+            run(*arguments)
 
 
 def assert_same(found, expected):
@@ -46,7 +53,7 @@ def assert_same(found, expected):
     ],
 )
 def test_solution_times_may_come_with_the_batch(options, jit_compile):
-    run = traced(lambda times: states_and_slope(times, **options), [None], jit_compile=jit_compile)
+    run = xp.graph(lambda times: states_and_slope(times, **options), [None], xla=jit_compile)
     for times in map(np.float32, TIMES):
         assert_same(run(times), states_and_slope(times, **options))
 
@@ -63,17 +70,16 @@ def test_so_may_the_ends(options, jit_compile):
     def between_ends(times):
         return states_and_slope(times, times[0], times[-1], **options)
 
-    run = traced(between_ends, [3], jit_compile=jit_compile)
+    run = xp.graph(between_ends, [3], xla=jit_compile)
     for times in np.float32([[0.2, 0.3, 0.45], [1, 1.7, 2.9]]):
         assert_same(run(times), between_ends(times))
 
 
 def test_so_may_the_step_size():
-    run = traced(lambda size: states_and_slope([0.5, 1], step_size=size), [])
+    run = xp.graph(lambda size: states_and_slope([0.5, 1], step_size=size), [])
     assert_same(run(0.1), states_and_slope([0.5, 1], step_size=0.1))
     for wrong in (0.0, np.inf):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="must be positive"):
-            run(wrong)
+        assert_bad_times(run, wrong, advice="must be positive")
 
 
 @pytest.mark.parametrize("options", [{"step_size": 0.25}, {"rtol": 0.1}])
@@ -81,18 +87,17 @@ def test_wrong_times_are_never_silent(options):
     def run(times, end):
         return states_and_slope(times, end=end, **options)
 
-    compiled = traced(run, [2], [], jit_compile=True)
+    compiled = xp.xla(run, [2], [])
     for wrong in [([0.5, 0.2], 1), ([0, 2], 1), ([np.nan, 1], 1), ([0, 0], 0), ([0, 1], np.inf)]:
         states, slope, _, status = compiled(*wrong)
         assert status == sde.Status.BAD_TIMES
         assert np.isnan(states).all() and np.isnan(slope)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="must rise"):
-        traced(run, [2], [])([0.5, 0.2], 1)
+    assert_bad_times(xp.graph(run, [2], []), [0.5, 0.2], 1, advice="must rise")
 
 
 def test_an_end_that_needs_too_many_steps_is_reported():
     options = {"step_size": 0.25, "max_steps": 8, "raise_on_failure": False}
-    run = traced(lambda end: states_and_slope([end], end=end, **options), [])
+    run = xp.graph(lambda end: states_and_slope([end], end=end, **options), [])
     assert run(2.0)[2:] == (8, sde.Status.SUCCESS)
     for end in (2.1, 1e6):
         states, *_, status = run(end)
@@ -101,16 +106,16 @@ def test_an_end_that_needs_too_many_steps_is_reported():
 
 def test_times_that_differ_between_paths_are_refused():
     with pytest.raises(ValueError, match="solution_times"):
-        traced(states_and_slope, [3, 4]).get_concrete_function()
+        xp.graph(states_and_slope, [3, 4])(xp.ones([3, 4]))
     with pytest.raises(TypeError, match="the whole batch shares"):
-        traced(lambda end: states_and_slope([0.5], end=end), [3]).get_concrete_function()
+        xp.graph(lambda end: states_and_slope([0.5], end=end), [3])(xp.ones([3]))
 
 
 def test_a_tree_is_read_between_tensors():
     def change(start, end):
-        return sde.BrownianTree(0, end, seed=0).increment(start, end, like=tf.zeros([2])).change
+        return sde.BrownianTree(0, end, seed=0).increment(start, end, like=xp.zeros([2])).change
 
-    run = traced(change, [], [])
+    run = xp.graph(change, [], [])
     np.testing.assert_allclose(run(0.5, 2), change(0.5, 2), rtol=1e-6)
     assert np.isnan(run(3, 2)).all()
 
@@ -121,7 +126,6 @@ def test_a_layer_reads_its_paths_at_tensors_of_depths():
     def activations(times):
         return layer.paths(x, times=times, seed=0).activations
 
-    run = traced(activations, [2])
+    run = xp.graph(activations, [2])
     np.testing.assert_allclose(run([0.2, 0.9]), activations([0.2, 0.9]), rtol=1e-5)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="must rise"):
-        run([0.9, 0.2])
+    assert_bad_times(run, [0.9, 0.2], advice="must rise")

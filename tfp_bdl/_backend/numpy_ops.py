@@ -15,7 +15,7 @@ _OF_NUMPY = {
     *("isnan", "clip", "cumsum", "not_equal", "size", "maximum", "minimum", "where", "zeros_like"),
     *("ones_like", "full", "reshape", "expand_dims", "squeeze", "broadcast_to", "stack", "tile"),
     *("repeat", "pad", "left_shift", "right_shift", "swapaxes", "argmax", "concatenate", "arange"),
-    *("equal", "matmul"),
+    *("equal", "matmul", "tensordot", "ceil", "rint", "sort", "searchsorted"),
 }
 _REDUCTIONS = {"all", "amax", "any", "mean", "prod", "sum"}
 _LONGEST_SHORT_AXIS = 16

@@ -104,6 +104,14 @@ def broadcasts_to(shape: Any, target: Any) -> bool:
     return fits and len(shape) <= len(target)
 
 
+def can_be_equal(first: Any, second: Any) -> bool:
+    """Whether two shapes agree in every length that both know. A shape of None fits any."""
+    if first is None or second is None:
+        return True
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a == b or None in (a, b) for a, b in pairs)
+
+
 def total_memory() -> int:
     """The bytes that this process may use: the least of the machine's memory and any limits."""
     return min([psutil.virtual_memory().total, *_cgroup_limits(), *_process_limits()])

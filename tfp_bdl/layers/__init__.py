@@ -1,6 +1,5 @@
 """Keras layers with a posterior over their weights: mean-field layers, and the SDE-BNN."""
 
-from tfp_bdl._backend import late
 from tfp_bdl.layers._convert import to_mean_field as to_mean_field
 from tfp_bdl.layers._gaussian import raw_scale_of as raw_scale_of
 from tfp_bdl.layers._learned import LearnedOutputs, LearnedScale
@@ -18,25 +17,15 @@ from tfp_bdl.layers._mean_field_linear import (
     MeanFieldDense,
 )
 from tfp_bdl.layers._mean_field_wrapper import MeanField
+from tfp_bdl.layers._sde_layer import SDEBNN, SDEPaths, with_solver
+from tfp_bdl.layers._sde_networks import (
+    conv_dynamics,
+    dense_dynamics,
+    sde_classifier,
+    sde_regressor,
+)
 from tfp_bdl.layers._variational import carries_kl as carries_kl
 from tfp_bdl.layers._variational import variational_layers as variational_layers
-
-if late.ON_TENSORFLOW:
-    from tfp_bdl.layers._sde_layer import SDEBNN, SDEPaths, with_solver
-    from tfp_bdl.layers._sde_networks import (
-        conv_dynamics,
-        dense_dynamics,
-        sde_classifier,
-        sde_regressor,
-    )
-else:
-    globals().update(
-        (name, late.stand_in(__name__, name))
-        for name in (
-            *("SDEBNN", "SDEPaths", "conv_dynamics", "dense_dynamics", "sde_classifier"),
-            *("sde_regressor", "with_solver"),
-        )
-    )
 
 __all__ = [
     "SDEBNN",

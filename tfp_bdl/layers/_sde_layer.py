@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow.compiling import current_trace, is_in_control_flow_of
-from tfp_bdl._base import Shape, TensorLike, checks
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base import Shape, Tensor, TensorLike, checks
 from tfp_bdl._keras import keras_internals
 from tfp_bdl._model import copy_model
 from tfp_bdl.layers._sde_process import (
@@ -28,9 +27,9 @@ from tfp_bdl.sde import Times, as_type
 
 
 class _LastCall(NamedTuple):
-    graph: tf.Graph | None
-    key: tf.Tensor
-    kl: tf.Tensor
+    trace: Any
+    key: Tensor
+    kl: Tensor
 
 
 class _LastCalls(threading.local):
@@ -55,9 +54,9 @@ class SDEPaths(NamedTuple):
         weights: For each weight of the dynamics, its value at each depth: `[times, ...]`.
     """
 
-    times: tf.Tensor
-    activations: tf.Tensor
-    weights: list[tf.Tensor]
+    times: Tensor
+    activations: Tensor
+    weights: list[Tensor]
 
     def __repr__(self) -> str:
         return (
@@ -93,7 +92,7 @@ class SDEBNN(VariationalLayer):
     `Posterior.from_model`.
 
     The outputs have the inputs' shape, with `augment` more along the last axis. A solve that fails
-    raises an error; under XLA, which cannot, the outputs and the loss are NaN.
+    raises an error; under XLA or `jax.jit`, which cannot, the outputs and the loss are NaN.
 
     Xu, Chen, Li & Duvenaud 2022, [Infinitely Deep Bayesian Neural Networks with Stochastic
     Differential Equations](https://arxiv.org/abs/2102.06559).
@@ -225,18 +224,19 @@ class SDEBNN(VariationalLayer):
         *others, last = input_shape
         return (*others, last and last + self.augment)
 
-    @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+    @compiling.without_autograph
+    def call(self, inputs: Tensor) -> Tensor:
         if (key := self._held_key()) is not None:
             solution = self._solve(inputs, key, "standard")
         else:
             self._require_trainable_drift()
-            key = self._key_of_pass(current_trace())  # A shared layer's calls have one path.
+            trace = compiling.current_trace()
+            key = self._key_of_pass(trace)  # A shared layer's calls have one path.
             solution = self._solve(inputs, key, self.kl_estimator)
-            _last_calls.of[self] = _LastCall(current_trace(), key, solution.kl)
-        return tf.cast(tf.squeeze(solution.activations, 0), self.compute_dtype)
+            _last_calls.of[self] = _LastCall(trace, key, solution.kl)
+        return ops.cast(ops.squeeze(solution.activations, 0), self.compute_dtype)
 
-    @tf.autograph.experimental.do_not_convert
+    @compiling.without_autograph
     def paths(
         self, inputs: TensorLike, *, times: TensorLike | None = None, seed: TensorLike | None = None
     ) -> SDEPaths:
@@ -258,8 +258,8 @@ class SDEBNN(VariationalLayer):
         weights = self._process.layout.split(solution.weights)
         return SDEPaths(solution.times, solution.activations, weights)
 
-    @tf.autograph.experimental.do_not_convert
-    def kl(self, *, seed: TensorLike | None = None) -> tf.Tensor:
+    @compiling.without_autograph
+    def kl(self, *, seed: TensorLike | None = None) -> Tensor:
         """KL(posterior || prior), estimated from one path of the weights. It needs no data.
 
         Args:
@@ -308,7 +308,7 @@ class SDEBNN(VariationalLayer):
         if inputs is not None:
             inputs = as_type(inputs, self._process.dtype)
             if self.augment:
-                inputs = tf.pad(inputs, [[0, 0]] * (inputs.shape.rank - 1) + [[0, self.augment]])
+                inputs = ops.pad(inputs, [[0, 0]] * (inputs.ndim - 1) + [[0, self.augment]])
         return self._process.solve(inputs, self.sigma, estimator, self._options, times, seed)
 
     @property
@@ -318,15 +318,15 @@ class SDEBNN(VariationalLayer):
     def _random_weights(self) -> list[keras.Variable]:
         return self.dynamics.weights
 
-    def _kl_of_step(self) -> tf.Tensor:
+    def _kl_of_step(self) -> Tensor:
         """The KL of the last call; or, where that is out of reach, of its path solved again."""
         last = _last_calls.of.get(self)
-        if last and last.graph is current_trace():
+        if last and last.trace == compiling.current_trace():
             # A function that is already traced calls the layer without running `call`. An eager
             # call's KL is therefore out of date if the layer has drawn another key since.
-            if last.graph is not None or tf.reduce_all(last.key == self._last_key()):
+            if not ops.has_value(last.key) or ops.all(last.key == self._last_key()):
                 return last.kl
-        elif last and is_in_control_flow_of(last.graph, current_trace()):
+        elif last and compiling.is_in_control_flow_of(last.trace, compiling.current_trace()):
             raise ValueError(
                 f"The SDEBNN layer {self.name!r} must not be trained inside a `tf.while_loop`, a "
                 "`tf.cond` or a recurrent cell, where each call would draw other weights. Use a "

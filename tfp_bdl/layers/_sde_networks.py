@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfp_bdl import priors
-from tfp_bdl._base import checks
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Tensor, checks
 from tfp_bdl.layers._mean_field_linear import MeanFieldDense
 from tfp_bdl.layers._sde_layer import SDEBNN
 from tfp_bdl.layers._variational import Activation
@@ -228,9 +228,9 @@ def sde_regressor(
 class AppendTime(keras.Layer):
     """Appends the time, `[examples, 1]`, as a last feature or channel."""
 
-    def call(self, state: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
-        time = tf.reshape(time, [-1] + [1] * (state.shape.rank - 1))
-        return tf.concat([state, time + tf.zeros_like(state[..., :1])], -1)
+    def call(self, state: Tensor, time: Tensor) -> Tensor:
+        time = ops.reshape(time, [-1] + [1] * (state.ndim - 1))
+        return ops.concatenate([state, time + ops.zeros_like(state[..., :1])], -1)
 
     def compute_output_shape(self, state_shape: Sequence[Any]) -> tuple[Any, ...]:
         return (*state_shape[:-1], state_shape[-1] + 1)

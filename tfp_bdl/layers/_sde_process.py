@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
-from tfp_bdl._backend import Layout
-from tfp_bdl._base import checks
+from tfp_bdl._backend import Layout, ops
+from tfp_bdl._base import Tensor, checks
 from tfp_bdl._keras import apply, has_users_layer, keras_internals
 from tfp_bdl._model import RandomLayer
 from tfp_bdl.sde import (
@@ -21,10 +20,10 @@ from tfp_bdl.sde import (
     Structure,
     Times,
     checked_drift,
-    failure_checks,
     integrate,
     nan_unless,
     new_path,
+    raise_unless_solved,
 )
 
 ESTIMATORS = ("standard", "full", "stl")
@@ -50,10 +49,10 @@ class VectorField:
         if not self.variables:
             raise ValueError(checks.message(name, "a model with weights", model))
 
-    def read(self) -> list[tf.Tensor]:
+    def read(self) -> list[Tensor]:
         return _read(self.variables)
 
-    def bind(self) -> Callable[[Sequence[tf.Tensor], tf.Tensor, tf.Tensor], tf.Tensor]:
+    def bind(self) -> Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]:
         """The model as a function of `(weights, time, state)`.
 
         Its other variables are read now. A `Posterior` supplies their values in a scope that has
@@ -64,13 +63,13 @@ class VectorField:
         variables, fixed = [*self.variables, *others], _read(others)
         watched = self.variables if has_users_layer(self._model) else ()
 
-        def field(weights: Sequence[tf.Tensor], time: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
-            def times(shape: Sequence[int]) -> tf.Tensor:
-                return tf.fill([state.shape[0] or tf.shape(state)[0], *shape], time)
+        def field(weights: Sequence[Tensor], time: Tensor, state: Tensor) -> Tensor:
+            def times(shape: Sequence[int]) -> Tensor:
+                return ops.full([ops.shape(state)[0], *shape], time)
 
             call = functools.partial(self._call, state=state, times=times)
             result = apply(self._model, variables, [*weights, *fixed], call, watched=watched)
-            return tf.cast(result.outputs, state.dtype)
+            return ops.cast(result.outputs, state.dtype)
 
         return field
 
@@ -89,11 +88,11 @@ class VectorField:
         declared = [tuple(tensor.shape) for tensor in self._inputs]
         if len(declared) == 2 and isinstance(self._model.input, dict):
             raise ValueError(f"`{name}` must be {rule}. Received: a dict of inputs, with no order")
-        if len(declared) > 2 or (declared and not _fits(declared[0], shape)):
+        if len(declared) > 2 or (declared and not checks.can_be_equal(declared[0], shape)):
             raise ValueError(f"`{name}` must be {rule}. Received: one with inputs {declared}")
         state = keras.KerasTensor(shape, dtype)
         outputs = self._call(self._model, state, lambda n: keras.KerasTensor((None, *n), dtype))
-        if keras.tree.is_nested(outputs) or not _fits(outputs.shape, shape):
+        if keras.tree.is_nested(outputs) or not checks.can_be_equal(outputs.shape, shape):
             found = keras.tree.map_structure(lambda output: tuple(output.shape), outputs)
             raise ValueError(f"`{name}` must be {rule}. Received: one with outputs {found}")
 
@@ -123,13 +122,9 @@ def _objection(layer: keras.Layer) -> str | None:
     return None
 
 
-def _read(variables: Sequence[keras.Variable]) -> list[tf.Tensor]:
+def _read(variables: Sequence[keras.Variable]) -> list[Tensor]:
     with keras_internals.without_autocast():
-        return [tf.convert_to_tensor(variable.value) for variable in variables]
-
-
-def _fits(found: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    return tf.TensorShape(found).is_compatible_with(wanted)
+        return [ops.on_device(variable.value) for variable in variables]
 
 
 def _required_arguments(function: Any) -> int:
@@ -138,10 +133,10 @@ def _required_arguments(function: Any) -> int:
 
 
 class Solution(NamedTuple):
-    times: tf.Tensor
-    weights: tf.Tensor  # [times, number of weights]
-    activations: tf.Tensor | None  # [times, examples, ...]
-    kl: tf.Tensor  # Up to the last of the times.
+    times: Tensor
+    weights: Tensor  # [times, number of weights]
+    activations: Tensor | None  # [times, examples, ...]
+    kl: Tensor  # Up to the last of the times.
 
 
 def solver_options(
@@ -165,53 +160,53 @@ class Process:
     def __init__(
         self, dynamics: VectorField, drift: VectorField, dtype: str, standardized: bool
     ) -> None:
-        self.dynamics, self.drift, self.dtype = dynamics, drift, tf.as_dtype(dtype)
+        self.dynamics, self.drift, self.dtype = dynamics, drift, dtype
         self.layout, self._standardized = Layout(dynamics.variables), standardized
 
     def solve(
         self, inputs: Any, sigma: float, estimator: str, options: Options, times: Times, seed: Any
     ) -> Solution:
         is_plain = sigma == 0 or options.step_size is None
-        start = self.layout.flatten([tf.cast(part, self.dtype) for part in self.dynamics.read()])
+        start = self.layout.flatten([ops.cast(part, self.dtype) for part in self.dynamics.read()])
         equation = self._equation(start, inputs, sigma, "standard" if is_plain else estimator)
         path = new_path(options, times, seed)
         results, ito_sum = integrate(equation, options, path, times)
         weights, kl_per_weight, *activations = results.states
         kl = self.layout.size * kl_per_weight[-1] + ito_sum
-        is_solved = tf.equal(results.status, int(Status.SUCCESS))
-        with tf.control_dependencies(failure_checks(results.status)):
-            kl, *activations = (nan_unless(is_solved, x) for x in (kl, *activations))
-        weights = self._weights(start, results.times[:, tf.newaxis], weights)
+        is_solved = ops.equal(results.status, int(Status.SUCCESS))
+        is_solved = raise_unless_solved(results.status, is_solved)
+        kl, *activations = (nan_unless(is_solved, x) for x in (kl, *activations))
+        weights = self._weights(start, results.times[:, None], weights)
         return Solution(results.times, weights, next(iter(activations), None), kl)
 
-    def _weights(self, start: tf.Tensor, t: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
-        return state + start * tf.exp(-t) if self._standardized else state
+    def _weights(self, start: Tensor, t: Tensor, state: Tensor) -> Tensor:
+        return state + start * ops.exp(-t) if self._standardized else state
 
-    def _equation(self, start: tf.Tensor, inputs: Any, sigma: float, estimator: str) -> Equation:
+    def _equation(self, start: Tensor, inputs: Any, sigma: float, estimator: str) -> Equation:
         dynamics, network, phi = self.dynamics.bind(), self.drift.bind(), self.drift.read()
         # phi is the drift network's parameters. Sticking the landing stops their gradient in the
         # Ito integral only, and there it still flows through the network's input, w(t).
-        ito_phi = [tf.stop_gradient(part) for part in phi] if estimator == "stl" else phi
+        ito_phi = [ops.stop_gradient(part) for part in phi] if estimator == "stl" else phi
         data = [] if inputs is None else [inputs]
 
-        def learned_drift(parameters: Any, t: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        def learned_drift(parameters: Any, t: Tensor, weights: Tensor) -> Tensor:
             if not (self._standardized and sigma):
-                return tf.reshape(network(parameters, t, weights[tf.newaxis]), [-1])
-            return sigma * tf.reshape(network(parameters, t, weights[tf.newaxis] / sigma), [-1])
+                return ops.reshape(network(parameters, t, weights[None]), [-1])
+            return sigma * ops.reshape(network(parameters, t, weights[None] / sigma), [-1])
 
-        def drift_fn(t: tf.Tensor, state: list[tf.Tensor]) -> list[Any]:
+        def drift_fn(t: Tensor, state: list[Tensor]) -> list[Any]:
             weights, _, *activations = state
             learned = learned_drift(phi, t, weights)
-            kl_rate = tf.reduce_mean(tf.square(learned)) / (2 * sigma**2) if sigma else 0.0
+            kl_rate = ops.mean(ops.square(learned)) / (2 * sigma**2) if sigma else 0.0
             pieces = self.layout.split(self._weights(start, t, weights))
             flow = [dynamics(pieces, t, h) for h in activations]
             return [learned - weights, kl_rate, *flow]
 
-        def ito_fn(t: tf.Tensor, state: list[tf.Tensor]) -> list[Any]:
+        def ito_fn(t: Tensor, state: list[Tensor]) -> list[Any]:
             return [learned_drift(ito_phi, t, state[0]) / sigma, None, *[None] * len(data)]
 
-        first = tf.zeros_like(start) if self._standardized else start
-        structure = Structure([first, tf.zeros([], self.dtype), *data])
+        first = ops.zeros_like(start) if self._standardized else start
+        structure = Structure([first, ops.zeros([], self.dtype), *data])
         return Equation(
             checked_drift("dynamics", drift_fn, structure),
             Diffusion([sigma, None, *[None] * len(data)], structure),
@@ -239,11 +234,12 @@ class BottleneckDrift(keras.Layer):
             self._add_stage(depth, shape) for depth, shape in enumerate(itertools.pairwise(widths))
         ]
 
-    def call(self, state: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
-        for depth, (kernel, bias, gate_slope, gate_bias, slope) in enumerate(self._stages):
-            state = tf.tanh(state) if depth else state
-            gate = tf.sigmoid(time * gate_slope + gate_bias)
-            state = (tf.matmul(state, kernel) + bias) * gate + time * slope
+    def call(self, state: Tensor, time: Tensor) -> Tensor:
+        for depth, variables in enumerate(self._stages):
+            kernel, bias, gate_slope, gate_bias, slope = map(ops.convert, variables)
+            state = ops.tanh(state) if depth else state
+            gate = ops.sigmoid(time * gate_slope + gate_bias)
+            state = (ops.matmul(state, kernel) + bias) * gate + time * slope
         return state
 
     def compute_output_shape(self, state_shape: Sequence[Any]) -> Sequence[Any]:

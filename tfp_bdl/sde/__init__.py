@@ -6,8 +6,8 @@ from tfp_bdl.sde._equation import Equation as Equation
 from tfp_bdl.sde._equation import checked_drift as checked_drift
 from tfp_bdl.sde._kl import solve_with_kl
 from tfp_bdl.sde._results import Results, Status
-from tfp_bdl.sde._results import failure_checks as failure_checks
 from tfp_bdl.sde._results import nan_unless as nan_unless
+from tfp_bdl.sde._results import raise_unless_solved as raise_unless_solved
 from tfp_bdl.sde._solve import Options as Options
 from tfp_bdl.sde._solve import integrate as integrate
 from tfp_bdl.sde._solve import new_path as new_path

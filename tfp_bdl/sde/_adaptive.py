@@ -6,14 +6,17 @@ ticks, so the shorter retry of a rejected step follows exactly the same path.
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple, Self
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._backend import noise
+from tfp_bdl._backend import noise, ops
+from tfp_bdl._base import Tensor
 from tfp_bdl.sde import _fixed, _methods, _results, _state, _times
-from tfp_bdl.sde._brownian import BrownianTree, Increment, StepNoise
+from tfp_bdl.sde._backend import primitives
+from tfp_bdl.sde._brownian import Increment, StepNoise, TreeNoise
 from tfp_bdl.sde._equation import combined
 from tfp_bdl.sde._methods import GAUSS_POINTS, Advance, Carry, Stepper
 from tfp_bdl.sde._results import Status
@@ -47,7 +50,7 @@ class _LoopState(NamedTuple):
     slot: Any  # The position in `stops` of the next state to keep.
     status: Any
     path_indices: Any  # The tick of each accepted node.
-    buffers: list[tf.TensorArray]
+    buffers: list[Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +73,8 @@ class ErrorEstimator:
         return not (is_additive and self.stepper.method.drift_order > 1)
 
     def error(
-        self, state: Parts, span: Span, trial: Advance, attempt: tf.Tensor, is_last: tf.Tensor
-    ) -> tf.Tensor:
+        self, state: Parts, span: Span, trial: Advance, attempt: Tensor, is_last: Tensor
+    ) -> Tensor:
         step = self._dummy_step(state, span, attempt) if self.uses_dummy_noise else trial.step
         assert step.error is not None
         diffusion, other_errors = self.stepper.equation.diffusion, []
@@ -79,26 +82,26 @@ class ErrorEstimator:
             other_errors += self._curvature_errors(state, span)
         if step.switch_error and self.stepper.is_guarded:
             # A drift need not exist at the final time: a bridge's is infinite there.
-            share = tf.where(is_last, _methods.SHARK_STAGE, _NEAR_END)
-            other_errors.append(step.switch_error(tf.cast(share, span.size.dtype)))
+            share = ops.where(is_last, _methods.SHARK_STAGE, _NEAR_END)
+            other_errors.append(step.switch_error(ops.cast(share, span.size.dtype)))
         after = _state.add(state, step.change)
         allowed = [
-            self.atol + self.rtol * tf.maximum(tf.abs(old), tf.abs(new))
+            self.atol + self.rtol * ops.maximum(ops.abs(old), ops.abs(new))
             for old, new in zip(state, after, strict=True)
         ]
         # A jump in time cannot be placed more finely than the tree's shortest step.
         is_divisible = span.last - span.first > 1
         errors = [
-            tf.where(is_divisible, _root_mean_square(each, allowed), 0.0) for each in other_errors
+            ops.where(is_divisible, _root_mean_square(each, allowed), 0.0) for each in other_errors
         ]
-        return tf.reduce_max([_root_mean_square(step.error(), allowed), *errors])
+        return ops.amax(ops.stack([_root_mean_square(step.error(), allowed), *errors]))
 
-    def _dummy_step(self, state: Parts, span: Span, attempt: tf.Tensor) -> _methods.StepResult:
+    def _dummy_step(self, state: Parts, span: Span, attempt: Tensor) -> _methods.StepResult:
         """Heun's step with increments of a fixed size, on the large side, and random signs."""
-        path = StepNoise(noise.make_key(tf.constant(0), _DUMMY_NOISE_PURPOSE))
+        path = StepNoise(noise.make_key(0, _DUMMY_NOISE_PURPOSE))
         draws = self.stepper.draw(span._replace(first=attempt), state, path).change
-        signs = [draw if draw is None else tf.sign(draw) for draw in draws]
-        dummy = Increment(_state.scaled(tf.sqrt(2 * span.size), signs), _state.scaled(0, signs))
+        signs = [draw if draw is None else ops.sign(draw) for draw in draws]
+        dummy = Increment(_state.scaled(ops.sqrt(2 * span.size), signs), _state.scaled(0, signs))
         terms = self.stepper.terms(span, dummy)
         return _methods.BY_NAME["heun"].step(terms, state, (), span.time, span.size)
 
@@ -115,7 +118,7 @@ class ErrorEstimator:
         before, after = at(0), at(1)
         residuals = [combined((1, at(s)), (s - 1, before), (-s, after)) for s in GAUSS_POINTS]
         stddevs = [equation.diffusion.stddevs(residual, state) for residual in residuals]
-        return [_state.scaled(tf.sqrt(span.size), stddev) for stddev in stddevs]
+        return [_state.scaled(ops.sqrt(span.size), stddev) for stddev in stddevs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,11 +127,11 @@ class AdaptiveStepLoop:
 
     stepper: Stepper
     estimator: ErrorEstimator
-    tree: BrownianTree
+    tree: TreeNoise
     start: Any
     stops: Any
     rows: Any
-    longest: tf.Tensor
+    longest: Tensor
     max_steps: int
     is_valid: Any
 
@@ -137,30 +140,30 @@ class AdaptiveStepLoop:
         cls, estimator: ErrorEstimator, times: Times, max_step_size: Any, max_steps: int
     ) -> Self:
         stepper, tree = estimator.stepper, estimator.stepper.path
-        assert isinstance(tree, BrownianTree)
-        first, last, wanted = map(tree._ticks, times[:3])  # noqa: SLF001
+        assert isinstance(tree, TreeNoise)
+        first, last, wanted = map(tree.ticks, times[:3])
         stops, rows = _times.stops_and_rows(first, last, wanted)
-        longest = _state.as_type(max_step_size / tree._leaf, tf.float32)  # noqa: SLF001
-        first, stops = tf.convert_to_tensor(first), tf.convert_to_tensor(stops)
+        longest = _state.as_type(max_step_size / tree.leaf, "float32")
+        first, stops = _state.as_type(first, "int32"), _state.as_type(stops, "int32")
         return cls(stepper, estimator, tree, first, stops, rows, longest, max_steps, times.is_valid)
 
     def run(self) -> _methods.Integration:
-        (done,) = tf.while_loop(self._is_running, lambda p: [self._attempt(p)], [self._begin()])
+        (done,) = ops.while_loop(self._is_running, lambda p: [self._attempt(p)], [self._begin()])
         is_cut_short = done.tick < self.stops[-1]
         status = _results.first_failure(done.status, _results.when(is_cut_short, Status.MAX_STEPS))
-        is_reached = tf.range(_times.length(self.stops)) < done.slot
+        is_reached = ops.arange(_times.length(self.stops)) < done.slot
         saved = [
             _results.nan_unless(
-                tf.reshape(is_reached, [-1] + [1] * part.shape.rank), buffer.stack()
+                ops.reshape(is_reached, [-1] + [1] * part.ndim), primitives.stack(buffer)
             )
             for buffer, part in zip(done.buffers, done.carry.state, strict=True)
         ]
         if self.stepper.is_guarded and self.stepper.method.is_reversible:
             status = _results.first_failure(status, self._stability(done))
-            saved = _results.nan_if(tf.equal(status, int(Status.UNSTABLE)), saved)
-        no_sum = tf.zeros([], self.stepper.equation.dtype)
+            saved = _results.nan_if(ops.equal(status, int(Status.UNSTABLE)), saved)
+        no_sum = ops.zeros([], self.stepper.equation.dtype)
         return _methods.Integration(
-            saved, no_sum, done.carry, self._grid(done), done.rejected, status
+            saved, no_sum, done.carry, self._grid(done), self.rows, done.rejected, status
         )
 
     @property
@@ -168,67 +171,67 @@ class AdaptiveStepLoop:
         return _SLOW_GROWTH if self.estimator.uses_dummy_noise else _FAST_GROWTH
 
     def _begin(self) -> _LoopState:
-        initial, start = self.stepper.equation.initial, self.start
+        initial, start, zero = self.stepper.equation.initial, self.start, ops.zeros([], "int32")
         return _LoopState(
             carry=self.stepper.start(self._span(start, start).time, initial),
             tick=start,
-            wanted=self._policy.first_step * tf.cast(self.stops[-1] - start, tf.float32),
-            last_error=tf.constant(1.0),
-            accepted=tf.constant(0),
-            rejected=tf.constant(0),
-            slot=tf.constant(0),
-            status=_results.when(tf.logical_not(self.is_valid), Status.BAD_TIMES),
-            path_indices=tf.fill([self.max_steps + 1], start),
+            wanted=self._policy.first_step * ops.cast(self.stops[-1] - start, "float32"),
+            last_error=ops.ones([], "float32"),
+            accepted=zero,
+            rejected=zero,
+            slot=zero,
+            status=_results.when(ops.equal(self.is_valid, False), Status.BAD_TIMES),
+            path_indices=ops.full([self.max_steps + 1], start),
             buffers=_state.new_buffers(initial, _times.length(self.stops)),
         )
 
-    def _is_running(self, now: _LoopState) -> tf.Tensor:
+    def _is_running(self, now: _LoopState) -> Tensor:
         has_steps = now.accepted + now.rejected < self.max_steps
-        return has_steps & (now.tick < self.stops[-1]) & tf.equal(now.status, int(Status.SUCCESS))
+        return has_steps & (now.tick < self.stops[-1]) & ops.equal(now.status, int(Status.SUCCESS))
 
     def _attempt(self, now: _LoopState) -> _LoopState:
-        stop, state = tf.gather(self.stops, now.slot), now.carry.state
-        end = tf.minimum(_round_end(now.tick, tf.minimum(now.wanted, self.longest)), stop)
+        stop, state = ops.take(self.stops, now.slot), now.carry.state
+        end = ops.minimum(_round_end(now.tick, ops.minimum(now.wanted, self.longest)), stop)
         span = self._span(now.tick, end)
         trial = self.stepper.advance(now.carry, span, self.stepper.draw(span, state))
         is_finite = _state.all_finite(trial.carry.state)
-        attempt, is_last = now.accepted + now.rejected, tf.equal(end, self.stops[-1])
+        attempt, is_last = now.accepted + now.rejected, ops.equal(end, self.stops[-1])
         error = self.estimator.error(state, span, trial, attempt, is_last)
-        error = tf.where(is_finite, error, np.inf)
+        error = ops.where(is_finite, error, np.inf)
         accept = error <= 1
-        choose, taken = functools.partial(tf.where, accept), tf.cast(accept, tf.int32)
-        carry = tf.nest.map_structure(choose, trial.carry, now.carry)
-        wanted = tf.cast(end - now.tick, tf.float32) * self._growth(error, now.last_error)
-        failure = tf.where(is_finite, int(Status.STEP_TOO_SMALL), int(Status.NON_FINITE))
+        choose, taken = functools.partial(ops.where, accept), ops.cast(accept, "int32")
+        carry = keras.tree.map_structure(choose, trial.carry, now.carry)
+        wanted = ops.cast(end - now.tick, "float32") * self._growth(error, now.last_error)
+        failure = ops.where(is_finite, int(Status.STEP_TOO_SMALL), int(Status.NON_FINITE))
         return _LoopState(
             carry=carry,
             tick=choose(end, now.tick),
-            wanted=choose(tf.maximum(wanted, now.wanted), wanted),
+            wanted=choose(ops.maximum(wanted, now.wanted), wanted),
             last_error=choose(error, now.last_error),
             accepted=now.accepted + taken,
             rejected=now.rejected + 1 - taken,
-            slot=now.slot + taken * tf.cast(tf.equal(end, stop), tf.int32),
-            status=tf.where(accept | (end - now.tick > 1), now.status, failure),
-            path_indices=tf.tensor_scatter_nd_update(now.path_indices, [[now.accepted + 1]], [end]),
+            slot=now.slot + taken * ops.cast(ops.equal(end, stop), "int32"),
+            status=ops.where(accept | (end - now.tick > 1), now.status, failure),
+            path_indices=primitives.with_element(now.path_indices, now.accepted + 1, end),
             buffers=_state.write_parts(now.buffers, now.slot, carry.state),
         )
 
-    def _growth(self, error: tf.Tensor, last_error: tf.Tensor) -> tf.Tensor:
+    def _growth(self, error: Tensor, last_error: Tensor) -> Tensor:
         """The next step's length over this one's. Below 0.9 if error > 1, as last_error <= 1."""
         q = self.stepper.method.additive_order + 0.5
         growth = 0.9 * error ** (-0.4 / q) * last_error ** (0.1 / q)
-        return tf.clip_by_value(growth, 0.2, self._policy.fastest_growth)
+        return ops.clip(growth, 0.2, self._policy.fastest_growth)
 
-    def _span(self, first: tf.Tensor, last: tf.Tensor) -> Span:
+    def _span(self, first: Tensor, last: Tensor) -> Span:
         dtype, tree = self.stepper.equation.dtype, self.tree
-        origin, leaf = (_state.as_type(t, dtype) for t in (tree.initial_time, tree._leaf))  # noqa: SLF001
-        time = origin + leaf * tf.cast(first, dtype)
-        return Span(time, leaf * tf.cast(last - first, dtype), first, last)
+        origin, leaf = (_state.as_type(t, dtype) for t in (tree.start, tree.leaf))
+        time = origin + leaf * ops.cast(first, dtype)
+        return Span(time, leaf * ops.cast(last - first, dtype), first, last)
 
-    def _stability(self, done: _LoopState) -> tf.Tensor:
+    def _stability(self, done: _LoopState) -> Tensor:
         """Shorter steps do not bring reversible Heun's two estimates of the state together."""
         whole = self._span(self.start, done.tick)
-        mean_size = whole.size / tf.cast(done.accepted, whole.size.dtype)
+        mean_size = whole.size / ops.cast(done.accepted, whole.size.dtype)
         last = _fixed.LargestStep.at(done.carry, whole.time + whole.size, mean_size)
         is_unstable = _fixed.steps_were_unstable(self.stepper, last, done.carry.state, whole)
         return _results.when(is_unstable, Status.UNSTABLE)
@@ -239,19 +242,19 @@ class AdaptiveStepLoop:
         return _times.Grid.of(steps, steps.last, self.stops, done.accepted)
 
 
-def _root_mean_square(errors: Parts, allowed: Parts) -> tf.Tensor:
-    squares = sum(tf.reduce_sum(tf.square(e / a)) for e, a in zip(errors, allowed, strict=True))
-    count = sum(tf.cast(tf.size(part), tf.float32) for part in allowed)
-    error = tf.sqrt(tf.cast(squares, tf.float32) / tf.maximum(count, 1.0))
-    return tf.where(tf.math.is_nan(error), np.inf, tf.maximum(error, _SMALLEST_ERROR))
+def _root_mean_square(errors: Parts, allowed: Parts) -> Tensor:
+    squares = sum(ops.sum(ops.square(e / a)) for e, a in zip(errors, allowed, strict=True))
+    count = sum(ops.cast(ops.size(part), "float32") for part in allowed)
+    error = ops.sqrt(ops.cast(squares, "float32") / ops.maximum(count, 1.0))
+    return ops.where(ops.isnan(error), np.inf, ops.maximum(error, _SMALLEST_ERROR))
 
 
-def _round_end(tick: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+def _round_end(tick: Tensor, wanted: Tensor) -> Tensor:
     """Where the next step ends: up to an eighth of `wanted` short of `tick + wanted`.
 
     It is a multiple of a power of 2, which the tree reaches in fewer bisections.
     """
-    wanted = tf.maximum(wanted, 1.0)
-    exponent = tf.maximum(tf.cast(tf.math.log(wanted) / np.log(2), tf.int32) - 3, 0)
-    end = tick + tf.cast(wanted, tf.int32)
-    return end - end % tf.bitwise.left_shift(1, exponent)
+    wanted = ops.maximum(wanted, 1.0)
+    exponent = ops.maximum(ops.cast(ops.log(wanted) / math.log(2), "int32") - 3, 0)
+    end = tick + ops.cast(wanted, "int32")
+    return end - end % ops.left_shift(1, exponent)

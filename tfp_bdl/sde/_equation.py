@@ -1,23 +1,27 @@
 """The user's drift and diffusion, checked, as functions of flat states."""
 
+import copy
 import functools
 import inspect
 import numbers
+import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import tensorflow as tf
+import keras
 
-from tfp_bdl._base import Nest, checks
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Nest, Tensor, checks
 from tfp_bdl.sde import _state
+from tfp_bdl.sde._backend import primitives
 from tfp_bdl.sde._state import Parts, Structure
 
 # A factor or a matrix, a nest with one per part, or a function to either from t or (t, state).
 DiffusionLike: TypeAlias = Nest | Callable[..., Nest]
 # The diffusion's value for each part of the state that has noise, by the part's position.
-Scales = dict[int, tf.Tensor]
+Scales = dict[int, Tensor]
 # From a scalar time and a state to a nest like the state.
-DriftFn: TypeAlias = Callable[[tf.Tensor, Nest], Nest]
+DriftFn: TypeAlias = Callable[[Tensor, Nest], Nest]
 # The same, on flat states.
 Field: TypeAlias = Callable[[Any, Parts], Parts]
 
@@ -45,7 +49,7 @@ class Equation:
         integrands: Field | None = None,
     ) -> None:
         self.drift, self.diffusion, self._integrands = drift, diffusion, integrands
-        self.initial, self.dtype = [*initial, *(totals or [])], initial[0].dtype
+        self.initial, self.dtype = [*initial, *(totals or [])], ops.dtype_of(initial[0])
         self._size = len(initial)
 
     def without_totals(self, parts: Parts) -> Parts:
@@ -54,32 +58,42 @@ class Equation:
     def scales(self, t: Any, parts: Parts) -> Any:
         return self.diffusion.at(t, self.without_totals(parts))
 
-    def ito_term(self, t: tf.Tensor, parts: Parts, changes: Parts) -> tf.Tensor:
-        total = tf.zeros([], self.dtype)
+    def ito_term(self, t: Tensor, parts: Parts, changes: Parts) -> Tensor:
+        total = ops.zeros([], self.dtype)
         if self._integrands is not None:
             for integrand, change in zip(self._integrands(t, parts), changes, strict=True):
-                total += 0 if integrand is None else tf.reduce_sum(integrand * change)
+                total += 0 if integrand is None else ops.sum(integrand * change)
         return total
 
-    def freeze(self) -> None:
+    def traced(self) -> "TracedEquation":
         """Traces the functions now, since what they close over can change before a gradient."""
-        self.drift = self._traced(self.drift, self.initial)
-        if not self.diffusion.is_constant:
-            self.diffusion.at = self._traced(self.diffusion.at, self.without_totals(self.initial))
+        time, integrands = ops.zeros([], self.dtype), self._integrands
+        calls = [(self.drift, self.initial), (self.diffusion.at, self.without_totals(self.initial))]
+        calls += [] if integrands is None else [(integrands, self.initial)]
+        parameters, constants, bind = primitives.hoist_captures(
+            [(function, (time, parts)) for function, parts in calls]
+        )
 
-    def parameters(self) -> list[Any]:
-        """The real variables and tensors that the functions read, found by tracing them once."""
+        def rebuild(initial: Parts, parameters: Parts, constants: Parts) -> Equation:
+            diffusion = copy.copy(self.diffusion)
+            drift, diffusion.at, *integrands = bind(parameters, constants)
+            return Equation(
+                drift,
+                diffusion,
+                self.without_totals(initial),
+                totals=initial[self._size :],
+                integrands=next(iter(integrands), None),
+            )
 
-        def evaluate(t: tf.Tensor, parts: Parts) -> Any:
-            scales = [tf.identity(scale) for scale in self.scales(t, parts).values()]
-            return self.drift(t, parts), scales, self.ito_term(t, parts, parts)
+        return TracedEquation(parameters, constants, rebuild)
 
-        traced = self._traced(evaluate, self.initial)
-        return [x for x in (*traced.variables, *traced.captured_inputs) if x.dtype.is_floating]
 
-    def _traced(self, function: Callable[[Any, Parts], Any], like: Parts) -> Any:
-        specs = tf.TensorSpec([], self.dtype), [tf.TensorSpec(p.shape, self.dtype) for p in like]
-        return tf.function(function, autograph=False).get_concrete_function(*specs)
+class TracedEquation(NamedTuple):
+    """An equation as a pure function of its initial state and of the tensors that it reads."""
+
+    parameters: Parts  # The real ones.
+    constants: Parts
+    rebuild: Callable[[Parts, Parts, Parts], Equation]
 
 
 class Diffusion:
@@ -109,15 +123,15 @@ class Diffusion:
         else:
             self.at = lambda t, parts: self._checked(given(t, structure.pack(parts)))
 
-    def motion(self, position: int, part: tf.Tensor, scale: tf.Tensor) -> tuple[int, tf.Tensor]:
+    def motion(self, position: int, part: Tensor, scale: Tensor) -> tuple[int, Tensor]:
         """Which stream of the path drives a part, and a tensor of that stream's shape."""
         if not self.is_general:
             return position, part
-        width = scale.shape[-1] or tf.shape(scale)[-1]
-        return 0, tf.zeros_like(part[..., :1]) + tf.zeros([width], part.dtype)
+        width = ops.shape(scale)[-1]
+        return 0, ops.zeros_like(part[..., :1]) + ops.zeros([width], part.dtype)
 
     def apply(self, scales: Scales, draws: Parts) -> Parts:
-        product = _matrix_times if self.is_general else tf.multiply
+        product = _matrix_times if self.is_general else operator.mul
         return [
             None if draw is None or position not in scales else product(scales[position], draw)
             for position, draw in enumerate(draws)
@@ -125,12 +139,14 @@ class Diffusion:
 
     def stddevs(self, scales: Scales, parts: Parts) -> Parts:
         """The standard deviation that each element of the state gains in unit time."""
-        sizes = {i: tf.norm(g, axis=-1) if self.is_general else g for i, g in scales.items()}
-        return [sizes.get(position, 0) + tf.zeros_like(part) for position, part in enumerate(parts)]
+        sizes = {i: _state.row_lengths(g) if self.is_general else g for i, g in scales.items()}
+        return [
+            sizes.get(position, 0) + ops.zeros_like(part) for position, part in enumerate(parts)
+        ]
 
     def _checked(self, value: Any) -> Scales:
         parts = self._structure.initial
-        if self._structure.is_nested and tf.nest.is_nested(value):
+        if self._structure.is_nested and keras.tree.is_nested(value):
             values = self._structure.flatten("diffusion", value)
         else:
             values = [value] * len(parts)
@@ -142,7 +158,7 @@ class Diffusion:
         for position, scale in scales.items():
             (_check_matrix if self.is_general else _check_factor)(scale, parts[position])
         if self.is_general:
-            _check_one_motion([parts[i].shape[:-1] + g.shape[-1:] for i, g in scales.items()])
+            _check_one_motion([(*parts[i].shape[:-1], g.shape[-1]) for i, g in scales.items()])
         return scales
 
 
@@ -166,19 +182,19 @@ def combined(*terms: tuple[Any, Scales]) -> Scales:
     }
 
 
-def _like(name: str, part: tf.Tensor, rate: Any) -> tf.Tensor:
+def _like(name: str, part: Tensor, rate: Any) -> Tensor:
     rate = _state.as_type(rate, part.dtype)
-    if rate.shape.rank == 0 and part.shape.rank != 0:
-        rate = rate + tf.zeros_like(part)
-    if not rate.shape.is_compatible_with(part.shape):
+    if ops.static_shape(rate) == () != ops.static_shape(part):
+        rate = rate + ops.zeros_like(part)
+    if not checks.can_be_equal(ops.static_shape(rate), ops.static_shape(part)):
         raise ValueError(checks.message(name, f"of the state's shape, {part.shape}", rate.shape))
-    return rate if rate.shape == part.shape else tf.ensure_shape(rate, part.shape)
+    return rate if rate.shape == part.shape else ops.ensure_shape(rate, part.shape)
 
 
-def _matrix_times(matrix: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-    if matrix.shape.rank == 2:
-        return tf.tensordot(draws, matrix, [[-1], [-1]])
-    return tf.reduce_sum(matrix * draws[..., tf.newaxis, :], -1)
+def _matrix_times(matrix: Tensor, draws: Tensor) -> Tensor:
+    if matrix.ndim == 2:
+        return ops.tensordot(draws, matrix, [[-1], [-1]])
+    return ops.sum(matrix * draws[..., None, :], -1)
 
 
 def _reads_state(function: Callable[..., Any], noise: str) -> bool:
@@ -218,7 +234,7 @@ def _is_zero(scale: Any) -> bool:
     return scale is None or (is_number and checks.number("diffusion", scale) == 0)
 
 
-def _check_factor(scale: tf.Tensor, part: tf.Tensor) -> None:
+def _check_factor(scale: Tensor, part: Tensor) -> None:
     if not checks.broadcasts_to(scale.shape, part.shape):
         rule = (
             f"a factor for each element, which broadcasts to the state's shape, {part.shape}; a "
@@ -227,15 +243,15 @@ def _check_factor(scale: tf.Tensor, part: tf.Tensor) -> None:
         raise ValueError(checks.message("diffusion", rule, scale.shape))
 
 
-def _check_matrix(scale: tf.Tensor, part: tf.Tensor) -> None:
-    has_rows = part.shape.rank >= 1 and scale.shape.rank >= 2
-    has_rows = has_rows and scale.shape[-2:-1].is_compatible_with(part.shape[-1:])
+def _check_matrix(scale: Tensor, part: Tensor) -> None:
+    has_rows = part.ndim >= 1 and scale.ndim >= 2
+    has_rows = has_rows and checks.can_be_equal(scale.shape[-2:-1], part.shape[-1:])
     if not has_rows or not checks.broadcasts_to(scale.shape[:-1], part.shape):
         rule = f"a matrix [..., d, m] for noise='general', where the state [..., d] is {part.shape}"
         raise ValueError(checks.message("diffusion", rule, scale.shape))
 
 
-def _check_one_motion(shapes: list[tf.TensorShape]) -> None:
-    if not all(shape.is_compatible_with(shapes[0]) for shape in shapes):
+def _check_one_motion(shapes: list[tuple[Any, ...]]) -> None:
+    if not all(checks.can_be_equal(shape, shapes[0]) for shape in shapes):
         rule = "matrices with the same batch axes and columns, since the parts share their noise"
         raise ValueError(checks.message("diffusion", rule, shapes))

@@ -1,4 +1,4 @@
-"""Fixed steps, in a loop that TensorFlow can differentiate, and the test of their stability.
+"""Fixed steps, in a loop that can be differentiated, and the test of their stability.
 
 Unstable steps can leave a state that is finite but far from the truth. An instability makes the
 largest move of a solve, so the loop records where that move began, and the drift is examined once,
@@ -10,11 +10,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import keras
 import numpy as np
-import tensorflow as tf
 
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Tensor
 from tfp_bdl.sde import _methods, _results, _state, _times
-from tfp_bdl.sde._brownian import BrownianTree
+from tfp_bdl.sde._backend import primitives
+from tfp_bdl.sde._brownian import TreeNoise
 from tfp_bdl.sde._equation import Field
 from tfp_bdl.sde._methods import Carry, Stepper, without_noise
 from tfp_bdl.sde._results import Status
@@ -40,14 +43,13 @@ class FixedStepLoop:
 
     stepper: Stepper
     grid: _times.Grid
-    stops: Any
     rows: Any
     duration: Any
     status: Any  # A failure, if symbolic times turn out to be wrong or to need too many steps.
 
     @classmethod
     def planned(cls, stepper: Stepper, times: Times, step_size: Any, max_steps: int) -> Self:
-        dtype = stepper.equation.dtype.as_numpy_dtype
+        dtype = np.dtype(stepper.equation.dtype)
         nodes = _times.fixed_nodes(times.start, times.end, step_size, times.wanted, max_steps)
         xp = _times.namespace(nodes)
         count = xp.count_nonzero(nodes < times.end)
@@ -58,44 +60,45 @@ class FixedStepLoop:
         status = xp.where(fits, int(Status.SUCCESS), int(Status.MAX_STEPS))
         status = _times.namespace(is_valid).where(is_valid, status, int(Status.BAD_TIMES))
         if xp is not np:  # A failed solve still takes one step, to carry NaN into the gradients.
-            count = tf.where(fits & is_valid, count, 1)
+            count = ops.where(fits & is_valid, count, 1)
         stops, rows = _times.stops_and_rows(0, count, _times.nearest(nodes, times.wanted))
-        positions = indices = xp.arange(xp.size(nodes), dtype=np.int32)
-        if isinstance(stepper.path, BrownianTree):
-            indices = stepper.path._ticks(nodes)  # noqa: SLF001
+        positions = indices = xp.asarray(xp.arange(xp.size(nodes)), np.int32)
+        if isinstance(stepper.path, TreeNoise):
+            indices = stepper.path.ticks(nodes)
         starts, sizes = xp.asarray(nodes[:-1], dtype), xp.asarray(nodes[1:] - nodes[:-1], dtype)
         steps = Span(starts, sizes, indices[:-1], indices[1:])
         grid = _times.Grid.of(steps, positions[1:], stops, count if xp is not np else int(count))
         duration = _state.as_type(times.end - times.start, stepper.equation.dtype)
-        return cls(stepper, grid, stops, rows, duration, status)
+        return cls(stepper, grid, rows, duration, status)
 
-    def run(self) -> _methods.Integration:
+    def run(self, *, is_differentiated: bool) -> _methods.Integration:
         stepper, grid, initial = self.stepper, self.grid, self.stepper.equation.initial
 
-        def step(index: Any, carry: Carry, ito_sum: Any, buffers: Any, largest: Any) -> Any:
+        def step(index: Any, state: Any) -> Any:
+            carry, ito_sum, buffers, largest = state
             span = grid.span(index)
             after, ito_term, _ = stepper.advance(carry, span, stepper.draw(span, carry.state))
             if buffers:  # Each step overwrites the next stop's entry, until it gets there.
-                buffers = _state.write_parts(buffers, tf.gather(grid.slots, index), after.state)
+                buffers = _state.write_parts(buffers, ops.take(grid.slots, index), after.state)
             if largest:
                 start = LargestStep.at(carry, span.time, span.size)
                 largest = largest.updated(stepper, start, after)
-            return index + 1, after, ito_sum + ito_term, buffers, largest
+            return after, ito_sum + ito_term, buffers, largest
 
         first = stepper.start(grid.times[0], initial)
         buffers = []
         if grid.has_early_stops:
-            buffers = _state.new_buffers(initial, _times.length(self.stops))
+            buffers = _state.new_buffers(initial, _times.length(grid.stops))
         largest: Any = ()  # A loop variable cannot be None.
         if stepper.is_guarded:
             largest = LargestStep.at(first, grid.times[0], grid.sizes[0])
-        _, carry, ito_sum, buffers, largest = tf.while_loop(
-            lambda index, *_: index < grid.num_steps,
+        carry, ito_sum, buffers, largest = primitives.repeat(
             step,
-            (0, first, tf.zeros([], initial[0].dtype), buffers, largest),
-            maximum_iterations=_times.length(grid.sizes),  # XLA's gradient needs it.
+            (first, ops.zeros([], stepper.equation.dtype), buffers, largest),
+            grid.num_steps,
+            _times.length(grid.sizes) if is_differentiated else None,
         )
-        saved = [buffer.stack() for buffer in buffers] or [p[tf.newaxis] for p in carry.state]
+        saved = list(map(primitives.stack, buffers)) or [p[None] for p in carry.state]
         # Every method adds to the state, so once it is not finite it stays so.
         is_finite = _state.all_finite(carry.state)
         fatal = self.status  # A failure that invalidates the states at all times.
@@ -106,31 +109,31 @@ class FixedStepLoop:
             fatal = _results.first_failure(fatal, _results.when(is_unstable, Status.UNSTABLE))
         status = _results.when(~is_finite, Status.NON_FINITE)
         if not _times.are_known(fatal):
-            saved = _results.nan_if(tf.not_equal(fatal, int(Status.SUCCESS)), saved)
+            saved = _results.nan_if(ops.not_equal(fatal, int(Status.SUCCESS)), saved)
             status = _results.first_failure(fatal, status)
-        return _methods.Integration(saved, ito_sum, carry, grid, 0, status)
+        return _methods.Integration(saved, ito_sum, carry, grid, self.rows, 0, status)
 
 
 class LargestStep(NamedTuple):
     """The start of the step that moved furthest."""
 
-    move: tf.Tensor  # Times the step's length, so that a very short step is not chosen.
-    time: tf.Tensor
-    size: tf.Tensor
+    move: Tensor  # Times the step's length, so that a very short step is not chosen.
+    time: Tensor
+    size: Tensor
     points: list[Parts]  # The state and, for reversible Heun, its second estimate.
 
     @classmethod
     def at(cls, carry: Carry, time: Any, size: Any) -> Self:
-        points = tf.nest.map_structure(tf.stop_gradient, [carry.state, *carry.extra[:1]])
-        return cls(tf.zeros_like(time), time, size, points)
+        points = keras.tree.map_structure(ops.stop_gradient, [carry.state, *carry.extra[:1]])
+        return cls(ops.zeros_like(time), time, size, points)
 
     def updated(self, stepper: Stepper, start: "LargestStep", end: Carry) -> "LargestStep":
         """The step from `start` to `end` if it moved further than this one, and else this one."""
         moves = _state.minus([end.state, *end.extra[:1]][-1], start.points[-1])
         move = start.size * _state.largest(stepper.equation.without_totals(moves))
         is_further = move > self.move
-        return tf.nest.map_structure(
-            lambda new, old: tf.stop_gradient(tf.where(is_further, new, old)),
+        return keras.tree.map_structure(
+            lambda new, old: ops.stop_gradient(ops.where(is_further, new, old)),
             start._replace(move=move),
             self,
         )
@@ -138,7 +141,7 @@ class LargestStep(NamedTuple):
 
 def steps_were_unstable(
     stepper: Stepper, largest: LargestStep, final: Parts, whole: Span
-) -> tf.Tensor:
+) -> Tensor:
     """Tests the largest step for instability. `final` is the state after the `whole` solve."""
     equation = stepper.equation
 
@@ -146,7 +149,7 @@ def steps_were_unstable(
         """The drift at a fixed time, since a force that varies in time is not an instability."""
         return equation.drift(largest.time, state)
 
-    def size(*states: Parts) -> tf.Tensor:
+    def size(*states: Parts) -> Tensor:
         return _state.largest([part for s in states for part in equation.without_totals(s)])
 
     y, h, initial = largest.points[0], largest.size, equation.initial
@@ -158,7 +161,7 @@ def steps_were_unstable(
         defect = _state.minus(*(_two_steps(stepper, drift, y, second, h) for second in (z, y)))
         mean_rate = _state.scaled(1 / whole.size, _state.minus(final, initial))
         is_drift_wrong = size(defect) > _LARGEST_DEFECT * 2 * h * size(rate, mean_rate)
-        reach = tf.maximum(size(initial, y, final), 3 * noise * tf.sqrt(whole.size))
+        reach = ops.maximum(size(initial, y, final), 3 * noise * ops.sqrt(whole.size))
         return is_drift_wrong & (size(_state.minus(z, y)) > reach)
 
     def h_jacobian_times(direction: Parts) -> Parts:
@@ -167,59 +170,51 @@ def steps_were_unstable(
         change = _state.minus(drift(None, moved), rate)
         return equation.without_totals(_state.scaled(h / perturbation, change))
 
-    def is_amplified() -> tf.Tensor:
+    def is_amplified() -> Tensor:
         mode = _dominant_eigenvalue(h_jacobian_times, equation.without_totals(rate))
         return _excess_growth(*mode, stepper.method.drift_order) > _EXCESS
 
     # The drift may be undefined off the path, so it is evaluated there only after growth.
-    first_move = h * size(equation.drift(whole.time, initial)) + noise * tf.sqrt(h)
-    return tf.cond(h * size(rate) > _GROWTH * first_move, is_amplified, lambda: tf.constant(False))
+    first_move = h * size(equation.drift(whole.time, initial)) + noise * ops.sqrt(h)
+    return ops.cond(
+        h * size(rate) > _GROWTH * first_move, is_amplified, lambda: ops.on_device(False)
+    )
 
 
-def _dominant_eigenvalue(
-    operator: Callable[[Parts], Parts], start: Parts
-) -> tuple[tf.Tensor, tf.Tensor]:
+def _dominant_eigenvalue(operator: Callable[[Parts], Parts], start: Parts) -> tuple[Tensor, Tensor]:
     """The eigenvalue whose mode dominates `start`, from two Arnoldi steps, or 0 if none does."""
     first = _unit(start)
     image = operator(first)
-    a = _dot(first, image)
+    a = _state.dot(first, image)
     rest = _state.plus(image, (-a, first))
-    c, second = _length(rest), _unit(rest)
+    c, second = _state.length(rest), _unit(rest)
     image = operator(second)
-    b, d = _dot(first, image), _dot(second, image)
+    b, d = _state.dot(first, image), _state.dot(second, image)
     # The eigenvalues of [[a, b], [c, d]]. Of two real ones, the lower is the less stable.
     middle, discriminant = (a + d) / 2, (a - d) ** 2 / 4 + b * c
-    real = middle - tf.sqrt(tf.maximum(discriminant, 0))
-    imaginary = tf.sqrt(tf.maximum(-discriminant, 0))
-    residual = _length(_state.plus(image, (-b, first), (-d, second)))
-    is_pair = residual < _RESIDUAL * tf.sqrt(real**2 + imaginary**2)
-    is_single, zero = c < _RESIDUAL * abs(a), tf.zeros_like(a)
-    real = tf.where(is_single, a, tf.where(is_pair, real, zero))
-    return real, tf.where(is_pair & ~is_single, imaginary, zero)
+    real = middle - ops.sqrt(ops.maximum(discriminant, 0))
+    imaginary = ops.sqrt(ops.maximum(-discriminant, 0))
+    residual = _state.length(_state.plus(image, (-b, first), (-d, second)))
+    is_pair = residual < _RESIDUAL * ops.sqrt(real**2 + imaginary**2)
+    is_single, zero = c < _RESIDUAL * abs(a), ops.zeros_like(a)
+    real = ops.where(is_single, a, ops.where(is_pair, real, zero))
+    return real, ops.where(is_pair & ~is_single, imaginary, zero)
 
 
-def _excess_growth(real: tf.Tensor, imaginary: tf.Tensor, order: int) -> tf.Tensor:
+def _excess_growth(real: Tensor, imaginary: Tensor, order: int) -> Tensor:
     """log |R(z)| beyond any true growth. A step multiplies a mode by R, exp(z) up to `order`."""
     parts = [1 + real, imaginary]
     if order == 2:
         parts = [1 + real + (real**2 - imaginary**2) / 2, imaginary * (1 + real)]
-    return tf.math.log(_length(parts)) - tf.maximum(real, 0)
-
-
-def _dot(first: Parts, second: Parts) -> tf.Tensor:
-    return tf.add_n([tf.reduce_sum(a * b) for a, b in zip(first, second, strict=True)])
-
-
-def _length(parts: Parts) -> tf.Tensor:
-    return tf.sqrt(_dot(parts, parts))
+    return ops.log(_state.length(parts)) - ops.maximum(real, 0)
 
 
 def _unit(parts: Parts) -> Parts:
     """Normalises a vector. Zero becomes a constant vector, so the drift never receives a NaN."""
     largest = _state.largest(parts)
     # Scaled first, since the squares of a state that has blown up would overflow.
-    parts = [tf.where(largest > 0, part / largest, tf.ones_like(part)) for part in parts]
-    return _state.scaled(1 / _length(parts), parts)
+    parts = [ops.where(largest > 0, part / largest, ops.ones_like(part)) for part in parts]
+    return _state.scaled(1 / _state.length(parts), parts)
 
 
 def _two_steps(stepper: Stepper, drift: Field, y: Parts, z: Parts, h: Any) -> Parts:

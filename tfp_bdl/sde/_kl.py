@@ -3,20 +3,19 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base import Nest, checks
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base import Nest, Tensor, checks
 from tfp_bdl.sde import _solve
+from tfp_bdl.sde._backend import primitives
 from tfp_bdl.sde._equation import Diffusion, DiffusionLike, DriftFn, Equation, Scales, checked_drift
 from tfp_bdl.sde._results import Results
-from tfp_bdl.sde._state import Parts, Structure
+from tfp_bdl.sde._state import Parts, Structure, row_lengths
 
-# A matrix counts as singular in directions 1e-5 times as strong as its strongest, or less.
-_RIDGE = 1e-14
 _RESIDUAL_TOLERANCE = 1e-4  # Relative to the difference of the drifts.
 
 
-@tf.autograph.experimental.do_not_convert
+@compiling.without_autograph
 def solve_with_kl(
     drift_fn: DriftFn,
     prior_drift_fn: DriftFn,
@@ -27,7 +26,7 @@ def solve_with_kl(
     noise: str = "additive",
     calculus: str = "ito",
     **options: Any,
-) -> tuple[Results, tf.Tensor]:
+) -> tuple[Results, Tensor]:
     """Solves as `solve` does, and sums the KL from a prior with another drift along the path.
 
     With u such that diffusion u = drift - prior drift, the KL is the mean over paths of the
@@ -37,13 +36,13 @@ def solve_with_kl(
 
     Drifts that differ by 1, under a diffusion of 0.5, are 2 nats apart in each unit of time:
 
-    >>> import tensorflow as tf, tfp_bdl as bdl
+    >>> import numpy as np, tfp_bdl as bdl
     >>> posterior, prior = (lambda t, y: 1 - y), (lambda t, y: -y)
     >>> results, kl = bdl.sde.solve_with_kl(
-    ...     posterior, prior, 0.5, tf.zeros([3]), batch_ndims=1, step_size=0.1, seed=0
+    ...     posterior, prior, 0.5, np.zeros(3, "float32"), batch_ndims=1, step_size=0.1, seed=0
     ... )
-    >>> kl.numpy().round(3)
-    array([[2., 2., 2.]], dtype=float32)
+    >>> np.round(kl, 3).tolist()
+    [[2.0, 2.0, 2.0]]
 
     Args:
         drift_fn: The drift that the paths follow.
@@ -75,7 +74,7 @@ def solve_with_kl(
         gaps = list(map(_DriftGap, rates, prior_drift(t, state)))
         return [*rates, rate_of(gaps, shared.at(t, state), int(batch_ndims))]
 
-    no_kl = _per_path(tf.zeros_like(structure.initial[0]), int(batch_ndims))
+    no_kl = _per_path(ops.zeros_like(structure.initial[0]), int(batch_ndims))
     equation = Equation(with_kl, shared, structure.initial, totals=[no_kl])
     results = _solve.solve_equation(equation, **options)
     *states, kl = results.states
@@ -85,75 +84,68 @@ def solve_with_kl(
 class _DriftGap:
     """The difference of two drifts, and how much of it may be their rounding."""
 
-    def __init__(self, drift: tf.Tensor, prior: tf.Tensor) -> None:
+    def __init__(self, drift: Tensor, prior: Tensor) -> None:
         self.value = drift - prior
-        self.rounding = 8 * np.finfo(drift.dtype.as_numpy_dtype).eps * (abs(drift) + abs(prior))
+        self.rounding = 8 * float(np.finfo(ops.dtype_of(drift)).eps) * (abs(drift) + abs(prior))
 
 
-def _diagonal_rate(gaps: list[_DriftGap], scales: Scales, batch_ndims: int) -> tf.Tensor:
+def _diagonal_rate(gaps: list[_DriftGap], scales: Scales, batch_ndims: int) -> Tensor:
     total = 0
     for position, gap in enumerate(gaps):
-        scale = scales.get(position, tf.zeros([], gap.value.dtype))
-        is_noiseless = tf.equal(scale, 0)
-        control = tf.where(is_noiseless, tf.zeros_like(gap.value), gap.value)
-        control /= tf.where(is_noiseless, tf.ones_like(scale), scale)
+        scale = scales.get(position, ops.zeros([], gap.value.dtype))
+        is_noiseless = ops.equal(scale, 0)
+        control = ops.where(is_noiseless, ops.zeros_like(gap.value), gap.value)
+        control /= ops.where(is_noiseless, ops.ones_like(scale), scale)
         is_unreachable = is_noiseless & ~(abs(gap.value) <= gap.rounding)
         total += _per_path(
-            tf.square(control) / 2 + _infinite_if(is_unreachable, control), batch_ndims
+            ops.square(control) / 2 + _infinite_if(is_unreachable, control), batch_ndims
         )
     return total
 
 
-def _general_rate(gaps: list[_DriftGap], scales: Scales, batch_ndims: int) -> tf.Tensor:
+def _general_rate(gaps: list[_DriftGap], scales: Scales, batch_ndims: int) -> Tensor:
     noiseless = [gap for position, gap in enumerate(gaps) if position not in scales]
     total = _diagonal_rate(noiseless, {}, batch_ndims)
     if not scales:
         return total
-    rows = [g + tf.zeros_like(gaps[i].value)[..., tf.newaxis] for i, g in scales.items()]
-    value = tf.concat([gaps[position].value for position in scales], -1)
-    rounding = tf.concat([gaps[position].rounding for position in scales], -1)
+    rows = [g + ops.zeros_like(gaps[i].value)[..., None] for i, g in scales.items()]
+    value = ops.concatenate([gaps[position].value for position in scales], -1)
+    rounding = ops.concatenate([gaps[position].rounding for position in scales], -1)
     rate = _least_norm_rate(
-        *(tf.cast(x, tf.float64) for x in (tf.concat(rows, -2), value, rounding))
+        *(ops.cast(x, "float64") for x in (ops.concatenate(rows, -2), value, rounding))
     )
-    return total + _per_path(tf.cast(rate, value.dtype), batch_ndims)
+    return total + _per_path(ops.cast(rate, value.dtype), batch_ndims)
 
 
-def _least_norm_rate(matrix: tf.Tensor, gap: tf.Tensor, rounding: tf.Tensor) -> tf.Tensor:
-    """|u|^2 / 2 of the shortest u with `matrix` u = `gap`; infinite if there is none.
-
-    A pseudo-inverse would do, but its gradient is not finite where two singular values are equal.
-    """
-    lengths = tf.stop_gradient(tf.norm(matrix, axis=-1))  # So that the rows' units do not matter.
-    is_noiseless = tf.equal(lengths, 0)
+def _least_norm_rate(matrix: Tensor, gap: Tensor, rounding: Tensor) -> Tensor:
+    """|u|^2 / 2 of the shortest u with `matrix` u = `gap`; infinite if there is none."""
+    lengths = ops.stop_gradient(row_lengths(matrix))  # So that the rows' units do not matter.
+    is_noiseless = ops.equal(lengths, 0)
     is_unreachable = is_noiseless & ~(abs(gap) <= rounding)
-    weights = tf.math.reciprocal_no_nan(lengths)
-    matrix, gap, rounding = matrix * weights[..., tf.newaxis], gap * weights, rounding * weights
-    gram = tf.matmul(matrix, matrix, transpose_a=True)
-    ridge = _RIDGE * tf.cast(tf.shape(matrix)[-2], tf.float64)
-    root = tf.linalg.cholesky(tf.linalg.set_diag(gram, tf.linalg.diag_part(gram) + ridge))
-    target = tf.linalg.matvec(matrix, gap, transpose_a=True)[..., tf.newaxis]
-    control = tf.linalg.cholesky_solve(root, target)[..., 0]
-    miss = tf.norm(tf.linalg.matvec(matrix, control) - gap, axis=-1)
-    allowed = _RESIDUAL_TOLERANCE * tf.norm(gap, axis=-1) + tf.norm(rounding, axis=-1)
-    is_unreachable = tf.reduce_any(is_unreachable, -1) | (miss > allowed)
-    return tf.reduce_sum(tf.square(control), -1) / 2 + _infinite_if(is_unreachable, control)
+    weights = ops.where(is_noiseless, 0.0, 1 / lengths)
+    matrix, gap, rounding = matrix * weights[..., None], gap * weights, rounding * weights
+    control = primitives.shortest_solution(matrix, gap)
+    miss = row_lengths(ops.sum(matrix * control[..., None, :], -1) - gap)
+    allowed = _RESIDUAL_TOLERANCE * row_lengths(gap) + row_lengths(rounding)
+    is_unreachable = ops.any(is_unreachable, -1) | (miss > allowed)
+    return ops.sum(ops.square(control), -1) / 2 + _infinite_if(is_unreachable, control)
 
 
-def _infinite_if(condition: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.where(condition, np.inf, 0.0), like.dtype)
+def _infinite_if(condition: Tensor, like: Tensor) -> Tensor:
+    return ops.cast(ops.where(condition, np.inf, 0.0), like.dtype)
 
 
-def _per_path(values: tf.Tensor, batch_ndims: int) -> tf.Tensor:
-    return tf.reduce_sum(values, list(range(batch_ndims, values.shape.rank)))
+def _per_path(values: Tensor, batch_ndims: int) -> Tensor:
+    return ops.sum(values, list(range(batch_ndims, values.ndim)))
 
 
 def _check_batch_axes(batch_ndims: Any, parts: Parts, is_general: bool) -> None:
     count = checks.integer("batch_ndims", batch_ndims, minimum=0)
-    shapes = [part.shape for part in parts]
+    shapes = [ops.static_shape(part) for part in parts]
     is_shared = all(
-        shape.rank >= count and shape[:count].is_compatible_with(shapes[0][:count])
+        len(shape) >= count and checks.can_be_equal(shape[:count], shapes[0][:count])
         for shape in shapes
     )
-    if not is_shared or (is_general and count == max(shape.rank for shape in shapes)):
+    if not is_shared or (is_general and count == max(map(len, shapes))):
         rule = f"a number of leading axes that count the paths of every part, of shapes {shapes}"
         raise ValueError(checks.message("batch_ndims", rule, batch_ndims))

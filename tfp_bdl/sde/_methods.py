@@ -13,8 +13,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import tensorflow as tf
+import keras
 
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Tensor
 from tfp_bdl.sde import _state
 from tfp_bdl.sde._brownian import Increment, Path
 from tfp_bdl.sde._equation import Equation, Field, Scales, combined
@@ -138,7 +140,7 @@ class Advance(NamedTuple):
     """A step that has been applied to a carry."""
 
     carry: Carry
-    ito_term: tf.Tensor
+    ito_term: Tensor
     step: StepResult
 
 
@@ -156,7 +158,7 @@ class Stepper:
         terms = without_noise(self.equation.drift, len(state))._replace(
             diffusion=self._state_dependent_scales
         )
-        compensation = [tf.zeros_like(part) for part in state] if self.is_guarded else []
+        compensation = [ops.zeros_like(part) for part in state] if self.is_guarded else []
         return Carry(state, self.method.start(terms, time, state), compensation)
 
     def draw(self, span: Span, state: Parts, path: Any = None) -> Increment:
@@ -167,7 +169,7 @@ class Stepper:
         draws: list[Any] = [(None, None)] * len(state)
         for position, scale in self.equation.scales(span.time, state).items():
             stream, like = diffusion.motion(position, state[position], scale)
-            draws[position] = (path or self.path)._draw(span, like, stream, with_area)  # noqa: SLF001
+            draws[position] = (path or self.path).draw(span, like, stream, with_area)
         return Increment(*map(list, zip(*draws, strict=True)))
 
     def advance(self, carry: Carry, span: Span, noise: Increment) -> Advance:
@@ -197,8 +199,8 @@ class Stepper:
             if not (sign and self._needs_signs):
                 return diffusion.apply(scales, noise.change)
             # The Levy area is independent of the increment, so its sign can serve as S.
-            signs = [area if area is None else tf.sign(area) for area in noise.levy_area]
-            shifted = plus(noise.change, (sign * tf.sqrt(span.size), signs))
+            signs = [area if area is None else ops.sign(area) for area in noise.levy_area]
+            shifted = plus(noise.change, (sign * ops.sqrt(span.size), signs))
             return diffusion.apply(scales, shifted)
 
         return Terms(drift, self._state_dependent_scales, noise_term, [])
@@ -249,8 +251,8 @@ def _after(carry: Carry, step: StepResult) -> Carry:
     else:
         state, compensation = add(carry.state, step.change), []
     # A loop's variables must keep their static shapes.
-    return tf.nest.map_structure(
-        lambda old, new: new if old.shape == new.shape else tf.ensure_shape(new, old.shape),
+    return keras.tree.map_structure(
+        lambda old, new: new if old.shape == new.shape else ops.ensure_shape(new, old.shape),
         carry,
         Carry(state, step.extra, compensation),
     )
@@ -260,8 +262,9 @@ class Integration(NamedTuple):
     """The outcome of a forward pass."""
 
     saved: Parts  # The states at the stops.
-    ito_sum: tf.Tensor
+    ito_sum: Tensor
     carry: Carry
     grid: Grid
+    rows: Any  # Of each solution time: 0 for the initial state, or else 1 + its stop's slot.
     num_rejected_steps: Any
-    status: tf.Tensor
+    status: Tensor

@@ -3,10 +3,9 @@
 import enum
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
-from tfp_bdl._backend.on_tensorflow import compiling
-from tfp_bdl._base import Nest, configs
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Nest, Tensor, configs
+from tfp_bdl.sde._backend import primitives
 
 
 class Status(enum.IntEnum):
@@ -43,11 +42,11 @@ class Results(NamedTuple):
         status: A `Status`, as an integer tensor.
     """
 
-    times: tf.Tensor
+    times: Tensor
     states: Nest
-    num_steps: tf.Tensor
-    num_rejected_steps: tf.Tensor
-    status: tf.Tensor
+    num_steps: Tensor
+    num_rejected_steps: Tensor
+    status: Tensor
 
     def __repr__(self) -> str:
         fields = {name: configs.show(value) for name, value in self._asdict().items()}
@@ -79,34 +78,25 @@ _ADVICE = {
 }
 
 
-def when(condition: Any, failure: Status) -> tf.Tensor:
-    return tf.where(condition, int(failure), int(Status.SUCCESS))
+def when(condition: Any, failure: Status) -> Tensor:
+    return ops.cast(ops.where(condition, int(failure), int(Status.SUCCESS)), "int32")
 
 
-def first_failure(first: Any, second: tf.Tensor) -> tf.Tensor:
-    return tf.where(tf.equal(first, int(Status.SUCCESS)), second, tf.cast(first, tf.int32))
+def first_failure(first: Any, second: Tensor) -> Tensor:
+    return ops.where(ops.equal(first, int(Status.SUCCESS)), second, ops.cast(first, "int32"))
 
 
-def failure_checks(status: tf.Tensor) -> list[Any]:
-    return [
-        op
-        for code, advice in _ADVICE.items()
-        for op in require(tf.not_equal(status, int(code)), advice)
-    ]
+def raise_unless_solved(status: Tensor, value: Nest) -> Nest:
+    """Returns `value`. A compiled function cannot raise, so also use `nan_unless`."""
+    requirements = [(ops.not_equal(status, int(code)), text) for code, text in _ADVICE.items()]
+    return primitives.checked(value, requirements)
 
 
-def require(condition: tf.Tensor, advice: str) -> list[Any]:
-    """Control dependencies that raise an error. XLA cannot raise, so also use `nan_unless`."""
-    if compiling.is_in_xla():
-        return []
-    return [tf.raw_ops.Assert(condition=condition, data=[advice])]
+def nan_unless(condition: Tensor, value: Tensor) -> Tensor:
+    """`value`, or NaN. It multiplies, so the gradient is NaN too; `where`'s would be zero."""
+    return value * ops.cast(ops.where(condition, 1.0, float("nan")), value.dtype)
 
 
-def nan_unless(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """`value`, or NaN. It multiplies, so the gradient is NaN too; `tf.where`'s would be zero."""
-    return value * tf.cast(tf.where(condition, 1.0, float("nan")), value.dtype)
-
-
-def nan_if(condition: tf.Tensor, states: list[tf.Tensor]) -> list[tf.Tensor]:
+def nan_if(condition: Tensor, states: list[Tensor]) -> list[Tensor]:
     """Invalidates the states at all times, for a failure whose time is not known."""
     return [nan_unless(~condition, part) for part in states]

@@ -5,12 +5,12 @@ import math
 from typing import Any, Self
 
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base import Nest, TensorLike, checks
+from tfp_bdl._backend import compiling, ops
+from tfp_bdl._base import Nest, Tensor, TensorLike, checks
 from tfp_bdl.sde import _adjoint, _methods, _results, _state, _times
 from tfp_bdl.sde._adaptive import AdaptiveStepLoop, ErrorEstimator
-from tfp_bdl.sde._brownian import BrownianTree, Path, Seed, StepNoise
+from tfp_bdl.sde._brownian import BrownianTree, Path, Seed, StepNoise, TreeNoise, key_from
 from tfp_bdl.sde._equation import Diffusion, DiffusionLike, DriftFn, Equation, checked_drift
 from tfp_bdl.sde._fixed import FixedStepLoop
 from tfp_bdl.sde._methods import GAUSS_POINTS, Stepper
@@ -25,7 +25,7 @@ _MAX_STEPS = 4096
 _MAX_STEPS_OF_LOW_ORDER = 16_384
 
 
-@tf.autograph.experimental.do_not_convert
+@compiling.without_autograph
 def solve(
     drift_fn: DriftFn,
     diffusion: DiffusionLike,
@@ -49,8 +49,8 @@ def solve(
 ) -> Results:
     """Solves dy = drift_fn(t, y) dt + diffusion dB.
 
-    It runs eagerly, in a `tf.function` and under XLA, along the same path for the same seed and
-    steps. Eager steps take milliseconds each, so trace anything long.
+    It runs on Keras's backend, eagerly or compiled, along the same path for the same seed and
+    steps. Eager solves are slow, so use `tf.function` or `jax.jit` for anything long or repeated.
 
     - ShARK: Foster, dos Reis & Strange 2023, [High order splitting methods for SDEs satisfying a
       commutativity condition](https://arxiv.org/abs/2210.17543).
@@ -64,15 +64,16 @@ def solve(
     10,000 paths of an Ornstein-Uhlenbeck process, whose exact mean and standard deviation at time
     1 are 0.368 and 0.329:
 
-    >>> import numpy as np, tensorflow as tf, tfp_bdl as bdl
-    >>> results = bdl.sde.solve(lambda t, y: -y, 0.5, tf.ones([10_000]), step_size=0.1, seed=0)
+    >>> import keras, numpy as np, tfp_bdl as bdl
+    >>> start = keras.ops.ones([10_000])
+    >>> results = bdl.sde.solve(lambda t, y: -y, 0.5, start, step_size=0.1, seed=0)
     >>> print(f"{np.mean(results.states[-1]):.2f} +- {np.std(results.states[-1]):.2f}")
     0.37 +- 0.33
 
     Args:
         drift_fn: A function from a scalar time and a state to a nest like the state. It must be
-            pure and written in TensorFlow ops. AutoGraph does not convert it, so branch with
-            `tf.where`. Gradients reach every variable and tensor that it reads.
+            pure, and written in `keras.ops` or the backend's own operations. It is traced, so
+            branch with `where`. Gradients reach every variable and tensor that it reads.
         diffusion: A tensor for every part of the state, or a nest of them, with 0 or None for a
             part without noise; or a function of the time that returns either. For diagonal noise
             the function takes `(t, state)`, and for general noise it may. Gradients reach what it
@@ -111,18 +112,20 @@ def solve(
             when the drift decays fast. Second derivatives need `"backprop"` and steps that a trace
             can count.
         brownian: A Brownian path to follow, in place of `seed`.
-        raise_on_failure: Whether a `status` other than `Status.SUCCESS` raises an error. XLA cannot
-            raise. If no error is raised, the states from the failure on are not finite.
-        seed: An integer or a pair of them, which may be a tensor. With None every call follows a
-            new path, also in a `tf.function`.
+        raise_on_failure: Whether a `status` other than `Status.SUCCESS` raises an error. XLA and
+            `jax.jit` cannot raise. If no error is raised, the states from the failure on are not
+            finite.
+        seed: An integer or a pair of them, which may be a tensor, or a key of JAX. With None every
+            call follows a new path, also in a `tf.function`. JAX's transformations need a seed.
 
     Returns:
         `Results`: the `times`, the `states` at them, the counts of steps and the `status`.
 
     Raises:
         ValueError: If `method` would not converge for this noise and calculus.
-        tf.errors.InvalidArgumentError: With `raise_on_failure`, if the solve fails. `Status` has
-            the causes.
+        tf.errors.InvalidArgumentError: With `raise_on_failure`, if the solve fails on TensorFlow.
+            `Status` has the causes.
+        RuntimeError: The same, on JAX.
     """
     structure = Structure(initial_state)
     equation = Equation(
@@ -172,16 +175,11 @@ def solve_equation(
         method, gradient, rtol=rtol, atol=atol, diffusion=equation.diffusion, **steps
     )
     times = Times.checked(initial_time, final_time, solution_times)
-    path: Path = new_path(options, times, seed) if brownian is None else brownian
     if brownian is not None:
         times = times._replace(is_valid=times.is_valid & _covers(brownian, times, seed))
-    if options.needs_backward_sweep(times):
-        equation.freeze()
+    path = new_path(options, times, seed) if brownian is None else brownian._path  # noqa: SLF001
     results, _ = integrate(equation, options, path, times)
-    if not raise_on_failure:
-        return results
-    with tf.control_dependencies(_results.failure_checks(results.status)):
-        return tf.nest.map_structure(tf.identity, results)
+    return _results.raise_unless_solved(results.status, results) if raise_on_failure else results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,43 +272,46 @@ class Options:
 
 def new_path(options: Options, times: Times, seed: Seed) -> Path:
     if options.step_size is None:
-        return BrownianTree(times.start, times.end, seed=seed)
-    return StepNoise(seed)
+        return TreeNoise.over(times.start, times.end, seed)
+    return StepNoise(key_from(seed))
 
 
 def integrate(
     equation: Equation, options: Options, path: Path, times: Times
-) -> tuple[Results, tf.Tensor]:
+) -> tuple[Results, Tensor]:
     """Returns the results, with flat states, and the equation's Ito integral over fixed steps."""
     is_adaptive = options.step_size is None
     # The Gauss points preserve the variance better, but stored seeds of fixed steps use the ends.
     points = GAUSS_POINTS if is_adaptive else (0.0, 1.0)
     stepper = Stepper(equation, _methods.BY_NAME[options.method], path, options.is_guarded, points)
-    max_steps = options.step_limit(times)
-    loop: AdaptiveStepLoop | FixedStepLoop
-    if is_adaptive:
-        estimator = ErrorEstimator(stepper, options.rtol, options.atol)
-        loop = AdaptiveStepLoop.planned(estimator, times, options.longest_step(times), max_steps)
-    else:
+    max_steps, needs_sweep = options.step_limit(times), options.needs_backward_sweep(times)
+
+    def forward(stepper: Stepper) -> _methods.Integration:
+        if is_adaptive:
+            estimator = ErrorEstimator(stepper, options.rtol, options.atol)
+            longest = options.longest_step(times)
+            return AdaptiveStepLoop.planned(estimator, times, longest, max_steps).run()
         loop = FixedStepLoop.planned(stepper, times, options.step_size, max_steps)
-    if options.needs_backward_sweep(times):
-        run = _adjoint.with_backward_sweep(
-            stepper, loop.run, keep_states=options.gradient == "backprop"
-        )
+        return loop.run(is_differentiated=not needs_sweep)
+
+    if needs_sweep:
+        keep_states = options.gradient == "backprop"
+        run = _adjoint.with_backward_sweep(stepper, forward, keep_states=keep_states)
     else:
-        run = loop.run()
-    states = [_rows(*pair, loop.rows) for pair in zip(equation.initial, run.saved, strict=True)]
-    if not _times.are_known(loop.rows, times.is_valid):
-        states = _results.nan_if(tf.equal(run.status, int(Status.BAD_TIMES)), states)
-    counts = map(tf.convert_to_tensor, (run.grid.num_steps, run.num_rejected_steps, run.status))
+        run = forward(stepper)
+    states = [_rows(*pair, run.rows) for pair in zip(equation.initial, run.saved, strict=True)]
+    if not _times.are_known(run.rows, times.is_valid):
+        states = _results.nan_if(ops.equal(run.status, int(Status.BAD_TIMES)), states)
+    counts = run.grid.num_steps, run.num_rejected_steps, run.status
+    counts = tuple(_state.as_type(count, "int32") for count in counts)
     return Results(_state.as_type(times.wanted, equation.dtype), states, *counts), run.ito_sum
 
 
-def _rows(initial: tf.Tensor, saved: tf.Tensor, rows: Any) -> tf.Tensor:
+def _rows(initial: Tensor, saved: Tensor, rows: Any) -> Tensor:
     """The states at the solution times, selected from the initial state and those at the stops."""
     if _times.are_known(rows) and np.array_equal(rows - 1, np.arange(saved.shape[0] or 0)):
         return saved
-    return tf.gather(tf.concat([initial[tf.newaxis], saved], 0), rows)
+    return ops.take(ops.concatenate([initial[None], saved], 0), rows)
 
 
 def _covers(tree: Any, times: Times, seed: Seed) -> Any:

@@ -1,53 +1,65 @@
 """The state of an SDE as a flat list of tensors of one dtype, and arithmetic on such lists."""
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import tensorflow as tf
+import keras
 
-from tfp_bdl._base import checks
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Nest, Tensor, checks
+from tfp_bdl.sde._backend import primitives
 
 # A state's tensors. In a list of noises, None stands for a part that has no noise.
 Parts: TypeAlias = list[Any]
+
+as_type = primitives.as_type
 
 
 class Structure:
     """The nested structure of the user's state, and its initial value as a flat list."""
 
-    def __init__(self, initial_state: Any) -> None:
-        self.initial = to_parts("initial_state", initial_state)
-        self.dtype = self.initial[0].dtype
-        self.is_nested = tf.nest.is_nested(initial_state)
-        self._nest = tf.nest.map_structure(lambda _: 0, initial_state)
+    def __init__(self, initial_state: Nest, name: str = "initial_state") -> None:
+        self.initial = _to_parts(name, initial_state)
+        self.dtype = ops.dtype_of(self.initial[0])
+        self.is_nested = keras.tree.is_nested(initial_state)
+        numbered = keras.tree.pack_sequence_as(initial_state, range(len(self.initial)))
+        self._positions = keras.tree.map_structure(_leaves(numbered).index, numbered)
 
-    def pack(self, parts: Parts) -> Any:
-        return tf.nest.pack_sequence_as(self._nest, parts)
+    def pack(self, parts: Parts) -> Nest:
+        return keras.tree.map_structure(parts.__getitem__, self._positions)
 
-    def flatten(self, name: str, nest: Any) -> Parts:
-        try:
-            tf.nest.assert_same_structure(self._nest, nest, check_types=False)
-        except (TypeError, ValueError):
-            rule = f"a nest like the state, {self.pack([part.shape for part in self.initial])}"
-            raise ValueError(checks.message(name, rule, nest)) from None
-        return tf.nest.flatten(nest)
+    def flatten(self, name: str, nest: Nest) -> Parts:
+        if _plain(nest, lambda _: 0) != _plain(self._positions, lambda _: 0):
+            shapes = self.pack([ops.static_shape(part) for part in self.initial])
+            raise ValueError(checks.message(name, f"a nest like the state, {shapes}", nest))
+        return _leaves(nest)
 
 
-def to_parts(name: str, state: Any) -> Parts:
+def _plain(nest: Nest, convert: Any) -> Nest:
+    """The nest in plain dicts and lists, so that a drift may return a tuple for a list."""
+    if isinstance(nest, Mapping):
+        return {key: _plain(value, convert) for key, value in nest.items()}
+    if isinstance(nest, list | tuple):
+        return [_plain(value, convert) for value in nest]
+    return convert(nest)
+
+
+def _leaves(nest: Nest) -> Parts:
+    return keras.tree.flatten(_plain(nest, lambda leaf: leaf))
+
+
+def _to_parts(name: str, state: Nest) -> Parts:
     """Python numbers and integers take the type of the other parts, or else float32."""
-    leaves = tf.nest.flatten(state)
+    leaves = _leaves(state)
     if not leaves or any(leaf is None for leaf in leaves):
         raise ValueError(checks.message(name, "a tensor or a nest of tensors", state))
-    types = {tf.as_dtype(leaf.dtype) for leaf in leaves if hasattr(leaf, "dtype")}
-    types = {dtype for dtype in types if not dtype.is_integer} or {tf.float32}
-    if types not in ({tf.float32}, {tf.float64}):
+    types = {keras.backend.standardize_dtype(x.dtype) for x in leaves if hasattr(x, "dtype")}
+    types = {dtype for dtype in types if "int" not in dtype} or {"float32"}
+    if types not in ({"float32"}, {"float64"}):
         rule = "all float32 or all float64 (the drift may compute in lower precision)"
-        raise TypeError(checks.message(name, rule, sorted(dtype.name for dtype in types)))
+        raise TypeError(checks.message(name, rule, sorted(types)))
     (dtype,) = types
     return [as_type(leaf, dtype) for leaf in leaves]
-
-
-def as_type(value: Any, dtype: tf.DType) -> tf.Tensor:
-    """Unlike `tf.cast`, it does not round a Python number to float32 on its way to float64."""
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
 
 
 def scaled(factor: Any, parts: Parts) -> Parts:
@@ -73,26 +85,33 @@ def compensated_sum(parts: Parts, change: Parts, compensation: Parts) -> tuple[P
     """Kahan's summation: `parts + change + compensation`, and the rounding error of that sum."""
     change = add(change, compensation)
     total = add(parts, change)
-    return total, [tf.stop_gradient(part) for part in minus(change, minus(total, parts))]
+    return total, [ops.stop_gradient(part) for part in minus(change, minus(total, parts))]
 
 
-def largest(parts: Parts) -> tf.Tensor:
+def largest(parts: Parts) -> Tensor:
     """The largest absolute value."""
-    return tf.reduce_max([tf.reduce_max(tf.abs(part)) for part in parts])
+    return ops.amax(ops.stack([ops.amax(ops.abs(part)) for part in parts]))
 
 
-def all_finite(parts: Parts) -> tf.Tensor:
-    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in parts])
+def all_finite(parts: Parts) -> Tensor:
+    return ops.all(ops.stack([ops.all(ops.isfinite(part)) for part in parts]))
 
 
-def new_buffers(parts: Parts, size: Any) -> list[tf.TensorArray]:
-    """A `TensorArray` of `size` per part. The first entry is filled, which tells XLA its shape."""
-    buffers = [
-        tf.TensorArray(part.dtype, size, element_shape=part.shape, clear_after_read=False)
-        for part in parts
-    ]
-    return write_parts(buffers, 0, parts)
+def dot(first: Parts, second: Parts) -> Tensor:
+    return ops.add_n([ops.sum(a * b) for a, b in zip(first, second, strict=True)])
 
 
-def write_parts(buffers: list[tf.TensorArray], index: Any, parts: Parts) -> list[tf.TensorArray]:
-    return [buffer.write(index, part) for buffer, part in zip(buffers, parts, strict=True)]
+def length(parts: Parts) -> Tensor:
+    return ops.sqrt(dot(parts, parts))
+
+
+def row_lengths(matrix: Tensor) -> Tensor:
+    return ops.sqrt(ops.sum(ops.square(matrix), -1))
+
+
+def new_buffers(parts: Parts, size: Any) -> list[Any]:
+    return [primitives.new_buffer(part, size) for part in parts]
+
+
+def write_parts(buffers: list[Any], index: Any, parts: Parts) -> list[Any]:
+    return [primitives.write(b, index, part) for b, part in zip(buffers, parts, strict=True)]

@@ -2,43 +2,35 @@
 
 Times are float64. Those that are known while tracing are NumPy values, which are checked at once
 and give a constant grid. The same code handles symbolic tensors, whose arrays it pads to a length
-that XLA knows.
+that XLA knows. On JAX with 64 bits off, symbolic times are float32.
 
 A node is a time at which a step starts or ends. A stop is a node whose state is kept, as the last
 node's always is. A stop's slot is its position among the stops.
 """
 
-import functools
 import math
 import types
 from typing import Any, NamedTuple, Self
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from tfp_bdl._base import checks
+from tfp_bdl._backend import ops
+from tfp_bdl._base import Tensor, checks
+from tfp_bdl.sde._backend import primitives
 from tfp_bdl.sde._state import as_type
 
 STEP_LIMIT = 2**22
 _FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
-_TENSORFLOW = types.SimpleNamespace(
-    all=tf.reduce_all,
-    arange=tf.range,
+_OF_OPS = (
+    *("all", "arange", "ceil", "clip", "concatenate", "isfinite", "maximum", "minimum", "rint"),
+    *("searchsorted", "size", "sort", "take", "where"),
+)
+_SYMBOLIC = types.SimpleNamespace(
     asarray=as_type,
-    ceil=tf.math.ceil,
-    clip=tf.clip_by_value,
-    concatenate=functools.partial(tf.concat, axis=0),
-    count_nonzero=functools.partial(tf.math.count_nonzero, dtype=tf.int32),
-    isfinite=tf.math.is_finite,
-    maximum=tf.maximum,
-    minimum=tf.minimum,
-    rint=tf.math.rint,
-    searchsorted=tf.searchsorted,
-    size=tf.size,
-    sort=tf.sort,
-    take=tf.gather,
-    where=tf.where,
+    count_nonzero=lambda flags: ops.sum(ops.cast(flags, "int32")),
+    **{name: getattr(ops.namespace(), name) for name in _OF_OPS},
 )
 
 
@@ -56,7 +48,7 @@ class Times(NamedTuple):
         given = read([end] if wanted is None else wanted)
         xp, (first, last, times) = in_one_namespace(start, end, given)
         rule = f"a rising sequence of times from `initial_time`, {start}, to `final_time`, {end}"
-        if tf.TensorShape(times.shape).rank != 1 or times.shape[0] == 0:
+        if getattr(times, "ndim", None) != 1 or times.shape[0] == 0:
             raise ValueError(checks.message(name, rule, wanted))
         slack = _rounding(first, last)
         is_inside = xp.all((times >= first - slack) & (times <= last + slack))
@@ -68,22 +60,22 @@ class Times(NamedTuple):
 class Span(NamedTuple):
     """A step: its start, its length, and its ends as ticks of a tree or positions in a grid."""
 
-    time: tf.Tensor
-    size: tf.Tensor
-    first: tf.Tensor
-    last: tf.Tensor
+    time: Tensor
+    size: Tensor
+    first: Tensor
+    last: Tensor
 
 
 class Grid(NamedTuple):
     """Tables with a row per step. Past `num_steps` they hold padding."""
 
-    times: tf.Tensor
-    sizes: tf.Tensor
-    path_indices: tf.Tensor  # Of each node: its tick in a tree, or else its position.
-    slots: tf.Tensor  # The first stop at or after the step's end.
-    is_stop: tf.Tensor  # Whether the step ends there.
+    times: Tensor
+    sizes: Tensor
+    path_indices: Tensor  # Of each node: its tick in a tree, or else its position.
+    slots: Tensor  # The first stop at or after the step's end.
+    is_stop: Tensor  # Whether the step ends there.
     num_steps: Any
-    has_early_stops: bool  # Whether there may be one before the last node.
+    stops: Tensor
 
     @classmethod
     def of(cls, steps: Span, ends: Any, stops: Any, num_steps: Any) -> Self:
@@ -92,13 +84,18 @@ class Grid(NamedTuple):
         slots = xp.minimum(xp.asarray(xp.searchsorted(stops, ends), np.int32), xp.size(stops) - 1)
         path_indices = xp.concatenate([steps.first[:1], steps.last])
         tables = steps.time, steps.size, path_indices, slots, xp.take(stops, slots) == ends
-        return cls._make([*map(tf.convert_to_tensor, tables), num_steps, stops.shape[0] != 1])
+        return cls._make([*(as_type(t, t.dtype) for t in tables), num_steps, stops])
 
-    def span(self, index: tf.Tensor) -> Span:
+    @property
+    def has_early_stops(self) -> bool:
+        """Whether there may be a stop before the last node."""
+        return bool(self.stops.shape[0] != 1)
+
+    def span(self, index: Tensor) -> Span:
         time, size, first = (
-            tf.gather(t, index) for t in (self.times, self.sizes, self.path_indices)
+            ops.take(t, index) for t in (self.times, self.sizes, self.path_indices)
         )
-        return Span(time, size, first, tf.gather(self.path_indices, index + 1))
+        return Span(time, size, first, ops.take(self.path_indices, index + 1))
 
 
 def fixed_nodes(start: Any, end: Any, step_size: Any, times: Any, most: int = STEP_LIMIT) -> Any:
@@ -119,7 +116,7 @@ def fixed_nodes(start: Any, end: Any, step_size: Any, times: Any, most: int = ST
     count = xp.where(is_even, xp.rint(count), xp.ceil(count))
     spacing = xp.where(is_even, (end - start) / count, step_size)
     # The extra node reveals a solve that needs more than `most` steps.
-    positions = xp.arange(most + 2, dtype=np.float64)
+    positions = xp.asarray(xp.arange(most + 2), np.float64)
     nodes = xp.where(positions < count, start + spacing * positions, end)
     is_off = abs(xp.take(nodes, nearest(nodes, times)) - times) > xp.minimum(slack, step_size / 100)
     return _distinct(xp.concatenate([nodes, xp.where(is_off, times, end)]), end)
@@ -141,32 +138,30 @@ def stops_and_rows(first: Any, last: Any, wanted: Any) -> tuple[Any, Any]:
 
 
 def length(table: Any) -> Any:
-    return table.shape[0] or tf.size(table)
+    return table.shape[0] or ops.size(table)
 
 
 def read(value: Any) -> Any:
     """`value` with its tensors replaced by their values, or a float64 tensor if any is symbolic."""
 
     def known(leaf: Any) -> Any:
-        if not tf.is_tensor(leaf):
-            return leaf
-        static = tf.get_static_value(tf.convert_to_tensor(leaf))
+        static = primitives.known_value(leaf) if primitives.is_tensor(leaf) else None
         return leaf if static is None else static
 
-    value = tf.nest.map_structure(known, value)
-    if are_known(*tf.nest.flatten(value)):
+    value = keras.tree.map_structure(known, value)
+    if are_known(*keras.tree.flatten(value)):
         return value
-    leaves = tf.nest.map_structure(lambda leaf: as_type(leaf, tf.float64), value)
-    return tf.stop_gradient(tf.convert_to_tensor(leaves))
+    leaves = keras.tree.map_structure(lambda leaf: as_type(leaf, "float64"), value)
+    return ops.stop_gradient(as_type(leaves, "float64"))
 
 
 def scalar(name: str, value: Any, check: Any = checks.number) -> Any:
     value = read(value)
     if are_known(value):
         return check(name, value)
-    if not value.shape.is_compatible_with([]):
+    if not checks.can_be_equal(ops.static_shape(value), ()):
         raise TypeError(checks.message(name, "one number, which the whole batch shares", value))
-    return tf.ensure_shape(value, [])
+    return ops.ensure_shape(value, [])
 
 
 def interval(initial_time: Any, final_time: Any) -> tuple[Any, Any]:
@@ -184,12 +179,12 @@ def require(condition: Any, name: str, rule: str, value: Any) -> Any:
 
 
 def are_known(*values: Any) -> bool:
-    return not any(map(tf.is_tensor, values))
+    return not any(map(primitives.is_tensor, values))
 
 
 def namespace(*values: Any) -> Any:
-    """NumPy if all the values are known, and else TensorFlow's functions under NumPy's names."""
-    return np if are_known(*values) else _TENSORFLOW
+    """NumPy if all the values are known, and else the backend's functions under NumPy's names."""
+    return np if are_known(*values) else _SYMBOLIC
 
 
 def in_one_namespace(*times: Any) -> tuple[Any, list[Any]]:
@@ -207,6 +202,6 @@ def _distinct(values: Any, last: Any) -> Any:
     """The values in order, each once. A tensor keeps its length, and repeats `last` at the end."""
     if are_known(values):
         return np.unique(values)
-    values = tf.sort(values)
-    is_repeat = tf.concat([[False], tf.equal(values[1:], values[:-1])], 0)
-    return tf.sort(tf.where(is_repeat, last, values))
+    values = ops.sort(values)
+    is_repeat = ops.concatenate([np.array([False]), ops.equal(values[1:], values[:-1])], 0)
+    return ops.sort(ops.where(is_repeat, last, values))

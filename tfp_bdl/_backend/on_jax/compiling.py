@@ -103,6 +103,18 @@ def current_trace() -> Any:
     return core.get_opaque_trace_state()
 
 
+def is_tracing() -> bool:
+    """Whether any of JAX's transformations is running."""
+    with jax.ensure_compile_time_eval():
+        untransformed = current_trace()
+    return current_trace() != untransformed
+
+
+def is_in_control_flow_of(inner: Any, outer: Any) -> bool:
+    """JAX itself refuses a value that has left a loop or a branch."""
+    return False
+
+
 def untraced_copy(function: Any, rebind: Callable[[Any], Any]) -> Any:
     return None
 

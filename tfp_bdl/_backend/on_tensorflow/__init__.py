@@ -1,1 +1,1 @@
-"""The twins for TensorFlow. `mcmc` and `sde` import them directly, under either backend."""
+"""The twins for TensorFlow. `mcmc` imports them directly, under either backend."""

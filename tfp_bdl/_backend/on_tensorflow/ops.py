@@ -22,7 +22,8 @@ all, any, mean, prod, sum = (
     tf.reduce_sum,
 )
 amax, argmax, cumsum, size, add_n = tf.reduce_max, tf.argmax, tf.cumsum, tf.size, tf.add_n
-equal, not_equal = tf.equal, tf.not_equal
+equal, not_equal, ceil, rint = tf.equal, tf.not_equal, tf.math.ceil, tf.math.rint
+sort, searchsorted, tensordot = tf.sort, tf.searchsorted, tf.tensordot
 zeros, ones, zeros_like, ones_like, full = tf.zeros, tf.ones, tf.zeros_like, tf.ones_like, tf.fill
 reshape, expand_dims, squeeze, broadcast_to = (
     tf.reshape,
