@@ -7,7 +7,7 @@ import numpy as np
 
 import tfp_bdl as bdl
 from tests import problems
-from tests.backends import ON_JAX, require_tensorflow, tf
+from tests.backends import ON_JAX, tf
 from tfp_bdl import optimizers
 
 SIZE = 24
@@ -40,11 +40,10 @@ def convolution():
 
 def sde(**options):
     """With a drift that is not zero, so that the KL has a gradient."""
-    require_tensorflow()
     dynamics = bdl.layers.dense_dynamics(4, units=())
     layer = bdl.layers.SDEBNN(dynamics, num_data=SIZE, num_steps=2, drift=(), **options)
     layer.build((None, 4))
-    layer.drift.weights[1].assign(tf.fill(layer.drift.weights[1].shape, 0.1))
+    layer.drift.weights[1].assign(np.full(layer.drift.weights[1].shape, 0.1))
     return [layer]
 
 

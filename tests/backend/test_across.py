@@ -36,9 +36,11 @@ collector = bdl.callbacks.SampleCollector(every=2, directory=folder / f"{own}-ch
 train(chain, collector)
 chain.save(folder / f"{own}.keras")
 random = [bdl.layers.MeanFieldDense(3, num_data=24, seed=1), keras.layers.Dropout(0.3)]
+block = bdl.layers.SDEBNN(bdl.layers.dense_dynamics(4, units=[3]), num_data=24, rtol=0.02, seed=1)
 trained = model_of("sgd", keras.layers.Dense(3, "tanh"))
 for name, posterior in {
     "keys": bdl.Posterior.from_model(model_of("sgd", *random), num_draws=3, dropout=True, seed=5),
+    "sde": bdl.Posterior.from_model(model_of("sgd", block), num_draws=3, seed=5),
     "laplace": bdl.laplace(trained, x, y, layers="all", curvature="diagonal", num_draws=3, seed=5),
 }.items():
     posterior.save(folder / f"{own}-{name}")
@@ -61,7 +63,7 @@ def test_stores_and_models_pass_both_ways_and_the_chains_are_the_same(tmp_path):
     result = problems.run_python(reading, tmp_path, KERAS_BACKEND="tensorflow")
     assert result.returncode == 0, result.stderr
     first, second = (np.load(tmp_path / f"{backend}.npz") for backend in ("tensorflow", "jax"))
-    assert len(first) == len(second) == 8
+    assert len(first) == len(second) == 10
     for name in first:
         expected = first[name.replace("jax", "tensorflow")]
         np.testing.assert_allclose(
@@ -74,9 +76,6 @@ def test_on_jax_tensorflows_own_parts_are_loaded_late_and_work():
 import sys, keras, numpy as np, pytest, tfp_bdl as bdl
 assert "tensorflow_probability" not in sys.modules
 import tensorflow as tf, tensorflow_probability as tfp
-
-states = bdl.sde.solve(lambda t, y: -y, 0.5, tf.ones([10_000]), step_size=0.1, seed=0).states[-1]
-assert np.std(states) == pytest.approx(0.5 * np.sqrt((1 - np.exp(-2)) / 2), rel=0.04)
 
 target = lambda w: 0.0, lambda w, x: -((x - w[..., None]) ** 2) / 2, np.zeros(4, "float32")
 schedule = bdl.schedules.Cyclical(0.02, steps_per_cycle=1000, exploration=0.0)

@@ -14,10 +14,10 @@ TWINS = {
     "batched": "_data/{}.py",
     "fitting": "_keras/{}.py",
     "graphs": "_graph/{}.py",
+    "primitives": "sde/_{}.py",
 }
-FOR_ONE_BACKEND = ("_backend/on_", "_data/on_", "_graph/on_", "_keras/on_", "mcmc/", "sde/")
-FOR_ONE_BACKEND += ("layers/_sde", "likelihoods/_tfp")
-FOR_ONE_BACKEND += ("likelihoods/_tfp",)
+FOR_ONE_BACKEND = ("_backend/on_", "_data/on_", "_graph/on_", "_keras/on_", "sde/_on_")
+FOR_ONE_BACKEND += ("mcmc/", "likelihoods/_tfp")
 SHARED = {
     name: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

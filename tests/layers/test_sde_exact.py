@@ -7,14 +7,13 @@ from scipy import stats
 
 from tests import sde_blocks
 from tests import tensors as xp
-from tests.backends import tf
 from tests.sde_blocks import Field, block, constant
 
 ESTIMATORS = ("standard", "full", "stl")
 
 
 @pytest.fixture
-def float64():
+def float64(has_64_bits):
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
 
@@ -32,7 +31,7 @@ def test_a_constant_drift_has_the_closed_form_kl_and_moments(options):
     size, start, push, sigma = 20_000, 2.0, 0.3, 0.5
     dynamics, drift = constant(np.full(size, start)), constant(np.full(size, push))
     layer = block(dynamics, size, drift=drift, sigma=sigma, kl_estimator="standard", **options)
-    run = xp.graph(lambda x: (layer.kl(), layer.paths(x, times=[1], seed=0)))
+    run = xp.graph(lambda x: (layer.kl(seed=0), layer.paths(x, times=[1], seed=0)))
     kl, paths = run(np.ones((1, size)))
     np.testing.assert_allclose(kl, size * push**2 / (2 * sigma**2), rtol=1e-4)
     decay, weights, activations = np.exp(-1), paths.weights[0][-1], paths.activations[-1]
@@ -63,11 +62,10 @@ def loss_on_one_path(layer, x):
 
 
 def flat_gradient(layer):
-    x = xp.tensor([[0.3, -0.5]], "float64")
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        loss = loss_on_one_path(layer, x)
-    gradients = tape.gradient(loss, [x, *layer.trainable_weights])
+    x = keras.Variable(np.array([[0.3, -0.5]]))
+    gradients, _ = xp.gradient_in_variables(
+        lambda: (loss_on_one_path(layer, x + 0), None), [x, *layer.trainable_weights]
+    )
     return np.concatenate([np.ravel(gradient) for gradient in gradients])
 
 
@@ -97,7 +95,7 @@ def test_sticking_the_landing_freezes_only_phi_and_only_in_the_ito_term(float64)
     phi, start, sigma, steps = 0.7, 0.4, 0.5, 4
     drift = Field(lambda phi, w, t: xp.sin(phi * w), [phi])
     layer = block(constant([start]), drift=drift, sigma=sigma, num_steps=steps)
-    path = layer.paths([[0.0]], seed=(1, 2)).weights[0].numpy()[:, 0]
+    path = np.array(layer.paths([[0.0]], seed=(1, 2)).weights[0])[:, 0]
     noise = (np.diff(path) - (np.sin(phi * path[:-1]) - path[:-1]) / steps) / sigma
 
     def by_hand(w, moved_phi):
@@ -108,12 +106,11 @@ def test_sticking_the_landing_freezes_only_phi_and_only_in_the_ito_term(float64)
             w += (push - w) / steps + sigma * change
         return total
 
-    with tf.GradientTape() as tape:
-        kl = layer.kl(seed=(1, 2))
+    variables = [layer.dynamics.weight, drift.weight]
+    found, kl = xp.gradient_in_variables(lambda: (layer.kl(seed=(1, 2)),) * 2, variables)
     nudged = [(by_hand(start + d, phi), by_hand(start, phi + d)) for d in (1e-6, -1e-6)]
     np.testing.assert_allclose(kl, by_hand(start, phi), rtol=1e-10)
-    found = np.ravel(tape.gradient(kl, [layer.dynamics.weight, drift.weight]))
-    np.testing.assert_allclose(found, np.subtract(*nudged) / 2e-6, rtol=1e-6)
+    np.testing.assert_allclose(np.ravel(found), np.subtract(*nudged) / 2e-6, rtol=1e-6)
 
 
 def test_the_reversible_gradient_of_sticking_the_landing_is_exact(float64):
@@ -150,12 +147,14 @@ def elbo_per_copy(estimator, num_steps, drift=true_drift, **options):
     options |= {"drift": network, "kl_estimator": estimator, "num_steps": num_steps}
     layer = block(constant(np.full(COPIES, START)), COPIES, sigma=SIGMA, **options)
 
+    def loss():
+        (weights,) = layer.paths(xp.zeros([1, COPIES]), times=[1], seed=0).weights
+        nll = (Y - weights) ** 2 / (2 * NOISE**2) + np.log(2 * np.pi * NOISE**2) / 2
+        return (xp.total(nll) + layer.kl(seed=0),) * 2
+
     def run():
-        with tf.GradientTape() as tape:
-            (weights,) = layer.paths(xp.zeros([1, COPIES]), times=[1], seed=0).weights
-            nll = (Y - weights) ** 2 / (2 * NOISE**2) + np.log(2 * np.pi * NOISE**2) / 2
-            loss = xp.total(nll) + layer.kl(seed=0)
-        return loss / COPIES, tape.gradient(loss, network.weight)
+        (gradient,), total = xp.gradient_in_variables(loss, [network.weight])
+        return total / COPIES, gradient
 
     is_worth_tracing = num_steps > 8
     return list(map(np.array, (xp.graph(run) if is_worth_tracing else run)()))

@@ -6,7 +6,7 @@ import pytest
 
 import tfp_bdl as bdl
 from tests import tensors as xp
-from tests.backends import tf
+from tests.backends import only_tensorflow, tf
 from tests.sde_blocks import Field, block, constant, regression, small_block
 
 X, Y = regression()
@@ -80,6 +80,7 @@ def test_a_regularizer_of_the_users_is_kept():
     np.testing.assert_allclose(sum(layer.losses), 1.04, rtol=1e-6)
 
 
+@only_tensorflow
 def test_losses_after_a_traced_call_are_those_of_its_path():
     layer, twin = small_block(), small_block()
     tf.function(layer)(X), twin(X)
@@ -94,6 +95,7 @@ def test_a_stateless_call_returns_the_kl_and_the_next_noise():
     assert np.all(layer.stateless_call(state[0], moved, X)[0] != first)
 
 
+@only_tensorflow
 def test_training_inside_a_while_loop_is_refused():
     layer = known_block()
 
@@ -103,6 +105,22 @@ def test_training_inside_a_while_loop_is_refused():
 
     with pytest.raises(ValueError, match="must not be trained inside"):
         tf.function(loss)(X)
+
+
+def test_training_inside_a_recurrent_cell_is_refused():
+    class Cell(keras.Layer):
+        state_size = 2
+
+        def __init__(self):
+            super().__init__()
+            self.block = known_block()
+
+        def call(self, inputs, states):
+            return (outputs := self.block(inputs + states[0])), [outputs]
+
+    model = compiled(keras.layers.RepeatVector(3), keras.layers.RNN(Cell()))
+    with pytest.raises(ValueError, match="must not be trained inside"):
+        model.fit(X, Y, verbose=0)
 
 
 def test_a_draw_is_one_function_and_leaves_the_model_alone():
@@ -130,7 +148,7 @@ def test_paths_run_from_the_inputs_and_the_learned_weights():
     paths = layer.paths(X, seed=0)
     np.testing.assert_allclose(paths.times, [0, 1 / 3, 2 / 3, 1])
     np.testing.assert_array_equal(paths.activations[0], np.pad(X, [(0, 0), (0, 1)]))
-    np.testing.assert_equal([p[0].numpy() for p in paths.weights], layer.dynamics.get_weights())
+    np.testing.assert_equal([np.array(p[0]) for p in paths.weights], layer.dynamics.get_weights())
 
 
 def test_another_solver_gives_a_copy_with_the_same_weights_and_likelihood():
@@ -148,14 +166,22 @@ def test_another_solver_gives_a_copy_with_the_same_weights_and_likelihood():
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_failed_solve_is_never_silent(jit_compile):
     # These activations stay finite, though the weights do not.
-    dynamics = Field(lambda weight, state, time: tf.zeros_like(state), [0, 0])
+    dynamics = Field(lambda weight, state, time: 0 * state, [0, 0])
     layer = block(dynamics, 2, drift=constant([np.inf, 0]), num_steps=1)
-    run = tf.function(lambda x: (layer(x), sum(layer.losses)), jit_compile=jit_compile)
+    state = [
+        [v.value + 0 for v in each]
+        for each in (layer.trainable_variables, layer.non_trainable_variables)
+    ]
+
+    def run(x):
+        outputs, _, losses = layer.stateless_call(*state, x, return_losses=True)
+        return outputs, sum(losses)
+
     if jit_compile:
-        assert all(np.isnan(part).all() for part in run(X))
+        assert all(np.isnan(part).all() for part in xp.xla(run)(X))
     else:
         with pytest.raises(xp.SolveError, match="not finite"):
-            run(X)
+            xp.raising(run)(X)
 
 
 def test_running_out_of_steps_is_an_error():
@@ -169,10 +195,13 @@ def test_running_out_of_steps_is_an_error():
 def test_mixed_precision_keeps_the_weights_and_the_kl_in_float32(policy, mode):
     def run():
         layer = small_block(gradient=mode)
-        with tf.GradientTape() as tape:
-            outputs = layer(X)
-            loss = tf.reduce_mean(tf.cast(outputs, tf.float32) ** 2) + sum(layer.losses)
-        return outputs, sum(layer.losses), tape.gradient(loss, layer.dynamics.weights[0])
+
+        def loss():
+            outputs, kl = layer(X), sum(layer.losses)
+            return keras.ops.mean(keras.ops.cast(outputs, "float32") ** 2) + kl, (outputs, kl)
+
+        (gradient,), rest = xp.gradient_in_variables(loss, layer.dynamics.weights[:1])
+        return *rest, gradient
 
     _, exact_kl, exact_gradient = run()
     keras.config.set_dtype_policy(policy)
@@ -193,6 +222,7 @@ def test_the_reprs_show_the_settings_and_no_arrays():
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_an_exported_model_still_samples(tmp_path):
     compiled(known_block()).export(tmp_path / "served", verbose=False)
     served = tf.saved_model.load(tmp_path / "served")
@@ -206,7 +236,8 @@ def test_the_classifier_folds_patches_into_channels_between_scales():
     assert [layer.seed for layer in blocks] == [7, 8, 9]
     images = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype("float32")
     folded = keras.Model(blocks[0].output, blocks[1].input)(images)
-    np.testing.assert_array_equal(folded, tf.nn.space_to_depth(tf.nn.space_to_depth(images, 2), 2))
+    patches = images.reshape(2, 2, 2, 2, 2, 3).transpose(0, 1, 3, 2, 4, 5)
+    np.testing.assert_array_equal(folded, patches.reshape(2, 1, 1, 48))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_a_standardised_drift_reads_the_departure_and_returns_u():
     drift = Field(lambda push, z, t: push - 2 * z, [0.6])
     options = {"sigma": sigma, "kl_estimator": "standard", "method": "shark", "standardize": True}
     layer = block(constant(np.full(size, start)), size, drift=drift, **options)
-    run = xp.graph(lambda x: (layer.kl(), layer.paths(x, times=[1], seed=0)))
+    run = xp.graph(lambda x: (layer.kl(seed=0), layer.paths(x, times=[1], seed=0)))
     kl, paths = run(np.zeros((1, size)))
     t = np.linspace(0, 1, 2001)
     mean, variance = 0.2 * (1 - np.exp(-3 * t)), (1 - np.exp(-6 * t)) / 6

@@ -1,5 +1,6 @@
 """The `SDEBNN` layer, an infinitely deep Bayesian block (Xu, Chen, Li & Duvenaud 2022)."""
 
+import dataclasses
 import threading
 import weakref
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ from tfp_bdl.sde import Times, as_type
 class _LastCall(NamedTuple):
     trace: Any
     key: Tensor
+    has_random_steps: bool
     kl: Tensor
 
 
@@ -117,6 +119,10 @@ class SDEBNN(VariationalLayer):
         num_data: The number of training examples.
         sigma: The weights' diffusion. 0 gives the same network with no noise and no KL.
         num_steps: The number of fixed steps of the solver. `with_solver` changes it after training.
+        random_steps: Whether each training pass takes a random grid of fixed steps, of between
+            half and twice `num_steps`. A network that is trained on one grid learns that grid's
+            errors, and gets worse when it is solved more accurately. Other passes take `num_steps`
+            equal steps.
         augment: How many zero features or channels to append to the inputs, and so to the outputs.
             Without any, a block on one feature can only be monotone.
         gradient: How the solve is differentiated. `"backprop"` is exact, and its memory grows with
@@ -163,6 +169,7 @@ class SDEBNN(VariationalLayer):
         num_data: int,
         sigma: float = 0.1,
         num_steps: int = 20,
+        random_steps: bool = True,
         augment: int = 0,
         gradient: str = "backprop",
         kl_estimator: str = "stl",
@@ -188,7 +195,7 @@ class SDEBNN(VariationalLayer):
         self._sigma = checks.non_negative("sigma", sigma)
         self._augment = checks.integer("augment", augment, minimum=0)
         self._kl_estimator = checks.one_of("kl_estimator", kl_estimator, ESTIMATORS)
-        self._standardize = bool(standardize)
+        self._standardize, self._random_steps = bool(standardize), bool(random_steps)
         tolerances = {"rtol": rtol, "atol": atol, "max_steps": max_steps}
         self._set_solver(num_steps=num_steps, method=method, gradient=gradient, **tolerances)
         self.input_spec = keras.InputSpec(min_ndim=2)
@@ -225,15 +232,16 @@ class SDEBNN(VariationalLayer):
         return (*others, last and last + self.augment)
 
     @compiling.without_autograph
-    def call(self, inputs: Tensor) -> Tensor:
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if (key := self._held_key()) is not None:
             solution = self._solve(inputs, key, "standard")
         else:
             self._require_trainable_drift()
             trace = compiling.current_trace()
             key = self._key_of_pass(trace)  # A shared layer's calls have one path.
-            solution = self._solve(inputs, key, self.kl_estimator)
-            _last_calls.of[self] = _LastCall(trace, key, solution.kl)
+            is_random = bool(training and self.trainable and self._random_steps)
+            solution = self._solve(inputs, key, self.kl_estimator, is_random=is_random)
+            _last_calls.of[self] = _LastCall(trace, key, is_random, solution.kl)
         return ops.cast(ops.squeeze(solution.activations, 0), self.compute_dtype)
 
     @compiling.without_autograph
@@ -279,6 +287,7 @@ class SDEBNN(VariationalLayer):
             "sigma": self.sigma,
             "augment": self.augment,
             "kl_estimator": self.kl_estimator,
+            "random_steps": self._random_steps,
         }
         if self._standardize:  # Stored backups compare configs, and older ones lack this key.
             own["standardize"] = True
@@ -287,6 +296,7 @@ class SDEBNN(VariationalLayer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         load = keras.saving.deserialize_keras_object
+        config = {"random_steps": False} | config  # What a file without this key was trained with.
         return cls(**config | {name: load(config[name]) for name in ("dynamics", "drift")})
 
     def _bottleneck(self, units: Any) -> BottleneckDrift:
@@ -303,13 +313,16 @@ class SDEBNN(VariationalLayer):
         self._options = solver_options(**settings)
         self._solver = settings | {"num_steps": int(settings["num_steps"])}
 
-    def _solve(self, inputs: Any, seed: Any, estimator: str, times: Any = None) -> Solution:
+    def _solve(
+        self, inputs: Any, seed: Any, estimator: str, times: Any = None, *, is_random: bool = False
+    ) -> Solution:
+        options = dataclasses.replace(self._options, is_random=is_random)
         times = Times.checked(0.0, 1.0, times, "times")
         if inputs is not None:
             inputs = as_type(inputs, self._process.dtype)
             if self.augment:
                 inputs = ops.pad(inputs, [[0, 0]] * (inputs.ndim - 1) + [[0, self.augment]])
-        return self._process.solve(inputs, self.sigma, estimator, self._options, times, seed)
+        return self._process.solve(inputs, self.sigma, estimator, options, times, seed)
 
     @property
     def _trains_posterior(self) -> bool:
@@ -332,7 +345,8 @@ class SDEBNN(VariationalLayer):
                 "`tf.cond` or a recurrent cell, where each call would draw other weights. Use a "
                 "Python loop, `unroll=True`, or fold the loop's axis into the batch."
             )
-        return self.kl(seed=self._last_key())
+        is_random = bool(last and last.has_random_steps)
+        return self._solve(None, self._last_key(), self.kl_estimator, is_random=is_random).kl
 
     def _shown_arguments(self) -> dict[str, Any]:
         return {"drift": self.drift.units} if isinstance(self.drift, BottleneckDrift) else {}

@@ -89,11 +89,12 @@ def sde_classifier(
     filters: int = 64,
     activation: Activation = "softplus",
     augment: int = 2,
-    head: str = "dense",
+    head: str = "mean_field",
     head_activation: Activation = None,
     drift: Sequence[int] = (2, 64, 2),
     sigma: float = 0.1,
     num_steps: int = 20,
+    random_steps: bool = True,
     gradient: str = "backprop",
     kl_estimator: str = "stl",
     kl_weight: float = 1.0,
@@ -104,7 +105,7 @@ def sde_classifier(
     seed: int | None = None,
     **kwargs: Any,
 ) -> keras.Model:
-    """An image classifier: `SDEBNN` blocks at several scales, and a dense head.
+    """An image classifier: `SDEBNN` blocks at several scales, and a mean-field head.
 
     Between scales, each 2x2 patch is folded into channels. Each block has `conv_dynamics` and an
     SDE of its own.
@@ -121,13 +122,14 @@ def sde_classifier(
         filters: The number of hidden channels in each block's dynamics.
         activation: The activation of the dynamics' hidden layers.
         augment: How many zero channels the first block appends.
-        head: `"dense"` makes the last layer a point estimate, as in the paper. It then learns to
-            cancel the blocks' noise, so the draws differ little on unfamiliar images.
-            `"mean_field"` gives the last layer a posterior too.
+        head: `"mean_field"` gives the last layer a posterior too, as in the paper. `"dense"` makes
+            it a point estimate. It then learns to cancel the blocks' noise, so the draws differ
+            little on unfamiliar images.
         head_activation: An activation that is applied to the last state, before the head.
         drift: The hidden widths of each block's drift network.
         sigma: The weights' diffusion. 0 gives the same network with no noise and no KL.
         num_steps: The number of fixed steps in each block.
+        random_steps: Whether training takes random grids of steps. `SDEBNN` says why it should.
         gradient: `"backprop"`, `"adjoint"` or `"reversible"`. `SDEBNN` compares them.
         kl_estimator: `"standard"`, `"full"` or `"stl"`. `SDEBNN` compares them.
         kl_weight: The factor on the KL of each block, and of the head; 1 gives the ELBO.
@@ -144,7 +146,8 @@ def sde_classifier(
         An uncompiled model from images to logits.
     """
     options: dict[str, Any] = {"sigma": sigma, "kl_estimator": kl_estimator, "kl_weight": kl_weight}
-    options |= {"num_steps": num_steps, "gradient": gradient, "method": method}
+    options |= {"num_steps": num_steps, "random_steps": random_steps}
+    options |= {"gradient": gradient, "method": method}
     options |= {"rtol": rtol, "atol": atol, "max_steps": max_steps} | kwargs
     counts = [checks.integer("blocks", count, minimum=0) for count in blocks]
     if not any(counts):

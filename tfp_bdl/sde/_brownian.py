@@ -22,6 +22,8 @@ Seed: TypeAlias = int | Sequence[int] | np.ndarray | Tensor | None
 
 # A tree halves its interval down to this many equal leaves. Their ends are its ticks.
 _LEAVES = 2**24
+# The parts of a state have the streams from 0 up.
+_STREAM_OF_UNIFORM = 2**32 - 1
 _SEED_RULE = "an integer or a pair of integers"
 
 
@@ -53,6 +55,10 @@ class StepNoise(NamedTuple):
         change = ops.sqrt(span.size) * normal(2 * span.first)
         area = ops.sqrt(span.size / 12) * normal(2 * span.first + 1) if with_area else None
         return Increment(change, area)
+
+    def uniform(self, count: int) -> Tensor:
+        """Draws from (0, 1) that are independent of the path."""
+        return _uniform(_state.as_type(np.zeros(count), "float32"), self.key)
 
 
 class TreeNoise(NamedTuple):
@@ -162,6 +168,12 @@ def _normal(size: Any, key: Tensor, stream: Any, counter: Any) -> Tensor:
     return noise.normal([size], noise.fold_in(key, stream), counter)
 
 
+@primitives.elementwise_draws
+def _uniform(size: Any, key: Tensor) -> Tensor:
+    bits, _ = _random_words(size, noise.fold_in(key, _STREAM_OF_UNIFORM), 0)
+    return (ops.cast(ops.right_shift(bits, 9), "float32") + 0.5) * 2.0**-23
+
+
 @functools.cache
 def _tree_reader(dtype: DType) -> Any:
     return primitives.elementwise_draws(
@@ -227,5 +239,8 @@ def _halves(node: Increment, key: Tensor, number: Any, width: Any) -> list[Incre
 
 def _normal_pair(size: Any, key: Tensor, number: Any) -> list[Tensor]:
     """Both of the generator's words, where `noise.normal` uses one."""
-    counter = ops.namespace().word_range(size), ops.cast(number, "uint32")
-    return [noise.normal_from_bits(bits) for bits in noise.threefry(key, counter)]
+    return list(map(noise.normal_from_bits, _random_words(size, key, number)))
+
+
+def _random_words(size: Any, key: Tensor, number: Any) -> tuple[Tensor, Tensor]:
+    return noise.threefry(key, (ops.namespace().word_range(size), ops.cast(number, "uint32")))

@@ -7,6 +7,7 @@ and growth that this cause explains.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +18,7 @@ from tfp_bdl._backend import ops
 from tfp_bdl._base import Tensor
 from tfp_bdl.sde import _methods, _results, _state, _times
 from tfp_bdl.sde._backend import primitives
-from tfp_bdl.sde._brownian import TreeNoise
+from tfp_bdl.sde._brownian import StepNoise, TreeNoise
 from tfp_bdl.sde._equation import Field
 from tfp_bdl.sde._methods import Carry, Stepper, without_noise
 from tfp_bdl.sde._results import Status
@@ -49,7 +50,6 @@ class FixedStepLoop:
 
     @classmethod
     def planned(cls, stepper: Stepper, times: Times, step_size: Any, max_steps: int) -> Self:
-        dtype = np.dtype(stepper.equation.dtype)
         nodes = _times.fixed_nodes(times.start, times.end, step_size, times.wanted, max_steps)
         xp = _times.namespace(nodes)
         count = xp.count_nonzero(nodes < times.end)
@@ -62,14 +62,29 @@ class FixedStepLoop:
         if xp is not np:  # A failed solve still takes one step, to carry NaN into the gradients.
             count = ops.where(fits & is_valid, count, 1)
         stops, rows = _times.stops_and_rows(0, count, _times.nearest(nodes, times.wanted))
-        positions = indices = xp.asarray(xp.arange(xp.size(nodes)), np.int32)
-        if isinstance(stepper.path, TreeNoise):
-            indices = stepper.path.ticks(nodes)
-        starts, sizes = xp.asarray(nodes[:-1], dtype), xp.asarray(nodes[1:] - nodes[:-1], dtype)
-        steps = Span(starts, sizes, indices[:-1], indices[1:])
-        grid = _times.Grid.of(steps, positions[1:], stops, count if xp is not np else int(count))
+        grid = _grid(stepper, nodes, stops, count if xp is not np else int(count))
         duration = _state.as_type(times.end - times.start, stepper.equation.dtype)
         return cls(stepper, grid, rows, duration, status)
+
+    @classmethod
+    def at_random(cls, stepper: Stepper, times: Times, step_size: float) -> Self:
+        """A grid that depends on the seed, for the state at the end of a known interval.
+
+        The number of steps is log-uniform, from half to twice the number that `step_size` gives.
+        The inner nodes are evenly spaced, at a uniform offset.
+        """
+        assert isinstance(stepper.path, StepNoise)
+        duration = times.end - times.start
+        usual = round(duration / step_size)
+        fewest, most = math.ceil(usual / 2), 2 * usual
+        share, offset = ops.unstack(stepper.path.uniform(2), 2)
+        count = ops.minimum(ops.floor(fewest * ((most + 1) / fewest) ** share), float(most))
+        positions = _state.as_type(np.arange(most + 1), "float32")
+        inner = ops.maximum(positions - 1 + offset, 0.0) / ops.maximum(count - 1, 1.0)
+        shares = ops.cast(ops.where(positions < count, inner, 1.0), stepper.equation.dtype)
+        count = ops.cast(count, "int32")
+        grid = _grid(stepper, times.start + duration * shares, count[None], count)
+        return cls(stepper, grid, np.array([1]), duration, int(Status.SUCCESS))
 
     def run(self, *, is_differentiated: bool) -> _methods.Integration:
         stepper, grid, initial = self.stepper, self.grid, self.stepper.equation.initial
@@ -112,6 +127,17 @@ class FixedStepLoop:
             saved = _results.nan_if(ops.not_equal(fatal, int(Status.SUCCESS)), saved)
             status = _results.first_failure(fatal, status)
         return _methods.Integration(saved, ito_sum, carry, grid, self.rows, 0, status)
+
+
+def _grid(stepper: Stepper, nodes: Any, stops: Any, count: Any) -> _times.Grid:
+    xp, dtype = _times.namespace(nodes), np.dtype(stepper.equation.dtype)
+    positions = indices = xp.asarray(xp.arange(xp.size(nodes)), np.int32)
+    if isinstance(stepper.path, TreeNoise):
+        indices = stepper.path.ticks(nodes)
+    starts, sizes = xp.asarray(nodes[:-1], dtype), xp.asarray(nodes[1:] - nodes[:-1], dtype)
+    return _times.Grid.of(
+        Span(starts, sizes, indices[:-1], indices[1:]), positions[1:], stops, count
+    )
 
 
 class LargestStep(NamedTuple):

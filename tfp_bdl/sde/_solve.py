@@ -187,7 +187,8 @@ class Options:
     """The checked settings of `solve`, or of the SDE-BNN layer.
 
     `is_guarded` turns on three safeguards of accuracy: a default maximum step size, compensated
-    summation and the stability test. The layer skips them, since training adapts it to its steps.
+    summation and the stability test. The layer skips them to save time.
+    `is_random` is for the layer's training, and draws the grid of fixed steps from the seed.
     """
 
     method: str
@@ -199,6 +200,7 @@ class Options:
     max_step_size: Any
     is_additive: bool
     is_guarded: bool
+    is_random: bool = False
 
     @classmethod
     def checked(
@@ -291,7 +293,10 @@ def integrate(
             estimator = ErrorEstimator(stepper, options.rtol, options.atol)
             longest = options.longest_step(times)
             return AdaptiveStepLoop.planned(estimator, times, longest, max_steps).run()
-        loop = FixedStepLoop.planned(stepper, times, options.step_size, max_steps)
+        if options.is_random:
+            loop = FixedStepLoop.at_random(stepper, times, options.step_size)
+        else:
+            loop = FixedStepLoop.planned(stepper, times, options.step_size, max_steps)
         return loop.run(is_differentiated=not needs_sweep)
 
     if needs_sweep:

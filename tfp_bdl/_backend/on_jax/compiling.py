@@ -1,6 +1,7 @@
 """Tracing, compiling and vectorising functions. JAX compiles all that it traces."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -99,8 +100,15 @@ def outside_control_flow(most: int) -> contextlib.AbstractContextManager[Hashabl
     return contextlib.nullcontext()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Trace:
+    """JAX's own state of a trace can be compared, but not hashed."""
+
+    state: Any = dataclasses.field(hash=False)
+
+
 def current_trace() -> Any:
-    return core.get_opaque_trace_state()
+    return _Trace(core.get_opaque_trace_state())
 
 
 def is_tracing() -> bool:
