@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tfp_bdl._backend import Layout, ops
+from tfp_bdl._backend import Layout, compiling, ops
 from tfp_bdl._base import Tensor, checks
 from tfp_bdl._keras import apply, has_users_layer, keras_internals
 from tfp_bdl._model import RandomLayer
@@ -71,7 +71,7 @@ class VectorField:
             result = apply(self._model, variables, [*weights, *fixed], call, watched=watched)
             return ops.cast(result.outputs, state.dtype)
 
-        return field
+        return compiling.for_loops(field)
 
     def _call(self, model: keras.Layer, state: Any, times: Callable[[Sequence[int]], Any]) -> Any:
         """`times(shape)` gives the time, in that shape for each example."""

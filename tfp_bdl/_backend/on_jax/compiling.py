@@ -11,6 +11,7 @@ import numpy as np
 from jax import numpy as jnp
 from jax.extend import core
 
+from tfp_bdl._backend.on_jax import convolutions
 from tfp_bdl._backend.on_jax.ops import available
 from tfp_bdl._base import DType, Nest, Tensor
 
@@ -62,6 +63,10 @@ def in_float64(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
 
 def map_fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
     return lambda *columns: [function(*row) for row in zip(*columns, strict=True)]
+
+
+def for_loops(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    return function if has_accelerator() else convolutions.with_channels_last(function)
 
 
 def softplus(raw: Tensor) -> Tensor:

@@ -120,6 +120,11 @@ def map_fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
     return run
 
 
+def for_loops(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    """Prepares a function of tensors that a loop will differentiate. Only JAX on a CPU needs it."""
+    return function
+
+
 def softplus(raw: tf.Tensor) -> tf.Tensor:
     """A softplus that is fast under XLA, for a `map_fused` function with a custom gradient."""
     if raw.dtype != tf.float32 or not is_in_xla():
