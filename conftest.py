@@ -85,7 +85,7 @@ def has_64_bits():
 
 
 # What a test may ask for itself that JAX lacks, if TensorFlow is not installed or not the backend.
-_OF_TENSORFLOW = {"__getattr__", "refuse", "distribution", "posteriors", "priors"}
+_OF_TENSORFLOW = {"__getattr__", "distribution", "posteriors", "priors"}
 _OF_TENSORFLOW |= {f"{a}_{b}" for a in ("kernel", "bias") for b in ("posterior", "prior")}
 
 

@@ -7,12 +7,12 @@ import sys
 
 import tensorflow as tf
 
-from benchmarks import sde_speed
+from benchmarks import sde_rivals, sde_speed, sde_timing
 
 
 def peak_megabytes(gradient, num_steps, batch_size, jit_compile):
-    layer = sde_speed.block(gradient=gradient, num_steps=num_steps, kl_estimator="stl")
-    x = tf.random.stateless_normal([batch_size, sde_speed.FEATURES], [0, 0])
+    layer = sde_timing.block(gradient=gradient, num_steps=num_steps, kl_estimator="stl")
+    x = tf.random.stateless_normal([batch_size, sde_rivals.FEATURES], [0, 0])
     for part in sde_speed.gradient_of(layer, jit_compile)(x):
         tf.debugging.assert_all_finite(part, "The gradient failed.")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

@@ -7,24 +7,12 @@ drift 2128-32-2128 and the standard KL estimator.
 
 import argparse
 
-import keras
-import numpy as np
 import tensorflow as tf
 
 import tfp_bdl as bdl
 from benchmarks import common, sde_rivals
 from benchmarks.sde_rivals import FEATURES, HIDDEN, NUM_DATA, PARTS, SIGMA, SIZE, STEPS
-
-COUNT = 20  # Gradients in a round.
-
-
-def block(**options):
-    dense = [keras.layers.Dense(HIDDEN, "tanh"), keras.layers.Dense(FEATURES)]
-    options = {"sigma": SIGMA, "num_steps": STEPS, "kl_estimator": "standard"} | options
-    layer = bdl.layers.SDEBNN(keras.Sequential(dense), num_data=NUM_DATA, **options)
-    layer.build((None, FEATURES))
-    layer.drift.set_weights(sde_rivals.initial_values()[2:])
-    return layer
+from benchmarks.sde_timing import COUNT, block, report
 
 
 def gradient_of(layer, jit_compile=True):
@@ -152,10 +140,7 @@ def main():
     for library in sde_rivals.LIBRARIES if args.rivals else ():
         problem = f"{library},{args.noise}"
         functions[library] = common.rival(args.rivals, sde_rivals.__file__, problem, COUNT)
-    seconds = common.time_side_by_side(functions, rounds=args.rounds)
-    for name, values in seconds.items():
-        ratio = common.median_ratio(seconds, name, "ours")
-        print(f"{name:20}{1e3 * np.median(values) / COUNT:7.2f} ms{ratio:7.2f} times ours")
+    report(common.time_side_by_side(functions, rounds=args.rounds))
 
 
 if __name__ == "__main__":

@@ -123,9 +123,10 @@ METHODS = {
     "mean-field": mean_field,
     "laplace": laplace,
     "SWAG": swag,
+    "sde": langevin_sde,
 }
 if not ON_JAX:
-    METHODS |= {"austerity": austerity, "sde": langevin_sde}
+    METHODS |= {"austerity": austerity}
 
 
 def check(name):

@@ -259,19 +259,6 @@ def test_the_largest_seed_and_no_larger_input():
         bdl.batches([1, 2**32 + 1], batch_size=1)
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda: bdl.layers.SDEBNN(keras.layers.Dense(1), num_data=1),
-        lambda: bdl.layers.sde_classifier((4,), 3, num_data=1),
-        lambda: bdl.Posterior.load(problems.ROOT / "tests/releases/0.1/draws/sde"),
-    ],
-)
-def test_what_stays_on_tensorflow_says_so(use):
-    with pytest.raises(NotImplementedError, match="KERAS_BACKEND=tensorflow"):
-        use()
-
-
 def test_none_of_this_imports_tensorflow():
     code = """
 import sys
@@ -279,7 +266,7 @@ sys.modules.update(tensorflow=None, tensorflow_probability=None)
 import pytest, tfp_bdl as bdl
 prediction = bdl.Prediction([[[0.0]]], bdl.likelihoods.Normal(1.0))
 assert round(prediction.interval(0.9)[1].item(), 3) == 1.645
-for use in (lambda: bdl.mcmc, lambda: bdl.sde, lambda: prediction.distribution):
+for use in (lambda: bdl.mcmc, lambda: prediction.distribution):
     with pytest.raises(ImportError, match="needs TensorFlow and TFP"):
         use()
 """

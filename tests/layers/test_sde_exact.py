@@ -56,20 +56,20 @@ def test_without_noise_there_is_no_kl():
     assert layer.losses and sum(layer.losses) == 0
 
 
-def loss_on_one_path(layer, x):
+def loss_on_one_path(layer, x, training):
     layer._noise_state.assign([0, 0])
-    return xp.total(xp.sin(layer(x))) + sum(layer.losses)
+    return xp.total(xp.sin(layer(x, training=training))) + sum(layer.losses)
 
 
-def flat_gradient(layer):
+def flat_gradient(layer, training=False):
     x = keras.Variable(np.array([[0.3, -0.5]]))
     gradients, _ = xp.gradient_in_variables(
-        lambda: (loss_on_one_path(layer, x + 0), None), [x, *layer.trainable_weights]
+        lambda: (loss_on_one_path(layer, x + 0, training), None), [x, *layer.trainable_weights]
     )
     return np.concatenate([np.ravel(gradient) for gradient in gradients])
 
 
-def slope_along(layer, direction):
+def slope_along(layer, direction, training):
     starts = [np.array([[0.3, -0.5]]), *(weight.numpy() for weight in layer.trainable_weights)]
     steps = np.split(direction, np.cumsum([start.size for start in starts])[:-1])
 
@@ -77,18 +77,20 @@ def slope_along(layer, direction):
         x, *values = (s + distance * d.reshape(s.shape) for s, d in zip(starts, steps, strict=True))
         for weight, value in zip(layer.trainable_weights, values, strict=True):
             weight.assign(value)
-        return loss_on_one_path(layer, x)
+        return loss_on_one_path(layer, x, training)
 
     return (at(1e-6) - at(-1e-6)) / 2e-6
 
 
 @pytest.mark.parametrize("mode", ["backprop", "reversible"])
-@pytest.mark.parametrize("estimator", ["standard", "full"])
-def test_gradients_equal_finite_differences(float64, mode, estimator):
+@pytest.mark.parametrize(("estimator", "training"), [("standard", False), ("full", True)])
+def test_gradients_equal_finite_differences(float64, mode, estimator, training):
     layer = sde_blocks.small_block(gradient=mode, kl_estimator=estimator)
-    gradient = flat_gradient(layer)
+    gradient = flat_gradient(layer, training)
     direction = np.random.default_rng(0).normal(size=gradient.size)
-    np.testing.assert_allclose(gradient @ direction, slope_along(layer, direction), rtol=1e-6)
+    np.testing.assert_allclose(
+        gradient @ direction, slope_along(layer, direction, training), rtol=1e-6
+    )
 
 
 def test_sticking_the_landing_freezes_only_phi_and_only_in_the_ito_term(float64):

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import tfp_bdl as bdl
+from tests import methods
 from tests import tensors as xp
-from tests.backends import only_tensorflow, tf
+from tests.backends import only_jax, only_tensorflow, tf
 from tests.sde_blocks import Field, block, constant, regression, small_block
 
 X, Y = regression()
@@ -121,6 +122,24 @@ def test_training_inside_a_recurrent_cell_is_refused():
     model = compiled(keras.layers.RepeatVector(3), keras.layers.RNN(Cell()))
     with pytest.raises(ValueError, match="must not be trained inside"):
         model.fit(X, Y, verbose=0)
+
+
+@only_jax
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient": "reversible"}, {"rtol": 0.1, "max_steps": 50}]
+)
+def test_training_on_two_devices_is_that_on_one(options):
+    def trained(distribution):
+        with distribution.scope():
+            model = keras.Sequential([keras.Input((2,)), small_block(num_data=len(X), **options)])
+            model.compile(keras.optimizers.SGD(0.1), bdl.likelihoods.Normal(1.0))
+            start = model.get_weights()[0]
+            model.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+        return model.get_weights()[0] - start
+
+    moved = trained(methods.mirrored(2))
+    assert np.abs(moved).max() > 1e-3
+    np.testing.assert_allclose(moved, trained(methods.mirrored(1)), atol=1e-5)
 
 
 def test_a_draw_is_one_function_and_leaves_the_model_alone():

@@ -77,8 +77,6 @@ def test_every_optimizer_and_layer_has_a_case_for_the_next_release():
 @reads_configs
 @stored("models/*.keras")
 def test_a_saved_model_predicts_and_trains_on(path):
-    if path.stem.startswith("SDE"):
-        backends.require_tensorflow()
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)  # Keras only warns of an optimizer's misfit.
         model = keras.saving.load_model(path)
@@ -96,8 +94,6 @@ def test_a_saved_model_predicts_and_trains_on(path):
 @reads_configs
 @stored("draws/*/")
 def test_keys_name_the_same_draws_also_once_saved_again(path, tmp_path):
-    if path.name == "sde":
-        backends.require_tensorflow()
     posterior = bdl.Posterior.load(path)
     posterior.save(tmp_path)
     for each in (posterior, bdl.Posterior.load(tmp_path)):

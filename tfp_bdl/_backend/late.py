@@ -2,7 +2,7 @@
 
 import importlib
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 
@@ -55,22 +55,7 @@ def broadcast_distribution(distribution: Any, batch_shape: tuple[int, ...]) -> A
 
 def require_tensorflow(feature: str) -> None:
     if not ON_TENSORFLOW:
-        _refuse(feature)
-
-
-def stand_in(package: str, name: str) -> Any:
-    """Replaces a class that needs TensorFlow. Making it, or loading a saved one, raises."""
-
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        _refuse(f"`{package}.{name}`")
-
-    methods = dict.fromkeys(("__new__", "from_config", "get_config", "prepare"), refuse)
-    made = type(name, (), methods | {"__module__": package, "__doc__": "Needs TensorFlow."})
-    return keras.saving.register_keras_serializable(package)(made)
-
-
-def _refuse(feature: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{feature} runs only on Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow before "
-        f"importing Keras. Received: backend={keras.backend.backend()!r}"
-    )
+        raise NotImplementedError(
+            f"{feature} runs only on Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow "
+            f"before importing Keras. Received: backend={keras.backend.backend()!r}"
+        )

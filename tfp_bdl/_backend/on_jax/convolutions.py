@@ -76,6 +76,6 @@ def _channels_last(
         moved(inputs, dimension_numbers.lhs_spec, of_images),
         moved(kernel, dimension_numbers.rhs_spec, of_kernel),
         dimension_numbers=jax.lax.ConvDimensionNumbers(of_images, of_kernel, of_images),
-        **rest | {"out_sharding": None},
+        **rest,
     )
     return moved(outputs, of_images, dimension_numbers.out_spec)
