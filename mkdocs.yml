@@ -87,6 +87,7 @@ nav:
   - Changelog: changelog.md
   - Measurements:
       - Benchmarks: benchmarks.md
+      - The papers' claims: claims.md
       - The methods compared: comparison.md
       - Tables: measurements/tables.md
       - The samplers: measurements/samplers.md

@@ -11,18 +11,14 @@ from tests.sde_blocks import Field, block, constant
 
 def passes(layer, count, size, **options):
     """The outputs at zero of `count` passes, each with its own noise."""
-    weights, (kl_weight, state) = (
-        [v.value + 0 for v in each]
+    weights, state = (
+        [variable.value + 0 for variable in each]
         for each in (layer.trainable_variables, layer.non_trainable_variables)
     )
-    run = xp.graph(
-        lambda state: layer.stateless_call(
-            weights, [kl_weight, state], xp.zeros([1, size]), **options
-        )
-    )
+    run = xp.graph(lambda at: layer.stateless_call(weights, at, xp.zeros([1, size]), **options))
     found = []
     for _ in range(count):
-        outputs, (_, state) = run(state)
+        outputs, state = run(state)
         found.append(outputs[0])
     return np.array(found)
 
@@ -58,6 +54,7 @@ def test_the_noise_has_its_variance_on_every_grid():
     np.testing.assert_allclose(passes(layer, 8, 20_000, training=True).var(1), variance, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_an_accurate_solve_spoils_only_a_network_that_was_trained_on_one_grid():
     x = np.linspace(-2, 2, 64, dtype="float32")[:, None]
 
@@ -66,14 +63,13 @@ def test_an_accurate_solve_spoils_only_a_network_that_was_trained_on_one_grid():
         options = {"sigma": 0, "num_steps": 4, "random_steps": random_steps, "augment": 1}
         layer = bdl.layers.SDEBNN(bdl.layers.dense_dynamics(2, units=[32]), num_data=64, **options)
         model = keras.Sequential([keras.Input((1,)), layer, keras.layers.Dense(1)])
-        rate = keras.optimizers.schedules.CosineDecay(0.05, 2000)
+        rate = keras.optimizers.schedules.CosineDecay(0.05, 800)
         model.compile(keras.optimizers.Adam(rate), "mse", jit_compile=True)
-        model.fit(np.tile(x, (2000, 1)), np.tile(np.sin(2 * x), (2000, 1)), 64, verbose=0)
+        model.fit(np.tile(x, (800, 1)), np.tile(np.sin(2 * x), (800, 1)), 64, verbose=0)
         accurate = bdl.layers.with_solver(model, num_steps=32, method="shark")
         return np.std(accurate.predict_on_batch(x) - np.sin(2 * x))
 
     errors = [error_of_accurate_solve(flag) for flag in (True, False)]
-    print(errors)
     assert errors[0] < errors[1] / 2
 
 

@@ -337,7 +337,8 @@ class SDEBNN(VariationalLayer):
         if last and last.trace == compiling.current_trace():
             # A function that is already traced calls the layer without running `call`. An eager
             # call's KL is therefore out of date if the layer has drawn another key since.
-            if not ops.has_value(last.key) or ops.all(last.key == self._last_key()):
+            is_current = ops.all(last.key == self._last_key())
+            if not ops.has_value(is_current) or is_current:
                 return last.kl
         elif last and compiling.is_in_control_flow_of(last.trace, compiling.current_trace()):
             raise ValueError(

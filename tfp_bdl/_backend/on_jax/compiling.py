@@ -118,7 +118,7 @@ def current_trace() -> Any:
 
 def is_tracing() -> bool:
     """Whether any of JAX's transformations is running."""
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         untransformed = current_trace()
     return current_trace() != untransformed
 
