@@ -54,23 +54,19 @@ def test_the_noise_has_its_variance_on_every_grid():
     np.testing.assert_allclose(passes(layer, 8, 20_000, training=True).var(1), variance, rtol=0.05)
 
 
-@pytest.mark.slow
-def test_an_accurate_solve_spoils_only_a_network_that_was_trained_on_one_grid():
-    x = np.linspace(-2, 2, 64, dtype="float32")[:, None]
+@pytest.mark.parametrize(("random_steps", "accurate_output"), [(True, 1), (False, 0.38)])
+def test_only_one_grid_lets_a_network_rely_on_its_first_step(random_steps, accurate_output):
+    """One weight acts at time 0 alone, which in the equation itself has no effect."""
 
-    def error_of_accurate_solve(random_steps):
-        keras.utils.set_random_seed(0)
-        options = {"sigma": 0, "num_steps": 4, "random_steps": random_steps, "augment": 1}
-        layer = bdl.layers.SDEBNN(bdl.layers.dense_dynamics(2, units=[32]), num_data=64, **options)
-        model = keras.Sequential([keras.Input((1,)), layer, keras.layers.Dense(1)])
-        rate = keras.optimizers.schedules.CosineDecay(0.05, 800)
-        model.compile(keras.optimizers.Adam(rate), "mse", jit_compile=True)
-        model.fit(np.tile(x, (800, 1)), np.tile(np.sin(2 * x), (800, 1)), 64, verbose=0)
-        accurate = bdl.layers.with_solver(model, num_steps=32, method="shark")
-        return np.std(accurate.predict_on_batch(x) - np.sin(2 * x))
+    def rates(weight, state, time):
+        return 4 * weight[0] * keras.ops.cast(time == 0, "float32") + weight[1]
 
-    errors = [error_of_accurate_solve(flag) for flag in (True, False)]
-    assert errors[0] < errors[1] / 2
+    options = {"sigma": 0, "num_steps": 4, "method": "euler", "random_steps": random_steps}
+    model = keras.Sequential([layer := block(Field(rates, [0, 0]), drift=(), **options)])
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 600)), "mse")
+    model.fit(np.zeros((600, 1)), np.ones((600, 1)), batch_size=1, verbose=0)
+    found = float(layer.dynamics.weight[1]) * (1 - 1 / np.e)  # The integral of w(0) exp(-t).
+    assert found == pytest.approx(accurate_output, abs=0.12)
 
 
 def test_the_setting_is_saved_and_a_file_without_it_trains_as_it_did():
