@@ -8,7 +8,7 @@ JOBS ?= 2
 PARTS := sde+mcmc posterior optimizers+diagnostics inference callbacks+backend
 SLOW_PARTS := examples+test_docs releases+distribute
 OLDEST_PARTS := callbacks+distribute optimizers+releases backend+posterior
-JAX_PARTS := posterior+layers callbacks+releases inference+backend
+JAX_PARTS := sde posterior layers callbacks+releases inference+backend
 patterns_of = $(patsubst %,tests/%%,$(subst +, ,$(1)))
 # The arguments are the command, the tests and the parts.
 in_parts = $(MAKE) -s -k -j$(JOBS) $(if $(filter output-sync,$(.FEATURES)),-O) RUN="$(1)" \
@@ -42,9 +42,12 @@ ON_JAX := tests/model/test_apply.py tests/tables/test_estimators.py \
 	tests/backend/test_jax.py tests/examples/test_check_device.py \
 	$(addprefix tests/distribute/test_,jax_fit.py processes.py) \
 	$(addprefix tests/inference/test_,datasets.py groups.py) \
-	tests/posterior/test_on_a_device.py \
+	tests/posterior/test_on_a_device.py tests/examples/test_recipes.py \
+	$(addprefix tests/backend/test_,convolutions.py linear_algebra.py) \
+	$(addprefix tests/sde/test_,solve.py noise.py gradients.py noise_gradients.py kl.py on_jax.py) \
+	$(addprefix tests/layers/test_sde_,exact.py in_keras.py random_steps.py) \
 	tests/releases/test_files.py tests/initializers/test_exact.py tests/layers/test_mean_field.py \
-	$(addprefix tests/optimizers/test_,exact_posteriors.py automatic.py sampler.py vsgd.py) \
+	$(addprefix tests/optimizers/test_,exact_posteriors.py automatic.py sampler.py sgfs.py vsgd.py) \
 	$(addprefix tests/callbacks/test_,collector.py conflicts.py resume.py swag.py) \
 	$(addprefix tests/inference/test_,exact.py laplace.py) tests/optimizers/test_short_batches.py \
 	$(addprefix tests/posterior/test_,as_model.py prediction.py store.py) \

@@ -17,7 +17,7 @@ SOLVERS = {
     "Euler, 2 steps": {"num_steps": 2, "method": "euler"},
     "Euler, 3 steps": {"num_steps": 3, "method": "euler"},
     "ShARK, 3 steps": {"num_steps": 3, "method": "shark"},
-    "ShARK, 6 steps": {"num_steps": 6, "method": "shark"},
+    "Euler, 20 steps": {"num_steps": 20, "method": "euler"},
     "rtol=0.1": {"rtol": 0.1, "method": "shark"},
     "rtol=0.02": {"rtol": 0.02, "method": "shark"},
 }
@@ -25,6 +25,8 @@ SOLVERS = {
 
 def scores_by_solver(path, x, y, num_draws):
     model, found = keras.saving.load_model(path), []
+    if isinstance(model.layers[-1], keras.layers.Dense):  # The network without noise.
+        num_draws = 1
     for name, settings in SOLVERS.items():
         solved = bdl.layers.with_solver(model, **settings)
         posterior = bdl.Posterior.from_model(solved, num_draws=num_draws, seed=0)
