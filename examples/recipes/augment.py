@@ -1,8 +1,9 @@
-"""From a decoded image to a network's input. Each augmentation is a pure function of its seed."""
+"""From an image of TFDS to a network's input. Each augmentation is a pure function of its seed."""
 
 import tensorflow as tf
 
-_PADDING = 4
+from examples.recipes import sources
+
 _CENTRAL_SHARE = 224 / 256
 
 
@@ -12,10 +13,11 @@ def unchanged(image, side, seed=None):
 
 
 def shift_and_flip(image, side, seed):
-    """CIFAR's usual one: a crop of the image padded with four black pixels, mirrored or not."""
+    """CIFAR's usual one: a crop of the image padded with black pixels, mirrored or not."""
     crop_seed, flip_seed = tf.unstack(tf.random.split(seed))
     image = unchanged(image, side)
-    padded = tf.pad(image, [[_PADDING, _PADDING], [_PADDING, _PADDING], [0, 0]])
+    most = sources.largest_shift(side)
+    padded = tf.pad(image, [[most, most], [most, most], [0, 0]])
     cropped = tf.image.stateless_random_crop(padded, image.shape, crop_seed)
     return tf.image.stateless_random_flip_left_right(cropped, flip_seed)
 

@@ -9,6 +9,7 @@ from keras import layers
 import tfp_bdl as bdl
 
 _VGG16 = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # Filters and convolutions.
+_MEAN_FIELD_VGG16 = ((32, 2), (64, 2), (128, 2), (256, 3), (256, 3))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,17 +72,17 @@ def convmixer(shape, num_classes, size):
 
 
 def mean_field_vgg16(shape, num_classes, size, *, num_data):
-    """Without BatchNorm, and with all three dense layers."""
-    hidden = {"activation": "relu", "num_data": num_data}
-    convolution = functools.partial(bdl.layers.MeanFieldConv2D, padding="same", **hidden)
+    """As I-BLM's authors build it: 12 convolutions and a dense layer, with no bias or BatchNorm."""
+    options = {"use_bias": False, "num_data": num_data}
+    convolution = functools.partial(
+        bdl.layers.MeanFieldConv2D, padding="same", activation="relu", **options
+    )
     stack = [keras.Input(shape)]
-    for filters, count in size.blocks(_VGG16):
+    for filters, count in size.blocks(_MEAN_FIELD_VGG16):
         stack += [convolution(size.filters(filters), 3) for _ in range(count)]
         stack.append(layers.MaxPooling2D(padding="same"))
-    stack.append(layers.Flatten())
-    stack += [bdl.layers.MeanFieldDense(size.filters(512), **hidden) for _ in range(2)]
-    head = bdl.layers.MeanFieldDense(num_classes, num_data=num_data, dtype="float32")
-    return keras.Sequential([*stack, head])
+    head = bdl.layers.MeanFieldDense(num_classes, dtype="float32", **options)
+    return keras.Sequential([*stack, layers.Flatten(), head])
 
 
 def _residual_plan(*blocks_per_stage):

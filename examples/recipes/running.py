@@ -1,86 +1,118 @@
-"""What the recipes share: their flags, their devices, resumable training and the report."""
+"""One resumable run of one method, and how a recipe describes its methods."""
 
-import argparse
+import dataclasses
+import functools
 import json
 import sys
-from pathlib import Path
+from collections.abc import Callable
 
 import keras
-import tensorflow as tf
 
 import tfp_bdl as bdl
-from examples.recipes import loader, networks
+from examples.recipes import devices, flags, loader, networks
+
+_MOST_HELD_OUT = 5000
 
 
-def make_parser(description, *, dataset):
-    """The shared flags. Those that are left out take the recipe's settings; see `Run`."""
-    parser = argparse.ArgumentParser(description=description)
-    add = parser.add_argument
-    add("--output", type=Path, required=True, help="for this run alone; run again to resume")
-    add("--dataset", choices=loader.TRAINABLE, default=dataset)
-    add("--data-dir", help="where the set was prepared (default: TFDS's own)")
-    add("--strategy", choices=("one", "mirrored", "multi_worker", "tpu"), default="one")
-    add("--tpu", default="local", help="the TPU's name (default: this TPU VM's own)")
-    add("--precision", choices=("float32", "mixed_bfloat16"), help="default: bfloat16 on a TPU")
-    add("--epochs", type=_count)
-    add("--batch-size", type=_count, help="over all replicas")
-    add("--learning-rate", type=float)
-    add("--steps-per-execution", type=_count, default=1, help="a TPU wants dozens")
-    add("--seed", type=int, default=0, help="give independent chains different ones")
-    add("--verbose", type=int, choices=(0, 1, 2), default=2)
-    trial = parser.add_argument_group("shrinking the run, for a trial").add_argument
-    trial("--steps-per-epoch", type=_count)
-    trial("--test-batches", type=_count)
-    trial("--image-size", type=_count)
-    trial("--width", type=float, default=1.0, help="multiplies the network's filters")
-    trial("--max-blocks", type=_count, help="builds only the network's first blocks")
-    return parser
+@dataclasses.dataclass(frozen=True)
+class Method:
+    name: str
+    train: Callable  # From a `Run` to a posterior.
+    learning_rate: float
+    published: str | None = None
+    tuned_as: str | None = None  # The method whose tuned rate this one takes.
 
 
-def make_strategy(name, tpu):
-    if name == "tpu":
-        return tf.distribute.TPUStrategy(
-            tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu)
-        )
-    if name == "multi_worker":
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if name == "mirrored":
-        return tf.distribute.MirroredStrategy()
-    return tf.distribute.get_strategy()
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A paper's experiment.
+
+    Attributes:
+        methods: The paper's own, and then its baselines.
+        epochs: Of the full run, or a function from the steps in an epoch to that.
+        least_epochs: `--minutes` drops training examples before it goes below this.
+        epoch_multiple: `--minutes` chooses a multiple of this.
+        score: From a posterior and a dataset to scores by name.
+        other_sets: The names of more test sets.
+    """
+
+    methods: list[Method]
+    epochs: int | Callable
+    least_epochs: int
+    epoch_multiple: int = 1
+    score: Callable = bdl.Posterior.evaluate
+    other_sets: tuple[str, ...] = ()
+
+
+class Experiment:
+    """What a recipe's runs share: the devices and the data."""
+
+    def __init__(self, recipe, args):
+        self.recipe, self.devices = recipe, devices.start(args.strategy, args.tpu)
+        if args.batch_size % self.devices.replicas:
+            sys.exit(f"--batch-size must be a multiple of the {self.devices.replicas} replicas.")
+        usual = "mixed_bfloat16" if args.strategy == "tpu" else "float32"
+        keras.config.set_dtype_policy(args.precision or usual)
+        self.open = functools.cache(functools.partial(loader.open_images, data_dir=args.data_dir))
 
 
 class Run:
-    """One run of a recipe. `settings` fill in the flags that were left out."""
+    """With `validates`, the last training images are held out, and scored instead of the test set.
 
-    def __init__(self, args, **settings):
-        vars(args).update({k: v for k, v in settings.items() if getattr(args, k, None) is None})
-        self.args, self.size = args, networks.Size(args.width, args.max_blocks)
-        self.strategy = make_strategy(args.strategy, args.tpu)  # Before TensorFlow starts.
-        if args.batch_size % (replicas := self.strategy.num_replicas_in_sync):
-            sys.exit(f"--batch-size must be a multiple of the {replicas} replicas.")
-        keras.utils.set_random_seed(args.seed)
-        usual = "mixed_bfloat16" if args.strategy == "tpu" else "float32"
-        keras.config.set_dtype_policy(args.precision or usual)
-        self.data = self.open(args.dataset)
-        self.num_data = self.data.num_data
+    Attributes:
+        notes: What the method adds to its result, besides the scores.
+        callbacks: They come before the method's own in `fit`.
+    """
+
+    def __init__(self, experiment, args, *, validates=False):
+        self._recipe, self.scope = experiment.recipe, experiment.devices.scope
+        self.size = networks.Size(args.width or 1.0, args.max_blocks)
+        self.data = experiment.open(args.dataset, side=args.image_size)
+        self.available = self.data.num_data
+        held_out = min(_MOST_HELD_OUT, max(1, self.available // 10)) if validates else 0
+        self.num_data = min(args.train_examples or self.available, self.available - held_out)
+        if self.num_data < self.available:
+            self.data = self.data.subset(self.num_data, held_out=held_out)
+        # Opened now, so that a missing one is reported before the training and not after.
+        others = () if validates else self._recipe.other_sets
+        self._test_sets = {args.dataset: self.data}
+        self._test_sets |= {name: experiment.open(name, side=args.image_size) for name in others}
+
         whole = self.num_data // args.batch_size
         steps = min(args.steps_per_epoch or whole, whole)
         self.steps_per_epoch = steps - steps % args.steps_per_execution
         if not self.steps_per_epoch:
             sys.exit("An epoch must hold --steps-per-execution batches of --batch-size.")
+        epochs = self._recipe.epochs
+        epochs = epochs(self.steps_per_epoch) if callable(epochs) else epochs
+        self.args = flags.filled(args, epochs=epochs)
+        self.steps = self.args.epochs * self.steps_per_epoch
+        self.backup = bdl.callbacks.BackupAndRestore(args.output / "backup")
+        self.notes, self.callbacks = {}, []
 
-    def open(self, name):
-        try:
-            return loader.Images(name, self.args.data_dir, side=self.args.image_size)
-        except loader.MissingDatasetError as error:
-            sys.exit(str(error))
+    def train_and_score(self, method):
+        """Scores on every worker, so that none leaves before the others are done."""
+        args = self.args = flags.filled(self.args, learning_rate=method.learning_rate)
+        keras.utils.set_random_seed(args.seed)
+        self.posterior = method.train(self)
+        scores = {
+            name: self._recipe.score(
+                self.posterior,
+                images.test(args.batch_size, args.test_batches),
+                verbose=int(args.verbose == 1),
+            )
+            for name, images in self._test_sets.items()
+        }
+        if bdl.distribute.is_chief(self.model):
+            write_json(args.output / "scores.json", scores)
+        return {"scores": scores, "draws": len(self.posterior), **self.notes}
 
-    def batches(self, **options):
-        args = self.args
-        return self.data.train(args.batch_size, self.steps_per_epoch, seed=args.seed, **options)
+    def one_pass(self, *, augments=True):
+        """The same images, wherever the run has resumed."""
+        return self.data.one_pass(self.args.batch_size, seed=self.args.seed, augments=augments)
 
     def compile(self, model, optimizer):
-        """Call it in the strategy's scope."""
+        """Call it in the run's `scope`."""
         likelihood, steps = bdl.likelihoods.Categorical(), self.args.steps_per_execution
         model.compile(
             optimizer, likelihood, metrics=likelihood.metrics(), steps_per_execution=steps
@@ -88,14 +120,15 @@ class Run:
         self.model = bdl.distribute.prepare(model)
 
     def fit(self, *callbacks, augments=True):
-        backup = bdl.callbacks.BackupAndRestore(self.args.output / "backup")
+        args = self.args
+        order = {"seed": args.seed, "initial_epoch": self.backup.initial_epoch}
         self.model.fit(
-            self.batches(initial_epoch=backup.initial_epoch, augments=augments),
-            epochs=self.args.epochs,
+            self.data.train(args.batch_size, self.steps_per_epoch, augments=augments, **order),
+            epochs=args.epochs,
             steps_per_epoch=self.steps_per_epoch,
-            callbacks=[*callbacks, backup],
+            callbacks=[*self.callbacks, *callbacks, self.backup],
             shuffle=False,
-            verbose=self.args.verbose,
+            verbose=args.verbose,
         )
 
     def save_draws(self, num_draws):
@@ -105,25 +138,14 @@ class Run:
             posterior.save(self.args.output / "samples", overwrite=True)
         return posterior
 
-    def report(self, posterior, published, other_sets=None):
-        """Scores the posterior on every worker, so that none leaves before the others are done."""
-        scores = {
-            name: posterior.evaluate(
-                images.test(self.args.batch_size).take(self.args.test_batches or -1),
-                verbose=int(self.args.verbose == 1),
-            )
-            for name, images in {self.args.dataset: self.data, **(other_sets or {})}.items()
-        }
-        if bdl.distribute.is_chief(self.model):
-            (self.args.output / "scores.json").write_text(json.dumps(scores, indent=1))
-            for name, found in scores.items():
-                print(f"This run, {name}:", ", ".join(f"{k} {v:.4f}" for k, v in found.items()))
-            if published:
-                print(f"Published by the method's authors, not measured here: {published}")
-        return scores
+
+def write_json(path, value):
+    """A kill leaves the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(value, indent=1))
+    partial.replace(path)
 
 
-def _count(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be positive, not {text}")
-    return int(text)
+def read_json(path):
+    return json.loads(path.read_text()) if path.exists() else None
