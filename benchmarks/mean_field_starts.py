@@ -1,36 +1,26 @@
-"""Held-out NLL and error against time, the initialisation's included, for every start.
+"""Held-out NLL and error against time, for I-BLM's variants and the layers' default start.
 
-Times are CPU seconds, which on one core are wall time. Scoring and tracing the training step, which
-are the same for every start, are left out. Every start gets the same time, which `--scale`
-multiplies; 0 scores only the untrained networks.
+The recipe `examples.recipes.iblm` compares I-BLM with its paper's baselines.
+
+Times are CPU seconds, and include the start's own. Scoring and tracing the training step, which are
+the same for every start, are left out. Every start gets the same time, which `--scale` multiplies;
+0 scores only the untrained networks.
 """
 
 import argparse
-import json
 import time
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
-from matplotlib.figure import Figure
 
 import tfp_bdl as bdl
 from benchmarks import common
 from tfp_bdl import initializers
 from tfp_bdl._model import ModelFunction
 
-STARTS = (
-    "iblm",
-    "literal",
-    "he",
-    "map",
-    "lsuv",
-    "orthogonal",
-    "xavier",
-    "heuristic",
-    "uninformative",
-)
+STARTS = ("iblm", "literal", "he")
 IBLM_OPTIONS = {
     "iblm": {},
     "literal": {"literal": True, "batch_size": 128},
@@ -100,7 +90,6 @@ class Runs:
         self.model.make_train_function()
         # What `Posterior` runs, traced only once.
         self.function = tf.function(ModelFunction(self.model).forward)
-        self.iblm_seconds = {}
         self.stock_step_seconds = step_seconds(stock, likelihood, train)
 
     def convert(self, seed):
@@ -117,23 +106,6 @@ class Runs:
         for variable in self.model.optimizer.variables:
             if variable.name != "learning_rate":
                 variable.assign(tf.zeros(variable.shape, variable.dtype))
-
-    def start(self, name, seed):
-        model, (x, y) = self.model, self.train
-        if name in IBLM_OPTIONS:
-            initializers.iblm(model, x, y, seed=seed, verbose=0, **IBLM_OPTIONS[name])
-        elif name == "map":
-            initializers.map_estimate(model, x, y, steps=self.map_steps(seed), seed=seed)
-        elif name == "lsuv":
-            initializers.lsuv(model, x, seed=seed)
-        elif name == "orthogonal":
-            initializers.orthogonal(model, seed=seed)
-        elif name != "he":
-            getattr(initializers, name)(model)
-
-    def map_steps(self, seed):
-        """As many as the stock network takes in I-BLM's time: MAP's tracing is free."""
-        return max(1, round(self.iblm_seconds[seed] / self.stock_step_seconds))
 
     def score(self):
         """Of the mixture over draws of the weights."""
@@ -161,12 +133,9 @@ class Runs:
         self.model.train_function(iterator)  # The first call traces.
         self.reset(seed)
         clock = time.process_time()
-        self.start(name, seed)
+        if name != "he":
+            initializers.iblm(self.model, *self.train, seed=seed, verbose=0, **IBLM_OPTIONS[name])
         seconds, rows, step = time.process_time() - clock, [], 0
-        if name == "iblm":
-            self.iblm_seconds[seed] = seconds
-        elif name == "map":
-            seconds = self.iblm_seconds[seed]
         rows.append([step, seconds, *self.score()])
         for checkpoint in checkpoints:
             clock = time.process_time() - seconds
@@ -187,20 +156,6 @@ def report(name, curves):
     print(f"  {name:14}", " | ".join(cells), flush=True)
 
 
-def draw(results, path):
-    figure = Figure(figsize=(4 * len(results), 6), layout="constrained")
-    grid = figure.subplots(2, len(results), squeeze=False)
-    for column, (problem, by_start) in zip(grid.T, results.items(), strict=True):
-        for name, curves in by_start.items():
-            _, seconds, *scores = np.mean(curves, axis=0).T
-            for axes, values in zip(column, scores, strict=True):
-                axes.plot(seconds, values, marker="o", label=name)
-        column[0].set(title=problem, ylabel="NLL", yscale="log")
-        column[1].set(xlabel="seconds", ylabel="error, or RMSE", yscale="log")
-    grid[0, 0].legend()
-    figure.savefig(path, dpi=150)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", choices=CHECKPOINTS)
@@ -211,27 +166,19 @@ def main():
     parser.add_argument("--examples", type=int, help="score on this many (default: all)")
     parser.add_argument("--validation", action="store_true", help="hold out training images")
     parser.add_argument("--uci", type=Path, help="folder of power.npz")
-    parser.add_argument("--output", type=Path, default=Path("figures/mean_field_starts"))
     common.add_fashion_mnist_argument(parser)
     args = parser.parse_args()
     if "power" in args.problems and args.uci is None:
         parser.error("power needs --uci")
-    if "map" in args.starts and "iblm" not in args.starts[: args.starts.index("map")]:
-        parser.error("map must come after iblm, whose time it is given")
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    results = {}
     for problem in args.problems:
         keras.utils.set_random_seed(0)
-        runs, results[problem] = Runs(*load(problem, args), args), {}
+        runs = Runs(*load(problem, args), args)
         checkpoints = [seconds * args.scale for seconds in CHECKPOINTS[problem] if args.scale]
         epoch = runs.stock_step_seconds * len(runs.train[0]) / BATCH_SIZE
         print(f"{problem} (NLL / error); an epoch of the stock network takes {epoch:.1f} s")
         for name in args.starts:
             curves = [runs.curve(name, seed, checkpoints) for seed in range(args.seeds)]
-            results[problem][name] = curves
             report(name, curves)
-            args.output.with_suffix(".json").write_text(json.dumps(results))
-    draw(results, args.output.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""VSGD against Adam, AdamW and momentum SGD on Fashion-MNIST, by the protocol of its paper.
+"""VSGD's variants and prior strengths on Fashion-MNIST. Its recipe compares it with Adam.
 
-Each optimizer gets the same search for a learning rate, judged on validation images. That rate is
+Each variant gets the same search for a learning rate, judged on validation images. That rate is
 then run with three new seeds and scored on the test set, as is VSGD at other prior strengths.
 """
 
@@ -15,12 +15,13 @@ from keras import layers
 
 import tfp_bdl as bdl
 from benchmarks import common
+from examples.recipes.comparing import search
 
 BATCH_SIZE = 64
 STEPS_PER_STAGE = 400  # There are three stages, and the learning rate halves between them.
 WEIGHT_DECAY = 0.01
 SEARCH_SEED, TEST_SEEDS = 0, (1, 2, 3)
-TRIALS, STRIDE = 5, 2.5
+TRIALS = 5
 PRIOR_STRENGTHS = (1e-10, 1e-6, 1e-3)  # Besides the default.
 
 published_vsgd = functools.partial(bdl.optimizers.VSGD, max_variance_ratio=None)
@@ -31,9 +32,6 @@ OPTIMIZERS = {
     "published-decay": lambda: published_vsgd(0.01, weight_decay=WEIGHT_DECAY),
     "published": lambda: published_vsgd(0.01),
     "constant": lambda: bdl.optimizers.ConstantVSGD(0.01),
-    "adam": lambda: keras.optimizers.Adam(0.01),
-    "adamw": lambda: keras.optimizers.AdamW(0.01, weight_decay=WEIGHT_DECAY),
-    "sgd": lambda: keras.optimizers.SGD(0.05, momentum=0.9),
 }
 
 
@@ -111,24 +109,6 @@ class Trainer:
         return 100 * np.mean(logits.argmax(axis=1) == y)
 
 
-def search(score, start):
-    """`{rate: score}`: strides on while the best rate is at an end, else looks closer to it."""
-    scores = {rate: score(rate) for rate in (start / STRIDE, start)}
-    while len(scores) < TRIALS:
-        rates, best = sorted(scores), max(scores, key=scores.get)
-        if best == rates[0]:
-            rate = best / STRIDE
-        elif best == rates[-1]:
-            rate = best * STRIDE
-        else:
-            place = rates.index(best)
-            neighbours = rates[place - 1], rates[place + 1]
-            widest = max(neighbours, key=lambda r: (round(abs(math.log(r / best)), 3), scores[r]))
-            rate = math.sqrt(best * widest)
-        scores[rate] = score(rate)
-    return dict(sorted(scores.items()))
-
-
 def report_test(name, trainer, rate, test):
     scores = [trainer.accuracy(rate, seed, test) for seed in TEST_SEEDS]
     summary = f"{np.mean(scores):.2f} +- {np.std(scores, ddof=1):.2f}"
@@ -138,7 +118,7 @@ def report_test(name, trainer, rate, test):
 def evaluate(name, make_trainer, validation, test):
     trainer = make_trainer(OPTIMIZERS[name]())
     score = functools.partial(trainer.accuracy, seed=SEARCH_SEED, held_out=validation)
-    scores = search(score, float(trainer.model.optimizer.learning_rate))
+    scores = search(score, float(trainer.model.optimizer.learning_rate), TRIALS)
     best = max(scores, key=scores.get)
     tried = ", ".join(f"{rate:.2g}: {value:.2f}" for rate, value in scores.items())
     edge = " (the best is at an end)" if best in (min(scores), max(scores)) else ""

@@ -8,7 +8,7 @@ from examples.recipes import flags, reporting, running, scaling, sources
 
 _STRIDE = 2.5
 # A finished run is used again if all its other flags are the same.
-_WITHOUT_EFFECT = {"output", "data_dir", "verbose", "minutes", "seeds", "tune", "starts"}
+_WITHOUT_EFFECT = {"output", "verbose", "minutes", "seeds", "tune", "starts"}
 
 
 def main(recipe, args):

@@ -32,6 +32,7 @@ def scaled(experiment, args):
     if stored:
         return flags.filled(args, **stored)
     recipe = experiment.recipe
+    recipe = dataclasses.replace(recipe, least_epochs=args.epochs or recipe.least_epochs)
     side = experiment.open(args.dataset, side=args.image_size).shape[0]
     tuned = sum(not method.tuned_as for method in recipe.methods)
     runs = len(recipe.methods) * args.seeds + tuned * (args.tune or 0)
@@ -48,8 +49,9 @@ def scaled(experiment, args):
             break
     if seconds < 0:
         print(f"Compiling the {runs} runs takes {runs * cost.fixed / 60:.1f} minutes by itself.")
-    running.write_json(path, plan)
-    return flags.filled(args, **plan)
+    args = flags.filled(args, **plan)
+    running.write_json(path, {name: getattr(args, name) for name in plan})
+    return args
 
 
 def lengths(recipe, full, cost, seconds):
@@ -59,6 +61,7 @@ def lengths(recipe, full, cost, seconds):
     test_batches = max(1, int(_SHARE_FOR_SCORING * seconds / per_test_batch))
     steps = int((1 - _SHARE_FOR_SCORING) * seconds / cost.step)
     fewest = _FEWEST_CALLS_PER_EPOCH * args.steps_per_execution
+    fewest = full.steps_per_epoch if args.train_examples else fewest
     per_epoch = min(full.steps_per_epoch, max(fewest, steps // recipe.least_epochs))
     epochs = min(args.epochs, max(multiple, steps // per_epoch // multiple * multiple))
     examples = per_epoch * args.batch_size if per_epoch < full.steps_per_epoch else None

@@ -1,5 +1,6 @@
 """Each recipe for a few steps on arrays, on either backend."""
 
+import itertools
 import json
 
 import keras
@@ -19,7 +20,7 @@ from examples.recipes import (
     vsgd,
 )
 from tests import methods
-from tests.backends import ON_JAX
+from tests.backends import ON_JAX, only_tensorflow
 
 pytestmark = pytest.mark.slow
 
@@ -183,12 +184,14 @@ def test_the_resnets_have_their_known_sizes(name, side, classes, count):
 
 
 def test_the_mean_field_vgg_has_the_authors_layers():
-    model = networks.mean_field_vgg16((32, 32, 3), 10, networks.Size(), num_data=50_000)
+    with keras.StatelessScope(initialize_variables=False):
+        model = networks.mean_field_vgg16((32, 32, 3), 10, networks.Size(), num_data=50_000)
     shapes = [tuple(layer.kernel.shape) for layer in model.layers if layer.weights]
-    assert [shape[-1] for shape in shapes] == [32, 32, 64, 64, 128, 128, *[256] * 6, 10]
-    assert sum(map(np.prod, shapes)) == 3_534_176
+    widths = itertools.pairwise([3, 32, 32, 64, 64, 128, 128, *[256] * 6])
+    assert shapes == [*((3, 3, *pair) for pair in widths), (256, 10)]
 
 
+@only_tensorflow  # On JAX, calling them eagerly compiles each operation.
 @pytest.mark.parametrize("name", ["convmixer", "resnext18"])
 def test_vsgds_other_networks_run(name):
     model = getattr(networks, name)((8, 8, 3), 5, networks.Size(0.03, 2))
