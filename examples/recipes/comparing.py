@@ -73,11 +73,8 @@ def _tune(experiment, args, method):
     def accuracy(rate):
         # A seed that no scored run has, so that its luck is not chosen along with the rate.
         own = flags.replaced(args, learning_rate=rate, seed=args.seed + 1000)
-        try:
-            result = _result(experiment, own, method, f"rate-{rate:g}", validates=True)
-        except FloatingPointError:  # This rate diverged.
-            return 0.0
-        return result["scores"][args.dataset]["accuracy"]
+        result = _result(experiment, own, method, f"rate-{rate:g}", validates=True)
+        return result["scores"][args.dataset]["accuracy"] if result["scores"] else 0.0
 
     return search(accuracy, args.learning_rate or method.learning_rate, args.tune)
 
@@ -89,7 +86,12 @@ def _result(experiment, args, method, name, *, validates=False):
     if (result := running.read_json(path)) and result.pop("settings") == settings:
         return result
     print(f"Running {method.name}, {name}", flush=True)
-    result = running.Run(experiment, args, validates=validates).train_and_score(method)
+    run = running.Run(experiment, args, validates=validates)
+    try:
+        result = run.train_and_score(method)
+    except FloatingPointError as error:  # The other runs' results still count.
+        print(error)
+        result = {"scores": None, **run.notes}
     running.write_json(path, result | {"settings": settings})
     return result
 

@@ -11,7 +11,7 @@ from examples.recipes import reporting
 
 
 def draw(results):
-    methods, dataset = results["methods"], results["size"]["dataset"]
+    methods, dataset = reporting.finished(results), results["size"]["dataset"]
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
     ours = next(iter(methods.values()))

@@ -8,12 +8,16 @@ _SHARES_OF_THE_TIME = (1 / 8, 1 / 4, 1 / 2, 1)
 
 
 def report(results):
-    size, methods = results["size"], results["methods"]
-    runs = next(iter(methods.values()))["runs"]
+    size, methods = results["size"], finished(results)
     parts = [
         "This run: {examples:,} images of {dataset} at {side} pixels, width {width:g}, "
         "{epochs} epochs, {steps:,} steps.".format(**size)
     ]
+    if diverged := [name for name in results["methods"] if name not in methods]:
+        parts.append(f"Left out, because a run diverged: {', '.join(diverged)}.")
+    if not methods:
+        return "\n\n".join(parts)
+    runs = next(iter(methods.values()))["runs"]
     for name in runs[0]["scores"]:
         parts += [f"Scores on {name}:", _scores(methods, name, name == size["dataset"])]
     if len(runs) > 1:
@@ -33,6 +37,12 @@ def report(results):
                 "They are for lossless images, and never comparable with this JPEG copy's."
             )
     return "\n\n".join(parts)
+
+
+def finished(results):
+    """The methods of which no run diverged."""
+    rows = results["methods"].items()
+    return {name: row for name, row in rows if all(run["scores"] for run in row["runs"])}
 
 
 def by_seed(row, dataset, score):

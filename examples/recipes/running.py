@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 
 import keras
+import numpy as np
 
 import tfp_bdl as bdl
 from examples.recipes import devices, flags, loader, networks
@@ -130,6 +131,8 @@ class Run:
             shuffle=False,
             verbose=args.verbose,
         )
+        if not all(np.isfinite(weights).all() for weights in self.model.get_weights()):
+            raise FloatingPointError("Training diverged. Try a lower --learning-rate.")
 
     def save_draws(self, num_draws):
         """The trained model's posterior, which the chief also writes to `samples`."""

@@ -104,6 +104,16 @@ def test_minutes_shrink_a_comparison_and_a_second_run_keeps_the_plan(data, tmp_p
         vsgd.main([*argv, "5"])
 
 
+def test_a_method_that_diverges_is_named_and_left_out(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(vsgd.OPTIMIZERS, "VSGD", (keras.optimizers.SGD, 1e38))
+    monkeypatch.delitem(vsgd.OPTIMIZERS, "Adam")
+    monkeypatch.setitem(vsgd.PUBLISHED, "vgg16", [[70.1]])
+    assert run(vsgd, tmp_path, f"{data} --epochs 2 --compare")["methods"]["VSGD"]["runs"] == [
+        {"scores": None}
+    ]
+    assert "a run diverged: VSGD" in capsys.readouterr().out
+
+
 class Stop(Exception):
     pass
 
