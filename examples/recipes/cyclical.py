@@ -26,7 +26,7 @@ def parse(argv):
     add("--cycles", type=flags.count)
     add("--samples-per-cycle", type=flags.count, default=3, help="from its last epochs")
     add("--momentum", type=float)
-    add("--weight-decay", type=flags.positive, help="on the whole set; it sets the prior's scale")
+    add("--weight-decay", type=flags.positive, help="sets the prior's scale")
     add("--temperature", type=float, help="default: 1 / the number of examples")
     args = flags.parse(parser, argv)
     args = flags.filled(args, **(IMAGENET if is_imagenet(args) else CIFAR))
@@ -40,12 +40,12 @@ def is_imagenet(args):
 
 
 def make_sampler(run, schedule, *, has_noise):
-    """Without noise it is SGD, on the same loss. A subset of the data keeps the whole's prior."""
+    """Without noise it is SGD, on the same loss."""
     args = run.args
     temperature = 1 / run.num_data if args.temperature is None else args.temperature
     options = {
         "num_data": run.num_data,
-        "prior": bdl.priors.Normal((args.weight_decay * run.available) ** -0.5),
+        "prior": bdl.priors.Normal((args.weight_decay * run.num_data) ** -0.5),
         "temperature": temperature if has_noise else 0.0,
     }
     if args.sampler == "sgld":

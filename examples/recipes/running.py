@@ -69,10 +69,10 @@ class Run:
         self._recipe, self.scope = experiment.recipe, experiment.devices.scope
         self.size = networks.Size(args.width or 1.0, args.max_blocks)
         self.data = experiment.open(args.dataset, side=args.image_size)
-        self.available = self.data.num_data
-        held_out = min(_MOST_HELD_OUT, max(1, self.available // 10)) if validates else 0
-        self.num_data = min(args.train_examples or self.available, self.available - held_out)
-        if self.num_data < self.available:
+        available = self.data.num_data
+        held_out = min(_MOST_HELD_OUT, max(1, available // 10)) if validates else 0
+        self.num_data = min(args.train_examples or available, available - held_out)
+        if self.num_data < available:
             self.data = self.data.subset(self.num_data, held_out=held_out)
         # Opened now, so that a missing one is reported before the training and not after.
         others = () if validates else self._recipe.other_sets

@@ -144,7 +144,7 @@ def test_the_cyclical_methods_differ_in_cycles_and_noise(
     assert (schedule.steps_per_cycle, stopped.value.args[0].every) == (2 * cycle, 2 * every)
     assert schedule.steps_per_cycle - schedule.exploration_steps == 2 * sampling
     assert (config["num_data"], config["temperature"]) == (8, temperature)
-    assert config["prior"]["config"]["scale"] == pytest.approx((5e-4 * 16) ** -0.5)
+    assert config["prior"]["config"]["scale"] == pytest.approx((5e-4 * 8) ** -0.5)
 
 
 def test_rates_are_tuned_without_the_test_images(data, tmp_path, monkeypatch, capsys):
