@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from examples.recipes import reporting
 
@@ -44,7 +45,10 @@ def _rates(axes, methods):
     for name, row in methods.items():
         rates, accuracies = np.array(list(row["tried"].items()), float).T
         axes.semilogx(rates, 100 * (1 - accuracies), marker="o", label=name)
-    axes.set(xlabel="learning rate", ylabel="error on held-out training images (%)")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.set(xlabel="learning rate", ylabel="validation error (%)")
     axes.legend(frameon=False)
 
 

@@ -42,13 +42,14 @@ def scaled(experiment, args):
         if plan and (plan["width"], plan["image_size"]) == (sized.width, sized.image_size):
             continue
         cost, full = measure(experiment, sized), running.Run(experiment, sized)
-        seconds = (60 * args.minutes - (time.perf_counter() - clock)) / runs - cost.fixed
+        each = (60 * args.minutes - (time.perf_counter() - clock)) / runs
+        seconds = max(each - cost.fixed, each / 2)  # Better late than untrained.
         plan = {"minutes": args.minutes, "width": sized.width, "image_size": sized.image_size}
         plan |= lengths(recipe, full, cost, seconds)
         if seconds < _COST_OF_NEXT_SIZE * recipe.least_epochs * full.steps_per_epoch * cost.step:
             break
-    if seconds < 0:
-        print(f"Compiling the {runs} runs takes {runs * cost.fixed / 60:.1f} minutes by itself.")
+    if cost.fixed > each / 2:
+        print(f"This will overrun: compiling alone takes {runs * cost.fixed / 60:.1f} minutes.")
     args = flags.filled(args, **plan)
     running.write_json(path, {name: getattr(args, name) for name in plan})
     return args
