@@ -38,7 +38,7 @@ def _curves(axes, methods):
     ends = [row["runs"][0]["curve"][-1][2] for row in methods.values()]
     axes.set(xlabel="seconds, including the start's own", ylabel="test NLL")
     axes.set_ylim(0.95 * lowest, 1.15 * max(np.median(ends), lowest))
-    axes.legend(fontsize="small", ncols=2, frameon=False, loc="lower left")
+    axes.figure.legend(fontsize="small", ncols=8, frameon=False, loc="outside upper center")
 
 
 def _rates(axes, methods):
