@@ -75,6 +75,15 @@ def _fresh_keras():
     keras.config.set_dtype_policy("float32")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_compiling_of_solvers(request):
+    """On JAX each solve of an SDE compiles a new loop, and optimising it takes most of a test."""
+    if _backend() == "jax":
+        import jax
+
+        jax.config.update("jax_disable_most_optimizations", "sde" in request.module.__name__)
+
+
 @pytest.fixture
 def has_64_bits():
     """JAX has float64 off by default."""

@@ -22,7 +22,7 @@ class Field(keras.Layer):
         return state_shape
 
     def call(self, state, time):
-        return self.function(self.weight + 0, state, time) + 0 * state
+        return self.function(keras.ops.convert_to_tensor(self.weight), state, time) + 0 * state
 
 
 def constant(value):

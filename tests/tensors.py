@@ -13,7 +13,7 @@ if ON_JAX:
     from jax import numpy as jnp
 
     sin, cos, exp, tanh, sign, sqrt = jnp.sin, jnp.cos, jnp.exp, jnp.tanh, jnp.sign, jnp.sqrt
-    where, stack, einsum, concat, total = jnp.where, jnp.stack, jnp.einsum, jnp.concat, jnp.sum
+    where, stack, einsum, concat, total = jnp.where, jnp.stack, jnp.einsum, jnp.concatenate, jnp.sum
     SolveError, SecondDerivativeError = RuntimeError, NotImplementedError
 else:
     import tensorflow as tf

@@ -7,9 +7,12 @@ from scipy import stats
 
 from tests import sde_blocks
 from tests import tensors as xp
+from tests.backends import ON_JAX
 from tests.sde_blocks import Field, block, constant
 
 ESTIMATORS = ("standard", "full", "stl")
+# On JAX, Keras's own layers compute in float32 whatever their dtype.
+NUDGE, SLOPE_ERROR = (5e-4, 1e-3) if ON_JAX else (1e-6, 1e-7)
 
 
 @pytest.fixture
@@ -79,7 +82,7 @@ def slope_along(layer, direction, training):
             weight.assign(value)
         return loss_on_one_path(layer, x, training)
 
-    return (at(1e-6) - at(-1e-6)) / 2e-6
+    return (at(NUDGE) - at(-NUDGE)) / (2 * NUDGE)
 
 
 @pytest.mark.parametrize("mode", ["backprop", "reversible"])
@@ -89,7 +92,7 @@ def test_gradients_equal_finite_differences(float64, mode, estimator, training):
     gradient = flat_gradient(layer, training)
     direction = np.random.default_rng(0).normal(size=gradient.size)
     np.testing.assert_allclose(
-        gradient @ direction, slope_along(layer, direction, training), rtol=1e-6
+        gradient @ direction, slope_along(layer, direction, training), atol=SLOPE_ERROR
     )
 
 

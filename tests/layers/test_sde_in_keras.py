@@ -133,9 +133,9 @@ def test_training_on_two_devices_is_that_on_one(options):
         with distribution.scope():
             model = keras.Sequential([keras.Input((2,)), small_block(num_data=len(X), **options)])
             model.compile(keras.optimizers.SGD(0.1), bdl.likelihoods.Normal(1.0))
-            start = model.get_weights()[0]
+            start = model.trainable_weights[0].numpy()
             model.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
-        return model.get_weights()[0] - start
+        return model.trainable_weights[0].numpy() - start
 
     moved = trained(methods.mirrored(2))
     assert np.abs(moved).max() > 1e-3
@@ -201,6 +201,30 @@ def test_a_failed_solve_is_never_silent(jit_compile):
     else:
         with pytest.raises(xp.SolveError, match="not finite"):
             xp.raising(run)(X)
+
+
+def test_one_bad_example_leaves_the_others_alone():
+    layer, x = small_block(sigma=0), np.float32([[np.inf, 0], *X[:2]])
+    state = [
+        [v.value + 0 for v in each]
+        for each in (layer.trainable_variables, layer.non_trainable_variables)
+    ]
+    outputs = xp.xla(lambda x: layer.stateless_call(*state, x)[0])(x)
+    np.testing.assert_allclose(outputs, [[np.nan] * 2, *layer(X[:2])], atol=1e-6)
+
+
+def test_a_posterior_whose_solve_fails_raises():
+    posterior = bdl.Posterior.from_model(compiled(small_block(rtol=1e-6, max_steps=3)), num_draws=1)
+    with pytest.raises((RuntimeError, xp.SolveError), match="max_steps"):
+        posterior.predict(X, verbose=0)
+
+
+@only_jax
+def test_a_jit_around_a_plain_call_is_refused_and_spoils_nothing():
+    layer = known_block()
+    with pytest.raises(ValueError, match="stateless_call"):
+        xp.graph(layer)(X)
+    assert np.isfinite(layer(X)).all()
 
 
 def test_running_out_of_steps_is_an_error():

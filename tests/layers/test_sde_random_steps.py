@@ -63,6 +63,7 @@ def test_only_one_grid_lets_a_network_rely_on_its_first_step(random_steps, accur
 
     options = {"sigma": 0, "num_steps": 4, "method": "euler", "random_steps": random_steps}
     model = keras.Sequential([layer := block(Field(rates, [0, 0]), drift=(), **options)])
+    layer.drift.trainable = False
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 600)), "mse")
     model.fit(np.zeros((600, 1)), np.ones((600, 1)), batch_size=1, verbose=0)
     found = float(layer.dynamics.weight[1]) * (1 - 1 / np.e)  # The integral of w(0) exp(-t).
@@ -71,6 +72,6 @@ def test_only_one_grid_lets_a_network_rely_on_its_first_step(random_steps, accur
 
 def test_the_setting_is_saved_and_a_file_without_it_trains_as_it_did():
     config = bdl.layers.SDEBNN(keras.layers.Dense(1), num_data=1).get_config()
-    assert bdl.layers.SDEBNN.from_config(config).get_config()["random_steps"]
+    assert bdl.layers.SDEBNN.from_config(config).random_steps
     del config["random_steps"]
-    assert not bdl.layers.SDEBNN.from_config(config).get_config()["random_steps"]
+    assert not bdl.layers.SDEBNN.from_config(config).random_steps

@@ -1,5 +1,7 @@
 """The solver under JAX's own transformations."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -77,6 +79,31 @@ def test_a_transformation_needs_a_seed_and_an_eager_call_does_not(transform):
 @pytest.mark.parametrize("options", [{"step_size": 0.5, "gradient": "reversible"}, {"rtol": 0.1}])
 def test_a_float32_state_stays_so_with_64_bits_on(options):
     assert jax.jit(jax.grad(lambda r: end(r, 0, **options)))(xp.tensor(1)).dtype == "float32"
+
+
+def test_a_derivative_in_a_time_is_refused():
+    with pytest.raises(NotImplementedError, match="no derivative in its times"):
+        jax.grad(lambda time: end(1.0, 0, time, step_size=0.5, max_steps=4))(1.0)
+
+
+def test_traced_times_that_float32_cannot_step_through_are_reported():
+    @jax.jit
+    def solve(start):
+        times = {"initial_time": start, "final_time": start + 1, "step_size": 0.01}
+        return sde.solve(lambda t, y: 1, 0, 0.0, max_steps=200, seed=0, **times)
+
+    assert float(solve(2000.0).states[0]) == pytest.approx(1, abs=1e-4)
+    assert solve(1e6).status == sde.Status.BAD_TIMES
+
+
+@pytest.mark.parametrize("options", [{"step_size": 0.5}, {"rtol": 0.1}])
+def test_eager_solves_leave_no_compiled_code_behind(options):
+    def programs_after_a_solve():
+        end(1.0, 0, **options)
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    assert programs_after_a_solve() == programs_after_a_solve()
 
 
 def test_forward_mode_over_a_backward_sweep_is_refused():

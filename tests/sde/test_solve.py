@@ -232,6 +232,7 @@ def test_adaptive_steps_report_a_nan_drift():
         ({"diffusion": np.eye(2)}, "broadcasts"),
         ({"diffusion": float("nan")}, "diffusion"),
         ({"initial_state": np.ones(2, "float16")}, "all float32 or all float64"),
+        ({"initial_state": object()}, "dicts, lists and tuples"),
         ({"final_time": 0.0}, "final_time"),
         ({"solution_times": [0.5, 2]}, "solution_times"),
         ({"solution_times": [0.5, 0.2]}, "solution_times"),

@@ -40,7 +40,8 @@ def assert_bad_times(run, *arguments, advice):
 
 def assert_same(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+        # JAX's times are float32, so one may fall on the next tick of a Brownian tree.
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-3 if ON_JAX else 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,12 @@ def variables_of_step(
     return Substitution(variables, list(itertools.chain(*state)))
 
 
+def can_assign(value: Any) -> bool:
+    from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+    return not isinstance(value, jax.core.Tracer) or bool(in_stateless_scope())
+
+
 def may_have_shards(model: keras.Model) -> bool:
     """The distribution says whether it has, and `batched.count_parts` counts them."""
     return False

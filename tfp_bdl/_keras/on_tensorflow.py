@@ -66,6 +66,11 @@ def variables_of_step(
     return contextlib.nullcontext()
 
 
+def can_assign(value: Any) -> bool:
+    """Whether a variable can take this value. One of JAX's traces needs a stateless scope."""
+    return True
+
+
 def may_have_shards(model: keras.Model) -> bool:
     """Whether other processes train the model too, perhaps each on its own shard of the data."""
     return replicas.Workers(model).are_several

@@ -49,6 +49,9 @@ _hold: contextvars.ContextVar[tuple[Tensor, dict[object, int]]] = contextvars.Co
 class RandomLayer(keras.Layer):
     """A layer that is a random function, and can be held at one draw."""
 
+    # If the layer reports a failure as NaN where it cannot raise, the text of that error.
+    meaning_of_nan: str | None = None
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._token = object()  # Its shallow copies share it.

@@ -94,7 +94,8 @@ class SDEBNN(VariationalLayer):
     `Posterior.from_model`.
 
     The outputs have the inputs' shape, with `augment` more along the last axis. A solve that fails
-    raises an error; under XLA or `jax.jit`, which cannot, the outputs and the loss are NaN.
+    raises an error; under XLA or `jax.jit`, which cannot, the loss and the failed examples' outputs
+    are NaN.
 
     Xu, Chen, Li & Duvenaud 2022, [Infinitely Deep Bayesian Neural Networks with Stochastic
     Differential Equations](https://arxiv.org/abs/2102.06559).
@@ -155,6 +156,13 @@ class SDEBNN(VariationalLayer):
             regularizer, or does not keep its input's shape; or inside a `keras.RematScope`.
     """
 
+    meaning_of_nan = (
+        "The model's outputs are NaN, as they are when an SDEBNN's solve fails in a compiled "
+        "function. Its adaptive steps may have run out: raise `max_steps`, `rtol` or `atol` with "
+        "`with_solver`. Or its state overflowed: take more steps, and check that its weights are "
+        "finite. Calling the model itself on a batch gives the solver's own error."
+    )
+
     num_steps = _solver_setting("num_steps", "The number of fixed steps, unused with a tolerance.")
     method = _solver_setting("method", "The solver's method, or None for the default.")
     gradient = _solver_setting("gradient", "How the solve is differentiated.")
@@ -208,6 +216,11 @@ class SDEBNN(VariationalLayer):
         return self._sigma
 
     @property
+    def random_steps(self) -> bool:
+        """Whether training passes take random grids of steps."""
+        return self._random_steps
+
+    @property
     def augment(self) -> int:
         """How many zero features or channels are appended to the inputs."""
         return self._augment
@@ -239,7 +252,7 @@ class SDEBNN(VariationalLayer):
             self._require_trainable_drift()
             trace = compiling.current_trace()
             key = self._key_of_pass(trace)  # A shared layer's calls have one path.
-            is_random = bool(training and self.trainable and self._random_steps)
+            is_random = bool(training and self.trainable and self.random_steps)
             solution = self._solve(inputs, key, self.kl_estimator, is_random=is_random)
             _last_calls.of[self] = _LastCall(trace, key, is_random, solution.kl)
         return ops.cast(ops.squeeze(solution.activations, 0), self.compute_dtype)
@@ -287,7 +300,7 @@ class SDEBNN(VariationalLayer):
             "sigma": self.sigma,
             "augment": self.augment,
             "kl_estimator": self.kl_estimator,
-            "random_steps": self._random_steps,
+            "random_steps": self.random_steps,
         }
         if self._standardize:  # Stored backups compare configs, and older ones lack this key.
             own["standardize"] = True

@@ -132,6 +132,11 @@ def _required_arguments(function: Any) -> int:
     return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
+def _are_rows_finite(activations: Tensor) -> Tensor:
+    """For each time and example, in a shape that broadcasts to `activations`."""
+    return ops.all(ops.isfinite(activations), list(range(2, activations.ndim)), keepdims=True)
+
+
 class Solution(NamedTuple):
     times: Tensor
     weights: Tensor  # [times, number of weights]
@@ -174,8 +179,13 @@ class Process:
         weights, kl_per_weight, *activations = results.states
         kl = self.layout.size * kl_per_weight[-1] + ito_sum
         is_solved = ops.equal(results.status, int(Status.SUCCESS))
-        is_solved = raise_unless_solved(results.status, is_solved)
-        kl, *activations = (nan_unless(is_solved, x) for x in (kl, *activations))
+        is_usable = is_solved
+        if options.step_size is not None:  # The examples share only the weights' path.
+            is_usable = ops.all(ops.isfinite(weights))
+        activations = [nan_unless(is_usable & _are_rows_finite(h), h) for h in activations]
+        kl, activations = raise_unless_solved(
+            results.status, (nan_unless(is_solved, kl), activations)
+        )
         weights = self._weights(start, results.times[:, None], weights)
         return Solution(results.times, weights, next(iter(activations), None), kl)
 

@@ -131,7 +131,14 @@ class VariationalLayer(RandomLayer):
             self._log.note_forward_pass()
         self._seed_offset = self._count_earlier_with_seed() * _SAME_SEED_STRIDE % 2**32
         state = ops.convert(self._noise_state)
-        self._noise_state.assign(state + _ONE_DRAW)
+        following = state + _ONE_DRAW
+        if not fitting.can_assign(following):
+            raise ValueError(
+                f"The layer {self.name!r} draws new noise in each call, which `jax.jit` or a loop "
+                "of JAX's cannot do with a plain call. Use `model.predict`, `stateless_call`, or "
+                "`Posterior.from_model(model).as_model()`."
+            )
+        self._noise_state.assign(following)
         return self._key_from(state)
 
     def _key_of_pass(self, trace: Hashable) -> Tensor:

@@ -57,6 +57,8 @@ class FixedStepLoop:
         fits = _times.require(count <= max_steps, "max_steps", rule, max_steps)
         is_a_length = (step_size > 0) & (step_size < np.inf)
         is_valid = times.is_valid & is_a_length & (count > 0)
+        if xp is not np:
+            is_valid &= _times.can_resolve(times, step_size, ops.dtype_of(nodes))
         status = xp.where(fits, int(Status.SUCCESS), int(Status.MAX_STEPS))
         status = _times.namespace(is_valid).where(is_valid, status, int(Status.BAD_TIMES))
         if xp is not np:  # A failed solve still takes one step, to carry NaN into the gradients.

@@ -14,6 +14,12 @@ from tfp_bdl._backend.on_jax import compiling
 from tfp_bdl._backend.on_jax.ops import OPS, available
 from tfp_bdl._base import DType, Nest, Tensor, checks
 
+_OF_TIMES = (
+    "An SDE's solution has no derivative in its times or its step size. Pass them through "
+    "`jax.lax.stop_gradient`; or solve up to time 1, with the drift scaled by the duration and the "
+    "diffusion by its square root."
+)
+
 
 def as_type(value: Any, dtype: DType) -> Tensor:
     return jnp.asarray(
@@ -28,6 +34,10 @@ def is_tensor(value: Any) -> bool:
 def known_value(tensor: Any) -> Any:
     tensor = OPS.convert(tensor)
     return np.asarray(tensor) if OPS.has_value(tensor) else None
+
+
+def as_time(tensor: Tensor) -> Tensor:
+    return _without_derivative(_OF_TIMES, tensor)
 
 
 def seed_words(seed: Any) -> Any:
@@ -54,12 +64,20 @@ def elementwise_draws(generate: Callable[..., Nest]) -> Callable[..., Nest]:
 
 def repeat(step: Callable[[Any, Nest], Nest], state: Nest, count: Any, most: Any = None) -> Nest:
     if most is None or isinstance(count, int):
-        return jax.lax.fori_loop(0, count, lambda i, state: step(jnp.int32(i), state), state)
+        return _compiled_once(
+            jax.lax.fori_loop, 0, count, lambda i, at: step(jnp.int32(i), at), state
+        )
 
     def step_or_skip(index: Tensor, state: Nest) -> Nest:
         return jax.lax.cond(index < count, step, lambda _, state: state, index, state)
 
     return repeat(step_or_skip, state, most)  # Only a loop of known length has a gradient.
+
+
+def while_loop(condition: Callable[..., Any], body: Callable[..., Nest], state: Nest) -> Nest:
+    return _compiled_once(
+        jax.lax.while_loop, lambda at: condition(*at), lambda at: tuple(body(*at)), tuple(state)
+    )
 
 
 def new_buffer(like: Tensor, size: Any) -> Any:
@@ -126,22 +144,33 @@ def attach_gradient(
     backward: Callable[[Nest, Nest, list[Tensor]], Nest],
     refusal: str,
 ) -> list[Tensor]:
-    def refuse(*_: Any) -> NoReturn:
-        raise NotImplementedError(refusal)
-
-    first_order_only = jax.custom_jvp(lambda *values: values)
-    first_order_only.defjvp(refuse)
-
     def forward(outputs: Nest, sources: Nest, residuals: Nest) -> tuple[Nest, Nest]:
         return outputs, (sources, residuals)
 
     def gradient(kept: Nest, cotangents: Nest) -> tuple[None, Nest, None]:
-        sources, cotangents = first_order_only(kept[0], cotangents)
+        sources, cotangents = _without_derivative(refusal, (kept[0], cotangents))
         return None, backward(sources, kept[1], cotangents), None
 
     attach = jax.custom_vjp(lambda outputs, sources, residuals: outputs)
     attach.defvjp(forward, gradient)
     return attach(outputs, sources, residuals)
+
+
+def _compiled_once(loop: Callable[..., Nest], *arguments: Any) -> Nest:
+    """Runs a loop, whose state is the last argument, in a `jit` that is freed with its code.
+
+    JAX would keep the code of every eager loop, and each solve makes a new one.
+    """
+    return jax.jit(lambda state: loop(*arguments[:-1], state))(arguments[-1])
+
+
+def _without_derivative(refusal: str, values: Nest) -> Nest:
+    def refuse(*_: Any) -> NoReturn:
+        raise NotImplementedError(refusal)
+
+    identity = jax.custom_jvp(lambda values: values)
+    identity.defjvp(refuse)
+    return identity(values)
 
 
 def _evaluate(jaxpr: Any, captures: list[Any], like: Nest, *arguments: Nest) -> Nest:

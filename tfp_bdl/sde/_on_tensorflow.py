@@ -29,6 +29,11 @@ def known_value(tensor: Any) -> Any:
     return tf.get_static_value(tf.convert_to_tensor(tensor))
 
 
+def as_time(tensor: tf.Tensor) -> tf.Tensor:
+    """Times have no gradient. Where a tape gives None, JAX would give zero, so it raises."""
+    return tf.stop_gradient(tensor)
+
+
 def seed_words(seed: Any) -> Any:
     """A seed as integers. For None it is an op, so that each call of a trace has a new one."""
     return tf.random.uniform([2], maxval=2**31 - 1, dtype=tf.int32) if seed is None else seed
@@ -63,6 +68,11 @@ def repeat(step: Callable[[Any, Nest], Nest], state: Nest, count: Any, most: Any
         (0, state),
         maximum_iterations=most,
     )[1]
+
+
+def while_loop(condition: Callable[..., Any], body: Callable[..., Nest], state: Nest) -> Nest:
+    """Runs one iteration at a time, or a backward solve could run ahead and pile up its states."""
+    return tf.while_loop(condition, body, state, parallel_iterations=1)
 
 
 def new_buffer(like: tf.Tensor, size: Any) -> Any:

@@ -19,7 +19,8 @@ class Status(enum.IntEnum):
             tolerance.
         UNSTABLE: The steps amplified an error that the equation damps: fixed steps were too long
             for the drift, or reversible Heun ran too long on a drift that contracts.
-        BAD_TIMES: Times that a trace did not know turned out to be out of order or out of range.
+        BAD_TIMES: Times that a trace did not know turned out to be out of order, out of range, or
+            too large for their steps to be told apart.
     """
 
     SUCCESS = 0
@@ -73,7 +74,8 @@ _ADVICE = {
     ),
     Status.BAD_TIMES: (
         "The SDE's times are wrong: `solution_times` must rise from `initial_time` to a later "
-        "`final_time`, within any `brownian` tree, and `step_size` must be positive and finite."
+        "`final_time`, within any `brownian` tree, and `step_size` must be positive, finite and "
+        "above the rounding of the times."
     ),
 }
 

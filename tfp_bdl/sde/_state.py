@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Nest, Tensor, checks
@@ -51,8 +52,9 @@ def _leaves(nest: Nest) -> Parts:
 def _to_parts(name: str, state: Nest) -> Parts:
     """Python numbers and integers take the type of the other parts, or else float32."""
     leaves = _leaves(state)
-    if not leaves or any(leaf is None for leaf in leaves):
-        raise ValueError(checks.message(name, "a tensor or a nest of tensors", state))
+    if not leaves or not all(hasattr(x, "dtype") or np.isscalar(x) for x in leaves):
+        rule = "a tensor, or tensors nested in dicts, lists and tuples"
+        raise ValueError(checks.message(name, rule, state))
     types = {keras.backend.standardize_dtype(x.dtype) for x in leaves if hasattr(x, "dtype")}
     types = {dtype for dtype in types if "int" not in dtype} or {"float32"}
     if types not in ({"float32"}, {"float64"}):

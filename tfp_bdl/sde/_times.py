@@ -122,6 +122,12 @@ def fixed_nodes(start: Any, end: Any, step_size: Any, times: Any, most: int = ST
     return _distinct(xp.concatenate([nodes, xp.where(is_off, times, end)]), end)
 
 
+def can_resolve(times: Times, step_size: Any, dtype: Any) -> Any:
+    """Whether nodes of this dtype are far enough apart to be told from each other."""
+    xp, (start, end, step_size) = in_one_namespace(times.start, times.end, step_size)
+    return step_size >= 4 * float(np.finfo(dtype).eps) * xp.maximum(abs(start), abs(end))
+
+
 def nearest(nodes: Any, times: Any) -> Any:
     xp, (nodes, times) = in_one_namespace(nodes, times)
     return xp.asarray(xp.searchsorted((nodes[1:] + nodes[:-1]) / 2, times), np.int32)
@@ -152,7 +158,7 @@ def read(value: Any) -> Any:
     if are_known(*keras.tree.flatten(value)):
         return value
     leaves = keras.tree.map_structure(lambda leaf: as_type(leaf, "float64"), value)
-    return ops.stop_gradient(as_type(leaves, "float64"))
+    return primitives.as_time(as_type(leaves, "float64"))
 
 
 def scalar(name: str, value: Any, check: Any = checks.number) -> Any:
