@@ -1,5 +1,7 @@
 """The SDE-BNN as a Keras layer: its loss, its draws, saving, precision and errors."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -201,6 +203,14 @@ def test_a_failed_solve_is_never_silent(jit_compile):
     else:
         with pytest.raises(xp.SolveError, match="not finite"):
             xp.raising(run)(X)
+
+
+@only_tensorflow
+def test_a_backward_sweep_leaves_xla_free_to_take_other_inputs():
+    layer, x = small_block(gradient="reversible"), xp.tensor(X)
+    gradient = xp.xla(lambda x: xp.gradient(layer, x))
+    [entry] = re.findall(r"ENTRY .*->", gradient.experimental_get_compiler_ir(x)("hlo"))
+    assert "f32[16,2]" in entry  # Otherwise it is a constant, and each new one is compiled for.
 
 
 def test_one_bad_example_leaves_the_others_alone():

@@ -37,6 +37,8 @@ class Equation:
 
     `integrands(t, parts)`, if given, returns a tensor or None for each part. The solver sums its
     product with dB, always at a step's start: any other point would bias an Ito integral.
+
+    `can_change` is whether what the functions close over may change before a gradient is taken.
     """
 
     def __init__(
@@ -47,10 +49,11 @@ class Equation:
         *,
         totals: Parts | None = None,
         integrands: Field | None = None,
+        can_change: bool = True,
     ) -> None:
         self.drift, self.diffusion, self._integrands = drift, diffusion, integrands
         self.initial, self.dtype = [*initial, *(totals or [])], ops.dtype_of(initial[0])
-        self._size = len(initial)
+        self._size, self._can_change = len(initial), can_change
 
     def without_totals(self, parts: Parts) -> Parts:
         return parts[: self._size]
@@ -66,12 +69,12 @@ class Equation:
         return total
 
     def traced(self) -> "TracedEquation":
-        """Traces the functions now, since what they close over can change before a gradient."""
+        """Traces the functions as they are now, to find what they read."""
         time, integrands = ops.zeros([], self.dtype), self._integrands
         calls = [(self.drift, self.initial), (self.diffusion.at, self.without_totals(self.initial))]
         calls += [] if integrands is None else [(integrands, self.initial)]
         parameters, constants, bind = primitives.hoist_captures(
-            [(function, (time, parts)) for function, parts in calls]
+            [(function, (time, parts)) for function, parts in calls], can_change=self._can_change
         )
 
         def rebuild(initial: Parts, parameters: Parts, constants: Parts) -> Equation:

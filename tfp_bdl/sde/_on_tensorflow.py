@@ -124,14 +124,16 @@ def checked(value: Nest, requirements: Sequence[tuple[Any, str]]) -> Nest:
 
 
 def hoist_captures(
-    calls: Sequence[tuple[Callable[..., Nest], Nest]],
+    calls: Sequence[tuple[Callable[..., Nest], Nest]], *, can_change: bool
 ) -> tuple[list[Any], list[Any], Callable[[Nest, Nest], list[Callable[..., Nest]]]]:
     """Traces each function for arguments like the given ones, and finds what it has captured.
 
     Returns:
         The real captures, which may have gradients; the other captures that a backward pass must
         be given; and a function from those two lists to the traced functions. A tape follows a
-        capture by itself, so on TensorFlow that function ignores its arguments.
+        capture by itself, so on TensorFlow that function ignores its arguments. Unless what
+        the functions close over `can_change`, it gives the originals. The gradient of a traced
+        one can make XLA take its inputs for constants, and compile again whenever they change.
     """
     traced = [
         tf.function(function, autograph=False).get_concrete_function(
@@ -140,7 +142,8 @@ def hoist_captures(
         for function, like in calls
     ]
     captures = {id(x): x for each in traced for x in (*each.variables, *each.captured_inputs)}
-    return [x for x in captures.values() if x.dtype.is_floating], [], lambda *_: traced
+    functions = traced if can_change else [function for function, _ in calls]
+    return [x for x in captures.values() if x.dtype.is_floating], [], lambda *_: functions
 
 
 def without_gradient(function: Callable[[Nest], Nest], sources: Nest) -> Nest:
