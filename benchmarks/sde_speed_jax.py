@@ -1,6 +1,7 @@
-"""The two gradients of sde_speed.py on the JAX backend, beside Diffrax's."""
+"""The two gradients of sde_speed.py on the JAX backend, beside Diffrax's. Install diffrax."""
 
 import argparse
+import functools
 
 import jax
 from jax import numpy as jnp
@@ -47,18 +48,19 @@ def additive():
     return lambda index: gradient(weights, others, x)
 
 
+def one_round(gradient):
+    for index in range(COUNT):
+        jax.block_until_ready(gradient(index))
+
+
 def main():
     problems = {"diagonal": diagonal, "additive": additive}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("noise", choices=problems)
-    parser.add_argument("--rivals", required=True, help="the Python of an environment with diffrax")
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
-    gradient = problems[args.noise]()
-    functions = {
-        "ours": lambda: [jax.block_until_ready(gradient(index)) for index in range(COUNT)],
-        "Diffrax": common.rival(args.rivals, sde_rivals.__file__, f"Diffrax,{args.noise}", COUNT),
-    }
+    gradients = {"ours": problems[args.noise](), "Diffrax": sde_rivals.diffrax_gradient(args.noise)}
+    functions = {name: functools.partial(one_round, each) for name, each in gradients.items()}
     report(common.time_side_by_side(functions, rounds=args.rounds))
 
 

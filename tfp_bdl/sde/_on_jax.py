@@ -100,6 +100,12 @@ def with_element(vector: Tensor, index: Any, value: Tensor) -> Tensor:
     return write(vector, index, value)
 
 
+def largest_magnitude(tensor: Tensor) -> Tensor:
+    """Magnitudes have the order of their bits, and on a CPU XLA compares integers faster."""
+    bits = OPS.bitcast(jnp.abs(tensor), f"int{8 * tensor.dtype.itemsize}")
+    return OPS.bitcast(bits.max(initial=0), tensor.dtype)
+
+
 def shortest_solution(matrix: Tensor, right: Tensor) -> Tensor:
     return jnp.sum(jnp.linalg.pinv(matrix, rtol=1e-5) * right[..., None, :], -1)
 

@@ -97,6 +97,10 @@ def with_element(vector: tf.Tensor, index: Any, value: tf.Tensor) -> tf.Tensor:
     return tf.tensor_scatter_nd_update(vector, [[index]], [value])
 
 
+def largest_magnitude(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_max(tf.abs(tensor))
+
+
 def shortest_solution(matrix: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """The shortest least-squares solution of `matrix @ u = right`, for rows of unit length.
 

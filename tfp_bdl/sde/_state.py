@@ -92,7 +92,7 @@ def compensated_sum(parts: Parts, change: Parts, compensation: Parts) -> tuple[P
 
 def largest(parts: Parts) -> Tensor:
     """The largest absolute value."""
-    return ops.amax(ops.stack([ops.amax(ops.abs(part)) for part in parts]))
+    return ops.amax(ops.stack([primitives.largest_magnitude(part) for part in parts]))
 
 
 def all_finite(parts: Parts) -> Tensor:
