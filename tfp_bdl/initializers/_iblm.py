@@ -80,8 +80,8 @@ def iblm(
         alpha: The Dirichlet transform's pseudo-count; e^-4 by default.
         noise_variance: The noise variance in the hidden units' regressions on real targets, which
             are standardised first; e^-2 by default.
-        rescale_filters: Whether a hidden convolution's means are scaled to give outputs of variance
-            1. Deep stacks of convolutions need this.
+        rescale_filters: Whether a hidden convolution's means are fitted with a stronger ridge, and
+            then scaled to give outputs of variance 1. Deep stacks of convolutions need this.
         literal: Whether to follow the paper exactly, using hidden targets as they are and fitting
             an output layer like a hidden one. That leaves deep ReLU classifiers at chance.
         seed: The seed of the batches, and of the targets' columns and signs.

@@ -24,6 +24,9 @@ from tfp_bdl.priors import nearest_normal
 
 _MOST_ELEMENTS = 2**26  # The limit on the rows that are held for one layer.
 _FEWEST_ROWS_PER_FEATURE = 4
+# Neighbouring pixels are nearly collinear, so least squares fits a filter mostly to the noise in
+# their differences, and rescaling then magnifies it. This ridge was chosen on held-out CIFAR-10.
+_RIDGE_OF_FILTERS = 0.1
 
 
 @dataclasses.dataclass
@@ -89,10 +92,13 @@ class LayerRegressions:
         # A unit sees `size` patches. Each is weighted up, so that together they count as much as
         # all the patches of `batch_size` examples would.
         w = positions * min(settings.batch_size, len(self.flow.examples)) / size / noise
-        fits = []
+        rescales = (
+            _layers.is_convolution(layer) and settings.rescale_filters and not settings.literal
+        )
+        fits, ridge = [], _RIDGE_OF_FILTERS if rescales else 0.0
         for units, x in _layers.by_group(layer, rows):
-            found = _regression.on_own_batches(x, batches[units], y[units], w[units], fan_in)
-            if _layers.is_convolution(layer) and settings.rescale_filters and not settings.literal:
+            found = _regression.on_own_batches(x, batches[units], y[units], w[units], fan_in, ridge)
+            if rescales:
                 # One patch explains little of its image's target, so the fitted means are small,
                 # and the activations would shrink with each layer. Scale them to variance 1.
                 spread = (x @ found.mean).std(axis=0)

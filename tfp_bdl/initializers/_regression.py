@@ -26,11 +26,20 @@ class Fit(NamedTuple):
 
 
 def on_own_batches(
-    x: np.ndarray, rows: np.ndarray, y: np.ndarray, w: np.ndarray, prior_precision: float
+    x: np.ndarray,
+    rows: np.ndarray,
+    y: np.ndarray,
+    w: np.ndarray,
+    prior_precision: float,
+    ridge: float = 0.0,
 ) -> Fit:
-    """Unit `u` regresses `y[u]` on `x[rows[u]]`; `rows`, `y` and `w` are `[units, batch]`."""
+    """Unit `u` regresses `y[u]` on `x[rows[u]]`; `rows`, `y` and `w` are `[units, batch]`.
+
+    For the means alone, `ridge` times the posterior's mean precision is added to the prior's.
+    """
     squares = np.square(x)
     precision = prior_precision + squares.T @ _scatter(w, rows, x)
+    prior_precision += ridge * float(precision.mean())
     # The trace bounds the condition number, and single precision is twice as fast.
     is_well_conditioned = precision.sum(axis=0).max() < _WORST_SINGLE_CONDITION * prior_precision
     dtype = x.dtype if is_well_conditioned else np.float64
