@@ -21,9 +21,10 @@ from examples.mcmc import common
 SNEAKER, ANKLE_BOOT = 7, 9
 COMPONENTS, PRIOR_PRECISION, WALK_SD = 50, 10, 0.01
 EXACT, VARIATES = "exact, in one pass", "0.05, control variates"
-# At each tolerance, these steps read the data about 16,000 times.
-STEPS = {EXACT: 80_000, 0: 16_000, 0.01: 24_000, 0.05: 36_000, 0.1: 56_000, 0.2: 120_000}
-STEPS |= {VARIATES: 80_000}
+# These steps read the data about 16,000 times, or more where a curve is still falling towards the
+# larger tolerances' bias. The paper's tolerances end at 0.2.
+STEPS = {EXACT: 80_000, 0: 16_000, 0.01: 24_000, 0.05: 36_000, 0.1: 56_000, 0.2: 480_000}
+STEPS |= {0.3: 240_000, 0.5: 360_000, VARIATES: 80_000}
 QUICK_STEPS = {EXACT: 8000, 0.2: 16_000, VARIATES: 16_000}
 STEPS_PER_CALL, THINNING = 200, 10
 
@@ -166,7 +167,7 @@ def draw(curves):
         by_time.loglog(mean.seconds, mean.errors, label=label(setting), **style)
     by_rows.set(xlabel="rows read, in passes over the data", ylabel="risk of the predictive mean")
     by_time.set(xlabel="seconds of CPU time")
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 

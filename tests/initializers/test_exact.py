@@ -153,3 +153,25 @@ def test_a_sample_too_small_for_the_features_counts_once():
     x, y = regression(10, 25)
     iblm(stack((25,), layer := dense(1, num_data=1000)), x, y)
     assert_fitted(layer, optimum(x, y))
+
+
+def test_a_filter_does_not_magnify_the_noise_between_nearly_equal_pixels():
+    """With equal pixels of variance 1, the shortest filter of four taps has 1/4 in each."""
+    rng = np.random.default_rng(0)
+    level = rng.normal(size=(512, 1, 1))
+    x, y = (
+        level + 0.01 * rng.normal(size=(512, 32, 1)),
+        0.3 * level[:, 0] + rng.normal(size=(512, 1)),
+    )
+    conv = bdl.layers.MeanFieldConv1D(8, 4, activation="relu", num_data=512)
+    model = keras.Sequential(
+        [
+            keras.Input((32, 1)),
+            conv,
+            keras.layers.Flatten(),
+            bdl.layers.MeanFieldDense(1, num_data=512),
+        ]
+    )
+    model.compile("adam", bdl.likelihoods.Normal(1.0))
+    bdl.initializers.iblm(model, x, y, seed=0, verbose=0)
+    np.testing.assert_allclose(np.abs(conv.kernel.numpy()), 0.25, rtol=0.15)
