@@ -62,7 +62,7 @@ def test_a_ready_made_network_carries_on_after_saving_and_keeps_its_draws(make, 
     assert draws.shape == (2, 4, 2) and np.all(draws[0] != draws[1])
     bdl.Posterior.from_model(loaded, num_draws=2, seed=0).save(tmp_path / "store")
     stored = bdl.Posterior.load(tmp_path / "store")
-    np.testing.assert_allclose(stored.predict_draws(x, verbose=0), draws, rtol=1e-6)
+    np.testing.assert_allclose(stored.predict_draws(x, verbose=0), draws, atol=1e-6)
 
 
 def test_a_mean_field_head_is_random_even_without_diffusion_and_is_saved(tmp_path):

@@ -202,6 +202,13 @@ def watch_conversions(copy: keras.Layer, see: Callable[[Any, Any], None]) -> Non
             vars(copy)[name] = watched(getattr(copy, name))
 
 
+def is_stateless() -> bool:
+    """Whether a stateless scope takes the assignments to variables."""
+    from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+    return bool(in_stateless_scope())
+
+
 def is_emptied(variable: keras.Variable) -> bool:
     """Whether the variable has no value, as in a step on JAX outside any stateless call."""
     from keras.src.backend.common.stateless_scope import get_stateless_scope

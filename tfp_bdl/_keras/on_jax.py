@@ -67,9 +67,7 @@ def variables_of_step(
 
 
 def can_assign(value: Any) -> bool:
-    from keras.src.backend.common.stateless_scope import in_stateless_scope
-
-    return not isinstance(value, jax.core.Tracer) or bool(in_stateless_scope())
+    return not isinstance(value, jax.core.Tracer) or keras_internals.is_stateless()
 
 
 def may_have_shards(model: keras.Model) -> bool:

@@ -58,7 +58,7 @@ def with_backward_sweep(
             lambda at: rebuilt(initial, at, *fixed), run, parameters, cotangents, keep_states
         )
 
-    run = primitives.without_gradient(lambda at: forward(rebuilt(*at, *fixed)), sources)
+    run = primitives.without_gradient(lambda at: forward(rebuilt(at[0], at[1], *fixed)), sources)
     *saved, ito_sum = primitives.attach_gradient(
         [*run.saved, run.ito_sum], sources, (fixed, run), backward, _FIRST_ORDER
     )

@@ -23,7 +23,7 @@ class _Replacement(core.Primitive):
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__("replacement")
-        self.bind = function  # type: ignore[method-assign]
+        self.bind = function
 
 
 def with_channels_last(function: Callable[..., Nest]) -> Callable[..., Nest]:
