@@ -77,12 +77,12 @@ def test_replicas_draw_their_own_noise(name):
 
 @pytest.mark.parametrize("name", ["convolution", "sde"])
 def test_the_kls_gradient_and_logs_are_those_of_one_device(name):
-    """The SDE's drift is held constant, so that every path has the same KL."""
+    """The SDE's drift and grid are held constant, so that every path has the same KL."""
 
     def random_layers():
         if name == "convolution":
             return methods.convolution()
-        [layer] = methods.sde(kl_estimator="standard", gradient="adjoint")
+        [layer] = methods.sde(kl_estimator="standard", gradient="adjoint", random_steps=False)
         layer.drift.weights[0].trainable = False
         return [layer]
 
