@@ -36,7 +36,8 @@ collector = bdl.callbacks.SampleCollector(every=2, directory=folder / f"{own}-ch
 train(chain, collector)
 chain.save(folder / f"{own}.keras")
 random = [bdl.layers.MeanFieldDense(3, num_data=24, seed=1), keras.layers.Dropout(0.3)]
-block = bdl.layers.SDEBNN(bdl.layers.dense_dynamics(4, units=[3]), num_data=24, rtol=0.02, seed=1)
+dynamics = bdl.layers.dense_dynamics(4, units=[3], activation="tanh")
+block = bdl.layers.SDEBNN(dynamics, num_data=24, drift=[1], method="shark", num_steps=3, seed=1)
 trained = model_of("sgd", keras.layers.Dense(3, "tanh"))
 for name, posterior in {
     "keys": bdl.Posterior.from_model(model_of("sgd", *random), num_draws=3, dropout=True, seed=5),
