@@ -179,8 +179,7 @@ def _pull_back(function: Any, carry: Any, parameters: Parts, cotangents: Any) ->
     sources = keras.tree.map_structure(lambda part: part + 0, carry), parameters
 
     def product(at: tuple[Any, Parts]) -> Tensor:
-        pairs = zip(keras.tree.flatten(function(*at)), keras.tree.flatten(cotangents), strict=True)
-        return ops.add_n([ops.sum(output * cotangent) for output, cotangent in pairs])
+        return _state.dot(keras.tree.flatten(function(*at)), keras.tree.flatten(cotangents))
 
     gradients = autodiff.gradient(product, sources)
     return keras.tree.map_structure(lambda g, at: ops.ensure_shape(g, at.shape), gradients, sources)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfp_bdl._backend.on_tensorflow.compiling import is_in_xla
+from tfp_bdl._backend.on_tensorflow.compiling import is_in_xla, trace_for_specs
 from tfp_bdl._base import DType, Nest
 
 _MIN_DRAWS = 256
@@ -139,9 +139,10 @@ def hoist_captures(
         the functions close over `can_change`, it gives the originals. The gradient of a traced
         one can make XLA take its inputs for constants, and compile again whenever they change.
     """
-    traced = [
-        tf.function(function, autograph=False).get_concrete_function(
-            *tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), like)
+    traced: list[Any] = [
+        trace_for_specs(
+            function,
+            *tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), like),
         )
         for function, like in calls
     ]
