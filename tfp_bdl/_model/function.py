@@ -76,6 +76,7 @@ class ModelFunction:
         masks_lost_in: Per head, where its padding mask was lost, or None; likewise.
         has_noise: Whether it draws noise of its own in inference; likewise.
         has_unseeded_noise: Whether some of that does not follow from the key; likewise.
+        meaning_of_nan: What a layer reports by giving NaN, since compiled code cannot raise.
         options: The keyword arguments, as JSON.
         slots: For each weight that it takes, a variable of that shape and dtype.
     """
@@ -107,6 +108,8 @@ class ModelFunction:
         self.has_noise = self.has_unseeded_noise = self._reads_its_batch = False
         self._running, inner = random_layers.with_held_dropout(self.model, dropout)
         self._random = [*random_layers.find_random_layers(self._running), *inner]
+        meanings = (each.meaning_of_nan for each in self._random)
+        self.meaning_of_nan = next(filter(None, meanings), None)
         self._dropouts = [each for each in self._random if isinstance(each, HeldDropout)]
         if not dropout:  # Stored keys then count only the variational layers, so those go first.
             self._random.sort(key=self._dropouts.__contains__)

@@ -15,7 +15,7 @@ import numpy as np
 from tfp_bdl._backend import compiling, devices
 from tfp_bdl._base import Inputs, Nest, Progress, Targets, Tensor, Verbose, checks, sizes
 from tfp_bdl._data import Rows, arrays, streams
-from tfp_bdl._model import Outputs, find_random_layers, head_names, keys_of_mixture, per_head
+from tfp_bdl._model import Outputs, head_names, keys_of_mixture, per_head
 from tfp_bdl._posterior.running import Runner
 from tfp_bdl._store import DrawGroup, Draws, Stack
 from tfp_bdl.likelihoods import (
@@ -256,8 +256,8 @@ class Chunk:
         pairs = zip((_size(piece.rows) for piece in pieces), lengths, strict=True)
         self._rows = [slice(own if own < padded else None) for own, padded in pairs]
         self._groups = draws.groups(self._inputs[0])
-        layers = (each for g in self._groups for each in find_random_layers(g.function.model))
-        self._meaning_of_nan = next(filter(None, (each.meaning_of_nan for each in layers)), None)
+        meanings = (group.function.meaning_of_nan for group in self._groups)
+        self._meaning_of_nan = next(filter(None, meanings), None)
         self._features_of: Any = None  # The group and the runners that computed `_features`.
         self._features: list[list[Tensor]] = []
         self.size = sum(streams.count_examples(piece.rows) for piece in pieces)

@@ -148,9 +148,7 @@ class AdaptiveStepLoop:
         return cls(stepper, estimator, tree, first, stops, rows, longest, max_steps, times.is_valid)
 
     def run(self) -> _methods.Integration:
-        (done,) = primitives.while_loop(
-            self._is_running, lambda p: [self._attempt(p)], [self._begin()]
-        )
+        (done,) = ops.while_loop(self._is_running, lambda p: (self._attempt(p),), (self._begin(),))
         is_cut_short = done.tick < self.stops[-1]
         status = _results.first_failure(done.status, _results.when(is_cut_short, Status.MAX_STEPS))
         is_reached = ops.arange(_times.length(self.stops)) < done.slot

@@ -125,7 +125,7 @@ def _sweep(
 
     zeros = keras.tree.map_structure(ops.zeros_like, (run.carry.differentiable(), parameters))
     start = (grid.num_steps - 1, run.carry, *zeros, ops.zeros([], stepper.equation.dtype))
-    return primitives.while_loop(lambda index, *_: index >= 0, step, start)[1:]
+    return ops.while_loop(lambda index, *_: index >= 0, step, start)[1:]
 
 
 def _solved_backwards(stepper: Stepper, run: Integration) -> _Recover:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from tfp_bdl._backend.on_jax import compiling
-from tfp_bdl._backend.on_jax.ops import OPS, available
+from tfp_bdl._backend.on_jax.ops import OPS, available, run_loop
 from tfp_bdl._base import DType, Nest, Tensor, checks
 
 _OF_TIMES = (
@@ -64,20 +64,13 @@ def elementwise_draws(generate: Callable[..., Nest]) -> Callable[..., Nest]:
 
 def repeat(step: Callable[[Any, Nest], Nest], state: Nest, count: Any, most: Any = None) -> Nest:
     if most is None or isinstance(count, int):
-        return _compiled_once(
-            jax.lax.fori_loop, 0, count, lambda i, at: step(jnp.int32(i), at), state
-        )
+        loop = functools.partial(jax.lax.fori_loop, 0, count, lambda i, at: step(jnp.int32(i), at))
+        return run_loop(loop, state)
 
     def step_or_skip(index: Tensor, state: Nest) -> Nest:
         return jax.lax.cond(index < count, step, lambda _, state: state, index, state)
 
     return repeat(step_or_skip, state, most)  # Only a loop of known length has a gradient.
-
-
-def while_loop(condition: Callable[..., Any], body: Callable[..., Nest], state: Nest) -> Nest:
-    return _compiled_once(
-        jax.lax.while_loop, lambda at: condition(*at), lambda at: tuple(body(*at)), tuple(state)
-    )
 
 
 def new_buffer(like: Tensor, size: Any) -> Any:
@@ -160,14 +153,6 @@ def attach_gradient(
     attach = jax.custom_vjp(lambda outputs, sources, residuals: outputs)
     attach.defvjp(forward, gradient)
     return attach(outputs, sources, residuals)
-
-
-def _compiled_once(loop: Callable[..., Nest], *arguments: Any) -> Nest:
-    """Runs a loop, whose state is the last argument, in a `jit` that is freed with its code.
-
-    JAX would keep the code of every eager loop, and each solve makes a new one.
-    """
-    return jax.jit(lambda state: loop(*arguments[:-1], state))(arguments[-1])
 
 
 def _without_derivative(refusal: str, values: Nest) -> Nest:

@@ -70,11 +70,6 @@ def repeat(step: Callable[[Any, Nest], Nest], state: Nest, count: Any, most: Any
     )[1]
 
 
-def while_loop(condition: Callable[..., Any], body: Callable[..., Nest], state: Nest) -> Nest:
-    """Runs one iteration at a time, or a backward solve could run ahead and pile up its states."""
-    return tf.while_loop(condition, body, state, parallel_iterations=1)
-
-
 def new_buffer(like: tf.Tensor, size: Any) -> Any:
     """Room for `size` tensors. The first entry is filled, which tells XLA their shape."""
     buffer = tf.TensorArray(like.dtype, size, element_shape=like.shape, clear_after_read=False)

@@ -66,7 +66,7 @@ def map_fused(function: Callable[..., Any]) -> Callable[..., list[Any]]:
 
 
 def for_loops(function: Callable[..., Nest]) -> Callable[..., Nest]:
-    return function if has_accelerator() else convolutions.with_channels_last(function)
+    return convolutions.with_channels_last_gradient(function)
 
 
 def softplus(raw: Tensor) -> Tensor:
@@ -187,7 +187,7 @@ def loop_over_draws(
     *,
     for_export: bool = False,
 ) -> list[Tensor]:
-    return jax.lax.map(function, draws)
+    return jax.lax.map(convolutions.with_channels_last(function), draws)
 
 
 @contextlib.contextmanager

@@ -27,13 +27,21 @@ class _Replacement(core.Primitive):
 
 
 def with_channels_last(function: Callable[..., Nest]) -> Callable[..., Nest]:
-    """The same function. If it has a convolution, it has only reverse-mode derivatives."""
+    """The same function, for a loop's body. That covers the gradients which it takes itself."""
+    return _replacing_convolutions(function, _channels_last)
+
+
+def with_channels_last_gradient(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    """Covers the function's own gradient too. A convolution then has no forward-mode derivative."""
     return _replacing_convolutions(function, _differentiable)
 
 
 def _replacing_convolutions(
     function: Callable[..., Nest], convolve: Callable[..., Tensor]
 ) -> Callable[..., Nest]:
+    if jax.default_backend() != "cpu":
+        return function
+
     def run(*arguments: Nest) -> Nest:
         traced, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
         equations = [
@@ -55,8 +63,7 @@ def _differentiable(inputs: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
 
     convolve = jax.custom_vjp(lambda *operands: _channels_last(*operands, **settings))
     convolve.defvjp(
-        lambda *operands: (convolve(*operands), operands),
-        _replacing_convolutions(pull_back, _channels_last),
+        lambda *operands: (convolve(*operands), operands), with_channels_last(pull_back)
     )
     return convolve(inputs, kernel)
 

@@ -11,6 +11,7 @@ from jax.experimental import sparse
 from jax.scipy import linalg, special
 
 from tfp_bdl._backend.numpy_ops import ArrayOps
+from tfp_bdl._backend.on_jax import convolutions
 from tfp_bdl._base import DType, Nest, Tensor, TensorLike
 
 
@@ -81,7 +82,13 @@ class JaxOps(ArrayOps):
         state: Sequence[Any],
         most: int | None = None,
     ) -> Nest:
-        return keras.ops.while_loop(condition, body, tuple(state), most)
+        body = convolutions.with_channels_last(body)
+        return run_loop(lambda at: keras.ops.while_loop(condition, body, at, most), tuple(state))
+
+
+def run_loop(loop: Callable[[Nest], Nest], state: Nest) -> Nest:
+    """Runs it in a `jit` that is freed with its code. JAX would keep that of every eager loop."""
+    return jax.jit(loop)(state)
 
 
 def available(dtype: DType) -> np.dtype:
