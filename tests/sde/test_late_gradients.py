@@ -24,6 +24,27 @@ def test_each_solve_keeps_the_variables_that_its_functions_closed_over():
     np.testing.assert_allclose(xp.gradient_in_variables(run, rates)[0], -np.exp(-1.5), rtol=0.02)
 
 
+@only_tensorflow
+def test_xla_compiles_one_gradient_for_all_inputs_though_the_drift_splits():
+    def end(start, rate):
+        def drift(t, y):
+            position, velocity = tf.split(y, [1, 1])
+            return tf.concat([velocity, -rate * position], 0)
+
+        return sde.solve(drift, 0, start, step_size=0.125, gradient="reversible", seed=0).states[-1]
+
+    @tf.function(jit_compile=True)
+    def slope(start, rate):
+        return xp.gradient(lambda start: end(start, rate), start)
+
+    def program(*arguments):
+        return slope.experimental_get_compiler_ir(*map(xp.tensor, arguments))(stage="hlo")
+
+    assert program([1, 2], 1) == program([3, 4], 2)
+    exact = [np.cos(1) - np.sin(1), np.sin(1) + np.cos(1)]
+    np.testing.assert_allclose(slope(xp.ones([2]), xp.tensor(1)), exact, atol=0.01)
+
+
 def test_a_way_back_that_is_lost_between_solution_times_fails():
     def states(rate):
         options = {"step_size": 0.02, "gradient": "adjoint", "solution_times": [0.02, 1], "seed": 0}

@@ -222,7 +222,6 @@ class Process:
             Diffusion([sigma, None, *[None] * len(data)], structure),
             structure.initial,
             integrands=None if estimator == "standard" else ito_fn,
-            can_change=False,
         )
 
 

@@ -37,8 +37,6 @@ class Equation:
 
     `integrands(t, parts)`, if given, returns a tensor or None for each part. The solver sums its
     product with dB, always at a step's start: any other point would bias an Ito integral.
-
-    `can_change` is whether what the functions close over may change before a gradient is taken.
     """
 
     def __init__(
@@ -49,11 +47,10 @@ class Equation:
         *,
         totals: Parts | None = None,
         integrands: Field | None = None,
-        can_change: bool = True,
     ) -> None:
         self.drift, self.diffusion, self._integrands = drift, diffusion, integrands
         self.initial, self.dtype = [*initial, *(totals or [])], ops.dtype_of(initial[0])
-        self._size, self._can_change = len(initial), can_change
+        self._size = len(initial)
 
     def without_totals(self, parts: Parts) -> Parts:
         return parts[: self._size]
@@ -74,7 +71,7 @@ class Equation:
         calls = [(self.drift, self.initial), (self.diffusion.at, self.without_totals(self.initial))]
         calls += [] if integrands is None else [(integrands, self.initial)]
         parameters, constants, bind = primitives.hoist_captures(
-            [(function, (time, parts)) for function, parts in calls], can_change=self._can_change
+            [(function, (time, parts)) for function, parts in calls]
         )
 
         def rebuild(initial: Parts, parameters: Parts, constants: Parts) -> Equation:

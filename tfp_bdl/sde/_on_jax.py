@@ -111,7 +111,7 @@ def checked(value: Nest, requirements: Sequence[tuple[Any, str]]) -> Nest:
 
 
 def hoist_captures(
-    calls: Sequence[tuple[Callable[..., Nest], Nest]], *, can_change: bool
+    calls: Sequence[tuple[Callable[..., Nest], Nest]],
 ) -> tuple[list[Any], list[Any], Callable[[Nest, Nest], list[Callable[..., Nest]]]]:
     """`jax.closure_convert` would leave out integers, such as a key, which then leak."""
     traces = [jax.make_jaxpr(function, return_shape=True)(*like) for function, like in calls]

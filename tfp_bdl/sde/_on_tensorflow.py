@@ -123,27 +123,33 @@ def checked(value: Nest, requirements: Sequence[tuple[Any, str]]) -> Nest:
 
 
 def hoist_captures(
-    calls: Sequence[tuple[Callable[..., Nest], Nest]], *, can_change: bool
+    calls: Sequence[tuple[Callable[..., Nest], Nest]],
 ) -> tuple[list[Any], list[Any], Callable[[Nest, Nest], list[Callable[..., Nest]]]]:
     """Traces each function for arguments like the given ones, and finds what it has captured.
 
     Returns:
         The real captures, which may have gradients; the other captures that a backward pass must
         be given; and a function from those two lists to the traced functions. A tape follows a
-        capture by itself, so on TensorFlow that function ignores its arguments. Unless what
-        the functions close over `can_change`, it gives the originals. The gradient of a traced
-        one can make XLA take its inputs for constants, and compile again whenever they change.
+        capture by itself, so on TensorFlow that function ignores its arguments.
     """
     traced: list[Any] = [
         trace_for_specs(
-            function,
+            _in_a_branch(function) if is_in_xla() else function,
             *tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), like),
         )
         for function, like in calls
     ]
     captures = {id(x): x for each in traced for x in (*each.variables, *each.captured_inputs)}
-    functions = traced if can_change else [function for function, _ in calls]
-    return [x for x in captures.values() if x.dtype.is_floating], [], lambda *_: functions
+    return [x for x in captures.values() if x.dtype.is_floating], [], lambda *_: traced
+
+
+def _in_a_branch(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    """A branch's gradient has its own copy of each constant, such as the axis of a split.
+
+    A call's gradient gets them as results of the call. XLA then takes all of that call's inputs for
+    constants, and compiles again whenever one changes.
+    """
+    return lambda *arguments: tf.switch_case(tf.constant(0), [lambda: function(*arguments)])
 
 
 def without_gradient(function: Callable[[Nest], Nest], sources: Nest) -> Nest:
