@@ -66,7 +66,7 @@ class Equation:
         return total
 
     def traced(self) -> "TracedEquation":
-        """Traces the functions as they are now, to find what they read."""
+        """Traces the functions now, since what they close over can change before a gradient."""
         time, integrands = ops.zeros([], self.dtype), self._integrands
         calls = [(self.drift, self.initial), (self.diffusion.at, self.without_totals(self.initial))]
         calls += [] if integrands is None else [(integrands, self.initial)]
