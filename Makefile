@@ -42,6 +42,7 @@ ON_JAX := tests/model/test_apply.py tests/tables/test_estimators.py \
 	tests/backend/test_jax.py tests/examples/test_check_device.py \
 	$(addprefix tests/distribute/test_,jax_fit.py processes.py) \
 	$(addprefix tests/inference/test_,datasets.py groups.py) \
+	tests/decisions/test_saved_and_served.py \
 	tests/posterior/test_on_a_device.py $(addprefix tests/examples/test_,recipes.py recipe_arrays.py) \
 	$(addprefix tests/backend/test_,convolutions.py linear_algebra.py) \
 	$(addprefix tests/sde/test_,solve.py noise.py gradients.py noise_gradients.py kl.py on_jax.py) \

@@ -51,6 +51,7 @@ nav:
   - Targets and likelihoods: targets.md
   - Tutorials:
       - From a CSV file to a served model: tutorials/table.md
+      - From a prediction to a decision: tutorials/decision.md
       - Bayesian optimisation: tutorials/optimization.md
       - Active learning: tutorials/active_learning.md
       - A forecast of counts: tutorials/forecast.md
@@ -67,6 +68,7 @@ nav:
       - Predicting: posterior.md
       - Serving: serving.md
       - Conformal intervals and sets: conformal.md
+      - When to abstain: abstaining.md
       - Diagnostics and plots: diagnostics.md
       - Saving and loading: store.md
   - At scale: scale.md
@@ -97,6 +99,7 @@ nav:
       - VSGD: measurements/vsgd.md
       - Trained models: measurements/pretrained.md
       - Serving: measurements/serving.md
+      - Decisions: measurements/decisions.md
       - The diagnostics: measurements/diagnostics.md
       - At scale: measurements/scale.md
   - For contributors:

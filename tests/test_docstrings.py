@@ -18,7 +18,7 @@ METHODS = """
     initializers.iblm mcmc.AusterityMetropolisHastings mcmc.StochasticGradientLangevinDynamics
     mcmc.StochasticGradientHamiltonianMonteCarlo mcmc.StochasticGradientFisherScoring sde.solve
     diagnostics.scale_temperature mcmc.AutomaticHamiltonianMonteCarlo laplace conformalize
-    callbacks.SWAG layers.MeanField
+    callbacks.SWAG layers.MeanField calibrate_abstention
 """
 OTHER_MAIN_OBJECTS = """
     Posterior Posterior.from_model Prediction batches to_mean_field callbacks.SampleCollector

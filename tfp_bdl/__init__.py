@@ -29,7 +29,8 @@ from tfp_bdl import (
 from tfp_bdl._backend import late as _late
 from tfp_bdl._base import BayesWarning
 from tfp_bdl._data import batches
-from tfp_bdl._inference import Conformal, conformalize, laplace, sample
+from tfp_bdl._decisions import Abstention, Conformal, calibrate_abstention, conformalize
+from tfp_bdl._inference import laplace, sample
 from tfp_bdl._posterior import Posterior
 from tfp_bdl.layers import to_mean_field
 from tfp_bdl.likelihoods import Prediction
@@ -40,11 +41,13 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Abstention",
     "BayesWarning",
     "Conformal",
     "Posterior",
     "Prediction",
     "batches",
+    "calibrate_abstention",
     "callbacks",
     "conformalize",
     "diagnostics",

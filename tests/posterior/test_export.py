@@ -1,16 +1,14 @@
 """Exported posteriors, each run by its own runtime in a process that has never seen tfp_bdl."""
 
 import functools
-import pickle
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import tfp_bdl as bdl
-from tests import posteriors, problems
+from tests import posteriors, runtimes
 from tfp_bdl._data import ENCODED, Schema, read_table
 from tfp_bdl._tables.features import Features
 from tfp_bdl._tables.mixture_head import MixtureHead
@@ -18,50 +16,6 @@ from tfp_bdl._tables.network import TableNetwork
 from tfp_bdl._units.wrapper import InUnits, Units
 
 pytestmark = pytest.mark.slow
-
-RUN = """
-import pathlib, pickle, sys
-{}
-folder = pathlib.Path(sys.argv[1])
-inputs = pickle.loads((folder / "inputs").read_bytes())
-results = {{name: run(str(folder / name), x) for name, x in inputs.items()}}
-assert not set({}) & set(sys.modules)
-(folder / "results").write_bytes(pickle.dumps(results))
-"""
-TENSORFLOW = """
-import tensorflow as tf
-def run(path, x):
-    signature = tf.saved_model.load(path).signatures["serving_default"]
-    names = signature.structured_input_signature[1]
-    feeds = x if isinstance(x, dict) else dict.fromkeys(names, x)
-    return {k: v.numpy() for k, v in signature(**tf.nest.map_structure(tf.constant, feeds)).items()}
-"""
-LITERT = """
-from ai_edge_litert.interpreter import Interpreter
-def run(path, x):
-    runner = Interpreter(path + ".tflite").get_signature_runner()
-    return runner(**dict.fromkeys(runner.get_input_details(), x))
-"""
-ONNX = """
-import onnxruntime
-def run(path, x):
-    session = onnxruntime.InferenceSession(path + ".onnx")
-    values = session.run(None, {session.get_inputs()[0].name: x})
-    return {output.name: value for output, value in zip(session.get_outputs(), values)}
-"""
-
-
-def saved_model(served, path):
-    served.export(path, verbose=False)
-
-
-def litert(served, path):
-    built_in = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
-    served.export(f"{path}.tflite", format="litert", verbose=False, target_spec=built_in)
-
-
-def onnx(served, path):
-    served.export(f"{path}.onnx", format="onnx", verbose=False)
 
 
 def in_large_units():
@@ -122,23 +76,18 @@ def case_of():
 
 
 @pytest.mark.parametrize(
-    ("export", "runtime", "sources", "absent"),
+    ("runtime", "sources"),
     [
-        (saved_model, TENSORFLOW, [*posteriors.ALL, normal_mixture], ["tensorflow_probability"]),
-        (litert, LITERT, [*CONVERTIBLE, in_large_units], ["tensorflow"]),
-        (onnx, ONNX, CONVERTIBLE, ["tensorflow"]),
+        ("SavedModel", [*posteriors.ALL, normal_mixture]),
+        ("LiteRT", [*CONVERTIBLE, in_large_units]),
+        ("ONNX", CONVERTIBLE),
     ],
-    ids=["SavedModel", "LiteRT", "ONNX"],
+    ids=runtimes.ALL,
 )
-def test_the_runtime_gives_the_predictions(export, runtime, sources, absent, case_of, tmp_path):
-    inputs, expected = {}, {}
+def test_the_runtime_gives_the_predictions(runtime, sources, case_of, tmp_path):
+    models, inputs, expected = {}, {}, {}
     for source in sources:
         name = source.__name__
-        served, inputs[name], expected[name] = case_of(source)
-        export(served, tmp_path / name)
-    (tmp_path / "inputs").write_bytes(pickle.dumps(inputs))
-    ended = problems.run_python(RUN.format(runtime, ["tfp_bdl", *absent]), tmp_path)
-    assert ended.returncode == 0, ended.stderr
-    for name, found in pickle.loads((tmp_path / "results").read_bytes()).items():
-        posteriors.assert_agree(found, expected.pop(name))
-    assert not expected
+        models[name], inputs[name], expected[name] = case_of(source)
+    for name, found in runtimes.run_exported(runtime, models, inputs, tmp_path).items():
+        posteriors.assert_agree(found, expected[name])

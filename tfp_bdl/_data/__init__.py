@@ -20,10 +20,12 @@ from tfp_bdl._data.fingerprint import (
     fingerprint_differences,
     fingerprint_without_inputs,
 )
+from tfp_bdl._data.groups import Groups
 from tfp_bdl._data.holding import Held, hold
 from tfp_bdl._data.labels import labels_of
 from tfp_bdl._data.misreadings import check_column
 from tfp_bdl._data.scaling import Scaling, centre_and_spread, column_scaling, wild_values
 from tfp_bdl._data.schema import ENCODED, Column, Schema
 from tfp_bdl._data.streams import Rows
+from tfp_bdl._data.table_targets import real_targets, require_known
 from tfp_bdl._data.tables import Values, has_names, read_table

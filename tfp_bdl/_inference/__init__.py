@@ -1,4 +1,4 @@
-"""Whole jobs in one call: `sample`, `laplace` and `conformalize`."""
+"""Whole jobs in one call: `sample` and `laplace`."""
 
 from tfp_bdl._inference.closing import (
     Comparison,
@@ -6,6 +6,5 @@ from tfp_bdl._inference.closing import (
     compare_with_baselines,
     length_setting,
 )
-from tfp_bdl._inference.conformal import Conformal, conformalize
 from tfp_bdl._inference.laplace_fit import laplace
 from tfp_bdl._inference.sampling import sample

@@ -18,7 +18,7 @@ from tfp_bdl._posterior.per_draw import (
     scalar_columns,
     split_r_hat,
 )
-from tfp_bdl._posterior.posterior import Posterior, draws_of
+from tfp_bdl._posterior.posterior import Posterior, draws_of, serve
 from tfp_bdl._posterior.predicting import BATCH_SIZE, require_posterior_likelihood
 from tfp_bdl._posterior.sources import (
     SHARED_SEED,

@@ -13,7 +13,7 @@ from tfp_bdl._model import PerHead, check_likelihood, read_compiled_loss
 from tfp_bdl._posterior import evaluation, sources
 from tfp_bdl._posterior.noise import Reruns
 from tfp_bdl._posterior.predicting import BATCH_SIZE, Passes, require_posterior_likelihood
-from tfp_bdl._posterior.served import served_model
+from tfp_bdl._posterior.served import Decider, served_model
 from tfp_bdl._store import Draw, Draws, open_store, write_store
 from tfp_bdl._units import weights_in_users_model
 from tfp_bdl.likelihoods import Likelihoods
@@ -323,9 +323,7 @@ class Posterior:
                 or of an accelerator's free memory.
         """
         level = checks.fraction("level", level, zero=False, one=False)
-        require_posterior_likelihood(self._likelihood)
-        with replicas.locally():
-            return served_model(*self._with_a_share(), self._likelihood, level)
+        return serve(self, level)
 
     def reweight(
         self,
@@ -474,17 +472,19 @@ class Posterior:
                 model or the likelihood, which must then be given.
         """
         with open_store(path) as store:
-            if likelihood is None:
-                likelihood = store.read_likelihood(custom_objects)
-            draws = store.read_draws(model, custom_objects, skip_damaged=skip_damaged)
-            if not draws:
-                raise ValueError(f"{store.path} holds no samples yet.")
-        return cls(draws, likelihood)
+            return cls(*store.read(model, likelihood, custom_objects, skip_damaged=skip_damaged))
 
     def _with_a_share(self) -> tuple[Draws, np.ndarray]:
         """The draws that count in the mixture, and their shares."""
         counts = self._weights > 0
         return draws_of(self if counts.all() else self[counts]), self._weights[counts]
+
+
+def serve(posterior: Posterior, level: float | None, decider: Decider | None = None) -> keras.Model:
+    require_posterior_likelihood(posterior.likelihood)
+    draws, shares = posterior._with_a_share()  # noqa: SLF001
+    with replicas.locally():
+        return served_model(draws, shares, posterior.likelihood, level, decider)
 
 
 def draws_of(posterior: Posterior) -> Draws:

@@ -4,32 +4,37 @@ import contextlib
 import json
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import keras
 import numpy as np
 
 from tfp_bdl._backend import autodiff, compiling, devices, ops
-from tfp_bdl._base import Nest, Tensor, checks, silenced
-from tfp_bdl._data import ENCODED, Columns, arrays
+from tfp_bdl._base import Nest, Tensor, checks
+from tfp_bdl._data import Columns, Groups, arrays
 from tfp_bdl._graph import graphs
 from tfp_bdl._keras import keras_internals, positions_read
 from tfp_bdl._model import (
     Blueprint,
     ModelFunction,
     common_keys,
-    has_preprocessor,
     head_names,
     keys_of_mixture,
     per_head,
-    raw_inputs,
 )
 from tfp_bdl._posterior.noise import likelihood_of_means, split_uncertainty
 from tfp_bdl._posterior.running import CutFunction, run_draws
+from tfp_bdl._posterior.served_groups import served_with_groups
+from tfp_bdl._posterior.served_inputs import (
+    common_inputs,
+    guessed_inputs,
+    one_example,
+    require_graph,
+    specs_of,
+)
 from tfp_bdl._posterior.served_table import served_table
 from tfp_bdl._store import DrawGroup, Draws, Stack
 from tfp_bdl._tables import schema_of
-from tfp_bdl._units import network_of
 from tfp_bdl.likelihoods import (
     Likelihood,
     Likelihoods,
@@ -46,28 +51,50 @@ _TYPICAL_BATCH_SIZE = 2
 _MORE_FOR_TABLES = 5
 
 
+class Decider(Protocol):
+    """Adds calibrated answers to a served model's outputs. Keras must be able to save it.
+
+    Attributes:
+        groups: If there are any, the served model takes the pair of its inputs and their groups.
+    """
+
+    groups: Groups | None
+
+    def __call__(
+        self, head: int, mixture: Mixture, summaries: dict[str, Tensor], groups: Tensor | None
+    ) -> dict[str, Tensor]:
+        """`groups` has each example's position among them, or their number for an unknown one."""
+
+
 def served_model(
-    draws: Draws, shares: np.ndarray, likelihood: Likelihoods, level: float
+    draws: Draws,
+    shares: np.ndarray,
+    likelihood: Likelihoods,
+    level: float | None,
+    decider: Decider | None = None,
 ) -> keras.Model:
-    declared = _common_inputs(draws)
+    declared = common_inputs(draws)
     if declared is not None:
         for function in draws.functions:
-            _require_graph(function, _specs_of(declared))
-    inputs = _guessed_inputs(draws) if declared is None else declared
-    groups = draws.groups(None if inputs is None else _specs_of(inputs))
+            require_graph(function, specs_of(declared))
+    inputs = guessed_inputs(draws) if declared is None else declared
+    groups = draws.groups(None if inputs is None else specs_of(inputs))
     _refuse_beyond_memory(sum(group.num_bytes() for group in groups))
     networks = [ServedDraws.of(group, f"draws_{number}") for number, group in enumerate(groups)]
     weights = [float(shares[position]) for group in groups for position in group.draws]
     labels = arrays.only_labels(draws.columns)
-    served = ServedPosterior(networks, weights, likelihood, level, labels, name="mixture")
-    if schema := schema_of(draws.functions[0].model):
+    served = ServedPosterior(networks, weights, likelihood, level, labels, decider, name="mixture")
+    schema = schema_of(draws.functions[0].model)
+    if decider and decider.groups:
+        return served_with_groups(served, inputs, decider.groups, schema)
+    if schema:
         return served_table(schema, served)
     if declared is not None:
         kind = Labelled if draws.columns else keras.Model
         served = kind(inputs, served(inputs), name="posterior")
         served(inputs)  # Keras converts to ONNX only a model that has been called.
     elif inputs is not None:
-        served(keras.tree.map_structure(_one_example, inputs))  # An export reads their shapes.
+        served(keras.tree.map_structure(one_example, inputs))  # An export reads their shapes.
     return served
 
 
@@ -103,13 +130,15 @@ class _Settings(NamedTuple):
     shares: tuple[float, ...]
     likelihood: Likelihoods
     columns: Columns
+    decider: Decider | None
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.posterior")
 class ServedPosterior(_MatchesColumns, keras.Model):
     """Summarises the networks' draws. `as_model` returns it, or wraps it in the original inputs.
 
-    `shares` has each draw's share of the mixture, one network's draws after another's.
+    `shares` has each draw's share of the mixture, one network's draws after another's. With a
+    `level` of None, the interval is left to the `decider`.
     """
 
     def __init__(
@@ -117,13 +146,14 @@ class ServedPosterior(_MatchesColumns, keras.Model):
         networks: Sequence["ServedDraws"],
         shares: Sequence[float],
         likelihood: Likelihoods,
-        level: float,
+        level: float | None,
         columns: Columns | None = None,
+        decider: Decider | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False, "trainable": False})
         self.networks, self.level = list(networks), level
-        settings = _Settings(tuple(shares), likelihood, columns or {})
+        settings = _Settings(tuple(shares), likelihood, columns or {}, decider)
         # Keras would track and wrap an attribute, but does not look inside a closure.
         self._settings = lambda: settings
         self._summaries = autodiff.TracedCall(self._summarise)
@@ -139,19 +169,22 @@ class ServedPosterior(_MatchesColumns, keras.Model):
             return self._summaries(inputs, self.variables)
 
     def get_config(self) -> dict[str, Any]:
-        shares, likelihood, columns = self._settings()
-        parts = {"networks": list(self.networks), "likelihood": likelihood}
+        shares, likelihood, columns, decider = self._settings()
+        parts = {"networks": list(self.networks), "likelihood": likelihood, "decider": decider}
         saved = {name: keras.saving.serialize_keras_object(part) for name, part in parts.items()}
         plain = {"name": self.name, "shares": list(shares), "level": self.level, "columns": columns}
         return plain | saved
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        parts = config.keys() & {"networks", "likelihood", "decider"}
         load = keras.saving.deserialize_keras_object
-        return cls(**config | {name: load(config[name]) for name in ("networks", "likelihood")})
+        return cls(**config | {name: load(config[name]) for name in parts})
 
     def _summarise(self, inputs: Nest) -> dict[str, Tensor]:
         functions = [network.function for network in self.networks]
+        decider = self._settings().decider
+        inputs, groups = inputs if decider and decider.groups else (inputs, None)
         with compiling.outside_trace():
             for function in functions:
                 function.program_for(inputs, xla=False)  # Tracing sets `has_noise`.
@@ -164,9 +197,12 @@ class ServedPosterior(_MatchesColumns, keras.Model):
             is_probability = any(function.is_probability[index] for function in functions)
             check_last_layer(likelihood, is_probability=is_probability)
             prefix = f"{names[index].replace('/', '_')}_" if len(names) > 1 else ""
-            own = self._of_head(likelihood, [heads[index] for heads in found])
+            mixture = self._mixture(likelihood, [heads[index] for heads in found])
+            own = self._of_head(likelihood, mixture)
             if for_means is not None:
                 own = self._split(likelihood, own, [heads[index] for heads in for_means])
+            if decider:
+                own |= decider(index, mixture, own, groups)
             results |= {prefix + name: value for name, value in own.items()}
         return results
 
@@ -219,18 +255,17 @@ class ServedPosterior(_MatchesColumns, keras.Model):
         spread = {} if task == "regression" else {"stddev": of_draws.stddev()}
         return results | spread | {"epistemic": epistemic, "aleatoric": aleatoric}
 
-    def _of_head(self, likelihood: Likelihood, parts: list[Tensor]) -> dict[str, Tensor]:
-        mixture = self._mixture(likelihood, parts)
+    def _of_head(self, likelihood: Likelihood, mixture: Mixture) -> dict[str, Tensor]:
         results = {}
         # A user's distribution may lack a moment or a CDF; what needs it is left out.
         for name in ("mean", "stddev", "epistemic", "aleatoric"):
             with contextlib.suppress(NotImplementedError):
                 results[name] = getattr(mixture, name)()
-        if mixture.is_regression:
+        if mixture.is_regression and self.level:
             with contextlib.suppress(NotImplementedError):
                 ends = mixture.quantiles([(1 - self.level) / 2, (1 + self.level) / 2])
                 results["low"], results["high"] = ops.unstack(ends, 2, 1)
-        if not results:
+        if not results and self.level:
             raise NotImplementedError(f"The distribution of {likelihood} has no mean and no CDF.")
         return results
 
@@ -389,84 +424,3 @@ def _refuse_beyond_memory(needed: int) -> None:
             f"As one model, these draws take {needed / 1e9:.1f} GB, more than a quarter of the "
             f"{name}. Thin them: `posterior[::{math.ceil(needed / most)}].as_model()`."
         )
-
-
-def _common_inputs(draws: Draws) -> Nest:
-    """The served model orders and casts its inputs once, for all the merged models."""
-    declared = [_raw_inputs(function.model) for function in draws.functions]
-    known = [keras.tree.flatten(each) for each in declared if each is not None]
-    orders = {tuple(tensor.name for tensor in each) for each in known}
-    dtypes = {tuple(tensor.dtype for tensor in each) for each in known}
-    if len(dtypes) > 1 or len(set(map(frozenset, orders))) < len(orders):
-        raise ValueError(
-            "To be served as one, merged models must take inputs of the same types, in one order. "
-            f"Received: {[[(tensor.name, tensor.dtype) for tensor in each] for each in known]}"
-        )
-    return declared[0]
-
-
-def _require_graph(function: ModelFunction, specs: Nest) -> None:
-    try:
-        program = function.program_for(specs, xla=False)
-    except Exception as error:
-        error.add_note("To be served, a model must be traceable, and not run only eagerly.")
-        raise
-    if any(getattr(head.shape, "rank", 0) is None for head in program.outputs.values):
-        raise ValueError(
-            "To be served, the model's outputs must have a known number of axes. Give `squeeze` "
-            "its `axis`, or end with `ops.ensure_shape`."
-        )
-
-
-def _raw_inputs(model: keras.Layer) -> Nest:
-    """The inputs that `model.predict` takes, if they are known."""
-    if schema := schema_of(model):
-        return {ENCODED: keras.Input((schema.width,), dtype=keras.config.floatx(), name=ENCODED)}
-    declared = _declared_inputs(network_of(model))
-    if not has_preprocessor(model):
-        return declared
-    return raw_inputs(model, _built_on(model) if declared is None else declared)
-
-
-def _declared_inputs(model: keras.Layer) -> Nest:
-    """New inputs like those of a Sequential or functional model; None for a subclassed one."""
-
-    def like(tensor: keras.KerasTensor) -> keras.KerasTensor:
-        is_optional = any(e.output is tensor for e in model.layers if getattr(e, "optional", False))
-        return keras.Input(
-            tensor.shape[1:], dtype=tensor.dtype, name=tensor.name, optional=is_optional
-        )
-
-    if isinstance(model, keras.Function):
-        return keras.tree.map_structure(like, model.input)
-    inputs = getattr(model, "inputs", None) if isinstance(model, keras.Sequential) else None
-    return like(inputs[0]) if inputs and len(inputs) == 1 else None
-
-
-def _built_on(model: keras.Layer) -> Nest:
-    """Float inputs of the shapes that a subclassed model was built on, as an export assumes."""
-    shapes = (network_of(model).get_build_config() or {}).get("input_shape")
-    with contextlib.suppress(TypeError, ValueError):
-        return keras.tree.map_shape_structure(
-            lambda shape: keras.KerasTensor((None, *shape[1:]), model.input_dtype), shapes
-        )
-    return None
-
-
-def _guessed_inputs(draws: Draws) -> Nest:
-    if (inputs := _built_on(draws.functions[0].model)) is None:
-        return None
-    with contextlib.suppress(Exception), silenced():  # The user's code may need other types.
-        for function in draws.functions:
-            function.program_for(_specs_of(inputs), xla=False)
-        return inputs
-    return None
-
-
-def _specs_of(inputs: Nest) -> Nest:
-    specs = keras.tree.map_structure(lambda each: compiling.spec(each.shape, each.dtype), inputs)
-    return keras.tree.lists_to_tuples(specs)
-
-
-def _one_example(tensor: keras.KerasTensor) -> Tensor:
-    return ops.namespace().zeros([size or 1 for size in tensor.shape], tensor.dtype)

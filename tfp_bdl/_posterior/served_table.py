@@ -17,16 +17,19 @@ _NO_LEVEL = "\x1f unseen level"  # The lookup's own token, which must not be one
 
 def served_table(schema: Schema, mixture: keras.Model) -> keras.Model:
     """`mixture` takes what `schema` encodes."""
-    if schema.is_array:
-        inputs = keras.Input((len(schema.columns),), dtype=schema.columns[0].dtype, name="x")
-    else:
-        pairs = zip(schema.columns, _input_names(schema.names), strict=True)
-        inputs = {each.name: keras.Input((), dtype=each.dtype, name=name) for each, name in pairs}
+    inputs = table_inputs(schema)
     outputs = mixture(EncodeColumns(schema, name="encode_columns")(inputs))
     with silenced():  # Keras warns of a key that is not its input's name.
         served = ServedTable(inputs, outputs, name="posterior")
     served(inputs)  # Keras converts to ONNX only a model that has been called.
     return served
+
+
+def table_inputs(schema: Schema) -> Nest:
+    if schema.is_array:
+        return keras.Input((len(schema.columns),), dtype=schema.columns[0].dtype, name="x")
+    pairs = zip(schema.columns, _input_names(schema.names), strict=True)
+    return {each.name: keras.Input((), dtype=each.dtype, name=name) for each, name in pairs}
 
 
 @keras.saving.register_keras_serializable("tfp_bdl.posterior")
@@ -38,7 +41,7 @@ class ServedTable(keras.Model):
     """
 
     def __call__(self, inputs: Nest, *arguments: Any, **options: Any) -> Nest:
-        if _holds_tensors(inputs):
+        if holds_tensors(inputs):
             return super().__call__(inputs, *arguments, **options)
         return self.layers[-1](self._schema.read(inputs), *arguments, **options)
 
@@ -120,7 +123,7 @@ def _input_names(labels: list[str]) -> list[str]:
     return taken[2:]
 
 
-def _holds_tensors(inputs: Any) -> bool:
+def holds_tensors(inputs: Any) -> bool:
     parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
     others = (each for each in parts if not isinstance(each, np.ndarray))
     return any(isinstance(each, keras.KerasTensor) or ops.is_tensor(each) for each in others)

@@ -2,7 +2,7 @@
 
 from tfp_bdl._store import migrations
 from tfp_bdl._store.chain_folder import CHECKPOINT, ChainFolder
-from tfp_bdl._store.directory import Store, open_store, write_store
+from tfp_bdl._store.directory import Calibration, Store, open_store, write_store
 from tfp_bdl._store.draws import (
     Chain,
     Draw,

@@ -35,6 +35,7 @@ _CHAIN_FIELDS = (
 _RECORD_FIELDS = {field.name for field in dataclasses.fields(Record)}
 DESCRIPTION = ("chain.json", "shared.npz")  # The files that never change.
 CHECKPOINT = "backup.npz"
+CALIBRATION = "calibration.npz"
 _DRAW_FILE = re.compile(r"draw-[0-9]{12}\.npz")
 _OPTIMIZED = "optimized.npz"
 _MOST_WEIGHTS_TO_REBUILD = 2**24  # A trial rebuild allocates all the weights again.
@@ -211,8 +212,8 @@ class ChainFolder:
 
 
 def is_needed_to_load(name: str) -> bool:
-    """Whether `Posterior.load` reads a file of this name in a chain's folder."""
-    return name in (*DESCRIPTION, _OPTIMIZED) or bool(_DRAW_FILE.fullmatch(name))
+    """Whether a `load` reads a file of this name in a chain's folder."""
+    return name in (*DESCRIPTION, _OPTIMIZED, CALIBRATION) or bool(_DRAW_FILE.fullmatch(name))
 
 
 def check_fields(path: Path, content: Mapping[str, Any], fields: Collection[str]) -> None:

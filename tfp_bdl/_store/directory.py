@@ -10,9 +10,10 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from tfp_bdl._base import warn
 from tfp_bdl._model import ModelFunction, model_from_config
@@ -28,6 +29,13 @@ _VERSION = 2
 MANIFEST = "posterior.json"
 _FIELDS = ("format", "version", "chains", "has_likelihood", "likelihood")
 START = "start.json"
+
+
+class Calibration(NamedTuple):
+    """What held-out data have added to a posterior. `header` is JSON."""
+
+    header: dict[str, Any]
+    arrays: Sequence[np.ndarray]
 
 
 class Store:
@@ -132,7 +140,35 @@ class Store:
         chain_folder.report_damage(faults, skip_damaged)
         return draws
 
-    def write(self, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool) -> None:
+    def read(
+        self,
+        model: Any,
+        likelihood: Likelihoods,
+        custom_objects: dict[str, Any] | None,
+        *,
+        skip_damaged: bool = False,
+    ) -> tuple[list[Draw], Likelihoods]:
+        """A posterior's arguments. A given `model` or `likelihood` replaces the stored one."""
+        if likelihood is None:
+            likelihood = self.read_likelihood(custom_objects)
+        if not (draws := self.read_draws(model, custom_objects, skip_damaged=skip_damaged)):
+            raise ValueError(f"{self.path} holds no samples yet.")
+        return draws, likelihood
+
+    def read_calibration(self) -> Calibration | None:
+        path = self.folders()[0].path / chain_folder.CALIBRATION
+        if not path.exists():
+            return None
+        return Calibration(files.read_header(path), list(files.read_arrays(path).values()))
+
+    def write(
+        self,
+        draws: Sequence[Draw],
+        likelihood: Likelihoods,
+        calibration: Calibration | None = None,
+        *,
+        overwrite: bool,
+    ) -> None:
         """Stores all the draws, or leaves the directory as it was. The caller holds the lock."""
         replaced = self._to_replace(draws, overwrite) if self.exists() else []
         folders = []
@@ -144,6 +180,9 @@ class Store:
                 folders[-1].describe(chain, is_markov=is_markov, num_draws=len(members))
                 for number, draw in enumerate(members):
                     folders[-1].add(number, draw)
+            if calibration:  # In a chain's folder, it is replaced together with the draws.
+                path = folders[0].path / chain_folder.CALIBRATION
+                files.write_arrays(path, dict(enumerate(calibration.arrays)), calibration.header)
             self.commit(folders, likelihood)
         except Exception:
             _delete(folders)
@@ -182,20 +221,25 @@ class Store:
 
 
 def write_store(
-    path: Any, draws: Sequence[Draw], likelihood: Likelihoods, *, overwrite: bool
+    path: Any,
+    draws: Sequence[Draw],
+    likelihood: Likelihoods,
+    calibration: Calibration | None = None,
+    *,
+    overwrite: bool,
 ) -> None:
     """Writes all the draws, or none, to a local directory or a bucket's address."""
     if not is_address(path):
         store = _local(path)
         with contextlib.ExitStack() as stack:
             stack.callback(store.lock().release)
-            store.write(draws, likelihood, overwrite=overwrite)
+            store.write(draws, likelihood, calibration, overwrite=overwrite)
         return
     bucket = Bucket(path)
     _to_replace(bucket, overwrite)  # Refuses before the work is done.
     with contextlib.closing(Staging()) as staging:
         store = Store(staging.path)
-        store.write(draws, likelihood, overwrite=False)
+        store.write(draws, likelihood, calibration, overwrite=False)
         _upload(store, bucket, overwrite)
 
 

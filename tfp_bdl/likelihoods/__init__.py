@@ -8,6 +8,9 @@ The built-in likelihoods have their own formulas, and run on either backend. You
 by subclassing `Likelihood` and returning a TensorFlow Probability distribution.
 """
 
+from tfp_bdl.likelihoods._deviates import deviates_of_targets as deviates_of_targets
+from tfp_bdl.likelihoods._deviates import ends_at as ends_at
+from tfp_bdl.likelihoods._deviates import interval_at as interval_at
 from tfp_bdl.likelihoods._distributions import Distribution as Distribution
 from tfp_bdl.likelihoods._families import (
     Bernoulli,

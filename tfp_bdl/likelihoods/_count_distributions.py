@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import importlib
 import math
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from tfp_bdl._base import Shape, Tensor
 from tfp_bdl.likelihoods import _special
 from tfp_bdl.likelihoods._distributions import Cdf, Distribution, ElementwiseDistribution
 
-_LOG_OF_ZERO = -800.0  # Its exponential is 0, in float64 too.
+LOG_OF_ZERO = -800.0  # Its exponential is 0, in float64 too.
 # From this mean up, JAX's Poisson sampler loses its precision, and an expansion errs by under 1e-5.
 _LARGE_MEAN = 1e4
 
@@ -182,11 +181,9 @@ class ZeroInflatedDistribution(Distribution):
     def just_below(self, value: Tensor) -> Tensor:
         return self._rest.just_below(value)
 
-    def as_transformed(self) -> tuple[Distribution, Callable[[Tensor], Tensor] | None]:
-        rest, transform = self._rest.as_transformed()
-        if transform is None:
-            return self, None
-        return ZeroInflatedDistribution(rest, self._logit, _LOG_OF_ZERO), transform
+    def of_logarithms(self) -> Distribution | None:
+        rest = self._rest.of_logarithms()
+        return None if rest is None else ZeroInflatedDistribution(rest, self._logit, LOG_OF_ZERO)
 
     def tempered(self, temperature: float) -> Self | None:
         rest = self._rest.tempered(temperature)

@@ -7,7 +7,6 @@ they run on TensorFlow, JAX and NumPy, and need no TFP.
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 from tfp_bdl._backend import ops, tfd
@@ -108,9 +107,9 @@ class Distribution(abc.ABC):
         """The point at which the CDF equals P(Y < value)."""
         return value - 1 if self.is_discrete else _special.just_below(value, value.dtype)
 
-    def as_transformed(self) -> tuple["Distribution", Callable[[Tensor], Tensor] | None]:
-        """A base distribution with easier quantiles, and the increasing map from it, or None."""
-        return self, None
+    def of_logarithms(self) -> "Distribution | None":
+        """The distribution of the targets' logarithms, if that has the easier quantiles."""
+        return None
 
     def as_normals(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """The shares, means and scales of its normal components, on a first axis; or None."""
@@ -387,8 +386,8 @@ class LogNormalDistribution(ElementwiseDistribution):
         log_value = ops.log(ops.where(value > 0, value, 1.0))
         return ops.where(value > 0, self._log_targets.log_survival(log_value), 0.0)
 
-    def as_transformed(self) -> tuple[Distribution, Callable[[Tensor], Tensor] | None]:
-        return self._log_targets, ops.exp
+    def of_logarithms(self) -> Distribution:
+        return self._log_targets
 
     def tempered(self, temperature: float) -> Self:
         return dataclasses.replace(self, scale=self.scale * temperature**0.5)

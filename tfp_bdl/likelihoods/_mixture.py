@@ -31,8 +31,8 @@ class Mixture:
 
     def __init__(self, distribution: Distribution, weights: Tensor) -> None:
         self._distribution, self._weights = distribution, ops.expand_dims(weights, -1)
-        self._dtype, self._num_draws = weights.dtype.name, ops.shape(weights)[0]
-        self.is_regression = distribution.task == "regression"
+        self.dtype, self._num_draws = weights.dtype.name, ops.shape(weights)[0]
+        self.task, self.is_regression = distribution.task, distribution.task == "regression"
 
     @classmethod
     def of(cls, likelihood: Likelihood, outputs: TensorLike, weights: Tensor) -> Self:
@@ -40,6 +40,19 @@ class Mixture:
         if outputs.ndim == 1:  # A likelihood that needs a last axis must not use the examples'.
             distribution_at(likelihood, ops.reshape(outputs[0], [1]))
         return cls(distribution_at(likelihood, outputs), weights)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self._distribution.is_discrete
+
+    @property
+    def has_jumps(self) -> bool:
+        """Whether single values may have a positive probability."""
+        return self._distribution.is_discrete or self._distribution.has_atoms
+
+    def zeros(self) -> Tensor:
+        """One for each target of a regression, which need not have a mean."""
+        return self._by_example(self._zeros)
 
     def mean(self) -> Tensor:
         return self._by_example(self._mean)
@@ -62,27 +75,30 @@ class Mixture:
 
     def tail_probabilities(self, y: Tensor) -> Tensor:
         """P(Y <= y) and P(Y < y), `[examples, 2, ...]`."""
-        y = ops.reshape(ops.cast(y, self._dtype), (1, 1, -1))
-        has_jumps = self._distribution.is_discrete or self._distribution.has_atoms
-        points = ops.concatenate([y, self._columns.just_below(y)]) if has_jumps else y
+        y = ops.reshape(ops.cast(y, self.dtype), (1, 1, -1))
+        points = ops.concatenate([y, self._columns.just_below(y)]) if self.has_jumps else y
         cdf = self._columns.cdf(points)
         tails = self._average(cdf.whole + cdf.rest)
-        tails = tails if has_jumps else ops.tile(tails, (2, 1))
+        tails = tails if self.has_jumps else ops.tile(tails, (2, 1))
         return self._each_by_example(self._checked_by_sampling(tails, y[0], tails[:1], tails[1:]))
 
     def quantiles(self, probabilities: Sequence[float]) -> Tensor:
         """The quantiles of a regression, `[examples, probabilities, ...]`."""
-        distribution, transform = self._distribution.as_transformed()
-        if transform is not None:
-            return transform(Mixture(distribution, self._weights[:, 0]).quantiles(probabilities))
+        return self.quantiles_at(Levels.of(probabilities, self.dtype))
+
+    def of_logarithms(self) -> "Mixture | None":
+        logarithms = self._distribution.of_logarithms()
+        return None if logarithms is None else Mixture(logarithms, self._weights[:, 0])
+
+    def quantiles_at(self, levels: Levels) -> Tensor:
+        """As `quantiles`, for levels that may differ between the targets."""
+        if logarithms := self.of_logarithms():
+            return ops.exp(logarithms.quantiles_at(levels))
         try:
             centre, width = self._mean, self._stddev
         except NotImplementedError:
-            centre = width = ops.zeros(
-                [ops.prod(self._distribution.target_shape()[1]) // self._num_draws]
-            )
-        centre, width = ops.cast(centre, self._dtype), ops.cast(width, self._dtype)
-        levels = Levels.of(probabilities, self._dtype)
+            centre = width = self._zeros
+        centre, width = ops.cast(centre, self.dtype), ops.cast(width, self.dtype)
         found = invert_cdf(self._columns, self._weights, levels, centre, width)
         level = levels.whole + levels.rest
         return self._each_by_example(self._checked_by_sampling(found, found, level, level))
@@ -101,11 +117,11 @@ class Mixture:
 
     @functools.cached_property
     def _columns(self) -> Distribution:
-        return self._distribution.marginals(self._dtype, (self._num_draws, -1))
+        return self._distribution.marginals(self.dtype, (self._num_draws, -1))
 
     @functools.cached_property
     def _probabilities(self) -> Tensor:
-        return self._distribution.marginals(self._dtype).mean()
+        return self._distribution.marginals(self.dtype).mean()
 
     @functools.cached_property
     def _shape(self) -> tuple[int, ...]:
@@ -114,6 +130,11 @@ class Mixture:
             return tuple(ops.shape(self._probabilities))[1:]
         known, shape = self._distribution.target_shape()
         return tuple(size or shape[axis] for axis, size in enumerate(known))[1:]
+
+    @property
+    def _zeros(self) -> Tensor:
+        count = ops.prod(self._distribution.target_shape()[1]) // self._num_draws
+        return ops.zeros([count], self.dtype)
 
     @functools.cached_property
     def _means(self) -> Tensor:
@@ -151,12 +172,12 @@ class Mixture:
         reach = np.where(np.isfinite(reach) & (reach > 0), reach, 1 + np.abs(y))
 
         def tail(points: np.ndarray, is_upper: np.ndarray) -> tuple[Tensor, Tensor]:
-            at, top = (ops.cast(each[:, np.newaxis], self._dtype) for each in (points, is_upper))
+            at, top = (ops.cast(each[:, np.newaxis], self.dtype) for each in (points, is_upper))
             whole, rest, density = self._columns.cdf(at)
             mass = ops.abs(self._average(whole - top + rest))
             return mass, None if is_discrete else self._average(density)
 
-        precision = self._distribution.precision(self._dtype)
+        precision = self._distribution.precision(self.dtype)
         integral = _crps.Integral(tail, start, reach, precision, is_discrete=is_discrete)
         # Between two counts, the score is linear in the target.
         return integral.of(below, np.maximum(1 - at_most, 0)) + (y - start) * (2 * at_most - 1)

@@ -28,7 +28,7 @@ def interval_covers(at_most: np.ndarray, below: np.ndarray, level: float) -> np.
 
 
 class Levels(NamedTuple):
-    """Probabilities, `[levels, 1]`, as `whole + rest`; and their quantiles of N(0, 1)."""
+    """Probabilities, `[levels, 1 or targets]`, as `whole + rest`; and N(0, 1)'s quantiles."""
 
     whole: Tensor
     rest: Tensor

@@ -1,10 +1,12 @@
 """Figures of predictions and posteriors. They need matplotlib, from the extra `plots`.
 
-Each function draws on `ax`, or on a new figure if that is None, and returns the axes. Calling one
-again on the same axes, with a `label`, adds another method for comparison.
+`trust` gives an overview, as a whole figure. Each other function draws on `ax`, or on a new figure
+if that is None, and returns the axes. Calling one again
+on the same axes, with a `label`, adds another method for comparison.
 """
 
 from tfp_bdl.plots._predictions import entropy, regression_bands, reliability, risk_coverage
+from tfp_bdl.plots._trust import trust
 from tfp_bdl.plots._weights import interpolation, schedule, weight_space
 
 __all__ = [
@@ -14,5 +16,6 @@ __all__ = [
     "reliability",
     "risk_coverage",
     "schedule",
+    "trust",
     "weight_space",
 ]

@@ -67,7 +67,7 @@ def reliability(
     ax.axline((0, 0), slope=1, **_DIAGONAL_STYLE)
     style: dict[str, Any] = {"marker": "o", "markersize": 4, "elinewidth": 0.8}
     text = _legend_entry(label, f"{score} {gap:.3f}")
-    ax.errorbar(claimed, hits / counts, _wilson_errors(hits, counts), label=text, **style)
+    ax.errorbar(claimed, hits / counts, wilson_errors(hits, counts), label=text, **style)
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02), **names)
     ax.legend(loc="lower right")
     return ax
@@ -248,10 +248,11 @@ def _interval_counts(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray,
     return _LEVELS, np.array(hits), np.full(len(_LEVELS), counts.sum())
 
 
-def _wilson_errors(hits: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def wilson_errors(hits: np.ndarray, counts: np.ndarray, deviate: float = 1) -> np.ndarray:
     """The error bars below and above each share. Wilson's are not zero for a bin of one."""
-    centre = (hits + 0.5) / (counts + 1)
-    half = np.sqrt(hits * (counts - hits) / counts + 0.25) / (counts + 1)
+    added = deviate**2
+    centre = (hits + added / 2) / (counts + added)
+    half = deviate * np.sqrt(hits * (counts - hits) / counts + added / 4) / (counts + added)
     return np.abs(np.stack([centre - half, centre + half]) - hits / counts)
 
 

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from tfp_bdl import likelihoods, metrics
 from tfp_bdl._base import TensorLike, checks
-from tfp_bdl._data import labels_of
+from tfp_bdl._data import labels_of, real_targets
 from tfp_bdl._units import CLASSIFIERS
 from tfp_bdl.likelihoods import Prediction, untempered
 from tfp_bdl.sklearn import _targets
@@ -62,7 +62,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
             raise TypeError(checks.message("likelihood", rule, self.likelihood))
         if len(table.rows) < 2:
             raise ValueError("`fit` needs two rows or more. Received: 1 sample")
-        targets = _targets.as_numbers(y, table.rows)
+        targets = real_targets(y, table.rows)
         likelihood = self.likelihood or (
             likelihoods.Normal() if self.model else _targets.default_likelihood(targets)
         )
@@ -109,7 +109,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
             The score. Higher is better.
         """
         check_is_fitted(self)
-        targets = _targets.as_numbers(y)
+        targets = real_targets(y)
         if isinstance(self.posterior_.likelihood, likelihoods.Censored):
             return -metrics.nll(self.predict_distribution(X), targets, sample_weight=sample_weight)
         return super().score(X, targets, sample_weight)

@@ -7,33 +7,19 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from tfp_bdl import likelihoods
 from tfp_bdl._base import TensorLike
-from tfp_bdl._data import centre_and_spread, has_names, read_table, wild_values
+from tfp_bdl._data import centre_and_spread, read_table, require_known, wild_values
 from tfp_bdl.likelihoods import RankedOrdinal
 
 # The least scale of a component, as a share of the target's deviation.
 _FLOOR, _HIGHEST_FLOOR = 0.003, 0.12
 _SHARE_OF_A_GAP = 0.4
 _SHARE_OF_ZEROS, _FEWEST_OTHERS, _FINE_ROUNDING = 0.05, 20, 0.1
-_IF_MISSING = "Leave those rows out, or give them a `sample_weight` of 0."
-
-
-def as_numbers(y: TensorLike, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """`[rows, targets]`, with a duration in seconds."""
-    if not has_names(y) and not nw.dependencies.is_into_series(y):
-        y = np.asanyarray(y)
-    columns = read_table(y if has_names(y) or len(y.shape) > 1 else {"y": y}).values()
-    for each in columns:
-        if each.kind != "number":
-            rule = "The targets `y` must be numbers or durations"
-            raise ValueError(f"{rule}. Received: {each.example()!r}")
-        _require_known(~each.is_missing, rows)
-    return np.column_stack([each.array[rows] for each in columns])
 
 
 def as_classes(y: TensorLike, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted labels, and the position of each row's among them."""
     y = column_or_1d(y, warn=True)
-    _require_known(~read_table({"y": y})["y"].is_missing, rows)
+    require_known(~read_table({"y": y})["y"].is_missing, rows)
     y = y[rows]
     if y.dtype == object and not isinstance(y[0], str):  # As from a nullable column.
         y = np.array(y.tolist())
@@ -94,11 +80,3 @@ def _rounding(column: np.ndarray) -> float:
     """The usual gap between values, if most of them repeat; otherwise 0."""
     gaps = np.diff(np.unique(column))
     return float(np.median(gaps)) if 0 < len(gaps) < len(column) / 2 else 0.0
-
-
-def _require_known(is_known: np.ndarray, rows: np.ndarray | slice) -> None:
-    if len(unknown := np.unique(np.arange(len(is_known))[rows][~is_known[rows]])):
-        raise ValueError(
-            f"The targets `y` must not be missing or NaN. {_IF_MISSING} Received: "
-            f"{len(unknown)} such rows, the first at position {unknown[0]}"
-        )

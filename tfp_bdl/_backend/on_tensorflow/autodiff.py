@@ -130,9 +130,12 @@ class TracedCall:
         @tf.custom_gradient
         def watched(*reals: tf.Tensor) -> Nest:
             def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
-                cotangents = tf.nest.pack_sequence_as(
-                    outputs, list(map(tf.convert_to_tensor, upstream))
-                )
+                given = tf.nest.pack_sequence_as(outputs, upstream)
+                cotangents = {
+                    name: tf.convert_to_tensor(given[name])
+                    for name, output in outputs.items()
+                    if output.dtype.is_floating
+                }
                 return call_for_any_batch(self._backward, (inputs, cotangents))
 
             hidden = tf.nest.map_structure(
@@ -148,6 +151,7 @@ class TracedCall:
         with tf.GradientTape() as tape:
             tape.watch(reals := _reals_in(inputs))
             outputs = call_for_any_batch(self._forward, inputs)
+        outputs = {name: outputs[name] for name in cotangents}
         return tape.gradient(outputs, reals, cotangents, unconnected_gradients="zero")
 
 

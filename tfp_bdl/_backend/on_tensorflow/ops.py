@@ -194,8 +194,10 @@ def while_loop(
 def assert_all(is_valid: tf.Tensor, values: tf.Tensor, before: str, after: str) -> None:
     """Makes a graph raise, with an invalid value between the two texts. XLA and JAX cannot."""
     if not is_in_xla():
-        # Cheaper than picking out every invalid value, which would be done at each step.
-        culprit = tf.reduce_max(tf.where(is_valid, values.dtype.min, values))
+        if values.dtype in (tf.string, tf.bool):
+            culprit = values[~is_valid]
+        else:  # Cheaper than picking out every invalid value, which would be done at each step.
+            culprit = tf.reduce_max(tf.where(is_valid, values.dtype.min, values))
         tf.raw_ops.Assert(condition=tf.reduce_all(is_valid), data=[before, culprit, after])
 
 
