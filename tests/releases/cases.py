@@ -227,6 +227,21 @@ def serve(model):
     return {name: np.asarray(value) for name, value in model(X[:4]).items()}
 
 
+GROUPS = np.arange(SIZE) % 2
+CALIBRATED = {
+    "Conformal": lambda posterior: bdl.conformalize(posterior, X, X[:, 0], groups=GROUPS).update(
+        X, 2 * X[:, 0], groups=GROUPS
+    ),
+    "Abstention": lambda posterior: bdl.calibrate_abstention(posterior, X, X[:, 0], tolerance=2),
+}
+
+
+def decide(calibrated):
+    if isinstance(calibrated, bdl.Conformal):
+        return {"ends": np.array(calibrated.interval(X, 0.8, groups=GROUPS))}
+    return {"decisions": flat(calibrated.decide(X, 0.5)), "doubt": calibrated.threshold(0.5).doubt}
+
+
 TABLE = np.c_[100 + 30 * X[:, :2], X[:, 2] > 0.5]
 ESTIMATORS = {
     "BayesianRegressor": 1000 + 50 * X[:, 0],
@@ -327,6 +342,7 @@ def freeze(folder):
     for name in SAMPLE_CALLS:
         freeze_sample(name, folder / "sample" / name)
     freeze_served(folder / "served")
+    freeze_calibrated(folder / "calibrated")
     freeze_estimators(folder / "estimators")
     freeze_settings(folder / "settings")
 
@@ -352,6 +368,15 @@ def freeze_served(folder):
         model = make().as_model()
         np.savez_compressed(folder / f"{name}.npz", **serve(model))
         model.save(folder / f"{name}.keras")
+
+
+def freeze_calibrated(folder):
+    folder.mkdir()
+    for name, make in CALIBRATED.items():
+        keras.utils.set_random_seed(0)
+        calibrated = make(bdl.Posterior.from_model(learned_scale(), num_draws=1))
+        np.savez_compressed(folder / f"{name}.npz", **decide(calibrated))
+        calibrated.save(folder / name)
 
 
 def freeze_estimators(folder):

@@ -145,6 +145,12 @@ def test_a_served_model_gives_the_same_answers(path):
     assert_as_recorded(cases.serve(keras.saving.load_model(path)), path.with_suffix(".npz"))
 
 
+@reads_configs
+@stored("calibrated/*/")
+def test_a_saved_calibration_makes_the_same_decisions(path):
+    assert_as_recorded(cases.decide(getattr(bdl, path.name).load(path)), path.with_suffix(".npz"))
+
+
 @stored("estimators/*.pickle")
 def test_a_pickled_estimator_predicts_the_same_also_once_pickled_again(path):
     pytest.importorskip("sklearn")

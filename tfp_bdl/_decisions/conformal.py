@@ -182,9 +182,8 @@ class Conformal(Calibrated):
         then update on it, in batches of one size, the long-run coverage is at least the level,
         whatever the data do.
 
-        The method is from Angelopoulos,
-        Candes & Tibshirani 2023, [Conformal PID Control for Time Series
-        Prediction](https://arxiv.org/abs/2307.16895).
+        The method is from Angelopoulos, Candes & Tibshirani 2023, [Conformal PID Control for Time
+        Series Prediction](https://arxiv.org/abs/2307.16895).
 
         Args:
             x: The inputs whose targets have become known, oldest first, or a dataset of them with
