@@ -40,6 +40,10 @@ def boosted_mean(x, y, x_later):
     return boost(x, y).predict(x_later)[:, np.newaxis] + y.std() * DEVIATES
 
 
+def boosted_logarithm(x, y, x_later):
+    return np.expm1(boosted_mean(x, np.log1p(y), x_later))
+
+
 def along(value, knots, heights):
     """Piecewise linear, and continued past the ends."""
     i = np.clip(np.searchsorted(knots, value), 1, len(knots) - 1)
@@ -94,7 +98,7 @@ def main():
     regressor = bdl.sklearn.BayesianRegressor(random_state=0).fit(*training)
     for batch in args.batches:
         report("BayesianRegressor", batch, stream(regressor, x, y, batch), y[HELD_OUT:])
-    for rival in (boosted_quantiles, boosted_mean):
+    for rival in (boosted_quantiles, boosted_mean, boosted_logarithm):
         quantiles = rival(*training, x)
         for batch in args.batches:
             report(rival.__name__, batch, stream_of_quantiles(quantiles, y, batch), y[HELD_OUT:])
