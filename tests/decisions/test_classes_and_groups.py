@@ -81,6 +81,9 @@ def test_a_group_that_cannot_be_covered_is_named():
         (lambda: conformal.interval(x[:2], groups=["north", None]), "first at position 1"),
         (lambda: conformal.interval(x[:2], groups=["north"]), "each of the 2 examples"),
         (lambda: conformal.interval(x), "`groups` must be given"),
+        (lambda: conformal.update(bdl.batches(x, y, batch_size=5), groups=groups), "another order"),
+        (lambda: conformal.interval(pd.DataFrame(x), groups=pd.Series(groups)[::-1]), "x.index"),
+        (lambda: bdl.conformalize(posterior, x, y, groups=x[:, 0]), "25 labels for 25 examples"),
         (lambda: bdl.conformalize(posterior, x, y).interval(x, groups=groups), "only if"),
         (lambda: bdl.conformalize(posterior, x, y, by_class=True), "for classifiers"),
     ]:

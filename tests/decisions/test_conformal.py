@@ -120,6 +120,17 @@ def test_amounts_that_may_be_zero_get_no_negative_end(likelihood, width, spread)
     assert "LogNormal" in str(likelihood) or not np.any([low % 1, high % 1])
 
 
+def test_zeros_that_the_model_rules_out_leave_the_high_end_in_reach():
+    rng = np.random.default_rng(0)
+    x, y = np.tile([0.0, -15.0], (200, 1)), rng.lognormal(size=(200, 1))
+    y[::5] = 0
+    likelihood = likelihoods.ZeroInflated(likelihoods.LogNormal(1.0))
+    conformal = bdl.conformalize(reading(likelihood, [2]), x, y)
+    served = conformal.as_model()(x[:1])
+    for ends in (conformal.interval(x[:1]), (served["low"], served["high"])):
+        np.testing.assert_allclose(np.ravel(ends), [0, np.exp(4)], rtol=1e-2)
+
+
 def test_rounded_targets_that_tie_are_covered():
     x, y = np.zeros((20, 1)), np.full((20, 1), 3.1)
     conformal = bdl.conformalize(reading(likelihoods.Normal(1.0), [1]), x + 3, y)

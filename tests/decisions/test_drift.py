@@ -12,16 +12,20 @@ from tfp_bdl._decisions.tracking import Tracker
 STREAMS = 20
 
 
-def follow(y, batch, level=0.9, groups=None):
+def follow(y, sizes, level=0.9, groups=None, delay=0):
     """Whether each target after the first 200 was in the interval that was made before it."""
     x, posterior = np.zeros_like(y), reading(likelihoods.Normal(1.0), y.shape[1:])
     own = (lambda rows: None) if groups is None else groups.__getitem__
     conformal, covered = bdl.conformalize(posterior, x[:200], y[:200], groups=own(slice(200))), []
-    for rows in (slice(start, start + batch) for start in range(200, len(y), batch)):
+    starts = 200 + np.cumsum(np.resize(sizes, len(y)))
+    batches = np.split(np.arange(200, len(y)), starts[starts < len(y)] - 200)
+    for index, rows in enumerate(batches):
         ends = conformal.interval(x[rows], level, groups=own(rows))
         assert np.isfinite(ends).all()
         covered.append(is_inside(ends, y[rows]))
-        conformal = conformal.update(x[rows], y[rows], groups=own(rows))
+        if index >= delay:
+            known = batches[index - delay]
+            conformal = conformal.update(x[known], y[known], groups=own(known), delay=delay)
     return np.concatenate(covered)
 
 
@@ -30,19 +34,45 @@ def follow(y, batch, level=0.9, groups=None):
 def test_the_coverage_returns_after_a_jump(level, scale):
     y = np.random.default_rng(0).normal(size=(2200, STREAMS))
     y[200:] *= scale
-    assert follow(y, 25, level)[-1000:].mean() == pytest.approx(level, abs=0.01)
+    covered = follow(y, 25, level)
+    assert covered.mean() == pytest.approx(level, abs=0.01)
+    assert covered[-500:].mean() == pytest.approx(level, abs=0.02)
 
 
-def test_batches_are_covered_though_their_errors_come_in_runs():
+@pytest.mark.parametrize(("batch", "delay"), [(50, 0), (20, 2)])
+def test_late_outcomes_are_covered_though_their_errors_come_in_runs(batch, delay):
     noise = np.random.default_rng(0).normal(size=(3200, STREAMS))
     y = signal.lfilter([1], [1, -0.97], noise, axis=0)
-    assert follow(y, 50)[1000:].mean() == pytest.approx(0.9, abs=0.01)
+    assert follow(y, batch, delay=delay)[1000:].mean() == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_miss_counts_the_same_in_a_large_batch():
+    sizes = [20] * 6 + [300]
+    y = np.random.default_rng(0).normal(size=(200 + 20 * sum(sizes), STREAMS))
+    y[200:] *= np.tile(np.repeat([1, 3], [120, 300]), 20)[:, np.newaxis]
+    assert follow(y, sizes)[10 * sum(sizes) :].mean() == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_small_group_is_followed_as_if_it_were_alone():
+    y, groups = np.random.default_rng(0).normal(size=(2200, 1)), np.arange(2200) % 10 == 0
+    x, posterior = np.zeros_like(y), reading(likelihoods.Normal(1.0), [1])
+    both = bdl.conformalize(posterior, x[:200], y[:200], groups=groups[:200])
+    alone = bdl.conformalize(posterior, x[:200:10], y[:200:10])
+    both = both.update(x[200:], 3 * y[200:], groups=groups[200:])
+    alone = alone.update(x[200::10], 3 * y[200::10])
+    np.testing.assert_allclose(both.interval(x[:1], groups=[True]), alone.interval(x[:1]))
+
+
+def test_a_long_run_of_hits_earns_no_misses():
+    y = np.random.default_rng(0).normal(size=(3200, STREAMS))
+    y[200:2200] = 0
+    assert follow(y, 25)[-800:].mean() > 0.88
 
 
 def test_each_group_follows_its_own_drift():
     y, groups = np.random.default_rng(0).normal(size=(2200, STREAMS)), np.arange(2200) % 2
     y[201::2] *= 5
-    covered = follow(y, 25, groups=groups)[-1000:]
+    covered = follow(y, 25, groups=groups)
     assert [covered[::2].mean(), covered[1::2].mean()] == pytest.approx([0.9, 0.9], abs=0.01)
 
 
@@ -52,7 +82,8 @@ def test_one_long_update_ends_at_its_latest_rows_and_changes_nothing_else():
     x, posterior = np.zeros_like(y), reading(likelihoods.Normal(1.0), [STREAMS])
     first = bdl.conformalize(posterior, x[:200], y[:200])
     before, later = first.interval(x[:1]), first.update(x[200:], y[200:])
-    assert later.interval(x[:1])[1].mean() == pytest.approx(3 * 1.645, rel=0.05)
+    # It is a little wider than the latest rows need, to make up for the batch's misses.
+    assert 1 < later.interval(x[:1])[1].mean() / (3 * 1.645) < 1.15
     np.testing.assert_array_equal(first.interval(x[:1]), before)
     assert repr(later).endswith("held_out_examples=200, updated_on=3000)")
 
@@ -60,11 +91,12 @@ def test_one_long_update_ends_at_its_latest_rows_and_changes_nothing_else():
 def test_a_level_is_the_same_whenever_it_is_first_asked_for():
     x, y = np.random.default_rng(0).normal(size=(2, 5, 30, 1))
     asked = silent = bdl.conformalize(reading(likelihoods.Normal(1.0), [1]), x[0], y[0])
-    for batch in zip(x[1:], y[1:], strict=True):
-        silent = silent.update(*batch)
-    for batch in zip(x[1:], y[1:], strict=True):
+    batches = list(zip(x[1:], y[1:], [0, 0, 2, 1], strict=True))
+    for *batch, delay in batches:
+        silent = silent.update(*batch, delay=delay)
+    for *batch, delay in batches:
         asked.interval(x[0], 0.8)
-        asked = asked.update(*batch)
+        asked = asked.update(*batch, delay=delay)
     np.testing.assert_array_equal(asked.interval(x[0], 0.8), silent.interval(x[0], 0.8))
 
 
@@ -94,7 +126,7 @@ def test_no_adversary_lowers_the_long_run_coverage(moves, level):
     """Each score is a multiple of the threshold that the adversary has just seen."""
     tracker, misses, rounds = Tracker.at(np.ones(1), level), 0, 1500
     for index in range(rounds):
-        scores = np.minimum(np.outer(moves[index % len(moves)], tracker.thresholds + 1e-9), 50)
-        misses += np.sum(scores > tracker.thresholds)
+        scores = np.minimum(np.outer(moves[index % len(moves)], tracker.thresholds[0] + 1e-9), 50)
+        misses += np.sum(scores > tracker.thresholds[0])
         tracker = tracker.after(scores, np.zeros((5, 1), int))
-    assert misses / (5 * rounds) < 1 - level + 0.04 and tracker.thresholds < 1e4
+    assert misses / (5 * rounds) < 1 - level + 0.02 and tracker.thresholds[0] < 1e4

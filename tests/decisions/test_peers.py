@@ -67,5 +67,7 @@ def test_abstention_lies_between_mapies_two_procedures():
     rates = ((below & is_wrong[~proposes]).sum(1) - 1e-9).clip(0) / counts
     p_values = compute_hoeffding_bentkus_p_value(rates, counts, 0.08, binary=True)[:, 0]
     found = abstention.threshold(0.08, 0.9).doubt
+    starts = [100, 50, 25, 12, 6, 3]
+    assert candidates[starts][control_fwer(p_values[starts], 0.1, "bonferroni")].max() < found
     assert candidates[control_fwer(p_values, 0.1, "bonferroni")].max() < found
     assert p_values[np.argmin(np.abs(candidates - found))] <= 0.1

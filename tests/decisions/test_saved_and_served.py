@@ -10,7 +10,7 @@ import pytest
 import tfp_bdl as bdl
 from tests import posteriors, runtimes
 from tests.backends import ON_JAX, only_tensorflow, tf
-from tests.held_out import holds, is_inside
+from tests.held_out import holds, is_inside, reading
 from tfp_bdl import likelihoods
 
 rng = np.random.default_rng(0)
@@ -80,10 +80,13 @@ def cases(posterior):
     by_group = bdl.conformalize(posterior, X, Y, by_class=True, groups=GROUPS)
     abstention = abstaining_on_half(posterior)
     later = {name: each[:20] for name, each in Y.items()}
+    updated = by_group
+    for delay in (0, 1):
+        updated = updated.update(X[:20], later, groups=GROUPS[:20], delay=delay)
     return {
         "plain": (bdl.conformalize(posterior, X, Y), None, {"level": 0.8}),
         "by_group": (by_group, GROUPS, {"level": 0.8}),
-        "updated": (by_group.update(X[:20], later, groups=GROUPS[:20]), GROUPS, {"level": 0.8}),
+        "updated": (updated, GROUPS, {"level": 0.8}),
         "abstention": (abstention, None, {"risk": 0.2}),
     }
 
@@ -120,6 +123,17 @@ def test_a_keras_file_decides_the_same(name, cases, tmp_path):
     served, inputs = keras.saving.load_model(tmp_path / "served.keras"), X
     inputs = inputs if groups is None else [inputs, groups]
     assert_same(served.predict(inputs, batch_size=300, verbose=0), answers(calibrated, groups))
+
+
+def test_a_served_label_is_told_apart_where_its_probability_rounds_to_one():
+    x = np.linspace(20, 40, 1000)[:, np.newaxis]
+    posterior, y = reading(likelihoods.Bernoulli(), [1]), x > 30
+    abstention = bdl.calibrate_abstention(posterior, x, y)
+    abstain = abstention.decide(x, 0.05).abstain
+    sets = (conformal := bdl.conformalize(posterior, x, y, by_class=True)).sets(x)
+    assert 0.45 < abstain.mean() < 0.55 and sets[:, 0].mean() == pytest.approx(0.45, abs=0.01)
+    assert_same(abstention.as_model(risk=0.05)(x), {"abstain": abstain})
+    assert_same(conformal.as_model()(x), {"set": sets})
 
 
 def test_a_served_model_never_guesses_a_group(cases):

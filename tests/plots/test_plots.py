@@ -42,6 +42,12 @@ def test_reliability_of_intervals_half_as_wide_as_they_should_be(ax):
     np.testing.assert_allclose(shares, exact, atol=0.005)
 
 
+def test_a_right_model_of_counts_lies_on_the_diagonal(ax):
+    y = stats.poisson.ppf((np.arange(2000) + 0.5) / 2000, 1)
+    plots.reliability(bdl.Prediction(np.zeros((1, 2000, 1)), bdl.likelihoods.Poisson()), y, ax=ax)
+    np.testing.assert_allclose(*ax.containers[0][0].get_xydata().T, atol=0.002)
+
+
 def test_bands_follow_the_sorted_input(ax):
     prediction = bdl.Prediction([[[0.0, 20.0], [0.0, 10.0]]], synthetic.NORMAL)
     plots.regression_bands(prediction, [2, 1], levels=[0.9], output=1, ax=ax)

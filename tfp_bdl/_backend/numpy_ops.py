@@ -17,7 +17,7 @@ _OF_NUMPY = {
     *("repeat", "pad", "left_shift", "right_shift", "swapaxes", "argmax", "concatenate", "arange"),
     *("equal", "matmul", "tensordot", "ceil", "rint", "sort", "searchsorted"),
 }
-_REDUCTIONS = {"all", "amax", "any", "mean", "prod", "sum"}
+_REDUCTIONS = {"all", "amax", "any", "mean", "sum"}
 _LONGEST_SHORT_AXIS = 16
 
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tfp_bdl._base import checks
+from tfp_bdl._base import Inputs, checks
+from tfp_bdl._data.arrays import is_stream
 from tfp_bdl._data.tables import Values, read_table
 
 _MOST_NAMED = 5
@@ -28,6 +29,11 @@ class Groups(NamedTuple):
     def of(cls, groups: Any) -> Self:
         values = _read("groups", groups)
         labels = [values.levels[each] for each in np.unique(values.array)]
+        if len(labels) > max(len(values.array) // 2, _MOST_NAMED):
+            raise ValueError(
+                "`groups` must be labels that many examples share; cut a measurement into ranges. "
+                f"Received: {len(labels)} labels for {len(values.array)} examples"
+            )
         if values.were_numbers and set(labels) <= {"False", "True"}:
             return cls(labels, "bool")
         if values.were_numbers and all(each.removeprefix("-").isdigit() for each in labels):
@@ -44,6 +50,23 @@ class Groups(NamedTuple):
             )
             raise ValueError(f"{rule}. Received: {listed(unseen)}")
         return np.array([known.get(each, -1) for each in values.levels], "int32")[values.array]
+
+    def positions_beside(self, x: Inputs, groups: Any) -> np.ndarray:
+        """As `positions`, but it refuses groups that may be in another order than `x`."""
+        if is_stream(x):
+            raise ValueError(
+                "With `groups`, `x` must be arrays or a table, since a dataset may yield its "
+                f"examples in another order. Received: {type(x).__name__}"
+            )
+        own: Any = getattr(groups, "index", None)
+        other: Any = getattr(x, "index", None)
+        has_indexes = hasattr(own, "equals") and hasattr(other, "equals")
+        if has_indexes and not own.equals(other) and set(own) == set(other):
+            raise ValueError(
+                "`groups` is read by position, so it must be in the order of `x`. Received: the "
+                "index of `x` in another order; pass `groups.loc[x.index]`"
+            )
+        return self.positions(groups)
 
 
 def listed(labels: Sequence[str]) -> str:

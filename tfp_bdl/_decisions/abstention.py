@@ -8,7 +8,7 @@ import numpy as np
 
 from tfp_bdl._backend import ops
 from tfp_bdl._base import Inputs, Targets, TensorLike, Verbose, checks
-from tfp_bdl._decisions import served
+from tfp_bdl._decisions import classes, served
 from tfp_bdl._decisions.calibrated import Calibrated
 from tfp_bdl._decisions.predictor import Head, require_finite
 from tfp_bdl._decisions.risk_control import Candidates
@@ -209,18 +209,19 @@ class Abstention(Calibrated):
 
 
 def _answers_and_doubts(head: Head) -> tuple[np.ndarray, np.ndarray]:
-    prediction = head.prediction
-    mean, stddev = prediction.mean(), prediction.stddev() if head.is_regression else None
+    if head.is_regression:
+        return head.prediction.mean(), head.prediction.stddev()
+    probabilities = head.probabilities()
     with ops.in_numpy():
-        return served.answers_and_doubts(prediction.task, mean, stddev)
+        return classes.answers_and_doubts(probabilities)
 
 
 def _candidates(head: Head, tolerance: Any) -> Candidates:
     y, (answers, doubts) = head.targets(), _answers_and_doubts(head)
     if not head.is_regression:
         return Candidates.of(require_finite(doubts), answers != y)
-    tolerance = tolerance.get(head.name) if isinstance(tolerance, Mapping) else tolerance
-    largest = np.asarray(np.nan if tolerance is None else tolerance, np.float64)
+    own = tolerance.get(head.name) if isinstance(tolerance, Mapping) else tolerance
+    largest = np.asarray(np.nan if own is None else own, np.float64)
     if not (np.all(largest > 0) and checks.broadcasts_to(largest.shape, y.shape[1:])):
         rule = (
             f"the largest error of the output {head.name!r} that counts as right, in the target's "

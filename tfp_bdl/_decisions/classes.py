@@ -15,11 +15,6 @@ LEEWAY = 1e-4
 _LEAST_SUPPORT = 1e-30
 
 
-def by_class(mean: Tensor, task: str) -> Tensor:
-    """The probabilities on a last axis, for a binary label too."""
-    return ops.stack([1 - mean, mean], -1) if task == "binary" else mean
-
-
 def scores_of_labels(
     probabilities: np.ndarray, labels: np.ndarray, *, for_each_class: bool = False
 ) -> np.ndarray:

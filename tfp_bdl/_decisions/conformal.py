@@ -63,7 +63,8 @@ def conformalize(
         y: Their targets; None with a dataset.
         by_class: Whether a classifier's sets must cover each class at the level, however rare.
         groups: A label for each example, such as its region, if each group must be covered at the
-            level. `interval`, `sets` and `update` then take the groups of their examples too.
+            level. `interval`, `sets` and `update` then take the groups of their examples too. With
+            groups, `x` cannot be a dataset.
         seed: It has no effect, because the calibration makes no random choice.
         verbose: 1 shows a progress bar, 0 none, and `"auto"` one after two seconds.
 
@@ -107,12 +108,12 @@ class Conformal(Calibrated):
     ) -> None:
         self._by_class = bool(by_class)
         self._groups = None if groups is None else Groups.of(groups)
+        positions = self._positions(x, groups)
         heads = self._hold_out(posterior, x, y, verbose)
         self._tasks = [each and each.prediction.task for each in heads]
         self._names = [each.name if each else "" for each in heads]
         if by_class and not self._heads_of(is_regression=False):
             raise ValueError("`by_class` is for classifiers. A regression takes only `groups`.")
-        positions = self._positions(groups)
         self._scores: list[Any] = [each and self._scores_of(each, positions) for each in heads]
         for index in self._heads_of(is_regression=False):
             self._require_every_class(index)
@@ -175,11 +176,13 @@ class Conformal(Calibrated):
         """
         return self._answer(x, level, groups, is_regression=False)
 
-    def update(self, x: Inputs, y: Targets = None, *, groups: TensorLike = None) -> Self:
+    def update(
+        self, x: Inputs, y: Targets = None, *, groups: TensorLike = None, delay: int = 0
+    ) -> Self:
         """Adapts to new outcomes, in their order, so that the coverage follows data that drifts.
 
-        Each miss raises its threshold, and each hit lowers it a little. If you answer a batch and
-        then update on it, in batches of one size, the long-run coverage is at least the level,
+        Each miss raises its threshold, and each hit lowers it a little. If you update on every
+        batch that you answer, with its true `delay`, the long-run coverage is at least the level,
         whatever the data do.
 
         The method is from Angelopoulos, Candes & Tibshirani 2023, [Conformal PID Control for Time
@@ -190,13 +193,19 @@ class Conformal(Calibrated):
                 their targets.
             y: Their targets; None with a dataset.
             groups: Each example's group, if `conformalize` had them.
+            delay: For outcomes that arrive late, how many updates were made after these examples
+                were answered. It tells which thresholds those answers had.
 
         Returns:
             A new `Conformal`, for any level. This one is unchanged, and so is the posterior.
         """
-        positions, updated = self._positions(groups), copy.copy(self)
+        updates = max(len(each.delays) for each in self._scores if each)
+        delay = min(checks.integer("delay", delay, minimum=0), updates)
+        positions, updated = self._positions(x, groups), copy.copy(self)
         pairs = zip(self._scores, self._read(x, y, targets=True), strict=True)
-        scores = [head and old.followed_by(self._scores_of(head, positions)) for old, head in pairs]
+        scores = [
+            head and old.followed_by(self._scores_of(head, positions), delay) for old, head in pairs
+        ]
         updated._scores, updated._held_out = scores, [None] * len(scores)  # noqa: SLF001
         return updated
 
@@ -242,7 +251,7 @@ class Conformal(Calibrated):
         return self._pack([each and each.margin(likelihood, level) for each, likelihood in pairs])
 
     def _answer(self, x: Inputs, level: float, groups: Any, *, is_regression: bool) -> PerHead:
-        positions, asked = self._positions(groups), self._asked(is_regression=is_regression)
+        positions, asked = self._positions(x, groups), self._asked(is_regression=is_regression)
         tables = {index: self._thresholds(index, level, positions) for index in asked}
         heads: list[Any] = self._read(x)
         results: list[Any] = [None] * len(heads)
@@ -253,8 +262,9 @@ class Conformal(Calibrated):
                 ends = interval_at(prediction, own[..., 0])
                 results[index] = tuple(map(self._predictor.squeezed, ends))
             else:
+                probabilities = heads[index].probabilities()
                 with ops.in_numpy():
-                    found = classes.sets(heads[index].probabilities(), own)
+                    found = classes.sets(probabilities, own)
                 results[index] = served.without_lone_label(found, prediction.task)
         return self._pack(results)
 
@@ -276,11 +286,11 @@ class Conformal(Calibrated):
         self._require_enough(index, level, positions)
         return self._scores[index].thresholds(level)
 
-    def _positions(self, groups: Any) -> np.ndarray | None:
+    def _positions(self, x: Inputs, groups: Any) -> np.ndarray | None:
         if (groups is None) != (self._groups is None):
             rule = "given if, and only if, `conformalize` had them"
             raise ValueError(f"`groups` must be {rule}. Received: {type(groups).__name__}")
-        return self._groups.positions(groups) if self._groups else None
+        return self._groups.positions_beside(x, groups) if self._groups else None
 
     def _heads_of(self, *, is_regression: bool) -> list[int]:
         tasks = enumerate(self._tasks)
@@ -329,7 +339,7 @@ class Conformal(Calibrated):
         for name, task, scores, held_out in records:
             shape = scores and scores.shape
             heads.append({"name": name, "task": task, "cells": shape, "margin": bool(held_out)})
-            arrays += [scores.values, scores.cells, np.array(scores.ends)] if scores else []
+            arrays += scores.as_arrays() if scores else []
             arrays += held_out or []
         return {"by_class": self._by_class, "groups": self._groups, "heads": heads}, arrays
 
@@ -343,10 +353,7 @@ class Conformal(Calibrated):
         self._tasks = [head["task"] for head in header["heads"]]
         self._scores, self._held_out, each = [], [], iter(arrays)
         for head in header["heads"]:
-            self._scores.append(
-                head["task"]
-                and Scores(next(each), next(each), tuple(next(each).tolist()), tuple(head["cells"]))
-            )
+            self._scores.append(head["task"] and Scores.from_arrays(each, head["cells"]))
             self._held_out.append(
                 HeldOut(next(each), next(each), next(each)) if head["margin"] else None
             )

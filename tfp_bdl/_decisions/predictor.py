@@ -4,10 +4,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tfp_bdl._backend import ops
 from tfp_bdl._base import Inputs, Nest, Targets, Verbose, checks
 from tfp_bdl._data import Groups, read_table, real_targets, streams
-from tfp_bdl._decisions import classes
 from tfp_bdl._posterior import (
     BATCH_SIZE,
     Posterior,
@@ -15,7 +13,7 @@ from tfp_bdl._posterior import (
     read_draws,
     require_posterior_likelihood,
 )
-from tfp_bdl.likelihoods import Prediction, Scorer
+from tfp_bdl.likelihoods import Prediction, Scorer, class_probabilities
 
 
 class Head(NamedTuple):
@@ -31,9 +29,7 @@ class Head(NamedTuple):
 
     def probabilities(self) -> np.ndarray:
         """`[examples, ..., classes]`."""
-        with ops.in_numpy():
-            found = classes.by_class(self.prediction.mean(), self.prediction.task)
-        return require_finite(found)
+        return require_finite(class_probabilities(self.prediction))
 
     def groups(self, positions: np.ndarray | None) -> np.ndarray:
         """The position of each example's group. Without groups, all are in the first."""

@@ -16,6 +16,7 @@ from tfp_bdl._decisions.classes import LEEWAY
 
 _ONE_IN = 10
 _MOST_CANDIDATES = 100
+_STARTS = 6
 _ABOVE_ANY_DOUBT = 1e38
 
 
@@ -44,15 +45,24 @@ class Candidates(NamedTuple):
         p_values = special.bdtr(self.errors, self.answered, risk)
         found = [np.zeros_like(each[0]) for each in self]
         allowed = np.zeros(p_values.shape[1:])
-        for index, p_value in enumerate(p_values):
-            allowed = allowed + (1 - confidence) / len(p_values)
-            passes = p_value <= allowed
+        for index, share in enumerate(self._shares(confidence)):
+            allowed = allowed + share
+            passes = p_values[index] < allowed
             found = [np.where(passes, a[index], b) for a, b in zip(self, found, strict=True)]
             allowed = allowed * passes  # A test that passes hands its share on to the next.
         return type(self)(*found)
 
     def least_risk(self, confidence: float) -> float:
         """Above this risk, some candidate passes."""
-        share, right = (1 - confidence) / len(self.thresholds), self.answered - self.errors
-        bounds = special.betainccinv(self.errors + 1, np.maximum(right, 1), share)
+        errors, right = self.errors.T, (self.answered - self.errors).T
+        bounds = special.betainccinv(errors + 1, np.maximum(right, 1), self._shares(confidence))
         return float(np.where(right > 0, bounds, 1).min())
+
+    def _shares(self, confidence: float) -> np.ndarray:
+        """The chance of failure goes to those that answer all the examples, half, and so on.
+
+        Neighbours have nearly the same test, so a share for every candidate would waste power.
+        """
+        count = len(self.thresholds)
+        starts = (count - 1) // 2 ** np.arange(_STARTS)
+        return np.bincount(starts, minlength=count) * (1 - confidence) / _STARTS

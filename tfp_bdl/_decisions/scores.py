@@ -5,7 +5,9 @@ There is a cell for each group, output and, if classes are covered separately, c
 """
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -23,12 +25,14 @@ class Scores:
         values: `[examples, outputs]`, with the outputs flattened.
         cells: For each of those, its cell's position in the flattened `shape`.
         ends: The number of examples after the held-out ones, and after each update.
+        delays: For each update, how many others came between its answers and itself.
         shape: `(groups, *outputs, classes)`. The groups or the classes may count as one.
     """
 
     values: np.ndarray
     cells: np.ndarray
     ends: tuple[int, ...]
+    delays: tuple[int, ...]
     shape: tuple[int, ...]
     # By level, so that a stream of updates is followed once and not from its start each time.
     _trackers: dict[float, Tracker] = dataclasses.field(default_factory=dict)
@@ -45,12 +49,22 @@ class Scores:
         outputs = math.prod(shape[1:-1])
         places = (groups[:, np.newaxis] * outputs + np.arange(outputs)).reshape(values.shape)
         cells = (places * shape[-1] + labels).reshape(-1, outputs)
-        return cls(values.reshape(-1, outputs), cells, (len(values),), shape)
+        return cls(values.reshape(-1, outputs), cells, (len(values),), (), shape)
 
-    def followed_by(self, later: Self) -> Self:
+    def followed_by(self, later: Self, delay: int) -> Self:
         values = np.concatenate([self.values, later.values])
         cells, ends = np.concatenate([self.cells, later.cells]), (*self.ends, len(values))
-        return type(self)(values, cells, ends, self.shape, dict(self._trackers))
+        # A tracker keeps only as many past thresholds as the delays so far have needed.
+        trackers = {k: each for k, each in self._trackers.items() if delay < len(each.thresholds)}
+        return type(self)(values, cells, ends, (*self.delays, delay), self.shape, trackers)
+
+    def as_arrays(self) -> list[np.ndarray]:
+        return [self.values, self.cells, np.array(self.ends), np.array(self.delays, int)]
+
+    @classmethod
+    def from_arrays(cls, arrays: Iterator[np.ndarray], shape: Sequence[int]) -> Self:
+        values, cells, ends, delays = itertools.islice(arrays, 4)
+        return cls(values, cells, tuple(ends.tolist()), tuple(delays.tolist()), tuple(shape))
 
     def counts(self) -> np.ndarray:
         """The held-out examples of each cell."""
@@ -59,12 +73,15 @@ class Scores:
 
     def thresholds(self, level: float) -> np.ndarray:
         """In `shape`. They mean nothing for a cell with too few held-out examples."""
-        tracker = self._trackers.get(level) or Tracker.at(self._held_out_thresholds(level), level)
-        for batch in map(slice, self.ends[tracker.updates : -1], self.ends[tracker.updates + 1 :]):
-            tracker = tracker.after(self.values[batch], self.cells[batch])
+        tracker = self._trackers.get(level) or Tracker.at(
+            self._held_out_thresholds(level), level, max(self.delays, default=0)
+        )
+        for index in range(tracker.updates, len(self.delays)):
+            batch = slice(*self.ends[index : index + 2])
+            tracker = tracker.after(self.values[batch], self.cells[batch], self.delays[index])
         if level in self._trackers or len(self._trackers) < _MOST_LEVELS_KEPT:
             self._trackers[level] = tracker
-        return tracker.thresholds.reshape(self.shape)
+        return tracker.thresholds[0].reshape(self.shape)
 
     def _held_out_thresholds(self, level: float) -> np.ndarray:
         values, cells = (each[: self.ends[0]].ravel() for each in (self.values, self.cells))

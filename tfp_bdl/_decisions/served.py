@@ -43,7 +43,7 @@ class Covering(_Thresholds):
             is_unknown = ops.reshape(groups >= len(table), [-1] + [1] * (table.ndim - 1))
             own = ops.take(own, ops.minimum(groups, len(table) - 1))
         if not mixture.is_regression:
-            found = classes.sets(classes.by_class(summaries["mean"], mixture.task), own)
+            found = classes.sets(mixture.class_probabilities(), own)
             found = found if is_unknown is None else found | is_unknown
             return {"set": without_lone_label(found, mixture.task)}
         deviates = own[..., 0] + mixture.zeros()
@@ -60,15 +60,12 @@ class Abstaining(_Thresholds):
     def __call__(
         self, head: int, mixture: Mixture, summaries: dict[str, Tensor], groups: Tensor | None
     ) -> dict[str, Tensor]:
-        answers, doubts = answers_and_doubts(mixture.task, summaries["mean"], summaries["stddev"])
+        if mixture.is_regression:
+            answers, doubts = summaries["mean"], summaries["stddev"]
+        else:
+            answers, doubts = classes.answers_and_doubts(mixture.class_probabilities())
         threshold = ops.cast(self.thresholds[head], mixture.dtype)
         return {"answer": answers, "doubt": doubts, "abstain": ~(doubts < threshold)}
-
-
-def answers_and_doubts(task: str, mean: Tensor, stddev: Tensor) -> tuple[Tensor, Tensor]:
-    if task == "regression":
-        return mean, stddev
-    return classes.answers_and_doubts(classes.by_class(mean, task))
 
 
 def without_lone_label(sets: Tensor, task: str) -> Tensor:

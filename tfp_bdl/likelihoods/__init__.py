@@ -39,6 +39,7 @@ from tfp_bdl.likelihoods._ordinal import RankedOrdinal as RankedOrdinal
 from tfp_bdl.likelihoods._prediction import ModelPrediction as ModelPrediction
 from tfp_bdl.likelihoods._prediction import Prediction as Prediction
 from tfp_bdl.likelihoods._prediction import Scorer as Scorer
+from tfp_bdl.likelihoods._prediction import class_probabilities as class_probabilities
 from tfp_bdl.likelihoods._prediction import draw_means as draw_means
 from tfp_bdl.likelihoods._quantiles import interval_covers as interval_covers
 from tfp_bdl.likelihoods._special import inverse_softplus as inverse_softplus

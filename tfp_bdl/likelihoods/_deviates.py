@@ -3,6 +3,7 @@
 The interval at z lies between the mixture's quantiles at Phi(-z) and Phi(z), so for a normal it is
 the mean, plus or minus z standard deviations. A posterior that is too sure may need a z whose
 probability underflows. So past `_FARTHEST`, each end moves on at the rate that it had there.
+No rate reaches zero in the logarithm, so there the low end of an amount that may be zero is zero.
 """
 
 # ruff: noqa: SLF001
@@ -58,6 +59,8 @@ def ends_at(mixture: Mixture, deviates: Tensor, *, largest: float) -> tuple[Tens
     """As `interval_at`, but it can be traced. No deviate is above `largest`."""
     if logarithms := mixture.of_logarithms():
         low, high = ends_at(logarithms, deviates, largest=largest)
+        if mixture.has_jumps:
+            low = ops.where(deviates >= _FARTHEST, LOG_OF_ZERO, low)
         return ops.exp(low), ops.exp(ops.minimum(high, float(np.log(_LARGEST))))
     leeway = _LEEWAY_AT_JUMPS if mixture.has_jumps else _LEEWAY
     deviates = ops.cast(deviates, mixture.dtype) * (1 + _LEEWAY) + leeway
@@ -74,6 +77,8 @@ def ends_at(mixture: Mixture, deviates: Tensor, *, largest: float) -> tuple[Tens
 
 def _beyond_farthest(mixture: Mixture, y: np.ndarray) -> Tensor:
     if logarithms := mixture.of_logarithms():
+        if mixture.has_jumps:  # The low end is then 0, which leaves out no target.
+            y = np.maximum(y, np.asarray(mixture.quantiles([0.5]))[:, 0])
         return _beyond_farthest(logarithms, np.maximum(np.log(y), LOG_OF_ZERO))
     farthest = ops.cast(np.full(y.shape, _FARTHEST), mixture.dtype)
     low, high, low_rate, high_rate = map(np.asarray, _ends_and_rates(mixture, farthest))

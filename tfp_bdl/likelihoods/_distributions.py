@@ -67,6 +67,10 @@ class Distribution(abc.ABC):
     def variance(self) -> Tensor:
         raise NotImplementedError
 
+    def complement(self) -> Tensor:
+        """For a binary label, the probability of 0, precise even where that of 1 rounds to 1."""
+        raise NotImplementedError
+
     def mode(self) -> Tensor:
         """A classifier's likeliest labels."""
         raise NotImplementedError
@@ -212,8 +216,11 @@ class BernoulliDistribution(_LogitDistribution):
     def mean(self) -> Tensor:
         return ops.sigmoid(self.parameter)
 
+    def complement(self) -> Tensor:
+        return ops.sigmoid(-self.parameter)
+
     def fisher_information(self) -> list[tuple[Tensor, Tensor]]:
-        return [(self.parameter, self.mean() * ops.sigmoid(-self.parameter))]
+        return [(self.parameter, self.mean() * self.complement())]
 
 
 @dataclasses.dataclass(frozen=True)

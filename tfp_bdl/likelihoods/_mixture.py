@@ -57,6 +57,14 @@ class Mixture:
     def mean(self) -> Tensor:
         return self._by_example(self._mean)
 
+    def class_probabilities(self) -> Tensor:
+        """A classifier's, on a last axis, for a binary label too."""
+        if self.task != "binary":
+            return self.mean()
+        of_zero = self._distribution.marginals(self.dtype).complement()
+        of_zero = self._by_example(self._average(ops.reshape(of_zero, (self._num_draws, -1))))
+        return ops.stack([of_zero, self.mean()], -1)
+
     def draw_means(self) -> Tensor:
         """`[examples, draws, ...]`."""
         means = ops.reshape(self._means, (self._num_draws, -1, *self._shape))
@@ -133,8 +141,8 @@ class Mixture:
 
     @property
     def _zeros(self) -> Tensor:
-        count = ops.prod(self._distribution.target_shape()[1]) // self._num_draws
-        return ops.zeros([count], self.dtype)
+        zeros = ops.zeros(self._distribution.target_shape()[1], self.dtype)
+        return ops.reshape(zeros, (self._num_draws, -1))[0]
 
     @functools.cached_property
     def _means(self) -> Tensor:

@@ -433,6 +433,11 @@ class Scorer:
         return np.allclose(plain, own, rtol=1e-4, atol=1e-5)
 
 
+def class_probabilities(prediction: Prediction) -> np.ndarray:
+    """`[examples, ..., classes]`, for a binary label too."""
+    return prediction._summary(Mixture.class_probabilities)
+
+
 def draw_means(prediction: Prediction) -> np.ndarray:
     """Each draw's means or class probabilities, `[draws, examples, ...]`."""
     return prediction._summary(Mixture.draw_means).swapaxes(0, 1)

@@ -60,6 +60,9 @@ class TfpAdapter(Distribution):
         with requiring(self._marginal, "mean", "_mean"):
             return self._reshape_and_cast(self._marginal.mean())
 
+    def complement(self) -> tf.Tensor:
+        return self._reshape_and_cast(self._marginal.prob(0))
+
     def draw(self, generator: Any) -> tf.Tensor:
         return self._joint.sample(seed=tf.constant(generator.seed, tf.int32))
 

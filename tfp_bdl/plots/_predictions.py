@@ -11,7 +11,7 @@ from tfp_bdl import metrics
 from tfp_bdl._backend import late
 from tfp_bdl._base import TensorLike, checks
 from tfp_bdl._data import arrays
-from tfp_bdl.likelihoods import Prediction, Scorer, draw_means, interval_covers
+from tfp_bdl.likelihoods import Prediction, Scorer, draw_means
 from tfp_bdl.metrics import (
     NUM_BINS,
     Classified,
@@ -42,6 +42,7 @@ def reliability(
     """Accuracy against confidence; for regression, the coverage of central intervals.
 
     Points below the diagonal are overconfident. The bars are 68% intervals, from each bin's count.
+    A count at an interval's end is counted in part, so that a right model lies on the diagonal.
 
     Args:
         prediction: A `Prediction`, or class probabilities.
@@ -244,8 +245,14 @@ def _bin_counts(rows: Classified, num_bins: int) -> tuple[np.ndarray, ...]:
 def _interval_counts(prediction: Prediction, y: TensorLike) -> tuple[np.ndarray, ...]:
     at_most, below = Scorer(prediction, y).tail_probabilities()
     counts = unmasked(prediction.mask, at_most.shape)
-    hits = [interval_covers(at_most, below, level)[counts].sum() for level in _LEVELS]
-    return _LEVELS, np.array(hits), np.full(len(_LEVELS), counts.sum())
+    at_most, below = at_most[counts], below[counts]
+
+    def hits_below(probability: float) -> float:
+        """A count is spread evenly over its jump in the CDF (Czado, Gneiting & Held 2009)."""
+        return np.clip((probability - below) / np.maximum(at_most - below, 1e-12), 0, 1).sum()
+
+    hits = [hits_below((1 + level) / 2) - hits_below((1 - level) / 2) for level in _LEVELS]
+    return _LEVELS, np.clip(hits, 0, counts.sum()), np.full(len(_LEVELS), counts.sum())
 
 
 def wilson_errors(hits: np.ndarray, counts: np.ndarray, deviate: float = 1) -> np.ndarray:

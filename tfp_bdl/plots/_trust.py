@@ -39,7 +39,8 @@ def trust(
     They show its calibration, as `reliability` does; the coverage of its own intervals or sets in
     each group; its error against the share answered, as `risk_coverage` does; and how much of its
     uncertainty more data would remove. A group that is clearly covered too seldom is red, and
-    `tfp_bdl.conformalize` corrects that. Of over 15 groups, the least covered are shown.
+    `tfp_bdl.conformalize` corrects that if you give it `groups` or `by_class=True`. Of over 15
+    groups, the least covered are shown.
 
     Args:
         posterior: A posterior with a likelihood, or a fitted estimator.
@@ -58,10 +59,11 @@ def trust(
     pyplot = late.require_extra("matplotlib.pyplot", "plots")
     level = checks.fraction("level", level, zero=False, one=False)
     predictor, known = Predictor.of(posterior), None if groups is None else Groups.of(groups)
+    positions = known.positions_beside(x, groups) if known else None
     shown = _chosen(predictor.read(x, y, targets=True, verbose=verbose)[0], head)
     is_covered = _is_covered(shown, level)
     if known:
-        title, labels, members = "group", known.labels, shown.groups(known.positions(groups))
+        title, labels, members = "group", known.labels, shown.groups(positions)
     else:
         title, labels, members = _default_groups(shown, predictor)
     members = members.reshape(members.shape + (1,) * (is_covered.ndim - members.ndim))

@@ -14,11 +14,10 @@ abs, exp, floor, log, log1p = tf.abs, tf.exp, tf.floor, tf.math.log, tf.math.log
 sign, sin, sqrt, rsqrt, square, tanh = tf.sign, tf.sin, tf.sqrt, tf.math.rsqrt, tf.square, tf.tanh
 relu, sigmoid, softmax, softplus = tf.nn.relu, tf.sigmoid, tf.nn.softmax, tf.nn.softplus
 isfinite, isnan, lgamma, clip = tf.math.is_finite, tf.math.is_nan, tf.math.lgamma, tf.clip_by_value
-all, any, mean, prod, sum = (
+all, any, mean, sum = (
     tf.reduce_all,
     tf.reduce_any,
     tf.reduce_mean,
-    tf.reduce_prod,
     tf.reduce_sum,
 )
 amax, argmax, cumsum, size, add_n = tf.reduce_max, tf.argmax, tf.cumsum, tf.size, tf.add_n
