@@ -64,9 +64,14 @@ def test_a_small_group_is_followed_as_if_it_were_alone():
 
 
 def test_a_long_run_of_hits_earns_no_misses():
-    y = np.random.default_rng(0).normal(size=(3200, STREAMS))
-    y[200:2200] = 0
-    assert follow(y, 25)[-800:].mean() > 0.88
+    """Scores of exactly 0, as counts at their median have, are hits under any threshold."""
+    batches = np.abs(np.random.default_rng(0).normal(size=(120, 25, 1)))
+    batches[:80] = 0
+    tracker, is_covered = Tracker.at(np.ones(1), 0.9), []
+    for scores in batches:
+        is_covered.append(scores <= tracker.thresholds[0])
+        tracker = tracker.after(scores, np.zeros((25, 1), int))
+    assert np.mean(is_covered[80:]) == pytest.approx(0.9, abs=0.015)
 
 
 def test_each_group_follows_its_own_drift():
