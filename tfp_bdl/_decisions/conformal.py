@@ -334,7 +334,8 @@ class Conformal(Calibrated):
         return text
 
     def _stored(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        heads, arrays = [], []
+        heads = []
+        arrays: list[np.ndarray] = []
         records = zip(self._names, self._tasks, self._scores, self._held_out, strict=True)
         for name, task, scores, held_out in records:
             shape = scores and scores.shape
