@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfp_bdl as bdl
-from tfp_bdl._data import ENCODED, Schema, schema
-from tfp_bdl.sklearn import _targets
+from tfp_bdl._data import ENCODED, Schema, real_targets, schema
 from tfp_bdl.sklearn._training import Encoded, Table
 
 RNG, SIZE = np.random.default_rng(0), 60
@@ -244,9 +243,9 @@ def test_a_later_column_is_read_as_in_training_whatever_its_dtype(values, later)
 def test_targets_are_read_as_columns_are():
     days, rows = np.timedelta64(1, "D") * np.arange(3), np.arange(3)
     for y in (days, pd.Series(days.astype("m8[us]")), pd.DataFrame({"wait": days}), days[:, None]):
-        assert _targets.as_numbers(y, rows).ravel().tolist() == [0, 86_400, 172_800]
+        assert real_targets(y, rows).ravel().tolist() == [0, 86_400, 172_800]
     with pytest.raises(ValueError, match="position 1"):
-        _targets.as_numbers(np.ma.masked_equal([1.0, -99, 2], -99), rows)
+        real_targets(np.ma.masked_equal([1.0, -99, 2], -99), rows)
 
 
 @pytest.mark.parametrize("weight", [0.1, 1500])
