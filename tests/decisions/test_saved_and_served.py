@@ -136,6 +136,29 @@ def test_a_served_label_is_told_apart_where_its_probability_rounds_to_one():
     assert_same(conformal.as_model()(x), {"set": sets})
 
 
+class AddIfGiven(keras.Layer):
+    def call(self, a, b=None):
+        return a if b is None else a + b
+
+
+class Doubling(keras.Model):
+    def call(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize("kind", ["optional", "subclassed"])
+def test_groups_leave_the_models_inputs_as_they_are(kind):
+    if kind == "optional":
+        a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b", optional=True)
+        model, x = keras.Model({"a": a, "b": b}, AddIfGiven()(a, b)), {"a": X, "b": None}
+    else:
+        (model := Doubling())(x := X)
+    posterior = bdl.Posterior.from_model(model, num_draws=1, likelihood=likelihoods.Normal(1.0))
+    conformal = bdl.conformalize(posterior, x, 3 * X, groups=GROUPS)
+    expected = conformal.interval(x, groups=GROUPS)[1]
+    np.testing.assert_allclose(conformal.as_model()([x, GROUPS])["high"], expected, atol=1e-4)
+
+
 def test_a_served_model_never_guesses_a_group(cases):
     served = cases["by_group"][0].as_model(level=0.8)
     with pytest.raises(ValueError, match="Received: '3'"):

@@ -21,9 +21,9 @@ def served_with_groups(
             "`keras.Model(inputs, model(inputs))`, with a `keras.Input` for each."
         )
     positions = keras.Input((), dtype="int32", name="group_positions")
-    pair = [keras.tree.map_structure(_input_like, inputs), positions]
+    pair = [inputs, positions]
     by_position = keras.Model(pair, mixture(pair), name="by_position")
-    raw = table_inputs(schema) if schema else keras.tree.map_structure(_input_like, inputs)
+    raw = table_inputs(schema) if schema else inputs
     encoded = EncodeColumns(schema, name="encode_columns")(raw) if schema else raw
     name = "groups"
     while name in [each.name for each in keras.tree.flatten(raw)]:
@@ -104,10 +104,6 @@ class FindGroups(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(Groups(config["labels"], config["type"]), name=config["name"])
-
-
-def _input_like(tensor: keras.KerasTensor) -> keras.KerasTensor:
-    return keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=tensor.name)
 
 
 def _as_pair(inputs: Nest) -> tuple[Nest, Any]:

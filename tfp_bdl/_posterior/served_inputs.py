@@ -7,11 +7,7 @@ import keras
 from tfp_bdl._backend import compiling, ops
 from tfp_bdl._base import Nest, Tensor, silenced
 from tfp_bdl._data import ENCODED
-from tfp_bdl._model import (
-    ModelFunction,
-    has_preprocessor,
-    raw_inputs,
-)
+from tfp_bdl._model import ModelFunction, has_preprocessor, raw_inputs
 from tfp_bdl._store import Draws
 from tfp_bdl._tables import schema_of
 from tfp_bdl._units import network_of
@@ -74,7 +70,7 @@ def _built_on(model: keras.Layer) -> Nest:
     shapes = (network_of(model).get_build_config() or {}).get("input_shape")
     with contextlib.suppress(TypeError, ValueError):
         return keras.tree.map_shape_structure(
-            lambda shape: keras.KerasTensor((None, *shape[1:]), model.input_dtype), shapes
+            lambda shape: keras.Input(shape[1:], dtype=model.input_dtype), shapes
         )
     return None
 
